@@ -1,0 +1,33 @@
+"""Research trainers as Lightning workloads. Importing this package imports neither torch nor Lightning."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning_tasks.runtime.lazy import lazy_exports
+
+__version__ = "0.1.0"
+
+# In a clone, callbacks/, configs/ and datamodules/ lie beside this folder; an install puts them inside it.
+_clone = Path(__file__).resolve().parent.parent
+if (_clone / "setup.cfg").is_file() and (_clone / "callbacks").is_dir():
+    __path__.append(str(_clone))
+
+if TYPE_CHECKING:
+    from lightning_tasks.api.loading import load as load
+    from lightning_tasks.api.run import Run as Run
+    from lightning_tasks.api.training import fit as fit
+    from lightning_tasks.go.task import GoTask as GoTask
+    from lightning_tasks.runtime.errors import InputError as InputError
+    from lightning_tasks.runtime.errors import RunFailed as RunFailed
+    from lightning_tasks.runtime.loader import ResumableLoader as ResumableLoader
+
+__all__, __getattr__, __dir__ = lazy_exports(
+    __name__,
+    GoTask="go.task",
+    InputError="runtime.errors",
+    ResumableLoader="runtime.loader",
+    Run="api.run",
+    RunFailed="runtime.errors",
+    fit="api.training",
+    load="api.loading",
+)

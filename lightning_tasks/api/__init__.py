@@ -1,0 +1,1 @@
+"""Presets, configs, fit, evaluate and load: what the command line and notebooks both call."""

@@ -1,0 +1,1 @@
+"""What every workload runs on: run folder, checkpoints, signals, loader and logs."""

@@ -1,0 +1,95 @@
+"""Our checkpoint format: reading a file safely, our entry in it, and the sets of weights that it holds."""
+
+import pickle
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.errors import InputError
+
+FORMAT_VERSION = 1
+ENTRY = "lightning_tasks"
+
+Weights = Literal["auto", "live", "averaged"]
+
+
+class DamagedCheckpoint(InputError):
+    """The file is cut short or its bytes have changed."""
+
+
+def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The dict that this package keeps in a Lightning checkpoint, made if it is not there yet."""
+    entry: dict[str, Any] = checkpoint.setdefault(ENTRY, {"format_version": FORMAT_VERSION})
+    return entry
+
+
+def read_checkpoint(path: Path, allow: Sequence[Any] = ()) -> dict[str, Any]:
+    """Load a checkpoint onto the CPU without running any code from it.
+
+    Args:
+        path: A file written by ``torch.save``.
+        allow: Harmless globals to accept besides torch's own, as for ``torch.serialization.safe_globals``.
+    """
+    if not path.is_file():
+        raise InputError(f"{path}: no such checkpoint file. Check the path.")
+    _verify_checksums(path)
+    try:
+        with torch.serialization.safe_globals(list(allow)):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path}: holds Python objects other than tensors and plain values, which are never loaded because they "
+            "can run code. If it is an original trainer's checkpoint, give it as --model.init_from; "
+            "otherwise save it again with plain values."
+        ) from error
+    except (RuntimeError, EOFError, ValueError, KeyError) as error:
+        raise DamagedCheckpoint(f"{path}: not a PyTorch checkpoint. Give a .ckpt file.") from error
+    if not isinstance(checkpoint, dict):
+        raise InputError(f"{path}: holds a {type(checkpoint).__name__}, not a checkpoint. Give a .ckpt file.")
+    version = checkpoint.get(ENTRY, {}).get("format_version", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-tasks."
+        )
+    return checkpoint
+
+
+def _verify_checksums(path: Path) -> None:
+    # torch.load does not, so a flipped byte in a tensor would otherwise be trained on.
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_checksums = any(member.CRC for member in archive.infolist())
+            whole = not has_checksums or archive.testzip() is None
+    except PermissionError as error:
+        raise InputError(f"{path}: cannot be read. Check its permissions.") from error
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError):
+        whole = False
+    if not whole:
+        raise DamagedCheckpoint(f"{path}: cut short, damaged or not a checkpoint. Copy it again, or use another one.")
+
+
+def chosen_weights(checkpoint: dict[str, Any], weights: Weights, path: Path) -> tuple[dict[str, Tensor], str]:
+    """A full state dict from a Lightning checkpoint, and which it is: live, slow or averaged.
+
+    ``auto`` means the weights that the run validated.
+    """
+    checks.choice("weights", weights, ("auto", "live", "averaged"))
+    if "state_dict" not in checkpoint:
+        raise InputError(
+            f"{path}: not a Lightning checkpoint. Give an original trainer's checkpoint as --model.init_from, "
+            "together with its workload's --config."
+        )
+    entry = checkpoint.get(ENTRY, {})
+    name = entry.get("validated_weights", "live") if weights == "auto" else weights
+    if name == "live":
+        return dict(checkpoint["state_dict"]), name
+    holder = entry.get("weight_holders", {}).get(name)
+    if holder is None:
+        raise InputError(f"{path}: holds no averaged weights, as none had been taken yet. Use --weights live.")
+    return checkpoint["state_dict"] | checkpoint["callbacks"][holder]["weights"], name

@@ -1,0 +1,36 @@
+"""The ways in which a command ends other than by finishing, each with its exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+
+class InputError(ValueError):
+    """A file or setting cannot be used. The message names it and the remedy. Exit status 2."""
+
+
+class SettingError(InputError):
+    """One constructor argument is wrong. The command line puts the argument's config section in front."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key, self.problem = key, problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"
+
+
+class RunFailed(RuntimeError):
+    """Training cannot go on, for example after divergence or on a full disk. Exit status 1."""
+
+
+class Stopped(SystemExit):
+    """Training was stopped by a signal (status 130 or 143) or by its time limit (status 0)."""
+
+
+def suggest(word: Any, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or lists the choices when none is near."""
+    by_folded_name = {choice.casefold(): choice for choice in choices}
+    if nearest := get_close_matches(str(word).casefold(), by_folded_name, n=1):
+        return f"Did you mean {by_folded_name[nearest[0]]}?"
+    return f"Choose from {', '.join(by_folded_name.values())}."

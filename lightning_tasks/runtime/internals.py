@@ -1,0 +1,82 @@
+"""Every use of Lightning's private attributes, each with its reason. tests/runtime/test_internals.py pins them."""
+
+import subprocess
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+
+def validation_is_due(trainer: Trainer) -> bool:
+    """In ``on_train_batch_end``: whether a validation follows. A checkpoint written before it would lose it."""
+    epoch_loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    has_no_batches = epoch_loop.val_loop._combined_loader is not None and epoch_loop.val_loop.skip
+    return fetcher is not None and not has_no_batches and epoch_loop._should_check_val_fx(fetcher)
+
+
+def may_stop_early(trainer: Trainer) -> bool:
+    """Whether ``min_epochs`` and ``min_steps`` allow ``trainer.should_stop`` to end the run."""
+    return trainer.fit_loop._can_stop_early
+
+
+def hide_max_steps(trainer: Trainer) -> Callable[[], None]:
+    """Lift ``max_steps`` until the returned function is called.
+
+    While it is set, Lightning takes a checkpoint from an epoch's end for one from its middle and ends that epoch twice.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    limit, loop.max_steps = loop.max_steps, -1
+    return lambda: setattr(loop, "max_steps", limit)
+
+
+def restore_loader_position(trainer: Trainer) -> None:
+    """Lightning skips this when the module has read ``estimated_stepping_batches``, as one-cycle schedules do."""
+    trainer.fit_loop._load_combined_loader_states()
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    """The training loaders as a flat list, however the module nested them."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def restart_train_loaders(trainer: Trainer) -> None:
+    """A resumed run starts its loaders, which draw random numbers, before any hook can restore the random state."""
+    if trainer.fit_loop._data_fetcher is not None:
+        iter(trainer.fit_loop._data_fetcher)
+
+
+def align_logging_step(trainer: Trainer, optimizer_steps: int) -> None:
+    """The counter behind ``log_every_n_steps`` is one short after a resume from a validation outside the schedule."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = optimizer_steps
+
+
+def configured_batch_size(trainer: Trainer) -> int | None:
+    """``batch_size`` of the DataModule or loader given to ``fit``; no public name has the loader this early."""
+    size = getattr(trainer.fit_loop._data_source.instance, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """The checkpoint as a dict, to check it before it replaces a file. All ranks must call this."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def values_about_to_be_logged(trainer: Trainer) -> dict[str, Any]:
+    """Lightning passes a step's or an epoch's values to the loggers only after its checkpoints are written."""
+    connector = trainer._logger_connector
+    if not trainer.training:
+        return {}
+    at_epoch_end = connector._first_loop_iter is None
+    if at_epoch_end or (connector.should_update_logs and not trainer.fit_loop._should_accumulate()):
+        return dict(connector.metrics["log"])
+    return {}
+
+
+def release_rank_processes(trainer: Trainer) -> list[subprocess.Popen[bytes]]:
+    """Take the other ranks' processes from Lightning's watchdog, which answers a non-zero status with SIGKILL."""
+    watched = getattr(trainer.strategy.launcher, "procs", [])
+    processes = [process for process in watched if isinstance(process, subprocess.Popen)]
+    if processes:
+        watched.clear()
+    return processes

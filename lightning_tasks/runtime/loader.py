@@ -1,0 +1,184 @@
+"""The loader of every workload: each batch is a pure function of (seed, epoch, position, rank).
+
+So a run can go on from any batch, with any number of workers, and only two integers need saving.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from lightning_tasks.runtime import checks, random_state
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.ranks import rank_and_world_size
+
+_ORDER, _AUGMENTATION = 0, 1
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One rank's share of one global batch."""
+
+    epoch: int
+    index: int
+    rank: int
+    world_size: int
+
+    def items(self, batch_size: int, total: int | None = None) -> range:
+        """This share's positions within the epoch. Past ``total`` items it is short or empty, never padded."""
+        start = (self.index * self.world_size + self.rank) * batch_size
+        return range(start, start + batch_size if total is None else min(start + batch_size, total))
+
+
+class Batches(ABC):
+    """What a workload writes to get exact resume and DDP sharding."""
+
+    batch_size: int
+
+    @abstractmethod
+    def count(self, world_size: int) -> int:
+        """The exact number of batches in an epoch, which is the same on every rank."""
+
+    @abstractmethod
+    def make(self, slot: Slot) -> Any:
+        """The batch for a slot. Random choices must come from the slot, as in ``random_state.generator``."""
+
+
+class ResumableLoader:
+    """Serves ``Batches`` to a Trainer, which saves and restores its position.
+
+    Args:
+        batches: The source; for an ordinary dataset use ``from_dataset``.
+        num_workers: Processes that make batches ahead. The batches do not depend on it.
+        pin_memory: Put batches in page-locked memory, for faster copies to a CUDA device.
+    """
+
+    def __init__(self, batches: Batches, num_workers: int = 0, pin_memory: bool = False) -> None:
+        self.batches = batches
+        self.batch_size = batches.batch_size
+        self.num_workers = checks.count("num_workers", num_workers, at_least=0)
+        self.pin_memory = pin_memory
+        self._epoch = 0
+        self._served = 0
+        self._resume_at: dict[str, int] | None = None
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: Dataset[Any] | Sequence[Any],
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] = default_collate,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+    ) -> Self:
+        """A training loader over a map-style dataset, whose items may draw from the global generators.
+
+        Only full global batches are served, so that all ranks take the same number of steps.
+        ``seed`` defaults to that of ``seed_everything``.
+        """
+        seed = random_state.run_seed() if seed is None else seed
+        return cls(_DatasetBatches(dataset, batch_size, shuffle, seed, collate_fn), num_workers, pin_memory)
+
+    @property
+    def sampler(self) -> Self:
+        """Lightning announces each epoch through ``loader.sampler.set_epoch``."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._served = epoch, 0
+
+    def __len__(self) -> int:
+        return self.batches.count(rank_and_world_size()[1])
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, because Lightning starts it before it announces the epoch and before state may be loaded.
+        resume_at, self._resume_at = self._resume_at, None
+        self._served = resume_at["served"] if resume_at and resume_at["epoch"] == self._epoch else 0
+        source = _EpochOfBatches(self.batches, self._epoch, *rank_and_world_size())
+        indices = range(self._served, len(self))
+        batches: Any = map(source.__getitem__, indices)
+        if self.num_workers or self.pin_memory:
+            batches = DataLoader(
+                source,
+                batch_size=None,
+                sampler=indices,
+                collate_fn=_unchanged,
+                num_workers=self.num_workers,
+                pin_memory=self.pin_memory,
+                generator=torch.Generator(),  # or starting it would draw from the global one
+            )
+        for batch in batches:
+            if isinstance(batch, InputError):
+                raise batch
+            self._served += 1
+            yield batch
+
+    def state_dict(self) -> dict[str, int]:
+        return self._resume_at or {"epoch": self._epoch, "served": self._served}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._resume_at = dict(state)
+
+
+def evaluation_batches(total: int, batch_size: int, world_size: int) -> int:
+    """Batches per rank that cover ``total`` items once. The last may be empty on some ranks."""
+    return math.ceil(total / (batch_size * world_size))
+
+
+def training_batches(total: int, batch_size: int, world_size: int) -> int:
+    """Full global batches in ``total`` items; having none is an error."""
+    if total < batch_size * world_size:
+        devices = f" on each of {world_size} devices" if world_size > 1 else ""
+        raise SettingError(
+            "batch_size",
+            f"{batch_size:,}{devices} is more than the {total:,} samples to train on. "
+            f"Give at most {total // world_size:,}, or more data.",
+        )
+    return total // (batch_size * world_size)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+@dataclass
+class _EpochOfBatches(Dataset[Any]):
+    batches: Batches
+    epoch: int
+    rank: int
+    world_size: int
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self.batches.make(Slot(self.epoch, index, self.rank, self.world_size))
+        except InputError as error:
+            # Raised in a worker, it would arrive with a traceback pasted into its message.
+            return error
+
+
+class _DatasetBatches(Batches):
+    def __init__(
+        self, dataset: Any, batch_size: int, shuffle: bool, seed: int, collate: Callable[[list[Any]], Any]
+    ) -> None:
+        self.dataset, self.shuffle, self.seed, self.collate = dataset, shuffle, seed, collate
+        self.batch_size = checks.count("batch_size", batch_size)
+        self._order_epoch, self._order = -1, np.arange(len(dataset))
+
+    def count(self, world_size: int) -> int:
+        return training_batches(len(self.dataset), self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> Any:
+        if self.shuffle and slot.epoch != self._order_epoch:
+            self._order = random_state.generator(self.seed, _ORDER, slot.epoch).permutation(len(self.dataset))
+            self._order_epoch = slot.epoch
+        with random_state.seeded_host(self.seed, _AUGMENTATION, slot.epoch, slot.index, slot.rank):
+            return self.collate([self.dataset[int(self._order[item])] for item in slot.items(self.batch_size)])

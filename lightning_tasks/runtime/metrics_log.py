@@ -1,0 +1,184 @@
+"""metrics.jsonl and TensorBoard, continued over a resume with no gap and no repeat."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import rank_zero_experiment
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_tasks.runtime import internals
+from lightning_tasks.runtime.checkpoint_format import our_entry
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.errors import RunFailed
+from lightning_tasks.runtime.files import write_text
+
+AXES = ("step", "epoch", "samples", "seconds")
+# Marks a line that validate or test appended, as opposed to one of the training curve.
+COMMAND = "command"
+
+
+def log_now(trainer: Trainer, values: Mapping[str, float]) -> None:
+    """Hand values that all ranks agree on to the loggers and callbacks. ``self.log`` would cost 0.5 ms for each."""
+    trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())).unbind(), strict=True))
+    for logger in trainer.loggers:
+        logger.log_metrics(dict(values), step=trainer.global_step)
+
+
+class MetricsFile:
+    """A JSON object per line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> list[dict[str, Any]]:
+        """All whole lines. One that a kill cut short, or that is being written, is left out."""
+        if not self.path.is_file():
+            return []
+        lines = []
+        for text in self.path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+            try:
+                line = json.loads(text)
+            except json.JSONDecodeError:
+                continue
+            if isinstance(line, dict):
+                lines.append(line)
+        return lines
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        """Add a line, with null for what is not finite, since JSON has no NaN."""
+        plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+        with self._writing(), self.path.open("ab+") as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * torn + json.dumps(plain).encode() + b"\n")
+
+    def sync(self) -> None:
+        with self._writing(), self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def cut_back(self, training_lines: int) -> int:
+        """Drop the training lines after the first so many, which a resumed run is about to write again.
+
+        Returns how many are left.
+        """
+        kept, seen = [], 0
+        for line in self.read():
+            seen += COMMAND not in line
+            if COMMAND in line or seen <= training_lines:
+                kept.append(json.dumps(line) + "\n")
+        with self._writing():
+            write_text(self.path, "".join(kept))
+        return min(seen, training_lines)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunFailed(
+                f"{self.path}: cannot be written ({error.strerror}). Free some space or make the folder writable, "
+                "then run the same command again."
+            ) from error
+
+
+class RunLogger(Logger):
+    """Writes each set of values to metrics.jsonl and TensorBoard, against the number of optimiser steps taken.
+
+    Args:
+        metrics: The file, already cut back to the checkpoint.
+        tensorboard: The folder for TensorBoard's events, or None for none.
+        lines: How many training lines the file holds.
+        resumed_step: The checkpoint's step. TensorBoard hides what it was given for later ones.
+    """
+
+    def __init__(self, metrics: MetricsFile, tensorboard: Path | None, lines: int = 0, resumed_step: int = 0) -> None:
+        super().__init__()
+        self.metrics, self.lines = metrics, lines
+        self.trainer: Trainer | None = None
+        self._tensorboard, self._resumed_step = tensorboard, resumed_step
+        self._writer: Any = None
+        self._written_early: tuple[int, dict[str, float]] = (-1, {})
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        """A stock ModelCheckpoint without ``dirpath`` writes below this name, clear of our checkpoints."""
+        return "lightning"
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.metrics.path.parent)
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> Any:
+        """TensorBoard's SummaryWriter."""
+        if self._writer is None and self._tensorboard is not None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(self._tensorboard), purge_step=self._resumed_step + 1)
+        return self._writer
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        trainer = self.trainer
+        values = {key: float(value) for key, value in metrics.items() if key not in AXES}
+        if self._written_early[0] == self._position():
+            values = {key: value for key, value in values.items() if key not in self._written_early[1]}
+        if trainer is None or not values:
+            return
+        counters = Counters.of(trainer)
+        samples = counters.samples + counters.pending_samples
+        axes = (trainer.global_step, trainer.current_epoch, samples, round(counters.seconds, 3))
+        self.metrics.append(dict(zip(AXES, axes, strict=True)) | values)
+        self.lines += 1
+        if self.experiment is not None:
+            for key, value in values.items():
+                self.experiment.add_scalar(key, value, trainer.global_step)
+
+    @rank_zero_only
+    def settle(self, upcoming: Mapping[str, Any]) -> None:
+        """Before a checkpoint: write what Lightning would log just after it, and put everything on the disk."""
+        self.log_metrics(upcoming)
+        earlier = self._written_early[1] if self._written_early[0] == self._position() else {}
+        self._written_early = (self._position(), earlier | dict(upcoming))
+        self.metrics.sync()
+        if self._writer is not None:
+            self._writer.flush()
+
+    def _position(self) -> int:
+        return -1 if self.trainer is None else self.trainer.fit_loop.total_batch_idx
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+class RunRecord(Callback):
+    """Ties the logger to its Trainer, and puts the config and the length of the log into each checkpoint."""
+
+    def __init__(self, logger: RunLogger, config: dict[str, Any]) -> None:
+        self.logger, self.config = logger, config
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        Counters.of(trainer)
+        self.logger.trainer = trainer
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.logger.settle(internals.values_about_to_be_logged(trainer))
+        our_entry(checkpoint).update(config=self.config, metric_lines=self.logger.lines)

@@ -1,0 +1,83 @@
+"""Progress as a bar on a terminal and as occasional plain lines in a pipe, with a line for each validation."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from tqdm import tqdm
+
+from lightning_tasks.runtime.console import say
+from lightning_tasks.runtime.counters import Counters
+
+_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_VALIDATION_LINES = 1
+
+
+def headline_names(module: Any, split: str) -> list[str]:
+    """The loss, and the figures that the module names in ``headline_metrics``."""
+    return [f"{split}/{name}" for name in ("loss", *getattr(module, "headline_metrics", ()))]
+
+
+def format_figures(values: Mapping[str, Any], names: Sequence[str]) -> str:
+    """``name value`` for those of the names that have a value."""
+    return "  ".join(f"{name} {float(values[name]):.4g}" for name in names if values.get(name) is not None)
+
+
+class Progress(Callback):
+    """One bar for the whole run, not one for each epoch."""
+
+    def __init__(self, show_bar: bool) -> None:
+        self.show_bar = show_bar
+        self._bar: Any = None
+        self._total: int | None = None
+        self._said_at = self._validation_said_at = -math.inf
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = trainer.estimated_stepping_batches
+        self._total = int(total) if 0 < total < math.inf else None
+        self._said_at = time.monotonic()
+        if self.show_bar and trainer.is_global_zero and sys.stdout.isatty():
+            self._bar = tqdm(
+                total=self._total,
+                initial=trainer.global_step,
+                unit="step",
+                file=sys.stdout,
+                dynamic_ncols=True,
+                leave=False,
+            )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._bar is not None:
+            if trainer.global_step % max(trainer.log_every_n_steps, 1) == 0:
+                self._bar.set_postfix_str(format_figures(trainer.callback_metrics, ["train/loss"]), refresh=False)
+            self._bar.update(trainer.global_step - self._bar.n)
+        elif time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
+            self._say(trainer, headline_names(pl_module, "train"))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        recent = time.monotonic() - self._validation_said_at < _SECONDS_BETWEEN_VALIDATION_LINES
+        if not trainer.sanity_checking and not recent:
+            self._validation_said_at = time.monotonic()
+            self._say(trainer, headline_names(pl_module, "val"))
+
+    def _say(self, trainer: Trainer, names: Sequence[str]) -> None:
+        self._said_at = time.monotonic()
+        steps = f"{trainer.global_step:,}" + (f"/{self._total:,}" if self._total else "")
+        clock = tqdm.format_interval(Counters.of(trainer).seconds)
+        say(f"step {steps}  {clock}  {format_figures(trainer.callback_metrics, names)}")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

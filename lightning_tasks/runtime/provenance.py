@@ -1,0 +1,46 @@
+"""What produced a run: the command, versions, devices and the state of the working folder's git checkout."""
+
+import platform
+import subprocess
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+import lightning_tasks
+
+
+def describe_invocation(command: list[str], trainer: Trainer) -> tuple[dict[str, Any], str]:
+    """The record for provenance.json, and the uncommitted changes as a diff."""
+    device = trainer.strategy.root_device
+    commit = _git("rev-parse", "HEAD").strip()
+    diff = _git("diff", "--no-ext-diff", "--no-textconv", "HEAD") if commit else ""
+    record = {
+        "command": command,
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {
+            "python": platform.python_version(),
+            "lightning-tasks": lightning_tasks.__version__,
+            **{package: version(package) for package in ("torch", "lightning", "numpy")},
+        },
+        "platform": platform.platform(),
+        "devices": {
+            "type": device.type,
+            "name": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+            "per_node": trainer.num_devices,
+            "nodes": trainer.num_nodes,
+            "threads": torch.get_num_threads(),
+        },
+        "git": {"commit": commit, "dirty": bool(diff)} if commit else None,
+    }
+    return record, diff
+
+
+def _git(*arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace")

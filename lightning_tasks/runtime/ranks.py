@@ -1,0 +1,54 @@
+"""Agreement between DDP ranks, on the CPU so that it never waits for a GPU."""
+
+import os
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import SLURMEnvironment
+
+T = TypeVar("T")
+_cpu_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """This process's rank and the number of ranks; (0, 1) outside a process group."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def is_first_process() -> bool:
+    """Whether this is, or will become, rank 0. It also answers before the process group exists."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    names = ["RANK", "LOCAL_RANK", "NODE_RANK", *(["SLURM_PROCID"] if SLURMEnvironment.detect() else [])]
+    return all(os.environ.get(name, "0") == "0" for name in names)
+
+
+def largest(*values: int) -> list[int]:
+    """The maximum of each value over the ranks, all of which must call this at the same point."""
+    if rank_and_world_size()[1] == 1:
+        return list(values)
+    tensor = torch.tensor(values, device="cpu")
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_cpu_group())
+    return tensor.tolist()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order. All ranks must call this at the same point."""
+    world_size = rank_and_world_size()[1]
+    values = [value] * world_size
+    if world_size > 1:
+        dist.all_gather_object(values, value, group=_cpu_group())
+    return values
+
+
+def _cpu_group() -> Any:
+    if dist.get_backend() == "gloo":
+        return None
+    world = dist.group.WORLD
+    if world not in _cpu_groups:
+        _cpu_groups[world] = dist.new_group(backend="gloo")
+    return _cpu_groups[world]

@@ -1,0 +1,283 @@
+"""The callback that saves a run where it can be resumed exactly, and stops it there when asked."""
+
+import math
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lightning_tasks.runtime import checks, internals, ranks
+from lightning_tasks.runtime.checkpoint_format import our_entry
+from lightning_tasks.runtime.checkpoint_store import AtomicCheckpointIO, CheckpointStore, write_checkpoint
+from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.errors import InputError, RunFailed, SettingError, Stopped, suggest
+from lightning_tasks.runtime.exact_resume import ExactResume
+from lightning_tasks.runtime.files import PathLike, absolute, remove_partial_files
+from lightning_tasks.runtime.helpers import callbacks_of, set_callbacks
+from lightning_tasks.runtime.locking import FolderLock
+from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
+
+DEFAULT_MONITOR = "val/loss"
+_RANK_EXIT_SECONDS = 30
+
+
+class SafeCheckpoint(Checkpoint):
+    """Writes last.ckpt and best.ckpt atomically, and answers SIGTERM, SIGINT and SLURM by saving first.
+
+    It saves only at safe points: after an optimiser step, once any validation that is due has run. Resume with
+    ``trainer.fit(..., ckpt_path=checkpoint.resume_path())``. A stop raises ``SystemExit``.
+
+    Args:
+        dirpath: The folder for the checkpoints.
+        every_minutes: Save this often.
+        every_n_steps: Also save after every so many optimiser steps.
+        monitor: The logged value that chooses best.ckpt.
+        mode: Whether the best value is the lowest (min) or the highest (max).
+        keep_earlier: How many of the files that last.ckpt replaced to keep.
+        longterm_every_hours: After every so many hours of training, write a checkpoint that is never deleted.
+        longterm_every_n_steps: The same, after every so many optimiser steps.
+        time_limit: Save and exit with status 0 this long after ``fit`` began: seconds, 90m, 12h or HH:MM:SS.
+    """
+
+    def __init__(
+        self,
+        dirpath: PathLike,
+        every_minutes: float | None = 5.0,
+        every_n_steps: int | None = None,
+        monitor: str | None = DEFAULT_MONITOR,
+        mode: str = "min",
+        keep_earlier: int = 3,
+        longterm_every_hours: float | None = 12.0,
+        longterm_every_n_steps: int | None = None,
+        time_limit: float | str | None = None,
+    ) -> None:
+        self.store = CheckpointStore(absolute(dirpath))
+        self.every_minutes = checks.optional_positive("every_minutes", every_minutes)
+        self.every_n_steps = checks.optional_count("every_n_steps", every_n_steps)
+        self.monitor = monitor
+        self.mode = checks.choice("mode", mode, ("min", "max"))
+        self.keep_earlier = checks.count("keep_earlier", keep_earlier, at_least=0)
+        self.longterm_every_hours = checks.optional_positive("longterm_every_hours", longterm_every_hours)
+        self.longterm_every_n_steps = checks.optional_count("longterm_every_n_steps", longterm_every_n_steps)
+        self.stop_requests = StopRequests(None if time_limit is None else seconds_in("time_limit", time_limit))
+        self.best_score: float | None = None
+        self.best_step: int | None = None
+        self.keeps_saved_best = True  # False when the validation data has changed, so that old scores mean nothing
+        self._best_is_unsaved = False
+        self._saved_step, self._saved_seconds, self._saved_at = 0, 0.0, 0.0
+        self._step_in_last_file: int | None = None
+        self._stop_is_deferred = False
+        self._stopped_early = False
+        self._lock: FolderLock | None = None
+
+    @property
+    def best_model_path(self) -> str:
+        """As for ``ModelCheckpoint``, so that ``ckpt_path="best"`` works."""
+        return str(self.store.best) if self.store.best.is_file() else ""
+
+    @property
+    def last_model_path(self) -> str:
+        return str(self.store.last) if self.store.last.is_file() else ""
+
+    def resume_path(self) -> Path | None:
+        """The newest whole checkpoint in the folder, or None if the run has not begun."""
+        newest = self.store.newest()
+        return None if newest is None else newest[0]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        Counters.of(trainer)
+        ExactResume.of(trainer)
+        # Last of all, so that the other callbacks' state is up to date when it is saved.
+        set_callbacks(trainer, [*(other for other in callbacks_of(trainer) if other is not self), self])
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        if stage == "fit" and not trainer.fast_dev_run:
+            self.stop_requests.start_clock()
+            if trainer.is_global_zero:
+                self._lock = FolderLock(self.store.folder)
+                remove_partial_files(self.store.folder)
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.stop_requests.listen(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.fast_dev_run:
+            return
+        if trainer.global_step == 0 and self.store.candidates():
+            raise InputError(
+                f"{self.store.folder}: holds the checkpoints of another run. Pass ckpt_path=checkpoint.resume_path() "
+                "to fit to go on with it, or choose another folder."
+            )
+        self.stop_requests.listen(trainer)
+        if trainer.global_step == 0:
+            self.best_score = self.best_step = self._step_in_last_file = None
+        elif trainer.ckpt_path is not None:
+            from_last = absolute(trainer.ckpt_path) == self.store.last
+            self._step_in_last_file = trainer.global_step if from_last else None
+        if not self.keeps_saved_best or not self.store.best.is_file():
+            self.best_score = self.best_step = None
+        self._stopped_early = False
+        self._mark_saved(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._may_save(trainer) and not trainer.is_last_batch and not internals.validation_is_due(trainer):
+            self._at_safe_point(trainer, epochs_done=trainer.current_epoch)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking or trainer.fast_dev_run:
+            return
+        self._note_score(trainer)
+        if self._may_save(trainer) and not trainer.is_last_batch:
+            self._at_safe_point(trainer, epochs_done=trainer.current_epoch)
+        elif self._best_is_unsaved and not trainer.is_last_batch:
+            # Within an accumulation group: these are the best weights, but no place to resume from.
+            self._write(trainer, last=False)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.fast_dev_run or not trainer.is_last_batch:
+            return
+        if not trainer.enable_validation and self.monitor in trainer.callback_metrics:
+            self._note_score(trainer)
+        self._at_safe_point(trainer, epochs_done=trainer.current_epoch + 1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Only when a loader ended before its length, or the module cut the epoch short.
+        if trainer.global_step != self._saved_step and not trainer.fast_dev_run:
+            self._write(trainer)
+        self.stop_requests.stop_listening()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._release()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        self.stop_requests.stop_listening()
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def _may_save(self, trainer: Trainer) -> bool:
+        """Gradients are not saved, so not within an accumulation group; a stop asked for there waits for its end."""
+        if trainer.fast_dev_run:
+            return False
+        stepped = Counters.of(trainer).stepped
+        wants_to_stop = trainer.should_stop or self._stop_is_deferred
+        trainer.should_stop, self._stop_is_deferred = wants_to_stop and stepped, wants_to_stop and not stepped
+        return stepped
+
+    def _note_score(self, trainer: Trainer) -> None:
+        if self.monitor is None:
+            return
+        if self.monitor not in trainer.callback_metrics:
+            problem = f"{self.monitor} is not logged. {suggest(self.monitor, trainer.callback_metrics)}"
+            if self.monitor == DEFAULT_MONITOR or self.monitor.startswith("train/"):
+                rank_zero_warn(f"No best checkpoint is kept while {problem}")
+                return
+            raise SettingError("checkpoint.monitor", problem)
+        # Rank 0's value decides, since a module may log another on each rank.
+        score = ranks.gather(float(trainer.callback_metrics[self.monitor]))[0]
+        sign = 1 if self.mode == "min" else -1
+        if math.isfinite(score) and (self.best_score is None or sign * score < sign * self.best_score):
+            self.best_score, self.best_step, self._best_is_unsaved = score, trainer.global_step, True
+
+    def _at_safe_point(self, trainer: Trainer, epochs_done: int) -> None:
+        step, seconds = trainer.global_step, Counters.of(trainer).seconds
+        reached_limit = 0 <= trainer.max_steps <= step or 0 <= (trainer.max_epochs or -1) <= epochs_done
+        self._stopped_early = trainer.should_stop and internals.may_stop_early(trainer) and not reached_limit
+        finished = reached_limit or self._stopped_early
+        longterm = _passed_multiple(self._saved_step, step, self.longterm_every_n_steps) or _passed_multiple(
+            self._saved_seconds / 3600, seconds / 3600, self.longterm_every_hours
+        )
+        overdue = self.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        # Clocks and signals differ between the ranks, which must all decide alike.
+        stop, due, keep_longterm = ranks.largest(
+            self.stop_requests.reason,
+            overdue or _passed_multiple(self._saved_step, step, self.every_n_steps),
+            longterm,
+        )
+        if stop or due or keep_longterm or finished or self._best_is_unsaved:
+            self._write(trainer, longterm=bool(keep_longterm))
+        if stop and not finished:
+            self._stop(trainer, StopReason(stop))
+
+    def _write(self, trainer: Trainer, last: bool = True, longterm: bool = False) -> None:
+        checkpoint = internals.dump_checkpoint(trainer)
+        failure = None
+        if trainer.is_global_zero:
+            try:
+                self._refuse_non_finite(checkpoint, trainer.lightning_module)
+                # last.ckpt comes last: a run killed in between redoes the others when it gets here again.
+                if self._best_is_unsaved:
+                    write_checkpoint(checkpoint, self.store.best)
+                if longterm:
+                    write_checkpoint(checkpoint, self.store.numbered("longterm", trainer.global_step))
+                if last:
+                    self.store.write_last(checkpoint, self._step_in_last_file, self.keep_earlier)
+            except RunFailed as error:
+                failure = str(error)
+        if failure := ranks.gather(failure)[0]:
+            internals.release_rank_processes(trainer)
+            raise RunFailed(failure)
+        self._best_is_unsaved = False
+        if last:
+            self._step_in_last_file = trainer.global_step
+            self._mark_saved(trainer)
+
+    def _mark_saved(self, trainer: Trainer) -> None:
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        self._saved_seconds = Counters.of(trainer).seconds
+
+    def _refuse_non_finite(self, checkpoint: dict[str, Any], module: LightningModule) -> None:
+        bad = [name for name, parameter in module.named_parameters() if not parameter.isfinite().all()]
+        # A buffer may hold an infinity on purpose, as attention masks do.
+        bad += [name for name, buffer in module.named_buffers() if buffer.isnan().any()]
+        apply_to_collection(
+            [optimizer.get("state", {}) for optimizer in checkpoint["optimizer_states"]],
+            torch.Tensor,
+            lambda tensor: tensor.is_sparse or tensor.isfinite().all() or bad.append("the optimiser's state"),
+        )
+        if bad:
+            kept = f"{shown(self.store.last)} is untouched" if self.store.last.is_file() else "Nothing was saved"
+            raise RunFailed(
+                f"Training diverged: {bad[0]} is not finite at step {checkpoint['global_step']:,}. {kept}. "
+                "Lower the learning rate, or look for bad values in the data."
+            )
+
+    def _stop(self, trainer: Trainer, reason: StopReason) -> None:
+        say(f"Stopped by {reason.description} at step {trainer.global_step:,}; saved {shown(self.store.last)}.")
+        if reason == StopReason.REQUEUE and trainer.is_global_zero:
+            requeue_slurm_job()
+        processes = internals.release_rank_processes(trainer)
+        ranks.largest(0)  # no rank leaves before the watchdog has let go of it
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_RANK_EXIT_SECONDS)
+        raise Stopped(reason.exit_status)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        epochs_done = trainer.current_epoch + ExactResume.of(trainer).at_epoch_end
+        our_entry(checkpoint).update(epochs_done=epochs_done, stopped_early=self._stopped_early)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": self.monitor, "mode": self.mode, "best_score": self.best_score, "best_step": self.best_step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode):
+            self.best_score, self.best_step = state_dict["best_score"], state_dict["best_step"]
+
+
+def _passed_multiple(before: float, now: float, interval: float | None) -> bool:
+    return interval is not None and now // interval > before // interval
