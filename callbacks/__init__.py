@@ -1,0 +1,33 @@
+"""Training tricks for any LightningModule. They cooperate in whatever order they are listed."""
+
+from typing import TYPE_CHECKING
+
+from lightning_tasks.runtime.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_tasks.callbacks.adaptive_weight_decay import AdaptiveWeightDecay as AdaptiveWeightDecay
+    from lightning_tasks.callbacks.averaged_weights import load_averaged_weights as load_averaged_weights
+    from lightning_tasks.callbacks.averaged_weights import recompute_batch_norm as recompute_batch_norm
+    from lightning_tasks.callbacks.batch_renorm_schedule import BatchRenormSchedule as BatchRenormSchedule
+    from lightning_tasks.callbacks.ema import EMA as EMA
+    from lightning_tasks.callbacks.lookahead import Lookahead as Lookahead
+    from lightning_tasks.callbacks.renorm_layers import BatchRenorm as BatchRenorm
+    from lightning_tasks.callbacks.renorm_layers import convert_batch_norm as convert_batch_norm
+    from lightning_tasks.callbacks.staged_lr import StagedLR as StagedLR
+    from lightning_tasks.callbacks.swa_snapshots import SWASnapshots as SWASnapshots
+    from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint as SafeCheckpoint
+
+__all__, __getattr__, __dir__ = lazy_exports(
+    __name__,
+    AdaptiveWeightDecay="adaptive_weight_decay",
+    BatchRenorm="renorm_layers",
+    BatchRenormSchedule="batch_renorm_schedule",
+    EMA="ema",
+    Lookahead="lookahead",
+    SWASnapshots="swa_snapshots",
+    SafeCheckpoint=".runtime.safe_checkpoint",
+    StagedLR="staged_lr",
+    convert_batch_norm="renorm_layers",
+    load_averaged_weights="averaged_weights",
+    recompute_batch_norm="averaged_weights",
+)

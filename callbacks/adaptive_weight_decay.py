@@ -1,0 +1,154 @@
+"""Weight decay that holds a weight norm near a baseline, from KataGo's trainer."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
+from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
+from lightning_tasks.callbacks.phases import Refresh
+from lightning_tasks.runtime import checks
+
+# What is left of the running mean's weight when it starts a new stretch.
+_KEPT_WEIGHT = 0.001
+
+
+def steering_factor(ratio: float, strength: float = 2.0, sensitivity: float = 1.5) -> float:
+    """``2 ** (strength * tanh(sensitivity * ln(ratio)))``: 1 at the baseline, and bounded on both sides."""
+    return 2 ** (strength * math.tanh(sensitivity * math.log(ratio + 1e-30)))
+
+
+@torch.no_grad()
+def half_squared_norm(parameters: Iterable[Tensor]) -> Tensor:
+    """Half the sum of squares, on the parameters' device."""
+    tensors = [tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in parameters]
+    return torch.stack(torch._foreach_norm(tensors)).square().sum() / 2
+
+
+class AdaptiveWeightDecay(CooperatingCallback):
+    """Sets ``weight_decay = configured decay * steering_factor(norm / baseline) * (scale * warmup) ** lr_exponent``.
+
+    The norm is half the group's sum of squares, and scale and warm-up are StagedLR's. A parameter group may carry its
+    own rule: ``decay_steered_by`` (the group whose norm steers it, or None) and ``decay_lr_exponent``.
+
+    Args:
+        groups: Names or indices of the groups to steer, each by its own norm. Default: all that have a decay.
+        baselines: The norm to aim for, by group. Default: the module's ``weight_norm_baselines``, else the norm when
+            training starts.
+        strength: The decay moves by at most 2 to this power either way.
+        sensitivity: How quickly it gets there as the norm leaves the baseline.
+        lr_exponent: How the decay follows the learning rate's factors.
+        refresh_every_n_batches: Steer at every so many batches of an epoch. Each time reads from the device.
+        refresh_until_samples: After so many samples, steer only when an epoch starts.
+        average_over_batches: Steer by the norm's mean over all steps, begun anew every so many batches of an epoch,
+            as KataGo does. Default: by the norm at that moment.
+    """
+
+    order = 1
+
+    def __init__(
+        self,
+        groups: list[str | int] | None = None,
+        baselines: dict[str, float] | None = None,
+        strength: float = 2.0,
+        sensitivity: float = 1.5,
+        lr_exponent: float = 0.0,
+        refresh_every_n_batches: int = 10,
+        refresh_until_samples: int | None = None,
+        average_over_batches: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.groups = None if groups is None else [str(group) for group in groups]
+        self.baselines = {
+            str(group): checks.number(f"baselines.{group}", norm, above=0) for group, norm in (baselines or {}).items()
+        }
+        self.strength = checks.number("strength", strength, at_least=0, at_most=64)
+        self.sensitivity = checks.number("sensitivity", sensitivity, at_least=0)
+        self.lr_exponent = checks.number("lr_exponent", lr_exponent, at_least=0)
+        self.refresh = Refresh(refresh_every_n_batches, refresh_until_samples)
+        self.average_over_batches = checks.optional_count("average_over_batches", average_over_batches)
+        self._configured = ConfiguredValues("weight_decay")
+        self._rules: dict[int, tuple[str | None, float]] = {}  # group index: (steering group, exponent)
+        self._watched: dict[str, list[Tensor]] = {}
+
+    def reset(self) -> None:
+        self.factors: dict[str, float] = {}
+        self.norm_baselines: dict[str, float] = {}
+        self.mean_norms: dict[str, Tensor] = {}
+        self.mean_weight = 0.0
+
+    def read_optimizer(self, loop: Coordinator) -> None:
+        optimizer = loop.optimizer(self)
+        self._configured.read(optimizer)
+        names, decays = group_names(optimizer), self._configured.values(optimizer)
+        chosen = None if self.groups is None else {find_group("groups", group, names) for group in self.groups}
+        self.baselines = {find_group("baselines", group, names): norm for group, norm in self.baselines.items()}
+        self._rules = {}
+        for index, (name, group) in enumerate(zip(names, optimizer.param_groups, strict=True)):
+            if decays[index] > 0 and group["params"] and (chosen is None or name in chosen):
+                steerer = group.get("decay_steered_by", name)
+                steerer = None if steerer is None else find_group("decay_steered_by", str(steerer), names)
+                self._rules[index] = (steerer, group.get("decay_lr_exponent", self.lr_exponent))
+        steerers = {steerer for steerer, _ in self._rules.values()}
+        self._watched = {n: g["params"] for n, g in zip(names, optimizer.param_groups, strict=True) if n in steerers}
+        if not self._watched:
+            rank_zero_warn("AdaptiveWeightDecay stands aside: no parameter group has a weight decay for it to steer.")
+
+    def start(self, loop: Coordinator) -> None:
+        self._configured.reassert(loop.optimizer(self))
+        declared = getattr(loop.module, "weight_norm_baselines", {}) | self.baselines
+        for name, parameters in self._watched.items():
+            if name in declared:
+                self.norm_baselines[name] = declared[name]
+            elif name not in self.norm_baselines:
+                self.norm_baselines[name] = float(half_squared_norm(parameters))
+        if self.mean_norms.keys() != self._watched.keys():
+            self.mean_norms, self.mean_weight = {}, 0.0
+        self.mean_norms = {name: norm.to(self._watched[name][0].device) for name, norm in self.mean_norms.items()}
+
+    def before_batch(self, loop: Coordinator) -> None:
+        if self.refresh.is_due(loop.batch_index, loop.counters.samples):
+            norms = self.mean_norms if self.average_over_batches else self._measure()
+            self.factors = {
+                name: steering_factor(ratio, self.strength, self.sensitivity)
+                for name, norm in norms.items()
+                # A group that began as all zeros has no size to be held at.
+                if self.norm_baselines[name] > 0 and math.isfinite(ratio := float(norm) / self.norm_baselines[name])
+            }
+        optimizer = loop.optimizer(self)
+        decays = self._configured.values(optimizer)
+        for index, (steerer, exponent) in self._rules.items():
+            factor = 1.0 if steerer is None else self.factors.get(steerer, 1.0)
+            optimizer.param_groups[index]["weight_decay"] = decays[index] * loop.lr_factor**exponent * factor
+
+    def before_step(self, loop: Coordinator) -> None:
+        if not self.average_over_batches:
+            return
+        if loop.measuring:
+            self.mean_weight += 1
+            self.mean_norms = {
+                name: torch.lerp(self.mean_norms.get(name, norm), norm, 1 / self.mean_weight)
+                for name, norm in self._measure().items()
+            }
+        # With accumulation a step spans several batches, any of which may complete the stretch.
+        if (loop.batch_index + 1) % self.average_over_batches < loop.trainer.accumulate_grad_batches:
+            self.mean_weight *= _KEPT_WEIGHT
+
+    def _measure(self) -> dict[str, Tensor]:
+        return {name: half_squared_norm(parameters) for name, parameters in self._watched.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "factors": self.factors,
+            "baselines": self.norm_baselines,
+            "mean_norms": self.mean_norms,
+            "mean_weight": self.mean_weight,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.factors, self.norm_baselines = dict(state["factors"]), dict(state["baselines"])
+        self.mean_norms, self.mean_weight = dict(state["mean_norms"]), state["mean_weight"]

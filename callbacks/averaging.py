@@ -1,0 +1,77 @@
+"""What SWASnapshots and EMA share: an average of the weights that lives in the callback, never in the module."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
+from lightning_tasks.callbacks.shadow_weights import ShadowWeights
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.errors import InputError
+
+
+class AveragingCallback(CooperatingCallback):
+    """A subclass says in ``share`` when the average moves and how far. With Lookahead it waits for a synchronisation."""
+
+    weights_name = "averaged"
+
+    def __init__(self, start_step: int, average_buffers: bool, validate: bool) -> None:
+        super().__init__()
+        self.start_step = checks.count("start_step", start_step, at_least=0)
+        self.average_buffers = average_buffers
+        self.validate = validate
+
+    def reset(self) -> None:
+        self.average = ShadowWeights(with_buffers=True)
+        self.updates = 0
+        self.steps_since_update = 0
+        self.samples_since_update = 0
+
+    def share(self) -> float | None:
+        """How far to move towards the live weights now, or None to wait."""
+        raise NotImplementedError
+
+    def start(self, loop: Coordinator) -> None:
+        self.average.bind(loop.module, add_missing=False)
+
+    def before_batch(self, loop: Coordinator) -> None:
+        if loop.trainer.global_step >= self.start_step and (loop.batch_index == 0 or not self.average.tensors):
+            self.average.bind(loop.module, add_missing=True)
+
+    def after_step(self, loop: Coordinator) -> None:
+        if not self.average.tensors:
+            return
+        self.steps_since_update += 1
+        self.samples_since_update += loop.counters.step_samples
+        if loop.weights_settled and (share := self.share()) is not None:
+            self.average.move_towards_live(share, self.average_buffers)
+            self.updates += 1
+            self.steps_since_update = self.samples_since_update = 0
+
+    def weights(self) -> ShadowWeights | None:
+        return self.average if self.updates else None
+
+    def averaged_state_dict(self, module: nn.Module) -> dict[str, Tensor]:
+        """The module's state dict with the average in place of the live weights, as copies."""
+        if not self.updates:
+            raise InputError(f"{type(self).__name__} has not averaged anything yet. Train longer, or average sooner.")
+        state = module.state_dict()
+        self.average.check_fit(state)
+        state.update({name: tensor.to(state[name], copy=True) for name, tensor in self.average.tensors.items()})
+        return state
+
+    def copy_to(self, module: nn.Module) -> None:
+        """Overwrite the module's weights with the average."""
+        module.load_state_dict(self.averaged_state_dict(module))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self.average.tensors,
+            "updates": self.updates,
+            "steps_since_update": self.steps_since_update,
+            "samples_since_update": self.samples_since_update,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.average.tensors, self.updates = dict(state["weights"]), state["updates"]
+        self.steps_since_update, self.samples_since_update = state["steps_since_update"], state["samples_since_update"]

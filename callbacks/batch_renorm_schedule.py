@@ -1,0 +1,77 @@
+"""The limits of batch renormalisation, widened gradually as in KataGo's trainer."""
+
+import math
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
+from lightning_tasks.callbacks.phases import Refresh
+from lightning_tasks.runtime import checks
+
+
+def approach(value: float, target: float, samples: int, adjustment_samples: float) -> float:
+    """``value`` after closing the share ``1 - exp(-samples / adjustment_samples)`` of its distance to the target."""
+    return value + (1 - math.exp(-samples / adjustment_samples)) * (target - value)
+
+
+class BatchRenormSchedule(CooperatingCallback):
+    """Moves rmax from 1 and dmax from 0 towards their targets, in every layer that has ``set_renorm_limits``.
+
+    ``convert_batch_norm`` turns a module's BatchNorm layers into such layers.
+
+    Args:
+        target_rmax: The limit that r, the correction of the deviation, approaches.
+        target_dmax: The limit that d, the correction of the mean, approaches.
+        adjustment_samples: The number of samples in which the limits go all but 1/e of the way.
+        momentum: The rate of the running statistics that r and d compare with. Default: each layer's own.
+        refresh_every_n_batches: Move the limits at every so many batches of an epoch.
+    """
+
+    order = 2
+
+    def __init__(
+        self,
+        target_rmax: float = 3.0,
+        target_dmax: float = 5.0,
+        adjustment_samples: float = 500_000,
+        momentum: float | None = None,
+        refresh_every_n_batches: int = 1,
+    ) -> None:
+        super().__init__()
+        self.target_rmax = checks.number("target_rmax", target_rmax, at_least=1)
+        self.target_dmax = checks.number("target_dmax", target_dmax, at_least=0)
+        self.adjustment_samples = checks.number("adjustment_samples", adjustment_samples, above=0)
+        self.momentum = None if momentum is None else checks.number("momentum", momentum, above=0, at_most=1)
+        self.refresh = Refresh(refresh_every_n_batches)
+        self._layers: list[Any] = []
+
+    def reset(self) -> None:
+        self.rmax, self.dmax = 1.0, 0.0
+        self._moved_at_samples: int | None = None
+
+    def start(self, loop: Coordinator) -> None:
+        self._layers = [layer for layer in loop.module.modules() if hasattr(layer, "set_renorm_limits")]
+        if not self._layers:
+            rank_zero_warn("BatchRenormSchedule stands aside: the network has no batch renorm layer.")
+        self._set_limits()
+
+    def before_batch(self, loop: Coordinator) -> None:
+        samples = loop.counters.samples
+        if self._moved_at_samples is None:
+            self._moved_at_samples = samples
+        if self._layers and self.refresh.is_due(loop.batch_index, samples):
+            elapsed, self._moved_at_samples = samples - self._moved_at_samples, samples
+            self.rmax = approach(self.rmax, self.target_rmax, elapsed, self.adjustment_samples)
+            self.dmax = approach(self.dmax, self.target_dmax, elapsed, self.adjustment_samples)
+            self._set_limits()
+
+    def _set_limits(self) -> None:
+        for layer in self._layers:
+            layer.set_renorm_limits(self.rmax, self.dmax, self.momentum)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rmax": self.rmax, "dmax": self.dmax, "moved_at_samples": self._moved_at_samples}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.rmax, self.dmax, self._moved_at_samples = state["rmax"], state["dmax"], state["moved_at_samples"]

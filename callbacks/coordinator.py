@@ -1,0 +1,207 @@
+"""How the callbacks cooperate: one coordinator per Trainer runs their work in a fixed order.
+
+Lightning calls callbacks in list order, and a result must not depend on how the user happened to list them.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from torch.optim import Optimizer
+
+from lightning_tasks.callbacks.shadow_weights import ShadowWeights
+from lightning_tasks.callbacks.weight_swap import WeightSwap
+from lightning_tasks.runtime.checkpoint_format import our_entry
+from lightning_tasks.runtime.console import say
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.helpers import Helper, callbacks_of
+
+
+class CooperatingCallback(Callback):
+    """A callback whose work the coordinator calls, through the methods below, in the order of ``order``."""
+
+    order: ClassVar[int]
+    weights_name: ClassVar[str | None] = None  # what its copy of the weights is called, if it keeps one
+
+    def __init__(self) -> None:
+        self.validate = False  # whether that copy is evaluated in place of the live weights
+        self.restored = False
+        self.module_id: int | None = None
+        self.reset()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        Counters.of(trainer)
+        Coordinator.of(trainer).gather_members(trainer)
+        self.restored = False
+        if stage == "fit" and trainer.global_step == 0:
+            self.reset()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Lightning calls this before the optimiser exists and before the move to the device.
+        self.restored = True
+        self.restore(state_dict)
+
+    def reset(self) -> None:
+        """Forget all state."""
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take back what ``state_dict`` returned."""
+
+    def read_optimizer(self, loop: "Coordinator") -> None:
+        """The optimiser is as the module configured it; a checkpoint has not yet overwritten its settings."""
+
+    def start(self, loop: "Coordinator") -> None:
+        """Everything is loaded and on its device."""
+
+    def before_batch(self, loop: "Coordinator") -> None:
+        """A training batch is about to run."""
+
+    def before_step(self, loop: "Coordinator") -> None:
+        """The gradients are complete and the weights have not moved yet."""
+
+    def after_step(self, loop: "Coordinator") -> None:
+        """The optimiser has stepped, or a gradient scaler has skipped the step."""
+
+    def finish(self) -> None:
+        """Training has ended, perhaps by an exception."""
+
+    def weights(self) -> ShadowWeights | None:
+        """Its copy of the weights, once there is one worth evaluating."""
+        return None
+
+
+class Coordinator(Helper):
+    """Runs the cooperating callbacks, holds what they tell each other, and owns the one swap of weights."""
+
+    position = 3
+
+    trainer: Trainer
+    counters: Counters
+
+    def __init__(self) -> None:
+        self.members: list[CooperatingCallback] = []
+        self.batch_index = 0
+        self.lr_factor = 1.0  # the schedule's scale x warm-up, as last refreshed
+        self.lr_scale = 1.0  # its scale alone, at this batch
+        self.weights_settled = True  # False between lookahead's synchronisations
+        self.measuring = True  # False on the steps that Lookahead(measure_slow_only=True) leaves out of statistics
+        self._swap: WeightSwap | None = None
+        self._swapped_name: str | None = None
+
+    def gather_members(self, trainer: Trainer) -> None:
+        """Find the callbacks, and refuse combinations that would silently go wrong."""
+        self.trainer, self.counters = trainer, Counters.of(trainer)
+        callbacks = callbacks_of(trainer)
+        self.members = sorted((c for c in callbacks if isinstance(c, CooperatingCallback)), key=lambda c: c.order)
+        for order, times in Counter(member.order for member in self.members).items():
+            if times > 1:
+                name = next(type(member).__name__ for member in self.members if member.order == order)
+                raise InputError(f"{name} is among the callbacks {times} times. List it once.")
+        validated = [member for member in self.members if member.validate]
+        swappers: list[Callback] = [m for m in validated if m.weights_name == "averaged"] or [*validated]
+        swappers += [callback for callback in callbacks if isinstance(callback, WeightAveraging)]
+        if validated and len(swappers) > 1:
+            first, second = (type(callback).__name__ for callback in swappers[:2])
+            raise InputError(
+                f"{first} and {second} would both swap their weights in for validation. "
+                f"Set validate to false on {first}, or remove one of them."
+            )
+
+    @property
+    def module(self) -> LightningModule:
+        return self.trainer.lightning_module
+
+    def optimizer(self, asker: Callback) -> Optimizer:
+        """The module's one optimiser."""
+        if len(self.trainer.optimizers) != 1:
+            raise InputError(
+                f"{type(asker).__name__} works on a module with one optimiser, and this one has "
+                f"{len(self.trainer.optimizers)}. Use one optimiser with several parameter groups."
+            )
+        return self.trainer.optimizers[0]
+
+    @property
+    def validating_average(self) -> bool:
+        """Whether averaged weights are in the module now. A task may then also score ``live_weights``."""
+        return self._swapped_name == "averaged"
+
+    @contextmanager
+    def live_weights(self) -> Iterator[None]:
+        """During an evaluation, have the live weights in the module for the length of a block."""
+        if self._swap is None:
+            yield
+        else:
+            with self._swap.undone():
+                yield
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for member in self.members:
+            member.read_optimizer(self)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for member in self.members:
+            if trainer.ckpt_path is not None and not member.restored:
+                say(f"{type(member).__name__} is new to this run and starts afresh at step {trainer.global_step:,}.")
+                member.reset()
+            member.module_id = id(pl_module)
+            member.start(self)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self.batch_index = batch_idx
+        for member in self.members:
+            member.before_batch(self)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        for member in self.members:
+            member.before_step(self)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self.counters.stepped:
+            for member in self.members:
+                member.after_step(self)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for member in self.members:
+            member.finish()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._swap_out(trainer, pl_module)
+        self.on_train_end(trainer, pl_module)
+
+    def _validated_member(self, trainer: Trainer, module: LightningModule) -> CooperatingCallback | None:
+        """The average if there is one and it is asked for, else the slow weights."""
+        for member in reversed(self.members):
+            # Weights from another module, or from before a checkpoint without them was loaded, are not this module's.
+            trained_here = member.module_id == id(module) and (trainer.state.fn == "fit" or trainer.ckpt_path is None)
+            if member.validate and member.weights() is not None and (member.restored or trained_here):
+                return member
+        return None
+
+    def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        member = self._validated_member(trainer, pl_module)
+        if member is not None and (weights := member.weights()) is not None:
+            self._swap, self._swapped_name = WeightSwap(pl_module, weights), member.weights_name
+
+    def _swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._swap is not None:
+            self._swap.undo()
+            self._swap = self._swapped_name = None
+
+    on_validation_start = on_test_start = on_predict_start = _swap_in
+    on_validation_end = on_test_end = on_predict_end = _swap_out
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._swap is not None:
+            checkpoint["state_dict"].update(self._swap.live)
+        validated = self._validated_member(trainer, pl_module)
+        holders = [member for member in self.members if member.weights() is not None]
+        our_entry(checkpoint).update(
+            validated_weights="live" if validated is None else validated.weights_name,
+            weight_holders={m.weights_name: m.state_key for m in sorted(holders, key=lambda m: m.validate)},
+        )

@@ -1,0 +1,45 @@
+"""Parameter groups by name, and their settings as the module configured them."""
+
+from torch.optim import Optimizer
+
+from lightning_tasks.runtime.errors import SettingError, suggest
+
+
+def group_names(optimizer: Optimizer) -> list[str]:
+    """Each group's ``name``, or its index as text if it has none."""
+    return [str(group.get("name", index)) for index, group in enumerate(optimizer.param_groups)]
+
+
+def find_group(key: str, group: str, names: list[str]) -> str:
+    """The name of the group that the setting ``key`` refers to by name or by index."""
+    if group in names:
+        return group
+    if group.isdigit() and int(group) < len(names):
+        return names[int(group)]
+    raise SettingError(key, f"no parameter group is called {group}. {suggest(group, names)}")
+
+
+class ConfiguredValues:
+    """Remembers one setting of each group, which a schedule then overwrites at every batch.
+
+    The value is kept in the group, so that it also covers a group added during training and saved with the optimiser.
+    """
+
+    def __init__(self, setting: str) -> None:
+        self._setting, self._key = setting, f"configured_{setting}"
+        self._read: list[float] = []
+
+    def read(self, optimizer: Optimizer) -> None:
+        """Before a checkpoint's optimiser state replaces the groups."""
+        self._read = self.values(optimizer)
+
+    def reassert(self, optimizer: Optimizer) -> None:
+        """After it has, so that a value which the user has changed since takes effect."""
+        for group, value in zip(optimizer.param_groups, self._read, strict=False):
+            group[self._key] = value
+
+    def values(self, optimizer: Optimizer) -> list[float]:
+        for group in optimizer.param_groups:
+            if self._key not in group:
+                group[self._key] = float(group.get(self._setting) or 0.0)
+        return [group[self._key] for group in optimizer.param_groups]

@@ -1,0 +1,118 @@
+"""Lookahead (Zhang, Lucas, Hinton and Ba 2019, arXiv:1907.08610) around whatever optimiser the module has."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
+from lightning_tasks.callbacks.shadow_weights import ShadowWeights
+from lightning_tasks.runtime import checks
+
+
+class Lookahead(CooperatingCallback):
+    """Every k optimiser steps: ``slow += alpha * (fast - slow)``, then ``fast = slow``. Momentum is left alone.
+
+    Args:
+        k: Optimiser steps between synchronisations.
+        alpha: How far the slow weights move. 1 switches lookahead off.
+        scale_lr: Divide the learning rate by alpha, so that the slow weights move at the scheduled rate, as in KataGo.
+        reset_at_epoch_end: End each epoch by going back to the slow weights and discarding the steps since, as in
+            KataGo. An epoch of fewer than k steps, which would be discarded whole, is synchronised instead.
+        measure_slow_only: Let only the first step of each cycle, which runs on the slow weights, into Go's training
+            figures and into AdaptiveWeightDecay's mean norm.
+        validate: Evaluate the slow weights rather than the fast ones, unless an average is evaluated.
+    """
+
+    order = 3
+    weights_name = "slow"
+
+    def __init__(
+        self,
+        k: int = 6,
+        alpha: float = 0.5,
+        scale_lr: bool = False,
+        reset_at_epoch_end: bool = False,
+        measure_slow_only: bool = False,
+        validate: bool = True,
+    ) -> None:
+        super().__init__()
+        self.k = checks.count("k", k)
+        self.alpha = checks.number("alpha", alpha, above=0, at_most=1)
+        self.scale_lr, self.reset_at_epoch_end = scale_lr, reset_at_epoch_end
+        self.measure_slow_only = measure_slow_only
+        self.validate = validate and self.alpha < 1
+        self._hooks: list[RemovableHandle] = []
+        self._scheduled_rates: list[tuple[dict[str, Any], Any]] = []
+
+    def reset(self) -> None:
+        self.slow = ShadowWeights(with_buffers=False)
+        self.steps_since_sync = 0
+        self._synced_this_epoch = False
+        self._has_synced = False
+
+    def start(self, loop: Coordinator) -> None:
+        optimizer = loop.optimizer(self)
+        if self.alpha == 1:
+            self.reset()
+            return
+        self.slow.bind(loop.module, add_missing=not self.slow.tensors)
+        if self.scale_lr:
+            # Only for the length of the step, so that schedulers and checkpoints see the scheduled rate.
+            self._hooks = [
+                optimizer.register_step_pre_hook(self._raise_rates),
+                optimizer.register_step_post_hook(self._restore_rates),
+            ]
+
+    def before_batch(self, loop: Coordinator) -> None:
+        if self.alpha < 1 and loop.batch_index == 0:
+            self.slow.bind(loop.module, add_missing=True)
+            self._synced_this_epoch = False
+        loop.measuring = not self.measure_slow_only or self.steps_since_sync == 0
+
+    def after_step(self, loop: Coordinator) -> None:
+        if self.alpha == 1:
+            return
+        self.steps_since_sync += 1
+        # Here and not in on_train_epoch_end, which Lightning calls only after it has validated.
+        resets = self.reset_at_epoch_end and loop.trainer.is_last_batch
+        loop.weights_settled = self.steps_since_sync >= self.k or (resets and not self._synced_this_epoch)
+        if loop.weights_settled:
+            self.slow.move_towards_live(self.alpha)
+            self._synced_this_epoch = self._has_synced = True
+        if loop.weights_settled or resets:
+            self.slow.copy_to_live()
+            self.steps_since_sync = 0
+
+    def finish(self) -> None:
+        self._restore_rates()
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+
+    def weights(self) -> ShadowWeights | None:
+        # Until the first synchronisation the slow weights are the untrained ones.
+        return self.slow if self._has_synced else None
+
+    def _raise_rates(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._scheduled_rates:  # an optimiser's step may call that of its base class
+            self._scheduled_rates = [(group, group["lr"]) for group in optimizer.param_groups]
+            for group, rate in self._scheduled_rates:
+                group["lr"] = rate / self.alpha
+
+    def _restore_rates(self, *_: Any) -> None:
+        for group, rate in self._scheduled_rates:
+            group["lr"] = rate
+        self._scheduled_rates = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self.slow.tensors,
+            "steps_since_sync": self.steps_since_sync,
+            "synced_this_epoch": self._synced_this_epoch,
+            "has_synced": self._has_synced,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.slow.tensors, self.steps_since_sync = dict(state["weights"]), state["steps_since_sync"]
+        self._synced_this_epoch, self._has_synced = state["synced_this_epoch"], state["has_synced"]

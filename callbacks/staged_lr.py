@@ -1,0 +1,104 @@
+"""A learning rate in phases, as a pure function of how far the run has come."""
+
+import math
+from typing import Any
+
+from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
+from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
+from lightning_tasks.callbacks.phases import Piecewise, Refresh
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.errors import InputError, SettingError
+
+
+class StagedLR(CooperatingCallback):
+    """Sets ``lr = phase(t) * scale(t) * warmup(t) * the group's relative rate`` at every batch.
+
+    Args:
+        phases: The first parameter group's rate, as phases like ``{start: 0, end: 8, lr: [0.001, 1.0], mode: linear}``.
+            The other groups keep their rate relative to it. Without phases the optimiser's own rates are the base.
+        unit: What t counts: epoch (with fractions), step or sample.
+        scale: A factor on the rate, or phases that give a ``factor``. Adaptive decay and Go's gradient cap follow it.
+        warmup: A second factor: the length of a linear ramp from 0, or phases. Adaptive decay follows it too.
+        group_factors: Further factors, by parameter group name or index.
+        refresh_every_n_batches: Hold t between every so many batches of an epoch, as KataGo does.
+        refresh_until_samples: After so many samples, refresh t only when an epoch starts.
+    """
+
+    order = 0
+
+    def __init__(
+        self,
+        phases: list[dict[str, Any]] | None = None,
+        unit: str = "epoch",
+        scale: float | list[dict[str, Any]] = 1.0,
+        warmup: float | list[dict[str, Any]] | None = None,
+        group_factors: dict[str, float] | None = None,
+        refresh_every_n_batches: int = 1,
+        refresh_until_samples: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.unit = checks.choice("unit", unit, ("epoch", "step", "sample"))
+        self.phases = None if phases is None else Piecewise("phases", phases, "lr")
+        if not isinstance(scale, list | tuple):
+            scale = [{"factor": checks.number("scale", scale, at_least=0)}]
+        if not isinstance(warmup, list | tuple):
+            length = 0 if warmup is None else checks.number("warmup", warmup, at_least=0)
+            warmup = [{"end": length, "factor": [0, 1]}] if length else [{"factor": 1}]
+        self.scale = Piecewise("scale", scale, "factor")
+        self.warmup = Piecewise("warmup", warmup, "factor")
+        self.group_factors = {
+            str(group): checks.number(f"group_factors.{group}", factor, at_least=0)
+            for group, factor in (group_factors or {}).items()
+        }
+        self.refresh = Refresh(refresh_every_n_batches, refresh_until_samples)
+        self._configured = ConfiguredValues("lr")
+
+    def reset(self) -> None:
+        # The position is held rather than the rate, so that a setting changed on resume takes effect at once.
+        self._held: dict[str, float] | None = None
+
+    def read_optimizer(self, loop: Coordinator) -> None:
+        if loop.trainer.lr_scheduler_configs:
+            raise InputError(
+                "StagedLR sets the learning rate, and the module's configure_optimizers also returns a scheduler. "
+                "Remove one of them."
+            )
+        optimizer = loop.optimizer(self)
+        self._configured.read(optimizer)
+        names = group_names(optimizer)
+        self.group_factors = {find_group("group_factors", g, names): factor for g, factor in self.group_factors.items()}
+
+    def start(self, loop: Coordinator) -> None:
+        self._configured.reassert(loop.optimizer(self))
+
+    def before_batch(self, loop: Coordinator) -> None:
+        now = self._position(loop)
+        if self._held is None or self.refresh.is_due(loop.batch_index, loop.counters.samples):
+            self._held = now
+        position = self._held[self.unit]
+        loop.lr_scale = self.scale.at(now[self.unit])
+        loop.lr_factor = self.scale.at(position) * self.warmup.at(position)
+
+        optimizer = loop.optimizer(self)
+        rates = self._configured.values(optimizer)
+        if self.phases is not None:
+            rate, reference = self.phases.at(position), next(filter(None, rates), None)
+            rates = [rate if reference is None else rate * (own / reference) for own in rates]
+        for name, group, rate in zip(group_names(optimizer), optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * loop.lr_factor * self.group_factors.get(name, 1.0)
+
+    def _position(self, loop: Coordinator) -> dict[str, float]:
+        trainer = loop.trainer
+        if self.unit == "epoch" and math.isinf(trainer.num_training_batches):
+            raise SettingError("unit", "the training loader has no length, so epochs have no fractions. Use step.")
+        return {
+            "epoch": trainer.current_epoch + loop.batch_index / trainer.num_training_batches,
+            "step": trainer.global_step,
+            "sample": loop.counters.samples,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"held": self._held}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._held = state["held"]

@@ -1,0 +1,58 @@
+"""Other weights put into a module for the length of an evaluation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_tasks.callbacks.shadow_weights import ShadowWeights, copy_all, named_tensors
+from lightning_tasks.runtime.ranks import rank_and_world_size
+
+
+class WeightSwap:
+    """Swaps in on construction. Under DDP all ranks must construct it together."""
+
+    def __init__(self, module: nn.Module, substitute: ShadowWeights) -> None:
+        live = named_tensors(module)
+        substitute.check_fit(live)
+        self._module = module
+        self._substitute = substitute.tensors
+        # Buffers drift apart between DDP's broadcasts. Stashing each rank's own and putting them back would make the
+        # next step differ from that of a run resumed here, which has rank 0's everywhere.
+        _share_buffers(module)
+        self.live = {name: live[name].detach().clone() for name in self._substitute}
+        self._swap_in()
+        _share_buffers(module)
+        self._substitute = {
+            name: tensor if isinstance(live[name], nn.Parameter) else live[name].clone()
+            for name, tensor in self._substitute.items()
+        }
+
+    def undo(self) -> None:
+        self._load(self.live)
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Have the live weights in the module for the length of a block."""
+        self.undo()
+        try:
+            yield
+        finally:
+            self._swap_in()
+
+    def _swap_in(self) -> None:
+        self._load(self._substitute)
+
+    def _load(self, tensors: dict[str, Tensor]) -> None:
+        targets = named_tensors(self._module)
+        copy_all([targets[name] for name in tensors], [t.to(targets[name].device) for name, t in tensors.items()])
+
+
+@torch.no_grad()
+def _share_buffers(module: nn.Module) -> None:
+    if rank_and_world_size()[1] > 1:
+        for tensor in named_tensors(module).values():
+            if not isinstance(tensor, nn.Parameter):
+                dist.broadcast(tensor, src=0)
