@@ -1,0 +1,10 @@
+"""The workloads' LightningDataModules."""
+
+from typing import TYPE_CHECKING
+
+from lightning_tasks.runtime.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_tasks.datamodules.go.module import GoDataModule as GoDataModule
+
+__all__, __getattr__, __dir__ = lazy_exports(__name__, GoDataModule="go.module")

@@ -1,0 +1,1 @@
+"""KataGo's npz rows, from files on disk to packed batches."""

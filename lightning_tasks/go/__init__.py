@@ -1,0 +1,10 @@
+"""KataGo's Go network: the model family, its losses and its training recipe."""
+
+from typing import TYPE_CHECKING
+
+from lightning_tasks.runtime.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_tasks.go.task import GoTask as GoTask
+
+__all__, __getattr__, __dir__ = lazy_exports(__name__, GoTask="task")

@@ -1,0 +1,151 @@
+"""KataGo's model config, checked. A key that we ignored could change what the weights mean, so none is ignored."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Self
+
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.errors import SettingError, suggest
+
+NORM_KINDS = ("fixup", "fixscale", "bnorm", "brenorm", "fixbrenorm", "fixscaleonenorm")
+BLOCK_KINDS = (
+    "regular",
+    "bottle",
+    "bottle1",
+    "bottle2",
+    "bottle3",
+    "bottlenest2",
+    "bottlenest3",
+    "bottlenest2bottlenest2",
+)
+POOLING_SUFFIX = "gpool"
+# The variance by which initialisation makes up for each activation.
+SQUARED_GAINS = {
+    "relu": 2.0,
+    "elu": 1.55052,
+    "mish": 2.210277,
+    "gelu": 2.351718,
+    "hardswish": 2.0,
+    "silu": 2.0,
+    "identity": 1.0,
+}
+MAX_CHANNELS = 8192
+MAX_BLOCKS = 1000
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The fields are the keys of a KataGo checkpoint's ``config``."""
+
+    version: int
+    norm_kind: str
+    trunk_num_channels: int
+    mid_num_channels: int
+    gpool_num_channels: int
+    block_kind: list[list[str]]
+    p1_num_channels: int
+    g1_num_channels: int
+    v1_num_channels: int
+    sbv2_num_channels: int
+    num_scorebeliefs: int
+    v2_size: int
+    bnorm_epsilon: float = 1e-4
+    bnorm_running_avg_momentum: float = 0.001
+    initial_conv_1x1: bool = False
+    use_attention_pool: bool = False
+    num_attention_pool_heads: int = 1
+    outermid_num_channels: int | None = None
+    activation: str = "relu"
+    bnorm_use_gamma: bool = False
+    use_repvgg_init: bool = False
+    use_repvgg_linear: bool = False
+    use_repvgg_learning_rate: bool = False
+    trunk_normless: bool = False
+    has_intermediate_head: bool = False
+    intermediate_head_blocks: int | None = None
+    metadata_encoder: dict[str, int] | None = None
+    gamma_weight_decay_center_1: bool = False
+    predict_q_values: bool = False
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Check a config dict. A SettingError names the key that is unknown, missing or out of range."""
+        known = {field.name: field for field in fields(cls)}
+        for key in config:
+            if key not in known:
+                raise SettingError(
+                    str(key), f"not implemented: only KataGo's convolutional networks are. {suggest(key, known)}"
+                )
+        for name, field in known.items():
+            if field.default is MISSING and name not in config:
+                raise SettingError(name, "missing. Add it, or start from a named kind.")
+        return cls(**config)
+
+    def __post_init__(self) -> None:
+        self._check_types()
+        checks.count("version", self.version, at_least=10, at_most=17)
+        checks.choice("norm_kind", self.norm_kind, NORM_KINDS)
+        checks.choice("activation", self.activation, SQUARED_GAINS)
+        checks.number("bnorm_epsilon", self.bnorm_epsilon, above=0)
+        checks.number("bnorm_running_avg_momentum", self.bnorm_running_avg_momentum, at_least=0, at_most=1)
+        self._check_blocks()
+        if self.has_intermediate_head:
+            blocks = len(self.block_kind)
+            checks.count("intermediate_head_blocks", self.intermediate_head_blocks, at_least=0, at_most=blocks)
+        if self.predict_q_values and self.version < 16:
+            raise SettingError("predict_q_values", f"version {self.version} has no q-values. Set version to 17.")
+        if self.metadata_encoder is not None:
+            self._check_metadata_encoder(self.metadata_encoder)
+
+    def _check_types(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and not isinstance(value, bool):
+                raise SettingError(field.name, f"got {value!r}; give true or false.")
+            if field.type is int or (field.name == "outermid_num_channels" and value is not None):
+                object.__setattr__(self, field.name, checks.count(field.name, value, at_most=MAX_CHANNELS))
+
+    def _check_blocks(self) -> None:
+        blocks = self.block_kind
+        pairs = isinstance(blocks, list | tuple) and all(isinstance(b, list | tuple) and len(b) == 2 for b in blocks)
+        if not pairs or not 0 < len(blocks) <= MAX_BLOCKS:
+            raise SettingError("block_kind", f"give a list of 1 to {MAX_BLOCKS} [name, kind] pairs.")
+        for _, kind in blocks:
+            checks.choice("block_kind", kind, [*BLOCK_KINDS, *(name + POOLING_SUFFIX for name in BLOCK_KINDS)])
+        if not any(kind.endswith(POOLING_SUFFIX) for _, kind in blocks):
+            return
+        if self.gpool_num_channels >= self.mid_num_channels:
+            raise SettingError("gpool_num_channels", "pooling blocks need fewer of these than mid_num_channels.")
+        if self.use_attention_pool and self.gpool_num_channels % self.num_attention_pool_heads:
+            raise SettingError("num_attention_pool_heads", "give a number that divides gpool_num_channels.")
+
+    @staticmethod
+    def _check_metadata_encoder(encoder: Any) -> None:
+        if not isinstance(encoder, dict):
+            raise SettingError("metadata_encoder", "give a mapping with internal_num_channels.")
+        for key in encoder:
+            checks.choice("metadata_encoder", key, ("meta_encoder_version", "internal_num_channels"))
+        checks.count("metadata_encoder.meta_encoder_version", encoder.get("meta_encoder_version", 1), at_most=1)
+        checks.count(
+            "metadata_encoder.internal_num_channels", encoder.get("internal_num_channels"), at_most=MAX_CHANNELS
+        )
+
+    @property
+    def has_q_values(self) -> bool:
+        """Version 16 always predicts a value and a score for each move; version 17 does on request."""
+        return self.version == 16 or self.predict_q_values
+
+    @property
+    def policy_channels(self) -> int:
+        """Move, reply and their soft forms; then the two optimistic policies; then the two q-values."""
+        return 4 if self.version <= 11 else 8 if self.has_q_values else 6
+
+    @property
+    def has_fixed_scales(self) -> bool:
+        """Whether constants keep the variance of the residual stream level."""
+        return self.norm_kind in ("fixscale", "fixbrenorm", "fixscaleonenorm")
+
+    @property
+    def normalises_blocks(self) -> bool:
+        """Whether the norms inside the blocks use batch statistics."""
+        return self.norm_kind in ("bnorm", "brenorm", "fixbrenorm")

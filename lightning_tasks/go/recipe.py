@@ -1,0 +1,84 @@
+"""The numbers of KataGo's December 2024 recipe, in the form that the optimiser and our callbacks take."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.network import GoNetwork
+
+PER_SAMPLE_LR = 3e-5
+MOMENTUM = 0.9
+GROUP_NAMES = ("normal", "normal_gamma", "output", "noreg", "output_noreg")
+_DECAY_BATCH_SIZE = 256
+
+
+def parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
+    """The parameters by group and name, in the order by which KataGo indexes its optimiser's state."""
+    groups: dict[str, dict[str, nn.Parameter]] = {name: {} for name in GROUP_NAMES}
+    for name, parameter in network.named_parameters():
+        groups[_group_of(name)][name] = parameter
+    return groups
+
+
+def _group_of(name: str) -> str:
+    *path, kind = name.split(".")
+    if path[0] == "blocks":
+        if path[-1] in ("conv1k", "conv1q"):
+            return "output"
+        return {"weight": "normal", "gamma": "normal_gamma", "beta": "noreg"}[kind]
+    if path[-1] in ("conv_spatial", "linear_global", "linear_output_to_trunk"):
+        return "normal"
+    return "output" if kind in ("weight", "gamma") else "output_noreg"
+
+
+def optimizer_groups(network: GoNetwork, global_batch_size: int) -> list[dict[str, Any]]:
+    """Parameter groups for SGD at rate scale 1, each with the rule that ``AdaptiveWeightDecay`` is to apply to it.
+
+    The loss is a sum over rows and the decay is coupled, so the decay grows with the batch.
+    """
+    fixed = {"decay_steered_by": None, "decay_lr_exponent": 0.0}
+    steered = {"decay_steered_by": "normal", "decay_lr_exponent": 0.75}
+    decays: dict[str, tuple[float, dict[str, Any]]] = {"output": (1e-6, fixed), "output_noreg": (1e-8, fixed)}
+    if network.arch.norm_kind in ("fixup", "fixscale"):
+        decays |= {"normal": (1e-6, fixed), "normal_gamma": (1e-6, fixed), "noreg": (1e-8, fixed)}
+    else:
+        decays |= {
+            "normal": (0.00125, steered),
+            "normal_gamma": (0.00125 / 8, steered),
+            "noreg": (1e-6, {"decay_steered_by": None, "decay_lr_exponent": 0.75}),
+        }
+    return [
+        {
+            "name": name,
+            "params": list(members.values()),
+            "lr": PER_SAMPLE_LR * (0.5 if name.startswith("output") else 1.0),
+            "weight_decay": decays[name][0] * global_batch_size / _DECAY_BATCH_SIZE,
+            **decays[name][1],
+        }
+        for name, members in parameter_groups(network).items()
+        if members
+    ]
+
+
+def gradient_cap(arch: Architecture, lr_scale: float, clip_scale: float) -> float:
+    """The largest gradient norm that is applied unclipped."""
+    return (5500 if arch.normalises_blocks else 2500) * clip_scale / math.sqrt(max(1e-7, lr_scale))
+
+
+def warmup_phases(arch: Architecture) -> list[dict[str, Any]]:
+    """KataGo's warm-up, for ``StagedLR(warmup=..., unit="sample")``."""
+    if arch.normalises_blocks:
+        return _steps(range(250_000, 2_000_001, 250_000), [1 / n for n in (20, 14, 10, 7, 5, 3, 2, 1.4, 1)])
+    return _steps([1_000_000, 2_000_000, 4_000_000, 6_000_000], [1 / n for n in (5, 3, 2, 1.4, 1)])
+
+
+def automatic_scale_phases() -> list[dict[str, Any]]:
+    """KataGo's ``-lr-scale-auto``, for ``StagedLR(scale=..., unit="sample")``."""
+    return _steps([millions * 1_000_000 for millions in (200, 400, 500, 550, 600)], [8, 4, 2, 1, 0.5, 0.25])
+
+
+def _steps(ends: Sequence[int], factors: Sequence[float]) -> list[dict[str, Any]]:
+    return [{"end": end, "factor": factor} for end, factor in zip([*ends, None], factors, strict=True)]
