@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.runtime.files import PathLike, absolute
 
 
 def number(
@@ -46,3 +48,10 @@ def choice(key: str, value: Any, choices: Collection[str]) -> str:
 def optional_positive(key: str, value: Any) -> float | None:
     """A finite number above zero, or None."""
     return None if value is None else number(key, value, above=0)
+
+
+def optional_path(key: str, value: PathLike | None) -> Path | None:
+    """An absolute path, or None. An empty one, as an unset shell variable gives, is not the working folder."""
+    if value is not None and not str(value).strip():
+        raise SettingError(key, "is empty. Give a path, or leave it out.")
+    return None if value is None else absolute(value)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -53,13 +54,22 @@ def transcript() -> Iterator[Transcript]:
 
 def say(text: str) -> None:
     """Print a line on rank 0, above the progress bar if there is one."""
+    _print(text, sys.stdout)
+
+
+def warn(text: str) -> None:
+    """The same for a warning, on stderr."""
+    _print(f"warning: {text}", sys.stderr)
+
+
+def _print(text: str, stream: TextIO) -> None:
     if not is_first_process():
         return
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    encoding = getattr(stream, "encoding", None) or "utf-8"
     # A closed pipe or terminal must not end a run.
     with suppress(OSError):
-        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
-        sys.stdout.flush()
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()
     for record in _open_transcripts[-1:]:
         record.add(text)
 

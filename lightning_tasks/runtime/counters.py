@@ -32,10 +32,17 @@ def _parts(batch: Any) -> Any:
     return batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()
 
 
+def is_last_step(trainer: Trainer) -> bool:
+    """After a batch: whether it has brought the run to its ``max_steps`` or ``max_epochs``."""
+    in_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+    return 0 < trainer.max_steps <= trainer.global_step or (in_last_epoch and trainer.is_last_batch)
+
+
 class Counters(Helper):
     """Counts the samples of all ranks as Python ints, and tells optimiser steps from accumulating batches.
 
-    A module may define ``count_samples(batch)`` and ``initial_samples``.
+    A module may define ``count_samples(batch)``, ``initial_samples`` and ``after_optimizer_step()``. The last is called
+    once the step is counted and, unlike the module's ``on_train_batch_end``, before a checkpoint is written.
     """
 
     position = 0
@@ -75,6 +82,8 @@ class Counters(Helper):
             self.step_samples, self.pending_samples = self.pending_samples, 0
             self.samples += self.step_samples
             self.steps += 1
+            if hasattr(pl_module, "after_optimizer_step"):
+                pl_module.after_optimizer_step()
 
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self.samples, "steps": self.steps, "seconds": self.seconds}

@@ -28,9 +28,11 @@ class Stopped(SystemExit):
     """Training was stopped by a signal (status 130 or 143) or by its time limit (status 0)."""
 
 
-def suggest(word: Any, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or lists the choices when none is near."""
+def suggest(word: Any, choices: Iterable[str], listed: bool = True) -> str:
+    """A sentence that offers the nearest valid name. When none is near, it lists them or points to the help."""
     by_folded_name = {choice.casefold(): choice for choice in choices}
     if nearest := get_close_matches(str(word).casefold(), by_folded_name, n=1):
         return f"Did you mean {by_folded_name[nearest[0]]}?"
-    return f"Choose from {', '.join(by_folded_name.values())}."
+    return (
+        f"Choose from {', '.join(by_folded_name.values())}." if listed else "`lightning-tasks fit --help` lists them."
+    )

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_tasks.runtime import internals, random_state, ranks
 from lightning_tasks.runtime.console import say
-from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.counters import Counters, is_last_step
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.helpers import Helper
 
@@ -36,7 +36,9 @@ class ExactResume(Helper):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore_max_steps()
         if len(set(ranks.gather(trainer.global_step))) > 1:
-            raise InputError("The ranks found different checkpoints. Put the run folder on storage that all nodes share.")
+            raise InputError(
+                "The ranks found different checkpoints. Put the run folder on storage that all nodes share."
+            )
         saved, self._saved = self._saved, None
         if trainer.world_size > 1 and (trainer.global_step == 0 or trainer.ckpt_path is not None):
             # seed_everything gives all ranks one stream, and so the same dropout masks.
@@ -108,8 +110,10 @@ class ExactResume(Helper):
 
 
 class ValidateLastStep(Helper):
-    """Lightning does not validate when ``max_steps`` ends a run within an epoch. This makes it, leaving no trace
-    in the random state, so that the run can still be extended exactly."""
+    """Lightning does not validate a run that ends between two validations, as ``max_steps`` can make it.
+
+    This has it do so, leaving no trace in the random state, so that the run can still be extended exactly.
+    """
 
     position = 2
 
@@ -119,7 +123,7 @@ class ValidateLastStep(Helper):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if 0 < trainer.max_steps <= trainer.global_step and not internals.validation_is_due(trainer):
+        if is_last_step(trainer) and not internals.validation_is_due(trainer):
             trainer.should_stop = True
             self._random = random_state.capture(pl_module.device)
 

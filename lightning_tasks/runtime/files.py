@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.errors import InputError, RunFailed
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
@@ -62,6 +62,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with suppress(OSError):
             partial.unlink()
     _sync_folder(path.parent)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk or a missing permission in a block as a failed run, without a traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(
+            f"{path}: cannot be written ({error.strerror or error}). Free some space or make the folder writable, "
+            "then run the same command again."
+        ) from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -58,6 +58,8 @@ class ResumableLoader:
         pin_memory: Put batches in page-locked memory, for faster copies to a CUDA device.
     """
 
+    batch_sampler = None  # Lightning looks for it on anything that has a sampler
+
     def __init__(self, batches: Batches, num_workers: int = 0, pin_memory: bool = False) -> None:
         self.batches = batches
         self.batch_size = batches.batch_size

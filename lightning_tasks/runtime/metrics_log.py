@@ -3,8 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.checkpoint_format import our_entry
 from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.errors import RunFailed
-from lightning_tasks.runtime.files import write_text
+from lightning_tasks.runtime.files import write_text, writing
 
 AXES = ("step", "epoch", "samples", "seconds")
 # Marks a line that validate or test appended, as opposed to one of the training curve.
@@ -55,13 +53,13 @@ class MetricsFile:
     def append(self, line: Mapping[str, Any]) -> None:
         """Add a line, with null for what is not finite, since JSON has no NaN."""
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-        with self._writing(), self.path.open("ab+") as file:
+        with writing(self.path), self.path.open("ab+") as file:
             file.seek(max(file.tell() - 1, 0))
             torn = file.read(1) not in (b"", b"\n")
             file.write(b"\n" * torn + json.dumps(plain).encode() + b"\n")
 
     def sync(self) -> None:
-        with self._writing(), self.path.open("ab") as file:
+        with writing(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def cut_back(self, training_lines: int) -> int:
@@ -74,38 +72,30 @@ class MetricsFile:
             seen += COMMAND not in line
             if COMMAND in line or seen <= training_lines:
                 kept.append(json.dumps(line) + "\n")
-        with self._writing():
+        with writing(self.path):
             write_text(self.path, "".join(kept))
         return min(seen, training_lines)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunFailed(
-                f"{self.path}: cannot be written ({error.strerror}). Free some space or make the folder writable, "
-                "then run the same command again."
-            ) from error
 
 
 class RunLogger(Logger):
     """Writes each set of values to metrics.jsonl and TensorBoard, against the number of optimiser steps taken.
 
     Args:
-        metrics: The file, already cut back to the checkpoint.
+        metrics: The file.
         tensorboard: The folder for TensorBoard's events, or None for none.
-        lines: How many training lines the file holds.
-        resumed_step: The checkpoint's step. TensorBoard hides what it was given for later ones.
     """
 
-    def __init__(self, metrics: MetricsFile, tensorboard: Path | None, lines: int = 0, resumed_step: int = 0) -> None:
+    def __init__(self, metrics: MetricsFile, tensorboard: Path | None) -> None:
         super().__init__()
-        self.metrics, self.lines = metrics, lines
+        self.metrics, self.lines = metrics, 0
         self.trainer: Trainer | None = None
-        self._tensorboard, self._resumed_step = tensorboard, resumed_step
+        self._tensorboard, self._resumed_step = tensorboard, 0
         self._writer: Any = None
         self._written_early: tuple[int, dict[str, float]] = (-1, {})
+
+    def continue_from(self, lines: int, step: int) -> None:
+        """Forget what was logged after a checkpoint that was written at ``step``, with so many training lines."""
+        self.lines, self._resumed_step = self.metrics.cut_back(lines), step
 
     @property
     def name(self) -> str:

@@ -26,6 +26,14 @@ def format_figures(values: Mapping[str, Any], names: Sequence[str]) -> str:
     return "  ".join(f"{name} {float(values[name]):.4g}" for name in names if values.get(name) is not None)
 
 
+def format_table(values: Mapping[str, float], columns: int = 3) -> str:
+    """All figures, aligned in columns that read downwards."""
+    width = max(map(len, values), default=0)
+    cells = [f"{name:<{width}} {value:>12.6g}" for name, value in values.items()]
+    rows = -(-len(cells) // columns)
+    return "\n".join("  " + "    ".join(cells[row::rows]) for row in range(rows))
+
+
 class Progress(Callback):
     """One bar for the whole run, not one for each epoch."""
 
@@ -81,3 +89,25 @@ class Progress(Callback):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+class EvaluationProgress(Callback):
+    """An occasional line during a long ``validate``, ``test`` or ``predict``."""
+
+    def __init__(self) -> None:
+        self._said_at = time.monotonic()
+
+    def _report(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
+            self._said_at = time.monotonic()
+            say(f"batch {batch_idx + 1:,}")
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _report

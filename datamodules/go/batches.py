@@ -1,0 +1,150 @@
+"""Packed batches from a set of rows, with a bounded number of rows in memory."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_tasks.datamodules.go.row_file import Arrays, layouts
+from lightning_tasks.datamodules.go.row_set import RowSet
+from lightning_tasks.go.rows import HISTORY_KEPT, HISTORY_LENGTH, IS_PADDING, SYMMETRIES, SYMMETRY
+from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
+from lightning_tasks.runtime.random_state import generator
+
+_FILE_ORDER, _ROW_ORDER, _TRAINING_DRAWS, _EVALUATION_DRAWS = range(4)
+_KEEP_HISTORY_PROBABILITY = 0.98
+
+
+class RowStream:
+    """Pass after pass over a set of rows, readable at any position.
+
+    A pass takes the files in pools of about ``pool_rows`` rows, and one pool is in memory at a time. With a seed,
+    each pass draws a new order of the files and of the rows within each pool.
+    """
+
+    def __init__(self, rows: RowSet, pool_rows: int, seed: int | None = None) -> None:
+        self.rows, self.pool_rows, self.seed = rows, pool_rows, seed
+        self.pass_length = len(rows)
+        self._planned_pass: int | None = None
+        self._pools: list[list[int]] = []
+        self._starts: list[int] = []
+        self._loaded_files: list[int] = []
+        self._loaded: Arrays = {}
+        self._order_key: tuple[int, int] | None = None
+        self._order = np.arange(0)
+
+    def read(self, positions: range) -> Arrays:
+        """Copies of the rows at consecutive positions."""
+        pieces, position = [], positions.start
+        while position < positions.stop:
+            pass_index, offset = divmod(position, self.pass_length)
+            self._plan(pass_index)
+            pool = bisect_right(self._starts, offset) - 1
+            self._open(pass_index, pool)
+            chosen = self._order[offset - self._starts[pool] :][: positions.stop - position]
+            pieces.append({name: array[chosen] for name, array in self._loaded.items()})
+            position += len(chosen)
+        if len(pieces) == 1:
+            return pieces[0]
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in self.rows.arrays}
+
+    def _plan(self, pass_index: int) -> None:
+        if pass_index == self._planned_pass:
+            return
+        pools: list[list[int]] = []
+        sizes: list[int] = []
+        for file in self._ordering(len(self.rows.files), _FILE_ORDER, pass_index).tolist():
+            if not pools or sizes[-1] + self.rows.counts[file] > self.pool_rows:
+                pools.append([])
+                sizes.append(0)
+            pools[-1].append(file)
+            sizes[-1] += self.rows.counts[file]
+        # Sorted, so that a set which fits into one pool is read only once.
+        self._pools, self._starts = [sorted(pool) for pool in pools], [0, *accumulate(sizes)]
+        self._planned_pass = pass_index
+
+    def _open(self, pass_index: int, pool: int) -> None:
+        size = self._starts[pool + 1] - self._starts[pool]
+        if self._pools[pool] != self._loaded_files:
+            self._loaded_files, self._loaded = [], {}  # freed before the next pool is read
+            self._loaded = self._read_pool(self._pools[pool], size)
+            self._loaded_files = self._pools[pool]
+        if self._order_key != (pass_index, pool):
+            self._order, self._order_key = self._ordering(size, _ROW_ORDER, pass_index, pool), (pass_index, pool)
+
+    def _read_pool(self, files: list[int], size: int) -> Arrays:
+        if len(files) == 1:
+            return self.rows.read(files[0])
+        layout = layouts(self.rows.edge)
+        pool: Arrays = {name: np.empty((size, *layout[name].shape), layout[name].dtype) for name in self.rows.arrays}
+        start = 0
+        for file in files:
+            for name, array in self.rows.read(file).items():
+                pool[name][start : start + self.rows.counts[file]] = array
+            start += self.rows.counts[file]
+        return pool
+
+    def _ordering(self, length: int, *key: int) -> np.ndarray:
+        return np.arange(length) if self.seed is None else generator(self.seed, *key).permutation(length)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Draws a symmetry for each batch and a history length for each row. The task applies them on its device."""
+
+    seed: int
+    random_symmetry: bool = False
+    history_masking: bool = False
+
+    def draw(self, rows: int, *key: int) -> dict[str, Any]:
+        random = generator(self.seed, *key)
+        symmetry, uniforms = int(random.integers(SYMMETRIES)), random.random((rows, HISTORY_LENGTH))
+        draws: dict[str, Any] = {SYMMETRY: symmetry} if self.random_symmetry else {}
+        if self.history_masking:
+            draws[HISTORY_KEPT] = torch.from_numpy((uniforms < _KEEP_HISTORY_PROBABILITY).cumprod(axis=1).sum(axis=1))
+        return draws
+
+
+def as_tensors(arrays: Arrays) -> dict[str, Any]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+@dataclass
+class TrainingBatches(Batches):
+    """The stream cut into epochs of ``epoch_rows``. What is left of an epoch after its last full batch is skipped."""
+
+    stream: RowStream
+    batch_size: int
+    epoch_rows: int
+    augmentation: Augmentation
+
+    def count(self, world_size: int) -> int:
+        training_batches(self.stream.pass_length, self.batch_size, world_size)
+        return training_batches(self.epoch_rows, self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> dict[str, Any]:
+        start = slot.epoch * self.epoch_rows + slot.items(self.batch_size).start
+        draws = self.augmentation.draw(self.batch_size, _TRAINING_DRAWS, slot.epoch, slot.index, slot.rank)
+        return as_tensors(self.stream.read(range(start, start + self.batch_size))) | draws
+
+
+@dataclass
+class EvaluationBatches(Batches):
+    """The first ``total`` rows, each once over all ranks, and the same at every evaluation."""
+
+    stream: RowStream
+    batch_size: int
+    total: int
+    augmentation: Augmentation
+
+    def count(self, world_size: int) -> int:
+        return evaluation_batches(self.total, self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> dict[str, Any]:
+        items = slot.items(self.batch_size, self.total)
+        if not items:
+            return as_tensors(self.stream.read(range(self.total - 1, self.total))) | {IS_PADDING: True}
+        return as_tensors(self.stream.read(items)) | self.augmentation.draw(len(items), _EVALUATION_DRAWS, items.start)

@@ -1,0 +1,88 @@
+"""Which npz files a path stands for: one file, a raw self-play folder, or a shuffler's output."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lightning_tasks.runtime.errors import InputError, SettingError
+
+_ARCHIVE_ENDINGS = (".tgz", ".tar.gz", ".tar", ".zip")
+
+
+@dataclass(frozen=True)
+class FoundFiles:
+    """Files in the order of their paths. Only a shuffler's output has ``val`` files and a ``window`` of rows."""
+
+    train: list[Path]
+    val: list[Path] = field(default_factory=list)
+    window: tuple[int, int] | None = None
+
+
+def find_files(key: str, path: Path) -> FoundFiles:
+    """Search a path. ``key`` is the setting that gave it, for messages."""
+    try:
+        if path.is_file() and path.name.lower().endswith(_ARCHIVE_ENDINGS):
+            raise SettingError(key, f"{path} is an archive. Unpack it and give the folder.")
+        if path.is_file():
+            return FoundFiles([path])
+        if not path.is_dir():
+            raise SettingError(key, f"{path} does not exist. Give an npz file of KataGo's rows, or a folder of them.")
+        found = _search_folder(path)
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read ({error.strerror}). Check its permissions.") from error
+    if not found.train:
+        raise SettingError(key, f"{path} holds no .npz files. Give a self-play folder or a shuffler's output.")
+    return found
+
+
+def _search_folder(folder: Path) -> FoundFiles:
+    if (split := _own_split(folder)).train:
+        return split
+    raw, shuffles = _walk(folder)
+    # Shuffles repeat the raw rows and each other, so one counts, and only if there are no raw rows.
+    if raw or not shuffles:
+        return FoundFiles(raw)
+    current = next((path for shuffle in shuffles if (path := shuffle.parent / "current").is_dir()), None)
+    return _own_split(current or max(shuffles, key=lambda shuffle: (shuffle.stat().st_mtime, shuffle.name)))
+
+
+def _own_split(folder: Path) -> FoundFiles:
+    parts = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
+    train, val = (_walk(parts[name])[0] if name in parts else [] for name in ("train", "val"))
+    window = None
+    with suppress(OSError, ValueError, LookupError, TypeError):  # the window is only logged
+        start, end = json.loads((folder / "train.json").read_bytes())["range"]
+        window = (int(start), int(end))
+    return FoundFiles(train, val, window)
+
+
+def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The npz files below a folder, and apart from them the shufflers' folders. Each real file counts once."""
+    files, shuffles, seen = [], [], set()
+    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        here = Path(parent)
+        if here.resolve() in seen:
+            folders.clear()
+            continue
+        seen.add(here.resolve())
+        if here != folder and "train.json" in names and "train" in folders:
+            shuffles.append(here)
+            folders.clear()
+            continue
+        folders[:] = sorted(filter(_is_finished, folders))
+        for path in (here / name for name in sorted(names) if name.lower().endswith(".npz") and _is_finished(name)):
+            if path.resolve() not in seen:
+                seen.add(path.resolve())
+                files.append(path)
+    return sorted(files), shuffles
+
+
+def _is_finished(name: str) -> bool:
+    """KataGo writes under ``*.tmp`` and renames; macOS leaves ``._*`` files beside copies."""
+    return not name.startswith(".") and not name.lower().endswith(".tmp")
+
+
+def _raise(error: OSError) -> None:
+    raise error

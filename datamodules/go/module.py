@@ -1,0 +1,222 @@
+"""The LightningDataModule over KataGo's rows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+
+from lightning_tasks.datamodules.go.batches import (
+    Augmentation,
+    EvaluationBatches,
+    RowStream,
+    TrainingBatches,
+    as_tensors,
+)
+from lightning_tasks.datamodules.go.files import find_files
+from lightning_tasks.datamodules.go.row_set import RowSet, refuse_mixed_sizes
+from lightning_tasks.datamodules.samples import SAMPLES
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.loader import Batches, ResumableLoader, training_batches
+from lightning_tasks.runtime.random_state import run_seed
+
+
+@dataclass(frozen=True)
+class _Source:
+    rows: RowSet
+    origin: str
+
+    def __str__(self) -> str:
+        return f"{len(self.rows):,} rows at {self.rows.edge}x{self.rows.edge} from {self.origin}"
+
+
+class GoDataModule(LightningDataModule):
+    """KataGo's npz rows, from engines old and new. A batch is a dict of the file's arrays, still packed.
+
+    Args:
+        path: An npz file, a self-play folder, or a shuffler's output with train/ and val/. Default: the built-in 9x9
+            sample.
+        val_path: Validation rows. Default: the val/ folder of ``path``, else ``val_fraction`` of its games.
+        test_path: Rows for ``test``. Default: the validation rows.
+        batch_size: Rows per device.
+        val_fraction: The share of games to hold out when there are no validation rows. 0 trains on all.
+        val_max_rows: Validate on no more than the first so many rows.
+        samples_per_epoch: The length of an epoch, over all devices. Default: one pass over the rows.
+        shuffle: Draw a new order of files and rows for each pass. Otherwise they are served as stored.
+        shuffle_rows: How many rows to hold in memory and mix. A file is held whole even if it has more.
+        random_symmetry: Turn or mirror each training batch at random.
+        history_masking: Hide some of the last five moves in about a tenth of the training rows.
+        augment_validation: Do both to validation too, as KataGo does, with the same draws each time.
+        pos_len: Refuse files whose tensors have another edge. Default: whatever the files have.
+        num_workers: Processes that read ahead. Each holds its own ``shuffle_rows``.
+        seed: For the order and the augmentation. Default: that of ``seed_everything``.
+    """
+
+    neutral_settings = ("num_workers", "test_path")
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        val_path: PathLike | None = None,
+        test_path: PathLike | None = None,
+        batch_size: int = 64,
+        val_fraction: float = 0.1,
+        val_max_rows: int | None = None,
+        samples_per_epoch: int | None = None,
+        shuffle: bool = True,
+        shuffle_rows: int = 50_000,
+        random_symmetry: bool = True,
+        history_masking: bool = True,
+        augment_validation: bool = False,
+        pos_len: int | None = None,
+        num_workers: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.path = checks.optional_path("path", path)
+        self.val_path = checks.optional_path("val_path", val_path)
+        self.test_path = checks.optional_path("test_path", test_path)
+        self.batch_size = checks.count("batch_size", batch_size)
+        self.val_fraction = checks.number("val_fraction", val_fraction, at_least=0, at_most=0.9)
+        self.val_max_rows = checks.optional_count("val_max_rows", val_max_rows)
+        self.samples_per_epoch = checks.optional_count("samples_per_epoch", samples_per_epoch)
+        self.shuffle, self.shuffle_rows = shuffle, checks.count("shuffle_rows", shuffle_rows)
+        self.random_symmetry, self.history_masking = random_symmetry, history_masking
+        self.augment_validation = augment_validation
+        self.pos_len = checks.optional_count("pos_len", pos_len)
+        self.num_workers = checks.count("num_workers", num_workers, at_least=0)
+        self.seed = None if seed is None else checks.count("seed", seed, at_least=0)
+        self.window: tuple[int, int] | None = None  # the range of rows that a shuffler drew from
+        self._sources: dict[str, _Source | None] = {}
+
+    def setup(self, stage: str) -> None:
+        """Find and check the files that a stage needs, once."""
+        if stage in self._sources:
+            return
+        if stage == "predict":
+            found = find_files("path", self._main_path)
+            self._sources[stage] = self._source([*found.train, *found.val], self._main_path, with_targets=False)
+        elif stage == "test" and self.test_path is not None:
+            self._sources[stage] = self._whole("test_path", self.test_path)
+        elif stage == "test":
+            self.setup("validate")
+            self._sources[stage] = self._sources["validate"]
+        elif stage == "validate" and self.val_path is not None:
+            self._sources[stage] = self._whole("val_path", self.val_path)
+        else:
+            self._split_main_path()
+
+    def check_input(self, stage: str, world_size: int = 1) -> str:
+        """Raise now what a stage would raise later, and otherwise say what it will read."""
+        self.setup(stage)
+        source = self._required(stage)
+        if stage != "fit":
+            return str(source)
+        training_batches(len(source.rows), self.batch_size, world_size)
+        if self.samples_per_epoch is not None and self.samples_per_epoch < self.batch_size * world_size:
+            raise SettingError("samples_per_epoch", f"give at least one batch, {self.batch_size * world_size:,}.")
+        return f"{source}; validation on {self._sources['validate'] or 'nothing'}"
+
+    def file_without(self, array: str, stage: str) -> Path | None:
+        """A file that the stage reads and that lacks an array, if there is one."""
+        self.setup(stage)
+        sources = [self._sources[name] for name in ((stage, "validate") if stage == "fit" else (stage,))]
+        files = [file for source in sources if source is not None for file in source.rows.files]
+        return next((file.path for file in files if array not in file.arrays), None)
+
+    def example_batch(self, size: int) -> dict[str, Any]:
+        """Rows spread over the start of the validation set, or of the training set if there is none."""
+        self.setup("validate")
+        rows = (self._sources["validate"] or self._required("fit")).rows
+        stream, span = RowStream(rows, self.shuffle_rows), min(len(rows), self.shuffle_rows)
+        chosen = [
+            stream.read(range(row, row + 1)) for row in sorted({(2 * n + 1) * span // (2 * size) for n in range(size)})
+        ]
+        return as_tensors({name: np.concatenate([row[name] for row in chosen]) for name in rows.arrays})
+
+    def train_dataloader(self) -> ResumableLoader:
+        rows, seed = self._required("fit").rows, self._seed
+        stream = RowStream(rows, self.shuffle_rows, seed if self.shuffle else None)
+        augmentation = Augmentation(seed, self.random_symmetry, self.history_masking)
+        return self._loader(TrainingBatches(stream, self.batch_size, self.samples_per_epoch or len(rows), augmentation))
+
+    def val_dataloader(self) -> Any:
+        self.setup("validate")
+        if self._sources["validate"] is None and (self.trainer is None or self.trainer.state.fn == "fit"):
+            return []
+        return self._evaluation_loader("validate", self.val_max_rows, self.augment_validation)
+
+    def test_dataloader(self) -> ResumableLoader:
+        return self._evaluation_loader("test", None, self.augment_validation)
+
+    def predict_dataloader(self) -> ResumableLoader:
+        return self._evaluation_loader("predict", None, augment=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        source = self._sources.get("fit")
+        return {} if source is None else {"training_rows": len(source.rows)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        before, now = state_dict["training_rows"], self.state_dict().get("training_rows")
+        if now not in (None, before):
+            say(f"The training data has changed, from {before:,} rows to {now:,}.")
+
+    @property
+    def _main_path(self) -> Path:
+        return self.path or SAMPLES / "go"
+
+    @property
+    def _seed(self) -> int:
+        return run_seed() if self.seed is None else self.seed
+
+    def _split_main_path(self) -> None:
+        found = find_files("path", self._main_path)
+        train, val = self._source(found.train, self._main_path), None
+        self.window = found.window or (0, len(train.rows))
+        if self.val_path is not None:
+            val = self._whole("val_path", self.val_path)
+        elif found.val:
+            val = self._source(found.val, found.val[0].parent)
+        elif self.val_fraction:
+            kept, held_out = train.rows.split_by_game(self.val_fraction)
+            train = _Source(kept, train.origin)
+            if held_out is None:
+                say(f"All rows from {train.origin} are of one game, so none can be held out for validation.")
+            else:
+                val = _Source(held_out, f"held-out games of {train.origin}")
+        if val is not None:
+            refuse_mixed_sizes([train.rows.files[0], val.rows.files[0]])
+        self._sources |= {"fit": train, "validate": val}
+
+    def _whole(self, key: str, path: Path) -> _Source:
+        found = find_files(key, path)
+        return self._source(found.val or found.train, found.val[0].parent if found.val else path)
+
+    def _source(self, files: list[Path], origin: Path, with_targets: bool = True) -> _Source:
+        rows = RowSet.of(files, with_targets)
+        if self.pos_len not in (None, rows.edge):
+            raise SettingError(
+                "pos_len", f"is {self.pos_len}, but {rows.files[0].path} has {rows.edge}. Leave it out to accept that."
+            )
+        return _Source(rows, "the built-in sample" if origin == SAMPLES / "go" else shown(origin))
+
+    def _required(self, stage: str) -> _Source:
+        self.setup(stage)
+        if (source := self._sources[stage]) is None:
+            raise InputError(f"{self._main_path}: has no validation rows. Give some as val_path.")
+        return source
+
+    def _evaluation_loader(self, stage: str, max_rows: int | None, augment: bool) -> ResumableLoader:
+        rows = self._required(stage).rows
+        stream, total = RowStream(rows, self.shuffle_rows), min(len(rows), max_rows or len(rows))
+        return self._loader(
+            EvaluationBatches(stream, self.batch_size, total, Augmentation(self._seed, augment, augment))
+        )
+
+    def _loader(self, batches: Batches) -> ResumableLoader:
+        on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return ResumableLoader(batches, self.num_workers, pin_memory=on_cuda)

@@ -1,0 +1,158 @@
+"""One npz file of rows: described from its headers alone, and checked when it is read."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.lib import format as npy
+
+from lightning_tasks.go import rows
+from lightning_tasks.runtime.errors import InputError
+
+Arrays = dict[str, np.ndarray]
+
+INPUT_ARRAYS = (rows.PLANES, rows.GLOBALS)
+TARGET_ARRAYS = (rows.POLICY_TARGETS, rows.GLOBAL_TARGETS, rows.SCORE_TARGETS, rows.BOARD_TARGETS)
+MIN_EDGE, MAX_EDGE = 4, 37
+MAX_FILE_BYTES = 4 * 2**30  # unpacked; about 560,000 rows at 19x19
+
+
+class Layout(NamedTuple):
+    """An array's type, and its shape for one row."""
+
+    dtype: type
+    shape: tuple[int, ...]
+
+
+def layouts(edge: int) -> dict[str, Layout]:
+    """Every array that is read, for tensors of the given edge."""
+    area = edge * edge
+    return {
+        rows.PLANES: Layout(np.uint8, (rows.INPUT_PLANES, math.ceil(area / 8))),
+        rows.GLOBALS: Layout(np.float32, (rows.GLOBAL_INPUTS,)),
+        rows.METADATA: Layout(np.float32, (rows.METADATA_INPUTS,)),
+        rows.POLICY_TARGETS: Layout(np.int16, (2, area + 1)),
+        rows.GLOBAL_TARGETS: Layout(np.float32, (rows.GLOBAL_TARGET_COLUMNS,)),
+        rows.SCORE_TARGETS: Layout(np.int8, (2 * (area + rows.EXTRA_SCORE_RADIUS),)),
+        rows.BOARD_TARGETS: Layout(np.int8, (5, edge, edge)),
+        rows.Q_TARGETS: Layout(np.int16, (3, area + 1)),
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class RowFile:
+    """What a file holds. ``size`` is the bytes of its arrays once unpacked."""
+
+    path: Path
+    rows: int
+    edge: int
+    arrays: tuple[str, ...]
+    size: int
+
+    @classmethod
+    def describe(cls, path: Path, required: Collection[str]) -> Self:
+        """Read the headers, and check that the arrays fit each other."""
+        with _opened(path) as archive:
+            members = _members(archive)
+            if missing := [name for name in required if name not in members]:
+                raise InputError(f"{path}: lacks {', '.join(missing)}. Give rows as KataGo's self-play writes them.")
+            headers = {name: _read_header(archive, member) for name, member in members.items()}
+        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values())
+        if size > MAX_FILE_BYTES:
+            raise InputError(
+                f"{path}: unpacks to {size / 2**30:,.1f} GiB, and the limit for one file is "
+                f"{MAX_FILE_BYTES // 2**30} GiB. Split it into smaller files."
+            )
+        planes = headers[rows.PLANES][0]
+        edge = rows.edge_from_packed_width(planes[2]) if len(planes) == 3 else 0
+        if not MIN_EDGE <= edge <= MAX_EDGE:
+            raise InputError(
+                f"{path}: {rows.PLANES} has shape {planes}, which is no board of {MIN_EDGE} to {MAX_EDGE} points a "
+                "side. Give rows as KataGo's self-play writes them."
+            )
+        for name, (shape, dtype) in headers.items():
+            _check_layout(path, name, shape, dtype, planes[0], layouts(edge)[name])
+        return cls(path, planes[0], edge, tuple(headers), size)
+
+    def read(self, names: Collection[str]) -> Arrays:
+        """The named arrays, with zeros for one that the file lacks."""
+        arrays = {}
+        with _opened(self.path) as archive:
+            members = _members(archive)
+            for name in names:
+                layout = layouts(self.edge)[name]
+                if name not in self.arrays:
+                    arrays[name] = np.zeros((self.rows, *layout.shape), layout.dtype)
+                    continue
+                with archive.open(members[name]) as member:
+                    array = npy.read_array(member, allow_pickle=False)
+                if len(array) != self.rows:
+                    raise InputError(f"{self.path}: changed while it was in use. Run the command again.")
+                # The columns that v1.17 added are not used.
+                array = array[:, : rows.GLOBAL_TARGET_COLUMNS] if name == rows.GLOBAL_TARGETS else array
+                arrays[name] = self._checked(name, array, layout)
+        return arrays
+
+    def _checked(self, name: str, array: np.ndarray, layout: Layout) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            converted = np.ascontiguousarray(array, layout.dtype)
+        if layout.dtype is np.float32:
+            self._refuse(name, ~np.isfinite(converted), "is not finite")
+        elif array.dtype != converted.dtype:
+            self._refuse(name, converted != array, f"does not fit {converted.dtype}")
+        if name == rows.PLANES:
+            self._refuse(name, ~converted[:, 0].any(axis=1), "has no point on the board")
+        elif name == rows.POLICY_TARGETS:
+            self._refuse(name, converted < 0, "has a negative visit count")
+        elif name == rows.Q_TARGETS:
+            self._refuse(name, converted[:, 2] < 0, "has a negative visit count")
+        return converted
+
+    def _refuse(self, name: str, is_bad: np.ndarray, problem: str) -> None:
+        if is_bad.any():
+            row = np.unravel_index(is_bad.argmax(), is_bad.shape)[0]
+            raise InputError(f"{self.path}: row {row} of {name} {problem}. Remove the row or the file.")
+
+
+def _check_layout(path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype, count: int, layout: Layout) -> None:
+    shapes = [(count, *layout.shape), *([(count, 80)] if name == rows.GLOBAL_TARGETS else [])]
+    if shape not in shapes or dtype.kind not in "iuf":
+        raise InputError(
+            f"{path}: {name} is {dtype} of shape {shape}, where {np.dtype(layout.dtype)} of shape "
+            f"{' or '.join(map(str, shapes))} fits the other arrays. Give rows as KataGo's self-play writes them."
+        )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except InputError:
+        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Restore the file or its permissions.") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError, RuntimeError, TokenError) as error:
+        raise InputError(f"{path}: cut short, damaged or not an npz file. Copy it again, or remove it.") from error
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    # The engine leaves out the ending that NumPy gives each member.
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    return {name: members[name] for name in layouts(MIN_EDGE) if name in members}
+
+
+def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[tuple[int, ...], np.dtype]:
+    with archive.open(member) as file:
+        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read(file)
+        if not dtype.hasobject and member.file_size - file.tell() < math.prod(shape) * dtype.itemsize:
+            raise EOFError
+    return shape, dtype

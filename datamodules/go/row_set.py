@@ -1,0 +1,101 @@
+"""Rows that belong together, across files, and their split into training and validation games."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, RowFile
+from lightning_tasks.go.rows import GLOBAL_TARGETS, METADATA, Q_TARGETS
+from lightning_tasks.runtime.errors import InputError
+
+# Up to this size all rows are checked before training; beyond it each file is checked when its turn comes.
+CHECKED_IN_ADVANCE_BYTES = 2**30
+_GAME_HASH_COLUMNS = slice(41, 47)
+
+
+def game_lots(columns: np.ndarray) -> np.ndarray:
+    """For each row a number in [0, 1) that depends on its game alone, so adding files moves no game across a split."""
+    lot = np.zeros(len(columns), np.uint64)
+    for piece in columns[:, _GAME_HASH_COLUMNS].astype(np.int64).astype(np.uint64).T:
+        lot = (lot ^ piece) * np.uint64(0x9E3779B97F4A7C15)
+        lot ^= lot >> np.uint64(32)
+    return (lot >> np.uint64(11)) / 2.0**53
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """Those rows of some files whose game's lot lies within ``lots``; ``counts`` says how many each file has."""
+
+    files: list[RowFile]
+    counts: list[int]
+    arrays: tuple[str, ...]
+    lots: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, paths: Sequence[Path], with_targets: bool = True) -> Self:
+        """All rows of the files, which must have one tensor size."""
+        arrays = [*INPUT_ARRAYS, *(TARGET_ARRAYS if with_targets else ())]
+        files = [file for path in paths if (file := RowFile.describe(path, arrays)).rows]
+        if not files:
+            raise InputError(f"{paths[0]}: holds no rows. Give files that do.")
+        refuse_mixed_sizes(files)
+        if all(METADATA in file.arrays for file in files):
+            arrays.append(METADATA)
+        if with_targets and any(Q_TARGETS in file.arrays for file in files):
+            arrays.append(Q_TARGETS)
+        if sum(file.size for file in files) <= CHECKED_IN_ADVANCE_BYTES:
+            for file in files:
+                file.read(arrays)
+        return cls(files, [file.rows for file in files], tuple(arrays))
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def edge(self) -> int:
+        return self.files[0].edge
+
+    def read(self, index: int) -> Arrays:
+        """This set's rows in one of its files."""
+        arrays = self.files[index].read(self.arrays)
+        if self.lots is None:
+            return arrays
+        lots = game_lots(arrays[GLOBAL_TARGETS])
+        chosen = (self.lots[0] <= lots) & (lots < self.lots[1])
+        return {name: array[chosen] for name, array in arrays.items()}
+
+    def split_by_game(self, val_fraction: float) -> tuple[Self, Self | None]:
+        """Training and validation rows. Each side gets at least one game, unless there is only one."""
+        held_out, lowest, highest = self._count_lots_below(val_fraction)
+        if lowest == highest:
+            return self, None
+        if not lowest < val_fraction <= highest:
+            val_fraction = highest if val_fraction > highest else float(np.nextafter(lowest, 1))
+            held_out = self._count_lots_below(val_fraction)[0]
+        kept = [count - held for count, held in zip(self.counts, held_out, strict=True)]
+        return self._part(kept, (val_fraction, 1.0)), self._part(held_out, (0.0, val_fraction))
+
+    def _count_lots_below(self, threshold: float) -> tuple[list[int], float, float]:
+        counts, lowest, highest = [], 1.0, 0.0
+        for file in self.files:
+            lots = game_lots(file.read([GLOBAL_TARGETS])[GLOBAL_TARGETS])
+            counts.append(int((lots < threshold).sum()))
+            lowest, highest = min(lowest, float(lots.min())), max(highest, float(lots.max()))
+        return counts, lowest, highest
+
+    def _part(self, counts: list[int], lots: tuple[float, float]) -> Self:
+        files = [file for file, count in zip(self.files, counts, strict=True) if count]
+        return replace(self, files=files, counts=[count for count in counts if count], lots=lots)
+
+
+def refuse_mixed_sizes(files: Sequence[RowFile]) -> None:
+    """Boards of several sizes can share a batch, but only within tensors of one size."""
+    first = files[0]
+    if other := next((file for file in files if file.edge != first.edge), None):
+        raise InputError(
+            f"{other.path}: has {other.edge}x{other.edge} tensors, but {first.path} has {first.edge}x{first.edge}. "
+            "Use files of one size; self-play's dataBoardLen sets it, and smaller boards fit inside."
+        )

@@ -1,0 +1,137 @@
+"""Which folder a run belongs in, and what has changed since its checkpoint was written."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_tasks.api.options import SECTIONS, Request
+from lightning_tasks.api.settings import Settings
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import absolute
+
+RUNS = Path("runs")
+_NEUTRAL_TRAINER_SETTINGS = (
+    *("max_steps", "max_epochs", "max_time", "min_steps", "min_epochs", "fast_dev_run"),
+    *("accelerator", "devices", "num_nodes", "strategy"),
+    *("logger", "log_every_n_steps", "enable_progress_bar", "enable_model_summary", "enable_autolog_hparams"),
+    *("profiler", "detect_anomaly", "val_check_interval", "check_val_every_n_epoch", "num_sanity_val_steps"),
+    *("enable_checkpointing", "default_root_dir"),
+)
+_READABLE_SUFFIX_LENGTH = 40
+
+
+def flat(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config by ``section.argument``. A section's own key says whether it is on."""
+    values = {}
+    for name, value in config.items():
+        if name not in SECTIONS:
+            values[name] = value
+            continue
+        values[name] = "off" if value is None else value.get("class_path", "on")
+        arguments = {} if value is None else value.get("init_args", value)
+        values |= {f"{name}.{key}": argument for key, argument in arguments.items()}
+    return values
+
+
+def is_neutral(key: str, settings: Settings) -> bool:
+    """Run length, devices, logging and checkpointing: what can change while a run stays the same experiment."""
+    name, _, argument = key.partition(".")
+    if name == "trainer":
+        return argument in ("", *_NEUTRAL_TRAINER_SETTINGS)
+    return name in ("checkpoint", "time_limit", "name") or argument in _declared(settings, name, "neutral_settings")
+
+
+def is_fixed(key: str, settings: Settings) -> bool:
+    """Whether a saved state means nothing under another value of this setting."""
+    name, _, argument = key.partition(".")
+    return key in ("seed_everything", "model", "data") or argument in _declared(settings, name, "fixed_settings")
+
+
+def _declared(settings: Settings, name: str, attribute: str) -> tuple[str, ...]:
+    return getattr(settings.sections[name].cls, attribute, ()) if name in settings.sections else ()
+
+
+def chosen_folder(settings: Settings) -> Path | None:
+    """The folder that the user named, if any. Where both ways are used, the later one wins."""
+    root = settings.sections["trainer"].values["default_root_dir"]
+    if root is None or settings.name is None:
+        return Path(root) if root else None if settings.name is None else absolute(RUNS / settings.name)
+    last = {option.key: option for option in settings.options}
+    name_layer, root_layer = last["name"].layer, last["trainer.default_root_dir"].layer
+    if name_layer == root_layer:
+        raise last["name"].error("trainer.default_root_dir chooses the folder too. Give one of them.")
+    return absolute(RUNS / settings.name) if name_layer > root_layer else Path(root)
+
+
+def plain_folder(request: Request, settings: Settings) -> Path:
+    """The default folder of the first config with nothing on top of it."""
+    return absolute(RUNS / (request.configs[0].stem if request.configs else settings.sections["model"].cls.__name__))
+
+
+def folder_for(request: Request, settings: Settings) -> Path:
+    """The chosen folder, else the plain one with a suffix for the settings given on top of the first config."""
+    if chosen := chosen_folder(settings):
+        return chosen
+    values, plain = flat(settings.config()), plain_folder(request, settings)
+    keys = {o.section if o.key.endswith(".class_path") else o.setting for o in request.options if o.layer > 0}
+    given = {key: values[key] for key in sorted(keys) if key in values and not is_neutral(key, settings)}
+    start = given.pop("ckpt_path", None)
+    folder = _with_suffix(plain, given)
+    if start not in (None, "last", "best") and not Path(start).is_relative_to(folder):
+        return _with_suffix(plain, given | {"ckpt_path": start})
+    return folder
+
+
+def _with_suffix(folder: Path, given: Mapping[str, Any]) -> Path:
+    if not given:
+        return folder
+    words = []
+    for key, value in given.items():
+        name = key.rpartition(".")[2]
+        if isinstance(value, str):
+            words.append(Path(value).stem if Path(value).is_absolute() else f"{name}-{value}")
+        else:
+            words.append(name if isinstance(value, list | dict) else f"{name}-{_shown(value).removesuffix('.0')}")
+    readable = re.sub(r"[^\w.-]+", "_", "-".join(words))[:_READABLE_SUFFIX_LENGTH].strip("-_.")
+    digest = hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]
+    return folder.with_name("-".join(filter(None, [folder.name, readable, digest])))
+
+
+@dataclass(frozen=True)
+class Change:
+    """A setting that differs from a checkpoint's."""
+
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} was {_shown(self.before)} and is now {_shown(self.now)}"
+
+
+def changes_since(saved_config: Mapping[str, Any], settings: Settings) -> list[Change]:
+    """Settings that only one side knows, as after an upgrade, are no change."""
+    before, now = flat(saved_config), flat(settings.config())
+    return [Change(key, before[key], now[key]) for key in now if key in before and before[key] != now[key]]
+
+
+def refuse_changes(changes: list[Change], settings: Settings, folder: str, is_default_folder: bool) -> None:
+    """Raise for a change that the saved run cannot take, or that the user may not have meant it to take."""
+    ways_out = "Start over with --fresh, which keeps the old run, or choose another folder with --name"
+    for change in changes:
+        if is_fixed(change.key, settings):
+            raise InputError(f"{change}, which the run in {folder} cannot go on with. {ways_out}.")
+    for change in changes:
+        if is_default_folder and change.key != "ckpt_path" and not is_neutral(change.key, settings):
+            raise InputError(
+                f"{change}, so the run in {folder} is another experiment. {ways_out}; "
+                f"to go on with the change, add --trainer.default_root_dir {folder}."
+            )
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,72 @@
+"""The surroundings in which our commands run a Trainer: quiet, interruptible, and leaving no rank behind."""
+
+import logging
+import signal
+import subprocess
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_tasks.runtime import internals
+from lightning_tasks.runtime.console import Transcript, transcript, warn
+
+_IGNORED_WARNINGS = (
+    r".*LeafSpec",  # Lightning's own use of a deprecated torch class
+    r".*smaller than the logging interval",  # the interval counts steps across epochs
+    r".*does not have many workers",
+)
+_RANK_EXIT_SECONDS = 10
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[Transcript]:
+    """Drop Lightning's tips and notices, print each warning as one line, and record what is printed."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings(), transcript() as record:
+        for message in _IGNORED_WARNINGS:
+            warnings.filterwarnings("ignore", message=message)
+        warnings.showwarning = _show_warning
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield record
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    warn(" ".join(str(message).split()))
+
+
+@contextmanager
+def running(trainer: Trainer) -> Iterator[None]:
+    """Around a call of ``fit`` or ``validate``."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as stop:
+        # Lightning answers an interrupt by ignoring all later ones and exiting with status 1.
+        if type(stop) is SystemExit and isinstance(stop.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
+    except Exception:
+        # The other ranks may be waiting for this one in a collective that has a long timeout.
+        for process in internals.release_rank_processes(trainer):
+            process.kill()
+        raise
+    else:
+        for process in internals.release_rank_processes(trainer):
+            try:
+                process.wait(_RANK_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+    finally:
+        if on_main_thread and handler is not None:
+            signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,127 @@
+"""A task from a run folder or a checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from lightning.pytorch import LightningModule
+
+from lightning_tasks.api.classes import our_class
+from lightning_tasks.runtime.checkpoint_format import (
+    ENTRY,
+    DamagedCheckpoint,
+    Weights,
+    chosen_weights,
+    read_checkpoint,
+)
+from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import PathLike, absolute
+from lightning_tasks.runtime.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A checkpoint that has been read."""
+
+    path: Path
+    checkpoint: dict[str, Any]
+
+    @classmethod
+    def find(cls, source: PathLike) -> Self:
+        """A checkpoint file, or a run folder's best checkpoint, else its last."""
+        path = absolute(source)
+        if not path.exists():
+            raise InputError(f"{source}: no such run folder or checkpoint. Check the path.")
+        if not path.is_dir():
+            return cls(path, read_checkpoint(path))
+        store = RunFolder(path.parent if path.name == "checkpoints" else path).checkpoints
+        if store.best.is_file():
+            try:
+                return cls(store.best, read_checkpoint(store.best))
+            except DamagedCheckpoint:
+                say(f"{shown(store.best)} is damaged; using the last checkpoint instead.")
+        newest = store.newest()
+        if newest is None:
+            raise InputError(f"{source}: holds no checkpoint. Give a run folder in which fit has saved one.")
+        return cls(*newest)
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        return self.checkpoint.get(ENTRY, {})
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.get("global_step", 0)
+
+    @property
+    def folder(self) -> Path | None:
+        """The run folder in which it lies, if it lies in one."""
+        return self.path.parent.parent if self.path.parent.name == "checkpoints" else None
+
+    def evaluation_config(self) -> dict[str, Any]:
+        """What evaluating it takes from its run's config. A checkpoint is data, so it may name only our own classes."""
+        if "state_dict" not in self.checkpoint:
+            chosen_weights(self.checkpoint, "live", self.path)  # raises, with the remedy
+        stored = self.entry.get("config")
+        if stored is None and "task" in self.entry:  # written under a plain Trainer
+            task = self.entry["task"]
+            model = {"class_path": task, "init_args": self.checkpoint["hyper_parameters"]}
+            config = {"model": model, "data": {"class_path": task.removesuffix("Task") + "DataModule"}}
+        elif stored is None:
+            raise InputError(f"{self.path}: holds no config. Give its config as --config and the file as --ckpt_path.")
+        else:
+            config = {key: stored[key] for key in ("seed_everything", "model", "data")}
+            config["trainer"] = {"precision": stored["trainer"].get("precision")}
+        for class_path in _class_paths(config):
+            if our_class(class_path) is None:
+                raise InputError(
+                    f"{self.path}: names the class {class_path}, which is not imported on a checkpoint's word. "
+                    "If you trust it, give the run's config.yaml as --config and the file as --ckpt_path."
+                )
+        return config
+
+    def fixed_arguments(self, cls: type) -> dict[str, Any]:
+        """The arguments that rebuild the saved network, so that a file given as ``init_from`` is not needed again."""
+        saved = self.checkpoint.get("hyper_parameters", {})
+        return {key: saved[key] for key in getattr(cls, "fixed_settings", ()) if key in saved}
+
+    def load_into(self, task: LightningModule, weights: Weights) -> str:
+        """Give a task the chosen weights, and say which they are."""
+        state, name = chosen_weights(self.checkpoint, weights, self.path)
+        try:
+            task.load_state_dict(state)
+        except RuntimeError as error:
+            raise InputError(
+                f"{self.path}: its weights do not fit {type(task).__name__}. Use its own config."
+            ) from error
+        return name
+
+
+def _class_paths(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            if "class_path" in str(key) or str(key) == "_instantiator":
+                yield part
+            yield from _class_paths(part)
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _class_paths(part)
+
+
+def load(source: PathLike, weights: Weights = "auto") -> LightningModule:
+    """A task in evaluation mode on the CPU.
+
+    Args:
+        source: A checkpoint, or a run folder for its best checkpoint, else its last.
+        weights: live, averaged, or auto for those that the run validated.
+    """
+    saved = SavedRun.find(source)
+    model = saved.evaluation_config()["model"]
+    cls: Any = our_class(model["class_path"])
+    with torch.random.fork_rng(devices=[]):
+        task: LightningModule = cls(**model["init_args"] | saved.fixed_arguments(cls))
+    saved.load_into(task, weights)
+    return task.eval()

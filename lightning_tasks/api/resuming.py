@@ -1,0 +1,98 @@
+"""Where a run starts: afresh, from its newest checkpoint, or from one that the user named."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+
+from lightning_tasks.api.identity import Change, changes_since, chosen_folder, refuse_changes
+from lightning_tasks.api.loading import SavedRun
+from lightning_tasks.api.settings import Settings
+from lightning_tasks.runtime.checkpoint_format import read_checkpoint
+from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.run_folder import RunFolder
+
+_LIGHTNINGS_DEFAULT_EPOCHS = 1000
+
+
+@dataclass(frozen=True)
+class Start:
+    """``is_own`` says that the checkpoint is this folder's, so that the folder's log leads up to it."""
+
+    saved: SavedRun | None = None
+    is_own: bool = False
+    changes: list[Change] = field(default_factory=list)
+
+    @property
+    def metric_lines(self) -> int:
+        return self.saved.entry.get("metric_lines", 0) if self.saved is not None and self.is_own else 0
+
+    @property
+    def keeps_best_score(self) -> bool:
+        """A score on other data cannot be compared with the saved one."""
+        return not any(
+            change.key.endswith("path") or "val_" in change.key
+            for change in self.changes
+            if change.key.startswith(("data.", "trainer.limit_val"))
+        )
+
+    def is_finished(self, trainer: Trainer) -> bool:
+        if self.saved is None:
+            return False
+        max_epochs = trainer.max_epochs
+        if max_epochs is None:
+            max_epochs = _LIGHTNINGS_DEFAULT_EPOCHS if trainer.max_steps < 0 else -1
+        epochs_done = self.saved.entry.get("epochs_done", self.saved.checkpoint["epoch"])
+        stopped_early = self.saved.entry.get("stopped_early") and all(c.key == "time_limit" for c in self.changes)
+        return bool(0 <= trainer.max_steps <= self.saved.step or 0 <= max_epochs <= epochs_done or stopped_early)
+
+
+def means_fresh(fresh: bool) -> bool:
+    """A scheduler that restarts a job repeats its command line, which must not discard the job's own progress."""
+    restarted = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    if fresh and restarted:
+        say("This job was restarted, so --fresh is ignored.")
+    return fresh and not restarted
+
+
+def find_start(folder: RunFolder, settings: Settings, fresh: bool) -> Start:
+    """Read the checkpoint to go on from, and check the settings against it. Nothing is written."""
+    saved = _checkpoint(folder, settings.ckpt_path, fresh)
+    if saved is None:
+        return Start()
+    if "optimizer_states" not in saved.checkpoint:
+        raise InputError(
+            f"{saved.path}: is no full Lightning checkpoint. To start from its weights, use --model.init_from."
+        )
+    is_own = saved.path.is_relative_to(folder.path)
+    changes = [c for c in changes_since(saved.entry.get("config", {}), settings) if c.key != "ckpt_path"]
+    is_default_folder = is_own and chosen_folder(settings) is None
+    refuse_changes(changes, settings, shown(folder.path if is_own else saved.path), is_default_folder)
+    return Start(saved, is_own, changes)
+
+
+def _checkpoint(folder: RunFolder, ckpt_path: str | None, fresh: bool) -> SavedRun | None:
+    named = (
+        None
+        if ckpt_path in (None, "last")
+        else folder.checkpoints.best
+        if ckpt_path == "best"
+        else Path(str(ckpt_path))
+    )
+    if fresh and ckpt_path is not None and (named is None or named.is_relative_to(folder.path)):
+        raise InputError("ckpt_path: names a checkpoint of the run that --fresh would move aside. Give one of them.")
+    newest = None if fresh else folder.checkpoints.newest()
+    if newest is None and ckpt_path == "last":
+        raise InputError(f"ckpt_path: {shown(folder.path)} holds no checkpoint. Leave it out to start the run.")
+    own = None if newest is None else SavedRun(*newest)
+    # A command that names a checkpoint resumes too when it is run again.
+    if named is None or (own is not None and own.entry.get("config", {}).get("ckpt_path") == ckpt_path):
+        return own
+    if own is not None and not named.is_relative_to(folder.path):
+        raise InputError(
+            f"ckpt_path: {shown(folder.path)} holds a run that did not start from {shown(named)}. "
+            "Start over with --fresh, which keeps the old run, or choose another folder with --name."
+        )
+    return SavedRun(named, read_checkpoint(named))

@@ -1,0 +1,65 @@
+"""The Trainer of a run, and that of an evaluation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+from lightning_tasks.api.settings import Settings
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.exact_resume import ValidateLastStep
+from lightning_tasks.runtime.metrics_log import RunLogger, RunRecord
+from lightning_tasks.runtime.progress import Progress
+from lightning_tasks.runtime.run_folder import RunFolder
+
+
+def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, extra: Sequence[Callback]) -> Trainer:
+    """The user's Trainer settings, with our logger and callbacks added to theirs."""
+    with settings.explaining("trainer"):
+        given = settings.sections["trainer"].arguments()
+    if given["barebones"]:
+        raise InputError("trainer.barebones: a run needs its log and checkpoints. Leave it out.")
+    callbacks = [*settings.build_callbacks(), *_as_list(given["callbacks"]), *extra]
+    has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    callbacks.append(Progress(show_bar=given["enable_progress_bar"] is not False and not has_own_bar))
+    checkpoint = settings.build("checkpoint", dirpath=folder.checkpoints.folder, time_limit=settings.time_limit)
+    saves = given["enable_checkpointing"] is not False
+    if settings.time_limit is not None and not saves:
+        raise InputError("time_limit: stops a run by saving it, but trainer.enable_checkpointing is false. Drop one.")
+    callbacks += [RunRecord(logger, settings.config()), ValidateLastStep(), *([checkpoint] if saves else [])]
+    return settings.build(
+        "trainer",
+        default_root_dir=str(folder.path),
+        logger=[logger, *_as_list(given["logger"])],
+        callbacks=callbacks,
+        enable_checkpointing=saves,
+        enable_progress_bar=has_own_bar,
+        enable_model_summary=bool(given["enable_model_summary"]),
+        **_kernels(given),
+    )
+
+
+def evaluation_trainer(settings: Settings, callbacks: Sequence[Callback], one_device: bool) -> Trainer:
+    """The user's devices, precision and limits, and nothing that writes."""
+    single = {"devices": 1, "num_nodes": 1, "strategy": "auto"} if one_device else {}
+    return settings.build(
+        "trainer",
+        logger=False,
+        callbacks=list(callbacks),
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **single,
+    )
+
+
+def _kernels(given: dict[str, Any]) -> dict[str, bool]:
+    """``deterministic`` is the one switch: without it cuDNN times its kernels and takes the fastest."""
+    return {"benchmark": not given["deterministic"]} if given["benchmark"] is None else {}
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

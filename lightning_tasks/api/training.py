@@ -1,0 +1,180 @@
+"""``fit``: what the command and a notebook both call."""
+
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from tqdm import tqdm
+
+from lightning_tasks.api.identity import folder_for
+from lightning_tasks.api.lightning_context import quiet_lightning, running
+from lightning_tasks.api.loading import SavedRun
+from lightning_tasks.api.options import Request
+from lightning_tasks.api.resuming import Start, find_start, means_fresh
+from lightning_tasks.api.run import Run
+from lightning_tasks.api.settings import Settings
+from lightning_tasks.api.trainers import training_trainer
+from lightning_tasks.api.workload import build_data, describe_task
+from lightning_tasks.runtime.console import Transcript, say, shown
+from lightning_tasks.runtime.errors import Stopped
+from lightning_tasks.runtime.files import PathLike, remove_partial_files, writing
+from lightning_tasks.runtime.helpers import callbacks_of
+from lightning_tasks.runtime.locking import FolderLock
+from lightning_tasks.runtime.metrics_log import RunLogger
+from lightning_tasks.runtime.progress import format_figures, headline_names
+from lightning_tasks.runtime.provenance import describe_invocation
+from lightning_tasks.runtime.ranks import is_first_process
+from lightning_tasks.runtime.run_folder import RunFolder
+from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
+from lightning_tasks.runtime.stop_requests import StopReason
+
+
+def fit(
+    config: PathLike | Sequence[PathLike],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    name: str | None = None,
+    fresh: bool = False,
+    callbacks: Sequence[Callback] = (),
+) -> Run:
+    """Do what ``lightning-tasks fit`` does. Calling it again resumes, and an interrupt saves before it is raised.
+
+    Args:
+        config: A file or preset, or several, of which later ones win.
+        overrides: Settings on top, such as ``{"trainer.max_steps": 200}``.
+        name: Use the folder ``runs/NAME``.
+        fresh: Move an existing run aside and start over.
+        callbacks: Further callbacks. Unlike those in a config, they are not recorded.
+    """
+    configs = list(config) if isinstance(config, Sequence) and not isinstance(config, str) else [config]
+    request = Request.of(configs, [*(overrides or {}).items(), *([] if name is None else [("name", name)])])
+    try:
+        return train(request, fresh, sys.argv, callbacks)
+    except Stopped as stop:
+        if stop.code == StopReason.SIGINT.exit_status:
+            raise KeyboardInterrupt from None
+        raise
+
+
+def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequence[Callback] = ()) -> Run:
+    """Run a request. All of its input is checked before its folder is changed."""
+    with quiet_lightning() as record, ExitStack() as locks:
+        settings = Settings(request.options)
+        folder = RunFolder(folder_for(request, settings))
+        trainer_values = settings.sections["trainer"].values
+        logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
+        trainer = training_trainer(settings, folder, logger, callbacks)
+        is_trial, fresh = bool(trainer_values["fast_dev_run"]), means_fresh(fresh)
+        writes, existed = is_first_process() and not is_trial, folder.path.exists()
+        if writes and existed:
+            folder.refuse_foreign_files()
+            locks.callback(FolderLock(folder.path).release)
+        start = Start() if is_trial else find_start(folder, settings, fresh)
+
+        settings.seed_everything()
+        task_class = settings.sections["model"].cls
+        task = settings.build("model", **({} if start.saved is None else start.saved.fixed_arguments(task_class)))
+        run = Run(folder.path, getattr(task, "headline_metrics", ()))
+        if start.saved is not None and start.is_finished(trainer):
+            say(
+                f"{shown(folder.path if start.is_own else start.saved.path)} is finished, at step {start.saved.step:,}. "
+                "Raise --trainer.max_steps or --trainer.max_epochs to extend it, or start over with --fresh."
+            )
+            if writes and start.is_own:
+                # A kill may have come between the last checkpoint and the pictures.
+                data = None if any(folder.figures.glob("[!.]*")) else settings.build("data")
+                _close(run, task, data)
+            return run
+
+        if request.configs:
+            say(f"Config: {request.describe()}")
+        say(f"Model:  {describe_task(task, settings)}")
+        data = build_data(settings, task, "fit", trainer)
+        if writes:
+            if not existed:
+                locks.callback(FolderLock(folder.path).release)
+            _open_folder(folder, settings, start, fresh, record, describe_invocation(list(command), trainer))
+            logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
+        if _fit(trainer, task, data, settings, start) and is_first_process():
+            if is_trial:
+                say(
+                    f"The trial passed and wrote nothing.  {format_figures(trainer.callback_metrics, headline_names(task, 'val'))}"
+                )
+            else:
+                latest = run.latest
+                say(
+                    f"Finished at step {latest.get('step', trainer.global_step):,}, after {latest.get('samples', 0):,} "
+                    f"samples and {tqdm.format_interval(latest.get('seconds', 0))}."
+                )
+                _close(run, task, data)
+        return run
+
+
+def _open_folder(
+    folder: RunFolder,
+    settings: Settings,
+    start: Start,
+    fresh: bool,
+    record: Transcript,
+    provenance: tuple[dict[str, Any], str],
+) -> None:
+    with writing(folder.path):
+        # Without a checkpoint, what an earlier attempt logged is about to be overwritten.
+        unsaved_attempt = start.saved is None and settings.sections["trainer"].values["enable_checkpointing"] is False
+        if (fresh or unsaved_attempt) and (old := folder.move_aside()):
+            say(f"Moved the old run to {shown(old)}.")
+        remove_partial_files(folder.path)
+        record.write_to(folder.log)
+        folder.write_provenance(*provenance, resumed=start.is_own)
+        folder.write_config(settings.as_yaml())
+    say(f"Folder: {shown(folder.path)}")
+    if start.saved is not None:
+        say(f"Resuming from {shown(start.saved.path)} at step {start.saved.step:,}.")
+    for change in start.changes:
+        say(f"Changed: {change}.")
+
+
+def _fit(
+    trainer: Trainer, task: LightningModule, data: LightningDataModule | None, settings: Settings, start: Start
+) -> bool:
+    """Whether the run reached its end, and not just the time limit."""
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, SafeCheckpoint):
+            callback.keeps_saved_best = start.keeps_best_score
+    path = None if start.saved is None else start.saved.path
+    if start.saved is not None:
+        start.saved.checkpoint.clear()  # Lightning reads its own copy, and a large model's need not be held twice
+    try:
+        with settings.explaining(), running(trainer):
+            trainer.fit(task, datamodule=data, ckpt_path=path, weights_only=True)
+    except Stopped as stop:
+        say("Run the same command again to go on.")
+        if stop.code:
+            raise
+        return False
+    return True
+
+
+def _close(run: Run, task: LightningModule, data: LightningDataModule | None) -> None:
+    """Print the main figures and the paths, and draw the workload's pictures with the weights that ``load`` gives."""
+    folder, latest = RunFolder(run.path), run.latest
+    for split in ("train", "val_live", "val"):
+        if figures := format_figures(latest, headline_names(task, split)):
+            say(f"  {figures}")
+    say(f"Metrics:    {shown(folder.metrics.path)}")
+    saved = SavedRun.find(run.path) if folder.checkpoints.candidates() else None
+    if saved is not None:
+        say(f"Checkpoint: {shown(saved.path)} (step {saved.step:,})")
+    if data is not None and callable(draw := getattr(task, "draw_figures", None)):
+        if saved is not None:
+            saved.load_into(task, "auto")
+        task.eval()
+        with writing(folder.figures):
+            draw(data, folder.figures)
+    for picture in sorted(folder.figures.glob("[!.]*")):
+        say(f"Picture:    {shown(picture)}")
+    if saved is not None:
+        say(f"Next:       lightning-tasks validate --from {shlex.quote(shown(run.path))}")

@@ -1,0 +1,80 @@
+"""The entry point. Torch is imported only once a command needs it, so that help and typing mistakes answer at once."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from lightning_tasks import __version__
+from lightning_tasks.cli.commands import presets, training
+from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped, suggest
+
+PROGRAM = "lightning-tasks"
+_COMMANDS = {
+    "fit": (training.run, "train; running the same command again resumes"),
+    "validate": (training.run, "score weights on the validation data"),
+    "test": (training.run, "score weights on the test data"),
+    "predict": (training.run, "write a network's outputs for all of --data.path"),
+    "presets": (presets.run, "list the packaged configs, or print one to edit"),
+}
+_EXAMPLES = f"""\
+examples:
+  {PROGRAM} fit --config go.yaml
+  {PROGRAM} fit --config go.yaml --data.path selfplay/ --model.kind b6c96 --name mine
+  {PROGRAM} validate --from runs/mine
+  {PROGRAM} fit --config go.yaml --help
+
+exit status: 0 done, 1 the run failed, 2 bad input, 130 or 143 stopped by a signal"""
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    args = list(sys.argv[1:] if args is None else args)
+    try:
+        _dispatch(args)
+    except InputError as error:
+        return _fail(error, 2)
+    except RunFailed as error:
+        return _fail(error, 1)
+    except Stopped as stop:
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # As with `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _dispatch(args: list[str]) -> None:
+    if not args or args[0] in ("-h", "--help", "help"):
+        print(_help())
+    elif args[0] == "--version":
+        print(f"{PROGRAM} {__version__}")
+    elif args[0] in _COMMANDS:
+        _COMMANDS[args[0]][0](args[0], args[1:])
+    elif args[0].startswith("-"):
+        raise InputError(f"{args[0]}: the command comes first, as in `{PROGRAM} fit --config go.yaml`.")
+    else:
+        raise InputError(f"{args[0]}: unknown command. {suggest(args[0], _COMMANDS)}")
+
+
+def _help() -> str:
+    parser = argparse.ArgumentParser(
+        PROGRAM,
+        description="Research trainers on Lightning that resume exactly.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser.format_help().rstrip()
+
+
+def _fail(error: Exception, status: int) -> int:
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
+    print(f"error{'' if rank == '0' else f' on rank {rank}'}: {error}", file=sys.stderr)
+    return status

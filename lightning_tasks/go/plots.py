@@ -1,0 +1,79 @@
+"""Positions with what the network makes of them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Circle
+
+from lightning_tasks.go.heads import POINTS_PER_UNIT, HeadOutputs
+from lightning_tasks.go.rows import Inputs, Targets
+from lightning_tasks.runtime.files import replacing
+
+_WOOD, _POLICY, _SEARCH = "#e3c17f", "#0b7a75", "#d1261a"
+_SMALLEST_SHOWN_PROBABILITY = 0.01
+_SMALLEST_LABELLED_PROBABILITY = 0.05
+
+
+def draw_positions(inputs: Inputs, targets: Targets, outputs: HeadOutputs, path: Path) -> Path:
+    """A column for each row: the policy, the predicted ownership, and the ownership at the game's end.
+
+    Rows hold no colours, so the player to move is drawn as black.
+    """
+    count, edge = len(inputs.planes), inputs.planes.shape[-1]
+    inches = 2.6 if edge <= 13 else 4.2
+    figure = Figure(figsize=(max(inches * count, 9), inches * 3 + 0.9), layout="constrained")
+    figure.suptitle(
+        "Black to move. Green: the network's policy, in percent. Red ring: the search's choice. Squares: ownership.",
+        fontsize=10,
+    )
+    columns = figure.subplots(3, count, squeeze=False).T
+    for row, (top, middle, bottom) in enumerate(columns):
+        planes = inputs.planes[row].float().cpu().numpy()
+        for axes in (top, middle, bottom):
+            _draw_board(axes, planes)
+        policy = outputs.policy[row, 0].float().softmax(dim=0).cpu().numpy()
+        _draw_policy(top, policy, int(targets.visits[row, 0].argmax()), edge)
+        _draw_ownership(middle, outputs.ownership[row, 0].float().tanh().cpu().numpy() * planes[0])
+        win, lead = float(outputs.value[row].softmax(dim=0)[0]), POINTS_PER_UNIT * float(outputs.misc[row, 0])
+        middle.set_title(f"network: wins {win:.0%}, score {lead:+.1f}", fontsize=9)
+        if targets.columns[row, 27] > 0:
+            _draw_ownership(bottom, targets.board[row, 0].cpu().numpy())
+            bottom.set_title(f"the game's end: score {float(targets.columns[row, 3]):+.1f}", fontsize=9)
+        else:
+            bottom.set_title("not played out", fontsize=9)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=110)
+    return path
+
+
+def _draw_board(axes: Any, planes: np.ndarray) -> None:
+    ys, xs = planes[0].nonzero()
+    axes.set(xlim=(xs.min() - 0.6, xs.max() + 0.6), ylim=(ys.max() + 0.6, ys.min() - 0.6), xticks=[], yticks=[])
+    axes.set(aspect="equal", facecolor=_WOOD)
+    axes.hlines(np.unique(ys), xs.min(), xs.max(), colors="#5b4a28", linewidths=0.6, zorder=1)
+    axes.vlines(np.unique(xs), ys.min(), ys.max(), colors="#5b4a28", linewidths=0.6, zorder=1)
+    for plane, colour in ((1, "#161616"), (2, "#f7f7f7")):
+        for y, x in np.argwhere(planes[plane]):
+            axes.add_patch(Circle((x, y), 0.46, facecolor=colour, edgecolor="#161616", linewidth=0.5, zorder=2))
+
+
+def _draw_policy(axes: Any, policy: np.ndarray, searched_move: int, edge: int) -> None:
+    for move in np.flatnonzero(policy[:-1] >= _SMALLEST_SHOWN_PROBABILITY):
+        (y, x), probability = divmod(move, edge), float(policy[move])
+        axes.add_patch(Circle((x, y), 0.42, color=_POLICY, alpha=min(1.0, 0.15 + probability**0.5), lw=0, zorder=3))
+        if probability >= _SMALLEST_LABELLED_PROBABILITY:
+            axes.text(x, y, f"{100 * probability:.0f}", color="white", ha="center", va="center", size=7, weight="bold")
+    passes = searched_move == edge * edge
+    if not passes:
+        axes.add_patch(Circle(divmod(searched_move, edge)[::-1], 0.48, fill=False, color=_SEARCH, lw=1.8, zorder=4))
+    axes.set_title(f"policy (pass {policy[-1]:.0%}{'; the search passed' if passes else ''})", fontsize=9)
+
+
+def _draw_ownership(axes: Any, ownership: np.ndarray) -> None:
+    for y, x in np.argwhere(np.abs(ownership) > 0.05):
+        half = 0.28 * abs(float(ownership[y, x]))
+        colour = "black" if ownership[y, x] > 0 else "white"
+        axes.fill([x - half, x + half, x + half, x - half], [y - half, y - half, y + half, y + half], colour, zorder=3)

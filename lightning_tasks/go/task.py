@@ -1,0 +1,293 @@
+"""The LightningModule that connects KataGo's network, losses and optimiser."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+
+from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
+from lightning_tasks.callbacks.coordinator import Coordinator
+from lightning_tasks.go import gradients, recipe, rows
+from lightning_tasks.go.heads import HeadOutputs
+from lightning_tasks.go.kinds import config_for_kind
+from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions, SekiScale
+from lightning_tasks.go.network import GoNetwork
+from lightning_tasks.go.original import read_saved_network
+from lightning_tasks.go.training_figures import DivergenceWatch, TrainingFigures
+from lightning_tasks.runtime import checks, internals, ranks
+from lightning_tasks.runtime.array_writer import writing_arrays
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.counters import Counters, is_last_step
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.metrics_log import log_now
+from lightning_tasks.runtime.running_means import RunningMeans
+
+Batch = Mapping[str, Any]
+PREDICTED = ("policy", "value", "misc", "moremisc", "ownership")
+_EXAMPLE_POSITIONS = 5
+
+
+class GoTask(LightningModule):
+    """KataGo's convolutional Go network with its December 2024 losses and optimiser.
+
+    The rate is KataGo's at scale 1. Warm-up, adaptive decay, renorm limits, lookahead and averaging are callbacks.
+
+    Args:
+        kind: A model name such as b6c96 or b18c384nbt-fson-mish-rvgl-bnh.
+        architecture: Keys of KataGo's model config that replace the kind's; without a kind, the whole config.
+        init_from: Start from this checkpoint, ours or KataGo's. Its architecture replaces the two settings above.
+        init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
+        init_counters: Also take over its sample count, which places the schedule, and its seki average.
+        soft_policy_weight_scale: The factor of the two soft policy losses.
+        disable_optimistic_policy: Train the two optimistic policies on all rows alike.
+        meta_kata_only_soft_policy: Train the soft policies only on rows whose metadata says KataGo self-play.
+        value_loss_scale: The factor of the game result's loss.
+        td_value_loss_scales: The factors of the long, mid and short TD value losses.
+        seki_loss_scale: The factor of the seki loss.
+        variance_time_loss_scale: The factor of the variance time loss.
+        scoring_loss_scale: The factor of the scoring loss; KataGo v1.17 has 0.25.
+        q_score_weighting: Weigh each move's score q-value by visits, as KataGo v1.17 does, or by sqrt_visits.
+        main_loss_scale: The factor of the main heads. Default: 1; with intermediate heads 0.5, or 0.2 for -bnh.
+        intermediate_loss_scale: The factor of the intermediate heads. Default: 0.5, or 0.8 for -bnh.
+        gnorm_clip_scale: A factor on the cap of the gradient norm.
+        gradient_stats: Log the size of every weight tensor and of its gradient.
+        train_metrics_decay: What the logged training losses keep of their past at each batch.
+    """
+
+    # What the command line needs to know of a task.
+    fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters")
+    neutral_settings = ("gradient_stats", "train_metrics_decay")
+    headline_metrics = ("p0loss", "vloss", "pacc1")
+    predictions_name = "predictions.npz"
+    writing_predictions = staticmethod(writing_arrays)
+
+    def __init__(
+        self,
+        kind: str | None = "b2c16",
+        architecture: dict[str, Any] | None = None,
+        init_from: PathLike | None = None,
+        init_weights: Weights = "auto",
+        init_counters: bool = False,
+        soft_policy_weight_scale: float = 8.0,
+        disable_optimistic_policy: bool = False,
+        meta_kata_only_soft_policy: bool = False,
+        value_loss_scale: float = 0.6,
+        td_value_loss_scales: Sequence[float] = (0.6, 0.6, 0.6),
+        seki_loss_scale: float = 1.0,
+        variance_time_loss_scale: float = 1.0,
+        scoring_loss_scale: float = 0.5,
+        q_score_weighting: str = "visits",
+        main_loss_scale: float | None = None,
+        intermediate_loss_scale: float | None = None,
+        gnorm_clip_scale: float = 1.0,
+        gradient_stats: bool = False,
+        train_metrics_decay: float = 0.999,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.gnorm_clip_scale = checks.number("gnorm_clip_scale", gnorm_clip_scale, above=0)
+        self.gradient_stats = gradient_stats
+        decay = checks.number("train_metrics_decay", train_metrics_decay, at_least=0, at_most=1)
+        options = LossOptions(**{field.name: self.hparams[field.name] for field in fields(LossOptions)})
+
+        path = checks.optional_path("init_from", init_from)
+        saved = None if path is None else read_saved_network(path, init_weights)
+        self.network = _named_network(kind, architecture) if saved is None else saved.fresh_network()
+        baseline = float(half_squared_norm(recipe.parameter_groups(self.network)["normal"].values()))
+        self.initial_samples, self.seki = 0, SekiScale()
+        self.initial_weights: str | None = None
+        if saved is not None:
+            saved.load_into(self.network)
+            baseline, self.initial_weights = saved.norm_baseline or baseline, saved.weights_name
+            if init_counters:
+                self.initial_samples, self.seki = saved.samples, SekiScale(*saved.seki_average)
+        self.weight_norm_baselines = {"normal": baseline}
+        # A checkpoint must rebuild the network without the file that it began from.
+        self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config, init_from=None)
+
+        self.loss = GoLoss(self.network.arch, options)
+        self.figures = TrainingFigures(self.network, self.loss.names, decay, gradient_stats)
+        self.divergence = DivergenceWatch()
+        self._scores: dict[str, RunningMeans] = {}
+        self._rate_and_decay = (0.0, 0.0)
+
+    def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
+        """The outputs of the main heads, then those of the intermediate heads if the network has them."""
+        return self.network(planes, global_inputs, metadata)
+
+    def describe(self) -> str:
+        """One line for the start of a run."""
+        arch, parameters = self.network.arch, sum(weight.numel() for weight in self.parameters())
+        shape = f"{len(arch.block_kind)} blocks of {arch.trunk_num_channels} channels, {arch.norm_kind}"
+        return f"{self.hparams['kind'] or shape}, {parameters:,} parameters"
+
+    def check_data(self, datamodule: Any, stage: str) -> None:
+        """Refuse rows that lack what this network or loss reads."""
+        needs_metadata = self.network.metadata_encoder is not None or self.loss.options.meta_kata_only_soft_policy
+        if needs_metadata and hasattr(datamodule, "file_without"):
+            if path := datamodule.file_without(rows.METADATA, stage):
+                raise InputError(
+                    f"{path}: lacks {rows.METADATA}, which a -meta model.kind and model.meta_kata_only_soft_policy "
+                    "need. Give rows that have it as data.path, or train without them."
+                )
+
+    def setup(self, stage: str) -> None:
+        Counters.of(self.trainer)
+        self.check_data(getattr(self.trainer, "datamodule", None), stage)
+        if stage == "fit" and self.trainer.gradient_clip_val:
+            raise InputError("trainer.gradient_clip_val: GoTask clips by itself. Use model.gnorm_clip_scale instead.")
+
+    def configure_optimizers(self) -> Optimizer:
+        batch_size = internals.configured_batch_size(self.trainer)
+        if batch_size is None:
+            raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
+        groups = recipe.optimizer_groups(self.network, batch_size * self._batches_per_step)
+        return SGD(groups, momentum=recipe.MOMENTUM, foreach=True)
+
+    def count_samples(self, batch: Batch) -> int:
+        return len(batch[rows.GLOBALS])
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        # Read now: during the step, lookahead may have raised the rate.
+        normal = self.trainer.optimizers[0].param_groups[0]
+        self._rate_and_decay = (normal["lr"], normal["weight_decay"])
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        inputs, targets = self._unpack(batch)
+        total, figures = self._score(inputs, targets, self.seki.update(inputs, targets))
+        self.figures.add_batch(figures, len(inputs.planes), self._loop.measuring)
+        # The rate is per sample, so the gradient must be the sum over all rows, which DDP and Lightning would average.
+        return total * self._batches_per_step
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        statistics = gradients.gradient_statistics(self.network) if self.gradient_stats else None
+        if self.network.arch.use_repvgg_learning_rate:
+            gradients.double_centre_taps(self.network)
+        loop = self._loop
+        cap = recipe.gradient_cap(self.network.arch, loop.lr_scale, self.gnorm_clip_scale)
+        found = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
+        norm = gradients.clip_gradients([gradient for gradient in found if gradient is not None], cap)
+        self.divergence.note(norm)
+        self.figures.add_step(norm, (*self._rate_and_decay, cap), statistics, loop.measuring)
+
+    def after_optimizer_step(self) -> None:
+        trainer = self.trainer
+        step, every = trainer.global_step, trainer.log_every_n_steps
+        is_due = every > 0 and step % every == 0
+        if is_due or is_last_step(trainer):
+            self._check_divergence()
+            line = self.figures.line()
+            if window := getattr(getattr(trainer, "datamodule", None), "window", None):
+                line |= {"window_start_batch": window[0], "window_end_batch": window[1]}
+            log_now(trainer, {f"train/{name}": value for name, value in line.items()})
+        if is_due:
+            self.figures.start_next_line()
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(batch, "val")
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(batch, "test")
+
+    def on_validation_epoch_start(self) -> None:
+        self._scores = {}
+
+    def on_validation_epoch_end(self) -> None:
+        trained = {f"{name}_train": value for name, value in self.figures.totals().items()}
+        for split, scores in self._scores.items():
+            totals = scores.totals()
+            weight, count = totals["wsum"]
+            line = {name: total / count for name, (total, _) in totals.items()} | {"wsum": weight, "nsamp": count}
+            line |= trained if split == "val" and self.trainer.state.fn == "fit" else {}
+            # All ranks have the same values by now, and unlike a mean over ranks the maximum leaves them exact.
+            self.log_dict({f"{split}/{name}": value for name, value in line.items()}, sync_dist=True, reduce_fx="max")
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> dict[str, Tensor]:
+        """The raw outputs of the main heads."""
+        main = self(*rows.unpack_inputs(batch))[0]
+        kept = 0 if batch.get(rows.IS_PADDING) else None
+        return {name: getattr(main, name)[:kept].float() for name in PREDICTED}
+
+    @torch.no_grad()
+    def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
+        """Draw the policy and the ownership for a few validation positions."""
+        from lightning_tasks.go.plots import draw_positions
+
+        if not hasattr(datamodule, "example_batch"):
+            return []
+        inputs, targets = self._unpack(
+            self.transfer_batch_to_device(datamodule.example_batch(_EXAMPLE_POSITIONS), self.device, 0)
+        )
+        return [draw_positions(inputs, targets, self(*inputs)[0], folder / "positions.png")]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_divergence()
+        state = {
+            "samples": Counters.of(self.trainer).samples,
+            "norm_baseline": self.weight_norm_baselines["normal"],
+            "non_finite_streak": int(self.divergence.streak),
+            "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.figures.state_dict()}),
+        }
+        our_entry(checkpoint).update(task="GoTask", go=state)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint.get(ENTRY, {}).get("go")
+        if state is None:
+            return
+        rank, world_size = ranks.rank_and_world_size()
+        self.weight_norm_baselines = {"normal": state["norm_baseline"]}
+        self.divergence = DivergenceWatch(state["non_finite_streak"])
+        self.seki.load_state_dict(state["ranks"][rank % len(state["ranks"])]["seki"])
+        self.figures.load_states([saved["figures"] for saved in state["ranks"][rank::world_size]])
+
+    @property
+    def _loop(self) -> Coordinator:
+        """Without any of our callbacks, a new coordinator has the neutral values."""
+        return Coordinator.find(self.trainer) or Coordinator()
+
+    @property
+    def _batches_per_step(self) -> int:
+        return self.trainer.world_size * self.trainer.accumulate_grad_batches
+
+    def _check_divergence(self) -> None:
+        has_scaler = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        self.divergence.check(self.trainer.global_step, has_scaler)
+
+    def _unpack(self, batch: Batch) -> tuple[rows.Inputs, rows.Targets]:
+        return rows.unpack_inputs(batch), rows.unpack_targets(batch, self.network.arch.has_q_values)
+
+    def _score(self, inputs: rows.Inputs, targets: rows.Targets, seki_scale: Tensor | float) -> tuple[Tensor, Tensor]:
+        heads = self(*inputs)
+        with torch.autocast(self.device.type, enabled=False):
+            return self.loss(heads, inputs, targets, seki_scale)
+
+    def _evaluate(self, batch: Batch, split: str) -> None:
+        loop, unpacked = self._loop, self._unpack(batch)
+        weights: dict[str, Any] = {split: nullcontext()}
+        if loop.validating_average:
+            weights[f"{split}_live"] = loop.live_weights()
+        for name, in_place in weights.items():
+            scores = self._scores.setdefault(name, RunningMeans(self.loss.names, skip_non_finite=False))
+            if not batch.get(rows.IS_PADDING):
+                with in_place:
+                    scores.add(self._score(*unpacked, EVALUATION_SEKI_SCALE)[1], self.count_samples(batch))
+
+
+def _named_network(kind: str | None, architecture: Mapping[str, Any] | None) -> GoNetwork:
+    if kind is None and not architecture:
+        raise SettingError("kind", "give a model name such as b6c96, or an architecture, or init_from.")
+    config = ({} if kind is None else config_for_kind(kind)) | dict(architecture or {})
+    try:
+        return GoNetwork(config)
+    except SettingError as error:
+        raise SettingError(f"architecture.{error.key}", error.problem) from error

@@ -1,0 +1,115 @@
+"""The figures of a training line, under KataGo's names, and the watch for divergence."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_tasks.go.gradients import statistic_names
+from lightning_tasks.go.network import GoNetwork
+from lightning_tasks.go.norms import BatchRenorm
+from lightning_tasks.go.recipe import GROUP_NAMES, parameter_groups
+from lightning_tasks.runtime.errors import RunFailed
+from lightning_tasks.runtime.running_means import RunningMeans
+
+SETTING_NAMES = ("pslr_batch", "wdnormal_batch", "gnorm_cap_batch")
+# What is left of the weight of the _batch figures after a line has been logged.
+_KEPT_AFTER_LINE = 0.001
+
+
+class TrainingFigures:
+    """Loss terms are moving means per row; ``_batch`` figures are means per step since the last line."""
+
+    def __init__(self, network: GoNetwork, loss_names: Sequence[str], decay: float, with_statistics: bool) -> None:
+        self.network, self.decay = network, decay
+        step_names = ["gnorm_batch", *(f"norm_{group}_batch" for group in GROUP_NAMES)]
+        self._means = {
+            "losses": RunningMeans(loss_names),
+            "totals": RunningMeans(["wsum"]),
+            "excess": RunningMeans(["exgnorm"]),
+            "steps": RunningMeans([*step_names, *(statistic_names(network) if with_statistics else ())]),
+            "settings": RunningMeans(SETTING_NAMES),
+        }
+        self._weight_index = list(loss_names).index("wsum")
+        self._groups = [list(group.values()) for group in parameter_groups(network).values()]
+        self._steps_unmeasured = 0
+
+    def add_batch(self, figures: Tensor, rows: int, measured: bool) -> None:
+        """Take in what ``GoLoss`` gave for one batch."""
+        self._means["totals"].add(figures[self._weight_index, None], rows)
+        if measured:
+            self._means["losses"].add(figures, rows, self.decay ** (self._steps_unmeasured + 1))
+
+    @torch.no_grad()
+    def add_step(
+        self, gradient_norm: Tensor, settings: Sequence[float], statistics: Tensor | None, measured: bool
+    ) -> None:
+        """Take in a step before the weights move. ``settings`` has the values of ``SETTING_NAMES``."""
+        if not measured:
+            self._steps_unmeasured += 1
+            return
+        squares = torch.stack(torch._foreach_norm([weight for group in self._groups for weight in group])).square()
+        norms = [part.sum() / 2 for part in squares.split([len(group) for group in self._groups])]
+        figures = torch.stack([gradient_norm, *norms])
+        self._means["steps"].add(figures if statistics is None else torch.cat([figures, statistics]), 1)
+        self._means["settings"].add(torch.tensor(settings, dtype=torch.float64, device="cpu"), 1)
+        excess = (gradient_norm - settings[-1]).clamp(min=0)
+        self._means["excess"].add(excess[None], 1, self.decay ** (self._steps_unmeasured + 1))
+        self._steps_unmeasured = 0
+
+    def totals(self) -> dict[str, float]:
+        """The rows trained on and the sum of their weights. All ranks must call this together."""
+        weight, rows = self._means["totals"].totals()["wsum"]
+        return {"wsum": weight, "nsamp": rows}
+
+    def line(self) -> dict[str, float]:
+        """Every figure, over all ranks, which must call this together."""
+        figures: dict[str, float] = {}
+        for name in ("losses", "excess", "steps", "settings"):
+            figures |= self._means[name].means()
+        return figures | self.totals() | _renorm_figures(self.network)
+
+    def start_next_line(self) -> None:
+        self._means["steps"].fade(_KEPT_AFTER_LINE)
+        self._means["settings"].fade(_KEPT_AFTER_LINE)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unmeasured": self._steps_unmeasured} | {name: m.state_dict() for name, m in self._means.items()}
+
+    def load_states(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Take over the states of any number of ranks."""
+        self._steps_unmeasured = states[0]["unmeasured"] if states else 0
+        for name, means in self._means.items():
+            means.load_states([state[name] for state in states])
+
+
+def _renorm_figures(network: GoNetwork) -> dict[str, float]:
+    layers = [layer for layer in network.modules() if isinstance(layer, BatchRenorm)]
+    if not layers:
+        return {}
+    clippage = torch.stack([torch.stack(layer.clippage()) for layer in layers]).mean(dim=0).tolist()
+    limits = {"brn_rmax": layers[0].rmax, "brn_dmax": layers[0].dmax, "brn_mmnt": layers[0].renorm_momentum}
+    return limits | dict(zip(("brn_ruclip", "brn_rlclip", "brn_dclip"), clippage, strict=True))
+
+
+class DivergenceWatch:
+    """Counts, on the device, the steps in a row whose gradient was not finite and so was not applied."""
+
+    LIMIT = 3
+    # A gradient scaler finds its scale by overflowing, and halves it each time.
+    LIMIT_WITH_SCALER = 30
+
+    def __init__(self, streak: int = 0) -> None:
+        self.streak = torch.tensor(streak)
+
+    def note(self, gradient_norm: Tensor) -> None:
+        self.streak = (self.streak.to(gradient_norm.device) + 1) * ~gradient_norm.isfinite()
+
+    def check(self, step: int, has_scaler: bool) -> None:
+        """This reads from the device, so it is for when a line is logged or a checkpoint written."""
+        if (streak := int(self.streak)) >= (self.LIMIT_WITH_SCALER if has_scaler else self.LIMIT):
+            raise RunFailed(
+                f"Training diverged: the gradient has not been finite since step {step - streak + 1:,}. "
+                "The checkpoints are untouched. Lower the learning rate (staged_lr.scale) or warm up for longer."
+            )
