@@ -30,7 +30,7 @@ def recompute_batch_norm(
     Args:
         module: Typically one that has just been given averaged weights.
         batches: Training batches; they are moved to the module's device.
-        forward: Runs the module on a batch. Default: calls it on the batch, or on its first element if it is a sequence.
+        forward: Runs the module on a batch. Default: calls it on the batch, or on a sequence's first element.
     """
     layers: list[Any] = [
         layer

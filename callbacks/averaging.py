@@ -11,7 +11,7 @@ from lightning_tasks.runtime.errors import InputError
 
 
 class AveragingCallback(CooperatingCallback):
-    """A subclass says in ``share`` when the average moves and how far. With Lookahead it waits for a synchronisation."""
+    """A subclass's ``share`` says when and how far the average moves. Under Lookahead it waits for a sync."""
 
     weights_name = "averaged"
 

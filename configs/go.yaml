@@ -6,7 +6,7 @@ seed_everything: 0
 model:
   class_path: GoTask
   init_args:
-    kind: b2c16-fbrng-mish
+    kind: b2c16-fbrng
     # KataGo's 0.001 suits runs of millions of steps; here the statistics must keep up from the start.
     architecture:
       bnorm_running_avg_momentum: 0.02
@@ -19,13 +19,13 @@ data:
     val_fraction: 0.1  # of the games, when there is no val_path and no val/ folder
 
 trainer:
-  max_steps: 4000
+  max_steps: 2500
   log_every_n_steps: 50
   num_sanity_val_steps: 0
 
 staged_lr:
   unit: sample
-  scale: 32  # times KataGo's per-sample rate of 3e-5
+  scale: 48  # times KataGo's per-sample rate of 3e-5
   warmup: 6400
 
 adaptive_weight_decay:
@@ -46,6 +46,6 @@ lookahead:
   reset_at_epoch_end: true
 
 swa:
-  period_samples: 2000
+  period_samples: 1000
   scale: 8
   validate: true  # val/ is the average and val_live/ the live weights

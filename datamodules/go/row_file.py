@@ -83,7 +83,7 @@ class RowFile:
 
     def read(self, names: Collection[str]) -> Arrays:
         """The named arrays, with zeros for one that the file lacks."""
-        arrays = {}
+        arrays: Arrays = {}
         with _opened(self.path) as archive:
             members = _members(archive)
             for name in names:
@@ -102,13 +102,13 @@ class RowFile:
 
     def _checked(self, name: str, array: np.ndarray, layout: Layout) -> np.ndarray:
         with np.errstate(all="ignore"):
-            converted = np.ascontiguousarray(array, layout.dtype)
+            converted: np.ndarray = np.ascontiguousarray(array, layout.dtype)
         if layout.dtype is np.float32:
             self._refuse(name, ~np.isfinite(converted), "is not finite")
         elif array.dtype != converted.dtype:
             self._refuse(name, converted != array, f"does not fit {converted.dtype}")
         if name == rows.PLANES:
-            self._refuse(name, ~converted[:, 0].any(axis=1), "has no point on the board")
+            self._refuse(name, converted[:, 0].max(axis=1) == 0, "has no point on the board")
         elif name == rows.POLICY_TARGETS:
             self._refuse(name, converted < 0, "has a negative visit count")
         elif name == rows.Q_TARGETS:

@@ -1,4 +1,4 @@
-"""Config files, command-line options and Python overrides, as one list in which later entries win. No torch is imported."""
+"""Config files, command-line options and Python overrides, as one list in which later ones win. Imports no torch."""
 
 import json
 import os

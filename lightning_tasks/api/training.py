@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -79,14 +80,10 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         task = settings.build("model", **({} if start.saved is None else start.saved.fixed_arguments(task_class)))
         run = Run(folder.path, getattr(task, "headline_metrics", ()))
         if start.saved is not None and start.is_finished(trainer):
-            say(
-                f"{shown(folder.path if start.is_own else start.saved.path)} is finished, at step {start.saved.step:,}. "
-                "Raise --trainer.max_steps or --trainer.max_epochs to extend it, or start over with --fresh."
-            )
+            _say_finished(start.saved, folder.path if start.is_own else start.saved.path)
             if writes and start.is_own:
                 # A kill may have come between the last checkpoint and the pictures.
-                data = None if any(folder.figures.glob("[!.]*")) else settings.build("data")
-                _close(run, task, data)
+                _close(run, task, None if folder.pictures() else settings.build("data"))
             return run
 
         if request.configs:
@@ -98,19 +95,22 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
                 locks.callback(FolderLock(folder.path).release)
             _open_folder(folder, settings, start, fresh, record, describe_invocation(list(command), trainer))
             logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
-        if _fit(trainer, task, data, settings, start) and is_first_process():
-            if is_trial:
-                say(
-                    f"The trial passed and wrote nothing.  {format_figures(trainer.callback_metrics, headline_names(task, 'val'))}"
-                )
-            else:
-                latest = run.latest
-                say(
-                    f"Finished at step {latest.get('step', trainer.global_step):,}, after {latest.get('samples', 0):,} "
-                    f"samples and {tqdm.format_interval(latest.get('seconds', 0))}."
-                )
-                _close(run, task, data)
+        reached_end = _fit(trainer, task, data, settings, start)
+        if is_trial:
+            say("The trial passed, and wrote nothing.")
+        elif reached_end and writes:
+            latest = {"step": trainer.global_step, "samples": 0, "seconds": 0} | run.latest
+            clock = tqdm.format_interval(latest["seconds"])
+            say(f"Finished at step {latest['step']:,}, after {latest['samples']:,} samples and {clock}.")
+            _close(run, task, data)
         return run
+
+
+def _say_finished(saved: SavedRun, place: Path) -> None:
+    say(
+        f"{shown(place)} is finished, at step {saved.step:,}. "
+        "Raise --trainer.max_steps or --trainer.max_epochs to extend it, or start over with --fresh."
+    )
 
 
 def _open_folder(
@@ -174,7 +174,7 @@ def _close(run: Run, task: LightningModule, data: LightningDataModule | None) ->
         task.eval()
         with writing(folder.figures):
             draw(data, folder.figures)
-    for picture in sorted(folder.figures.glob("[!.]*")):
+    for picture in folder.pictures():
         say(f"Picture:    {shown(picture)}")
     if saved is not None:
         say(f"Next:       lightning-tasks validate --from {shlex.quote(shown(run.path))}")

@@ -20,7 +20,7 @@ def double_centre_taps(network: GoNetwork) -> None:
 
 
 def clip_gradients(gradients: list[Tensor], cap: float) -> Tensor:
-    """Scale the gradients down to a joint norm of ``cap``, or to zero if that is not finite. Returns the norm before."""
+    """Scale the gradients down to a joint norm of ``cap``, or to zero if that is not finite. Returns the old norm."""
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
     torch._foreach_mul_(gradients, (cap / (norm + 1e-6)).clamp(max=1.0))
     # An infinite norm has made every entry 0 or NaN, and a NaN norm has made all of them NaN.

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.collections import PatchCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
@@ -56,12 +57,12 @@ def _draw_board(axes: Any, planes: np.ndarray) -> None:
     axes.hlines(np.unique(ys), xs.min(), xs.max(), colors="#5b4a28", linewidths=0.6, zorder=1)
     axes.vlines(np.unique(xs), ys.min(), ys.max(), colors="#5b4a28", linewidths=0.6, zorder=1)
     for plane, colour in ((1, "#161616"), (2, "#f7f7f7")):
-        for y, x in np.argwhere(planes[plane]):
-            axes.add_patch(Circle((x, y), 0.46, facecolor=colour, edgecolor="#161616", linewidth=0.5, zorder=2))
+        stones = [Circle((x, y), 0.46) for y, x in np.argwhere(planes[plane])]
+        axes.add_collection(PatchCollection(stones, facecolor=colour, edgecolor="#161616", linewidth=0.5, zorder=2))
 
 
 def _draw_policy(axes: Any, policy: np.ndarray, searched_move: int, edge: int) -> None:
-    for move in np.flatnonzero(policy[:-1] >= _SMALLEST_SHOWN_PROBABILITY):
+    for move in np.flatnonzero(policy[:-1] >= _SMALLEST_SHOWN_PROBABILITY).tolist():
         (y, x), probability = divmod(move, edge), float(policy[move])
         axes.add_patch(Circle((x, y), 0.42, color=_POLICY, alpha=min(1.0, 0.15 + probability**0.5), lw=0, zorder=3))
         if probability >= _SMALLEST_LABELLED_PROBABILITY:
@@ -73,7 +74,7 @@ def _draw_policy(axes: Any, policy: np.ndarray, searched_move: int, edge: int) -
 
 
 def _draw_ownership(axes: Any, ownership: np.ndarray) -> None:
-    for y, x in np.argwhere(np.abs(ownership) > 0.05):
-        half = 0.28 * abs(float(ownership[y, x]))
-        colour = "black" if ownership[y, x] > 0 else "white"
-        axes.fill([x - half, x + half, x + half, x - half], [y - half, y - half, y + half, y + half], colour, zorder=3)
+    corners = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
+    for sign, colour in ((1, "black"), (-1, "white")):
+        squares = [(x, y) + 0.28 * ownership[y, x] * corners for y, x in np.argwhere(sign * ownership > 0.05)]
+        axes.add_collection(PolyCollection(squares, facecolor=colour, zorder=3))

@@ -19,7 +19,7 @@ from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions, SekiScale
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import read_saved_network
-from lightning_tasks.go.training_figures import DivergenceWatch, TrainingFigures
+from lightning_tasks.go.training_figures import NORM_NAMES, DivergenceWatch, TrainingFigures
 from lightning_tasks.runtime import checks, internals, ranks
 from lightning_tasks.runtime.array_writer import writing_arrays
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
@@ -131,12 +131,12 @@ class GoTask(LightningModule):
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Refuse rows that lack what this network or loss reads."""
         needs_metadata = self.network.metadata_encoder is not None or self.loss.options.meta_kata_only_soft_policy
-        if needs_metadata and hasattr(datamodule, "file_without"):
-            if path := datamodule.file_without(rows.METADATA, stage):
-                raise InputError(
-                    f"{path}: lacks {rows.METADATA}, which a -meta model.kind and model.meta_kata_only_soft_policy "
-                    "need. Give rows that have it as data.path, or train without them."
-                )
+        can_tell = hasattr(datamodule, "file_without")
+        if needs_metadata and can_tell and (path := datamodule.file_without(rows.METADATA, stage)):
+            raise InputError(
+                f"{path}: lacks {rows.METADATA}, which a -meta model.kind and model.meta_kata_only_soft_policy "
+                "need. Give rows that have it as data.path, or do without them."
+            )
 
     def setup(self, stage: str) -> None:
         Counters.of(self.trainer)
@@ -179,8 +179,7 @@ class GoTask(LightningModule):
 
     def after_optimizer_step(self) -> None:
         trainer = self.trainer
-        step, every = trainer.global_step, trainer.log_every_n_steps
-        is_due = every > 0 and step % every == 0
+        is_due = internals.is_logging_step(trainer)
         if is_due or is_last_step(trainer):
             self._check_divergence()
             line = self.figures.line()
@@ -200,12 +199,14 @@ class GoTask(LightningModule):
         self._scores = {}
 
     def on_validation_epoch_end(self) -> None:
-        trained = {f"{name}_train": value for name, value in self.figures.totals().items()}
+        beside = dict(zip(NORM_NAMES, self.figures.weight_norms().tolist(), strict=True))
+        if self.trainer.state.fn == "fit":
+            beside |= {f"{name}_train": value for name, value in self.figures.totals().items()}
         for split, scores in self._scores.items():
             totals = scores.totals()
             weight, count = totals["wsum"]
             line = {name: total / count for name, (total, _) in totals.items()} | {"wsum": weight, "nsamp": count}
-            line |= trained if split == "val" and self.trainer.state.fn == "fit" else {}
+            line |= {} if split.endswith("_live") else beside
             # All ranks have the same values by now, and unlike a mean over ranks the maximum leaves them exact.
             self.log_dict({f"{split}/{name}": value for name, value in line.items()}, sync_dist=True, reduce_fx="max")
 

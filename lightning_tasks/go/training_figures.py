@@ -13,6 +13,7 @@ from lightning_tasks.go.recipe import GROUP_NAMES, parameter_groups
 from lightning_tasks.runtime.errors import RunFailed
 from lightning_tasks.runtime.running_means import RunningMeans
 
+NORM_NAMES = tuple(f"norm_{group}_batch" for group in GROUP_NAMES)
 SETTING_NAMES = ("pslr_batch", "wdnormal_batch", "gnorm_cap_batch")
 # What is left of the weight of the _batch figures after a line has been logged.
 _KEPT_AFTER_LINE = 0.001
@@ -23,7 +24,7 @@ class TrainingFigures:
 
     def __init__(self, network: GoNetwork, loss_names: Sequence[str], decay: float, with_statistics: bool) -> None:
         self.network, self.decay = network, decay
-        step_names = ["gnorm_batch", *(f"norm_{group}_batch" for group in GROUP_NAMES)]
+        step_names = ["gnorm_batch", *NORM_NAMES]
         self._means = {
             "losses": RunningMeans(loss_names),
             "totals": RunningMeans(["wsum"]),
@@ -49,14 +50,18 @@ class TrainingFigures:
         if not measured:
             self._steps_unmeasured += 1
             return
-        squares = torch.stack(torch._foreach_norm([weight for group in self._groups for weight in group])).square()
-        norms = [part.sum() / 2 for part in squares.split([len(group) for group in self._groups])]
-        figures = torch.stack([gradient_norm, *norms])
+        figures = torch.cat([gradient_norm[None], self.weight_norms()])
         self._means["steps"].add(figures if statistics is None else torch.cat([figures, statistics]), 1)
         self._means["settings"].add(torch.tensor(settings, dtype=torch.float64, device="cpu"), 1)
         excess = (gradient_norm - settings[-1]).clamp(min=0)
         self._means["excess"].add(excess[None], 1, self.decay ** (self._steps_unmeasured + 1))
         self._steps_unmeasured = 0
+
+    @torch.no_grad()
+    def weight_norms(self) -> Tensor:
+        """Half the sum of squares of each parameter group, in the order of ``NORM_NAMES``."""
+        squares = torch.stack(torch._foreach_norm([weight for group in self._groups for weight in group])).square()
+        return torch.stack([part.sum() for part in squares.split([len(group) for group in self._groups])]) / 2
 
     def totals(self) -> dict[str, float]:
         """The rows trained on and the sum of their weights. All ranks must call this together."""

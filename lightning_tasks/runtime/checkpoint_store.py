@@ -81,7 +81,7 @@ class CheckpointStore:
         return None
 
     def write_last(self, checkpoint: dict[str, Any], replaced_step: int | None, keep_earlier: int) -> None:
-        """Write last.ckpt. The file that it replaces, known to be whole at ``replaced_step``, stays as an earlier one."""
+        """Write last.ckpt. The file it replaces, known to be whole at ``replaced_step``, stays as an earlier one."""
         step = checkpoint["global_step"]
         if keep_earlier and replaced_step not in (None, step) and self.last.is_file():
             self._keep_copy_of_last(self.numbered("earlier", replaced_step or 0))

@@ -82,8 +82,8 @@ class Counters(Helper):
             self.step_samples, self.pending_samples = self.pending_samples, 0
             self.samples += self.step_samples
             self.steps += 1
-            if hasattr(pl_module, "after_optimizer_step"):
-                pl_module.after_optimizer_step()
+            if hook := getattr(pl_module, "after_optimizer_step", None):
+                hook()
 
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self.samples, "steps": self.steps, "seconds": self.seconds}

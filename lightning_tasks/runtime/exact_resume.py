@@ -14,7 +14,7 @@ from lightning_tasks.runtime.helpers import Helper
 
 
 class ExactResume(Helper):
-    """Saves and restores each rank's random state, mends Lightning's loop on resume, and says when it cannot be exact."""
+    """Saves and restores each rank's random state, mends Lightning's loop on resume, and says when it is not exact."""
 
     position = 1
 

@@ -31,6 +31,6 @@ class Helper(Callback):
         helper = cls.find(trainer)
         if helper is None:
             helper = cls()
-            callbacks = [helper, *callbacks_of(trainer)]
+            callbacks: list[Callback] = [helper, *callbacks_of(trainer)]
             set_callbacks(trainer, sorted(callbacks, key=lambda c: c.position if isinstance(c, Helper) else 1000))
         return helper

@@ -14,6 +14,17 @@ def validation_is_due(trainer: Trainer) -> bool:
     return fetcher is not None and not has_no_batches and epoch_loop._should_check_val_fx(fetcher)
 
 
+def is_trial(trainer: Trainer) -> bool:
+    """Whether ``fast_dev_run`` is set, which the Trainer holds but does not declare."""
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Whether the steps taken are a multiple of ``log_every_n_steps``, which is not declared either."""
+    interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return interval > 0 and trainer.global_step % interval == 0
+
+
 def may_stop_early(trainer: Trainer) -> bool:
     """Whether ``min_epochs`` and ``min_steps`` allow ``trainer.should_stop`` to end the run."""
     return trainer.fit_loop._can_stop_early

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
+from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.console import say
 from lightning_tasks.runtime.counters import Counters
 
@@ -61,7 +62,7 @@ class Progress(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._bar is not None:
-            if trainer.global_step % max(trainer.log_every_n_steps, 1) == 0:
+            if internals.is_logging_step(trainer):
                 self._bar.set_postfix_str(format_figures(trainer.callback_metrics, ["train/loss"]), refresh=False)
             self._bar.update(trainer.global_step - self._bar.n)
         elif time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:

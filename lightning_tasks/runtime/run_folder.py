@@ -41,6 +41,9 @@ class RunFolder:
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.checkpoints = CheckpointStore(path / "checkpoints")
 
+    def pictures(self) -> list[Path]:
+        return sorted(self.figures.glob("[!.]*"))
+
     def refuse_foreign_files(self) -> None:
         """A chosen folder may hold the user's own files, but none that we would overwrite."""
         if self.config.exists() and not self.provenance.exists() and not self.checkpoints.candidates():

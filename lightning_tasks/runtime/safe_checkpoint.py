@@ -100,7 +100,7 @@ class SafeCheckpoint(Checkpoint):
         set_callbacks(trainer, [*(other for other in callbacks_of(trainer) if other is not self), self])
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        if stage == "fit" and not trainer.fast_dev_run:
+        if stage == "fit" and not internals.is_trial(trainer):
             self.stop_requests.start_clock()
             if trainer.is_global_zero:
                 self._lock = FolderLock(self.store.folder)
@@ -110,7 +110,7 @@ class SafeCheckpoint(Checkpoint):
         self.stop_requests.listen(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.fast_dev_run:
+        if internals.is_trial(trainer):
             return
         if trainer.global_step == 0 and self.store.candidates():
             raise InputError(
@@ -135,7 +135,7 @@ class SafeCheckpoint(Checkpoint):
             self._at_safe_point(trainer, epochs_done=trainer.current_epoch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or trainer.fast_dev_run:
+        if trainer.state.fn != "fit" or trainer.sanity_checking or internals.is_trial(trainer):
             return
         self._note_score(trainer)
         if self._may_save(trainer) and not trainer.is_last_batch:
@@ -145,7 +145,7 @@ class SafeCheckpoint(Checkpoint):
             self._write(trainer, last=False)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.fast_dev_run or not trainer.is_last_batch:
+        if internals.is_trial(trainer) or not trainer.is_last_batch:
             return
         if not trainer.enable_validation and self.monitor in trainer.callback_metrics:
             self._note_score(trainer)
@@ -153,7 +153,7 @@ class SafeCheckpoint(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only when a loader ended before its length, or the module cut the epoch short.
-        if trainer.global_step != self._saved_step and not trainer.fast_dev_run:
+        if trainer.global_step != self._saved_step and not internals.is_trial(trainer):
             self._write(trainer)
         self.stop_requests.stop_listening()
 
@@ -171,7 +171,7 @@ class SafeCheckpoint(Checkpoint):
 
     def _may_save(self, trainer: Trainer) -> bool:
         """Gradients are not saved, so not within an accumulation group; a stop asked for there waits for its end."""
-        if trainer.fast_dev_run:
+        if internals.is_trial(trainer):
             return False
         stepped = Counters.of(trainer).stepped
         wants_to_stop = trainer.should_stop or self._stop_is_deferred
@@ -244,11 +244,10 @@ class SafeCheckpoint(Checkpoint):
         bad = [name for name, parameter in module.named_parameters() if not parameter.isfinite().all()]
         # A buffer may hold an infinity on purpose, as attention masks do.
         bad += [name for name, buffer in module.named_buffers() if buffer.isnan().any()]
-        apply_to_collection(
-            [optimizer.get("state", {}) for optimizer in checkpoint["optimizer_states"]],
-            torch.Tensor,
-            lambda tensor: tensor.is_sparse or tensor.isfinite().all() or bad.append("the optimiser's state"),
-        )
+        moments: list[torch.Tensor] = []
+        states = [optimizer.get("state", {}) for optimizer in checkpoint["optimizer_states"]]
+        apply_to_collection(states, torch.Tensor, moments.append)
+        bad += ["the optimiser's state" for tensor in moments if not tensor.is_sparse and not tensor.isfinite().all()]
         if bad:
             kept = f"{shown(self.store.last)} is untouched" if self.store.last.is_file() else "Nothing was saved"
             raise RunFailed(

@@ -1,0 +1,60 @@
+import os
+
+# Before torch is imported: test workers run side by side, and bit-equality holds at one thread count.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MPLBACKEND"] = "agg"
+
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from lightning_tasks.cli.main import main
+from tests.support import Outcome
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+REFERENCE_VARIABLE = "LIGHTNING_TASKS_REFERENCE"
+REFERENCE = Path(os.environ[REFERENCE_VARIABLE]).resolve() if os.environ.get(REFERENCE_VARIABLE) else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("reference") and REFERENCE is None:
+        pytest.skip(f"{REFERENCE_VARIABLE} is not set")
+
+
+@pytest.fixture
+def reference():
+    assert REFERENCE.is_dir(), f"{REFERENCE_VARIABLE} names {REFERENCE}, which is no folder"
+    return REFERENCE
+
+
+@pytest.fixture(autouse=True)
+def own_working_folder(tmp_path, monkeypatch):
+    """Runs land in the test's folder, and what Lightning puts into the environment goes with the test."""
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def command(capsys):
+    """The command, in this process. ``expect`` is its exit status."""
+
+    def run(*args, expect=0):
+        capsys.readouterr()
+        status = main([str(arg) for arg in args])
+        outcome = Outcome(status, *capsys.readouterr())
+        assert status == expect, outcome
+        if expect == 2:
+            assert len([line for line in outcome.err.splitlines() if not line.startswith("warning")]) == 1, outcome
+        return outcome
+
+    return run

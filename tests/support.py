@@ -1,0 +1,116 @@
+"""What tests of several parts share."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_tasks.datamodules.samples import SAMPLES
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(__file__).parent / "data"
+SAMPLE_FILES = sorted((SAMPLES / "go").glob("*.npz"))
+
+# The default preset, cut down to a few rows and a tiny network with all five callbacks at work.
+QUICK_GO = {
+    "model.kind": "b1c6nbt-fbrng",
+    "data.path": SAMPLE_FILES[0],
+    "data.batch_size": 8,
+    "data.val_max_rows": 20,
+    "staged_lr.warmup": 40,
+    "adaptive_weight_decay.refresh_every_n_batches": 2,
+    "adaptive_weight_decay.average_over_batches": 3,
+    "brenorm.refresh_every_n_batches": 2,
+    "brenorm.adjustment_samples": 100,
+    "lookahead.k": 3,
+    "swa.period_samples": 20,
+}
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def as_options(settings):
+    return [f"--{key}={'null' if value is None else value}" for key, value in settings.items()]
+
+
+def quick_go(*more, steps=4):
+    """The arguments of a short Go run, after the command's name."""
+    return ["--config", "go.yaml", *as_options(QUICK_GO), f"--trainer.max_steps={steps}", *map(str, more)]
+
+
+def quiet_trainer(**settings):
+    defaults = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    return Trainer(**defaults | settings)
+
+
+def sample_rows(index=0):
+    with np.load(SAMPLE_FILES[index]) as file:
+        return dict(file)
+
+
+def save_rows(path, arrays):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        np.savez(file, **arrays)
+    return path
+
+
+def checkpoint_of(run, name="last"):
+    return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), weights_only=True)
+
+
+def metric_lines(run):
+    """The lines of metrics.jsonl without their clock."""
+    lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+
+def assert_identical(actual, expected, where="value"):
+    """Bit for bit, through nested containers."""
+    if isinstance(expected, torch.Tensor):
+        assert actual.dtype == expected.dtype and torch.equal(actual, expected), where
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), where
+        for key in expected:
+            assert_identical(actual[key], expected[key], f"{where}.{key}")
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected), where
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_identical(*pair, f"{where}[{index}]")
+    else:
+        assert actual == expected, where
+
+
+def training_state(checkpoint):
+    """All of a checkpoint that steers further training."""
+    ours = {key: value for key, value in checkpoint.get("lightning_tasks", {}).items() if key != "config"}
+    callbacks = {
+        name: {key: value for key, value in state.items() if key != "seconds"}
+        for name, state in checkpoint["callbacks"].items()
+    }
+    kept = ("global_step", "state_dict", "optimizer_states", "lr_schedulers", "MixedPrecision")
+    return {key: checkpoint.get(key) for key in kept} | {"callbacks": callbacks, "ours": ours}
+
+
+def assert_same_run(actual, expected):
+    assert_identical(training_state(checkpoint_of(actual)), training_state(checkpoint_of(expected)))
+    assert metric_lines(actual) == metric_lines(expected)
+
+
+def weights_differ(first, second):
+    return any(not torch.equal(first[name], second[name]) for name in first)
