@@ -1,10 +1,12 @@
 """What a Lightning checkpoint lacks for a resumed run to equal an unbroken one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_tasks.runtime import internals, random_state, ranks
 from lightning_tasks.runtime.console import say
@@ -26,8 +28,16 @@ class ExactResume(Helper):
         self._restart_loaders = False
         self._align_logging = False
 
+    @property
+    def _has_repeatable_kernels(self) -> bool:
+        return self._device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._device = pl_module.device
+        wrapper = trainer.strategy.model
+        if isinstance(wrapper, DistributedDataParallel) and trainer.world_size > 2 and self._has_repeatable_kernels:
+            with suppress(RuntimeError):  # the user's own hook stays
+                wrapper.register_comm_hook(None, ranks.average_in_rank_order)
         if trainer.ckpt_path is None:
             self._saved = None
         elif self._saved is not None and self._saved["at_epoch_end"]:
@@ -62,7 +72,7 @@ class ExactResume(Helper):
             reasons.append(f"the device was {saved['device']} and is now {self._device.type}")
         elif self._device.type == "cpu" and saved["threads"] != torch.get_num_threads():
             reasons.append(f"torch had {saved['threads']} threads and now has {torch.get_num_threads()}")
-        if self._device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
+        if not self._has_repeatable_kernels:
             reasons.append("the fastest kernels are in use; trainer.deterministic chooses repeatable ones")
         if not resumable and not saved["at_epoch_end"]:
             reasons.append("the training loader restarts its epoch; ResumableLoader does not")

@@ -1,6 +1,7 @@
 """Agreement between DDP ranks, on the CPU so that it never waits for a GPU."""
 
 import os
+from functools import reduce
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -43,6 +44,23 @@ def gather(value: T) -> list[T]:
     if world_size > 1:
         dist.all_gather_object(values, value, group=_cpu_group())
     return values
+
+
+def average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A DDP communication hook whose result does not depend on where in a bucket a gradient lies.
+
+    DDP lays its buckets out anew after a process's first step, and an all-reduce adds three or more ranks in an order
+    that follows the layout. A resumed run's first step would round differently. The price is that every rank receives
+    every gradient.
+    """
+    share = bucket.buffer().div_(dist.get_world_size())
+    shares = [torch.empty_like(share) for _ in range(dist.get_world_size())]
+
+    def add_up(gathered: torch.futures.Future[Any]) -> torch.Tensor:
+        gathered.wait()  # raises if a rank has gone
+        return reduce(torch.Tensor.add_, shares)
+
+    return dist.all_gather(shares, share, async_op=True).get_future().then(add_up)
 
 
 def _cpu_group() -> Any:

@@ -1,0 +1,172 @@
+"""The promise, through the command: a run that was stopped anywhere ends with the bits of one that was not."""
+
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from lightning.pytorch import Callback
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_tasks.api.presets import presets
+from lightning_tasks.cli.main import main
+from lightning_tasks.runtime import ranks
+from tests.processes import Job, ddp_options, start_command
+from tests.support import (
+    QUICK_GO,
+    as_options,
+    assert_identical,
+    assert_same_run,
+    checkpoint_of,
+    metric_lines,
+    quick_go,
+    training_state,
+    weights_differ,
+)
+
+DEFAULT_PRESETS = [name for name in presets() if "-" not in name]
+# Optional: what makes a preset's steps quick and brings its callbacks into play within ten of them.
+QUICK_SETTINGS = {"go.yaml": QUICK_GO | {"model.kind": "b1c6nbt-fbrng-bnh"}}
+STEPS = 10
+SHORT_RUN = {
+    "trainer.max_steps": STEPS,
+    "trainer.limit_train_batches": 4,
+    "trainer.limit_val_batches": 2,
+    "trainer.val_check_interval": 2,
+    "trainer.log_every_n_steps": 3,
+    "checkpoint.longterm_every_n_steps": 1,
+}
+
+
+def resume_from_every_safe_point(preset, world_size):
+    options = ["fit", "--config", preset, *as_options(QUICK_SETTINGS.get(preset, {}) | SHORT_RUN)]
+    options += ddp_options(world_size)
+    assert main([*options, "--name=unbroken"]) == 0
+    names = [f"longterm-step-{step:09d}" for step in range(1, STEPS + 1)]
+    assert weights_differ(*(checkpoint_of("runs/unbroken", name)["state_dict"] for name in (names[0], "last")))
+    for name in names[:-1]:
+        if ranks.is_first_process():
+            # As a kill leaves it: the log has run on past the last checkpoint.
+            shutil.copytree("runs/unbroken", f"runs/{name}")
+            shutil.copy(f"runs/unbroken/checkpoints/{name}.ckpt", f"runs/{name}/checkpoints/last.ckpt")
+        ranks.largest(0)
+        assert main([*options, f"--name={name}"]) == 0
+        ranks.largest(0)
+        assert f"last.ckpt at step {int(name[-9:])}." in Path(f"runs/{name}/log.txt").read_text()
+        assert "not exact" not in Path(f"runs/{name}/log.txt").read_text()
+        assert_same_run(f"runs/{name}", "runs/unbroken")
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("preset", DEFAULT_PRESETS)
+def test_resume_from_every_safe_point(preset, world_size):
+    Job(resume_from_every_safe_point, preset, world_size, ranks=world_size).finish()
+
+
+def step_of(run):
+    return checkpoint_of(run)["global_step"] if Path(run, "checkpoints/last.ckpt").exists() else 0
+
+
+def tensorboard_curve(run, name):
+    return [(event.step, event.value) for event in EventAccumulator(f"{run}/tensorboard").Reload().Scalars(name)]
+
+
+@pytest.mark.parametrize(("world_size", "workers"), [(1, 0), (1, 1), (2, 0)])
+def test_sigkill_at_random_moments(world_size, workers):
+    settings = ["--checkpoint.every_n_steps=2", "--trainer.log_every_n_steps=3", "--trainer.limit_train_batches=25"]
+    options = ["fit", *quick_go(*settings, steps=120)]
+    start_command(*options, "--name=unbroken", ranks=world_size).finish()
+    options += ["--name=killed", f"--data.num_workers={workers}"]
+    moments, last = random.Random(0), Path("runs/killed/checkpoints/last.ckpt")
+    for _ in range(4):
+        before, job = step_of("runs/killed"), start_command(*options, ranks=world_size)
+        job.wait_until(lambda before=before: last.exists() and step_of("runs/killed") > before)
+        time.sleep(moments.uniform(0, 0.15))
+        job.kill()
+        assert before == 0 or f"last.ckpt at step {before}." in job.output
+    assert "Resuming" in start_command(*options, ranks=world_size).finish()
+    assert_same_run("runs/killed", "runs/unbroken")
+    assert tensorboard_curve("runs/killed", "train/loss") == tensorboard_curve("runs/unbroken", "train/loss")
+    assert not list(Path("runs/killed").rglob("*.partial"))
+
+
+class Signals(Callback):
+    """Sends a signal to one rank in the middle of a step, unless the file ``no-signal`` exists."""
+
+    def __init__(self, name: str, rank: int = 0, step: int = 2):
+        self.name, self.rank, self.step = name, rank, step
+
+    def on_before_backward(self, trainer, module, loss):
+        if (trainer.global_rank, trainer.global_step) == (self.rank, self.step) and not Path("no-signal").exists():
+            signal.raise_signal(signal.Signals[self.name])
+
+
+def signalling(name, rank=0):
+    arguments = f"{{name: {name}, rank: {rank}}}"
+    return f"--trainer.callbacks=[{{class_path: {__name__}.Signals, init_args: {arguments}}}]"
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "world_size", "rank"),
+    [("SIGTERM", 143, 1, 0), ("SIGINT", 130, 1, 0), ("SIGTERM", 143, 2, 1), ("SIGINT", 130, 2, 0)],
+)
+def test_a_signal_to_any_rank_saves_once_and_resumes_exactly(name, status, world_size, rank):
+    options = ["fit", *quick_go(signalling(name, rank), "--trainer.accumulate_grad_batches=2", steps=6)]
+    output = start_command(*options, "--name=stopped", ranks=world_size).finish(expect=status)
+    assert f"Stopped by {name} at step 3" in output and "Traceback" not in output
+    assert [path.name for path in Path("runs/stopped/checkpoints").glob("*.ckpt")] == ["last.ckpt"]
+    Path("no-signal").touch()
+    for run in ("stopped", "unbroken"):
+        start_command(*options, f"--name={run}", ranks=world_size).finish()
+    assert_same_run("runs/stopped", "runs/unbroken")
+
+
+def test_slurms_warning_saves_and_requeues():
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" > scontrol-arguments\n')
+    Path("scontrol").chmod(0o755)
+    slurm = {"SLURM_NTASKS": "1", "SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "go", "SLURM_PROCID": "0"}
+    slurm |= {"SLURM_LOCALID": "0", "SLURM_NODEID": "0", "PATH": f"{Path.cwd()}:/usr/bin:/bin"}
+    options = ["fit", *quick_go(signalling("SIGUSR1"), "--name=a", "--fresh", steps=6)]
+    start_command(*options, environment=slurm).finish(expect=143)
+    assert Path("scontrol-arguments").read_text() == "requeue 77\n"
+    assert step_of("runs/a") == 3 and not list(Path().rglob("hpc_ckpt*"))
+    output = start_command(*options, environment=slurm | {"SLURM_RESTART_COUNT": "1"}).finish()
+    assert "at step 3." in output and step_of("runs/a") == 6
+
+
+def test_the_time_limit_counts_each_invocation_alone(command):
+    for step in (1, 2):
+        outcome = command("fit", *quick_go("--name=limited", "--time_limit=0.001"))
+        assert f"Stopped by the time limit at step {step}" in outcome.out
+    command("fit", *quick_go("--name=limited", "--time_limit=1h"))
+    command("fit", *quick_go("--name=unbroken"))
+    assert_same_run("runs/limited", "runs/unbroken")
+
+
+@pytest.mark.parametrize(("limit", "first", "second"), [("max_steps", 4, 7), ("max_steps", 3, 6), ("max_epochs", 1, 2)])
+def test_an_extended_run_equals_one_that_was_long_from_the_start(command, limit, first, second):
+    def fit(name, length):
+        command(
+            "fit",
+            "--config=go.yaml",
+            *as_options(QUICK_GO),
+            "--trainer.limit_train_batches=3",
+            f"--name={name}",
+            f"--trainer.{limit}={length}",
+        )
+        state = training_state(checkpoint_of(f"runs/{name}"))
+        # The short run's end has logged and validated once more.
+        del state["callbacks"]["SafeCheckpoint"], state["ours"]["metric_lines"]
+        return state
+
+    fit("extended", first)
+    assert_identical(fit("extended", second), fit("straight", second))
+
+
+def test_another_world_size_resumes_and_says_that_it_is_not_exact(command):
+    start_command("fit", *quick_go(), ranks=2).finish()
+    assert "not exact: the world size was 2 and is now 1" in command("fit", *quick_go(steps=8)).out
+    (run,) = Path("runs").iterdir()
+    assert metric_lines(run)[-1]["samples"] == metric_lines(run)[-1]["val/nsamp_train"] == 4 * 16 + 4 * 8

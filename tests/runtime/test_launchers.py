@@ -1,0 +1,122 @@
+"""Several ranks as users start them, each a real process with its own imports."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from tests.callbacks.stranger import Stranger, loader, val_loader
+from tests.processes import TIMEOUT, Job, ddp_options, free_port, start_command
+from tests.runtime.test_exact_resume import signalling
+from tests.support import ROOT, assert_same_run, checkpoint_of, quick_go, quiet_trainer
+
+
+def launch(*args):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([sys.executable, "-m", *args], env=environment, start_new_session=True, **output)
+
+
+def finish(process):
+    """Its output ends only when every rank has gone."""
+    try:
+        return process.communicate(timeout=TIMEOUT)[0], process.returncode
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
+
+
+def test_two_torchrun_nodes_train_as_two_local_ranks_do():
+    meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    options = [
+        "fit",
+        *quick_go("--name=nodes", "--trainer.num_nodes=2", "--trainer.devices=1", "--trainer.strategy=ddp"),
+    ]
+    options.append("--trainer.accelerator=cpu")
+    nodes = [
+        launch("torch.distributed.run", *meeting, f"--node-rank={n}", "-m", "lightning_tasks", *options) for n in (0, 1)
+    ]
+    for output, status in [finish(node) for node in nodes]:
+        assert status == 0, output
+    start_command("fit", *quick_go("--name=local"), ranks=2).finish()
+    assert_same_run("runs/nodes", "runs/local")
+
+
+def test_two_slurm_tasks_train_together():
+    slurm = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2", "SLURM_LOCALID": "0"}
+    slurm |= {
+        "SLURM_JOB_NAME": "go",
+        "SLURM_JOB_ID": "7",
+        "SLURM_NODELIST": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    options = quick_go("--name=a", "--trainer.num_nodes=2", "--trainer.devices=1", "--trainer.strategy=ddp")
+    jobs = [start_command("fit", *options, environment=slurm | {"SLURM_PROCID": n, "SLURM_NODEID": n}) for n in "01"]
+    first, second = (job.finish() for job in jobs)
+    assert "Finished at step 4, after 64 samples" in first and "Finished" not in second
+
+
+def test_under_lightnings_launcher_a_signal_to_the_child_ends_both_with_143():
+    output, status = finish(
+        launch("lightning_tasks", "fit", *quick_go("--name=a", signalling("SIGTERM", 1)), *ddp_options(2))
+    )
+    assert status == 143 and "Traceback" not in output, output
+    assert checkpoint_of("runs/a")["global_step"] == 3
+
+
+class Fails(Callback):
+    def __init__(self, rank: int):
+        self.rank = rank
+
+    def on_before_backward(self, trainer, module, loss):
+        if (trainer.global_rank, trainer.global_step) == (self.rank, 2):
+            raise ZeroDivisionError("on purpose")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_nothing_hangs_when_one_rank_fails(rank):
+    failing = f"--trainer.callbacks=[{{class_path: {__name__}.Fails, init_args: {{rank: {rank}}}}}]"
+    options = quick_go("--name=a", "--checkpoint.every_n_steps=1", failing)
+    output, status = finish(launch("lightning_tasks", "fit", *options, *ddp_options(2)))
+    assert status != 0 and "on purpose" in output, output
+    assert checkpoint_of("runs/a")["global_step"] == 2
+
+
+def draws_differ_between_ranks():
+    from lightning_tasks.callbacks import SafeCheckpoint
+    from lightning_tasks.runtime.ranks import gather
+
+    class Draws(Stranger):
+        def on_train_batch_start(self, batch, batch_idx):
+            assert len(set(gather(float(torch.rand(()))))) == 2
+
+    trainer = quiet_trainer(
+        max_steps=2, devices=2, strategy="ddp", callbacks=[SafeCheckpoint("a")], enable_checkpointing=True
+    )
+    trainer.fit(Draws(), loader(), val_loader())
+
+
+def test_each_rank_has_its_own_random_stream():
+    Job(draws_differ_between_ranks, ranks=2).finish()
+
+
+class Hangs(Callback):
+    def on_before_backward(self, trainer, module, loss):
+        Path("hanging").touch()
+        time.sleep(TIMEOUT)
+
+
+def test_a_second_signal_stops_at_once():
+    job = start_command("fit", *quick_go(f"--trainer.callbacks={__name__}.Hangs"))
+    job.wait_until(Path("hanging").exists)
+    job.signal(signal.SIGINT)
+    time.sleep(1.5)
+    assert job.is_running
+    job.signal(signal.SIGINT)
+    job.finish(expect=130)
