@@ -12,7 +12,6 @@ model:
 data:
   class_path: GoDataModule
   init_args:
-    pos_len: 19  # refuses the built-in 9x9 sample
     batch_size: 256
     samples_per_epoch: 1_000_000
     shuffle_rows: 100_000  # 760 MB in each worker

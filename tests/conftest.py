@@ -20,6 +20,18 @@ REFERENCE_VARIABLE = "LIGHTNING_TASKS_REFERENCE"
 REFERENCE = Path(os.environ[REFERENCE_VARIABLE]).resolve() if os.environ.get(REFERENCE_VARIABLE) else None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--only-gpu-skips", action="store_true", help="fail a test that skips for another reason")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--only-gpu-skips") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -114,12 +114,13 @@ class GoDataModule(LightningDataModule):
         """Raise now what a stage would raise later, and otherwise say what it will read."""
         self.setup(stage)
         source = self._required(stage)
+        limit = "" if self.val_max_rows is None else f", up to {self.val_max_rows:,} of them"
         if stage != "fit":
-            return str(source)
+            return f"{source}{limit if stage == 'validate' else ''}"
         training_batches(len(source.rows), self.batch_size, world_size)
         if self.samples_per_epoch is not None and self.samples_per_epoch < self.batch_size * world_size:
             raise SettingError("samples_per_epoch", f"give at least one batch, {self.batch_size * world_size:,}.")
-        return f"{source}; validation on {self._sources['validate'] or 'nothing'}"
+        return f"{source}; validation on {self._sources['validate'] or 'nothing'}{limit}"
 
     def file_without(self, array: str, stage: str) -> Path | None:
         """A file that the stage reads and that lacks an array, if there is one."""

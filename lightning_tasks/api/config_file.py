@@ -21,9 +21,9 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The mapping in a config file."""
-    config = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path), text_levels=2)
+def read_config(path: Path, text_levels: int = 2) -> dict[str, Any]:
+    """The mapping in a config file, or with ``text_levels=1`` in the file of one section."""
+    config = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path), text_levels)
     if config is None:
         raise InputError(f"{path}: is empty. Start from the output of `lightning-tasks presets go.yaml`.")
     if not isinstance(config, dict):

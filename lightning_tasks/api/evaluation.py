@@ -98,6 +98,8 @@ def _output_path(out: str, default_name: str) -> Path:
 def _find_subject(request: Request, source: str | None, weights: Weights) -> _Subject:
     saved = None if source is None else SavedRun.find(source)
     stored = [] if saved is None else flatten(saved.evaluation_config(), shown(saved.path), layer=-1)
+    if any(option.key == "data.path" for option in request.options):  # it would lose to these
+        stored = [option for option in stored if option.key not in ("data.val_path", "data.test_path")]
     settings = Settings([*stored, *request.options])
     if saved is not None and settings.ckpt_path is not None:
         raise InputError("ckpt_path: --from names the weights too. Give one of them.")

@@ -1,5 +1,6 @@
 """A task from a run folder or a checkpoint."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,6 +76,9 @@ class SavedRun:
         else:
             config = {key: stored[key] for key in ("seed_everything", "model", "data")}
             config["trainer"] = {"precision": stored["trainer"].get("precision")}
+        for section in (config["model"], config["data"] or {}):
+            if not isinstance(section, dict) or not isinstance(section.get("init_args", {}), dict):
+                raise InputError(f"{self.path}: its config is malformed. Use an unedited checkpoint.")
         for class_path in _class_paths(config):
             if our_class(class_path) is None:
                 raise InputError(
@@ -109,6 +113,8 @@ def _class_paths(value: Any) -> Iterator[Any]:
     elif isinstance(value, list | tuple):
         for part in value:
             yield from _class_paths(part)
+    elif isinstance(value, str) and not Path(value).is_absolute() and re.search(r"[{\[\n\r]|:\s", value):
+        yield value  # the parser would read it as YAML, which could name anything
 
 
 def load(source: PathLike, weights: Weights = "auto") -> LightningModule:

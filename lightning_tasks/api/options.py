@@ -10,7 +10,7 @@ from typing import Any, Self
 from lightning_tasks.api.config_file import parse_yaml, read_config
 from lightning_tasks.api.presets import PRESET_FOLDER, find_config
 from lightning_tasks.runtime.errors import InputError, suggest
-from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.files import PathLike, absolute
 
 # In the order in which config.yaml has them.
 CALLBACK_SECTIONS = ("staged_lr", "adaptive_weight_decay", "brenorm", "lookahead", "swa", "ema")
@@ -87,6 +87,8 @@ def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Opt
     if section in SECTIONS and not rest:
         if isinstance(value, str) and value.lstrip().startswith("{"):
             value = parse_yaml(value, f"--{key}", text_levels=1)
+        elif isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json")):
+            file, value = value, read_config(absolute(value), text_levels=1)
         if isinstance(value, Mapping):
             if not value:
                 yield Option(section, SECTION_ON, file, layer)

@@ -85,13 +85,19 @@ class Section:
             return InputError(f"{missing[1]}: has no default. Give a value, as in --{missing[1].split(',')[0]} VALUE.")
         named = re.search(rf"\b{self.name}\.\w+", message)
         option = (self._last_option(named[0]) if named else None) or self.options[-1]
-        if nested := re.search(r"Problem with given class_path '(.*)':\s+(.*)(\n {6,}.*)?", message):
+        if nested := re.search(r"Problem with given class_path '(.*)':\s+(.*(\n {6,}.*)?)", message):
+            return option.error(f"{nested[1]}: {' '.join(nested[2].split())}. Correct its init_args.", option.setting)
+        if unknown := re.search(
+            r"(?:Expected a dot import path string:|No module named|has no attribute) (\S+)", message
+        ):
             return option.error(
-                f"{nested[1]}: {' '.join((nested[2] + (nested[3] or '')).split())}. See that class's arguments."
+                f"cannot import {unknown[1]}. Name a class of Lightning's, or module.Class.", option.setting
             )
         parameter = inspect.signature(self.cls).parameters.get(option.setting.partition(".")[2])
-        if parameter is None or option.key != option.setting or isinstance(parameter.annotation, str):
+        if parameter is None or isinstance(parameter.annotation, str):
             return option.error(" ".join(message.split())[:300])
+        if option.key.removesuffix("+") != option.setting:
+            return option.error(f"got {option.text[:80]!r}, which does not fit {option.setting}. See `fit --help`.")
         return option.error(f"got {option.text[:80]!r}; give {' or '.join(_describe(parameter.annotation))}.")
 
 

@@ -16,10 +16,6 @@ from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import absolute
 from lightning_tasks.runtime.stop_requests import seconds_in
 
-_LENGTH_LIFTED_BY = {
-    "trainer.max_steps": ("trainer.max_epochs", "-1"),
-    "trainer.max_epochs": ("trainer.max_steps", "-1"),
-}
 _MAX_SEED = 2**32 - 1
 
 
@@ -28,7 +24,7 @@ class Settings:
 
     def __init__(self, options: Sequence[Option]) -> None:
         self.options = list(options)
-        options = _with_one_length(options)
+        options = _without_rivals(options)
         found = {name: _section(name, [option for option in options if option.section == name]) for name in SECTIONS}
         self.sections = {name: section for name, section in found.items() if section is not None}
         if "model" not in self.sections:
@@ -95,15 +91,23 @@ class Settings:
             raise InputError(f"{name or 'trainer'}: {' '.join(str(error).split())}") from error
 
 
-def _with_one_length(options: Sequence[Option]) -> list[Option]:
-    """A length in steps replaces an earlier config's length in epochs, and the other way round."""
+def _without_rivals(options: Sequence[Option]) -> list[Option]:
+    """Undo what an earlier config set where it would defeat a later option."""
     result: list[Option] = []
     for option in options:
-        if option.key in _LENGTH_LIFTED_BY and option.text not in ("-1", NULL):
-            other, lifted = _LENGTH_LIFTED_BY[option.key]
-            result = [replace(o, text=lifted) if o.key == other and o.layer < option.layer else o for o in result]
+        rivals = _rivals(option)
+        result = [replace(o, text=rivals[o.key]) if o.key in rivals and o.layer < option.layer else o for o in result]
         result.append(option)
     return result
+
+
+def _rivals(option: Option) -> dict[str, str]:
+    if option.text.lower() in ("-1", "false", NULL):
+        return {}
+    if option.key in ("trainer.max_steps", "trainer.max_epochs"):
+        return {"trainer.max_epochs" if option.key == "trainer.max_steps" else "trainer.max_steps": "-1"}
+    # Only one average can be validated, and EMA's is by default.
+    return {"swa.validate": "false"} if option.key == "ema.decay" else {}
 
 
 def _section(name: str, options: Sequence[Option]) -> Section | None:

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.environments import SLURMEnvironment
 
 T = TypeVar("T")
 _cpu_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -24,8 +23,7 @@ def is_first_process() -> bool:
     """Whether this is, or will become, rank 0. It also answers before the process group exists."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank() == 0
-    names = ["RANK", "LOCAL_RANK", "NODE_RANK", *(["SLURM_PROCID"] if SLURMEnvironment.detect() else [])]
-    return all(os.environ.get(name, "0") == "0" for name in names)
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
 
 
 def largest(*values: int) -> list[int]:

@@ -17,7 +17,6 @@ from tests.callbacks.stranger import Stranger, loader, val_loader
 from tests.processes import Job, start_command
 from tests.support import (
     DATA,
-    SAMPLE_FILES,
     assert_same_run,
     checkpoint_of,
     metric_lines,
@@ -176,7 +175,7 @@ class TestFormat1:
 
     def test_gives_its_logged_score(self, command, run):
         logged = metric_lines(run)[-1]
-        command("validate", "--from", run, "--data.path", SAMPLE_FILES[0])
+        command("validate", "--from", run)
         scored = metric_lines(run)[-1]
         assert scored["weights"] == "averaged"
         assert scored["val/loss"] == pytest.approx(logged["val/loss"], rel=1e-5)  # made on another processor
@@ -185,14 +184,12 @@ class TestFormat1:
         assert weights_differ(lt.load(run, "live").state_dict(), lt.load(run, "averaged").state_dict())
 
     def test_resumes_with_all_of_its_state(self, command, run):
-        options = ["--config", f"{run}/config.yaml", "--data.path", SAMPLE_FILES[0], "--trainer.max_steps=12"]
-        assert "at step 7." in command("fit", *options, "--trainer.default_root_dir", run).out
-        command("fit", *options, "--name=straight")
-        resumed, straight = checkpoint_of(run), checkpoint_of("runs/straight")
-        torch.testing.assert_close(resumed["state_dict"], straight["state_dict"], rtol=0, atol=1e-5)
-        torch.testing.assert_close(
-            resumed["callbacks"]["SWASnapshots"], straight["callbacks"]["SWASnapshots"], rtol=0, atol=1e-5
-        )
+        options = ["--config", f"{run}/config.yaml", "--trainer.default_root_dir", run, "--trainer.max_steps=13"]
+        assert "at step 7." in command("fit", *options).out
+        resumed, expected = checkpoint_of(run), torch.load(f"{run}/continued-to-step-13.ckpt", weights_only=True)
+        torch.testing.assert_close(resumed["state_dict"], expected["state_dict"], rtol=1e-5, atol=1e-5)
+        for name in ("SWASnapshots", "EMA", "Lookahead", "AdaptiveWeightDecay", "BatchRenormSchedule"):
+            torch.testing.assert_close(resumed["callbacks"][name], expected["callbacks"][name], rtol=1e-5, atol=1e-5)
 
     def test_a_later_format_is_refused(self, command, run):
         checkpoint = checkpoint_of(run)

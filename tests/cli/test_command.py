@@ -1,0 +1,106 @@
+import os
+import pty
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import lightning_tasks
+from lightning_tasks.api.presets import presets
+from lightning_tasks.cli.main import main
+from lightning_tasks.go import rows
+from tests.datamodules.test_go import blank_rows
+from tests.processes import Job
+from tests.support import SAMPLE_FILES, quick_go, sample_rows, save_rows
+
+
+def test_help_presets_and_mistakes_answer_without_torch():
+    Path("typo.yaml").write_text("trianer: {}")
+    script = """
+import sys
+from lightning_tasks.cli.main import main
+commands = ["--help", "--version", "presets", "presets go.yaml", "fit --config og.yaml", "fit --config typo.yaml"]
+print([main(command.split()) for command in commands], {"torch", "lightning", "numpy"} & sys.modules.keys())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "[0, 0, 0, 0, 2, 2] set()"
+
+
+def test_version_and_presets(command):
+    assert command("--version").out == f"lightning-tasks {lightning_tasks.__version__}\n"
+    assert [line.split()[0] for line in command("presets").out.splitlines()] == list(presets())
+    assert command("presets", "go").out == presets()["go.yaml"].read_text()
+
+
+def test_a_commands_help_has_the_workloads_settings(command):
+    text = command("fit", "--config", "go.yaml", "--help").out
+    assert all(
+        option in text for option in ("--fresh", "--model.kind", "--data.path", "--swa.scale", "--trainer.devices")
+    )
+
+
+@pytest.fixture
+def bad_files():
+    Path("empty").mkdir()
+    Path("cut.npz").write_bytes(SAMPLE_FILES[0].read_bytes()[:5000])
+    Path("model.bin.gz").write_bytes(b"\x1f\x8b")
+    arrays = sample_rows()
+    save_rows("mixed/a.npz", arrays)
+    save_rows("mixed/b.npz", blank_rows(19))
+    save_rows("lacking.npz", {name: array for name, array in arrays.items() if name != rows.POLICY_TARGETS})
+    arrays[rows.GLOBALS][1, 1] = float("nan")
+    save_rows("nan.npz", arrays)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--data.path nowhere", "nowhere does not exist. Give"),
+        ("--data.path empty", "empty holds no .npz files. Give"),
+        ("--data.path=", "data.path: is empty"),
+        ("--data.val_path nowhere", "data.val_path: "),
+        ("--data.path cut.npz", "cut.npz: cut short"),
+        ("--data.path lacking.npz", "lacking.npz: lacks policyTargetsNCMove"),
+        ("--data.path mixed", "b.npz: has 19x19 tensors, but"),
+        ("--data.val_path mixed/b.npz", "b.npz: has 19x19 tensors, but"),
+        ("--data.path nan.npz", "nan.npz: row 1 of globalInputNC is not finite"),
+        ("--data.batch_size 1e5", "data.batch_size: 100,000 is more than the"),
+        ("--data.pos_len 19", "data.pos_len: is 19, but"),
+        ("--model.kind b6c69", "model.kind: unknown model kind 'b6c69'. Did you mean b6c96?"),
+        ("--model.kind b2c16-meta", "lacks metadataInputNC"),
+        ("--model.knd b6c96", "model.knd: unknown key. Did you mean model.kind?"),
+        ("--lookahed.k 3", "Did you mean lookahead?"),
+        ("--model.init_from model.bin.gz", "model.bin.gz: this is a model file for the KataGo engine"),
+        ("--model.init_from cut.npz", "cut.npz: cut short, damaged or not a checkpoint"),
+        ("--model.init_from mixed/a.npz", "a.npz: not a PyTorch checkpoint"),
+        ("--model.init_from nowhere.ckpt", "nowhere.ckpt: no such checkpoint"),
+        ("--trainer.strategy nope", "trainer: "),
+        ("--name ../a", "name: got"),
+        ("--from runs/a", "--model.init_from or --ckpt_path"),
+        ("--config", "needs a value"),
+    ],
+)
+def test_bad_input_exits_with_2_and_writes_nothing(command, bad_files, arguments, message):
+    assert message in command("fit", "--config=go.yaml", *arguments.split(), expect=2).err
+    assert not Path("runs").exists()
+
+
+def on_a_terminal(args):
+    controller, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    with os.fdopen(terminal, "w") as sys.stdout:
+        status = main(args)
+    sys.stdout = sys.__stdout__
+    with suppress(OSError):
+        while shown := os.read(controller, 4096):
+            os.write(1, shown)
+    return status
+
+
+def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(command):
+    assert "step/s" in Job(on_a_terminal, ["fit", *quick_go("--name=terminal")]).finish()
+    piped = command("fit", *quick_go("--name=pipe")).out
+    assert "\r" not in piped and "step 4/4" in piped
