@@ -170,6 +170,9 @@ class Coordinator(Helper):
         for member in self.members:
             member.finish()
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.on_train_end(trainer, pl_module)  # which a fit that ran out of data has not reached
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._swap_out(trainer, pl_module)
         self.on_train_end(trainer, pl_module)

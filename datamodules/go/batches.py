@@ -145,6 +145,10 @@ class EvaluationBatches(Batches):
 
     def make(self, slot: Slot) -> dict[str, Any]:
         items = slot.items(self.batch_size, self.total)
-        if not items:
-            return as_tensors(self.stream.read(range(self.total - 1, self.total))) | {IS_PADDING: True}
-        return as_tensors(self.stream.read(items)) | self.augmentation.draw(len(items), _EVALUATION_DRAWS, items.start)
+        return evaluation_batch(self.stream.read(items or range(self.total - 1, self.total)), items, self.augmentation)
+
+
+def evaluation_batch(arrays: Arrays, items: range, augmentation: Augmentation) -> dict[str, Any]:
+    """A rank that has no items is given any one row, marked as padding."""
+    draws = augmentation.draw(len(items), _EVALUATION_DRAWS, items.start) if items else {IS_PADDING: True}
+    return as_tensors(arrays) | draws

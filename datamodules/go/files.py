@@ -50,7 +50,7 @@ def _search_folder(folder: Path) -> FoundFiles:
 
 def _own_split(folder: Path) -> FoundFiles:
     parts = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
-    train, val = (_walk(parts[name])[0] if name in parts else [] for name in ("train", "val"))
+    train, val = (npz_files_below(parts[name]) if name in parts else [] for name in ("train", "val"))
     window = None
     with suppress(OSError, ValueError, LookupError, TypeError):  # the window is only logged
         start, end = json.loads((folder / "train.json").read_bytes())["range"]
@@ -59,7 +59,7 @@ def _own_split(folder: Path) -> FoundFiles:
 
 
 def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The npz files below a folder, and apart from them the shufflers' folders. Each real file counts once."""
+    """The npz files below a folder, and apart from them the shufflers' folders. Each real folder counts once."""
     files, shuffles, seen = [], [], set()
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
         here = Path(parent)
@@ -72,11 +72,18 @@ def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
             folders.clear()
             continue
         folders[:] = sorted(filter(_is_finished, folders))
-        for path in (here / name for name in sorted(names) if name.lower().endswith(".npz") and _is_finished(name)):
-            if path.resolve() not in seen:
-                seen.add(path.resolve())
-                files.append(path)
+        files += [here / name for name in names if name.lower().endswith(".npz") and _is_finished(name)]
     return sorted(files), shuffles
+
+
+def npz_files_below(folder: Path) -> list[Path]:
+    """Leaving out any shuffles further down."""
+    return _walk(folder)[0]
+
+
+def finished_children(folder: Path) -> list[Path]:
+    """The folders in a folder that are not still being written."""
+    return [path for path in folder.iterdir() if _is_finished(path.name) and path.is_dir()]
 
 
 def _is_finished(name: str) -> bool:

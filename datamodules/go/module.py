@@ -1,6 +1,7 @@
 """The LightningDataModule over KataGo's rows."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ from lightning_tasks.datamodules.go.batches import (
     as_tensors,
 )
 from lightning_tasks.datamodules.go.files import find_files
-from lightning_tasks.datamodules.go.row_set import RowSet, refuse_mixed_sizes
+from lightning_tasks.datamodules.go.ledger import Ledger, LiveRules
+from lightning_tasks.datamodules.go.live import LiveBatches, LiveValidation
+from lightning_tasks.datamodules.go.row_set import RowSet, refuse_mixed_sizes, refuse_other_edge
+from lightning_tasks.datamodules.go.shuffles import ShuffleWatcher
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.console import say, shown
@@ -23,6 +27,8 @@ from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.loader import Batches, ResumableLoader, training_batches
 from lightning_tasks.runtime.random_state import run_seed
+
+_LIVE_EPOCH = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -54,9 +60,22 @@ class GoDataModule(LightningDataModule):
         pos_len: Refuse files whose tensors have another edge. Default: whatever the files have.
         num_workers: Processes that read ahead. Each holds its own ``shuffle_rows``.
         seed: For the order and the augmentation. Default: that of ``seed_everything``.
+        live: Follow a shuffler: train on the newest shuffle at ``path``, and wait when there is none. No rows are held
+            out, and an epoch is 1,000,000 samples unless set. The arguments below need this.
+        sub_epochs: Look for a new shuffle so many times in each epoch.
+        bucket_per_new_row: Train on at most so many rows for each new self-play row, beyond a first epoch.
+        bucket_size: The most rows that can be saved up in that way.
+        stop_when_bucket_limited: End ``fit`` instead of waiting for the bucket to fill.
+        max_samples_since_reload: Wait for a new shuffle after so many samples from one.
+        no_repeat_files: Train on each shuffled file once at most.
+        quit_if_no_data: End ``fit`` instead of waiting for a shuffle, or for unused files.
+        max_training_samples: End ``fit`` at the first epoch's start at which so many samples have been trained on.
+        randomize_val: Take the validation files in a new order each time, which matters with ``val_max_rows``.
+        sleep_seconds_per_epoch: Pause between epochs.
+        poll_seconds: How often to look again while waiting.
     """
 
-    neutral_settings = ("num_workers", "test_path")
+    neutral_settings = ("num_workers", "test_path", "max_training_samples", "sleep_seconds_per_epoch", "poll_seconds")
 
     def __init__(
         self,
@@ -75,6 +94,18 @@ class GoDataModule(LightningDataModule):
         pos_len: int | None = None,
         num_workers: int = 0,
         seed: int | None = None,
+        live: bool = False,
+        sub_epochs: int = 1,
+        bucket_per_new_row: float | None = None,
+        bucket_size: float | None = None,
+        stop_when_bucket_limited: bool = False,
+        max_samples_since_reload: float | None = None,
+        no_repeat_files: bool = False,
+        quit_if_no_data: bool = False,
+        max_training_samples: int | None = None,
+        randomize_val: bool = False,
+        sleep_seconds_per_epoch: float = 0.0,
+        poll_seconds: float = 5.0,
     ) -> None:
         super().__init__()
         self.path = checks.optional_path("path", path)
@@ -90,14 +121,51 @@ class GoDataModule(LightningDataModule):
         self.pos_len = checks.optional_count("pos_len", pos_len)
         self.num_workers = checks.count("num_workers", num_workers, at_least=0)
         self.seed = None if seed is None else checks.count("seed", seed, at_least=0)
-        self.window: tuple[int, int] | None = None  # the range of rows that a shuffler drew from
+        self._window: tuple[int, int] | None = None
         self._sources: dict[str, _Source | None] = {}
+        rules = LiveRules(
+            self.samples_per_epoch or _LIVE_EPOCH,
+            sub_epochs,
+            bucket_per_new_row,
+            bucket_size,
+            stop_when_bucket_limited,
+            max_samples_since_reload,
+            no_repeat_files,
+            quit_if_no_data,
+            max_training_samples,
+            randomize_val,
+            sleep_seconds_per_epoch,
+            poll_seconds,
+        )
+        self._live: LiveBatches | None = None
+        if live and self.path is None:
+            raise SettingError("path", "live needs the folder that a shuffler writes to.")
+        if live and self.path is not None:
+            self._live = LiveBatches(ShuffleWatcher(self.path), rules, self.batch_size, shuffle, self.pos_len)
+        for name, default in asdict(LiveRules(rules.samples_per_epoch)).items():
+            if not live and getattr(rules, name) != default:
+                raise SettingError(name, "applies only when following a shuffler. Set live to true as well.")
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        """The range of self-play rows that the training rows were drawn from."""
+        return self._window if self._live is None else self._live.ledger.window
+
+    @property
+    def wants_checkpoint(self) -> bool:
+        """Whether the next batch may have to be waited for."""
+        if self._live is None or self.trainer is None:
+            return False
+        return self._live.at_end_of_sub_epoch or self.trainer.is_last_batch
 
     def setup(self, stage: str) -> None:
         """Find and check the files that a stage needs, once."""
         if stage in self._sources:
             return
-        if stage == "predict":
+        if stage == "fit" and self._live is not None:
+            self._live.watcher.refuse_hopeless_path()
+            self._sources[stage] = None
+        elif stage == "predict":
             found = find_files("path", self._main_path)
             self._sources[stage] = self._source([*found.train, *found.val], self._main_path, with_targets=False)
         elif stage == "test" and self.test_path is not None:
@@ -113,6 +181,9 @@ class GoDataModule(LightningDataModule):
     def check_input(self, stage: str, world_size: int = 1) -> str:
         """Raise now what a stage would raise later, and otherwise say what it will read."""
         self.setup(stage)
+        if stage == "fit" and self._live is not None:
+            self._live.look(world_size)
+            return f"the shuffles at {shown(self._live.watcher.path)}, as they come"
         source = self._required(stage)
         limit = "" if self.val_max_rows is None else f", up to {self.val_max_rows:,} of them"
         if stage != "fit":
@@ -125,14 +196,24 @@ class GoDataModule(LightningDataModule):
     def file_without(self, array: str, stage: str) -> Path | None:
         """A file that the stage reads and that lacks an array, if there is one."""
         self.setup(stage)
+        if stage == "fit" and self._live is not None:
+            shuffle = self._live.watcher.look()
+            files = [] if shuffle is None else [*shuffle.train.values(), *shuffle.val]
+            return next((file.path for file in files if array not in file.arrays), None)
         sources = [self._sources[name] for name in ((stage, "validate") if stage == "fit" else (stage,))]
         files = [file for source in sources if source is not None for file in source.rows.files]
         return next((file.path for file in files if array not in file.arrays), None)
 
-    def example_batch(self, size: int) -> dict[str, Any]:
+    def example_batch(self, size: int) -> dict[str, Any] | None:
         """Rows spread over the start of the validation set, or of the training set if there is none."""
-        self.setup("validate")
-        rows = (self._sources["validate"] or self._required("fit")).rows
+        if self._live is None:
+            self.setup("validate")
+            rows = (self._sources["validate"] or self._required("fit")).rows
+        elif shuffle := self._live.watcher.look():
+            file = next(iter(shuffle.val or shuffle.train.values()))
+            rows = RowSet([file], [file.rows], shuffle.arrays)
+        else:
+            return None
         stream, span = RowStream(rows, self.shuffle_rows), min(len(rows), self.shuffle_rows)
         chosen = [
             stream.read(range(row, row + 1)) for row in sorted({(2 * n + 1) * span // (2 * size) for n in range(size)})
@@ -140,14 +221,21 @@ class GoDataModule(LightningDataModule):
         return as_tensors({name: np.concatenate([row[name] for row in chosen]) for name in rows.arrays})
 
     def train_dataloader(self) -> ResumableLoader:
-        rows, seed = self._required("fit").rows, self._seed
-        stream = RowStream(rows, self.shuffle_rows, seed if self.shuffle else None)
-        augmentation = Augmentation(seed, self.random_symmetry, self.history_masking)
+        augmentation = Augmentation(self._seed, self.random_symmetry, self.history_masking)
+        if self._live is not None:
+            self._live.augmentation = augmentation
+            return ResumableLoader(self._attached(self._live), pin_memory=self._on_cuda)
+        rows = self._required("fit").rows
+        stream = RowStream(rows, self.shuffle_rows, self._seed if self.shuffle else None)
         return self._loader(TrainingBatches(stream, self.batch_size, self.samples_per_epoch or len(rows), augmentation))
 
     def val_dataloader(self) -> Any:
+        in_fit = self.trainer is None or self.trainer.state.fn == "fit"
+        if self._live is not None and self.val_path is None and in_fit:
+            augmentation = Augmentation(self._seed, self.augment_validation, self.augment_validation)
+            return LiveValidation(self._attached(self._live), self.val_max_rows, augmentation)
         self.setup("validate")
-        if self._sources["validate"] is None and (self.trainer is None or self.trainer.state.fn == "fit"):
+        if self._sources["validate"] is None and in_fit:
             return []
         return self._evaluation_loader("validate", self.val_max_rows, self.augment_validation)
 
@@ -158,17 +246,35 @@ class GoDataModule(LightningDataModule):
         return self._evaluation_loader("predict", None, augment=False)
 
     def state_dict(self) -> dict[str, Any]:
+        if self._live is not None:
+            return {"window": self.window, "ledger": asdict(self._live.ledger)}
         source = self._sources.get("fit")
-        return {} if source is None else {"training_rows": len(source.rows)}
+        return {} if source is None else {"window": self.window, "training_rows": len(source.rows)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        before, now = state_dict["training_rows"], self.state_dict().get("training_rows")
-        if now not in (None, before):
+        if self._live is not None:
+            self._live.ledger = Ledger(**state_dict.get("ledger", {}))
+        before, now = state_dict.get("training_rows"), self.state_dict().get("training_rows")
+        if before and now and before != now:
             say(f"The training data has changed, from {before:,} rows to {now:,}.")
+
+    def take_over_katago_state(self, train_state: Mapping[str, Any]) -> None:
+        """Go on with the train bucket and the used files of KataGo's trainer."""
+        if self._live is not None:
+            self._live.ledger = Ledger(
+                window=(train_state.get("window_start_data_row_idx", 0), train_state.get("total_num_data_rows", 0)),
+                inherited_paths=sorted(train_state.get("data_files_used", ())),
+                bucket_level=train_state.get("train_bucket_level"),
+                bucket_mark=train_state.get("train_bucket_level_at_row"),
+            )
 
     @property
     def _main_path(self) -> Path:
         return self.path or SAMPLES / "go"
+
+    @property
+    def _on_cuda(self) -> bool:
+        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
 
     @property
     def _seed(self) -> int:
@@ -177,12 +283,12 @@ class GoDataModule(LightningDataModule):
     def _split_main_path(self) -> None:
         found = find_files("path", self._main_path)
         train, val = self._source(found.train, self._main_path), None
-        self.window = found.window or (0, len(train.rows))
+        self._window = found.window or (0, len(train.rows))
         if self.val_path is not None:
             val = self._whole("val_path", self.val_path)
         elif found.val:
             val = self._source(found.val, found.val[0].parent)
-        elif self.val_fraction:
+        elif self.val_fraction and self._live is None:
             kept, held_out = train.rows.split_by_game(self.val_fraction)
             train = _Source(kept, train.origin)
             if held_out is None:
@@ -199,10 +305,7 @@ class GoDataModule(LightningDataModule):
 
     def _source(self, files: list[Path], origin: Path, with_targets: bool = True) -> _Source:
         rows = RowSet.of(files, with_targets)
-        if self.pos_len not in (None, rows.edge):
-            raise SettingError(
-                "pos_len", f"is {self.pos_len}, but {rows.files[0].path} has {rows.edge}. Leave it out to accept that."
-            )
+        refuse_other_edge(rows.files[0], self.pos_len)
         return _Source(rows, "the built-in sample" if origin == SAMPLES / "go" else shown(origin))
 
     def _required(self, stage: str) -> _Source:
@@ -219,5 +322,10 @@ class GoDataModule(LightningDataModule):
         )
 
     def _loader(self, batches: Batches) -> ResumableLoader:
-        on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return ResumableLoader(batches, self.num_workers, pin_memory=on_cuda)
+        return ResumableLoader(batches, self.num_workers, pin_memory=self._on_cuda)
+
+    def _attached(self, live: LiveBatches) -> LiveBatches:
+        if self.trainer is None:
+            raise SettingError("live", "these batches are made together with a Trainer. Pass the DataModule to fit.")
+        live.trainer = self.trainer
+        return live

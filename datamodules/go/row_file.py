@@ -13,13 +13,13 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.lib import format as npy
 
-from lightning_tasks.go import rows
+from lightning_tasks.go import arrays as npz
 from lightning_tasks.runtime.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 
-INPUT_ARRAYS = (rows.PLANES, rows.GLOBALS)
-TARGET_ARRAYS = (rows.POLICY_TARGETS, rows.GLOBAL_TARGETS, rows.SCORE_TARGETS, rows.BOARD_TARGETS)
+INPUT_ARRAYS = (npz.PLANES, npz.GLOBALS)
+TARGET_ARRAYS = (npz.POLICY_TARGETS, npz.GLOBAL_TARGETS, npz.SCORE_TARGETS, npz.BOARD_TARGETS)
 MIN_EDGE, MAX_EDGE = 4, 37
 MAX_FILE_BYTES = 4 * 2**30  # unpacked; about 560,000 rows at 19x19
 
@@ -35,26 +35,30 @@ def layouts(edge: int) -> dict[str, Layout]:
     """Every array that is read, for tensors of the given edge."""
     area = edge * edge
     return {
-        rows.PLANES: Layout(np.uint8, (rows.INPUT_PLANES, math.ceil(area / 8))),
-        rows.GLOBALS: Layout(np.float32, (rows.GLOBAL_INPUTS,)),
-        rows.METADATA: Layout(np.float32, (rows.METADATA_INPUTS,)),
-        rows.POLICY_TARGETS: Layout(np.int16, (2, area + 1)),
-        rows.GLOBAL_TARGETS: Layout(np.float32, (rows.GLOBAL_TARGET_COLUMNS,)),
-        rows.SCORE_TARGETS: Layout(np.int8, (2 * (area + rows.EXTRA_SCORE_RADIUS),)),
-        rows.BOARD_TARGETS: Layout(np.int8, (5, edge, edge)),
-        rows.Q_TARGETS: Layout(np.int16, (3, area + 1)),
+        npz.PLANES: Layout(np.uint8, (npz.INPUT_PLANES, math.ceil(area / 8))),
+        npz.GLOBALS: Layout(np.float32, (npz.GLOBAL_INPUTS,)),
+        npz.METADATA: Layout(np.float32, (npz.METADATA_INPUTS,)),
+        npz.POLICY_TARGETS: Layout(np.int16, (2, area + 1)),
+        npz.GLOBAL_TARGETS: Layout(np.float32, (npz.GLOBAL_TARGET_COLUMNS,)),
+        npz.SCORE_TARGETS: Layout(np.int8, (2 * (area + npz.EXTRA_SCORE_RADIUS),)),
+        npz.BOARD_TARGETS: Layout(np.int8, (5, edge, edge)),
+        npz.Q_TARGETS: Layout(np.int16, (3, area + 1)),
     }
 
 
 @dataclass(frozen=True, slots=True)
 class RowFile:
-    """What a file holds. ``size`` is the bytes of its arrays once unpacked."""
+    """What a file holds. ``size`` is the bytes of its arrays once unpacked.
+
+    ``fingerprint`` stands for the rows, wherever the file lies and whatever it is called.
+    """
 
     path: Path
     rows: int
     edge: int
     arrays: tuple[str, ...]
     size: int
+    fingerprint: str
 
     @classmethod
     def describe(cls, path: Path, required: Collection[str]) -> Self:
@@ -70,19 +74,19 @@ class RowFile:
                 f"{path}: unpacks to {size / 2**30:,.1f} GiB, and the limit for one file is "
                 f"{MAX_FILE_BYTES // 2**30} GiB. Split it into smaller files."
             )
-        planes = headers[rows.PLANES][0]
-        edge = rows.edge_from_packed_width(planes[2]) if len(planes) == 3 else 0
+        planes = headers[npz.PLANES][0]
+        edge = npz.edge_from_packed_width(planes[2]) if len(planes) == 3 else 0
         if not MIN_EDGE <= edge <= MAX_EDGE:
             raise InputError(
-                f"{path}: {rows.PLANES} has shape {planes}, which is no board of {MIN_EDGE} to {MAX_EDGE} points a "
+                f"{path}: {npz.PLANES} has shape {planes}, which is no board of {MIN_EDGE} to {MAX_EDGE} points a "
                 "side. Give rows as KataGo's self-play writes them."
             )
         for name, (shape, dtype) in headers.items():
             _check_layout(path, name, shape, dtype, planes[0], layouts(edge)[name])
-        return cls(path, planes[0], edge, tuple(headers), size)
+        return cls(path, planes[0], edge, tuple(headers), size, _fingerprint(members))
 
-    def read(self, names: Collection[str]) -> Arrays:
-        """The named arrays, with zeros for one that the file lacks."""
+    def read(self, names: Collection[str], target_columns: int = npz.GLOBAL_TARGET_COLUMNS) -> Arrays:
+        """The named arrays, with zeros for one that the file lacks, and the global targets cut or padded."""
         arrays: Arrays = {}
         with _opened(self.path) as archive:
             members = _members(archive)
@@ -93,10 +97,10 @@ class RowFile:
                     continue
                 with archive.open(members[name]) as member:
                     array = npy.read_array(member, allow_pickle=False)
-                if len(array) != self.rows:
+                if len(array) != self.rows or _fingerprint(members) != self.fingerprint:
                     raise InputError(f"{self.path}: changed while it was in use. Run the command again.")
-                # The columns that v1.17 added are not used.
-                array = array[:, : rows.GLOBAL_TARGET_COLUMNS] if name == rows.GLOBAL_TARGETS else array
+                if name == npz.GLOBAL_TARGETS:
+                    array = np.pad(array[:, :target_columns], [(0, 0), (0, max(target_columns - array.shape[1], 0))])
                 arrays[name] = self._checked(name, array, layout)
         return arrays
 
@@ -107,11 +111,11 @@ class RowFile:
             self._refuse(name, ~np.isfinite(converted), "is not finite")
         elif array.dtype != converted.dtype:
             self._refuse(name, converted != array, f"does not fit {converted.dtype}")
-        if name == rows.PLANES:
+        if name == npz.PLANES:
             self._refuse(name, converted[:, 0].max(axis=1) == 0, "has no point on the board")
-        elif name == rows.POLICY_TARGETS:
+        elif name == npz.POLICY_TARGETS:
             self._refuse(name, converted < 0, "has a negative visit count")
-        elif name == rows.Q_TARGETS:
+        elif name == npz.Q_TARGETS:
             self._refuse(name, converted[:, 2] < 0, "has a negative visit count")
         return converted
 
@@ -122,7 +126,10 @@ class RowFile:
 
 
 def _check_layout(path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype, count: int, layout: Layout) -> None:
-    shapes = [(count, *layout.shape), *([(count, 80)] if name == rows.GLOBAL_TARGETS else [])]
+    shapes = [
+        (count, *layout.shape),
+        *([(count, npz.NEWEST_GLOBAL_TARGET_COLUMNS)] if name == npz.GLOBAL_TARGETS else []),
+    ]
     if shape not in shapes or dtype.kind not in "iuf":
         raise InputError(
             f"{path}: {name} is {dtype} of shape {shape}, where {np.dtype(layout.dtype)} of shape "
@@ -147,6 +154,10 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     # The engine leaves out the ending that NumPy gives each member.
     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
     return {name: members[name] for name in layouts(MIN_EDGE) if name in members}
+
+
+def _fingerprint(members: dict[str, zipfile.ZipInfo]) -> str:
+    return "".join(f"{members[name].CRC:08x}" for name in INPUT_ARRAYS)
 
 
 def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[tuple[int, ...], np.dtype]:

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, RowFile
-from lightning_tasks.go.rows import GLOBAL_TARGETS, METADATA, Q_TARGETS
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.go.arrays import GLOBAL_TARGETS, METADATA, Q_TARGETS
+from lightning_tasks.runtime.errors import InputError, SettingError
 
 # Up to this size all rows are checked before training; beyond it each file is checked when its turn comes.
 CHECKED_IN_ADVANCE_BYTES = 2**30
@@ -37,19 +37,16 @@ class RowSet:
     @classmethod
     def of(cls, paths: Sequence[Path], with_targets: bool = True) -> Self:
         """All rows of the files, which must have one tensor size."""
-        arrays = [*INPUT_ARRAYS, *(TARGET_ARRAYS if with_targets else ())]
-        files = [file for path in paths if (file := RowFile.describe(path, arrays)).rows]
+        required = [*INPUT_ARRAYS, *(TARGET_ARRAYS if with_targets else ())]
+        files = [file for path in paths if (file := RowFile.describe(path, required)).rows]
         if not files:
             raise InputError(f"{paths[0]}: holds no rows. Give files that do.")
         refuse_mixed_sizes(files)
-        if all(METADATA in file.arrays for file in files):
-            arrays.append(METADATA)
-        if with_targets and any(Q_TARGETS in file.arrays for file in files):
-            arrays.append(Q_TARGETS)
+        arrays = shared_arrays(files, with_targets)
         if sum(file.size for file in files) <= CHECKED_IN_ADVANCE_BYTES:
             for file in files:
                 file.read(arrays)
-        return cls(files, [file.rows for file in files], tuple(arrays))
+        return cls(files, [file.rows for file in files], arrays)
 
     def __len__(self) -> int:
         return sum(self.counts)
@@ -99,3 +96,16 @@ def refuse_mixed_sizes(files: Sequence[RowFile]) -> None:
             f"{other.path}: has {other.edge}x{other.edge} tensors, but {first.path} has {first.edge}x{first.edge}. "
             "Use files of one size; self-play's dataBoardLen sets it, and smaller boards fit inside."
         )
+
+
+def refuse_other_edge(file: RowFile, pos_len: int | None) -> None:
+    if pos_len not in (None, file.edge):
+        raise SettingError("pos_len", f"is {pos_len}, but {file.path} has {file.edge}. Give that, or leave it out.")
+
+
+def shared_arrays(files: Sequence[RowFile], with_targets: bool) -> tuple[str, ...]:
+    """What to read from each file. Zeros can stand in for missing q-values, but not for missing metadata."""
+    has_metadata = all(METADATA in file.arrays for file in files)
+    has_q_values = any(Q_TARGETS in file.arrays for file in files)
+    targets = [*TARGET_ARRAYS, *([Q_TARGETS] if has_q_values else [])] if with_targets else []
+    return (*INPUT_ARRAYS, *([METADATA] if has_metadata else []), *targets)

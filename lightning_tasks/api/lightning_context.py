@@ -18,6 +18,7 @@ _IGNORED_WARNINGS = (
     r".*LeafSpec",  # Lightning's own use of a deprecated torch class
     r".*smaller than the logging interval",  # the interval counts steps across epochs
     r".*does not have many workers",
+    r"Grad strides do not match.*\s.*1, 1\], strides",  # of 1x1 kernels, whose strides make no difference
 )
 _RANK_EXIT_SECONDS = 10
 

@@ -72,7 +72,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         writes, existed = is_first_process() and not is_trial, folder.path.exists()
         if writes and existed:
             folder.refuse_foreign_files()
-            locks.callback(FolderLock(folder.path).release)
+            locks.callback(FolderLock(folder.path).close)
         start = Start() if is_trial else find_start(folder, settings, fresh)
 
         settings.seed_everything()
@@ -92,7 +92,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         data = build_data(settings, task, "fit", trainer)
         if writes:
             if not existed:
-                locks.callback(FolderLock(folder.path).release)
+                locks.callback(FolderLock(folder.path).close)
             _open_folder(folder, settings, start, fresh, record, describe_invocation(list(command), trainer))
             logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
         reached_end = _fit(trainer, task, data, settings, start)

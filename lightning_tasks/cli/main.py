@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from lightning_tasks import __version__
-from lightning_tasks.cli.commands import presets, training
+from lightning_tasks.cli.commands import go, presets, training
+from lightning_tasks.cli.flags import HelpShown
 from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped, suggest
 
 PROGRAM = "lightning-tasks"
@@ -16,6 +17,7 @@ _COMMANDS = {
     "test": (training.run, "score weights on the test data"),
     "predict": (training.run, "write a network's outputs for all of --data.path"),
     "presets": (presets.run, "list the packaged configs, or print one to edit"),
+    "go": (go.run, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
 }
 _EXAMPLES = f"""\
 examples:
@@ -32,6 +34,8 @@ def main(args: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if args is None else args)
     try:
         _dispatch(args)
+    except HelpShown:
+        pass
     except InputError as error:
         return _fail(error, 2)
     except RunFailed as error:

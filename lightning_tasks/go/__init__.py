@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING
 from lightning_tasks.runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_tasks.go.katago_exports import KataGoExports as KataGoExports
+    from lightning_tasks.go.katago_folder import KataGoFolder as KataGoFolder
     from lightning_tasks.go.task import GoTask as GoTask
 
-__all__, __getattr__, __dir__ = lazy_exports(__name__, GoTask="task")
+__all__, __getattr__, __dir__ = lazy_exports(
+    __name__, GoTask="task", KataGoExports="katago_exports", KataGoFolder="katago_folder"
+)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ class SavedNetwork:
     weights_name: str
     samples: int = 0
     norm_baseline: float | None = None
-    seki_average: tuple[float, float] = field(default=(0.0, 0.0))
+    seki_average: tuple[float, float] = (0.0, 0.0)
+    seed: int = 0
 
     def fresh_network(self) -> GoNetwork:
         """A newly initialised network of the saved architecture."""
@@ -58,20 +60,50 @@ def _plain_dict(default_factory: object = None) -> dict[Any, Any]:
     return {}
 
 
-def read_saved_network(path: Path, weights: Weights = "auto") -> SavedNetwork:
-    """Read either kind of checkpoint. For KataGo's, ``auto`` means the live weights."""
-    checks.choice("init_weights", weights, ("auto", "live", "averaged"))
-    if path.name.lower().endswith(_ENGINE_FILE_ENDINGS):
+def is_engine_file(path: Path) -> bool:
+    return path.name.lower().endswith(_ENGINE_FILE_ENDINGS)
+
+
+def read_go_checkpoint(path: Path) -> dict[str, Any]:
+    """Either kind of checkpoint, as it is. Ours has the key ``ENTRY``."""
+    if is_engine_file(path):
         raise InputError(
             f"{path}: this is a model file for the KataGo engine, which lacks parts that training needs. "
-            "Give the network's checkpoint (model.ckpt) as init_from."
+            "Give the network's checkpoint (model.ckpt) instead."
         )
     checkpoint = read_checkpoint(path, allow=[float, (_plain_dict, "collections.defaultdict")])
-    if checkpoint.get(ENTRY, {}).get("task") == "GoTask":
-        return _from_ours(checkpoint, weights, path)
-    if not isinstance(checkpoint.get("model"), dict):
+    if checkpoint.get(ENTRY, {}).get("task") != "GoTask" and (
+        ENTRY in checkpoint or not isinstance(checkpoint.get("model"), dict)
+    ):
         raise InputError(f"{path}: holds no Go network. Give a checkpoint of KataGo's trainer or of a Go run.")
-    return _from_katago(checkpoint, weights, path)
+    return checkpoint
+
+
+def has_average(checkpoint: Mapping[str, Any]) -> bool:
+    """KataGo saves an average from the start, but it is the initial weights until it has been updated."""
+    if ENTRY in checkpoint:
+        return "averaged" in checkpoint[ENTRY].get("weight_holders", {})
+    return bool((checkpoint.get("swa_model") or {}).get("n_averaged", 0))
+
+
+def is_from_v117(checkpoint: Mapping[str, Any]) -> bool:
+    """That version keeps a second baseline, and measures another norm over other tensors."""
+    return "modelnorm_input_baseline" in (checkpoint.get("train_state") or {})
+
+
+def plain_weight_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without the prefixes of DDP and torch.compile, and without constants."""
+    return {_WRAPPER_PREFIXES.sub("", key): tensor for key, tensor in state.items() if not _OBSOLETE_KEYS.search(key)}
+
+
+def saved_network(checkpoint: dict[str, Any], weights: Weights, path: Path) -> SavedNetwork:
+    """The chosen weights of a checkpoint. For KataGo's, ``auto`` means the live ones."""
+    checks.choice("init_weights", weights, ("auto", "live", "averaged"))
+    return (_from_ours if ENTRY in checkpoint else _from_katago)(checkpoint, weights, path)
+
+
+def read_saved_network(path: Path, weights: Weights = "auto") -> SavedNetwork:
+    return saved_network(read_go_checkpoint(path), weights, path)
 
 
 def _from_ours(checkpoint: dict[str, Any], weights: Weights, path: Path) -> SavedNetwork:
@@ -86,6 +118,7 @@ def _from_ours(checkpoint: dict[str, Any], weights: Weights, path: Path) -> Save
         samples=own["samples"],
         norm_baseline=own["norm_baseline"],
         seki_average=(float(seki["total"]), seki["weight"]),
+        seed=checkpoint[ENTRY].get("config", {}).get("seed_everything", 0),
     )
 
 
@@ -96,12 +129,11 @@ def _from_katago(checkpoint: dict[str, Any], weights: Weights, path: Path) -> Sa
         if not state.pop("n_averaged", 0):
             raise InputError(f"{path}: holds no averaged weights, as none had been taken yet. Use --weights live.")
     train_state, metrics = checkpoint.get("train_state") or {}, checkpoint.get("metrics") or {}
-    # v1.17, which also keeps an input baseline, measures another norm over other tensors.
-    baseline = None if "modelnorm_input_baseline" in train_state else train_state.get("modelnorm_normal_baseline")
+    baseline = None if is_from_v117(checkpoint) else train_state.get("modelnorm_normal_baseline")
     return SavedNetwork(
         path,
         _katago_config(checkpoint, path),
-        {_WRAPPER_PREFIXES.sub("", key): tensor for key, tensor in state.items() if not _OBSOLETE_KEYS.search(key)},
+        plain_weight_names(state),
         "averaged" if weights == "averaged" else "live",
         samples=int(train_state.get("global_step_samples", 0)),
         norm_baseline=None if baseline is None else float(baseline),

@@ -1,4 +1,4 @@
-"""KataGo's training rows: the arrays of its npz files, and a packed batch unpacked on the device.
+"""A packed batch of KataGo's training rows, unpacked on the device.
 
 N is rows, L the edge of the board tensors, and A = L * L.
 """
@@ -10,28 +10,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-PLANES = "binaryInputNCHWPacked"
-GLOBALS = "globalInputNC"
-METADATA = "metadataInputNC"
-POLICY_TARGETS = "policyTargetsNCMove"
-GLOBAL_TARGETS = "globalTargetsNC"
-SCORE_TARGETS = "scoreDistrN"
-BOARD_TARGETS = "valueTargetsNCHW"
-Q_TARGETS = "qValueTargetsNCMove"
+from lightning_tasks.go.arrays import (
+    BOARD_TARGETS,
+    EXTRA_SCORE_RADIUS,
+    GLOBAL_TARGETS,
+    GLOBALS,
+    METADATA,
+    PLANES,
+    POLICY_TARGETS,
+    Q_TARGETS,
+    SCORE_TARGETS,
+    edge_from_packed_width,
+)
 
 # What a loader adds to a batch's arrays. Without them there is no augmentation and every row counts.
 SYMMETRY = "symmetry"  # an int, 0 to 7
 HISTORY_KEPT = "history_kept"  # (N,), how many of the last five moves each row may see
 IS_PADDING = "is_padding"  # a bool: the batch only keeps its rank in step with the others
 
-INPUT_PLANES = 22
-GLOBAL_INPUTS = 19
-METADATA_INPUTS = 192
-GLOBAL_TARGET_COLUMNS = 64
 HISTORY_LENGTH = 5
 SYMMETRIES = 8
 KOMI_PARITY_INPUT = 18
-EXTRA_SCORE_RADIUS = 60
 
 _FIRST_HISTORY_PLANE = 9
 _LADDER_PLANE = 14  # now; the next two planes are one and two turns ago
@@ -64,11 +63,6 @@ class Targets(NamedTuple):
     score_percent: Tensor  # (N, 2A + 120)
     board: Tensor  # (N, 5, L, L): ownership, seki, stones at two later times, scoring
     q_values: Tensor | None  # (N, 3, A + 1): win-loss x 32000, score x 60, visits
-
-
-def edge_from_packed_width(width: int) -> int:
-    """L for planes of ``width`` bytes. From L = 4 on, no two edges pack to the same width."""
-    return math.isqrt(8 * width)
 
 
 def score_bins(edge: int, device: torch.device) -> Tensor:

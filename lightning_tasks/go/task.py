@@ -14,6 +14,7 @@ from torch.optim import SGD, Optimizer
 from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
 from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.go import gradients, recipe, rows
+from lightning_tasks.go.arrays import GLOBALS, METADATA
 from lightning_tasks.go.heads import HeadOutputs
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions, SekiScale
@@ -117,6 +118,7 @@ class GoTask(LightningModule):
         self.divergence = DivergenceWatch()
         self._scores: dict[str, RunningMeans] = {}
         self._rate_and_decay = (0.0, 0.0)
+        self.last_validation: dict[str, float] = {}
 
     def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
         """The outputs of the main heads, then those of the intermediate heads if the network has them."""
@@ -132,9 +134,9 @@ class GoTask(LightningModule):
         """Refuse rows that lack what this network or loss reads."""
         needs_metadata = self.network.metadata_encoder is not None or self.loss.options.meta_kata_only_soft_policy
         can_tell = hasattr(datamodule, "file_without")
-        if needs_metadata and can_tell and (path := datamodule.file_without(rows.METADATA, stage)):
+        if needs_metadata and can_tell and (path := datamodule.file_without(METADATA, stage)):
             raise InputError(
-                f"{path}: lacks {rows.METADATA}, which a -meta model.kind and model.meta_kata_only_soft_policy "
+                f"{path}: lacks {METADATA}, which a -meta model.kind and model.meta_kata_only_soft_policy "
                 "need. Give rows that have it as data.path, or do without them."
             )
 
@@ -152,7 +154,7 @@ class GoTask(LightningModule):
         return SGD(groups, momentum=recipe.MOMENTUM, foreach=True)
 
     def count_samples(self, batch: Batch) -> int:
-        return len(batch[rows.GLOBALS])
+        return len(batch[GLOBALS])
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # Read now: during the step, lookahead may have raised the rate.
@@ -182,12 +184,16 @@ class GoTask(LightningModule):
         is_due = internals.is_logging_step(trainer)
         if is_due or is_last_step(trainer):
             self._check_divergence()
-            line = self.figures.line()
-            if window := getattr(getattr(trainer, "datamodule", None), "window", None):
-                line |= {"window_start_batch": window[0], "window_end_batch": window[1]}
-            log_now(trainer, {f"train/{name}": value for name, value in line.items()})
+            log_now(trainer, {f"train/{name}": value for name, value in self.training_line().items()})
         if is_due:
             self.figures.start_next_line()
+
+    def training_line(self) -> dict[str, float]:
+        """The training figures as they stand. All ranks must call this together."""
+        window = getattr(getattr(self.trainer, "datamodule", None), "window", None)
+        return self.figures.line() | (
+            {"window_start_batch": window[0], "window_end_batch": window[1]} if window else {}
+        )
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._evaluate(batch, "val")
@@ -196,7 +202,7 @@ class GoTask(LightningModule):
         self._evaluate(batch, "test")
 
     def on_validation_epoch_start(self) -> None:
-        self._scores = {}
+        self._scores, self.last_validation = {}, {}
 
     def on_validation_epoch_end(self) -> None:
         beside = dict(zip(NORM_NAMES, self.figures.weight_norms().tolist(), strict=True))
@@ -207,6 +213,7 @@ class GoTask(LightningModule):
             weight, count = totals["wsum"]
             line = {name: total / count for name, (total, _) in totals.items()} | {"wsum": weight, "nsamp": count}
             line |= {} if split.endswith("_live") else beside
+            self.last_validation = self.last_validation or line
             # All ranks have the same values by now, and unlike a mean over ranks the maximum leaves them exact.
             self.log_dict({f"{split}/{name}": value for name, value in line.items()}, sync_dist=True, reduce_fx="max")
 
@@ -224,11 +231,10 @@ class GoTask(LightningModule):
         """Draw the policy and the ownership for a few validation positions."""
         from lightning_tasks.go.plots import draw_positions
 
-        if not hasattr(datamodule, "example_batch"):
+        batch = datamodule.example_batch(_EXAMPLE_POSITIONS) if hasattr(datamodule, "example_batch") else None
+        if batch is None:
             return []
-        inputs, targets = self._unpack(
-            self.transfer_batch_to_device(datamodule.example_batch(_EXAMPLE_POSITIONS), self.device, 0)
-        )
+        inputs, targets = self._unpack(self.transfer_batch_to_device(batch, self.device, 0))
         return [draw_positions(inputs, targets, self(*inputs)[0], folder / "positions.png")]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -236,6 +242,7 @@ class GoTask(LightningModule):
         state = {
             "samples": Counters.of(self.trainer).samples,
             "norm_baseline": self.weight_norm_baselines["normal"],
+            "last_validation": self.last_validation,
             "non_finite_streak": int(self.divergence.streak),
             "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.figures.state_dict()}),
         }
@@ -247,6 +254,7 @@ class GoTask(LightningModule):
             return
         rank, world_size = ranks.rank_and_world_size()
         self.weight_norm_baselines = {"normal": state["norm_baseline"]}
+        self.last_validation = state.get("last_validation", {})
         self.divergence = DivergenceWatch(state["non_finite_streak"])
         self.seki.load_state_dict(state["ranks"][rank % len(state["ranks"])]["seki"])
         self.figures.load_states([saved["figures"] for saved in state["ranks"][rank::world_size]])

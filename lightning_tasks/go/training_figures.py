@@ -1,5 +1,6 @@
 """The figures of a training line, under KataGo's names, and the watch for divergence."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,6 +82,14 @@ class TrainingFigures:
 
     def state_dict(self) -> dict[str, Any]:
         return {"unmeasured": self._steps_unmeasured} | {name: m.state_dict() for name, m in self._means.items()}
+
+    def take_over(self, katagos: Mapping[str, tuple[float, float]]) -> None:
+        """Go on from KataGo's running sums and weights, by its keys."""
+        finite = {key: pair for key, pair in katagos.items() if math.isfinite(sum(pair))}
+        for group in ("losses", "totals", "steps", "settings"):
+            keys = {name: f"{name}_sum" if group == "losses" else name for name in self._means[group].names}
+            totals = torch.tensor([finite.get(key, (0, 0)) for key in keys.values()], dtype=torch.float64).T
+            self._means[group].load_states([{"names": list(keys), "totals": totals}])
 
     def load_states(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Take over the states of any number of ranks."""

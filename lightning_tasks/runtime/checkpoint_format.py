@@ -1,4 +1,4 @@
-"""Our checkpoint format: reading a file safely, our entry in it, and the sets of weights that it holds."""
+"""Our checkpoint format: reading and writing a file safely, our entry in it, and the sets of weights that it holds."""
 
 import pickle
 import zipfile
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.errors import InputError, RunFailed
+from lightning_tasks.runtime.files import replacing
 
 FORMAT_VERSION = 1
 ENTRY = "lightning_tasks"
@@ -58,6 +59,23 @@ def read_checkpoint(path: Path, allow: Sequence[Any] = ()) -> dict[str, Any]:
             "Upgrade lightning-tasks."
         )
     return checkpoint
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Replace ``path`` atomically. On failure the old file is untouched and RunFailed gives the reason."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:
+        # torch reports a failed write as a RuntimeError that follows the OSError.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise RunFailed(
+            f"{path}: cannot be written ({cause.strerror or cause}). The earlier checkpoints are whole: "
+            "free some space or make the folder writable, then run the same command again."
+        ) from error
 
 
 def _verify_checksums(path: Path) -> None:

@@ -1,38 +1,18 @@
 """The files in a checkpoint folder. At every instant each one is whole, and last.ckpt exists once it has existed."""
 
-import os
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_tasks.runtime.checkpoint_format import DamagedCheckpoint, read_checkpoint
+from lightning_tasks.runtime.checkpoint_format import DamagedCheckpoint, read_checkpoint, write_checkpoint
 from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError, RunFailed
-from lightning_tasks.runtime.files import replacing
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import keep_copy
 
 _NUMBERED = re.compile(r"(earlier|longterm)-step-(\d+)\.ckpt")
-
-
-def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
-    """Replace ``path`` atomically. On failure the old file is untouched and RunFailed gives the reason."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            torch.save(checkpoint, file)
-    except (OSError, RuntimeError) as error:
-        # torch reports a failed write as a RuntimeError that follows the OSError.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
-            raise
-        raise RunFailed(
-            f"{path}: cannot be written ({cause.strerror or cause}). The earlier checkpoints are whole: "
-            "free some space or make the folder writable, then run the same command again."
-        ) from error
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -84,21 +64,13 @@ class CheckpointStore:
         """Write last.ckpt. The file it replaces, known to be whole at ``replaced_step``, stays as an earlier one."""
         step = checkpoint["global_step"]
         if keep_earlier and replaced_step not in (None, step) and self.last.is_file():
-            self._keep_copy_of_last(self.numbered("earlier", replaced_step or 0))
+            # If even the copy fails the disk is full, which writing last.ckpt is about to report.
+            with suppress(OSError):
+                keep_copy(self.last, self.numbered("earlier", replaced_step or 0))
         write_checkpoint(checkpoint, self.last)
         # Files from later steps belong to a course that the user left by going back; they are not ours to delete.
         for path in [path for path in self._newest_first("earlier") if _step_of(path) <= step][keep_earlier:]:
             path.unlink(missing_ok=True)
-
-    def _keep_copy_of_last(self, target: Path) -> None:
-        # If even the copy fails the disk is full, which writing last.ckpt is about to report.
-        with suppress(OSError):
-            target.unlink(missing_ok=True)
-            try:
-                os.link(self.last, target)
-            except OSError:
-                with self.last.open("rb") as source, replacing(target) as copy:
-                    shutil.copyfileobj(source, copy)
 
     def _newest_first(self, *kinds: str) -> list[Path]:
         paths = [path for kind in kinds for path in self.folder.glob(f"{kind}-*") if _NUMBERED.fullmatch(path.name)]

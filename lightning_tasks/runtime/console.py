@@ -10,29 +10,32 @@ from tqdm import tqdm
 
 from lightning_tasks.runtime.ranks import is_first_process
 
+_OPENING_LINES = 1000
+
 
 class Transcript:
-    """Holds what is said until the run's folder is known, and from then on appends it to a file."""
+    """Appends what is said to files, each of which also gets what was said before it was known."""
 
     def __init__(self) -> None:
-        self._path: Path | None = None
-        self._unwritten: list[str] = []
+        self._paths: list[Path] = []
+        self._opening: list[str] = []
 
     def write_to(self, path: Path) -> None:
-        self._path = path
-        self._flush()
+        self._paths.append(path)
+        self._append(path, self._opening)
 
     def add(self, text: str) -> None:
-        self._unwritten.append(text + "\n")
-        self._flush()
+        if len(self._opening) < _OPENING_LINES:
+            self._opening.append(text + "\n")
+        for path in self._paths:
+            self._append(path, [text + "\n"])
 
-    def _flush(self) -> None:
-        if self._path is None or not is_first_process():
-            return
-        # A full disk is reported where it matters, by the next checkpoint.
-        with suppress(OSError), self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(self._unwritten)
-        self._unwritten.clear()
+    @staticmethod
+    def _append(path: Path, lines: list[str]) -> None:
+        if is_first_process():
+            # A full disk is reported where it matters, by the next checkpoint.
+            with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(lines)
 
 
 _open_transcripts: list[Transcript] = []
@@ -50,6 +53,12 @@ def transcript() -> Iterator[Transcript]:
         raise
     finally:
         _open_transcripts.remove(record)
+
+
+def also_record_in(path: Path) -> None:
+    """Have what is being recorded, if anything is, appended to one more file."""
+    for record in _open_transcripts[-1:]:
+        record.write_to(path)
 
 
 def say(text: str) -> None:

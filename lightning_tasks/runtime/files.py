@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -80,6 +81,16 @@ def write_text(path: Path, text: str) -> None:
     """Replace a file with UTF-8 text, atomically."""
     with replacing(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def keep_copy(path: Path, target: Path) -> None:
+    """Keep a file that is about to be replaced under a second name, by a link where the file system has them."""
+    target.unlink(missing_ok=True)
+    try:
+        os.link(path, target)
+    except OSError:
+        with path.open("rb") as source, replacing(target) as copy:
+            shutil.copyfileobj(source, copy)
 
 
 def remove_partial_files(folder: Path) -> None:

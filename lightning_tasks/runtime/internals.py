@@ -2,9 +2,10 @@
 
 import subprocess
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import _TunerExitException
 
 
 def validation_is_due(trainer: Trainer) -> bool:
@@ -43,6 +44,14 @@ def hide_max_steps(trainer: Trainer) -> Callable[[], None]:
 def restore_loader_position(trainer: Trainer) -> None:
     """Lightning skips this when the module has read ``estimated_stepping_batches``, as one-cycle schedules do."""
     trainer.fit_loop._load_combined_loader_states()
+
+
+def end_fit() -> NoReturn:
+    """Make ``fit`` return now, with no further hook but ``teardown``.
+
+    ``should_stop`` would first want another batch, and a loader that ends early has its epoch counted as done.
+    """
+    raise _TunerExitException
 
 
 def train_loaders(trainer: Trainer) -> list[Any]:

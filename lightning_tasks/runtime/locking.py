@@ -12,12 +12,12 @@ LOCK_NAME = ".lock"
 
 
 class FolderLock:
-    """Makes a folder, checks that it can be written, and holds it until ``release``.
+    """Makes a folder, checks that it can be written, and holds it until ``close``.
 
     The operating system holds the lock, so that of a killed process is gone with it.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, activity: str = "training") -> None:
         self._lock = FileLock(folder / LOCK_NAME, timeout=0, thread_local=False)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -28,13 +28,13 @@ class FolderLock:
             probe.unlink()
         except Timeout as error:
             raise InputError(
-                f"{folder}: another process is training in this folder. Wait for it, stop it, or choose another folder."
+                f"{folder}: another process is {activity} in this folder. Wait for it, or choose another folder."
             ) from error
         except OSError as error:
-            self.release()
+            self.close()
             raise InputError(
                 f"{folder}: cannot be written ({error.strerror}). Make it writable, or choose another folder."
             ) from error
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._lock.release()

@@ -169,6 +169,9 @@ class RunRecord(Callback):
         Counters.of(trainer)
         self.logger.trainer = trainer
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.logger.finalize("success")  # which a fit that ran out of data has not reached
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.logger.settle(internals.values_about_to_be_logged(trainer))
         our_entry(checkpoint).update(config=self.config, metric_lines=self.logger.lines)

@@ -72,7 +72,7 @@ class Progress(Callback):
         recent = time.monotonic() - self._validation_said_at < _SECONDS_BETWEEN_VALIDATION_LINES
         if not trainer.sanity_checking and not recent:
             self._validation_said_at = time.monotonic()
-            self._say(trainer, headline_names(pl_module, "val"))
+            self._say(trainer, headline_names(pl_module, "val" if "val/loss" in trainer.callback_metrics else "train"))
 
     def _say(self, trainer: Trainer, names: Sequence[str]) -> None:
         self._said_at = time.monotonic()
@@ -80,7 +80,7 @@ class Progress(Callback):
         clock = tqdm.format_interval(Counters.of(trainer).seconds)
         say(f"step {steps}  {clock}  {format_figures(trainer.callback_metrics, names)}")
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

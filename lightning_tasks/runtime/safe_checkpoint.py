@@ -15,8 +15,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_tasks.runtime import checks, internals, ranks
-from lightning_tasks.runtime.checkpoint_format import our_entry
-from lightning_tasks.runtime.checkpoint_store import AtomicCheckpointIO, CheckpointStore, write_checkpoint
+from lightning_tasks.runtime.checkpoint_format import our_entry, write_checkpoint
+from lightning_tasks.runtime.checkpoint_store import AtomicCheckpointIO, CheckpointStore
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import InputError, RunFailed, SettingError, Stopped, suggest
@@ -93,6 +93,11 @@ class SafeCheckpoint(Checkpoint):
         newest = self.store.newest()
         return None if newest is None else newest[0]
 
+    def stop_if_asked(self, trainer: Trainer) -> None:
+        """For a wait between two batches. Nothing is saved, and all ranks must call this together."""
+        if stop := ranks.largest(self.stop_requests.reason)[0]:
+            self._stop(trainer, StopReason(stop))
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         Counters.of(trainer)
         ExactResume.of(trainer)
@@ -166,7 +171,7 @@ class SafeCheckpoint(Checkpoint):
     def _release(self) -> None:
         self.stop_requests.stop_listening()
         if self._lock is not None:
-            self._lock.release()
+            self._lock.close()
             self._lock = None
 
     def _may_save(self, trainer: Trainer) -> bool:
@@ -202,6 +207,8 @@ class SafeCheckpoint(Checkpoint):
             self._saved_seconds / 3600, seconds / 3600, self.longterm_every_hours
         )
         overdue = self.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        # A DataModule that may wait for data next asks for this, so that a stop during the wait loses nothing.
+        overdue |= getattr(getattr(trainer, "datamodule", None), "wants_checkpoint", False)
         # Clocks and signals differ between the ranks, which must all decide alike.
         stop, due, keep_longterm = ranks.largest(
             self.stop_requests.reason,
@@ -256,7 +263,8 @@ class SafeCheckpoint(Checkpoint):
             )
 
     def _stop(self, trainer: Trainer, reason: StopReason) -> None:
-        say(f"Stopped by {reason.description} at step {trainer.global_step:,}; saved {shown(self.store.last)}.")
+        saved = f" at step {self._saved_step:,}; saved {shown(self.store.last)}" if self._saved_step else ""
+        say(f"Stopped by {reason.description}{saved}.")
         if reason == StopReason.REQUEUE and trainer.is_global_zero:
             requeue_slurm_job()
         processes = internals.release_rank_processes(trainer)

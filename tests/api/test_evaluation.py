@@ -10,6 +10,7 @@ import torch
 import lightning_tasks as lt
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.go import rows
+from lightning_tasks.go.arrays import GLOBALS, PLANES
 from tests.support import DATA, SAMPLE_FILES, checkpoint_of, metric_lines, quick_go, quiet_trainer, sample_rows
 
 TRAINED = DATA / "go/export/trained-b2c16-swa/model.ckpt"
@@ -31,7 +32,7 @@ def test_validate_repeats_the_logged_scores_and_marks_its_line(command, run):
     assert (averaged["val/loss"], live["val/loss"]) == (logged["val/loss"], logged["val_live/loss"])
     marks = [(line["command"], line["weights"], line["step"]) for line in (averaged, live, tested)]
     assert marks == [("validate", "averaged", 7), ("validate", "live", 7), ("test", "averaged", 7)]
-    assert tested["data"] == str(SAMPLE_FILES[1]) and tested["test/nsamp"] == len(sample_rows(1)[rows.GLOBALS])
+    assert tested["data"] == str(SAMPLE_FILES[1]) and tested["test/nsamp"] == len(sample_rows(1)[GLOBALS])
     assert written == {name: (run / name).read_bytes() for name in written}
     assert lt.Run(run).metrics[-1]["val/loss"] == logged["val/loss"] and "test/loss" not in lt.Run(run).latest
 
@@ -65,7 +66,7 @@ def test_predict_reads_everything_in_order_into_the_run_folder(command, run):
         Path("rows").mkdir(exist_ok=True)
         shutil.copy(SAMPLE_FILES[index], name)
     command("predict", "--from", run, "--data.path=rows", "--data.batch_size=100", "--trainer.devices=2")
-    arrays = {key: np.concatenate([sample_rows(2)[key], sample_rows(1)[key]]) for key in (rows.PLANES, rows.GLOBALS)}
+    arrays = {key: np.concatenate([sample_rows(2)[key], sample_rows(1)[key]]) for key in (PLANES, GLOBALS)}
     with torch.no_grad():
         expected = lt.load(run)(*rows.unpack_inputs({key: torch.from_numpy(a) for key, a in arrays.items()}))[0]
     np.testing.assert_allclose(np.load(run / "predictions.npz")["value"], expected.value, atol=1e-5)

@@ -11,7 +11,7 @@ import pytest
 import lightning_tasks
 from lightning_tasks.api.presets import presets
 from lightning_tasks.cli.main import main
-from lightning_tasks.go import rows
+from lightning_tasks.go.arrays import GLOBALS, POLICY_TARGETS
 from tests.datamodules.test_go import blank_rows
 from tests.processes import Job
 from tests.support import SAMPLE_FILES, quick_go, sample_rows, save_rows
@@ -50,8 +50,8 @@ def bad_files():
     arrays = sample_rows()
     save_rows("mixed/a.npz", arrays)
     save_rows("mixed/b.npz", blank_rows(19))
-    save_rows("lacking.npz", {name: array for name, array in arrays.items() if name != rows.POLICY_TARGETS})
-    arrays[rows.GLOBALS][1, 1] = float("nan")
+    save_rows("lacking.npz", {name: array for name, array in arrays.items() if name != POLICY_TARGETS})
+    arrays[GLOBALS][1, 1] = float("nan")
     save_rows("nan.npz", arrays)
 
 

@@ -15,6 +15,7 @@ from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
 from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.go import recipe, rows
+from lightning_tasks.go.arrays import GLOBALS
 from tests.support import DATA, quiet_trainer, save_rows
 
 SCHEDULE = list(csv.DictReader((DATA / "go/schedule.csv").read_text().splitlines()))
@@ -36,7 +37,7 @@ class OneBatch:
         self.batch_size = batch_size
 
     def __iter__(self):
-        yield {rows.GLOBALS: torch.zeros(1, 19)}
+        yield {GLOBALS: torch.zeros(1, 19)}
 
 
 @pytest.mark.parametrize("norm_kind", sorted({row["norm_kind"] for row in SCHEDULE}))

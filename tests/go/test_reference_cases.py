@@ -8,6 +8,7 @@ import torch
 
 from lightning_tasks import GoTask
 from lightning_tasks.go import rows
+from lightning_tasks.go.arrays import BOARD_TARGETS, GLOBALS, POLICY_TARGETS
 from lightning_tasks.go.heads import estimates
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE
 from lightning_tasks.go.norms import BatchRenorm
@@ -104,9 +105,9 @@ def test_decoding(reference, symmetry):
     inputs, targets = rows.unpack_inputs(batch), rows.unpack_targets(batch)
     actual = {
         "binaryInputNCHW": inputs.planes,
-        rows.GLOBALS: inputs.global_inputs,
-        rows.POLICY_TARGETS: targets.visits,
-        rows.BOARD_TARGETS: targets.board,
+        GLOBALS: inputs.global_inputs,
+        POLICY_TARGETS: targets.visits,
+        BOARD_TARGETS: targets.board,
     }
     for name, tensor in actual.items():
         np.testing.assert_array_equal(tensor, expected[f"sym{symmetry}/{name}"], err_msg=name)

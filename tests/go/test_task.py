@@ -12,6 +12,7 @@ from lightning_tasks import GoTask, InputError, RunFailed
 from lightning_tasks.callbacks import Lookahead, StagedLR
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.go import rows
+from lightning_tasks.go.arrays import POLICY_TARGETS
 from lightning_tasks.go.gradients import clip_gradients
 from tests.processes import start_command
 from tests.support import (
@@ -80,7 +81,7 @@ def test_on_board_outputs_do_not_depend_on_the_tensor_size():
 
 def test_a_row_without_visits_gives_a_finite_loss(tmp_path):
     arrays = sample_rows()
-    arrays[rows.POLICY_TARGETS][::2] = 0
+    arrays[POLICY_TARGETS][::2] = 0
     trainer = quiet_trainer()
     (scores,) = trainer.validate(GoTask(), small_data(val_path=save_rows(tmp_path / "a.npz", arrays)), verbose=False)
     assert all(map(math.isfinite, scores.values()))

@@ -1,0 +1,243 @@
+"""A window of self-play files, mixed row by row into files of the layout of KataGo v1.17's shuffler.
+
+Rows are dealt at random into buckets on disk, a group of files at a time, and each bucket is then permuted and written.
+So a thread holds one group or one bucket, however large the window. zlib and NumPy release the GIL, so threads suffice.
+"""
+
+import json
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, Layout, RowFile, layouts
+from lightning_tasks.datamodules.go.row_set import game_lots, refuse_mixed_sizes
+from lightning_tasks.datamodules.go.window import ListedFile, Window
+from lightning_tasks.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import replacing, write_text, writing
+from lightning_tasks.runtime.locking import LOCK_NAME, FolderLock
+
+_SCRATCH_COMPRESSION, _OUTPUT_COMPRESSION = 1, 4  # zlib's default, 6, takes twice as long and saves a tenth
+_FILE_ORDER, _DEALING, _MIXING = range(3)
+_OFFSET = np.dtype("<u8")
+
+
+@dataclass(frozen=True)
+class Shuffler:
+    """The options of KataGo's shuffler of the same names, and three of ours.
+
+    Args:
+        hash_bounds: Take only the files whose name's hash lies within these.
+        val_fraction: Write ``train/`` and ``val/`` below the output folder, with this share of the games in ``val/``.
+        seed: The same seed and files give the same output, with any number of threads.
+    """
+
+    keep_target_rows: int | None = 20_000_000
+    approx_rows_per_out_file: int = 70_000
+    approx_rows_per_bucket: int | None = None
+    worker_group_size: int = 80_000
+    num_processes: int = 1
+    include_meta: bool = False
+    exclude_qvalues: bool = False
+    out_tmp_dir: Path | None = None
+    hash_bounds: tuple[float, float] = (0.0, 1.0)
+    val_fraction: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        sizes = ("keep_target_rows", "approx_rows_per_out_file", "approx_rows_per_bucket", "worker_group_size")
+        for name in (*sizes, "num_processes"):
+            checks.optional_count(f"--{name.replace('_', '-')}", getattr(self, name))
+        checks.number("--val-fraction", self.val_fraction or 0, at_least=0, at_most=0.9)
+        checks.count("--seed", self.seed, at_least=0)
+
+    def kept_share(self, window_rows: int) -> float:
+        return min(1.0, (self.keep_target_rows or window_rows) / window_rows)
+
+    def write(self, window: Window, out: Path, warn: Callable[[str], None]) -> dict[Path, int]:
+        """Shuffle into ``out``, which appears whole or not at all. Returns the rows in each folder written."""
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise InputError(f"--out-dir: {out} exists and is not empty. Give a new folder.")
+        chosen = [file for file in window.files if self.hash_bounds[0] <= file.name_hash < self.hash_bounds[1]]
+        if not chosen:
+            warn(
+                f"None of the window's {len(window.files)} files has a name hash within the bounds, so {out} is empty. "
+                "With few files, split by game with --val-fraction instead."
+            )
+        staging = out.with_name(f"{out.name}.tmp")  # a name that trainers pass over
+        with ExitStack() as stack, writing(out):
+            stack.callback(FolderLock(staging, "shuffling").close)
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            for leftover in (path for path in staging.iterdir() if path.name != LOCK_NAME):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if self.out_tmp_dir is not None:
+                self.out_tmp_dir.mkdir(parents=True, exist_ok=True)
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=self.out_tmp_dir or staging))
+            parts = (
+                [Path()] if self.val_fraction is None else [Path("train"), Path("val")][: 1 + (self.val_fraction > 0)]
+            )
+            job = _Job(self, window, Path(scratch), [staging / "out" / part for part in parts], warn)
+            counts = job.run(chosen)
+            summary = json.dumps({"range": [window.start, window.end]})
+            for part in parts if self.val_fraction is not None else ():
+                write_text(staging / "out" / f"{part}.json", summary)
+            (staging / "out").replace(out)
+            if self.val_fraction is None:
+                write_text(out.with_name(f"{out.name}.json"), summary)
+        return {out / part: count for part, count in zip(parts, counts, strict=True)}
+
+
+class _Job:
+    """One shuffle. Buckets are numbered through its folders: first those of training, then those of validation."""
+
+    def __init__(
+        self, options: Shuffler, window: Window, scratch: Path, folders: list[Path], warn: Callable[[str], None]
+    ) -> None:
+        self.options, self.scratch, self.folders, self.warn = options, scratch, folders, warn
+        self.share = options.kept_share(window.end - window.start)
+        self.key = (options.seed, window.total_rows)
+        self.names = [*INPUT_ARRAYS, *TARGET_ARRAYS, *[Q_TARGETS] * (not options.exclude_qvalues)]
+        self.names += [METADATA] * options.include_meta
+        self.layout: dict[str, Layout] = {}
+        self.bucket_counts: list[int] = []
+        self.files_per_bucket = max(1, (options.approx_rows_per_bucket or 0) // options.approx_rows_per_out_file)
+
+    def run(self, listed: Sequence[ListedFile]) -> list[int]:
+        for folder in self.folders:
+            folder.mkdir(parents=True)
+        if not listed:
+            return [0] * len(self.folders)
+        files = self._describe(listed)
+        self.layout = {name: layouts(files[0].edge)[name] for name in self.names}
+        self.layout[GLOBAL_TARGETS] = Layout(np.float32, (NEWEST_GLOBAL_TARGET_COLUMNS,))
+        rows, held_out = self.share * sum(file.rows for file in files), self.options.val_fraction or 0
+        bucket_rows = self.files_per_bucket * self.options.approx_rows_per_out_file
+        self.bucket_counts = [
+            max(1, round(rows * part / bucket_rows)) for part in (1 - held_out, held_out)[: len(self.folders)]
+        ]
+
+        groups = self._groups(files)
+        if not sum(self._map(self._deal, enumerate(groups))):
+            raise InputError(f"{files[0].path.parent}: no row of the window could be read. See the warnings above.")
+        buckets = [
+            (folder, index)
+            for folder, count in zip(self.folders, self.bucket_counts, strict=True)
+            for index in range(count)
+        ]
+        sizes = self._map(self._mix, [(number, *bucket, len(groups)) for number, bucket in enumerate(buckets)])
+        return [sum(size for size, bucket in zip(sizes, buckets, strict=True) if bucket[0] == f) for f in self.folders]
+
+    def _describe(self, listed: Sequence[ListedFile]) -> list[RowFile]:
+        files = []
+        for path in sorted(file.path for file in listed):
+            try:
+                files.append(RowFile.describe(path, [*INPUT_ARRAYS, *TARGET_ARRAYS]))
+            except InputError as error:
+                self.warn(f"Skipped {error}")
+        if not files:
+            raise InputError(f"{listed[0].path.parent}: no file of the window could be read. See the warnings above.")
+        refuse_mixed_sizes(files)
+        if lacking := next((file for file in files if METADATA in self.names and METADATA not in file.arrays), None):
+            raise InputError(f"{lacking.path}: lacks {METADATA}. Leave out --include-meta, or that file.")
+        return files
+
+    def _groups(self, files: list[RowFile]) -> list[list[tuple[RowFile, int]]]:
+        """The files in random order, each with how many of its rows to keep."""
+        groups: list[list[tuple[RowFile, int]]] = []
+        seen = kept = kept_before_group = 0
+        for index in self._random(_FILE_ORDER).permutation(len(files)):
+            if not groups or kept - kept_before_group >= self.options.worker_group_size:
+                groups.append([])
+                kept_before_group = kept
+            seen += files[index].rows
+            groups[-1].append((files[index], round(seen * self.share) - kept))
+            kept += groups[-1][-1][1]
+        return groups
+
+    def _deal(self, number: int, group: list[tuple[RowFile, int]]) -> int:
+        """Write a group's rows into one scratch file: a table of offsets, then a compressed share for each bucket."""
+        random, arrays, rows = self._random(_DEALING, number), self._empty(sum(count for _, count in group)), 0
+        for file, count in group:
+            try:
+                whole = file.read(self.names, NEWEST_GLOBAL_TARGET_COLUMNS)
+            except InputError as error:
+                self.warn(f"Skipped {error}")
+                continue
+            chosen = slice(None) if count == file.rows else np.sort(random.choice(file.rows, count, replace=False))
+            for name, array in whole.items():
+                arrays[name][rows : rows + count] = array[chosen]
+            rows += count
+        buckets = random.integers(self.bucket_counts[0], size=rows)
+        if len(self.folders) > 1:
+            is_val = game_lots(arrays[GLOBAL_TARGETS][:rows]) < (self.options.val_fraction or 0)
+            buckets[is_val] = self.bucket_counts[0] + random.integers(self.bucket_counts[1], size=int(is_val.sum()))
+        sizes = np.bincount(buckets, minlength=sum(self.bucket_counts))
+        table = np.zeros((len(sizes), 3), _OFFSET)  # rows, position, bytes
+        with (self.scratch / str(number)).open("wb") as scratch:
+            scratch.seek(table.nbytes)
+            for bucket, members in enumerate(np.split(buckets.argsort(kind="stable"), sizes.cumsum()[:-1])):
+                start, compressor = scratch.tell(), zlib.compressobj(_SCRATCH_COMPRESSION)
+                scratch.writelines(compressor.compress(array[members].tobytes()) for array in arrays.values())
+                scratch.write(compressor.flush())
+                table[bucket] = len(members), start, scratch.tell() - start
+            scratch.seek(0)
+            scratch.write(table.tobytes())
+        return rows
+
+    def _mix(self, bucket: int, folder: Path, index: int, groups: int) -> int:
+        """Gather a bucket's shares, each row straight into a random place, and write its files."""
+        entry = 3 * _OFFSET.itemsize
+        shares = [np.fromfile(self.scratch / str(g), _OFFSET, 3, offset=bucket * entry).tolist() for g in range(groups)]
+        total = sum(rows for rows, _, _ in shares)
+        arrays, places, filled = self._empty(total), self._random(_MIXING, bucket).permutation(total), 0
+        for group, (rows, position, size) in enumerate(shares):
+            data, offset = (
+                zlib.decompress(np.fromfile(self.scratch / str(group), np.uint8, size, offset=position).data),
+                0,
+            )
+            for array in arrays.values() if rows else ():
+                share = np.frombuffer(data, array.dtype, rows * array[0].size, offset).reshape(rows, *array.shape[1:])
+                array[places[filled : filled + rows]] = share
+                offset += share.nbytes
+            filled += rows
+        ends = np.linspace(0, total, self.files_per_bucket + 1).astype(int).tolist()
+        for part, (start, end) in enumerate(pairwise(ends)):
+            if end > start:
+                _write_rows(folder / f"data{index}_{part}.npz", {name: a[start:end] for name, a in arrays.items()})
+        return total
+
+    def _empty(self, rows: int) -> Arrays:
+        return {name: np.empty((rows, *shape), dtype) for name, (dtype, shape) in self.layout.items()}
+
+    def _random(self, *purpose: int) -> np.random.Generator:
+        return np.random.default_rng([*self.key, *purpose])
+
+    def _map(self, work: Callable[..., int], arguments: Iterable[tuple[Any, ...]]) -> list[int]:
+        pool = ThreadPoolExecutor(self.options.num_processes)
+        try:
+            return list(pool.map(lambda each: work(*each), arguments))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _write_rows(path: Path, arrays: Arrays) -> None:
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=_OUTPUT_COMPRESSION) as archive,
+    ):
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+    write_text(path.with_suffix(".json"), json.dumps({"num_rows": len(next(iter(arrays.values())))}))

@@ -1,0 +1,1 @@
+"""KataGo's pipeline around training: exports, its training folders, and the self-play loop."""

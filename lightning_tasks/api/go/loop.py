@@ -1,0 +1,246 @@
+"""Self-play, shuffle, train, export and gate, again and again, in KataGo's folder layout.
+
+Each stage can be redone after a kill: what it makes appears by a rename, and is skipped if it is there.
+"""
+
+import io
+import json
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from lightning_tasks.api.go.loop_record import LoopRecord, result_of
+from lightning_tasks.api.go.networks import engine_file_of, network_to_play
+from lightning_tasks.api.options import Request
+from lightning_tasks.api.settings import Settings
+from lightning_tasks.api.training import train
+from lightning_tasks.datamodules.go.files import finished_children
+from lightning_tasks.datamodules.go.shuffler import Shuffler
+from lightning_tasks.datamodules.go.window import Listing, WindowRule
+from lightning_tasks.go.engine import Engine
+from lightning_tasks.go.engine_file import engine_name, why_not_exportable, write_engine_file
+from lightning_tasks.go.match import Match
+from lightning_tasks.go.selfplay import SelfPlay
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.console import say, shown, transcript, warn
+from lightning_tasks.runtime.errors import InputError, Stopped
+from lightning_tasks.runtime.files import write_text, writing
+from lightning_tasks.runtime.locking import FolderLock
+from lightning_tasks.runtime.stop_requests import StopReason
+
+_STAGES = ("selfplay", "shuffle", "train", "export", "gate")
+_MODEL_FOLDERS = ("modelstobetested", "models", "rejectedmodels")
+_TRAINING_NAME = "loop"
+_KEPT_SHUFFLES = 3
+_GATING_SCORE = 0.5
+
+
+@dataclass(frozen=True)
+class LoopPlan:
+    """``settings`` go on top of go.yaml, which is the recipe."""
+
+    selfplay: SelfPlay
+    gate: Match
+    window: WindowRule
+    generations: int
+    samples_per_generation: int
+    final_games: int
+    time_limit: float | None
+    settings: Sequence[tuple[str, Any]]
+
+    def __post_init__(self) -> None:
+        checks.count("--generations", self.generations)
+        checks.count("--samples-per-generation", self.samples_per_generation)
+        checks.count("--final-games", self.final_games, at_least=0)
+
+
+class Loop:
+    """One base folder's loop."""
+
+    def __init__(self, base: Path, engine: Engine, plan: LoopPlan, command: Sequence[str]) -> None:
+        self.base, self.engine, self.plan, self.command = base, engine, plan, command
+        self.record = LoopRecord(plan.selfplay.board_size)
+        self._clock = time.monotonic()
+
+    def run(self) -> LoopRecord:
+        """Go on to the planned generation, and then measure the best network against the first."""
+        self._refuse_unplayable_network()
+        started = time.monotonic()
+        with closing(FolderLock(self.base, "running a loop")), transcript() as log, _stopping_on_sigterm():
+            self.record = LoopRecord.read(self.base / "loop.json") or self.record
+            log.write_to(self.base / "log.txt")
+            with writing(self.base):
+                for name in (*_MODEL_FOLDERS, "selfplay", "shuffleddata", "torchmodels_toexport"):
+                    (self.base / name).mkdir(exist_ok=True)
+            self._save()
+            if self.record.generation <= self.plan.generations:
+                say(f"{shown(self.base)}: starting at generation {self.record.generation}, stage {self.record.stage}.")
+            while self.record.generation <= self.plan.generations:
+                if self.plan.time_limit is not None and time.monotonic() - started >= self.plan.time_limit:
+                    say("Stopped by the time limit. Run the same command again to go on.")
+                    return self.record
+                self._do_stage()
+            self._finish()
+        return self.record
+
+    def _do_stage(self) -> None:
+        record = self.record
+        following = getattr(self, f"_{record.stage}")() or _STAGES[(_STAGES.index(record.stage) + 1) % len(_STAGES)]
+        record.generation += record.stage == _STAGES[-1]
+        record.stage = following
+        self._save()
+
+    def _save(self) -> None:
+        self.record.seconds += time.monotonic() - self._clock
+        self._clock = time.monotonic()
+        self.record.write(self.base / "loop.json")
+
+    def _selfplay(self) -> None:
+        self.plan.selfplay.play(self.engine, self.base)
+        self.record.shuffle = f"{datetime.now(UTC):%Y%m%d-%H%M%S}"
+
+    def _shuffle(self) -> str | None:
+        shuffles = self.base / "shuffleddata"
+        out = shuffles / str(self.record.shuffle)
+        if not out.exists():
+            window = self.plan.window.choose(Listing().files([self.base / "selfplay"], warn))
+            if window.total_rows < self.plan.window.min_rows:
+                return "selfplay"
+            keep = 2 * self.plan.samples_per_generation
+            shuffler = Shuffler(keep, num_processes=self.plan.selfplay.threads, val_fraction=0)
+            shuffler.write(window, out, warn)
+        for old in sorted(finished_children(shuffles), key=lambda path: path.stat().st_mtime)[:-_KEPT_SHUFFLES]:
+            shutil.rmtree(old)
+        return None
+
+    def _train(self) -> None:
+        # Its own lines go to its own log.
+        with redirect_stdout(io.StringIO()):
+            train(self._training_request(), False, self.command)
+
+    def _export(self) -> None:
+        for source in sorted(finished_children(self.base / "torchmodels_toexport"), key=lambda p: p.stat().st_mtime):
+            if not any((self.base / folder / source.name).exists() for folder in _MODEL_FOLDERS):
+                saved = network_to_play(source)
+                with writing(source):
+                    write_engine_file(engine_file_of(saved, engine_name(source.name)), source / "model.bin.gz")
+                    write_text(source / "metadata.json", json.dumps({"global_step_samples": saved.samples}))
+                    source.rename(self.base / "modelstobetested" / source.name)
+            shutil.rmtree(source, ignore_errors=True)
+
+    def _gate(self) -> None:
+        for candidate in self._models_in("modelstobetested"):
+            entry = next((entry for entry in self.record.networks if entry["name"] == candidate.name), None)
+            if entry is None:
+                entry = self._judge(candidate)
+                self.record.networks.append(entry)
+                self._save()
+                self.record.draw(self.base / "elo.png")
+            with writing(candidate):
+                candidate.rename(self.base / ("models" if entry["accepted"] else "rejectedmodels") / candidate.name)
+
+    def _judge(self, candidate: Path) -> dict[str, Any]:
+        entry: dict[str, Any] = {"name": candidate.name, "accepted": True, "elo": 0.0}
+        verdict = "the first network"
+        for best in self._models_in("models")[-1:]:
+            records = self.base / "gatekeepersgf" / candidate.name / "games.sgfs"
+            result = self.plan.gate.play(self.engine, candidate / "model.bin.gz", best / "model.bin.gz", records)
+            base_elo = next((network["elo"] for network in self.record.networks if network["name"] == best.name), 0.0)
+            entry |= asdict(result) | {"accepted": result.score >= _GATING_SCORE, "elo": base_elo + result.elo}
+            outcome = "accepted" if entry["accepted"] else "rejected"
+            verdict = f"scores {result.score:.0%} against the best, {outcome}, Elo {entry['elo']:+.0f}"
+        entry["seconds"] = self.record.seconds + time.monotonic() - self._clock
+        clock = tqdm.format_interval(entry["seconds"])
+        say(f"generation {self.record.generation}/{self.plan.generations}  {clock}  {candidate.name}: {verdict}")
+        return entry
+
+    def _finish(self) -> None:
+        record, models = self.record, self._models_in("models")
+        if not models:
+            raise InputError(f"{self.base / 'models'}: holds no network any more. Start a loop in another folder.")
+        first, best = models[0], models[-1]
+        pairing = {"name": best.name, "opponent": first.name, "games": self.plan.final_games}
+        if first != best and self.plan.final_games:
+            if record.final_match is None or not pairing.items() <= record.final_match.items():
+                match = replace(self.plan.gate, games=self.plan.final_games)
+                records = self.base / "gatekeepersgf" / best.name / "against-first.sgfs"
+                result = match.play(self.engine, best / "model.bin.gz", first / "model.bin.gz", records)
+                self._save()
+                record.final_match = pairing | asdict(result) | {"elo": result.elo, "seconds": record.seconds}
+                self._save()
+            say(f"The best network against the first: {result_of(record.final_match)}")
+        record.draw(self.base / "elo.png")
+        clock = tqdm.format_interval(record.seconds)
+        say(f"Finished {record.generation - 1} generations in {clock}. Raise --generations to go on.")
+        say(f"Network: {shown(best / 'model.bin.gz')}")
+        say(f"Picture: {shown(self.base / 'elo.png')}")
+
+    def _models_in(self, folder: str) -> list[Path]:
+        """Oldest first, by the time that the engine goes by."""
+        files = (path / "model.bin.gz" for path in finished_children(self.base / folder))
+        return [file.parent for file in sorted(filter(Path.is_file, files), key=lambda file: file.stat().st_mtime)]
+
+    def _training_request(self) -> Request:
+        exports = {"folder": self.base / "torchmodels_toexport", "prefix": _TRAINING_NAME}
+        settings = {
+            "data": {
+                "path": self.base / "shuffleddata",
+                "live": True,
+                "samples_per_epoch": self.plan.samples_per_generation,
+            },
+            "trainer.default_root_dir": self.base / "train" / _TRAINING_NAME,
+            "trainer.max_epochs": self.record.generation,
+            "trainer.devices": 1,  # further ranks would each run the whole loop
+            "trainer.callbacks": [
+                {"class_path": "lightning_tasks.go.KataGoExports", "init_args": exports},
+                {"class_path": "lightning_tasks.go.KataGoFolder"},
+            ],
+            "checkpoint.monitor": None,
+        }
+        return Request.of(["go.yaml"], [*settings.items(), *self.plan.settings])
+
+    def _refuse_unplayable_network(self) -> None:
+        """Before any game is played, and not at the first export."""
+        for key, _ in self.plan.settings:
+            if key.startswith(
+                ("trainer.max_", "trainer.dev", "trainer.default_root", "name", "ckpt_path", "data.path")
+            ):
+                raise InputError(f"--{key}: the loop sets this itself. Leave it out.")
+        settings = Settings(self._training_request().options)
+        settings.build_callbacks()
+        settings.build("data")
+        if (self.base / "train" / _TRAINING_NAME / "checkpoints" / "last.ckpt").exists():
+            return
+        network = settings.build("model").network
+        problem = "self-play rows have no metadata" if network.metadata_encoder else why_not_exportable(network.arch)
+        if problem:
+            raise InputError(f"model.kind: the loop cannot use this network: {problem}. Choose another.")
+
+
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """As an exception, so that the engine is ended and scratch files are removed. Training has its own handler."""
+
+    def stop(*_: Any) -> None:
+        raise Stopped(StopReason.SIGTERM.exit_status)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    except (Stopped, KeyboardInterrupt):
+        say("Stopped. Run the same command again to go on.")
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)

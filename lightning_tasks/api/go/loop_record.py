@@ -1,0 +1,71 @@
+"""What the self-play loop has done so far, and its picture."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from lightning_tasks.go.match import Result
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import read_text, replacing, write_text, writing
+
+_MAX_BYTES = 100_000_000
+
+
+@dataclass
+class LoopRecord:
+    """Saved as loop.json after each stage, so that a killed loop redoes one stage at most.
+
+    ``networks`` has an entry for each one that was gated: name, seconds, accepted, elo, and the games' counts.
+    """
+
+    board_size: int
+    format_version: int = 1
+    generation: int = 1
+    stage: str = "selfplay"
+    shuffle: str | None = None  # the folder that this generation's shuffle goes to
+    seconds: float = 0.0
+    networks: list[dict[str, Any]] = field(default_factory=list)
+    final_match: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        if not path.is_file():
+            return None
+        try:
+            return cls(**json.loads(read_text(path, _MAX_BYTES)))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path}: is not the record of a loop of this release. Choose another folder.") from error
+
+    def write(self, path: Path) -> None:
+        with writing(path):
+            write_text(path, json.dumps(asdict(self), indent=1) + "\n")
+
+    @property
+    def accepted(self) -> list[dict[str, Any]]:
+        return [network for network in self.networks if network["accepted"]]
+
+    def draw(self, path: Path) -> None:
+        """Elo against time."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.add_subplot(xlabel="minutes", ylabel="Elo above the first network")
+        for accepted, label, style in ((True, "accepted (sum of the gating matches)", "o-"), (False, "rejected", "x")):
+            if points := [(n["seconds"] / 60, n["elo"]) for n in self.networks if n["accepted"] == accepted]:
+                axes.plot(*zip(*points, strict=True), style, label=label, color="C0" if accepted else "grey")
+        if final := self.final_match:
+            low, high = (min(max(end, final["elo"] - 400), final["elo"] + 400) for end in result_of(final).elo_interval)
+            errors = [[final["elo"] - low], [high - final["elo"]]]
+            label = "best against first, directly (95%)"
+            axes.errorbar([final["seconds"] / 60], [final["elo"]], errors, fmt="s", color="C1", capsize=4, label=label)
+        axes.set_title(f"Self-play from nothing on {self.board_size}x{self.board_size}")
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.3)
+        axes.legend(loc="lower right")
+        with writing(path), replacing(path) as file:
+            figure.savefig(file, format="png", dpi=110)
+
+
+def result_of(entry: dict[str, Any]) -> Result:
+    return Result(entry["wins"], entry["losses"], entry["draws"])

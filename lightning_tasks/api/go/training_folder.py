@@ -1,0 +1,64 @@
+"""Where training in a KataGo folder starts: from our own run in it, or from what KataGo's trainer left."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_tasks.api.identity import flat
+from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.katago_checkpoint import WRITER
+from lightning_tasks.go.katago_folder import CHECKPOINT, digest_of
+from lightning_tasks.go.kinds import config_for_kind
+from lightning_tasks.go.original import read_go_checkpoint, read_saved_network
+from lightning_tasks.go.task import GoTask
+from lightning_tasks.runtime.checkpoint_format import ENTRY
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class FolderStart:
+    """``settings`` say which network it is. ``fresh`` means that our own run in the folder, if any, is out of date."""
+
+    settings: dict[str, Any]
+    config: dict[str, Any]
+    epochs_done: int = 0
+    fresh: bool = False
+
+    @property
+    def arch(self) -> Architecture:
+        return Architecture.from_config(self.config)
+
+
+def find_folder_start(folder: Path, kind: str | None, initial_checkpoint: Path | None) -> FolderStart:
+    """Our run is exact, so it is preferred unless somebody else has replaced checkpoint.ckpt since."""
+    newest, katagos = RunFolder(folder).checkpoints.newest(), folder / CHECKPOINT
+    if newest is not None and "config" in newest[1].get(ENTRY, {}) and _is_up_to_date(newest[1], katagos):
+        entry = newest[1][ENTRY]
+        stored = flat(entry["config"])
+        keys = ["seed_everything", *(f"model.{name}" for name in GoTask.fixed_settings)]
+        return FolderStart(
+            {key: stored[key] for key in keys}, newest[1]["hyper_parameters"]["architecture"], entry["epochs_done"]
+        )
+    if not katagos.is_file() and (earlier := sorted(folder.glob("checkpoint_prev*.ckpt"))):
+        raise InputError(f"{katagos}: is missing, though {earlier[0].name} is there. Copy that one into its place.")
+    source = katagos if katagos.is_file() else initial_checkpoint
+    if source is not None:
+        saved = read_saved_network(source, "live")
+        settings = {"model.init_from": source, "model.init_weights": "live", "model.init_counters": True}
+        return FolderStart(settings, saved.fresh_network().config, fresh=newest is not None)
+    if kind is None:
+        raise InputError(f"-model-kind: {folder} holds no checkpoint yet. Give a kind, or -initial-checkpoint.")
+    try:
+        return FolderStart({"model.kind": kind}, config_for_kind(kind), fresh=newest is not None)
+    except SettingError as error:
+        raise InputError(f"-model-kind: {error.problem}") from error
+
+
+def _is_up_to_date(ours: dict[str, Any], katagos: Path) -> bool:
+    known = ours["callbacks"].get("KataGoFolder", {"digest": None, "samples": -1})
+    if digest_of(katagos) in (None, known["digest"]):
+        return True
+    # We write checkpoint.ckpt just before our own, so after a kill it can be ahead.
+    theirs = read_go_checkpoint(katagos)
+    return WRITER in theirs and theirs["train_state"]["global_step_samples"] > known["samples"] >= 0

@@ -1,0 +1,207 @@
+"""``go train``: the flags of KataGo's train.py of December 2024, turned into our settings."""
+
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+from lightning_tasks.api.options import Request
+from lightning_tasks.cli.flags import Flags, path, whole_number
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import absolute
+
+
+def numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
+def device_numbers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+class _Flag(NamedTuple):
+    kind: Any
+    help: str
+    key: str | None = None  # the setting that takes its value as it is
+    default: Any = None
+
+
+FLAGS = {
+    "traindir": _Flag(path, "the training folder", "trainer.default_root_dir"),
+    "datadir": _Flag(path, "a shuffle, a link to one, or a folder of them", "data.path"),
+    "latestdatadir": _Flag(path, "the same", "data.path"),
+    "pos-len": _Flag(whole_number, "refuse rows of another tensor size", "data.pos_len"),
+    "batch-size": _Flag(whole_number, "rows per device", "data.batch_size"),
+    "model-kind": _Flag(str, "the network, if there is no checkpoint yet"),
+    "initial-checkpoint": _Flag(path, "go on from this one if the folder has none"),
+    "exportdir": _Flag(path, "where checkpoints go for the export script"),
+    "exportprefix": _Flag(str, "the start of their names (default: the training folder's name)"),
+    "no-export": _Flag(bool, "write none"),
+    "epochs-per-export": _Flag(whole_number, "export after every so many epochs", default=1),
+    "export-prob": _Flag(float, "and then with this probability", default=1.0),
+    "samples-per-epoch": _Flag(whole_number, "over all devices", "data.samples_per_epoch", 1_000_000),
+    "sub-epochs": _Flag(whole_number, "look for a new shuffle so many times an epoch", "data.sub_epochs", 1),
+    "max-epochs-this-instance": _Flag(whole_number, "stop after so many more epochs; negative for no limit"),
+    "max-training-samples": _Flag(whole_number, "begin no epoch beyond this", "data.max_training_samples"),
+    "sleep-seconds-per-epoch": _Flag(float, "pause between epochs", "data.sleep_seconds_per_epoch", 1),
+    "max-train-bucket-per-new-data": _Flag(float, "rows to train on for each new row", "data.bucket_per_new_row"),
+    "max-train-bucket-size": _Flag(float, "the most that can be saved up", "data.bucket_size"),
+    "stop-when-train-bucket-limited": _Flag(bool, "stop rather than wait", "data.stop_when_bucket_limited"),
+    "max-train-steps-since-last-reload": _Flag(float, "samples on one shuffle", "data.max_samples_since_reload"),
+    "no-repeat-files": _Flag(bool, "use each shuffled file once", "data.no_repeat_files"),
+    "quit-if-no-data": _Flag(bool, "stop rather than wait for files", "data.quit_if_no_data"),
+    "max-val-samples": _Flag(whole_number, "validate on no more rows", "data.val_max_rows"),
+    "randomize-val": _Flag(bool, "take the validation files in random order", "data.randomize_val"),
+    "lr-scale": _Flag(float, "a factor on the learning rate (default: 1)", "staged_lr.scale"),
+    "lr-scale-auto": _Flag(bool, "a factor that falls from 8 to 0.25 over 600 million samples"),
+    "no-lr-warmup": _Flag(bool, "start at the full rate"),
+    "gnorm-clip-scale": _Flag(float, "a factor on the gradient cap", "model.gnorm_clip_scale", 1.0),
+    "gnorm-stats-debug": _Flag(bool, "log every tensor's size, and save nothing", "model.gradient_stats"),
+    "swa-period-samples": _Flag(float, "between snapshots (default: half an epoch)"),
+    "swa-scale": _Flag(float, "about how many snapshots are averaged", "swa.scale", 8.0),
+    "lookahead-k": _Flag(whole_number, "steps between synchronisations", "lookahead.k", 6),
+    "lookahead-alpha": _Flag(float, "how far the slow weights move; 1 for none", "lookahead.alpha", 0.5),
+    "lookahead-print": _Flag(bool, "log only the steps on the slow weights", "lookahead.measure_slow_only"),
+    "multi-gpus": _Flag(device_numbers, "device numbers, as 0,1; without a GPU, so many CPU ranks"),
+    "use-fp16": _Flag(bool, "mixed precision with float16"),
+    "use-bf16": _Flag(bool, "mixed precision with bfloat16"),
+    "no-compile": _Flag(bool, "accepted for v1.17's scripts; nothing is compiled"),
+    "brenorm-avg-momentum": _Flag(float, "the rate of the renorm statistics", "brenorm.momentum"),
+    "brenorm-target-rmax": _Flag(float, "the limit that rmax approaches", "brenorm.target_rmax"),
+    "brenorm-target-dmax": _Flag(float, "the limit that dmax approaches", "brenorm.target_dmax"),
+    "brenorm-adjustment-scale": _Flag(float, "over about so many samples", "brenorm.adjustment_samples"),
+    "soft-policy-weight-scale": _Flag(float, "a loss factor", "model.soft_policy_weight_scale", 8.0),
+    "value-loss-scale": _Flag(float, "a loss factor", "model.value_loss_scale", 0.6),
+    "td-value-loss-scales": _Flag(numbers, "three loss factors", "model.td_value_loss_scales", "0.6,0.6,0.6"),
+    "seki-loss-scale": _Flag(float, "a loss factor", "model.seki_loss_scale", 1.0),
+    "variance-time-loss-scale": _Flag(float, "a loss factor", "model.variance_time_loss_scale", 1.0),
+    "main-loss-scale": _Flag(float, "the factor of the main heads", "model.main_loss_scale"),
+    "intermediate-loss-scale": _Flag(float, "that of the intermediate heads", "model.intermediate_loss_scale"),
+    "disable-optimistic-policy": _Flag(bool, "train it on all rows alike", "model.disable_optimistic_policy"),
+    "meta-kata-only-soft-policy": _Flag(bool, "soft policy on self-play rows only", "model.meta_kata_only_soft_policy"),
+    "print-config": _Flag(bool, "print the equivalent config for `lightning-tasks fit`, and stop"),
+}
+LACKING_V117_FLAGS = (
+    *("always-initial-checkpoint", "required-initial-checkpoint-train-steps", "data-prefetch-depth"),
+    *("lr-scale-auto2", "lr-schedule", "head-lr-factor", "noreg-lr-factor", "muon-adam-lr-factor"),
+    *("input-wd-factor", "normal-wd-factor", "normal-attn-wd-factor", "use-tf32-matmul"),
+    *("use-adamw", "use-muon", "use-normuon", "use-aurora", "use-polar-express"),
+    *("ns-steps", "aurora-pp-iterations", "aurora-pp-beta"),
+    *("attn-logit-penalty-cap", "attn-logit-penalty-coeff", "attn-logit-penalty-batch-frac"),
+)
+_KATAGOS_REFRESH = {"refresh_every_n_batches": 50, "refresh_until_samples": 50_000_000}
+# What train.py does without being asked.
+_RECIPE = {
+    "model": {"class_path": "GoTask"},
+    "data": {"class_path": "GoDataModule", "live": True},
+    "trainer": {"log_every_n_steps": 100, "num_sanity_val_steps": 0},
+    "staged_lr": {"unit": "sample", **_KATAGOS_REFRESH},
+    "lookahead": {"scale_lr": True, "reset_at_epoch_end": True, "validate": False},
+    # Scores on a moving window do not compare, and the long-term checkpoints are written in KataGo's form.
+    "checkpoint": {"monitor": None, "longterm_every_hours": None},
+}
+
+
+def train(args: list[str]) -> None:
+    """Train as train.py would. Our own ``--section.key VALUE`` options may be given on top."""
+    on_top: list[tuple[str, str]] = []
+    given = _read_flags(args, on_top)
+
+    from lightning_tasks.api.go.training_folder import find_folder_start
+    from lightning_tasks.api.settings import Settings
+    from lightning_tasks.api.training import train as run_training
+
+    initial = given.initial_checkpoint and absolute(given.initial_checkpoint)
+    start = find_folder_start(absolute(given.traindir), given.model_kind, initial)
+    values = {name: getattr(given, name.replace("-", "_")) for name in FLAGS}
+    direct = {flag.key: values[name] for name, flag in FLAGS.items() if flag.key and values[name] is not None}
+    settings = _RECIPE | direct | start.settings | _derived_settings(given, start)
+    request = Request.of([], [*settings.items(), *on_top])
+    try:
+        if given.print_config:
+            print(
+                f"# Run with --trainer.default_root_dir {given.traindir}\n{Settings(request.options).as_yaml()}", end=""
+            )
+        else:
+            _say_what_is_ignored(given, start)
+            run_training(request, start.fresh, ["lightning-tasks", "go", "train", *args])
+    except InputError as error:
+        key = str(error).partition(":")[0]
+        flag = next((name for name, flag in FLAGS.items() if flag.key == key and values[name] is not None), None)
+        raise error if flag is None else InputError(f"-{flag} ({key}){str(error).removeprefix(key)}") from None
+
+
+def _read_flags(args: list[str], on_top: list[tuple[str, str]]) -> Namespace:
+    for word in args:
+        if word.startswith("-") and word.lstrip("-").partition("=")[0] in LACKING_V117_FLAGS:
+            raise InputError(f"{word}: this flag of KataGo v1.17 is not implemented. Leave it out.")
+    epilog = "Flags take one dash or two. Settings such as --time_limit 11h or --checkpoint.every_minutes 1 work too."
+    flags = Flags("go train", "Train in a KataGo training folder, in place of its train.py.", epilog)
+    for name, flag in FLAGS.items():
+        flags.flag(name, flag.kind, flag.help, flag.default)
+    given = flags.read(args, on_top)
+    required = {
+        "-traindir": given.traindir,
+        "-datadir": given.datadir or given.latestdatadir,
+        "-batch-size": given.batch_size,
+    }
+    if missing := [name for name, value in required.items() if value is None]:
+        raise InputError(f"{', '.join(missing)}: required. See `lightning-tasks go train --help`.")
+    for first, second in (("lr_scale", "lr_scale_auto"), ("datadir", "latestdatadir"), ("use_fp16", "use_bf16")):
+        if getattr(given, first) and getattr(given, second):
+            raise InputError(f"-{first} and -{second} exclude each other. Give one of them.".replace("_", "-"))
+    return given
+
+
+def _derived_settings(given: Namespace, start: Any) -> dict[str, Any]:
+    import torch
+
+    from lightning_tasks.go import recipe
+
+    epochs, devices = given.max_epochs_this_instance, given.multi_gpus or [0]
+    settings: dict[str, Any] = {
+        "trainer.max_epochs": -1 if epochs is None or epochs < 0 else start.epochs_done + epochs,
+        "trainer.devices": devices if torch.cuda.is_available() else len(devices),
+        "trainer.strategy": "ddp" if len(devices) > 1 else "auto",
+        "trainer.precision": "16-mixed" if given.use_fp16 else "bf16-mixed" if given.use_bf16 else None,
+        "trainer.callbacks": _callbacks(given, start),
+        "trainer.enable_checkpointing": not given.gnorm_stats_debug,
+        "staged_lr.warmup": None if given.no_lr_warmup else recipe.warmup_phases(start.arch),
+        "swa.period_samples": round(given.swa_period_samples or max(given.samples_per_epoch // 2, 1)),
+    }
+    if given.lr_scale_auto:
+        settings["staged_lr.scale"] = recipe.automatic_scale_phases()
+    if start.arch.norm_kind not in ("fixup", "fixscale"):
+        settings["adaptive_weight_decay"] = {"average_over_batches": 100, **_KATAGOS_REFRESH}
+    settings["brenorm"] = {"refresh_every_n_batches": 500} if "brenorm" in start.arch.norm_kind else None
+    return settings
+
+
+def _callbacks(given: Namespace, start: Any) -> list[dict[str, Any]]:
+    source = start.settings.get("model.init_from")
+    arguments: dict[str, dict[str, Any]] = {}
+    if given.exportdir is not None and not given.no_export and not given.gnorm_stats_debug:
+        arguments["KataGoExports"] = {
+            "folder": absolute(given.exportdir),
+            "prefix": given.exportprefix,
+            "every_n_epochs": given.epochs_per_export,
+            "probability": given.export_prob,
+        }
+    # After the exports, so that checkpoint.ckpt has their count.
+    arguments["KataGoFolder"] = {"continue_from": source, "saves": not given.gnorm_stats_debug}
+    return [{"class_path": f"lightning_tasks.go.{name}", "init_args": own} for name, own in arguments.items()]
+
+
+def _say_what_is_ignored(given: Namespace, start: Any) -> None:
+    from lightning_tasks.go.kinds import config_for_kind
+    from lightning_tasks.runtime.console import warn
+
+    source = start.settings.get("model.init_from")
+    if given.initial_checkpoint is not None and (
+        source is None or absolute(source) != absolute(given.initial_checkpoint)
+    ):
+        warn(f"-initial-checkpoint is not used, because {given.traindir} has a checkpoint of its own.")
+    try:
+        differs = given.model_kind is not None and config_for_kind(given.model_kind) != start.config
+    except InputError:
+        differs = True
+    if differs:
+        warn(f"-model-kind {given.model_kind} is not used, because the checkpoint has an architecture of its own.")

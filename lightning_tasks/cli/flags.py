@@ -1,0 +1,74 @@
+"""argparse for the workloads' own commands, with our one-line errors."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from lightning_tasks.api.options import PLAIN_KEYS, SECTIONS
+from lightning_tasks.runtime.errors import InputError, suggest
+
+
+class HelpShown(Exception):
+    """The command was only asked for its help."""
+
+
+def whole_number(text: str) -> int:
+    """Also as ``1e6``."""
+    if not (math.isfinite(value := float(text)) and value.is_integer()):
+        raise ValueError(text)
+    return int(text) if text.strip().lstrip("-").isdigit() else int(value)
+
+
+def path(text: str) -> str:
+    """An empty one, as an unset shell variable gives, is not the working folder."""
+    if not text.strip():
+        raise ValueError(text)
+    return text
+
+
+class Flags(argparse.ArgumentParser):
+    """Each flag takes one dash, as in KataGo's scripts, or two."""
+
+    def __init__(self, command: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(
+            f"lightning-tasks {command}", description=description, epilog=epilog, allow_abbrev=False, add_help=False
+        )
+        self._names = ["help"]
+        self.add_argument("-h", "--help", action="help", help="print this")
+
+    def flag(self, name: str, kind: Any, help: str, default: Any = None, **settings: Any) -> None:
+        """Add a flag whose value ``kind`` reads; ``bool`` makes a switch."""
+        self._names.append(name)
+        if kind is bool:
+            self.add_argument(f"--{name}", action="store_true", help=help)
+        else:
+            help += "" if default is None else f" (default: {default})"
+            metavar = None if "choices" in settings else {whole_number: "N", float: "X", path: "PATH"}.get(kind, "TEXT")
+            self.add_argument(f"--{name}", type=kind, default=default, help=help, metavar=metavar, **settings)
+
+    def read(self, args: Sequence[str], settings: list[tuple[str, str]] | None = None) -> argparse.Namespace:
+        """Parse the flags. If a list is given, ``--section.key VALUE`` options are accepted and put into it."""
+        words, remaining = [], list(args)
+        while remaining:
+            word = remaining.pop(0)
+            name, has_value, value = word.lstrip("-").partition("=")
+            if not word.startswith("-") or not name[:1].isalpha() or word == "-h":
+                words.append(word)
+            elif name.replace("_", "-") in self._names:
+                words.append(f"--{name.replace('_', '-')}{has_value}{value}")
+            elif settings is not None and name.partition(".")[0] in (*SECTIONS, *PLAIN_KEYS):
+                if not has_value and not remaining:
+                    raise InputError(f"{word}: needs a value. Write {word} VALUE.")
+                settings.append((name, value if has_value else remaining.pop(0)))
+            else:
+                nearest = suggest(name, self._names, listed=False)
+                hint = nearest.replace("mean ", "mean --") if nearest.endswith("?") else f"See `{self.prog} --help`."
+                raise InputError(f"{word.partition('=')[0]}: unknown option. {hint}")
+        return self.parse_intermixed_args(words)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message.replace('_number', ' number')}. See `{self.prog} --help`.")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise HelpShown

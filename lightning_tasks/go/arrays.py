@@ -1,0 +1,24 @@
+"""The arrays of KataGo's npz files, by name and size. No torch is imported, since the shuffler needs none."""
+
+import math
+
+PLANES = "binaryInputNCHWPacked"
+GLOBALS = "globalInputNC"
+METADATA = "metadataInputNC"
+POLICY_TARGETS = "policyTargetsNCMove"
+GLOBAL_TARGETS = "globalTargetsNC"
+SCORE_TARGETS = "scoreDistrN"
+BOARD_TARGETS = "valueTargetsNCHW"
+Q_TARGETS = "qValueTargetsNCMove"
+
+INPUT_PLANES = 22
+GLOBAL_INPUTS = 19
+METADATA_INPUTS = 192
+GLOBAL_TARGET_COLUMNS = 64
+NEWEST_GLOBAL_TARGET_COLUMNS = 80  # from v1.17; no loss reads the added ones
+EXTRA_SCORE_RADIUS = 60
+
+
+def edge_from_packed_width(width: int) -> int:
+    """L for planes of ``width`` bytes. From L = 4 on, no two edges pack to the same width."""
+    return math.isqrt(8 * width)
