@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch.optim import Optimizer
 
-from lightning_tasks.callbacks.shadow_weights import ShadowWeights
+from lightning_tasks.callbacks.shadow_weights import ShadowWeights, checksum
 from lightning_tasks.callbacks.weight_swap import WeightSwap
 from lightning_tasks.runtime.checkpoint_format import our_entry
 from lightning_tasks.runtime.console import say
@@ -90,7 +90,7 @@ class Coordinator(Helper):
         self.weights_settled = True  # False between lookahead's synchronisations
         self.measuring = True  # False on the steps that Lookahead(measure_slow_only=True) leaves out of statistics
         self._swap: WeightSwap | None = None
-        self._swapped_name: str | None = None
+        self._trained_weights: int | None = None  # a checksum of what training left in the module
 
     def gather_members(self, trainer: Trainer) -> None:
         """Find the callbacks, and refuse combinations that would silently go wrong."""
@@ -125,9 +125,9 @@ class Coordinator(Helper):
         return self.trainer.optimizers[0]
 
     @property
-    def validating_average(self) -> bool:
-        """Whether averaged weights are in the module now. A task may then also score ``live_weights``."""
-        return self._swapped_name == "averaged"
+    def validates_average(self) -> bool:
+        """Whether an average is validated as soon as there is one. A task may then also score ``live_weights``."""
+        return any(member.validate and member.weights_name == "averaged" for member in self.members)
 
     @contextmanager
     def live_weights(self) -> Iterator[None]:
@@ -172,6 +172,8 @@ class Coordinator(Helper):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.on_train_end(trainer, pl_module)  # which a fit that ran out of data has not reached
+        if stage == "fit" and any(member.validate for member in self.members):
+            self._trained_weights = checksum(pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._swap_out(trainer, pl_module)
@@ -188,13 +190,16 @@ class Coordinator(Helper):
 
     def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
         member = self._validated_member(trainer, pl_module)
+        after_fit = member is not None and trainer.state.fn != "fit" and not member.restored
+        if after_fit and checksum(pl_module) != self._trained_weights:
+            return  # the user has put other weights in, and those are the ones to evaluate
         if member is not None and (weights := member.weights()) is not None:
-            self._swap, self._swapped_name = WeightSwap(pl_module, weights), member.weights_name
+            self._swap = WeightSwap(pl_module, weights)
 
     def _swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._swap is not None:
             self._swap.undo()
-            self._swap = self._swapped_name = None
+            self._swap = None
 
     on_validation_start = on_test_start = on_predict_start = _swap_in
     on_validation_end = on_test_end = on_predict_end = _swap_out

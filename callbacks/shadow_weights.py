@@ -1,16 +1,30 @@
 """A second copy of a module's tensors, as slow weights and averages need."""
 
+import zlib
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lightning_tasks.runtime.errors import InputError
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The module's own parameters and saved buffers, under every name that its state dict gives them."""
-    return {name: value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    return {
+        name: value
+        for name, value in module.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor) and not is_lazy(value)
+    }
+
+
+def checksum(module: nn.Module) -> int:
+    """Changes when the module's tensors do, and not when they move to another device."""
+    total = 0
+    for tensor in named_tensors(module).values():
+        total = zlib.crc32(tensor.detach().to_dense().cpu().float().contiguous().numpy().data, total)
+    return total
 
 
 @torch.no_grad()
@@ -23,7 +37,7 @@ class ShadowWeights:
     """Copies of the trainable parameters, and of the buffers if asked, by name.
 
     Floats are kept in at least float32: in half precision a small step towards the live weights rounds to nothing.
-    Frozen parameters need no copy; one that is thawed gets its copy when the next epoch begins.
+    Frozen parameters need no copy; one that is thawed, or a lazy one, gets its copy when the next epoch begins.
     """
 
     def __init__(self, with_buffers: bool) -> None:

@@ -4,6 +4,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "agg"
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,8 @@ def pytest_runtest_makereport(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("engine") and shutil.which("katago") is None:
+        pytest.skip("katago is not on PATH")
     if item.get_closest_marker("reference") and REFERENCE is None:
         pytest.skip(f"{REFERENCE_VARIABLE} is not set")
 

@@ -21,6 +21,9 @@ LEVELS = {
     "cli": 5,
 }
 
+# The files of a workload that tie it to Lightning.
+CONNECTORS = ("task", "katago_exports", "katago_folder", "takeover")
+
 
 def module_of(path):
     parts = path.relative_to(ROOT).with_suffix("").parts
@@ -61,9 +64,13 @@ def test_imports_run_one_way():
 
 
 def test_networks_losses_and_formats_import_no_lightning():
-    plain = [module for module in SOURCES if module[1] in WORKLOADS and module[-1] not in ("task", "__init__")]
+    plain = [module for module in SOURCES if module[1] in WORKLOADS and module[-1] not in CONNECTORS]
     plain.append(("lightning_tasks", "callbacks", "phases"))
     assert "lightning" not in modules_after(f"import {', '.join('.'.join(module) for module in plain)}")
+
+
+def test_the_shuffler_imports_no_torch():
+    assert "torch" not in modules_after("import lightning_tasks.cli.main, lightning_tasks.cli.commands.go.shuffle")
 
 
 def test_importing_the_callbacks_imports_no_workload():

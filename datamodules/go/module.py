@@ -22,7 +22,7 @@ from lightning_tasks.datamodules.go.row_set import RowSet, refuse_mixed_sizes, r
 from lightning_tasks.datamodules.go.shuffles import ShuffleWatcher
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.loader import Batches, ResumableLoader, training_batches
@@ -282,13 +282,16 @@ class GoDataModule(LightningDataModule):
 
     def _split_main_path(self) -> None:
         found = find_files("path", self._main_path)
-        train, val = self._source(found.train, self._main_path), None
+        val = None if self.val_path is None else self._whole("val_path", self.val_path)
+        held_out_files = set() if val is None else {file.path.resolve() for file in val.rows.files}
+        others = [path for path in found.train if path.resolve() not in held_out_files] if val else found.train
+        if len(others) < len(found.train):
+            warn(f"val_path lies within path, and {'is left out of training' if others else 'is trained on too'}.")
+        train = self._source(others or found.train, self._main_path)
         self._window = found.window or (0, len(train.rows))
-        if self.val_path is not None:
-            val = self._whole("val_path", self.val_path)
-        elif found.val:
+        if val is None and found.val:
             val = self._source(found.val, found.val[0].parent)
-        elif self.val_fraction and self._live is None:
+        elif val is None and self.val_fraction and self._live is None:
             kept, held_out = train.rows.split_by_game(self.val_fraction)
             train = _Source(kept, train.origin)
             if held_out is None:

@@ -11,6 +11,8 @@ from lightning_tasks.runtime.files import read_text
 
 MAX_CONFIG_BYTES = 1_000_000
 _MAX_VALUES = 100_000  # with aliases expanded
+# No-break spaces, as web pages give them, where YAML needs plain ones.
+_PASTED_SPACES = re.compile(r"^[ \xa0-]+|[:,][ \xa0]+|\xa0#|\xa0$", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -23,7 +25,8 @@ _Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|
 
 def read_config(path: Path, text_levels: int = 2) -> dict[str, Any]:
     """The mapping in a config file, or with ``text_levels=1`` in the file of one section."""
-    config = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path), text_levels)
+    text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), read_text(path, MAX_CONFIG_BYTES))
+    config = parse_yaml(text, str(path), text_levels)
     if config is None:
         raise InputError(f"{path}: is empty. Start from the output of `lightning-tasks presets go.yaml`.")
     if not isinstance(config, dict):

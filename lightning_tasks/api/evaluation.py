@@ -68,6 +68,9 @@ def predict(request: Request, source: str | None, weights: Weights, out: str | N
                 f"model: {type(task).__name__} does not say how to write predictions. Use Trainer.predict."
             )
         path = subject.folder / task.predictions_name if out is None else _output_path(out, task.predictions_name)
+        read = subject.settings.sections["data"].values.get("path") if "data" in subject.settings.sections else None
+        if out is not None and read and path.exists() and path.resolve().is_relative_to(Path(read).resolve()):
+            raise InputError(f"--out: {shown(path)} is among the data that is to be read. Give another file.")
         writer = _PredictionWriter()
         trainer = evaluation_trainer(subject.settings, [EvaluationProgress(), _DieOnSigterm(), writer], one_device=True)
         data = build_data(subject.settings, task, "predict", trainer)
@@ -95,12 +98,17 @@ def _output_path(out: str, default_name: str) -> Path:
     return path
 
 
-def _find_subject(request: Request, source: str | None, weights: Weights) -> _Subject:
+def settings_with(request: Request, source: str | None) -> tuple[Settings, SavedRun | None]:
+    """The request on top of the config that ``--from`` brings, and that checkpoint."""
     saved = None if source is None else SavedRun.find(source)
     stored = [] if saved is None else flatten(saved.evaluation_config(), shown(saved.path), layer=-1)
     if any(option.key == "data.path" for option in request.options):  # it would lose to these
         stored = [option for option in stored if option.key not in ("data.val_path", "data.test_path")]
-    settings = Settings([*stored, *request.options])
+    return Settings([*stored, *request.options]), saved
+
+
+def _find_subject(request: Request, source: str | None, weights: Weights) -> _Subject:
+    settings, saved = settings_with(request, source)
     if saved is not None and settings.ckpt_path is not None:
         raise InputError("ckpt_path: --from names the weights too. Give one of them.")
     folder = identity.folder_for(request, settings)

@@ -1,6 +1,7 @@
 """The surroundings in which our commands run a Trainer: quiet, interruptible, and leaving no rank behind."""
 
 import logging
+import re
 import signal
 import subprocess
 import threading
@@ -10,9 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.console import Transcript, transcript, warn
+from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped
 
 _IGNORED_WARNINGS = (
     r".*LeafSpec",  # Lightning's own use of a deprecated torch class
@@ -56,6 +59,14 @@ def running(trainer: Trainer) -> Iterator[None]:
         # Lightning answers an interrupt by ignoring all later ones and exiting with status 1.
         if type(stop) is SystemExit and isinstance(stop.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
+        raise
+    except ProcessExitedException as error:  # of ranks that ddp_spawn or ddp_notebook started
+        if error.exit_code in (internals.PAUSED_RANK, 130, 143):
+            raise Stopped(0 if error.exit_code == internals.PAUSED_RANK else error.exit_code) from None
+        raise
+    except ProcessRaisedException as error:
+        if ours := re.search(r"^lightning_tasks\.[\w.]*\.(\w+): (.*)\s*\Z", str(error), re.MULTILINE):
+            raise (RunFailed if ours[1] == "RunFailed" else InputError)(ours[2]) from error
         raise
     except Exception:
         # The other ranks may be waiting for this one in a collective that has a long timeout.

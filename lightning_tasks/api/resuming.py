@@ -24,6 +24,7 @@ class Start:
     saved: SavedRun | None = None
     is_own: bool = False
     changes: list[Change] = field(default_factory=list)
+    goes_back: bool = False  # to an earlier checkpoint of this folder than its newest
 
     @property
     def metric_lines(self) -> int:
@@ -59,7 +60,9 @@ def means_fresh(fresh: bool) -> bool:
 
 def find_start(folder: RunFolder, settings: Settings, fresh: bool) -> Start:
     """Read the checkpoint to go on from, and check the settings against it. Nothing is written."""
-    saved = _checkpoint(folder, settings.ckpt_path, fresh)
+    newest = None if fresh else folder.checkpoints.newest()
+    own = None if newest is None else SavedRun(*newest)
+    saved = _checkpoint(folder, own, settings.ckpt_path, fresh)
     if saved is None:
         return Start()
     if "optimizer_states" not in saved.checkpoint:
@@ -70,10 +73,10 @@ def find_start(folder: RunFolder, settings: Settings, fresh: bool) -> Start:
     changes = [c for c in changes_since(saved.entry.get("config", {}), settings) if c.key != "ckpt_path"]
     is_default_folder = is_own and chosen_folder(settings) is None
     refuse_changes(changes, settings, shown(folder.path if is_own else saved.path), is_default_folder)
-    return Start(saved, is_own, changes)
+    return Start(saved, is_own, changes, goes_back=is_own and own is not None and saved.step < own.step)
 
 
-def _checkpoint(folder: RunFolder, ckpt_path: str | None, fresh: bool) -> SavedRun | None:
+def _checkpoint(folder: RunFolder, own: SavedRun | None, ckpt_path: str | None, fresh: bool) -> SavedRun | None:
     named = (
         None
         if ckpt_path in (None, "last")
@@ -83,10 +86,8 @@ def _checkpoint(folder: RunFolder, ckpt_path: str | None, fresh: bool) -> SavedR
     )
     if fresh and ckpt_path is not None and (named is None or named.is_relative_to(folder.path)):
         raise InputError("ckpt_path: names a checkpoint of the run that --fresh would move aside. Give one of them.")
-    newest = None if fresh else folder.checkpoints.newest()
-    if newest is None and ckpt_path == "last":
+    if own is None and ckpt_path == "last":
         raise InputError(f"ckpt_path: {shown(folder.path)} holds no checkpoint. Leave it out to start the run.")
-    own = None if newest is None else SavedRun(*newest)
     # A command that names a checkpoint resumes too when it is run again.
     if named is None or (own is not None and own.entry.get("config", {}).get("ckpt_path") == ckpt_path):
         return own

@@ -1,5 +1,6 @@
 """A request resolved into a full config, and the objects that it describes."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_tasks.api.classes import BASE_CLASSES, find_class, path_of
 from lightning_tasks.api.options import CALLBACK_SECTIONS, NULL, SECTION_ON, SECTIONS, Option
 from lightning_tasks.api.section import Section, whole_number_text
-from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime.files import absolute
 from lightning_tasks.runtime.stop_requests import seconds_in
 
@@ -79,6 +80,11 @@ class Settings:
                 raise
             raise owners[0].error(error.key, error.problem) from error
         except InputError:
+            raise
+        except RuntimeError as error:
+            if monitor := re.match(r"Early stopping conditioned on metric `(.*?)`", str(error)):
+                nearest = suggest(monitor[1], re.findall(r"`(.*?)`", str(error).partition("following:")[2]))
+                raise InputError(f"trainer.callbacks: EarlyStopping's {monitor[1]} is not logged. {nearest}") from error
             raise
         except (MisconfigurationException, ValueError) as error:
             # During training, a ValueError is bad input only if it is one of Lightning's, which quote their argument.

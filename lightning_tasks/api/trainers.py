@@ -20,6 +20,9 @@ def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, e
         given = settings.sections["trainer"].arguments()
     if given["barebones"]:
         raise InputError("trainer.barebones: a run needs its log and checkpoints. Leave it out.")
+    for key in ("accumulate_grad_batches", "check_val_every_n_epoch", "val_check_interval"):
+        if isinstance(given[key], int | float) and given[key] <= 0:
+            raise settings.sections["trainer"].error(key, f"got {given[key]}; give a number above 0.")
     callbacks = [*settings.build_callbacks(), *_as_list(given["callbacks"]), *extra]
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     callbacks.append(Progress(show_bar=given["enable_progress_bar"] is not False and not has_own_bar))

@@ -95,7 +95,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
                 locks.callback(FolderLock(folder.path).close)
             _open_folder(folder, settings, start, fresh, record, describe_invocation(list(command), trainer))
             logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
-        reached_end = _fit(trainer, task, data, settings, start)
+        reached_end = _fit(trainer, task, data, settings, start, fresh and "--fresh" in command)
         if is_trial:
             say("The trial passed, and wrote nothing.")
         elif reached_end and writes:
@@ -126,6 +126,9 @@ def _open_folder(
         unsaved_attempt = start.saved is None and settings.sections["trainer"].values["enable_checkpointing"] is False
         if (fresh or unsaved_attempt) and (old := folder.move_aside()):
             say(f"Moved the old run to {shown(old)}.")
+        if start.goes_back and start.saved is not None:
+            kept = folder.go_back_to(start.saved.path, start.saved.step)
+            say(f"Going back. The run as it was is kept in {shown(kept)}.")
         remove_partial_files(folder.path)
         record.write_to(folder.log)
         folder.write_provenance(*provenance, resumed=start.is_own)
@@ -138,7 +141,12 @@ def _open_folder(
 
 
 def _fit(
-    trainer: Trainer, task: LightningModule, data: LightningDataModule | None, settings: Settings, start: Start
+    trainer: Trainer,
+    task: LightningModule,
+    data: LightningDataModule | None,
+    settings: Settings,
+    start: Start,
+    fresh: bool,
 ) -> bool:
     """Whether the run reached its end, and not just the time limit."""
     for callback in callbacks_of(trainer):
@@ -151,7 +159,7 @@ def _fit(
         with settings.explaining(), running(trainer):
             trainer.fit(task, datamodule=data, ckpt_path=path, weights_only=True)
     except Stopped as stop:
-        say("Run the same command again to go on.")
+        say(f"Run the same command again{', without --fresh,' if fresh else ''} to go on.")
         if stop.code:
             raise
         return False
@@ -171,7 +179,7 @@ def _close(run: Run, task: LightningModule, data: LightningDataModule | None) ->
     if data is not None and callable(draw := getattr(task, "draw_figures", None)):
         if saved is not None:
             saved.load_into(task, "auto")
-        task.eval()
+        task.float().eval()
         with writing(folder.figures):
             draw(data, folder.figures)
     for picture in folder.pictures():

@@ -65,7 +65,7 @@ def _momenta(network: GoNetwork, saved: Mapping[str, Any]) -> list[tuple[nn.Para
         groups = {key: {n: weight for n, weight in group.items() if n not in inputs} for key, group in groups.items()}
         groups["input"] = {name: weight for name, weight in inputs.items() if name.endswith(".weight")}
         groups["input_noreg"] = {name: weight for name, weight in inputs.items() if name.endswith(".bias")}
-    momenta = []
+    momenta: list[tuple[nn.Parameter, Tensor]] = []
     for group in saved.get("param_groups", []):
         parameters = list(groups.get(group.get("group_name"), {}).values())
         buffers = [saved["state"].get(index, {}).get("momentum_buffer") for index in group["params"]]

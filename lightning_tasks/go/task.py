@@ -27,7 +27,7 @@ from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
 from lightning_tasks.runtime.counters import Counters, is_last_step
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.metrics_log import log_now
+from lightning_tasks.runtime.metrics_log import log_now, show_to_callbacks
 from lightning_tasks.runtime.running_means import RunningMeans
 
 Batch = Mapping[str, Any]
@@ -143,6 +143,8 @@ class GoTask(LightningModule):
     def setup(self, stage: str) -> None:
         Counters.of(self.trainer)
         self.check_data(getattr(self.trainer, "datamodule", None), stage)
+        if (precision := self.trainer.precision) in ("16-true", "bf16-true"):
+            raise InputError(f"trainer.precision: {precision} loses the targets' digits. Use {precision[:-4]}mixed.")
         if stage == "fit" and self.trainer.gradient_clip_val:
             raise InputError("trainer.gradient_clip_val: GoTask clips by itself. Use model.gnorm_clip_scale instead.")
 
@@ -182,9 +184,11 @@ class GoTask(LightningModule):
     def after_optimizer_step(self) -> None:
         trainer = self.trainer
         is_due = internals.is_logging_step(trainer)
-        if is_due or is_last_step(trainer):
+        logs = is_due or is_last_step(trainer)
+        if logs or trainer.is_last_batch:
             self._check_divergence()
-            log_now(trainer, {f"train/{name}": value for name, value in self.training_line().items()})
+            line = {f"train/{name}": value for name, value in self.training_line().items()}
+            (log_now if logs else show_to_callbacks)(trainer, line)
         if is_due:
             self.figures.start_next_line()
 
@@ -283,7 +287,7 @@ class GoTask(LightningModule):
     def _evaluate(self, batch: Batch, split: str) -> None:
         loop, unpacked = self._loop, self._unpack(batch)
         weights: dict[str, Any] = {split: nullcontext()}
-        if loop.validating_average:
+        if loop.validates_average:
             weights[f"{split}_live"] = loop.live_weights()
         for name, in_place in weights.items():
             scores = self._scores.setdefault(name, RunningMeans(self.loss.names, skip_non_finite=False))

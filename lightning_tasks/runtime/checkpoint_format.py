@@ -23,6 +23,12 @@ class DamagedCheckpoint(InputError):
     """The file is cut short or its bytes have changed."""
 
 
+class UnsafeCheckpoint(InputError):
+    """The file is whole, but loading it could run code."""
+
+    path: Path
+
+
 def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The dict that this package keeps in a Lightning checkpoint, made if it is not there yet."""
     entry: dict[str, Any] = checkpoint.setdefault(ENTRY, {"format_version": FORMAT_VERSION})
@@ -43,11 +49,13 @@ def read_checkpoint(path: Path, allow: Sequence[Any] = ()) -> dict[str, Any]:
         with torch.serialization.safe_globals(list(allow)):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise InputError(
+        refusal = UnsafeCheckpoint(
             f"{path}: holds Python objects other than tensors and plain values, which are never loaded because they "
             "can run code. If it is an original trainer's checkpoint, give it as --model.init_from; "
             "otherwise save it again with plain values."
-        ) from error
+        )
+        refusal.path = path
+        raise refusal from error
     except (RuntimeError, EOFError, ValueError, KeyError) as error:
         raise DamagedCheckpoint(f"{path}: not a PyTorch checkpoint. Give a .ckpt file.") from error
     if not isinstance(checkpoint, dict):

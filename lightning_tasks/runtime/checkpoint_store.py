@@ -1,6 +1,7 @@
 """The files in a checkpoint folder. At every instant each one is whole, and last.ckpt exists once it has existed."""
 
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning_tasks.runtime.checkpoint_format import DamagedCheckpoint, read_checkpoint, write_checkpoint
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import keep_copy
+from lightning_tasks.runtime.files import keep_copy, replacing
 
 _NUMBERED = re.compile(r"(earlier|longterm)-step-(\d+)\.ckpt")
 
@@ -71,6 +72,16 @@ class CheckpointStore:
         # Files from later steps belong to a course that the user left by going back; they are not ours to delete.
         for path in [path for path in self._newest_first("earlier") if _step_of(path) <= step][keep_earlier:]:
             path.unlink(missing_ok=True)
+
+    def go_back_to(self, checkpoint: Path, step: int) -> None:
+        """Make a checkpoint of that step the last one, and delete all later ones."""
+        with checkpoint.open("rb") as source, replacing(self.last) as last:
+            shutil.copyfileobj(source, last)
+        later = [path for path in self._newest_first("earlier", "longterm") if _step_of(path) > step]
+        with suppress(InputError):
+            later += [self.best] if read_checkpoint(self.best)["global_step"] > step else []
+        for path in later:
+            path.unlink()
 
     def _newest_first(self, *kinds: str) -> list[Path]:
         paths = [path for kind in kinds for path in self.folder.glob(f"{kind}-*") if _NUMBERED.fullmatch(path.name)]

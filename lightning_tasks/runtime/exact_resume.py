@@ -13,6 +13,7 @@ from lightning_tasks.runtime.console import say
 from lightning_tasks.runtime.counters import Counters, is_last_step
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.helpers import Helper
+from lightning_tasks.runtime.metrics_log import show_to_callbacks
 
 
 class ExactResume(Helper):
@@ -56,6 +57,8 @@ class ExactResume(Helper):
         if saved is None:
             return
         internals.restore_loader_position(trainer)
+        # Callbacks that watch a value which is logged only now and then would find it missing.
+        show_to_callbacks(trainer, saved.get("logged", {}))
         if trainer.global_rank < len(saved["random"]):
             random_state.restore(saved["random"][trainer.global_rank], self._device)
         resumable = all(hasattr(loader, "load_state_dict") for loader in internals.train_loaders(trainer))
@@ -104,6 +107,10 @@ class ExactResume(Helper):
         if self._show_max_steps is not None:
             self._show_max_steps()
             self._show_max_steps = None
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        checkpoint["callbacks"][self.state_key]["logged"] = logged
 
     def state_dict(self) -> dict[str, Any]:
         # Every rank calls this, though Lightning writes only what rank 0 returns.

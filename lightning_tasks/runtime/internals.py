@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import _TunerExitException
+
+PAUSED_RANK = 75  # EX_TEMPFAIL
 
 
 def validation_is_due(trainer: Trainer) -> bool:
@@ -46,11 +49,18 @@ def restore_loader_position(trainer: Trainer) -> None:
     trainer.fit_loop._load_combined_loader_states()
 
 
-def end_fit() -> NoReturn:
+def exit_status_of_rank(trainer: Trainer, status: int) -> int:
+    """The parent of spawned ranks would wait for ever for the result of ones that exit with 0."""
+    return status or (PAUSED_RANK if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher) else 0)
+
+
+def end_fit(trainer: Trainer) -> NoReturn:
     """Make ``fit`` return now, with no further hook but ``teardown``.
 
     ``should_stop`` would first want another batch, and a loader that ends early has its epoch counted as done.
     """
+    if status := exit_status_of_rank(trainer, 0):
+        raise SystemExit(status)
     raise _TunerExitException
 
 

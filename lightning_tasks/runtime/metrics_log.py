@@ -23,9 +23,14 @@ AXES = ("step", "epoch", "samples", "seconds")
 COMMAND = "command"
 
 
+def show_to_callbacks(trainer: Trainer, values: Mapping[str, float]) -> None:
+    """Let callbacks such as EarlyStopping see values, without logging them."""
+    trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())).unbind(), strict=True))
+
+
 def log_now(trainer: Trainer, values: Mapping[str, float]) -> None:
     """Hand values that all ranks agree on to the loggers and callbacks. ``self.log`` would cost 0.5 ms for each."""
-    trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())).unbind(), strict=True))
+    show_to_callbacks(trainer, values)
     for logger in trainer.loggers:
         logger.log_metrics(dict(values), step=trainer.global_step)
 

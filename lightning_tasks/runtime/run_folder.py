@@ -1,6 +1,7 @@
 """The files of a run."""
 
 import json
+import shutil
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from lightning_tasks.runtime.checkpoint_store import CheckpointStore
 from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import write_text
+from lightning_tasks.runtime.files import keep_copy, write_text
 from lightning_tasks.runtime.metrics_log import MetricsFile
 
 # In the order in which they are moved aside: once the checkpoints are gone, what is left is no run.
@@ -87,6 +88,17 @@ class RunFolder:
             for path in sorted(self.path.glob(pattern)):
                 path.rename(target / path.name)
         return target
+
+    def go_back_to(self, checkpoint: Path, step: int) -> Path:
+        """Make an earlier checkpoint the last one. The run as it was is kept in a new folder, which is returned."""
+        old = RunFolder(self._make_folder_for_old_run())
+        old.checkpoints.folder.mkdir()
+        for path in self.checkpoints.candidates():
+            keep_copy(path, old.checkpoints.folder / path.name)
+        for path in filter(Path.is_file, (self.config, self.provenance, self.metrics.path)):
+            shutil.copy2(path, old.path)
+        self.checkpoints.go_back_to(checkpoint, step)
+        return old.path
 
     def _make_folder_for_old_run(self) -> Path:
         # Beside the run if a rename can reach there, which it cannot from a mounted volume; else inside.

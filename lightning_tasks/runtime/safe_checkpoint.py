@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_tasks.runtime import checks, internals, ranks
-from lightning_tasks.runtime.checkpoint_format import our_entry, write_checkpoint
+from lightning_tasks.runtime.checkpoint_format import UnsafeCheckpoint, our_entry, write_checkpoint
 from lightning_tasks.runtime.checkpoint_store import AtomicCheckpointIO, CheckpointStore
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.counters import Counters
@@ -84,13 +84,20 @@ class SafeCheckpoint(Checkpoint):
         """As for ``ModelCheckpoint``, so that ``ckpt_path="best"`` works."""
         return str(self.store.best) if self.store.best.is_file() else ""
 
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """After ``ddp_spawn`` Lightning hands back the path that its ranks found, which is the same."""
+
     @property
     def last_model_path(self) -> str:
         return str(self.store.last) if self.store.last.is_file() else ""
 
     def resume_path(self) -> Path | None:
         """The newest whole checkpoint in the folder, or None if the run has not begun."""
-        newest = self.store.newest()
+        try:
+            newest = self.store.newest()
+        except UnsafeCheckpoint as error:  # whole; whether to trust it is for fit's weights_only to say
+            return error.path
         return None if newest is None else newest[0]
 
     def stop_if_asked(self, trainer: Trainer) -> None:
@@ -272,7 +279,7 @@ class SafeCheckpoint(Checkpoint):
         for process in processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_RANK_EXIT_SECONDS)
-        raise Stopped(reason.exit_status)
+        raise Stopped(internals.exit_status_of_rank(trainer, reason.exit_status))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         epochs_done = trainer.current_epoch + ExactResume.of(trainer).at_epoch_end

@@ -45,7 +45,7 @@ def decide_together(trainer: Trainer, decide: Callable[[], T | NotYet], poll_sec
             return shared  # type: ignore[return-value]
         if shared.ends_fit:
             say(f"Stopping: {shared.reason}")
-            internals.end_fit()
+            internals.end_fit(trainer)
         if shared.reason != said or time.monotonic() - said_at > _REMINDER_SECONDS:
             say(f"Waiting: {shared.reason}")
             said, said_at = shared.reason, time.monotonic()

@@ -156,3 +156,7 @@ def test_a_bad_config_names_the_file_and_the_key(text, message):
 def test_print_config_is_a_config(command):
     printed = command("fit", "--config=go.yaml", "--lookahead.k=4", "--print_config").out
     assert yaml.safe_load(printed)["lookahead"]["k"] == 4 and not Path("runs").exists()
+
+
+def test_no_break_spaces_from_a_web_page():
+    assert on_top_of_go("lookahead:\n\xa0\xa0k:\xa09\n").sections["lookahead"].values["k"] == 9

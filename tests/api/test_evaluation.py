@@ -100,3 +100,10 @@ def test_a_checkpoint_cannot_have_a_class_imported(command, edit):
     with pytest.raises(lt.InputError, match=r"edited\.ckpt"):
         lt.load("edited.ckpt")
     assert not Path("imported").exists()
+
+
+def test_predict_does_not_overwrite_its_input(command):
+    shutil.copy(SAMPLE_FILES[0], "rows.npz")
+    options = ["--config=go.yaml", f"--model.init_from={TRAINED}", "--data.path=rows.npz", "--out=rows.npz"]
+    assert "among the data" in command("predict", *options, expect=2).err
+    assert Path("rows.npz").read_bytes() == SAMPLE_FILES[0].read_bytes()

@@ -238,3 +238,36 @@ class WithOwnLoaders(stranger.Stranger):
 
     def val_dataloader(self):
         return stranger.val_loader()
+
+
+def test_going_back_to_an_earlier_checkpoint_keeps_the_run_as_it_was(command):
+    options = ["--name=a", "--checkpoint.every_n_steps=2"]
+    command("fit", *quick_go(*options, steps=8))
+    command("fit", *quick_go(*options, "--ckpt_path=runs/a/checkpoints/earlier-step-000000002.ckpt", steps=3))
+    assert [checkpoint_of(f"runs/{run}", "best")["global_step"] for run in ("a", "a.old-1")] == [3, 8]
+    assert [metric_lines(f"runs/{run}")[-1]["step"] for run in ("a", "a.old-1")] == [3, 8]
+    assert not Path("runs/a/checkpoints/earlier-step-000000006.ckpt").exists()
+
+
+def test_a_stopped_fresh_run_says_how_to_go_on(command):
+    assert "again, without --fresh, to go on" in command("fit", *quick_go("--fresh", "--time_limit=0.001")).out
+
+
+def test_a_figure_that_is_logged_now_and_then_can_be_watched_over_a_resume(command):
+    watch = "--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitor: train/loss, patience: 9}}]"
+    options = [watch, "--name=a", "--trainer.log_every_n_steps=3", "--trainer.val_check_interval=5"]
+    options.append("--checkpoint.monitor=val_live/loss")
+    command("fit", *quick_go(*options, steps=4))
+    assert "Finished at step 6" in command("fit", *quick_go(*options, steps=6)).out
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--trainer.precision=bf16-true", "Use bf16-mixed"),
+        ("--trainer.accumulate_grad_batches=0", "above 0"),
+        ("--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitor: val_loss}}]", "Did you mean val/loss"),
+    ],
+)
+def test_a_trainer_setting_that_cannot_work(command, option, message):
+    assert message in command("fit", *quick_go(option, "--trainer.limit_train_batches=2"), expect=2).err

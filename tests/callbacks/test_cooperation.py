@@ -179,3 +179,21 @@ def test_the_scheduled_rate_is_back_after_fit():
     _, _, trainer = fit(Lookahead(scale_lr=True), StagedLR(scale=2, group_factors={"1": 0.1}))
     assert [group["lr"] for group in trainer.optimizers[0].param_groups] == pytest.approx([0.04, 0.002])
     assert not trainer.optimizers[0]._optimizer_step_pre_hooks
+
+
+def test_after_fit_the_average_is_validated_until_the_user_loads_other_weights():
+    module, watch, trainer = fit(EMA(0.9))
+    averaged = watch.validated.pop(10)
+    trainer.validate(module, val_loader(), verbose=False)
+    assert_identical(watch.validated[10], averaged)
+    module.load_state_dict(Stranger().state_dict())
+    trainer.validate(module, val_loader(), verbose=False)
+    assert_identical(watch.validated[10], copy_of(Stranger()))
+
+
+def test_a_lazy_layer_is_averaged_from_the_second_epoch():
+    module, ema = Stranger(), EMA(0.9)
+    module.layers[4] = nn.LazyLinear(1)
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0.01)
+    quiet_trainer(max_epochs=2, callbacks=[ema]).fit(module, loader(), val_loader())
+    assert not torch.equal(ema.average.tensors["layers.4.weight"], module.layers[4].weight)

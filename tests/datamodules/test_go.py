@@ -240,3 +240,9 @@ def test_a_bad_row_in_a_large_set_is_named_when_a_worker_meets_it(monkeypatch):
     loader = GoDataModule(save_rows("bad.npz", arrays), num_workers=1).train_dataloader()
     with pytest.raises(InputError, match=r"^\S*bad\.npz: row 3"):
         list(loader)
+
+
+def test_validation_files_within_the_training_folder_are_not_trained_on(tmp_path, capsys):
+    paths = numbered_files(tmp_path, [4, 6])
+    assert sorted(column(GoDataModule(tmp_path, paths[1], batch_size=1).train_dataloader())) == [0, 1, 2, 3]
+    assert "left out of training" in capsys.readouterr().err

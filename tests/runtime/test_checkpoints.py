@@ -196,3 +196,12 @@ class TestFormat1:
         checkpoint["lightning_tasks"]["format_version"] += 1000
         torch.save(checkpoint, "future.ckpt")
         assert "Upgrade lightning-tasks" in command("validate", "--from=future.ckpt", expect=2).err
+
+
+def test_a_module_whose_hyperparameters_are_not_plain_resumes_if_the_user_trusts_them():
+    for steps in (2, 4):
+        module, checkpoint = Stranger(), SafeCheckpoint("run")
+        module.save_hyperparameters({"folder": Path("data")})
+        trainer = quiet_trainer(max_steps=steps, callbacks=[checkpoint], enable_checkpointing=True)
+        trainer.fit(module, loader(), val_loader(), ckpt_path=checkpoint.resume_path(), weights_only=False)
+    assert trainer.ckpt_path == checkpoint.store.last

@@ -11,6 +11,9 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
+from lightning_tasks.callbacks import SafeCheckpoint
+from lightning_tasks.cli.main import main
+from lightning_tasks.runtime.ranks import gather
 from tests.callbacks.stranger import Stranger, loader, val_loader
 from tests.processes import TIMEOUT, Job, ddp_options, free_port, start_command
 from tests.runtime.test_exact_resume import signalling
@@ -89,8 +92,6 @@ def test_nothing_hangs_when_one_rank_fails(rank):
 
 
 def draws_differ_between_ranks():
-    from lightning_tasks.callbacks import SafeCheckpoint
-    from lightning_tasks.runtime.ranks import gather
 
     class Draws(Stranger):
         def on_train_batch_start(self, batch, batch_idx):
@@ -120,3 +121,22 @@ def test_a_second_signal_stops_at_once():
     assert job.is_running
     job.signal(signal.SIGINT)
     job.finish(expect=130)
+
+
+def test_sigterm_to_every_process_of_a_job_spares_the_workers():
+    options = quick_go("--name=a", "--data.num_workers=2", "--trainer.log_every_n_steps=5", steps=10**6)
+    process, metrics = launch("lightning_tasks", "fit", *options), Path("runs/a/metrics.jsonl")
+    while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+        time.sleep(0.02)
+    os.killpg(process.pid, signal.SIGTERM)
+    output, status = finish(process)
+    assert status == 143 and "Traceback" not in output, output
+    assert checkpoint_of("runs/a")["global_step"] >= 5
+
+
+def test_forked_ranks_as_in_a_notebook_stop_and_resume():
+    options = ["fit", *quick_go("--name=a"), *ddp_options(2), "--trainer.strategy=ddp_notebook"]
+    assert "Stopped by the time limit at step 1" in Job(main, [*options, "--time_limit=0.001"]).finish()
+    assert "Finished at step 4, after 64 samples" in Job(main, options).finish()
+    start_command("fit", *quick_go("--name=b"), ranks=2).finish()
+    assert_same_run("runs/a", "runs/b")

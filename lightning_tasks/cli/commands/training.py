@@ -50,9 +50,9 @@ def run(command: str, args: list[str]) -> None:
         also = "" if command == "fit" else ", or a run as --from"
         raise InputError(f"{command} needs a config. Give one as in --config go.yaml{also}.")
     elif "print_config" in flags:
-        from lightning_tasks.api.settings import Settings
+        from lightning_tasks.api.evaluation import settings_with
 
-        print(Settings(request.options).as_yaml(), end="")
+        print(settings_with(request, flags.get("from"))[0].as_yaml(), end="")
     elif command == "fit":
         from lightning_tasks.api.training import train
 
