@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_tasks.runtime import checks, internals, ranks
-from lightning_tasks.runtime.checkpoint_format import UnsafeCheckpoint, our_entry, write_checkpoint
+from lightning_tasks.runtime.checkpoint_format import UnsafeCheckpoint, our_entry, read_checkpoint, write_checkpoint
 from lightning_tasks.runtime.checkpoint_store import AtomicCheckpointIO, CheckpointStore
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.counters import Counters
@@ -104,6 +104,16 @@ class SafeCheckpoint(Checkpoint):
         """For a wait between two batches. Nothing is saved, and all ranks must call this together."""
         if stop := ranks.largest(self.stop_requests.reason)[0]:
             self._stop(trainer, StopReason(stop))
+
+    def amend_data_state(self, trainer: Trainer) -> None:
+        """For a wait between two batches: put what the DataModule has since learned into a current last.ckpt."""
+        data = getattr(trainer, "datamodule", None)
+        if data is None or not trainer.is_global_zero or self._step_in_last_file != trainer.global_step:
+            return
+        with suppress(UnsafeCheckpoint):
+            checkpoint, key = read_checkpoint(self.store.last), type(data).__qualname__
+            if checkpoint.get(key) != data.state_dict():
+                write_checkpoint(checkpoint | {key: data.state_dict()}, self.store.last)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         Counters.of(trainer)

@@ -43,6 +43,8 @@ def decide_together(trainer: Trainer, decide: Callable[[], T | NotYet], poll_sec
             raise shared
         if not isinstance(shared, NotYet):
             return shared  # type: ignore[return-value]
+        if shared.reason != said and (checkpoint := _checkpoint_of(trainer)):
+            checkpoint.amend_data_state(trainer)
         if shared.ends_fit:
             say(f"Stopping: {shared.reason}")
             internals.end_fit(trainer)
@@ -55,10 +57,14 @@ def decide_together(trainer: Trainer, decide: Callable[[], T | NotYet], poll_sec
 def pause_together(trainer: Trainer, seconds: float) -> None:
     """Sleep between two batches, ending the run if a signal or its time limit asks for that."""
     slices = math.ceil(seconds / _SLICE_SECONDS)
-    checkpoint = next((callback for callback in callbacks_of(trainer) if isinstance(callback, SafeCheckpoint)), None)
+    checkpoint = _checkpoint_of(trainer)
     for _ in range(slices):
         time.sleep(seconds / slices)
         if checkpoint is not None:
             checkpoint.stop_if_asked(trainer)
         elif ranks.largest(trainer.received_sigterm)[0]:
             raise Stopped(StopReason.SIGTERM.exit_status)
+
+
+def _checkpoint_of(trainer: Trainer) -> SafeCheckpoint | None:
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, SafeCheckpoint)), None)

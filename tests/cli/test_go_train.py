@@ -130,8 +130,9 @@ def test_all_of_the_state_survives_the_way_through_katagos_format(command):
     shutil.copy(SHUFFLE / "train.json", "data")
     shutil.copy(SHUFFLE / "val/data0.npz", "data/train")
     size = len(GoDataModule("data", val_fraction=0, batch_size=1).train_dataloader())
-    options = f"-datadir data -samples-per-epoch {size} -batch-size {size // 4} -lookahead-k 2 -swa-period-samples {size * 0.7}"
-    options += " -lr-scale 20 --data.shuffle=false --data.random_symmetry=false --data.history_masking=false"
+    options = f"-datadir data -samples-per-epoch {size} -batch-size {size // 4} -swa-period-samples {size * 0.7}"
+    options += " -lookahead-k 2 -lr-scale 20 --data.shuffle=false --data.random_symmetry=false"
+    options += " --data.history_masking=false"
     kind = "b1c6nbt-fson-rvgl-bnh"
     command(*train(options, "ours", epochs=2, kind=kind))
     hand_to_katago("ours/checkpoint_prev0.ckpt", "theirs")
