@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_tasks.api import identity
-from lightning_tasks.api.lightning_context import quiet_lightning, running
+from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
 from lightning_tasks.api.loading import SavedRun
 from lightning_tasks.api.options import Request, flatten
 from lightning_tasks.api.settings import Settings
@@ -49,7 +49,7 @@ def evaluate(command: str, request: Request, source: str | None, weights: Weight
         settings = subject.settings
         trainer = evaluation_trainer(settings, [EvaluationProgress(), _DieOnSigterm()], one_device=False)
         data = build_data(settings, subject.task, command, trainer)
-        with settings.explaining(), running(trainer):
+        with settings.explaining(), running(trainer), threads_for(subject.task):
             results = getattr(trainer, command)(subject.task, datamodule=data, verbose=False)
         figures = {name: value for result in results for name, value in result.items()}
         if trainer.is_global_zero:

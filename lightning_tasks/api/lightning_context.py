@@ -1,6 +1,7 @@
 """The surroundings in which our commands run a Trainer: quiet, interruptible, and leaving no rank behind."""
 
 import logging
+import os
 import re
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
@@ -46,6 +48,23 @@ def quiet_lightning() -> Iterator[Transcript]:
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     warn(" ".join(str(message).split()))
+
+
+@contextmanager
+def threads_for(task: Any) -> Iterator[None]:
+    """Keep to the task's ``useful_threads``, unless the user has chosen with OMP_NUM_THREADS.
+
+    Threads that have too little to do gain nothing, and on a busy machine they make each step several times slower.
+    """
+    before, useful = torch.get_num_threads(), getattr(task, "useful_threads", None)
+    if useful is None or useful >= before or "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    torch.set_num_threads(useful)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager

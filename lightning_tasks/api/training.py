@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from tqdm import tqdm
 
 from lightning_tasks.api.identity import folder_for
-from lightning_tasks.api.lightning_context import quiet_lightning, running
+from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
 from lightning_tasks.api.loading import SavedRun
 from lightning_tasks.api.options import Request
 from lightning_tasks.api.resuming import Start, find_start, means_fresh
@@ -62,7 +62,7 @@ def fit(
 
 def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequence[Callback] = ()) -> Run:
     """Run a request. All of its input is checked before its folder is changed."""
-    with quiet_lightning() as record, ExitStack() as locks:
+    with quiet_lightning() as record, ExitStack() as held:
         settings = Settings(request.options)
         folder = RunFolder(folder_for(request, settings))
         trainer_values = settings.sections["trainer"].values
@@ -72,7 +72,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         writes, existed = is_first_process() and not is_trial, folder.path.exists()
         if writes and existed:
             folder.refuse_foreign_files()
-            locks.callback(FolderLock(folder.path).close)
+            held.callback(FolderLock(folder.path).close)
         start = Start() if is_trial else find_start(folder, settings, fresh)
 
         settings.seed_everything()
@@ -90,9 +90,10 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
             say(f"Config: {request.describe()}")
         say(f"Model:  {describe_task(task, settings)}")
         data = build_data(settings, task, "fit", trainer)
+        held.enter_context(threads_for(task))
         if writes:
             if not existed:
-                locks.callback(FolderLock(folder.path).close)
+                held.callback(FolderLock(folder.path).close)
             _open_folder(folder, settings, start, fresh, record, describe_invocation(list(command), trainer))
             logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
         reached_end = _fit(trainer, task, data, settings, start, fresh and "--fresh" in command)

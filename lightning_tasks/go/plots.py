@@ -24,12 +24,14 @@ def draw_positions(inputs: Inputs, targets: Targets, outputs: HeadOutputs, path:
     """
     count, edge = len(inputs.planes), inputs.planes.shape[-1]
     inches = 2.6 if edge <= 13 else 4.2
-    figure = Figure(figsize=(max(inches * count, 9), inches * 3 + 0.9), layout="constrained")
+    figure = Figure(figsize=(max(inches * count, 9), inches * 3 + 0.9))
     figure.suptitle(
         "Black to move. Green: the network's policy, in percent. Red ring: the search's choice. Squares: ownership.",
         fontsize=10,
     )
-    columns = figure.subplots(3, count, squeeze=False).T
+    # Fixed margins: an automatic layout would draw everything twice.
+    margins = {"left": 0.01, "right": 0.99, "bottom": 0.01, "top": 0.92, "wspace": 0.04, "hspace": 0.12}
+    columns = figure.subplots(3, count, squeeze=False, gridspec_kw=margins).T
     for row, (top, middle, bottom) in enumerate(columns):
         planes = inputs.planes[row].float().cpu().numpy()
         for axes in (top, middle, bottom):
@@ -46,13 +48,15 @@ def draw_positions(inputs: Inputs, targets: Targets, outputs: HeadOutputs, path:
             bottom.set_title("not played out", fontsize=9)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+        figure.savefig(file, format="png", dpi=100)
     return path
 
 
 def _draw_board(axes: Any, planes: np.ndarray) -> None:
     ys, xs = planes[0].nonzero()
-    axes.set(xlim=(xs.min() - 0.6, xs.max() + 0.6), ylim=(ys.max() + 0.6, ys.min() - 0.6), xticks=[], yticks=[])
+    axes.set(xlim=(xs.min() - 0.6, xs.max() + 0.6), ylim=(ys.max() + 0.6, ys.min() - 0.6))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_visible(False)
     axes.set(aspect="equal", facecolor=_WOOD)
     axes.hlines(np.unique(ys), xs.min(), xs.max(), colors="#5b4a28", linewidths=0.6, zorder=1)
     axes.vlines(np.unique(xs), ys.min(), ys.max(), colors="#5b4a28", linewidths=0.6, zorder=1)
@@ -62,11 +66,14 @@ def _draw_board(axes: Any, planes: np.ndarray) -> None:
 
 
 def _draw_policy(axes: Any, policy: np.ndarray, searched_move: int, edge: int) -> None:
+    discs = []
     for move in np.flatnonzero(policy[:-1] >= _SMALLEST_SHOWN_PROBABILITY).tolist():
         (y, x), probability = divmod(move, edge), float(policy[move])
-        axes.add_patch(Circle((x, y), 0.42, color=_POLICY, alpha=min(1.0, 0.15 + probability**0.5), lw=0, zorder=3))
+        discs.append(Circle((x, y), 0.42, color=_POLICY, alpha=min(1.0, 0.15 + probability**0.5), lw=0))
         if probability >= _SMALLEST_LABELLED_PROBABILITY:
             axes.text(x, y, f"{100 * probability:.0f}", color="white", ha="center", va="center", size=7, weight="bold")
+    if discs:
+        axes.add_collection(PatchCollection(discs, match_original=True, zorder=3))
     passes = searched_move == edge * edge
     if not passes:
         axes.add_patch(Circle(divmod(searched_move, edge)[::-1], 0.48, fill=False, color=_SEARCH, lw=1.8, zorder=4))

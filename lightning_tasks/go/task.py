@@ -33,6 +33,7 @@ from lightning_tasks.runtime.running_means import RunningMeans
 Batch = Mapping[str, Any]
 PREDICTED = ("policy", "value", "misc", "moremisc", "ownership")
 _EXAMPLE_POSITIONS = 5
+_ONE_THREAD_CHANNELS = 16
 
 
 class GoTask(LightningModule):
@@ -123,6 +124,11 @@ class GoTask(LightningModule):
     def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
         """The outputs of the main heads, then those of the intermediate heads if the network has them."""
         return self.network(planes, global_inputs, metadata)
+
+    @property
+    def useful_threads(self) -> int | None:
+        """On a CPU, the smallest networks' operations are too short to be shared out."""
+        return 1 if self.network.arch.trunk_num_channels <= _ONE_THREAD_CHANNELS else None
 
     def describe(self) -> str:
         """One line for the start of a run."""

@@ -271,3 +271,18 @@ def test_a_figure_that_is_logged_now_and_then_can_be_watched_over_a_resume(comma
 )
 def test_a_trainer_setting_that_cannot_work(command, option, message):
     assert message in command("fit", *quick_go(option, "--trainer.limit_train_batches=2"), expect=2).err
+
+
+@pytest.mark.parametrize(("kind", "threads"), [("b2c16", 1), ("b4c32", 2)])
+def test_a_tiny_network_trains_on_one_thread(monkeypatch, kind, threads):
+    class Counts(Callback):
+        def on_train_start(self, trainer, module):
+            self.threads = torch.get_num_threads()
+
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    torch.set_num_threads(2)
+    try:
+        lt.fit("go.yaml", QUICK_GO | {"model.kind": kind, "trainer.fast_dev_run": True}, callbacks=[counts := Counts()])
+        assert (counts.threads, torch.get_num_threads()) == (threads, 2)
+    finally:
+        torch.set_num_threads(1)
