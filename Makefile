@@ -20,7 +20,8 @@ lint: $(INSTALLED)
 	cd build/typed && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p lightning_tasks
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/go_step.py $(ARGS)
+	$(BIN)/python benchmarks/go_step.py
+	$(BIN)/python benchmarks/go_shuffle.py
 
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

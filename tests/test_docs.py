@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_tasks.api.options import Request
 from lightning_tasks.api.settings import Settings
+from lightning_tasks.cli.commands.go.train import FLAGS
 from lightning_tasks.cli.commands.training import _parse
 from tests.callbacks import stranger
 from tests.callbacks.test_battery import CLASSES
@@ -41,10 +42,13 @@ def test_python_example(code):
 
 
 @pytest.mark.parametrize("code", blocks("sh"))
-def test_commands_have_valid_options(code):
+def test_commands_have_valid_options(code, command):
     text = code.replace("\\\n", " ").replace("$scale", "8")
     commands = re.findall(r"lightning[-_]tasks (fit|validate|test|predict) ([^;\n]*)", text)
-    assert commands or "make " in code
+    assert commands or "make " in code or "lightning-tasks go " in code
+    for name, options in re.findall(r"lightning-tasks go (\w+) ([^#\n]*)", text):
+        for flag in re.findall(r"(?<!\S)--?([a-z][\w-]*)", options):
+            assert f"--{flag} " in command("go", name, "--help").out
     for name, options in commands:
         arguments = _parse(name, shlex.split(options))
         assert Settings(Request.of(arguments.configs or ["go.yaml"], arguments.overrides).options).build_callbacks()
@@ -54,6 +58,13 @@ def test_commands_have_valid_options(code):
 def test_config_example(code, command):
     Path("more.yaml").write_text(code)
     assert "trial passed" in command("fit", "--config=go.yaml", "--config=more.yaml", "--trainer.fast_dev_run=true").out
+
+
+def test_every_flag_of_go_train_is_in_the_manual_with_its_key():
+    text = (ROOT / "docs/katago.md").read_text(encoding="utf-8")
+    for name, flag in FLAGS.items():
+        is_loss_setting = flag.key == f"model.{name.replace('-', '_')}"
+        assert is_loss_setting or (f"`-{name}`" in text and f"{flag.key or ''}`" in text), name
 
 
 def test_every_callback_has_a_section():

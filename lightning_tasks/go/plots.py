@@ -71,7 +71,8 @@ def _draw_policy(axes: Any, policy: np.ndarray, searched_move: int, edge: int) -
         (y, x), probability = divmod(move, edge), float(policy[move])
         discs.append(Circle((x, y), 0.42, color=_POLICY, alpha=min(1.0, 0.15 + probability**0.5), lw=0))
         if probability >= _SMALLEST_LABELLED_PROBABILITY:
-            axes.text(x, y, f"{100 * probability:.0f}", color="white", ha="center", va="center", size=7, weight="bold")
+            label = f"{100 * probability:.0f}"
+            axes.text(x, y, label, color="white", ha="center", va="center", size=7, weight="bold", zorder=5)
     if discs:
         axes.add_collection(PatchCollection(discs, match_original=True, zorder=3))
     passes = searched_move == edge * edge
