@@ -13,6 +13,7 @@ PER_SAMPLE_LR = 3e-5
 MOMENTUM = 0.9
 GROUP_NAMES = ("normal", "normal_gamma", "output", "noreg", "output_noreg")
 _DECAY_BATCH_SIZE = 256
+_INPUT_LAYERS = ("conv_spatial.", "linear_global.", "metadata_encoder.")
 
 
 def parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
@@ -21,6 +22,19 @@ def parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
     for name, parameter in network.named_parameters():
         groups[_group_of(name)][name] = parameter
     return groups
+
+
+def v117_parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
+    """The same for KataGo v1.17, which has two more groups for the layers that read the inputs."""
+    inputs = {name: weight for name, weight in network.named_parameters() if name.startswith(_INPUT_LAYERS)}
+    return {
+        "input": {name: weight for name, weight in inputs.items() if name.endswith(".weight")},
+        "input_noreg": {name: weight for name, weight in inputs.items() if name.endswith(".bias")},
+        **{
+            key: {name: weight for name, weight in group.items() if name not in inputs}
+            for key, group in parameter_groups(network).items()
+        },
+    }
 
 
 def _group_of(name: str) -> str:

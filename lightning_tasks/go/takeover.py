@@ -13,10 +13,8 @@ from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.callbacks.swa_snapshots import SWASnapshots
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import is_from_v117, plain_weight_names
-from lightning_tasks.go.recipe import parameter_groups
+from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
 from lightning_tasks.runtime.helpers import callbacks_of
-
-_V117_INPUT_LAYERS = ("conv_spatial.", "linear_global.", "metadata_encoder.")
 
 
 def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> list[str]:
@@ -59,12 +57,8 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
 
 def _momenta(network: GoNetwork, saved: Mapping[str, Any]) -> list[tuple[nn.Parameter, Tensor]]:
     """Each parameter with its SGD momentum; nothing for another optimiser, or groups that do not fit."""
-    groups = parameter_groups(network)
-    if any(group.get("group_name") == "input" for group in saved.get("param_groups", [])):
-        inputs = {name: weight for name, weight in network.named_parameters() if name.startswith(_V117_INPUT_LAYERS)}
-        groups = {key: {n: weight for n, weight in group.items() if n not in inputs} for key, group in groups.items()}
-        groups["input"] = {name: weight for name, weight in inputs.items() if name.endswith(".weight")}
-        groups["input_noreg"] = {name: weight for name, weight in inputs.items() if name.endswith(".bias")}
+    has_input_group = any(group.get("group_name") == "input" for group in saved.get("param_groups", []))
+    groups = v117_parameter_groups(network) if has_input_group else parameter_groups(network)
     momenta: list[tuple[nn.Parameter, Tensor]] = []
     for group in saved.get("param_groups", []):
         parameters = list(groups.get(group.get("group_name"), {}).values())

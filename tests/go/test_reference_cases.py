@@ -12,7 +12,7 @@ from lightning_tasks.go.arrays import BOARD_TARGETS, GLOBALS, POLICY_TARGETS
 from lightning_tasks.go.heads import estimates
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE
 from lightning_tasks.go.norms import BatchRenorm
-from lightning_tasks.go.recipe import parameter_groups
+from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
 from lightning_tasks.go.training_figures import NORM_NAMES
 from tests.support import metric_lines
 
@@ -92,9 +92,8 @@ def test_gradients_and_updated_state(reference, name):
         assert_outputs_close(network.state_dict()[key.rpartition("/")[2]], case.arrays[key], key)
     seki = [float(case.task.seki.total), case.task.seki.weight]
     assert seki == pytest.approx(list(expected["seki_state_after"].values()), rel=1e-4)
-    if name in CASES_OF_2024:
-        groups = {key: list(group) for key, group in parameter_groups(network).items() if group}
-        assert groups == case.expected["groups"]
+    groups = (parameter_groups if name in CASES_OF_2024 else v117_parameter_groups)(network)
+    assert {key: list(group) for key, group in groups.items() if group} == case.expected["groups"]
 
 
 @pytest.mark.parametrize("symmetry", range(8))
