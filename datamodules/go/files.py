@@ -44,8 +44,11 @@ def _search_folder(folder: Path) -> FoundFiles:
     # Shuffles repeat the raw rows and each other, so one counts, and only if there are no raw rows.
     if raw or not shuffles:
         return FoundFiles(raw)
-    current = next((path for shuffle in shuffles if (path := shuffle.parent / "current").is_dir()), None)
-    return _own_split(current or max(shuffles, key=lambda shuffle: (shuffle.stat().st_mtime, shuffle.name)))
+    return _own_split(newest_first(shuffles)[0])
+
+
+def newest_first(folders: list[Path]) -> list[Path]:
+    return sorted(folders, key=lambda folder: (folder.stat().st_mtime, folder.name), reverse=True)
 
 
 def _own_split(folder: Path) -> FoundFiles:

@@ -91,7 +91,11 @@ class Ledger:
                 rules.stop_when_bucket_limited,
             )
         if rules.no_repeat_files and (left := self._rows_left(shuffle)) < rows:
-            remedy = "A new shuffle is needed." if shuffle.rows >= rows else "Shuffle more rows, or shorten the epoch."
+            remedy = (
+                "A shuffle of new rows, or with another seed, is needed."
+                if shuffle.rows >= rows
+                else "Shuffle more rows, or shorten the epoch."
+            )
             return NotYet(
                 f"{rows:,} rows are needed without repeating a file, and {shown(shuffle.folder)} has {left:,} "
                 f"unused ones. {remedy}",

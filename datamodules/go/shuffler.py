@@ -76,7 +76,7 @@ class Shuffler:
                 f"None of the window's {len(window.files)} files has a name hash within the bounds, so {out} is empty. "
                 "With few files, split by game with --val-fraction instead."
             )
-        staging = out.with_name(f"{out.name}.tmp")  # a name that trainers pass over
+        staging = out.with_name(f".{out.name}.shuffling.tmp")  # nobody else's name, and one that trainers pass over
         with ExitStack() as stack, writing(out):
             stack.callback(FolderLock(staging, "shuffling").close)
             stack.callback(shutil.rmtree, staging, ignore_errors=True)

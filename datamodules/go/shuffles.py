@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_tasks.datamodules.go.files import finished_children, npz_files_below
+from lightning_tasks.datamodules.go.files import finished_children, newest_first, npz_files_below
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, RowFile
 from lightning_tasks.datamodules.go.row_set import refuse_mixed_sizes, shared_arrays
 from lightning_tasks.runtime.console import shown, warn
@@ -44,7 +44,8 @@ class ShuffleWatcher:
     def refuse_hopeless_path(self) -> None:
         """Waiting makes sense where a shuffler has yet to write, not for a typing mistake or for raw rows."""
         # KataGo's scripts start the trainer on BASE/shuffleddata/current before anything below BASE exists.
-        expected = self.path.name == "current" and self.path.parent.parent.is_dir()
+        base = self.path.parent
+        expected = self.path.name == "current" and (base if base.name != "shuffleddata" else base.parent).is_dir()
         if not self.path.is_dir() and not self.path.is_symlink() and not expected:
             problem = "is a file" if self.path.exists() else "does not exist"
             raise SettingError("path", f"{self.path} {problem}. Give the folder that the shuffler writes to.")
@@ -72,9 +73,7 @@ class ShuffleWatcher:
     def _newest(self) -> Shuffle | None:
         if not self.path.is_dir():
             return None
-        folders = [self.path, self.path / "current"]
-        if not any(_summary_of(folder) for folder in folders):
-            folders = sorted(finished_children(self.path), key=lambda path: (path.stat().st_mtime, path.name))[::-1]
+        folders = [self.path] if _summary_of(self.path) else newest_first(finished_children(self.path))
         for folder in (folder.resolve() for folder in folders):
             if summary := _summary_of(folder):
                 return self._read(folder, summary)

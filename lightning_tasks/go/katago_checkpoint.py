@@ -35,7 +35,7 @@ def as_katago_checkpoint(ours: Mapping[str, Any]) -> dict[str, Any]:
         "running_metrics": _running_metrics(task, callbacks.get("AdaptiveWeightDecay", {})),
         "last_val_metrics": _validation_metrics(task.get("last_validation", {})),
         "train_state": _train_state(ours) | {"swa_sample_accum": average.get("samples_since_update", 0)},
-        WRITER: "lightning-tasks",
+        WRITER: {"program": "lightning-tasks"},
     }
     for optimizer in ours.get("optimizer_states", []):
         groups = [{key: g[key] for key in _SGD_SETTINGS} | {"group_name": g["name"]} for g in optimizer["param_groups"]]

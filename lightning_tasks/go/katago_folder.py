@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_tasks.go.katago_checkpoint import as_katago_checkpoint, write_katago_checkpoint
+from lightning_tasks.go.katago_checkpoint import WRITER, as_katago_checkpoint, write_katago_checkpoint
 from lightning_tasks.go.original import read_go_checkpoint
 from lightning_tasks.go.takeover import take_over
 from lightning_tasks.runtime import checks, internals
@@ -99,6 +99,7 @@ class KataGoFolder(Callback):
         if not self._writes:
             return
         checkpoint, seconds = as_katago_checkpoint(ours), Counters.of(trainer).seconds
+        checkpoint[WRITER]["follows_samples"] = self._state["samples"]
         self._rotate_in(checkpoint)
         self._state |= {"digest": digest_of(self._folder / CHECKPOINT), "samples": Counters.of(trainer).samples}
         if seconds - self._state["longterm_seconds"] >= 3600 * self.longterm_every_hours:

@@ -13,6 +13,7 @@ from lightning_tasks.runtime.console import say
 from lightning_tasks.runtime.counters import Counters, is_last_step
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.helpers import Helper
+from lightning_tasks.runtime.loader import ResumableLoader
 from lightning_tasks.runtime.metrics_log import show_to_callbacks
 
 
@@ -57,6 +58,10 @@ class ExactResume(Helper):
         if saved is None:
             return
         internals.restore_loader_position(trainer)
+        if not saved["at_epoch_end"] and (last := internals.rewind_to_last_batch(trainer)) is not None:
+            for loader in internals.train_loaders(trainer):
+                if isinstance(loader, ResumableLoader):
+                    loader.load_state_dict({"epoch": trainer.current_epoch, "served": last})
         # Callbacks that watch a value which is logged only now and then would find it missing.
         show_to_callbacks(trainer, saved.get("logged", {}))
         if trainer.global_rank < len(saved["random"]):

@@ -70,6 +70,19 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else list(combined.flattened)
 
 
+def rewind_to_last_batch(trainer: Trainer) -> int | None:
+    """If a resumed epoch has become shorter than what was trained of it, go back to its last batch and return that.
+
+    Lightning would end the epoch without a batch, and so without validation or a safe point.
+    """
+    progress, length = trainer.fit_loop.epoch_loop.batch_progress.current, trainer.num_training_batches
+    if not 0 < length <= progress.completed:
+        return None
+    for name in ("ready", "started", "processed", "completed"):
+        setattr(progress, name, int(length) - 1)
+    return int(length) - 1
+
+
 def restart_train_loaders(trainer: Trainer) -> None:
     """A resumed run starts its loaders, which draw random numbers, before any hook can restore the random state."""
     if trainer.fit_loop._data_fetcher is not None:

@@ -44,7 +44,10 @@ def assert_whole(generations):
 
 
 def test_from_nothing_and_then_further(command):
-    command(*loop("--generations=2"))
+    users = [Path("my base/shuffleddata", name) for name in "abcd"]
+    for folder in users:
+        folder.mkdir(parents=True)
+    command(*loop("--generations=2", "--model.kind=b2c16-fson"))
     assert_whole(2)
     assert {path.parent.name for path in Path("my base/selfplay").glob("*/tdata")} == {
         "random",
@@ -56,6 +59,8 @@ def test_from_nothing_and_then_further(command):
     command(*loop("--generations=3"))
     assert_whole(3)
     assert record()["networks"][:2] == before
+    assert all(folder.exists() for folder in users)
+    assert "model.kind was b2c16-fson" in command(*loop("--model.kind=b4c32"), expect=2).err
     assert "plays on 5" in command(*loop("--board-size=7"), expect=2).err
 
 
@@ -86,4 +91,5 @@ def test_no_engine_is_left_behind(command, number, status):
 
 def test_a_network_that_the_engine_cannot_run_is_refused_before_any_game(command):
     assert "no elu activation" in command(*loop("--model.kind=b2c16-elu"), expect=2).err
+    assert "at least one batch" in command(*loop("--min-rows=5"), expect=2).err
     assert not Path("my base").exists()

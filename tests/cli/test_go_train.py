@@ -249,3 +249,27 @@ def test_convert_undoes_centred_gammas_which_the_earlier_scripts_would_misread(c
     inputs = rows.unpack_inputs(GoDataModule(SHUFFLE).example_batch(2))
     assert_identical(*(tuple(lt.GoTask(init_from=name).eval()(*inputs)[0]) for name in ("plain.ckpt", "centred.ckpt")))
     assert "the checkpoint itself" in command("go", "convert", "plain.ckpt", "plain.ckpt", expect=2).err
+
+
+def test_a_checkpoint_trained_further_elsewhere_is_gone_on_from(command):
+    command(*train(folder="here"))
+    shutil.copytree("here", "elsewhere")
+    command(*train(folder="elsewhere", epochs=2))
+    shutil.copy("elsewhere/checkpoint.ckpt", "here")
+    assert "at 144 samples" in command(*train(folder="here")).out
+
+
+def test_a_kill_between_katagos_checkpoint_and_ours_still_resumes_exactly(command):
+    command(*train(folder="unbroken", epochs=2))
+    shutil.copytree("unbroken", "killed")
+    shutil.copy("killed/checkpoints/earlier-step-000000006.ckpt", "killed/checkpoints/last.ckpt")
+    assert "last.ckpt at step 6" in command(*train(folder="killed")).out
+    assert_identical(load("killed/checkpoint.ckpt"), load("unbroken/checkpoint.ckpt"))
+
+
+def test_an_epoch_that_has_become_shorter_than_its_trained_part_is_closed(command):
+    command(*train("--trainer.max_steps=4"))
+    command(*train("-samples-per-epoch 16"))
+    assert load("train/net/checkpoint.ckpt")["train_state"]["global_step_samples"] == 5 * 8
+    command(*train("-samples-per-epoch 16"))
+    assert load("train/net/checkpoint.ckpt")["train_state"]["global_step_samples"] == 7 * 8

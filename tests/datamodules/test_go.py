@@ -111,13 +111,12 @@ def test_folders_as_people_have_them(tmp_path):
     assert sorted(path.resolve() for path in found) == kept
 
 
-def test_a_base_folder_gives_its_raw_rows_and_else_its_current_shuffle(tmp_path):
+def test_a_base_folder_gives_its_raw_rows_and_else_its_newest_shuffle(tmp_path):
     for age, name in enumerate(["new", "old"]):
         shutil.copytree(DATA / "go/shuffled-v1.17", tmp_path / "shuffleddata" / name)
         os.utime(tmp_path / "shuffleddata" / name, (1000 - age, 1000 - age))
-    assert find_files("path", tmp_path).train[0].is_relative_to(tmp_path / "shuffleddata/new")
     (tmp_path / "shuffleddata/current").symlink_to("old")
-    assert find_files("path", tmp_path).train[0].resolve().is_relative_to(tmp_path / "shuffleddata/old")
+    assert find_files("path", tmp_path).train[0].is_relative_to(tmp_path / "shuffleddata/new")
     raw = save_rows(tmp_path / "selfplay/net/tdata/a.npz", blank_rows(9))
     assert find_files("path", tmp_path).train == [raw]
 

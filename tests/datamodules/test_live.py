@@ -199,6 +199,7 @@ def test_a_bad_file_is_named_and_skipped_and_only_bad_ones_are_an_error(capsys):
     ("settings", "message"),
     [
         ({"path": "dta"}, "dta does not exist"),
+        ({"path": "shufleddata/current"}, "current does not exist"),
         ({"path": "raw"}, "holds raw rows, not a shuffle"),
         ({"path": "no-range"}, "train.json: lacks its range"),
         ({"pos_len": 19}, "pos_len: is 19, but"),

@@ -170,9 +170,10 @@ def test_an_interrupted_shuffle_shows_nothing_and_can_be_run_again(command, monk
         patch.setattr(shuffler, "_write_rows", interrupted)
         command("go", "shuffle", "in", "--out-dir=out", *EVERYTHING, expect=130)
     assert not Path("out").exists()
-    save_rows("out.tmp/out/data9_0.npz", sample_rows())  # as a kill would have left it
+    save_rows(".out.shuffling.tmp/out/data9_0.npz", sample_rows())  # as a kill would have left it
+    users = save_rows("out.tmp/mine.npz", sample_rows())
     command("go", "shuffle", "in", "--out-dir=out", *EVERYTHING)
-    assert len(numbers_in("out")) == 10
+    assert len(numbers_in("out")) == 10 and users.exists()
 
 
 def test_excludes_summaries_times_and_metadata(command):

@@ -5,6 +5,7 @@ Each stage can be redone after a kill: what it makes appears by a rename, and is
 
 import io
 import json
+import os
 import shutil
 import signal
 import threading
@@ -20,6 +21,7 @@ from tqdm import tqdm
 
 from lightning_tasks.api.go.loop_record import LoopRecord, result_of
 from lightning_tasks.api.go.networks import engine_file_of, network_to_play
+from lightning_tasks.api.identity import changes_since, is_fixed
 from lightning_tasks.api.options import Request
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.training import train
@@ -31,10 +33,12 @@ from lightning_tasks.go.engine_file import engine_name, why_not_exportable, writ
 from lightning_tasks.go.match import Match
 from lightning_tasks.go.selfplay import SelfPlay
 from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.checkpoint_format import ENTRY
 from lightning_tasks.runtime.console import say, shown, transcript, warn
 from lightning_tasks.runtime.errors import InputError, Stopped
 from lightning_tasks.runtime.files import write_text, writing
 from lightning_tasks.runtime.locking import FolderLock
+from lightning_tasks.runtime.run_folder import RunFolder
 from lightning_tasks.runtime.stop_requests import StopReason
 
 _STAGES = ("selfplay", "shuffle", "train", "export", "gate")
@@ -55,7 +59,7 @@ class LoopPlan:
     samples_per_generation: int
     final_games: int
     time_limit: float | None
-    settings: Sequence[tuple[str, Any]]
+    settings: Sequence[tuple[str, str]]
 
     def __post_init__(self) -> None:
         checks.count("--generations", self.generations)
@@ -69,14 +73,16 @@ class Loop:
     def __init__(self, base: Path, engine: Engine, plan: LoopPlan, command: Sequence[str]) -> None:
         self.base, self.engine, self.plan, self.command = base, engine, plan, command
         self.record = LoopRecord(plan.selfplay.board_size)
+        self._training = RunFolder(base / "train" / _TRAINING_NAME)
         self._clock = time.monotonic()
 
     def run(self) -> LoopRecord:
         """Go on to the planned generation, and then measure the best network against the first."""
-        self._refuse_unplayable_network()
+        self._read_record()
+        self._check_training()
         started = time.monotonic()
         with closing(FolderLock(self.base, "running a loop")), transcript() as log, _stopping_on_sigterm():
-            self.record = LoopRecord.read(self.base / "loop.json") or self.record
+            self._read_record()  # again, now that nobody else can write it
             log.write_to(self.base / "log.txt")
             with writing(self.base):
                 for name in (*_MODEL_FOLDERS, "selfplay", "shuffleddata", "torchmodels_toexport"):
@@ -92,6 +98,10 @@ class Loop:
             self._finish()
         return self.record
 
+    def _read_record(self) -> None:
+        self.record = LoopRecord.read(self.base / "loop.json") or self.record
+        self.record.settings |= dict(self.plan.settings)
+
     def _do_stage(self) -> None:
         record = self.record
         following = getattr(self, f"_{record.stage}")() or _STAGES[(_STAGES.index(record.stage) + 1) % len(_STAGES)]
@@ -105,27 +115,33 @@ class Loop:
         self.record.write(self.base / "loop.json")
 
     def _selfplay(self) -> None:
+        for best in self._models_in("models")[-1:]:
+            os.utime(best / "model.bin.gz")  # the engine takes the newest file, and a copy may have lost the order
         self.plan.selfplay.play(self.engine, self.base)
-        self.record.shuffle = f"{datetime.now(UTC):%Y%m%d-%H%M%S}"
+        self.record.shuffles.append(f"{datetime.now(UTC):%Y%m%d-%H%M%S}")
 
     def _shuffle(self) -> str | None:
-        shuffles = self.base / "shuffleddata"
-        out = shuffles / str(self.record.shuffle)
-        if not out.exists():
+        shuffles = [self.base / "shuffleddata" / name for name in self.record.shuffles]
+        if not shuffles[-1].exists():
             window = self.plan.window.choose(Listing().files([self.base / "selfplay"], warn))
             if window.total_rows < self.plan.window.min_rows:
                 return "selfplay"
             keep = 2 * self.plan.samples_per_generation
-            shuffler = Shuffler(keep, num_processes=self.plan.selfplay.threads, val_fraction=0)
-            shuffler.write(window, out, warn)
-        for old in sorted(finished_children(shuffles), key=lambda path: path.stat().st_mtime)[:-_KEPT_SHUFFLES]:
-            shutil.rmtree(old)
+            Shuffler(keep, num_processes=self.plan.selfplay.threads, val_fraction=0).write(window, shuffles[-1], warn)
+        for old in set(shuffles[:-_KEPT_SHUFFLES]) - {shuffles[-1]}:
+            shutil.rmtree(old, ignore_errors=True)
+        del self.record.shuffles[:-_KEPT_SHUFFLES]
+        newest = self._training.checkpoints.newest()
+        self.record.last_epoch = 1 + (0 if newest is None else newest[1][ENTRY]["epochs_done"])
         return None
 
-    def _train(self) -> None:
+    def _train(self) -> str | None:
+        if not (self.base / "shuffleddata" / self.record.shuffles[-1]).exists():
+            return "shuffle"
         # Its own lines go to its own log.
         with redirect_stdout(io.StringIO()):
             train(self._training_request(), False, self.command)
+        return None
 
     def _export(self) -> None:
         for source in sorted(finished_children(self.base / "torchmodels_toexport"), key=lambda p: p.stat().st_mtime):
@@ -185,9 +201,10 @@ class Loop:
         say(f"Picture: {shown(self.base / 'elo.png')}")
 
     def _models_in(self, folder: str) -> list[Path]:
-        """Oldest first, by the time that the engine goes by."""
-        files = (path / "model.bin.gz" for path in finished_children(self.base / folder))
-        return [file.parent for file in sorted(filter(Path.is_file, files), key=lambda file: file.stat().st_mtime)]
+        """Oldest first. Networks that were there before the loop come first, in the order of their files' times."""
+        places = {network["name"]: place for place, network in enumerate(self.record.networks)}
+        models = [path for path in finished_children(self.base / folder) if (path / "model.bin.gz").is_file()]
+        return sorted(models, key=lambda path: (places.get(path.name, -1), (path / "model.bin.gz").stat().st_mtime))
 
     def _training_request(self) -> Request:
         exports = {"folder": self.base / "torchmodels_toexport", "prefix": _TRAINING_NAME}
@@ -197,8 +214,8 @@ class Loop:
                 "live": True,
                 "samples_per_epoch": self.plan.samples_per_generation,
             },
-            "trainer.default_root_dir": self.base / "train" / _TRAINING_NAME,
-            "trainer.max_epochs": self.record.generation,
+            "trainer.default_root_dir": self._training.path,
+            "trainer.max_epochs": self.record.last_epoch,
             "trainer.devices": 1,  # further ranks would each run the whole loop
             "trainer.callbacks": [
                 {"class_path": "lightning_tasks.go.KataGoExports", "init_args": exports},
@@ -206,10 +223,10 @@ class Loop:
             ],
             "checkpoint.monitor": None,
         }
-        return Request.of(["go.yaml"], [*settings.items(), *self.plan.settings])
+        return Request.of(["go.yaml"], [*settings.items(), *self.record.settings.items()])
 
-    def _refuse_unplayable_network(self) -> None:
-        """Before any game is played, and not at the first export."""
+    def _check_training(self) -> None:
+        """Refuse now what training or the export would refuse only after games have been played."""
         for key, _ in self.plan.settings:
             if key.startswith(
                 ("trainer.max_", "trainer.dev", "trainer.default_root", "name", "ckpt_path", "data.path")
@@ -217,8 +234,13 @@ class Loop:
                 raise InputError(f"--{key}: the loop sets this itself. Leave it out.")
         settings = Settings(self._training_request().options)
         settings.build_callbacks()
-        settings.build("data")
-        if (self.base / "train" / _TRAINING_NAME / "checkpoints" / "last.ckpt").exists():
+        batch_size = settings.build("data").batch_size
+        if batch_size > min(self.plan.window.min_rows, self.plan.samples_per_generation):
+            raise InputError(f"--min-rows and --samples-per-generation must be at least one batch, {batch_size}.")
+        if newest := self._training.checkpoints.newest():
+            for change in changes_since(newest[1][ENTRY]["config"], settings):
+                if is_fixed(change.key, settings):
+                    raise InputError(f"{change}, which this loop cannot go on with. Choose another folder.")
             return
         network = settings.build("model").network
         problem = "self-play rows have no metadata" if network.metadata_encoder else why_not_exportable(network.arch)

@@ -23,7 +23,9 @@ class LoopRecord:
     format_version: int = 1
     generation: int = 1
     stage: str = "selfplay"
-    shuffle: str | None = None  # the folder that this generation's shuffle goes to
+    shuffles: list[str] = field(default_factory=list)  # the loop's own; the last is this generation's
+    last_epoch: int = 1  # the one that this generation trains
+    settings: dict[str, str] = field(default_factory=dict)  # on top of go.yaml
     seconds: float = 0.0
     networks: list[dict[str, Any]] = field(default_factory=list)
     final_match: dict[str, Any] | None = None

@@ -59,6 +59,5 @@ def _is_up_to_date(ours: dict[str, Any], katagos: Path) -> bool:
     known = ours["callbacks"].get("KataGoFolder", {"digest": None, "samples": -1})
     if digest_of(katagos) in (None, known["digest"]):
         return True
-    # We write checkpoint.ckpt just before our own, so after a kill it can be ahead.
-    theirs = read_go_checkpoint(katagos)
-    return WRITER in theirs and theirs["train_state"]["global_step_samples"] > known["samples"] >= 0
+    # We write checkpoint.ckpt just before our own, so after a kill it can be one epoch ahead.
+    return read_go_checkpoint(katagos).get(WRITER, {}).get("follows_samples") == known["samples"]
