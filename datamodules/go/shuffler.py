@@ -29,7 +29,7 @@ from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import replacing, write_text, writing
 from lightning_tasks.runtime.locking import LOCK_NAME, FolderLock
 
-_SCRATCH_COMPRESSION, _OUTPUT_COMPRESSION = 1, 4  # zlib's default, 6, takes twice as long and saves a tenth
+_SCRATCH_COMPRESSION, _OUTPUT_COMPRESSION = 1, 4  # zlib's default, 6, is much slower and saves little
 _FILE_ORDER, _DEALING, _MIXING = range(3)
 _OFFSET = np.dtype("<u8")
 

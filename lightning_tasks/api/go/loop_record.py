@@ -1,6 +1,7 @@
 """What the self-play loop has done so far, and its picture."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -57,14 +58,18 @@ class LoopRecord:
             if points := [(n["seconds"] / 60, n["elo"]) for n in self.networks if n["accepted"] == accepted]:
                 axes.plot(*zip(*points, strict=True), style, label=label, color="C0" if accepted else "grey")
         if final := self.final_match:
-            low, high = (min(max(end, final["elo"] - 400), final["elo"] + 400) for end in result_of(final).elo_interval)
-            errors = [[final["elo"] - low], [high - final["elo"]]]
-            label = "best against first, directly (95%)"
-            axes.errorbar([final["seconds"] / 60], [final["elo"]], errors, fmt="s", color="C1", capsize=4, label=label)
+            low, high = result_of(final).elo_interval
+            minutes, label = final["seconds"] / 60, "best against first, directly"
+            if math.isinf(low) or math.isinf(high):  # a clean sweep bounds the difference from one side only
+                end, marker, words = (low, "^", "at least") if math.isinf(high) else (high, "v", "at most")
+                axes.plot(minutes, end, marker, color="C1", label=f"{label}: {words} this (95%)")
+            else:
+                errors = [[final["elo"] - low], [high - final["elo"]]]
+                axes.errorbar([minutes], [final["elo"]], errors, fmt="s", color="C1", capsize=4, label=f"{label} (95%)")
         axes.set_title(f"Self-play from nothing on {self.board_size}x{self.board_size}")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right")
+        axes.legend(loc="upper left", fontsize=9)
         with writing(path), replacing(path) as file:
             figure.savefig(file, format="png", dpi=110)
 
