@@ -30,7 +30,7 @@ def users_module():
     return module
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", list(blocks("python")))
 def test_python_example(code):
     names = {"module": users_module(), "dataset": stranger.dataset()}
     names |= {"train_loader": stranger.loader(), "val_loader": stranger.val_loader()}
@@ -41,7 +41,7 @@ def test_python_example(code):
         assert names["run"].latest["step"] == 20 and not names["task"].training
 
 
-@pytest.mark.parametrize("code", blocks("sh"))
+@pytest.mark.parametrize("code", list(blocks("sh")))
 def test_commands_have_valid_options(code, command):
     text = code.replace("\\\n", " ").replace("$scale", "8")
     commands = re.findall(r"lightning[-_]tasks (fit|validate|test|predict) ([^;\n]*)", text)
@@ -54,7 +54,7 @@ def test_commands_have_valid_options(code, command):
         assert Settings(Request.of(arguments.configs or ["go.yaml"], arguments.overrides).options).build_callbacks()
 
 
-@pytest.mark.parametrize("code", blocks("yaml"))
+@pytest.mark.parametrize("code", list(blocks("yaml")))
 def test_config_example(code, command):
     Path("more.yaml").write_text(code)
     assert "trial passed" in command("fit", "--config=go.yaml", "--config=more.yaml", "--trainer.fast_dev_run=true").out

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.go.arrays import GLOBAL_TARGETS, GLOBALS
 from lightning_tasks.go.rows import IS_PADDING
-from lightning_tasks.runtime import ranks
+from lightning_tasks.runtime import ranks, waiting
 from tests.datamodules.test_go import ROW_NUMBER, blank_rows
 from tests.processes import Job
 from tests.support import quiet_trainer, save_rows
@@ -143,17 +142,23 @@ def test_the_train_bucket(capsys):
     assert "the train bucket holds 2 rows, and an epoch takes 12" in capsys.readouterr().out
 
 
-def test_stale_data_is_waited_out(capsys):
+def after_three_pauses(monkeypatch, *shuffle):
+    pauses = iter([lambda: None, lambda: None, lambda: write_shuffle(*shuffle)])
+    monkeypatch.setattr(waiting, "pause_together", lambda *_: next(pauses)())
+
+
+def test_stale_data_is_waited_out(capsys, monkeypatch):
     write_shuffle("data/old", 0, [50])
-    later = threading.Timer(0.5, write_shuffle, ("data/new", 100, [50]))
-    trained = follow(events={6: later.start}, max_samples_since_reload=30).trained
+    os.utime("data/old", (0, 0))
+    after_three_pauses(monkeypatch, "data/new", 100, [50])
+    trained = follow(max_samples_since_reload=30).trained
     assert [row // 100 for row in trained] == [0] * 24 + [1] * 24
     assert capsys.readouterr().out.count("Waiting: 24 samples have been trained on this shuffle") == 1
 
 
-def test_the_first_shuffle_is_waited_for(capsys):
+def test_the_first_shuffle_is_waited_for(capsys, monkeypatch):
     Path("base").mkdir()
-    threading.Timer(0.5, write_shuffle, ("base/shuffleddata/current", 0, [50])).start()
+    after_three_pauses(monkeypatch, "base/shuffleddata/current", 0, [50])
     assert len(follow("base/shuffleddata/current").trained) == 48
     assert "Waiting: base/shuffleddata/current holds no finished shuffle yet" in capsys.readouterr().out
 

@@ -43,6 +43,18 @@ data:
     pos_len: null
     num_workers: 0
     seed: null
+    live: false
+    sub_epochs: 1
+    bucket_per_new_row: null
+    bucket_size: null
+    stop_when_bucket_limited: false
+    max_samples_since_reload: null
+    no_repeat_files: false
+    quit_if_no_data: false
+    max_training_samples: null
+    randomize_val: false
+    sleep_seconds_per_epoch: 0.0
+    poll_seconds: 5.0
 trainer:
   accelerator: auto
   strategy: auto
