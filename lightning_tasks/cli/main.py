@@ -1,6 +1,7 @@
 """The entry point. Torch is imported only once a command needs it, so that help and typing mistakes answer at once."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ exit status: 0 done, 1 the run failed, 2 bad input, 130 or 143 stopped by a sign
 def main(args: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     args = list(sys.argv[1:] if args is None else args)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal's encoding
     try:
         _dispatch(args)
     except HelpShown:

@@ -29,6 +29,21 @@ print([main(command.split()) for command in commands], {"torch", "lightning", "n
     assert done.stdout.splitlines()[-1] == "[0, 0, 0, 0, 2, 2] set()"
 
 
+def test_a_path_that_the_terminal_cannot_show_is_no_crash():
+    command = [
+        sys.executable,
+        "-m",
+        "lightning_tasks",
+        "go",
+        "shuffle",
+        SAMPLE_FILES[0],
+        "--out-dir=яма",
+        "--min-rows=1",
+    ]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert b"\\u044f" in done.stdout and Path("яма.json").exists()
+
+
 def test_version_and_presets(command):
     assert command("--version").out == f"lightning-tasks {lightning_tasks.__version__}\n"
     assert [line.split()[0] for line in command("presets").out.splitlines()] == list(presets())
