@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lightning_tasks.callbacks.renorm_layers import BatchRenorm as BatchRenorm
     from lightning_tasks.callbacks.renorm_layers import convert_batch_norm as convert_batch_norm
     from lightning_tasks.callbacks.staged_lr import StagedLR as StagedLR
+    from lightning_tasks.callbacks.stages import Stages as Stages
     from lightning_tasks.callbacks.swa_snapshots import SWASnapshots as SWASnapshots
     from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint as SafeCheckpoint
 
@@ -27,6 +28,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
     SWASnapshots="swa_snapshots",
     SafeCheckpoint=".runtime.safe_checkpoint",
     StagedLR="staged_lr",
+    Stages="stages",
     convert_batch_norm="renorm_layers",
     load_averaged_weights="averaged_weights",
     recompute_batch_norm="averaged_weights",

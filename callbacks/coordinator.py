@@ -5,7 +5,7 @@ Lightning calls callbacks in list order, and a result must not depend on how the
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -213,3 +213,10 @@ class Coordinator(Helper):
             validated_weights="live" if validated is None else validated.weights_name,
             weight_holders={m.weights_name: m.state_key for m in sorted(holders, key=lambda m: m.validate)},
         )
+
+
+def weights_to_score(trainer: Trainer, split: str) -> dict[str, AbstractContextManager[None]]:
+    """The prefixes to log an evaluation batch under, each with the block in which its weights are in the module."""
+    loop = Coordinator.find(trainer)
+    live = {f"{split}_live": loop.live_weights()} if loop is not None and loop.validates_average else {}
+    return {split: nullcontext(), **live}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.runtime.errors import SettingError
 
 MODES = ("linear", "cos", "poly", "step")
 
@@ -55,28 +55,30 @@ class Piecewise:
         self.phases: list[Phase] = []
         for index, phase in enumerate(phases):
             previous_end = self.phases[-1].end if self.phases else 0.0
-            self.phases.append(_read_phase(f"{key}[{index}]", phase, value_key, previous_end))
+            self.phases.append(read_phase(f"{key}[{index}]", phase, value_key, previous_end))
         self._starts = [phase.start for phase in self.phases]
 
     def at(self, position: float) -> float:
         return self.phases[bisect_right(self._starts, position) - 1].at(position)
 
 
-def _read_phase(key: str, phase: Any, value_key: str, previous_end: float) -> Phase:
-    if not isinstance(phase, Mapping):
-        raise SettingError(key, f"got {phase!r}; give a mapping with start, end and {value_key}.")
-    mode = checks.choice(f"{key}.mode", phase.get("mode", "linear"), MODES)
-    known = ("start", "end", value_key, "mode", *(("gamma", "every") if mode == "step" else ()))
-    for name in phase:
-        if name not in known:
-            raise SettingError(f"{key}.{name}", f"unknown key. {suggest(name, known)}")
+def read_span(key: str, phase: Mapping[str, Any], previous_end: float) -> tuple[float, float]:
+    """The start and the end of what follows something that ended at ``previous_end``."""
     if previous_end == math.inf:
         raise SettingError(key, "follows a phase that never ends. Give that one an end.")
     start = checks.number(f"{key}.start", phase.get("start", previous_end))
     if start != previous_end:
         problem = "leaves a gap" if start > previous_end else "overlaps what comes before"
         raise SettingError(f"{key}.start", f"{start:g} {problem}. Start it at {previous_end:g}.")
-    end = math.inf if phase.get("end") is None else checks.number(f"{key}.end", phase["end"], above=start)
+    return start, math.inf if phase.get("end") is None else checks.number(f"{key}.end", phase["end"], above=start)
+
+
+def read_phase(key: str, phase: Any, value_key: str, previous_end: float) -> Phase:
+    if not isinstance(phase, Mapping):
+        raise SettingError(key, f"got {phase!r}; give a mapping with start, end and {value_key}.")
+    mode = checks.choice(f"{key}.mode", phase.get("mode", "linear"), MODES)
+    known = ("start", "end", value_key, "mode", *(("gamma", "every") if mode == "step" else ()))
+    start, end = read_span(key, checks.mapping(key, phase, known), previous_end)
 
     value = phase.get(value_key)
     ends = value if isinstance(value, list | tuple) else [value, value]

@@ -1,6 +1,7 @@
 """A learning rate in phases, as a pure function of how far the run has come."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
@@ -52,6 +53,7 @@ class StagedLR(CooperatingCallback):
         }
         self.refresh = Refresh(refresh_every_n_batches, refresh_until_samples)
         self._configured = ConfiguredValues("lr")
+        self.rate_of_stages: Callable[[float], float] | None = None  # by epoch; Stages sets it in place of phases
 
     def reset(self) -> None:
         # The position is held rather than the rate, so that a setting changed on resume takes effect at once.
@@ -81,8 +83,11 @@ class StagedLR(CooperatingCallback):
 
         optimizer = loop.optimizer(self)
         rates = self._configured.values(optimizer)
+        rate = None if self.rate_of_stages is None else self.rate_of_stages(self._held["epoch"])
         if self.phases is not None:
-            rate, reference = self.phases.at(position), next(filter(None, rates), None)
+            rate = self.phases.at(position)
+        if rate is not None:
+            reference = next(filter(None, rates), None)
             rates = [rate if reference is None else rate * (own / reference) for own in rates]
         for name, group, rate in zip(group_names(optimizer), optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * loop.lr_factor * self.group_factors.get(name, 1.0)

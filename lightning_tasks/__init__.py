@@ -13,6 +13,7 @@ if (_clone / "setup.cfg").is_file() and (_clone / "callbacks").is_dir():
     __path__.append(str(_clone))
 
 if TYPE_CHECKING:
+    from lightning_tasks.api.exporting import export as export
     from lightning_tasks.api.loading import load as load
     from lightning_tasks.api.run import Run as Run
     from lightning_tasks.api.training import fit as fit
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from lightning_tasks.runtime.errors import InputError as InputError
     from lightning_tasks.runtime.errors import RunFailed as RunFailed
     from lightning_tasks.runtime.loader import ResumableLoader as ResumableLoader
+    from lightning_tasks.vision.task import VisionTask as VisionTask
 
 __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
@@ -28,6 +30,8 @@ __all__, __getattr__, __dir__ = lazy_exports(
     ResumableLoader="runtime.loader",
     Run="api.run",
     RunFailed="runtime.errors",
+    VisionTask="vision.task",
+    export="api.exporting",
     fit="api.training",
     load="api.loading",
 )

@@ -25,7 +25,7 @@ from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.loader import Batches, ResumableLoader, training_batches
+from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, training_batches
 from lightning_tasks.runtime.random_state import run_seed
 
 _LIVE_EPOCH = 1_000_000
@@ -76,6 +76,7 @@ class GoDataModule(LightningDataModule):
     """
 
     neutral_settings = ("num_workers", "test_path", "max_training_samples", "sleep_seconds_per_epoch", "poll_seconds")
+    staged_settings = ("random_symmetry", "history_masking")
 
     def __init__(
         self,
@@ -224,7 +225,7 @@ class GoDataModule(LightningDataModule):
         augmentation = Augmentation(self._seed, self.random_symmetry, self.history_masking)
         if self._live is not None:
             self._live.augmentation = augmentation
-            return ResumableLoader(self._attached(self._live), pin_memory=self._on_cuda)
+            return ResumableLoader(self._attached(self._live), pin_memory=is_on_cuda(self.trainer))
         rows = self._required("fit").rows
         stream = RowStream(rows, self.shuffle_rows, self._seed if self.shuffle else None)
         return self._loader(TrainingBatches(stream, self.batch_size, self.samples_per_epoch or len(rows), augmentation))
@@ -271,10 +272,6 @@ class GoDataModule(LightningDataModule):
     @property
     def _main_path(self) -> Path:
         return self.path or SAMPLES / "go"
-
-    @property
-    def _on_cuda(self) -> bool:
-        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
 
     @property
     def _seed(self) -> int:
@@ -325,7 +322,7 @@ class GoDataModule(LightningDataModule):
         )
 
     def _loader(self, batches: Batches) -> ResumableLoader:
-        return ResumableLoader(batches, self.num_workers, pin_memory=self._on_cuda)
+        return ResumableLoader(batches, self.num_workers, pin_memory=is_on_cuda(self.trainer))
 
     def _attached(self, live: LiveBatches) -> LiveBatches:
         if self.trainer is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from lightning_tasks.api import identity
 from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
@@ -16,7 +16,7 @@ from lightning_tasks.api.loading import SavedRun
 from lightning_tasks.api.options import Request, flatten
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.trainers import evaluation_trainer
-from lightning_tasks.api.workload import build_data, describe_task
+from lightning_tasks.api.workload import check_data, describe_task
 from lightning_tasks.runtime.checkpoint_format import Weights
 from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.counters import Counters
@@ -28,7 +28,7 @@ from lightning_tasks.runtime.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
-class _Subject:
+class Subject:
     """A task with the weights to evaluate, where they came from, and the folder that gets the result."""
 
     settings: Settings
@@ -38,17 +38,24 @@ class _Subject:
     folder: Path
 
     @property
-    def weights_path(self) -> Path:
-        return Path(self.settings.sections["model"].values["init_from"]) if self.saved is None else self.saved.path
+    def weights_path(self) -> str | None:
+        """None for pretrained weights."""
+        return self.settings.sections["model"].values.get("init_from") if self.saved is None else str(self.saved.path)
+
+    def build_data(self, stage: str, trainer: Trainer) -> LightningDataModule | None:
+        data = self.settings.build("data")
+        for line in check_data(self.settings, self.task, data, stage, trainer):
+            say(line)
+        return data
 
 
 def evaluate(command: str, request: Request, source: str | None, weights: Weights) -> dict[str, float]:
     """Run ``validate`` or ``test``, print the figures, and append them to the run's metrics."""
     with quiet_lightning():
-        subject, started = _find_subject(request, source, weights), time.monotonic()
+        subject, started = find_subject(request, source, weights), time.monotonic()
         settings = subject.settings
         trainer = evaluation_trainer(settings, [EvaluationProgress(), _DieOnSigterm()], one_device=False)
-        data = build_data(settings, subject.task, command, trainer)
+        data = subject.build_data(command, trainer)
         with settings.explaining(), running(trainer), threads_for(subject.task):
             results = getattr(trainer, command)(subject.task, datamodule=data, verbose=False)
         figures = {name: value for result in results for name, value in result.items()}
@@ -61,7 +68,7 @@ def evaluate(command: str, request: Request, source: str | None, weights: Weight
 def predict(request: Request, source: str | None, weights: Weights, out: str | None) -> Path:
     """Write the task's predictions for all of ``data.path``, in order, on one device."""
     with quiet_lightning():
-        subject = _find_subject(request, source, weights)
+        subject = find_subject(request, source, weights)
         task: Any = subject.task
         if not hasattr(task, "writing_predictions"):
             raise InputError(
@@ -69,15 +76,14 @@ def predict(request: Request, source: str | None, weights: Weights, out: str | N
             )
         path = subject.folder / task.predictions_name if out is None else _output_path(out, task.predictions_name)
         read = subject.settings.sections["data"].values.get("path") if "data" in subject.settings.sections else None
-        if out is not None and read and path.exists() and path.resolve().is_relative_to(Path(read).resolve()):
+        # A table is never among a folder's pictures.
+        is_read = read and path.resolve().is_relative_to(Path(read).resolve()) and path.suffix.lower() != ".csv"
+        if out is not None and is_read and path.exists():
             raise InputError(f"--out: {shown(path)} is among the data that is to be read. Give another file.")
         writer = _PredictionWriter()
         trainer = evaluation_trainer(subject.settings, [EvaluationProgress(), _DieOnSigterm(), writer], one_device=True)
-        data = build_data(subject.settings, task, "predict", trainer)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"{path}: its folder cannot be made ({error.strerror}). Give another --out.") from error
+        data = subject.build_data("predict", trainer)
+        make_parent(path)
         with (
             writing(path),
             task.writing_predictions(path) as writer.write,
@@ -87,6 +93,13 @@ def predict(request: Request, source: str | None, weights: Weights, out: str | N
             trainer.predict(task, datamodule=data, return_predictions=False)
         say(f"Wrote {shown(path)}")
         return path
+
+
+def make_parent(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: its folder cannot be made ({error.strerror}). Give another --out.") from error
 
 
 def _output_path(out: str, default_name: str) -> Path:
@@ -107,27 +120,28 @@ def settings_with(request: Request, source: str | None) -> tuple[Settings, Saved
     return Settings([*stored, *request.options]), saved
 
 
-def _find_subject(request: Request, source: str | None, weights: Weights) -> _Subject:
+def find_subject(request: Request, source: str | None, weights: Weights) -> Subject:
     settings, saved = settings_with(request, source)
     if saved is not None and settings.ckpt_path is not None:
         raise InputError("ckpt_path: --from names the weights too. Give one of them.")
     folder = identity.folder_for(request, settings)
-    saved = saved or _find_weights(request, settings, folder)
+    if saved is None and (saved := _find_weights(request, settings, folder)) is not None:
+        settings = _in_stage_of(saved, request, settings)
 
     settings.seed_everything()
     if saved is None:
         task = settings.build("model", **({} if weights == "auto" else {"init_weights": weights}))
         say(f"Model:  {describe_task(task, settings)}")
-        return _Subject(settings, task, None, getattr(task, "initial_weights", "live"), folder)
+        return Subject(settings, task, None, getattr(task, "initial_weights", "live"), folder)
     _refuse_other_network(request, settings, saved)
     task = settings.build("model", **saved.fixed_arguments(settings.sections["model"].cls))
     name = saved.load_into(task, weights)
     say(f"Model:  {describe_task(task, settings)}; {name} weights from {shown(saved.path)} (step {saved.step:,})")
-    return _Subject(settings, task, saved, name, identity.chosen_folder(settings) or saved.folder or folder)
+    return Subject(settings, task, saved, name, identity.chosen_folder(settings) or saved.folder or folder)
 
 
 def _find_weights(request: Request, settings: Settings, folder: Path) -> SavedRun | None:
-    """The checkpoint to evaluate, or None for the file given as ``init_from``."""
+    """The checkpoint to evaluate, or None for the file given as ``init_from`` or the pretrained weights."""
     if settings.ckpt_path not in (None, "last", "best"):
         return SavedRun.find(str(settings.ckpt_path))
     init_from = settings.sections["model"].values.get("init_from")
@@ -143,12 +157,21 @@ def _find_weights(request: Request, settings: Settings, folder: Path) -> SavedRu
         saved = SavedRun.find(place)
         if init_from in (None, identity.flat(saved.entry.get("config", {})).get("model.init_from")):
             return saved
-    if init_from is not None and settings.ckpt_path is None:
+    if (init_from is not None or settings.sections["model"].values.get("pretrained")) and settings.ckpt_path is None:
         return None
     raise InputError(
         f"No weights to evaluate: {' and '.join(dict.fromkeys(map(shown, places)))} has no checkpoint. "
         "Run fit first, or give --from, --ckpt_path or --model.init_from."
     )
+
+
+def _in_stage_of(saved: SavedRun, request: Request, settings: Settings) -> Settings:
+    """With the settings of the stage that the checkpoint was written in, below those given on top of the config."""
+    stage = flatten(saved.stage_config(), shown(saved.path), layer=0)
+    if not stage:
+        return settings
+    first, later = ([option for option in request.options if (option.layer > 0) == on_top] for on_top in (False, True))
+    return Settings([*first, *stage, *later])
 
 
 def _refuse_other_network(request: Request, settings: Settings, saved: SavedRun) -> None:
@@ -163,7 +186,7 @@ def _refuse_other_network(request: Request, settings: Settings, saved: SavedRun)
             )
 
 
-def _record(subject: _Subject, command: str, figures: dict[str, float], seconds: float) -> None:
+def _record(subject: Subject, command: str, figures: dict[str, float], seconds: float) -> None:
     checkpoint = {} if subject.saved is None else subject.saved.checkpoint
     data = subject.settings.sections["data"].values if "data" in subject.settings.sections else {}
     line = {
@@ -173,7 +196,7 @@ def _record(subject: _Subject, command: str, figures: dict[str, float], seconds:
         "seconds": round(seconds, 3),
         COMMAND: command,
         "weights": subject.weights,
-        "checkpoint": str(subject.weights_path),
+        "checkpoint": subject.weights_path,
         "data": (data.get("test_path") if command == "test" else None) or data.get("val_path") or data.get("path"),
     }
     metrics = RunFolder(subject.folder).metrics

@@ -22,6 +22,8 @@ from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import PathLike, absolute
 from lightning_tasks.runtime.run_folder import RunFolder
 
+_LISTS_OF_NAMES = ("classes", "class_names")  # the user's text, which is typed as such and never parsed
+
 
 @dataclass(frozen=True)
 class SavedRun:
@@ -79,13 +81,26 @@ class SavedRun:
         for section in (config["model"], config["data"] or {}):
             if not isinstance(section, dict) or not isinstance(section.get("init_args", {}), dict):
                 raise InputError(f"{self.path}: its config is malformed. Use an unedited checkpoint.")
+        for name, overrides in self.stage_config().items():
+            if config[name]:
+                config[name] = config[name] | {"init_args": config[name].get("init_args", {}) | overrides}
+        self._refuse_foreign_classes(config)
+        return config
+
+    def stage_config(self) -> dict[str, dict[str, Any]]:
+        """The overrides of the stage that it was written in, but for that stage's own training folder."""
+        stage = self.entry.get("stages", {})
+        config = {name: {k: v for k, v in stage.get(name, {}).items() if k != "path"} for name in ("model", "data")}
+        self._refuse_foreign_classes(config)
+        return {name: overrides for name, overrides in config.items() if overrides}
+
+    def _refuse_foreign_classes(self, config: Mapping[str, Any]) -> None:
         for class_path in _class_paths(config):
             if our_class(class_path) is None:
                 raise InputError(
                     f"{self.path}: names the class {class_path}, which is not imported on a checkpoint's word. "
                     "If you trust it, give the run's config.yaml as --config and the file as --ckpt_path."
                 )
-        return config
 
     def fixed_arguments(self, cls: type) -> dict[str, Any]:
         """The arguments that rebuild the saved network, so that a file given as ``init_from`` is not needed again."""
@@ -101,20 +116,33 @@ class SavedRun:
             raise InputError(
                 f"{self.path}: its weights do not fit {type(task).__name__}. Use its own config."
             ) from error
+        if callable(take_results := getattr(task, "take_results", None)):
+            take_results(self.entry)
         return name
 
 
 def _class_paths(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping):
         for key, part in value.items():
-            if "class_path" in str(key) or str(key) == "_instantiator":
+            setting = str(key).rpartition(".")[2].removesuffix("+")
+            # Where a module is expected, the parser takes a bare name for a class.
+            if (
+                "class_path" in str(key)
+                or setting == "_instantiator"
+                or (setting == "network" and isinstance(part, str))
+            ):
                 yield part
-            yield from _class_paths(part)
+            if setting not in _LISTS_OF_NAMES or not _is_list_of_text(part):
+                yield from _class_paths(part)
     elif isinstance(value, list | tuple):
         for part in value:
             yield from _class_paths(part)
     elif isinstance(value, str) and not Path(value).is_absolute() and re.search(r"[{\[\n\r]|:\s", value):
         yield value  # the parser would read it as YAML, which could name anything
+
+
+def _is_list_of_text(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(part, str) for part in value)
 
 
 def load(source: PathLike, weights: Weights = "auto") -> LightningModule:

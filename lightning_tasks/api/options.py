@@ -15,7 +15,7 @@ from lightning_tasks.runtime.files import PathLike, absolute
 # In the order in which config.yaml has them.
 CALLBACK_SECTIONS = ("staged_lr", "adaptive_weight_decay", "brenorm", "lookahead", "swa", "ema")
 SECTIONS = ("model", "data", "trainer", *CALLBACK_SECTIONS, "checkpoint")
-PLAIN_KEYS = ("seed_everything", "name", "time_limit", "ckpt_path")
+PLAIN_KEYS = ("seed_everything", "stages", "name", "time_limit", "ckpt_path")
 SECTION_ON, NULL = "{}", "null"
 
 
@@ -81,6 +81,8 @@ def flatten(config: Mapping[str, Any], file: str | None, layer: int) -> list[Opt
 def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Option]:
     section, *rest = key.split(".")
     rest = rest[1:] if rest[:1] == ["init_args"] else rest
+    if section.partition("[")[0] == "stages" and key != "stages":
+        raise Option(key, "", file, layer).error("cannot be set alone. Give the whole list of stages, or their names.")
     if section not in SECTIONS and (section not in PLAIN_KEYS or rest):
         nearest = suggest(section, [*SECTIONS, *PLAIN_KEYS])
         raise Option(key, "", file, layer).error(f"unknown key. {nearest}")

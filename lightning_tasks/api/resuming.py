@@ -45,6 +45,9 @@ class Start:
         max_epochs = trainer.max_epochs
         if max_epochs is None:
             max_epochs = _LIGHTNINGS_DEFAULT_EPOCHS if trainer.max_steps < 0 else -1
+        stages = self.saved.entry.get("stages", {})
+        if max_epochs == stages.get("planned_epochs"):
+            max_epochs = stages["epochs"]  # fewer if a stage has ended early
         epochs_done = self.saved.entry.get("epochs_done", self.saved.checkpoint["epoch"])
         stopped_early = self.saved.entry.get("stopped_early") and all(c.key == "time_limit" for c in self.changes)
         return bool(0 <= trainer.max_steps <= self.saved.step or 0 <= max_epochs <= epochs_done or stopped_early)

@@ -13,6 +13,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_tasks.api.classes import BASE_CLASSES, find_class, path_of
 from lightning_tasks.api.options import CALLBACK_SECTIONS, NULL, SECTION_ON, SECTIONS, Option
 from lightning_tasks.api.section import Section, whole_number_text
+from lightning_tasks.api.stage_options import resolve_stages
+from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.runtime.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime.files import absolute
 from lightning_tasks.runtime.stop_requests import seconds_in
@@ -35,6 +37,9 @@ class Settings:
         last = {option.key: option for option in options}
         plain = {key: option for key, option in last.items() if option.text != NULL}
         self.seed = _seed(plain["seed_everything"]) if "seed_everything" in plain else 0
+        self.stages = resolve_stages(options, self.sections["model"].values.get("lr"))
+        if self.stages and "staged_lr" in self.sections and self.sections["staged_lr"].values["phases"] is not None:
+            raise self.sections["staged_lr"].error("phases", "stages gives the rate too. Set one of them to null.")
         self.name = _name(plain["name"]) if "name" in plain else None
         self.time_limit = _time_limit(plain["time_limit"]) if "time_limit" in plain else None
         self.ckpt_path = _ckpt_path(plain["ckpt_path"]) if "ckpt_path" in plain else None
@@ -49,7 +54,7 @@ class Settings:
             else:
                 config[name] = {"class_path": path_of(section.cls), "init_args": dict(section.values)}
         config["trainer"].get("init_args", config["trainer"]).pop("default_root_dir", None)
-        return config | {"time_limit": self.time_limit, "ckpt_path": self.ckpt_path}
+        return config | {"stages": self.stages, "time_limit": self.time_limit, "ckpt_path": self.ckpt_path}
 
     def as_yaml(self) -> str:
         return yaml.safe_dump(self.config(), sort_keys=False, allow_unicode=True)
@@ -66,7 +71,8 @@ class Settings:
             return section.cls(**section.arguments() | overrides)
 
     def build_callbacks(self) -> list[Any]:
-        return [self.build(name) for name in CALLBACK_SECTIONS if name in self.sections]
+        callbacks = [self.build(name) for name in CALLBACK_SECTIONS if name in self.sections]
+        return callbacks + ([Stages(self.stages)] if self.stages else [])
 
     @contextmanager
     def explaining(self, name: str | None = None) -> Iterator[None]:
@@ -76,6 +82,8 @@ class Settings:
         except SettingError as error:
             argument = error.key.partition(".")[0].partition("[")[0]
             owners = [s for s in self.sections.values() if argument in s.values and name in (None, s.name)]
+            if argument == "stages" and (given := [option for option in self.options if option.key == "stages"]):
+                raise given[-1].error(error.problem, error.key) from error
             if not owners:
                 raise
             raise owners[0].error(error.key, error.problem) from error

@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
 from lightning_tasks.api.settings import Settings
+from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.exact_resume import ValidateLastStep
 from lightning_tasks.runtime.metrics_log import RunLogger, RunRecord
@@ -40,6 +41,7 @@ def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, e
         enable_progress_bar=has_own_bar,
         enable_model_summary=bool(given["enable_model_summary"]),
         **_kernels(given),
+        **_length(given, callbacks),
     )
 
 
@@ -60,6 +62,12 @@ def evaluation_trainer(settings: Settings, callbacks: Sequence[Callback], one_de
 def _kernels(given: dict[str, Any]) -> dict[str, bool]:
     """``deterministic`` is the one switch: without it cuDNN times its kernels and takes the fastest."""
     return {"benchmark": not given["deterministic"]} if given["benchmark"] is None else {}
+
+
+def _length(given: dict[str, Any], callbacks: Sequence[Callback]) -> dict[str, int]:
+    """Without a limit of its own, a run is as long as its stages."""
+    is_unlimited = given["max_epochs"] in (None, -1) and given["max_steps"] < 0
+    return {"max_epochs": each.epochs for each in callbacks if isinstance(each, Stages) and is_unlimited}
 
 
 def _as_list(value: Any) -> list[Any]:

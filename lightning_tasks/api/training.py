@@ -18,7 +18,7 @@ from lightning_tasks.api.resuming import Start, find_start, means_fresh
 from lightning_tasks.api.run import Run
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.trainers import training_trainer
-from lightning_tasks.api.workload import build_data, describe_task
+from lightning_tasks.api.workload import check_data, describe_task
 from lightning_tasks.runtime.console import Transcript, say, shown
 from lightning_tasks.runtime.errors import Stopped
 from lightning_tasks.runtime.files import PathLike, remove_partial_files, writing
@@ -83,13 +83,14 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
             _say_finished(start.saved, folder.path if start.is_own else start.saved.path)
             if writes and start.is_own:
                 # A kill may have come between the last checkpoint and the pictures.
-                _close(run, task, None if folder.pictures() else settings.build("data"))
+                _close(run, task, None if folder.has_final_pictures() else settings.build("data"))
             return run
 
         if request.configs:
             say(f"Config: {request.describe()}")
-        say(f"Model:  {describe_task(task, settings)}")
-        data = build_data(settings, task, "fit", trainer)
+        data = settings.build("data")
+        about_data = check_data(settings, task, data, "fit", trainer)  # first, as the data may shape the network
+        say("\n".join([f"Model:  {describe_task(task, settings)}", *about_data]))
         held.enter_context(threads_for(task))
         if writes:
             if not existed:

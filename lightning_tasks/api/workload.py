@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_tasks.api.settings import Settings
-from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.callbacks.stages import Stages
+from lightning_tasks.runtime.console import shown
 
 
 def describe_task(task: Any, settings: Settings) -> str:
@@ -13,16 +14,25 @@ def describe_task(task: Any, settings: Settings) -> str:
     parameters = sum(weight.numel() for weight in task.parameters())
     text = task.describe() if hasattr(task, "describe") else f"{type(task).__name__}, {parameters:,} parameters"
     if weights := getattr(task, "initial_weights", None):
-        text += f"; architecture and {weights} weights from {shown(settings.sections['model'].values['init_from'])}"
+        values = settings.sections["model"].values
+        source = f"{weights} weights from {shown(values['init_from'])}" if values.get("init_from") else None
+        text += f"; architecture and {source}" if source else f"; {weights} weights"
     return text
 
 
-def build_data(settings: Settings, task: Any, stage: str, trainer: Trainer) -> LightningDataModule | None:
-    """The DataModule, checked by its ``check_input`` and by the task's ``check_data``."""
-    data = settings.build("data")
-    with settings.explaining("data"):
-        if hasattr(data, "check_input"):
-            say(f"Data:   {data.check_input(stage, trainer.num_devices * trainer.num_nodes)}")
+def check_data(settings: Settings, task: Any, data: Any, stage: str, trainer: Trainer) -> list[str]:
+    """Run the task's ``check_data`` and the DataModule's ``check_input`` in every stage, and return what to print."""
+    descriptions = []
+
+    def check() -> None:
         if hasattr(task, "check_data"):
             task.check_data(data, stage)
-    return data
+        if hasattr(data, "check_input"):
+            descriptions.append(f"Data:   {data.check_input(stage, trainer.num_devices * trainer.num_nodes)}")
+
+    with settings.explaining(), settings.explaining("data"):
+        if stages := Stages.find(trainer):
+            stages.rehearse(task, data, check)
+        else:
+            check()
+    return descriptions[:1]

@@ -17,6 +17,7 @@ _COMMANDS = {
     "validate": (training.run, "score weights on the validation data"),
     "test": (training.run, "score weights on the test data"),
     "predict": (training.run, "write a network's outputs for all of --data.path"),
+    "export": (training.run, "write a network as .safetensors, .pt2 or .onnx, for use without this package"),
     "presets": (presets.run, "list the packaged configs, or print one to edit"),
     "go": (go.run, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
 }
@@ -25,6 +26,7 @@ examples:
   {PROGRAM} fit --config go.yaml
   {PROGRAM} fit --config go.yaml --data.path selfplay/ --model.kind b6c96 --name mine
   {PROGRAM} validate --from runs/mine
+  {PROGRAM} fit --config vision-finetune.yaml --data.path pictures/
   {PROGRAM} fit --config go.yaml --help
 
 exit status: 0 done, 1 the run failed, 2 bad input, 130 or 143 stopped by a signal"""

@@ -15,9 +15,9 @@ from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights, read_checkpoint
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import read_text
+from lightning_tasks.runtime.state_dicts import without_wrappers
 
 _ENGINE_FILE_ENDINGS = (".bin.gz", ".bin", ".txt.gz", ".txt")
-_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 # Constants that early versions saved with the weights.
 _OBSOLETE_KEYS = re.compile("score_belief_(offset|offset_bias|parity)_vector")
 _MAX_CONFIG_BYTES = 1_000_000
@@ -93,7 +93,7 @@ def is_from_v117(checkpoint: Mapping[str, Any]) -> bool:
 
 def plain_weight_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Without the prefixes of DDP and torch.compile, and without constants."""
-    return {_WRAPPER_PREFIXES.sub("", key): tensor for key, tensor in state.items() if not _OBSOLETE_KEYS.search(key)}
+    return {key: tensor for key, tensor in without_wrappers(state).items() if not _OBSOLETE_KEYS.search(key)}
 
 
 def saved_network(checkpoint: dict[str, Any], weights: Weights, path: Path) -> SavedNetwork:

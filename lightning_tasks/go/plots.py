@@ -10,7 +10,7 @@ from matplotlib.patches import Circle
 
 from lightning_tasks.go.heads import POINTS_PER_UNIT, HeadOutputs
 from lightning_tasks.go.rows import Inputs, Targets
-from lightning_tasks.runtime.files import replacing
+from lightning_tasks.runtime.pictures import save_figure
 
 _WOOD, _POLICY, _SEARCH = "#e3c17f", "#0b7a75", "#d1261a"
 _SMALLEST_SHOWN_PROBABILITY = 0.01
@@ -46,10 +46,7 @@ def draw_positions(inputs: Inputs, targets: Targets, outputs: HeadOutputs, path:
             bottom.set_title(f"the game's end: score {float(targets.columns[row, 3]):+.1f}", fontsize=9)
         else:
             bottom.set_title("not played out", fontsize=9)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=100)
-    return path
+    return save_figure(figure, path)
 
 
 def _draw_board(axes: Any, planes: np.ndarray) -> None:

@@ -1,7 +1,6 @@
 """The LightningModule that connects KataGo's network, losses and optimiser."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
-from lightning_tasks.callbacks.coordinator import Coordinator
+from lightning_tasks.callbacks.coordinator import Coordinator, weights_to_score
 from lightning_tasks.go import gradients, recipe, rows
 from lightning_tasks.go.arrays import GLOBALS, METADATA
+from lightning_tasks.go.exportable import PREDICTED, exportable_network
 from lightning_tasks.go.heads import HeadOutputs
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions, SekiScale
@@ -26,12 +26,12 @@ from lightning_tasks.runtime.array_writer import writing_arrays
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
 from lightning_tasks.runtime.counters import Counters, is_last_step
 from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.metrics_log import log_now, show_to_callbacks
+from lightning_tasks.runtime.metrics_log import log_agreed, log_now, show_to_callbacks
 from lightning_tasks.runtime.running_means import RunningMeans
 
 Batch = Mapping[str, Any]
-PREDICTED = ("policy", "value", "misc", "moremisc", "ownership")
 _EXAMPLE_POSITIONS = 5
 _ONE_THREAD_CHANNELS = 16
 
@@ -66,6 +66,7 @@ class GoTask(LightningModule):
     # What the command line needs to know of a task.
     fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters")
     neutral_settings = ("gradient_stats", "train_metrics_decay")
+    staged_settings = ("gnorm_clip_scale",)
     headline_metrics = ("p0loss", "vloss", "pacc1")
     predictions_name = "predictions.npz"
     writing_predictions = staticmethod(writing_arrays)
@@ -94,7 +95,8 @@ class GoTask(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
-        self.gnorm_clip_scale = checks.number("gnorm_clip_scale", gnorm_clip_scale, above=0)
+        self.gnorm_clip_scale = gnorm_clip_scale
+        self.settings_changed()
         self.gradient_stats = gradient_stats
         decay = checks.number("train_metrics_decay", train_metrics_decay, at_least=0, at_most=1)
         options = LossOptions(**{field.name: self.hparams[field.name] for field in fields(LossOptions)})
@@ -120,6 +122,9 @@ class GoTask(LightningModule):
         self._scores: dict[str, RunningMeans] = {}
         self._rate_and_decay = (0.0, 0.0)
         self.last_validation: dict[str, float] = {}
+
+    def settings_changed(self) -> None:
+        self.gnorm_clip_scale = checks.number("gnorm_clip_scale", self.gnorm_clip_scale, above=0)
 
     def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
         """The outputs of the main heads, then those of the intermediate heads if the network has them."""
@@ -224,8 +229,7 @@ class GoTask(LightningModule):
             line = {name: total / count for name, (total, _) in totals.items()} | {"wsum": weight, "nsamp": count}
             line |= {} if split.endswith("_live") else beside
             self.last_validation = self.last_validation or line
-            # All ranks have the same values by now, and unlike a mean over ranks the maximum leaves them exact.
-            self.log_dict({f"{split}/{name}": value for name, value in line.items()}, sync_dist=True, reduce_fx="max")
+            log_agreed(self, {f"{split}/{name}": value for name, value in line.items()})
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_epoch_end = on_validation_epoch_end
@@ -246,6 +250,9 @@ class GoTask(LightningModule):
             return []
         inputs, targets = self._unpack(self.transfer_batch_to_device(batch, self.device, 0))
         return [draw_positions(inputs, targets, self(*inputs)[0], folder / "positions.png")]
+
+    def exportable(self) -> Exportable:
+        return exportable_network(self.network)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_divergence()
@@ -291,11 +298,8 @@ class GoTask(LightningModule):
             return self.loss(heads, inputs, targets, seki_scale)
 
     def _evaluate(self, batch: Batch, split: str) -> None:
-        loop, unpacked = self._loop, self._unpack(batch)
-        weights: dict[str, Any] = {split: nullcontext()}
-        if loop.validates_average:
-            weights[f"{split}_live"] = loop.live_weights()
-        for name, in_place in weights.items():
+        unpacked = self._unpack(batch)
+        for name, in_place in weights_to_score(self.trainer, split).items():
             scores = self._scores.setdefault(name, RunningMeans(self.loss.names, skip_non_finite=False))
             if not batch.get(rows.IS_PADDING):
                 with in_place:

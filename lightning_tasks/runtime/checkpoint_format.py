@@ -15,6 +15,7 @@ from lightning_tasks.runtime.files import replacing
 
 FORMAT_VERSION = 1
 ENTRY = "lightning_tasks"
+_BEFORE_TORCH_1_6 = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 Weights = Literal["auto", "live", "averaged"]
 
@@ -94,7 +95,10 @@ def _verify_checksums(path: Path) -> None:
             whole = not has_checksums or archive.testzip() is None
     except PermissionError as error:
         raise InputError(f"{path}: cannot be read. Check its permissions.") from error
-    except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError):
+    except zipfile.BadZipFile:
+        with path.open("rb") as file:
+            whole = file.read(len(_BEFORE_TORCH_1_6)) == _BEFORE_TORCH_1_6  # a format without checksums
+    except (OSError, EOFError, ValueError, RuntimeError):
         whole = False
     if not whole:
         raise DamagedCheckpoint(f"{path}: cut short, damaged or not a checkpoint. Copy it again, or use another one.")

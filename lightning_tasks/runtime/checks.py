@@ -1,7 +1,7 @@
 """Checks for constructor arguments. Each returns the value in its plain form or raises a SettingError."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -55,3 +55,35 @@ def optional_path(key: str, value: PathLike | None) -> Path | None:
     if value is not None and not str(value).strip():
         raise SettingError(key, "is empty. Give a path, or leave it out.")
     return None if value is None else absolute(value)
+
+
+def probability(key: str, value: Any) -> float:
+    """A number from 0 to 1."""
+    return number(key, value, at_least=0, at_most=1)
+
+
+def flag(key: str, value: Any) -> bool:
+    """True or false, and not text that would count as true."""
+    if not isinstance(value, bool):
+        raise SettingError(key, f"got {value!r}; give true or false.")
+    return value
+
+
+def interval(key: str, value: Any, **bounds: float) -> tuple[float, float]:
+    """Two numbers in order, each within the bounds of ``number``."""
+    if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
+        raise SettingError(key, f"got {value!r}; give two numbers as [lowest, highest].")
+    low, high = (number(key, end, **bounds) for end in value)
+    if low > high:
+        raise SettingError(key, f"got {list(value)!r}; give the lower number first.")
+    return low, high
+
+
+def mapping(key: str, value: Any, known: Collection[str] | None = None) -> dict[str, Any]:
+    """A mapping, with none but the known keys if these are given."""
+    if not isinstance(value, Mapping):
+        raise SettingError(key, f"got {value!r}; give a mapping of keys to values.")
+    for name in value:
+        if known is not None and name not in known:
+            raise SettingError(f"{key}.{name}", f"unknown key. {suggest(name, known)}")
+    return {str(name): part for name, part in value.items()}

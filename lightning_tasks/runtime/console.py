@@ -66,13 +66,13 @@ def say(text: str) -> None:
     _print(text, sys.stdout)
 
 
-def warn(text: str) -> None:
-    """The same for a warning, on stderr."""
-    _print(f"warning: {text}", sys.stderr)
+def warn(text: str, on_any_rank: bool = False) -> None:
+    """The same for a warning, on stderr. ``on_any_rank`` is for what only one rank gets to see."""
+    _print(f"warning: {text}", sys.stderr, on_any_rank)
 
 
-def _print(text: str, stream: TextIO) -> None:
-    if not is_first_process():
+def _print(text: str, stream: TextIO, on_any_rank: bool = False) -> None:
+    if not on_any_rank and not is_first_process():
         return
     encoding = getattr(stream, "encoding", None) or "utf-8"
     # A closed pipe or terminal must not end a run.

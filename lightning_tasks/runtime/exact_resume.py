@@ -34,12 +34,16 @@ class ExactResume(Helper):
     def _has_repeatable_kernels(self) -> bool:
         return self._device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._device = pl_module.device
+    def add_gradients_in_rank_order(self, trainer: Trainer) -> None:
+        """For each new DDP wrapper."""
         wrapper = trainer.strategy.model
         if isinstance(wrapper, DistributedDataParallel) and trainer.world_size > 2 and self._has_repeatable_kernels:
             with suppress(RuntimeError):  # the user's own hook stays
                 wrapper.register_comm_hook(None, ranks.average_in_rank_order)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._device = pl_module.device
+        self.add_gradients_in_rank_order(trainer)
         if trainer.ckpt_path is None:
             self._saved = None
         elif self._saved is not None and self._saved["at_epoch_end"]:
@@ -141,6 +145,11 @@ class ValidateLastStep(Helper):
 
     def __init__(self) -> None:
         self._random: dict[str, Any] | None = None
+
+    @property
+    def is_validating(self) -> bool:
+        """Whether the validation under way is this extra one."""
+        return self._random is not None
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -1,4 +1,4 @@
-"""Callbacks that users never list: each Trainer gets one of a kind, made by whatever needs it first."""
+"""Callbacks of which a Trainer has one of a kind. Users need not list them: whatever needs one first makes it."""
 
 from typing import ClassVar, Self
 
@@ -31,6 +31,12 @@ class Helper(Callback):
         helper = cls.find(trainer)
         if helper is None:
             helper = cls()
-            callbacks: list[Callback] = [helper, *callbacks_of(trainer)]
-            set_callbacks(trainer, sorted(callbacks, key=lambda c: c.position if isinstance(c, Helper) else 1000))
+            set_callbacks(trainer, [helper, *callbacks_of(trainer)])
+            cls.put_first(trainer)
         return helper
+
+    @staticmethod
+    def put_first(trainer: Trainer) -> None:
+        """Move the helpers to the front, wherever they were listed."""
+        callbacks = callbacks_of(trainer)
+        set_callbacks(trainer, sorted(callbacks, key=lambda c: c.position if isinstance(c, Helper) else 1000))

@@ -4,9 +4,12 @@ import subprocess
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import _TunerExitException
+from torch.nn.parallel import DistributedDataParallel
 
 PAUSED_RANK = 75  # EX_TEMPFAIL
 
@@ -87,6 +90,30 @@ def restart_train_loaders(trainer: Trainer) -> None:
     """A resumed run starts its loaders, which draw random numbers, before any hook can restore the random state."""
     if trainer.fit_loop._data_fetcher is not None:
         iter(trainer.fit_loop._data_fetcher)
+
+
+def reload_loaders(trainer: Trainer) -> None:
+    """In ``on_train_epoch_start``: ask for new loaders. Lightning can only do so at fixed intervals, and earlier."""
+    loop = trainer.fit_loop
+    if loop._data_fetcher is not None:
+        loop._data_fetcher.teardown()
+    loop._combined_loader = loop.epoch_loop.val_loop._combined_loader = None
+    loop.setup_data()
+    for loader in train_loaders(trainer):
+        _set_sampler_epoch(loader, trainer.current_epoch)
+    if trainer.enable_validation:
+        trainer.validating = True
+        loop.epoch_loop.val_loop.setup_data()
+        trainer.training = True
+
+
+def wrap_in_ddp_again(trainer: Trainer) -> None:
+    """DDP averages the gradients of the weights that were trainable when it wrapped the module, and of no others."""
+    strategy = trainer.strategy
+    if isinstance(strategy, DDPStrategy) and isinstance(strategy.model, DistributedDataParallel):
+        strategy.model._remove_autograd_hooks()
+        strategy.model = trainer.lightning_module
+        strategy.configure_ddp()
 
 
 def align_logging_step(trainer: Trainer, optimizer_steps: int) -> None:

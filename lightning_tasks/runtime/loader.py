@@ -136,6 +136,11 @@ class ResumableLoader:
         self._resume_at = dict(state)
 
 
+def is_on_cuda(trainer: Any) -> bool:
+    """Whether a DataModule's Trainer, if it has one, would gain from pinned memory."""
+    return trainer is not None and trainer.strategy.root_device.type == "cuda"
+
+
 def evaluation_batches(total: int, batch_size: int, world_size: int) -> int:
     """Batches per rank that cover ``total`` items once. The last may be empty on some ranks."""
     return math.ceil(total / (batch_size * world_size))

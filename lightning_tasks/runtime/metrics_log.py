@@ -35,6 +35,11 @@ def log_now(trainer: Trainer, values: Mapping[str, float]) -> None:
         logger.log_metrics(dict(values), step=trainer.global_step)
 
 
+def log_agreed(module: LightningModule, values: Mapping[str, float]) -> None:
+    """Log an evaluation's values that all ranks have alike. Unlike a mean over ranks, the maximum leaves them exact."""
+    module.log_dict(dict(values), sync_dist=True, reduce_fx="max")
+
+
 class MetricsFile:
     """A JSON object per line."""
 

@@ -58,6 +58,14 @@ class Progress(Callback):
                 leave=False,
             )
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A stage may have changed the length of an epoch, or of the run.
+        if self._total is not None and trainer.max_steps < 0 and trainer.max_epochs is not None:
+            per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            self._total = trainer.global_step + per_epoch * (trainer.max_epochs - trainer.current_epoch)
+            if self._bar is not None:
+                self._bar.total = self._total
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:

@@ -45,6 +45,11 @@ class RunFolder:
     def pictures(self) -> list[Path]:
         return sorted(self.figures.glob("[!.]*"))
 
+    def has_final_pictures(self) -> bool:
+        """Whether any was drawn after the last checkpoint, and not just along the way."""
+        saved = max((path.stat().st_mtime for path in self.checkpoints.candidates()), default=0)
+        return any(path.stat().st_mtime >= saved for path in self.pictures())
+
     def refuse_foreign_files(self) -> None:
         """A chosen folder may hold the user's own files, but none that we would overwrite."""
         if self.config.exists() and not self.provenance.exists() and not self.checkpoints.candidates():

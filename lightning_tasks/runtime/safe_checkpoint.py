@@ -21,7 +21,7 @@ from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import InputError, RunFailed, SettingError, Stopped, suggest
 from lightning_tasks.runtime.exact_resume import ExactResume
-from lightning_tasks.runtime.files import PathLike, absolute, remove_partial_files
+from lightning_tasks.runtime.files import PathLike, absolute, keep_copy, remove_partial_files, writing
 from lightning_tasks.runtime.helpers import callbacks_of, set_callbacks
 from lightning_tasks.runtime.locking import FolderLock
 from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
@@ -114,6 +114,15 @@ class SafeCheckpoint(Checkpoint):
             checkpoint, key = read_checkpoint(self.store.last), type(data).__qualname__
             if checkpoint.get(key) != data.state_dict():
                 write_checkpoint(checkpoint | {key: data.state_dict()}, self.store.last)
+
+    def start_new_best(self, trainer: Trainer, old_name: str) -> None:
+        """From here on scores mean something else. The best checkpoint so far stays as ``best-OLD_NAME.ckpt``."""
+        if trainer.is_global_zero and self.best_step is not None:
+            with suppress(InputError), writing(self.store.folder):
+                # After a kill, best.ckpt may already be a later one.
+                if read_checkpoint(self.store.best)["global_step"] == self.best_step:
+                    keep_copy(self.store.best, self.store.folder / f"best-{old_name}.ckpt")
+        self.best_score = self.best_step = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         Counters.of(trainer)

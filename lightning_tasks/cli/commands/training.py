@@ -1,4 +1,4 @@
-"""``fit``, ``validate``, ``test`` and ``predict``: their flags, and the settings among them."""
+"""``fit``, ``validate``, ``test``, ``predict`` and ``export``: their flags, and the settings among them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,13 +9,13 @@ from lightning_tasks.runtime.errors import InputError, suggest
 
 _SWITCHES = ("help", "fresh", "print_config")
 _SHORT = {"-c": "--config", "-h": "--help"}
-_EVALUATING = ("validate", "test", "predict")
+_EVALUATING = ("validate", "test", "predict", "export")
 # For each flag: its value's name, the commands that take it, and its help.
 _FLAGS: dict[str, tuple[str, tuple[str, ...], str]] = {
     "config": ("FILE", ("fit", *_EVALUATING), "a YAML file, else a preset; give several and later ones win"),
     "from": ("RUN", _EVALUATING, "a run folder (its best checkpoint, else its last) or a checkpoint"),
     "weights": ("WHICH", ("fit", *_EVALUATING), "auto, live or averaged: which of a checkpoint's weights to take"),
-    "out": ("PATH", ("predict",), "the file to write; default: in the run folder"),
+    "out": ("PATH", ("predict", "export"), "the file to write; default: in the run folder"),
     "fresh": ("", ("fit",), "move the old run aside and start over"),
     "print_config": ("", ("fit", *_EVALUATING), "print all settings and stop"),
     "help": ("", ("fit", *_EVALUATING), "print this; after --config, with that workload's settings"),
@@ -25,6 +25,7 @@ _PLAIN_HELP = {
     "time_limit TIME": "save and exit 0 after this long: seconds, 90m, 12h or HH:MM:SS",
     "seed_everything N": "the seed; default: 0",
     "ckpt_path FILE": "go on from, or evaluate, this checkpoint; also last or best",
+    "stages LIST": "stages as YAML, or the names of those of the config's to run, or null for none",
     "SECTION.KEY VALUE": "a setting from the sections below; --SECTION null switches a callback off",
 }
 
@@ -61,6 +62,10 @@ def run(command: str, args: list[str]) -> None:
         from lightning_tasks.api.evaluation import predict
 
         predict(request, flags.get("from"), weights, flags.get("out"))
+    elif command == "export":
+        from lightning_tasks.api.exporting import export_request
+
+        export_request(request, flags.get("from"), weights, flags.get("out"))
     else:
         from lightning_tasks.api.evaluation import evaluate
 

@@ -1,0 +1,52 @@
+"""A stage's overrides put onto a module or DataModule, and taken off again."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lightning_tasks.runtime.errors import SettingError, suggest
+
+
+class Overridable:
+    """Sets attributes and ``hparams`` entries, then calls the target's ``settings_changed()`` if it has one.
+
+    A target may limit the names in ``staged_settings``.
+
+    Args:
+        section: data or model.
+        target: The object, with its settings as they were configured.
+        overrides: Those of each stage.
+    """
+
+    def __init__(self, section: str, target: Any, overrides: Iterable[Mapping[str, Any]]) -> None:
+        self.section, self.target, self.overrides = section, target, list(overrides)
+        self._hparams = getattr(target, "hparams", {})
+        self._configured: dict[str, Any] = {}
+        for index, names in enumerate(self.overrides):
+            for name in names:
+                self._refuse_unknown(f"stages[{index}].{section}.{name}", name)
+                self._configured[name] = self._hparams[name] if name in self._hparams else getattr(target, name)
+
+    def apply(self, index: int | None) -> None:
+        """Put a stage's settings in force, or with None the configured ones."""
+        if not self._configured:
+            return
+        overrides = {} if index is None else self.overrides[index]
+        for name, value in (self._configured | dict(overrides)).items():
+            if name in self._hparams:
+                self._hparams[name] = value
+            if hasattr(self.target, name):
+                setattr(self.target, name, value)
+        try:
+            getattr(self.target, "settings_changed", lambda: None)()
+        except SettingError as error:
+            raise SettingError(f"stages[{index}].{self.section}.{error.key}", error.problem) from error
+
+    def _refuse_unknown(self, key: str, name: str) -> None:
+        if self.target is None:
+            raise SettingError(key, "there is no DataModule to set it on. Pass one to fit instead of loaders.")
+        known = getattr(self.target, "staged_settings", None)
+        if known is None:
+            known = [*self._hparams, *(own for own in vars(self.target) if not own.startswith("_"))]
+            known += [name] if hasattr(self.target, name) else []
+        if name not in known:
+            raise SettingError(key, f"a stage cannot set this on {type(self.target).__name__}. {suggest(name, known)}")

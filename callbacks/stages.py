@@ -1,0 +1,205 @@
+"""Training in stages, each with its own length, rate and settings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_tasks.callbacks.lookahead import Lookahead
+from lightning_tasks.callbacks.stage_plan import SECTIONS, Scores, Stage, StopRule, read_stages
+from lightning_tasks.callbacks.stage_settings import Overridable
+from lightning_tasks.callbacks.staged_lr import StagedLR
+from lightning_tasks.runtime import internals, random_state, ranks
+from lightning_tasks.runtime.checkpoint_format import our_entry
+from lightning_tasks.runtime.console import say, warn
+from lightning_tasks.runtime.errors import InputError, SettingError, suggest
+from lightning_tasks.runtime.exact_resume import ExactResume, ValidateLastStep
+from lightning_tasks.runtime.helpers import Helper, callbacks_of, set_callbacks
+from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
+
+
+class Stages(Helper):
+    """Changes the rate, and settings of the module and the DataModule, between epochs.
+
+    Give the Trainer ``max_epochs=stages.epochs``. A higher limit prolongs the last stage at its final rate.
+
+    Args:
+        stages: Mappings such as ``{"epochs": 8, "lr": [0.1, 0], "mode": "cos", "data": {"image_size": 128}}``.
+    """
+
+    position = -1  # the others must find the new stage's loaders and trainable weights in place
+
+    def __init__(self, stages: Sequence[Mapping[str, Any]]) -> None:
+        self.plan = read_stages(stages)
+        self._targets: list[Overridable] = []
+        self._epoch_limit: int | None = None  # max_epochs as it was given, if that means the stages' end
+        self._reset()
+
+    def _reset(self) -> None:
+        self.index = 0
+        self._lengths: dict[int, int] = {}  # of the stages that their rule ended
+        self._scores = Scores()
+        self._best_weights: dict[str, Tensor] = {}
+
+    @property
+    def epochs(self) -> int:
+        """The planned length of all stages."""
+        return self.plan[-1].end
+
+    @property
+    def stage(self) -> Stage:
+        """The stage in force."""
+        return self.plan[self.index]
+
+    def first_epoch(self, index: int) -> int:
+        """A stage that ends early brings the later ones forward."""
+        return sum(self._lengths.get(n, stage.end - stage.start) for n, stage in enumerate(self.plan[:index]))
+
+    def rate_at(self, epoch: float) -> float:
+        """The rate of the stage in force."""
+        rate = self.stage.rate
+        return 0.0 if rate is None else rate.at(max(epoch - self.first_epoch(self.index), 0) + self.stage.start)
+
+    def rehearse(self, module: Any, data: Any, check: Callable[[], object] = lambda: None) -> None:
+        """Try each stage's settings now, so that a mistake does not show hours into the run."""
+        self._apply(None)
+        self._targets = [
+            Overridable(section, target, (getattr(stage, section) for stage in self.plan))
+            for section, target in zip(SECTIONS, (data, module), strict=True)
+        ]
+        for index, stage in enumerate(self.plan):
+            self._apply(index)
+            try:
+                check()
+            except SettingError as error:
+                section = next((name for name in SECTIONS if error.key in getattr(stage, name)), None)
+                if section is None:
+                    raise
+                raise SettingError(f"stages[{index}].{section}.{error.key}", error.problem) from error
+        self._apply(None)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if sum(isinstance(callback, Stages) for callback in callbacks_of(trainer)) > 1:
+            raise InputError("Stages is among the callbacks twice. Give all stages in one list.")
+        self._drive_rate(trainer, pl_module)
+        self.put_first(trainer)
+        if trainer.global_step == 0:
+            self._reset()
+        self.rehearse(pl_module, getattr(trainer, "datamodule", None))
+        self._apply(self.index)
+        unlimited = trainer.max_epochs in (None, -1) and trainer.max_steps < 0
+        self._epoch_limit = trainer.max_epochs if unlimited or trainer.max_epochs == self.epochs else None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_run_with_stages(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        epoch = trainer.current_epoch
+        index = max(n for n in range(len(self.plan)) if self.first_epoch(n) <= epoch)
+        if index != self.index:
+            self._enter(trainer, index)
+        if epoch == self.first_epoch(index):
+            self._announce()
+        if epoch == self.first_epoch(len(self.plan)) and self.stage.rate is not None and self.rate_at(epoch) == 0:
+            warn("The stages are over and their rate has reached 0, so these epochs learn nothing. Add a stage.")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        rule, is_wanted = self.stage.stop, any(stage.from_best for stage in self.plan[self.index + 1 :][:1])
+        watches = is_wanted or rule != StopRule()
+        if not watches or trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        if (extra := ValidateLastStep.find(trainer)) and extra.is_validating:
+            return  # a run that was longer from the start would not have seen this score
+        if rule.monitor not in trainer.callback_metrics:
+            nearest = suggest(rule.monitor, trainer.callback_metrics)
+            raise SettingError(f"stages[{self.index}].stop.monitor", f"{rule.monitor} is not logged. {nearest}")
+        score = ranks.gather(float(trainer.callback_metrics[rule.monitor]))[0]
+        if self._scores.add(score if rule.mode == "min" else -score) and is_wanted:
+            self._best_weights = {name: value.detach().clone() for name, value in pl_module.state_dict().items()}
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        rule, done = self.stage.stop, trainer.current_epoch + 1 - self.first_epoch(self.index)
+        if not trainer.is_last_batch or done % rule.block_epochs or not (reason := rule.end_block(self._scores, done)):
+            return
+        say(f"Stage {self.index + 1} ends after {done:,} epochs: {reason}.")
+        self._lengths[self.index] = min(done, self.stage.end - self.stage.start)
+        self._end_run_with_stages(trainer)
+        if self.stage is self.plan[-1] and self._epoch_limit is None:
+            trainer.should_stop = True
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        epochs = {"planned_epochs": self.epochs, "epochs": self.first_epoch(len(self.plan))}
+        settings = {section: dict(getattr(self.stage, section)) for section in SECTIONS}
+        our_entry(checkpoint).update(stages=epochs | settings)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "index": self.index,
+            "lengths": dict(self._lengths),
+            "scores": asdict(self._scores),
+            "best_weights": self._best_weights,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.index, self._lengths = min(state_dict["index"], len(self.plan) - 1), dict(state_dict["lengths"])
+        self._scores, self._best_weights = Scores(**state_dict["scores"]), state_dict["best_weights"]
+        self._apply(self.index)  # before DDP wraps the module and notes which weights are trainable
+
+    def _apply(self, index: int | None) -> None:
+        for target in self._targets:
+            target.apply(index)
+
+    def _drive_rate(self, trainer: Trainer, module: LightningModule) -> None:
+        schedule = next((callback for callback in callbacks_of(trainer) if isinstance(callback, StagedLR)), None)
+        if schedule is not None and schedule.phases is not None:
+            raise InputError("stages and staged_lr.phases both give the rate. Put the phases into the stages.")
+        if self.plan[0].rate is None:
+            return
+        if schedule is None:
+            schedule = StagedLR()
+            set_callbacks(trainer, [schedule, *callbacks_of(trainer)])
+            schedule.setup(trainer, module, "fit")
+        schedule.rate_of_stages = self.rate_at
+
+    def _end_run_with_stages(self, trainer: Trainer) -> None:
+        if self._epoch_limit is not None:
+            trainer.fit_loop.max_epochs = self.first_epoch(len(self.plan))
+
+    def _enter(self, trainer: Trainer, index: int) -> None:
+        module, previous, self.index = trainer.lightning_module, self.index, index
+        trainable = [weight.requires_grad for weight in module.parameters()]
+        self._apply(index)
+        if self.stage.from_best and self._best_weights:
+            module.load_state_dict(self._best_weights)
+            for callback in callbacks_of(trainer):
+                if isinstance(callback, Lookahead):
+                    callback.reset()  # its slow weights would pull the module back
+        self._scores, self._best_weights = Scores(), {}
+        if self.stage.fresh_optimizer:
+            for optimizer in trainer.optimizers:
+                optimizer.state.clear()
+        if self.stage.fresh_best:
+            for callback in callbacks_of(trainer):
+                if isinstance(callback, SafeCheckpoint):
+                    callback.start_new_best(trainer, f"stage-{previous + 1}")
+        if trainable != [weight.requires_grad for weight in module.parameters()]:
+            internals.wrap_in_ddp_again(trainer)
+            if resume := ExactResume.find(trainer):
+                resume.add_gradients_in_rank_order(trainer)
+        if self.stage.data != self.plan[previous].data:
+            # Starting a stock loader draws a random number, which it does again when its epoch begins.
+            state = random_state.capture(module.device)
+            internals.reload_loaders(trainer)
+            random_state.restore(state, module.device)
+
+    def _announce(self) -> None:
+        stage, rate = self.stage, self.stage.rate
+        parts = [f"{stage.end - stage.start:,} epoch{'s' * (stage.end - stage.start > 1)}"]
+        if rate is not None:
+            parts.append(f"rate {rate.first:.3g}" + ("" if rate.first == rate.last else f" to {rate.last:.3g}"))
+        parts += [f"{name} {value}" for name, value in (*stage.data.items(), *stage.model.items())]
+        say(f"Stage {self.index + 1} of {len(self.plan)}{f' ({stage.name})' if stage.name else ''}: {', '.join(parts)}")

@@ -1,0 +1,34 @@
+# A small network learns to tell ten kinds of clothing from 6,500 built-in pictures in about two minutes on a CPU.
+#
+# The pictures are part of Fashion-MNIST. For your own photos, vision-finetune.yaml is the better start.
+seed_everything: 0
+
+model:
+  class_path: VisionTask
+  init_args:
+    name: small32
+    momentum: 0.9
+    weight_decay: 5e-4
+    label_smoothing: 0.1
+
+data:
+  class_path: VisionDataModule
+  init_args:
+    batch_size: 64
+    image_size: 28
+    full_crop: true
+    min_area: 1  # the pictures are centred and fill their frame, so they are only mirrored
+
+trainer:
+  log_every_n_steps: 50
+  num_sanity_val_steps: 0
+
+# The rate rises and falls once, while the pictures grow. A stage without data keeps that of the one before.
+stages:
+  - {name: warmup, epochs: 2, lr: [0.001, 0.1], data: {image_size: 16}}
+  - {name: small, epochs: 3, lr: [0.1, 0.07]}
+  - {name: full, epochs: 7, lr: [0.07, 0], data: {image_size: 28}}
+
+checkpoint:
+  monitor: val/top1
+  mode: max

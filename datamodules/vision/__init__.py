@@ -1,0 +1,1 @@
+"""Pictures from class folders, TFRecord shards and IDX files."""

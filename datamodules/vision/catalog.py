@@ -1,0 +1,129 @@
+"""Which pictures each of training, validation, testing and prediction reads, and what their classes are."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from lightning_tasks.datamodules.vision.batches import BadFiles
+from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
+from lightning_tasks.datamodules.vision.image_set import ImageSet
+from lightning_tasks.datamodules.vision.layouts import (
+    Layout,
+    find_layout,
+    names_of_labels,
+    open_everything,
+    open_images,
+)
+from lightning_tasks.datamodules.vision.splits import Split
+from lightning_tasks.runtime.console import say, warn
+from lightning_tasks.runtime.errors import InputError, SettingError
+
+_DEFAULT_VAL_FRACTION = 0.1
+_MOST_CLASSES = 1_000_000
+
+
+@dataclass
+class Catalog:
+    """Each place is listed and checked once, when it is first needed. VisionDataModule describes the fields."""
+
+    path: Path
+    val_path: Path | None
+    test_path: Path | None
+    val_fraction: float | None
+    use_tfrecords: bool
+    class_names: list[str] | None
+    num_classes: int | None
+    decoder: Decoder
+    bad_files: BadFiles
+    _opened: dict[Path, Split] = field(default_factory=dict)
+    _training: dict[Path, Split] = field(default_factory=dict)
+
+    def training(self, path: Path) -> Split:
+        """At ``path``, or at a stage's folder. In either, the pictures that validation has are left out."""
+        if path not in self._training:
+            place = (self._layout if path == self.path else find_layout("path", path, self.use_tfrecords)).train
+            if place is None:
+                raise SettingError("path", f"{path} has no train split. Give the folder that holds train/ and val/.")
+            split, val = self._open(place), self.validation
+            if val is not None and self.holds_out:
+                split = split.without(val.keys())
+            elif val is not None and val.images.origin.resolve().is_relative_to(place.resolve()):
+                warn("val_path lies within the training data, so its scores will be too good. Move it out.")
+            self._training[path] = split
+        return self._training[path]
+
+    @cached_property
+    def validation(self) -> Split | None:
+        if self.val_path is not None:
+            layout = find_layout("val_path", self.val_path, self.use_tfrecords)
+            return self._open(layout.val or layout.test or layout.train)
+        if not self.holds_out:
+            return self._open(self._layout.val or self._layout.test)
+        if self.val_fraction == 0:
+            return None
+        held_out = self._open(self._layout.train).held_out(self.val_fraction or _DEFAULT_VAL_FRACTION)
+        if not len(held_out):
+            say("No class has two different pictures, so none can be held out for validation.")
+        return held_out if len(held_out) else None
+
+    @cached_property
+    def test(self) -> Split | None:
+        layout = (
+            self._layout if self.test_path is None else find_layout("test_path", self.test_path, self.use_tfrecords)
+        )
+        place = layout.test if self.test_path is None else layout.test or layout.val or layout.train
+        return self.validation if place is None else self._open(place)
+
+    @cached_property
+    def everything(self) -> list[Split]:
+        return [Split(images, np.arange(len(images))) for images in open_everything(self.path, self.use_tfrecords)]
+
+    @cached_property
+    def holds_out(self) -> bool:
+        """Whether validation takes its pictures from the training split."""
+        if self.val_path is not None or self._layout.val is not None or self._layout.train is None:
+            return False
+        return self.val_fraction is not None or not self._has_labelled_test
+
+    @property
+    def has_training_split(self) -> bool:
+        return self._layout.train is not None
+
+    def names_of(self, images: ImageSet) -> list[str] | None:
+        """What a set's own labels are called, if anything says."""
+        return images.classes or self.class_names or names_of_labels(images)
+
+    def classes_of(self, images: ImageSet) -> list[str]:
+        if names := self.names_of(images):
+            return names
+        count = self.num_classes or int(images.labels().max()) + 1
+        if count > _MOST_CLASSES:
+            raise InputError(f"{images.origin}: has a label of {count - 1:,}. Number the classes from 0.")
+        return [str(label) for label in range(count)]
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return find_layout("path", self.path, self.use_tfrecords)
+
+    @property
+    def _has_labelled_test(self) -> bool:
+        """A competition's test/ holds bare pictures."""
+        test = self._layout.test
+        if test is None or not test.is_dir() or test.name.lower().endswith("_records"):
+            return test is not None
+        return any(child.is_dir() and not child.name.startswith(".") for child in test.iterdir())
+
+    def _open(self, place: Path | None) -> Split:
+        assert place is not None, "a layout has at least one split"
+        if place not in self._opened:
+            images = open_images(place, labelled=True)
+            digests, indices = images.contents(self.decoder), np.arange(len(images))
+            if digests is not None:
+                self.bad_files.meet([each for each in digests if isinstance(each, BadImage)], on_all_ranks=True)
+                indices = indices[[not isinstance(each, BadImage) for each in digests]]
+            if not len(indices):
+                raise InputError(f"{place}: none of its pictures can be read. Check that this is the right folder.")
+            self._opened[place] = Split(images, indices, digests)
+        return self._opened[place]

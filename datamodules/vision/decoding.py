@@ -1,0 +1,104 @@
+"""A picture's bytes as upright 8-bit RGB, judged by their content and not by the file's name."""
+
+import io
+import struct
+import warnings
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.vision.preprocessing import resized
+
+# Pillow opens more, but some of those, such as EPS, start another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+SUFFIXES = frozenset(
+    [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"]
+)
+UNSUPPORTED_SUFFIXES = frozenset([".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".cr2", ".nef", ".arw", ".dcm"])
+PIXEL_CEILING = 178_000_000  # Pillow's own
+_DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
+
+
+class BadImage(InputError):
+    """One picture cannot be used. The message is its name and the reason."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Reads a picture from an open file.
+
+    Args:
+        max_pixels: Larger pictures are refused from their header.
+        max_side: Pictures with a longer side are shrunk to it.
+    """
+
+    max_pixels: int
+    max_side: int | None = None
+
+    def __call__(self, file: BinaryIO, name: str) -> Tensor:
+        """uint8 (3, H, W), with the channels last in memory."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of odd metadata, and of sizes for which we have a limit of our own
+                pixels = self._pixels(file, name)
+        except BadImage:
+            raise
+        except Image.DecompressionBombError as error:
+            raise BadImage(f"{name}: has more than the {self.max_pixels:,} pixels of data.max_pixels") from error
+        except Image.UnidentifiedImageError as error:
+            raise BadImage(f"{name}: is {'not a picture' if file.seek(0, io.SEEK_END) else 'empty'}") from error
+        except _DECODER_ERRORS as error:
+            raise BadImage(f"{name}: is damaged or cut short ({error})") from error
+        image = torch.from_numpy(pixels).permute(2, 0, 1)
+        scale = self._scale(*image.shape[1:])
+        height, width = (max(round(side * scale), 1) for side in image.shape[1:])
+        return resized(image, height, width, "bicubic")
+
+    def _scale(self, *sides: int) -> float:
+        return 1.0 if self.max_side is None else min(self.max_side / max(sides), 1.0)
+
+    def _pixels(self, file: BinaryIO, name: str) -> np.ndarray:
+        picture = Image.open(file, formats=_FORMATS)
+        width, height = picture.size
+        if width * height > self.max_pixels:
+            raise BadImage(f"{name}: has {width:,} x {height:,} pixels, and data.max_pixels is {self.max_pixels:,}")
+        if picture.format in ("JPEG", "MPO") and picture.mode in ("RGB", "L"):
+            file.seek(0)
+            pixels = _decode_jpeg(file.read(), *(int(side * self._scale(width, height)) for side in (width, height)))
+            if pixels is not None:
+                return _upright(pixels, picture.getexif().get(ExifTags.Base.Orientation))
+        upright = ImageOps.exif_transpose(picture)
+        if upright.mode.startswith(("I", "F")):  # which converting would clip to white
+            values = np.asarray(upright, np.float32)
+            is_unit_range = upright.mode == "F" and values.max() <= 1
+            scale = 255 if is_unit_range else 1 if upright.mode == "F" else 255 / 65535
+            upright = Image.fromarray(np.nan_to_num(values * scale).round().clip(0, 255).astype(np.uint8))
+        return np.array(upright.convert("RGB"))
+
+
+def _decode_jpeg(data: bytes, least_width: int, least_height: int) -> np.ndarray | None:
+    """Pillow's pixels, a fifth sooner, or None for an oddity that Pillow may cope with.
+
+    Pillow fills in what is missing from the middle of a file without a word, and this does not.
+    """
+    import simplejpeg
+
+    try:
+        return simplejpeg.decode_jpeg(data, min_width=least_width, min_height=least_height, strict=True)
+    except ValueError as error:
+        if "premature end" in str(error).lower() or "bad Huffman" in str(error):
+            raise
+        return None
+
+
+def _upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:
+    if orientation not in range(2, 9):
+        return pixels
+    picture = Image.fromarray(pixels)
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    return np.array(ImageOps.exif_transpose(picture))

@@ -1,0 +1,85 @@
+"""MNIST's IDX files, gzipped or plain."""
+
+import gzip
+import hashlib
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
+from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
+from lightning_tasks.runtime.console import shown
+from lightning_tasks.runtime.errors import InputError
+
+MAX_IDX_BYTES = 2_000_000_000
+IMAGES_FILE = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?", re.IGNORECASE)
+_LABELS_FILE = re.compile(r"(?P<split>.*?)[-_.]?labels[-_.]idx1[-_.]ubyte(\.gz)?", re.IGNORECASE)
+_UNSIGNED_BYTES = b"\0\0\x08"
+
+
+def read_idx(path: Path) -> np.ndarray:
+    """An array of unsigned bytes."""
+    try:
+        with path.open("rb") as raw:
+            is_gzipped = raw.read(2) == b"\x1f\x8b"
+            raw.seek(0)
+            file = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
+            magic = file.read(4)
+            if len(magic) < 4 or magic[:3] != _UNSIGNED_BYTES or not 1 <= magic[3] <= 4:
+                raise InputError(f"{path}: not an IDX file of unsigned bytes. Check that this is the right file.")
+            shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
+            if math.prod(shape) > MAX_IDX_BYTES:
+                raise InputError(f"{path}: holds more than the limit of {MAX_IDX_BYTES:,} bytes. Use class folders.")
+            values = np.empty(math.prod(shape), np.uint8)
+            # Reading on to the end also makes gzip verify its checksum.
+            if file.readinto(values.data) != len(values) or file.read(1):
+                raise EOFError("its length is not that of its header")
+    except (OSError, EOFError, zlib.error, struct.error) as error:
+        raise InputError(f"{path}: cannot be read ({error}). Copy it again.") from error
+    return values.reshape(shape)
+
+
+class IdxImages(ImageSet):
+    """Held in memory. The labels are in the file beside it that has ``labels-idx1`` in place of ``images-idx3``."""
+
+    def __init__(self, origin: Path, labelled: bool) -> None:
+        self.origin = origin
+        pixels = read_idx(origin)
+        pixels = pixels[..., None] if pixels.ndim == 3 else pixels
+        if pixels.ndim != 4 or pixels.shape[3] not in (1, 3) or not pixels.size:
+            raise InputError(f"{origin}: has the shape {pixels.shape}. Give grey or RGB pictures, one after another.")
+        self._pixels, self.native_size = pixels, min(pixels.shape[1:3])
+        self._labels = self._read_labels() if labelled else np.zeros(len(pixels), np.int64)
+
+    def __len__(self) -> int:
+        return len(self._pixels)
+
+    def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
+        return torch.from_numpy(self._pixels[index].transpose(2, 0, 1)), int(self._labels[index])
+
+    def labels(self) -> np.ndarray:
+        return self._labels
+
+    def name(self, index: int) -> str:
+        return f"{shown(self.origin)}#{index}"
+
+    def contents(self, decoder: Decoder) -> list[bytes | BadImage]:
+        return [hashlib.blake2b(picture.data, digest_size=16).digest() for picture in self._pixels]
+
+    def _read_labels(self) -> np.ndarray:
+        own = IMAGES_FILE.fullmatch(self.origin.name)
+        for path in sorted(self.origin.parent.iterdir()):
+            if own and (found := _LABELS_FILE.fullmatch(path.name)) and found["split"].lower() == own["split"].lower():
+                labels = read_idx(path)
+                if labels.shape != (len(self),):
+                    raise InputError(
+                        f"{path}: has {labels.size:,} labels for {len(self):,} pictures. Use its own file."
+                    )
+                return labels.astype(np.int64)
+        raise InputError(f"{self.origin}: has no labels. Put the file with labels-idx1-ubyte in its name beside it.")

@@ -1,0 +1,263 @@
+"""The LightningDataModule over labelled pictures."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import Any, Literal
+
+from lightning.pytorch import LightningDataModule
+
+from lightning_tasks.datamodules.samples import SAMPLES
+from lightning_tasks.datamodules.vision.augmentation import Augmentation
+from lightning_tasks.datamodules.vision.batches import BadFiles, EvaluationBatches, TrainingBatches
+from lightning_tasks.datamodules.vision.cache import ImageCache
+from lightning_tasks.datamodules.vision.catalog import Catalog
+from lightning_tasks.datamodules.vision.decoding import PIXEL_CEILING, Decoder
+from lightning_tasks.datamodules.vision.image_set import Reader
+from lightning_tasks.datamodules.vision.splits import Split
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.extras import require_extra
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, training_batches
+from lightning_tasks.runtime.random_state import run_seed
+from lightning_tasks.vision.preprocessing import Preprocessing
+
+_SAMPLE = SAMPLES / "vision"
+_AUGMENTATION_SETTINGS = tuple(field.name for field in fields(Augmentation))
+
+
+class VisionDataModule(LightningDataModule):
+    """Class folders, TFRecord shards or IDX files. A batch is uint8 (N, C, H, W) pictures and (N,) labels.
+
+    Args:
+        path: A folder of class folders, or one with train/ and val/, with train_records/ and val_records/, or with IDX
+            files. For predict, any folder or one picture. Default: the built-in part of Fashion-MNIST.
+        val_path: Validation pictures. Default: the val split of ``path``, else its test split, else ``val_fraction``.
+        test_path: Pictures for ``test``. Default: the test split of ``path``, else the validation pictures.
+        batch_size: Training pictures per device.
+        val_batch_size: The same for evaluation. Default: ``batch_size``.
+        val_fraction: Where there is no val split, hold out this share of each class, and leave a test split alone.
+            0 trains on all. Default: 0.1 if there is no test split either.
+        image_size: The edge of the network's input. Default: that of the model's weights, else of IDX pictures, else 224.
+        crop_fraction: The share of the shorter side that evaluation keeps. Default: that of the model's weights, else
+            all of an IDX picture, else about 0.875.
+        full_crop: Keep the whole shorter side, whatever ``crop_fraction`` is.
+        interpolation: bilinear or bicubic. Default: that of the model's weights, else bilinear.
+        min_area: A training crop has from this share of the picture to all of it.
+        aspect_range: Its width over its height.
+        random_interpolation: Resize half of the training pictures bilinearly and half bicubically.
+        blur_prob: The share of pictures that get a Gaussian blur with a sigma from 0.5 to 1.1.
+        color_twist_prob: The share whose contrast, brightness, saturation and hue are changed.
+        contrast_range: The factor of that change.
+        brightness_range: The same for brightness.
+        saturation_range: The same for saturation.
+        hue_degrees: The largest turn of the hue.
+        gray_prob: The share that is made grey.
+        re_prob: The share in which rectangles are erased.
+        re_count: How many rectangles.
+        flip_prob: The share that is mirrored.
+        shuffle: Draw a new order for each epoch.
+        bad_files: error ends the run at a file that cannot be decoded; skip names it and leaves it out.
+        max_pixels: A larger picture is a bad file.
+        max_side: Shrink pictures to this longest side as they are decoded, which is much faster for large photos.
+        cache_path: Keep decoded pictures in this folder, at three bytes a pixel. The batches stay the same.
+        use_tfrecords: Take the shards even where the class folders lie beside them.
+        class_names: What the labels of IDX files or shards mean. Default: the lines of a classes.txt beside them.
+        num_classes: The number of such labels, which saves reading all shards for the highest.
+        num_workers: Processes that make batches ahead.
+        seed: For the order and the augmentation. Default: that of ``seed_everything``.
+    """
+
+    neutral_settings = ("num_workers", "test_path", "cache_path", "val_batch_size", "bad_files")
+    staged_settings = ("path", "batch_size", "image_size", "interpolation", "num_workers", *_AUGMENTATION_SETTINGS)
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        val_path: PathLike | None = None,
+        test_path: PathLike | None = None,
+        batch_size: int = 64,
+        val_batch_size: int | None = None,
+        val_fraction: float | None = None,
+        image_size: int | None = None,
+        crop_fraction: float | None = None,
+        full_crop: bool = False,
+        interpolation: Literal["bilinear", "bicubic"] | None = None,
+        min_area: float = 0.08,
+        aspect_range: Sequence[float] = (0.75, 1.25),
+        random_interpolation: bool = False,
+        blur_prob: float = 0.0,
+        color_twist_prob: float = 0.0,
+        contrast_range: Sequence[float] = (0.7, 1.3),
+        brightness_range: Sequence[float] = (0.7, 1.3),
+        saturation_range: Sequence[float] = (0.7, 1.3),
+        hue_degrees: float = 20.0,
+        gray_prob: float = 0.0,
+        re_prob: float = 0.0,
+        re_count: int = 3,
+        flip_prob: float = 0.5,
+        shuffle: bool = True,
+        bad_files: Literal["error", "skip"] = "error",
+        max_pixels: int = 120_000_000,
+        max_side: int | None = None,
+        cache_path: PathLike | None = None,
+        use_tfrecords: bool = False,
+        class_names: list[str] | None = None,
+        num_classes: int | None = None,
+        num_workers: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        require_extra("vision", "VisionDataModule")
+        super().__init__()
+        self.path, self.batch_size, self.num_workers = path, batch_size, num_workers
+        self.val_batch_size = checks.optional_count("val_batch_size", val_batch_size) or batch_size
+        self.image_size, self.interpolation = image_size, interpolation
+        self.crop_fraction = 1.0 if full_crop else crop_fraction
+        self.min_area, self.aspect_range, self.random_interpolation = min_area, aspect_range, random_interpolation
+        self.blur_prob, self.color_twist_prob, self.gray_prob = blur_prob, color_twist_prob, gray_prob
+        self.contrast_range, self.brightness_range = contrast_range, brightness_range
+        self.saturation_range, self.hue_degrees = saturation_range, hue_degrees
+        self.re_prob, self.re_count, self.flip_prob = re_prob, re_count, flip_prob
+        self.shuffle, self.seed = shuffle, None if seed is None else checks.count("seed", seed, at_least=0)
+        self._model_classes: list[str] | None = None
+        self._model_preprocessing: Preprocessing | None = None
+        self._stage = "fit"
+        self.settings_changed()
+
+        if class_names is not None and (not class_names or len(set(class_names)) < len(class_names)):
+            raise SettingError("class_names", "give each class's name once.")
+        max_pixels = checks.count("max_pixels", max_pixels, at_most=PIXEL_CEILING)
+        decoder = Decoder(max_pixels, checks.optional_count("max_side", max_side))
+        cache_folder = checks.optional_path("cache_path", cache_path)
+        self._reader = Reader(decoder, None if cache_folder is None else ImageCache(cache_folder, decoder))
+        self._bad_files = BadFiles(skip=checks.choice("bad_files", bad_files, ("error", "skip")) == "skip")
+        self._catalog = Catalog(
+            self._training_path,
+            checks.optional_path("val_path", val_path),
+            checks.optional_path("test_path", test_path),
+            None if val_fraction is None else checks.number("val_fraction", val_fraction, at_least=0, at_most=0.9),
+            use_tfrecords,
+            class_names,
+            checks.optional_count("num_classes", num_classes),
+            decoder,
+            self._bad_files,
+        )
+
+    def settings_changed(self) -> None:
+        """Check and apply the settings that a stage may change. Validation follows only the size and interpolation."""
+        self._training_path = checks.optional_path("path", self.path) or _SAMPLE
+        self.batch_size = checks.count("batch_size", self.batch_size)
+        self.num_workers = checks.count("num_workers", self.num_workers, at_least=0)
+        self._augmentation = Augmentation(**{name: getattr(self, name) for name in _AUGMENTATION_SETTINGS})
+        given = {
+            "image_size": self.image_size,
+            "crop_fraction": self.crop_fraction,
+            "interpolation": self.interpolation,
+        }
+        self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        Preprocessing(**self._given)
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label, in every split."""
+        return self._model_classes or self.own_classes(self._stage)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """How evaluation prepares a picture, and the size of the training crops."""
+        defaults = self._model_preprocessing
+        if defaults is None:
+            size = self._splits(self._stage)[0].images.native_size
+            defaults = Preprocessing() if size is None else Preprocessing(size, crop_fraction=1.0)
+        return Preprocessing(**asdict(defaults) | self._given)
+
+    def own_classes(self, stage: str) -> list[str]:
+        """Those of the training pictures. Evaluating other pictures needs no training pictures, and takes theirs."""
+        catalog = self._catalog
+        is_elsewhere = catalog.val_path is not None or (stage == "test" and catalog.test_path is not None)
+        if stage == "fit" or (catalog.has_training_split and not (is_elsewhere and catalog.path == _SAMPLE)):
+            return catalog.classes_of(catalog.training(catalog.path).images)
+        return catalog.classes_of(self._splits(stage)[0].images)
+
+    def serve(self, stage: str, classes: list[str] | None, preprocessing: Preprocessing | None) -> None:
+        """Number the classes as a model does, and take its preprocessing wherever none was given."""
+        self._stage, self._model_classes, self._model_preprocessing = stage, classes, preprocessing
+
+    def setup(self, stage: str) -> None:
+        self._stage = stage
+        if self._reader.cache is not None:
+            self._reader.cache.prepare()
+
+    def check_input(self, stage: str, world_size: int = 1) -> str:
+        """Raise now what a stage would raise later, and otherwise say what it will read."""
+        self.setup(stage)
+        splits = self._splits(stage)
+        if stage != "fit":
+            described = [self._describe(split if stage == "predict" else self._numbered(split)) for split in splits]
+            return f"{' and '.join(described)}, at {self.preprocessing.image_size} pixels"
+        training_batches(len(splits[0]), self.batch_size, world_size)
+        if len(self.classes) < 2:
+            raise InputError(f"{splits[0].images.origin}: has the one class {self.classes[0]}. Give at least two.")
+        val = self._catalog.validation
+        text = f"{self._describe(self._numbered(splits[0]))}; validation on "
+        return text + ("nothing" if val is None else self._describe(self._numbered(val)))
+
+    def train_dataloader(self) -> ResumableLoader:
+        split, seed = self._numbered(self._splits("fit")[0]), run_seed() if self.seed is None else self.seed
+        arguments = (self.batch_size, self.preprocessing, self._augmentation, self.shuffle, seed)
+        return self._loader(TrainingBatches(split, self._reader, self._bad_files, *arguments))
+
+    def val_dataloader(self) -> Any:
+        in_fit = self.trainer is None or self.trainer.state.fn == "fit"
+        return [] if in_fit and self._catalog.validation is None else self._evaluation_loader("validate")
+
+    def test_dataloader(self) -> ResumableLoader:
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> ResumableLoader:
+        return self._evaluation_loader("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._stage != "fit":
+            return {}
+        defaults = None if self._model_preprocessing is None else asdict(self._model_preprocessing)
+        return {"default_preprocessing": defaults, "training_images": len(self._catalog.training(self._catalog.path))}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._stage != "fit":
+            return
+        # By now the model has the size of the stage that it was saved in, which is no default for the others.
+        defaults = state_dict["default_preprocessing"]
+        self._model_preprocessing = None if defaults is None else Preprocessing(**defaults)
+        if (before := state_dict["training_images"]) != (now := self.state_dict()["training_images"]):
+            say(f"The training data has changed, from {before:,} pictures to {now:,}.")
+
+    def _splits(self, stage: str) -> list[Split]:
+        catalog = self._catalog
+        if stage in ("fit", "predict"):
+            return [catalog.training(self._training_path)] if stage == "fit" else catalog.everything
+        if (split := catalog.test if stage == "test" else catalog.validation) is None:
+            raise InputError(f"{catalog.path}: has no validation pictures. Give some as val_path.")
+        return [split]
+
+    def _numbered(self, split: Split) -> Split:
+        return split.numbered_by(self.classes, self._catalog.names_of(split.images))
+
+    def _describe(self, split: Split) -> str:
+        origin = split.images.origin
+        place = "the built-in sample" if origin.parent == _SAMPLE else shown(origin)
+        text = f"{len(split):,} {'held-out ' * split.is_held_out}pictures from {place}"
+        if split.images.classes is not None and split.labels is not None:
+            present = {split.labels[label] for label in set(split.images.labels()[split.indices].tolist())}
+            if missing := [name for label, name in enumerate(self.classes) if label not in present]:
+                text += f" (missing: {', '.join(missing[:5])}{', ...' * (len(missing) > 5)})"
+        return text
+
+    def _evaluation_loader(self, stage: str) -> ResumableLoader:
+        splits = [split if stage == "predict" else self._numbered(split) for split in self._splits(stage)]
+        arguments = (self.val_batch_size, self.preprocessing, stage == "predict")
+        return self._loader(EvaluationBatches(splits, self._reader, self._bad_files, *arguments))
+
+    def _loader(self, batches: Batches) -> ResumableLoader:
+        return ResumableLoader(batches, self.num_workers, pin_memory=is_on_cuda(self.trainer))

@@ -1,0 +1,147 @@
+"""TFRecord shards as sota_imagenet writes them, read without TensorFlow."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from lightning_tasks.datamodules.vision.decoding import BadImage
+from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
+from lightning_tasks.runtime.console import shown
+from lightning_tasks.runtime.errors import InputError
+
+MAX_RECORD_BYTES = 500_000_000
+# A record is its length and that length's checksum, then the data and its checksum.
+_HEAD, _TAIL = 12, 4
+_VARINT, _DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+class RecordImages(ImageSet):
+    """Each record is a ``tf.train.Example`` with image/encoded, image/class/label and perhaps image/filename."""
+
+    def __init__(self, origin: Path, shards: Sequence[Path], labelled: bool) -> None:
+        self.origin, self._shards, self._labelled = origin, list(shards), labelled
+        offsets = [_indexed_offsets(shard) or _scanned_offsets(shard) for shard in shards]
+        self._offsets = np.array([offset for part in offsets for offset in part], np.int64)
+        self._shard_of = np.repeat(np.arange(len(shards)), [len(part) for part in offsets])
+        if not len(self):
+            raise InputError(f"{origin}: holds no records. Give the folder with the TFRecord shards.")
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
+        data, label, _ = self._record(index)
+        return reader(str(self._shards[self._shard_of[index]]), int(self._offsets[index]), data), label
+
+    def labels(self) -> np.ndarray:
+        return self._all_labels
+
+    def name(self, index: int) -> str:
+        return f"{shown(self._shards[self._shard_of[index]])}#{self._record(index)[2] or index}"
+
+    @cached_property
+    def _all_labels(self) -> np.ndarray:
+        labels = np.zeros(len(self), np.int64)
+        for index in range(len(self)):
+            with suppress(BadImage):  # reported when its picture is wanted
+                labels[index] = self._record(index)[1]
+        return labels
+
+    def _record(self, index: int) -> tuple[bytes, int, str]:
+        shard, offset = self._shards[self._shard_of[index]], int(self._offsets[index])
+        place = f"{shown(shard)}, the record at byte {offset:,}"
+        try:
+            with shard.open("rb") as file:
+                file.seek(offset)
+                (length,) = struct.unpack("<Q4x", file.read(_HEAD))
+                features = parse_example(file.read(min(length, MAX_RECORD_BYTES)))
+            data = bytes(features["image/encoded"])
+            label = int(features["image/class/label"]) if self._labelled else 0
+            if not 0 <= label < 2**31:
+                raise ValueError(label)
+            return data, label, bytes(features.get("image/filename", b"")).decode(errors="replace")
+        except KeyError as error:
+            raise BadImage(f"{place}: lacks the feature {error.args[0]}") from error
+        except (OSError, ValueError, IndexError, TypeError, struct.error) as error:
+            raise BadImage(f"{place}: is damaged") from error
+
+
+def parse_example(message: bytes) -> dict[str, memoryview | int]:
+    """The first value of each feature that holds bytes or integers."""
+    values: dict[str, memoryview | int] = {}
+    for _, features in _fields(memoryview(message)):
+        for _, entry in _fields(features):
+            pair = dict(_fields(entry))
+            for kind, items in _fields(pair.get(2, memoryview(b""))):
+                first = next((item for _, item in _fields(items)), None)
+                if kind == 3 and isinstance(first, memoryview):  # integers may be packed together
+                    first = _varint(first, 0)[0]
+                if kind in (1, 3) and first is not None and isinstance(name := pair[1], memoryview):
+                    values[bytes(name).decode()] = first
+    return values
+
+
+def _fields(message: memoryview | int) -> Iterator[tuple[int, memoryview | int]]:
+    """The number and the value of each field of a protocol buffer."""
+    if not isinstance(message, memoryview):
+        raise ValueError("a number in place of a message")
+    position = 0
+    while position < len(message):
+        tag, position = _varint(message, position)
+        if tag & 7 == _VARINT:
+            number, position = _varint(message, position)
+            yield tag >> 3, number
+            continue
+        length, position = (
+            _varint(message, position) if tag & 7 == _DELIMITED else (_FIXED_WIDTHS.get(tag & 7), position)
+        )
+        if length is None or position + length > len(message):
+            raise ValueError("a field that does not fit its message")
+        yield tag >> 3, message[position : position + length]
+        position += length
+
+
+def _varint(message: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        value |= (message[position] & 0x7F) << shift
+        position += 1
+        if message[position - 1] < 0x80:
+            return value, position
+    raise ValueError("a number without an end")
+
+
+def _indexed_offsets(shard: Path) -> list[int] | None:
+    """From DALI's index, which saves a seek for each record, if it is there and covers exactly this file."""
+    index = shard.parent.with_name(shard.parent.name.removesuffix("_records") + "_indexes") / f"{shard.stem}.idx"
+    with suppress(OSError, ValueError, IndexError):
+        offsets, lengths = np.array(index.read_bytes().split(), np.int64).reshape(-1, 2).T
+        if [0, *(offsets + lengths).tolist()] == [*offsets.tolist(), shard.stat().st_size]:
+            return offsets.tolist()
+    return None
+
+
+def _scanned_offsets(shard: Path) -> list[int]:
+    offsets, position = [], 0
+    try:
+        with shard.open("rb", buffering=0) as file:
+            size = file.seek(0, 2)
+            while position < size:
+                file.seek(position)
+                length = int.from_bytes(file.read(8), "little")
+                if not 0 < length <= min(size - position - _HEAD - _TAIL, MAX_RECORD_BYTES):
+                    raise InputError(
+                        f"{shard}: at byte {position:,} it is cut short, or no uncompressed TFRecord file. "
+                        "Copy it again, or move it out of the folder."
+                    )
+                offsets.append(position)
+                position += _HEAD + length + _TAIL
+    except OSError as error:
+        raise InputError(f"{shard}: cannot be read ({error.strerror}). Check its permissions.") from error
+    return offsets

@@ -1,0 +1,128 @@
+"""``export``: a network in a form that runs without this package."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from safetensors.torch import save
+
+from lightning_tasks import __version__
+from lightning_tasks.api.evaluation import find_subject, make_parent
+from lightning_tasks.api.lightning_context import quiet_lightning
+from lightning_tasks.api.options import Request
+from lightning_tasks.runtime.checkpoint_format import Weights
+from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.errors import InputError, RunFailed
+from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.extras import require_extra
+from lightning_tasks.runtime.files import PathLike, absolute, replacing, write_text, writing
+
+_SIGNATURE = "exported_by"
+
+
+def export(source: PathLike, out: PathLike, weights: Weights = "auto") -> Path:
+    """Write a run's network, and beside it a .json file with its inputs, outputs, class names or scaling.
+
+    Args:
+        source: A checkpoint, or a run folder for its best checkpoint, else its last.
+        out: A .safetensors file for the bare weights, .pt2 for ``torch.export.load``, or .onnx.
+        weights: live, averaged, or auto for those that the run validated.
+    """
+    return export_request(Request(), str(source), weights, str(out))
+
+
+def export_request(request: Request, source: str | None, weights: Weights, out: str | None) -> Path:
+    """The same for weights that are found as ``validate`` finds them."""
+    path = None if out is None else _checked_target(out)
+    with quiet_lightning():
+        subject = find_subject(request, source, weights)
+        task: Any = subject.task.float().eval()
+        if not hasattr(task, "exportable"):
+            raise InputError(f"model: {type(task).__name__} has nothing to export. Use its checkpoint's state_dict.")
+        path = path or subject.folder / "exports" / "model.safetensors"
+        exportable = task.exportable()
+        make_parent(path)
+        with writing(path):
+            with replacing(path) as file:
+                _WRITERS[path.suffix.lower()](exportable, file)
+            write_text(path.with_suffix(".json"), _description(exportable, type(task).__name__, subject.weights))
+        say(f"Wrote {shown(path)} and {shown(path.with_suffix('.json'))}")
+    return path
+
+
+def _checked_target(out: str) -> Path:
+    path = absolute(out)
+    if path.suffix.lower() not in _WRITERS or path.is_dir():
+        raise InputError(f"--out: give a file that ends in {', '.join(_WRITERS)}. For KataGo's engine, see go export.")
+    if path.suffix.lower() == ".onnx":
+        require_extra("onnx", "--out: an ONNX file")
+    if (beside := path.with_suffix(".json")).exists():
+        with suppress(OSError, ValueError, TypeError):
+            if _SIGNATURE in json.loads(beside.read_bytes()):
+                return path
+        raise InputError(f"--out: the export's description would overwrite {shown(beside)}. Give another name.")
+    return path
+
+
+def _description(exportable: Exportable, task: str, weights: str) -> str:
+    inputs = {
+        name: [exportable.axes(name).get(axis, size) for axis, size in enumerate(example.shape)]
+        for name, example in exportable.inputs.items()
+    }
+    head = {_SIGNATURE: f"lightning-tasks {__version__}", "task": task, "weights": weights, "inputs": inputs}
+    return (
+        json.dumps(head | {"outputs": exportable.outputs} | exportable.description, indent=2, ensure_ascii=False) + "\n"
+    )
+
+
+def _write_safetensors(exportable: Exportable, file: BinaryIO) -> None:
+    # The format takes neither other strides nor tensors that share their memory.
+    layout = torch.contiguous_format
+    file.write(save({name: value.detach().clone(memory_format=layout) for name, value in exportable.weights.items()}))
+
+
+def _write_program(exportable: Exportable, file: BinaryIO) -> None:
+    with _tracing():
+        program = _traced(exportable)
+    torch.export.save(program, file)
+
+
+def _write_onnx(exportable: Exportable, file: BinaryIO) -> None:
+    names: dict[str, Any] = {"input_names": list(exportable.inputs), "output_names": list(exportable.outputs)}
+    with _tracing():
+        program: Any = torch.onnx.export(_traced(exportable), verbose=False, **names)
+        inputs = program.model.graph.inputs
+        program.rename_axes({v.shape[axis]: name for v in inputs for axis, name in exportable.axes(v.name).items()})
+    file.write(program.model_proto.SerializeToString())
+
+
+def _traced(exportable: Exportable) -> torch.export.ExportedProgram:
+    shapes = tuple(dict.fromkeys(exportable.axes(name), torch.export.Dim.DYNAMIC) for name in exportable.inputs)
+    return torch.export.export(exportable.module.eval(), tuple(exportable.inputs.values()), dynamic_shapes=shapes)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """The exporters talk about their own insides, and fail in many ways on a network that they cannot follow."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise RunFailed(f"torch cannot trace this network ({reason}). Export it as .safetensors instead.") from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+_WRITERS: dict[str, Callable[[Exportable, BinaryIO], None]] = {
+    ".safetensors": _write_safetensors,
+    ".pt2": _write_program,
+    ".onnx": _write_onnx,
+}

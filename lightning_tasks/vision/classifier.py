@@ -1,0 +1,296 @@
+"""A network with its criterion, classes and preprocessing: where each comes from, and how they are kept in step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.checkpoint_format import Weights
+from lightning_tasks.runtime.console import say
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.state_dicts import load_strictly
+from lightning_tasks.vision import network as networks
+from lightning_tasks.vision import surgery
+from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, MarginCriterion, create_criterion
+from lightning_tasks.vision.original import SavedClassifier, read_saved_classifier
+from lightning_tasks.vision.preprocessing import Normalize, Preprocessing
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """The arguments of VisionTask that make the classifier."""
+
+    name: str | None
+    pretrained: bool
+    network_args: dict[str, Any] | None
+    network: nn.Module | None
+    classes: list[str] | None
+    num_classes: int | None
+    init_from: PathLike | None
+    init_weights: Weights
+    mean: list[float] | None
+    std: list[float] | None
+    preprocessing: dict[str, Any] | None
+    weight_standardization: bool
+    init_gamma: float | None
+    bn_momentum: float | None
+    channels_last: bool
+    criterion: str | nn.Module
+    criterion_args: dict[str, Any] | None
+    one_hot_targets: bool
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+
+    def following(self, saved: SavedClassifier) -> Self:
+        """With the architecture of one of our checkpoints, and its input wherever that has not been given."""
+        if not saved.settings:
+            return self
+        keys = ["name", "network_args", "weight_standardization"]
+        keys += [key for key in ("mean", "std", "preprocessing") if getattr(self, key) is None]
+        # A margin criterion's weights are the real head, without which the network gives no classes.
+        keys += (
+            ["criterion", "criterion_args"] if "weight" in saved.criterion and self.criterion == "cross_entropy" else []
+        )
+        return replace(self, pretrained=False, **{key: saved.settings[key] for key in keys})
+
+
+class Classifier:
+    """``classes`` is None until the data has named them. ``weights_name`` is None for a newly initialised network."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        path = checks.optional_path("init_from", blueprint.init_from)
+        self.saved = None if path is None else read_saved_classifier(path, blueprint.init_weights)
+        self.blueprint = plan = blueprint if self.saved is None else blueprint.following(self.saved)
+        self.gamma = checks.optional_positive("init_gamma", plan.init_gamma)
+        self.name = str(plan.name) if plan.network is None else type(plan.network).__name__
+        self.weights_name = self.saved.weights_name if self.saved else "pretrained" if plan.pretrained else None
+        self.network, self.criterion = self._build_network(), self._build_criterion()
+        self._kept_in_eval = [layer for layer in self.network.modules() if self.network.training and not layer.training]
+        self._checked_sizes: set[int] = set()
+
+        expected = networks.expectations_of(self.network, plan.pretrained)
+        channels = networks.input_channels(self.network)
+        self.normalize = Normalize(plan.mean or expected.mean, plan.std or expected.std, channels)
+        self.preprocessing = expected.preprocessing
+        if plan.preprocessing is not None:
+            known = [field.name for field in fields(Preprocessing)]
+            self.preprocessing = Preprocessing(**checks.mapping("preprocessing", plan.preprocessing, known))
+
+        self.classes = None if plan.classes is None else [str(name) for name in plan.classes]
+        self.fixed_count = checks.optional_count("num_classes", plan.num_classes)
+        self._start_head()
+        self._lay_out()
+
+    def settings(self) -> dict[str, Any]:
+        """The task's arguments that rebuild all of this, but for the weights."""
+        plan = self.blueprint
+        return {
+            "name": plan.name if plan.network is None else None,
+            "network_args": plan.network_args,
+            "weight_standardization": plan.weight_standardization,
+            "classes": self.classes,
+            "num_classes": self.class_count or None,
+            "mean": self.normalize.mean,
+            "std": self.normalize.std,
+            "preprocessing": None if self.preprocessing is None else asdict(self.preprocessing),
+            **({"criterion": plan.criterion} if isinstance(plan.criterion, str) else {}),
+            "criterion_args": plan.criterion_args,
+        }
+
+    def resume(self, settings: Mapping[str, Any]) -> None:
+        """A checkpoint's weights are about to be loaded, which mean nothing under other classes."""
+        before = settings["classes"]
+        if None not in (before, self.classes) and before != self.classes:
+            raise InputError(
+                f"The checkpoint's classes are {_listed(before)}, and the data's {_listed(self.classes or [])}. "
+                "Give its classes to VisionTask, or start a new run from it with init_from."
+            )
+        if settings["preprocessing"] is not None:
+            self.preprocessing = Preprocessing(**settings["preprocessing"])
+
+    def class_names(self) -> list[str]:
+        """Numbers, where neither the data nor the weights have names."""
+        names = self.classes or self._trained_classes
+        if names is None and self.weights_name == "pretrained" and self._head_is_trained:
+            names = self._trained_classes = networks.imagenet_names(self.network)
+        names = names or []
+        return [*names, *map(str, range(len(names), self.class_count))]
+
+    def meet(self, data: Any, stage: str) -> None:
+        """Take the classes from a VisionDataModule or impose them on it, and give it its default preprocessing."""
+        is_evaluation = stage != "fit" and self._head_is_trained
+        if self.classes is None and is_evaluation and self.saved is not None:
+            self.classes = self._trained_classes
+        if self.classes is None and stage != "predict":
+            self._take_classes(data.own_classes(stage), is_evaluation)
+        data.serve(stage, self.classes, self.preprocessing)
+        self._check_size(data.preprocessing.image_size)
+
+    def prepare(self, images: Tensor) -> Tensor:
+        images = self.normalize(images)
+        is_batch = images.dim() == 4 and self.blueprint.channels_last
+        return images.contiguous(memory_format=torch.channels_last) if is_batch else images
+
+    def head_weights(self) -> set[str]:
+        heads = networks.head_layers(self.network).items()
+        return {name for prefix, layer in heads for name, _ in layer.named_parameters(prefix)}
+
+    def set_smoothing(self, smoothing: float) -> None:
+        self.criterion.smoothing = checks.probability("label_smoothing", smoothing)
+        if smoothing and not isinstance(self.blueprint.criterion, str):
+            raise SettingError(
+                "label_smoothing", "does not reach a loss module. Set it to 0, and smooth in that module."
+            )
+
+    def set_training_modes(self, frozen_backbone: bool) -> None:
+        """Lightning never calls ``train``. A frozen backbone must not move its batch-norm statistics either."""
+        self.network.train(not frozen_backbone)
+        self.criterion.train()
+        for layer in self._kept_in_eval:
+            layer.training = False
+
+    def exportable(self) -> Exportable:
+        preprocessing = self.preprocessing or Preprocessing()
+        size, channels = preprocessing.image_size, len(self.normalize.mean)
+        weights = surgery.plain_weights(self.network) | self.criterion.state_dict(prefix="criterion.")
+        description = {
+            "model": self.name,
+            "network_args": self.blueprint.network_args or {},
+            "classes": self.class_names(),
+            "probabilities": "sigmoid" if isinstance(self.criterion, BinaryCrossEntropy) else "softmax",
+            "preprocessing": {
+                "channels": "RGB" if channels == 3 else "grey",
+                "resize_shorter_side": preprocessing.resize,
+                "interpolation": preprocessing.interpolation,
+                "center_crop": size,
+                "divide_by": 255,
+                "mean": self.normalize.mean,
+                "std": self.normalize.std,
+            },
+        }
+        module = _Logits(self.network, self.criterion).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return Exportable(module, {"images": torch.zeros(2, channels, size, size)}, ("logits",), weights, description)
+
+    def _build_network(self) -> nn.Module:
+        plan = self.blueprint
+        if plan.network is not None:
+            network = plan.network
+        elif plan.name is not None:
+            network = networks.create_network(plan.name, plan.pretrained and not self.saved, plan.network_args or {})
+        else:
+            raise SettingError("name", "give a model's name, or as network the module that was trained.")
+        if self.saved is not None:
+            self.saved.load_into(network, self.name)
+        elif self.gamma is not None and not plan.pretrained:
+            surgery.initialize(network, self.gamma)
+        if plan.bn_momentum is not None:
+            surgery.set_batch_norm_momentum(network, checks.probability("bn_momentum", plan.bn_momentum))
+        return network
+
+    def _build_criterion(self) -> Criterion:
+        plan = self.blueprint
+        if isinstance(plan.criterion, str):
+            return create_criterion(plan.criterion, plan.criterion_args or {})
+        if plan.criterion_args:
+            raise SettingError("criterion_args", "are for the named criteria. Give a module its own init_args.")
+        return (
+            plan.criterion if isinstance(plan.criterion, Criterion) else Criterion(plan.criterion, plan.one_hot_targets)
+        )
+
+    def _start_head(self) -> None:
+        saved, is_margin = self.saved, isinstance(self.criterion, MarginCriterion)
+        settings = {} if saved is None else saved.settings
+        self._trained_classes: list[str] | None = settings.get("classes")
+        self.class_count: int = settings.get("num_classes") or networks.output_width(self.network) or 0
+        # A module that the user built may hold trained weights, for all we know.
+        self._head_is_trained = bool(self.weights_name or self.blueprint.network) and not is_margin
+        if saved is not None and saved.criterion:
+            self._head_is_trained = settings.get("criterion") == self.settings()["criterion"] if is_margin else False
+            if self._head_is_trained or not settings.get("criterion"):
+                self.criterion.outputs_for(self.class_count)
+                remedy = "Give its run's criterion and criterion_args."
+                load_strictly(self.criterion, saved.criterion, saved.path, "the criterion", remedy)
+                self._head_is_trained = True
+        if self.classes is not None:
+            if len(set(self.classes)) < len(self.classes) or len(self.classes) > (
+                self.fixed_count or len(self.classes)
+            ):
+                raise SettingError("classes", "give each name once, and no more of them than num_classes.")
+            self._take_classes(self.classes, is_evaluation=False, quietly=not self.weights_name)
+        elif self.fixed_count not in (None, self.class_count) or (is_margin and not self._head_is_trained):
+            self._fit_head(self.fixed_count or self.class_count, keep=False, quietly=not self.weights_name)
+
+    def _take_classes(self, classes: Sequence[str], is_evaluation: bool, quietly: bool = False) -> None:
+        count, trained = self.fixed_count or len(classes), self._trained_classes
+        if len(classes) > count:
+            raise SettingError("num_classes", f"is {count}, and the data has {len(classes):,} classes. Leave it out.")
+        is_same = count == self.class_count and (trained is None or set(trained) == set(classes))
+        if is_evaluation and not is_same:
+            raise InputError(
+                f"The weights are for {self.class_count:,} classes, and the data has {len(classes):,} "
+                f"({_listed(classes)}). Train a head for them with fit, or give the data that they were trained for."
+            )
+        self._fit_head(count, keep=is_same and self._head_is_trained, quietly=quietly)
+        self.classes = list(trained if is_same and trained and self.blueprint.classes is None else classes)
+
+    def _fit_head(self, count: int, keep: bool, quietly: bool) -> None:
+        has_own_classes = isinstance(self.criterion, MarginCriterion)
+        width = None if keep and has_own_classes else self.criterion.outputs_for(count)
+        takes_embeddings = hasattr(self.criterion.loss, "logits")
+        is_stale = self._head_is_trained and not keep and not has_own_classes
+        if not takes_embeddings and width is not None and (is_stale or width != networks.output_width(self.network)):
+            networks.replace_head(self.network, width)
+            for layer in networks.head_layers(self.network).values() if self.gamma else ():
+                surgery.initialize(layer, self.gamma or 1)
+            self._lay_out()
+        if self._head_is_trained and not keep and not quietly and not takes_embeddings:
+            say(f"The head was for {self.class_count:,} other classes, and is replaced by a new one for {count:,}.")
+        if not keep:
+            self._head_is_trained, self._trained_classes = False, None
+        self.class_count = count
+
+    def _lay_out(self) -> None:
+        if self.blueprint.weight_standardization:
+            surgery.standardize_convolutions(self.network)
+        if self.blueprint.channels_last:
+            for weight in self.network.parameters():
+                if weight.dim() == 4:
+                    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+    @torch.no_grad()
+    def _check_size(self, size: int) -> None:
+        if size in self._checked_sizes:
+            return
+        modes = {layer: layer.training for layer in self.network.modules()}
+        try:
+            example = self.normalize.scale.new_zeros(1, len(self.normalize.mean), size, size)
+            self.network.eval()(self.prepare(example))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            reason = " ".join(str(error).split())[:160]
+            raise SettingError(
+                "image_size", f"{self.name} cannot take {size} pixels ({reason}). Give another."
+            ) from error
+        finally:
+            for layer, training in modes.items():
+                layer.training = training
+        self._checked_sizes.add(size)
+
+
+class _Logits(nn.Module):
+    def __init__(self, network: nn.Module, criterion: Criterion) -> None:
+        super().__init__()
+        self.network, self.criterion = network, criterion
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.criterion.logits(self.network(images))
+
+
+def _listed(classes: Sequence[str]) -> str:
+    return ", ".join(classes[:5]) + (", ..." if len(classes) > 5 else "")

@@ -1,0 +1,53 @@
+"""What a validation got wrong, gathered on the device so that the pictures need no second pass."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_tasks.runtime import ranks
+
+WORST_KEPT = 24
+_THUMBNAIL = 64
+
+
+class Mistakes:
+    """Every pair of label and prediction, and thumbnails of the wrong predictions that were made most surely."""
+
+    def __init__(self) -> None:
+        self._pairs: list[Tensor] = []
+        self._worst: dict[str, Tensor] = {}
+
+    def add(self, images: Tensor, labels: Tensor, probabilities: Tensor) -> None:
+        """uint8 (N, C, H, W) pictures, (N,) labels and (N, classes) probabilities."""
+        probability, predicted = probabilities.max(dim=1)
+        self._pairs.append(torch.stack([labels, predicted], dim=1))
+        sureness, chosen = probability.masked_fill(predicted == labels, -1).topk(min(WORST_KEPT, len(labels)))
+        images = images[chosen]
+        if max(images.shape[2:]) > _THUMBNAIL:
+            images = F.interpolate(images.float(), _THUMBNAIL, mode="bilinear", antialias=True).round().byte()
+        new = {"images": images, "pairs": self._pairs[-1][chosen], "sureness": sureness}
+        self._worst = _surest([self._worst, new])
+
+    def summary(self) -> dict[str, Any]:
+        """Of all ranks, which must call this together. ``counts`` has rows of label, prediction and how often."""
+        pairs = torch.cat(self._pairs).tolist() if self._pairs else []
+        worst = {name: value.cpu() for name, value in self._worst.items()}
+        parts = ranks.gather((Counter(map(tuple, pairs)), worst))
+        counts = sorted(sum((part[0] for part in parts), Counter()).items())
+        worst = _surest([part[1] for part in parts])
+        wrong = {name: value[worst["sureness"] >= 0] for name, value in worst.items()}
+        return {"counts": torch.tensor([[*pair, times] for pair, times in counts], dtype=torch.int32), **wrong}
+
+
+def _surest(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    parts = [part for part in parts if part]
+    if not parts:
+        return {}
+    # Somebody else's loader may change the pictures' size from batch to batch.
+    parts = [part for part in parts if part["images"].shape[1:] == parts[0]["images"].shape[1:]]
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    order = joined["sureness"].argsort(descending=True, stable=True)[:WORST_KEPT]
+    return {name: value[order] for name, value in joined.items()}

@@ -1,0 +1,140 @@
+"""A classifier by name, and its head."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.vision.preprocessing import INTERPOLATIONS, Preprocessing
+
+SMALL_WIDTHS = {"small16": 16, "small32": 32}
+
+
+class SmallNet(nn.Sequential):
+    """Three pairs of 3x3 convolutions with batch norm, for pictures of about 16 to 64 pixels.
+
+    ImageNet models shrink their input fourfold before anything else, which leaves little of such a picture.
+    """
+
+    def __init__(self, width: int = 32, num_classes: int = 1000, in_chans: int = 3) -> None:
+        layers: list[nn.Module] = []
+        for level in range(3):
+            layers += [nn.MaxPool2d(2)] if level else []
+            for _ in range(2):
+                channels = width << level
+                layers += [nn.Conv2d(in_chans, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels)]
+                layers.append(nn.ReLU(inplace=True))
+                in_chans = channels
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(in_chans, num_classes))
+
+
+def create_network(name: str, pretrained: bool, arguments: Mapping[str, Any]) -> nn.Module:
+    """One of ours, or any of timm's."""
+    if name in SMALL_WIDTHS and pretrained:
+        raise SettingError("pretrained", f"{name} has no pretrained weights. Name a timm model that has.")
+    try:
+        if name in SMALL_WIDTHS:
+            return SmallNet(**{"width": SMALL_WIDTHS[name], **arguments})
+        return _from_timm(name, pretrained, arguments)
+    except TypeError as error:
+        raise SettingError("network_args", f"{name} cannot be built with these ({error}). Correct them.") from error
+
+
+def _from_timm(name: str, pretrained: bool, arguments: Mapping[str, Any]) -> nn.Module:
+    import timm
+
+    if ":" not in name:  # as in hf-hub:owner/model
+        architecture, _, tag = name.partition(".")
+        if not timm.is_model(architecture):
+            nearest = suggest(architecture, [*SMALL_WIDTHS, *timm.list_models()], listed=False)
+            hint = nearest if nearest.endswith("?") else "timm.list_models() lists them."
+            raise SettingError("name", f"no model is called {architecture}. {hint}")
+        known = timm.list_pretrained(f"{architecture}.*") if tag or pretrained else []
+        if pretrained and not known:
+            raise SettingError("pretrained", f"timm has no weights for {architecture}. Name another model.")
+        if tag and known and name not in known:
+            raise SettingError("name", f"timm has no weights called {name}. {suggest(name, known)}")
+    try:
+        return timm.create_model(name, pretrained=pretrained, **arguments)
+    except TypeError:
+        raise
+    except Exception as error:  # the hub's client has many kinds, and so have the models' own checks
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        if pretrained or ":" in name:
+            remedy = "Check the network connection, or give a file of them as init_from."
+            raise SettingError("pretrained", f"the weights of {name} cannot be had ({reason}). {remedy}") from error
+        raise SettingError("network_args", f"{name} cannot be built ({reason}). Correct them.") from error
+
+
+@dataclass(frozen=True)
+class Expectations:
+    """The input that a network's weights were trained on, or that its shape demands."""
+
+    mean: Sequence[float] = (0.5,)
+    std: Sequence[float] = (0.2,)
+    preprocessing: Preprocessing | None = None
+
+
+def expectations_of(network: nn.Module, pretrained: bool) -> Expectations:
+    """Without pretrained weights the statistics are sota_imagenet's."""
+    config: Any = getattr(network, "pretrained_cfg", None)
+    if not config or not (pretrained or config.get("fixed_input_size")):
+        return Expectations()
+    size = getattr(getattr(network, "patch_embed", None), "img_size", None) or config["input_size"]
+    if not pretrained:
+        return Expectations(preprocessing=Preprocessing(size[-1]))
+    interpolation = config["interpolation"] if config["interpolation"] in INTERPOLATIONS else "bicubic"
+    mean, std = config["mean"], config["std"]
+    if len(mean) != input_channels(network):
+        mean, std = [sum(mean) / len(mean)], [sum(std) / len(std)]
+    return Expectations(mean, std, Preprocessing(size[-1], min(config["crop_pct"], 1.0), interpolation))
+
+
+def input_channels(network: nn.Module) -> int:
+    """One if the first convolution takes grey pictures, else three."""
+    first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
+    return 1 if first is not None and first.in_channels == 1 else 3
+
+
+def head_layers(network: Any) -> dict[str, nn.Module]:
+    """The layers that give the outputs, by name: timm's classifier, or else the last linear layer or convolution."""
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+    if not hasattr(network, "get_classifier"):
+        return dict(list(layers.items())[-1:])
+    found = network.get_classifier()
+    parts = [part for head in (found if isinstance(found, tuple) else [found]) for part in head.modules()]
+    own = {name: layer for name, layer in layers.items() if any(layer is part for part in parts)}
+    return own if isinstance(found, tuple) else dict(list(own.items())[-1:])
+
+
+def output_width(network: nn.Module, weights: Mapping[str, Tensor] | None = None) -> int | None:
+    """The number of outputs, or the number that a state dict for this kind of network has."""
+    weights = network.state_dict() if weights is None else weights
+    heads = (weights.get(f"{name}.weight".removeprefix(".")) for name in head_layers(network))
+    return next((len(head) for head in heads if isinstance(head, Tensor) and head.dim()), None)
+
+
+def replace_head(network: Any, width: int) -> None:
+    """Give the network a newly initialised head with so many outputs."""
+    if hasattr(network, "reset_classifier"):
+        network.reset_classifier(width)
+        return
+    for layer in head_layers(network).values():
+        head: Any = layer
+        head.weight = nn.Parameter(torch.empty_like(head.weight[:1]).repeat_interleave(width, dim=0))
+        head.bias = None if head.bias is None else nn.Parameter(head.bias.new_empty(width))
+        setattr(head, "out_features" if isinstance(head, nn.Linear) else "out_channels", width)
+        head.reset_parameters()
+
+
+def imagenet_names(network: nn.Module) -> list[str] | None:
+    """What a pretrained timm model's outputs mean, if they are ImageNet's classes."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if not (subset := infer_imagenet_subset(network)):
+        return None
+    info = ImageNetInfo(subset)
+    return [info.index_to_description(index) for index in range(info.num_classes())]

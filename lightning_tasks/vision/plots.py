@@ -1,0 +1,86 @@
+"""The confusion matrix, the worst mistakes, and a training batch as the network sees it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from lightning_tasks.runtime.pictures import as_label, save_figure
+
+BATCH_SHOWN = 24
+_MOST_CLASSES = 25
+_COLUMNS = 8
+
+
+def draw_confusion(counts: Tensor, classes: Sequence[str], path: Path) -> Path:
+    """``counts`` has rows of label, prediction and how often. Of many classes, those most often confused are shown."""
+    labels, predicted, times = counts.numpy().T
+    wrong = times * (labels != predicted)
+    trouble = np.bincount(labels, wrong, len(classes)) + np.bincount(predicted, wrong, len(classes))
+    shown = np.sort(np.argsort(-trouble, kind="stable")[:_MOST_CLASSES])
+    inside = np.isin(labels, shown) & np.isin(predicted, shown)
+    matrix = np.zeros((len(shown), len(shown)), int)
+    matrix[np.searchsorted(shown, labels[inside]), np.searchsorted(shown, predicted[inside])] = times[inside]
+    shares = matrix / np.maximum(np.bincount(labels, times, len(classes))[shown, None], 1)
+
+    inches = 3.5 + 0.36 * len(shown)
+    figure = Figure(figsize=(inches, inches - 0.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="predicted", ylabel="true")
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    names = [_numbered(classes, index) for index in shown]
+    axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", size=8)
+    axes.set_yticks(range(len(shown)), names, size=8)
+    for row, column in np.argwhere(matrix):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, matrix[row, column], ha="center", va="center", size=8, color=colour)
+    part = f"\nthe {len(shown)} most confused of {len(classes):,} classes" if len(shown) < len(classes) else ""
+    axes.set_title(f"{times.sum() - wrong.sum():,} of {times.sum():,} validation images are right{part}", size=10)
+    return save_figure(figure, path)
+
+
+def draw_mistakes(worst: Mapping[str, Tensor], classes: Sequence[str], path: Path) -> Path:
+    captions = [
+        f"{_numbered(classes, predicted)} {sureness:.0%}\ntrue: {_numbered(classes, label)}"
+        for (label, predicted), sureness in zip(worst["pairs"].tolist(), worst["sureness"].tolist(), strict=True)
+    ]
+    title = "The wrong predictions that the network was surest of" if captions else "No validation image was mistaken"
+    return _draw_grid(worst["images"], captions, title, path)
+
+
+def draw_batch(images: Tensor, rows: Tensor, classes: Sequence[str], title: str, path: Path) -> Path:
+    """uint8 pictures with their (N, classes) targets, which may be mixed."""
+    shares, labels = (part.tolist() for part in rows.topk(min(2, rows.shape[1])))
+    captions = [
+        "\n".join(
+            _numbered(classes, label) + (f" {share:.0%}" if share < 0.995 else "")
+            for share, label in zip(*pair, strict=True)
+            if share >= 0.005
+        )
+        for pair in zip(shares, labels, strict=True)
+    ]
+    return _draw_grid(images, captions, f"{title}, {images.shape[-1]} pixels", path)
+
+
+def _numbered(classes: Sequence[str], index: int) -> str:
+    """A name that the font may lack letters for gets its number too."""
+    name = classes[index]
+    return as_label(name if all(ord(letter) < 0x530 for letter in name) else f"{index} {name}", longest=14)
+
+
+def _draw_grid(images: Tensor, captions: Sequence[str], title: str, path: Path) -> Path:
+    # One picture on one pair of axes: a pair for each would take a second.
+    rows, (height, width) = max(-(-len(captions) // _COLUMNS), 1), images.shape[2:]
+    step_y, step_x = round(1.4 * height) + 1, round(1.1 * width) + 1
+    sheet = np.full((rows * step_y, _COLUMNS * step_x, 3), 255, np.uint8)
+    figure = Figure(figsize=(11.5, 11.5 * sheet.shape[0] / sheet.shape[1] + 0.45))
+    axes = figure.add_axes((0.01, 0, 0.99, 1 - 0.45 / figure.get_figheight()))
+    for index, (image, caption) in enumerate(zip(images.permute(0, 2, 3, 1).numpy(), captions, strict=True)):
+        top, left = index // _COLUMNS * step_y, index % _COLUMNS * step_x
+        sheet[top : top + height, left : left + width] = image
+        axes.text(left + width / 2, top + 1.04 * height, caption, ha="center", va="top", size=8)
+    axes.imshow(sheet, extent=(0, sheet.shape[1], sheet.shape[0], 0))
+    axes.set_axis_off()
+    axes.set_title(as_label(title, longest=120), size=11)
+    return save_figure(figure, path)

@@ -1,0 +1,83 @@
+"""The optimiser and its parameter groups."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_tasks.runtime.errors import SettingError, suggest
+
+OptimizerFactory = Callable[..., Optimizer]
+
+
+def is_decayed(name: str, weight: nn.Parameter, filter_from_wd: Sequence[str] | None) -> bool:
+    """Any list, even an empty one, exempts vectors, biases and the names that contain one of its entries."""
+    if filter_from_wd is None:
+        return True
+    return not (weight.dim() <= 1 or name.endswith(".bias") or any(part in name for part in filter_from_wd))
+
+
+def parameter_groups(
+    weights: Mapping[str, nn.Parameter],
+    criterion_weights: Sequence[nn.Parameter],
+    filter_from_wd: Sequence[str] | None,
+    backbone: Collection[str],
+    backbone_lr: float,
+) -> list[dict[str, Any]]:
+    """The groups decay and no_decay, then the same two for the names in ``backbone``. Empty ones are left out."""
+    groups: dict[str, list[nn.Parameter]] = {
+        prefix + kind: [] for prefix in ("", "backbone_") for kind in ("decay", "no_decay")
+    }
+    for name, weight in weights.items():
+        kind = "decay" if is_decayed(name, weight, filter_from_wd) else "no_decay"
+        groups[f"backbone_{kind}" if name in backbone else kind].append(weight)
+    groups["decay"] += criterion_weights
+    return [
+        {"name": name, "params": members}
+        | ({"weight_decay": 0.0} if name.endswith("no_decay") else {})
+        | ({"lr": backbone_lr} if name.startswith("backbone") else {})
+        for name, members in groups.items()
+        if members
+    ]
+
+
+def find_optimizer(name: str) -> OptimizerFactory:
+    """By its name in torch.optim or in timm, in any letter case, or by its import path."""
+    if "." in name:
+        module, _, attribute = name.rpartition(".")
+        try:
+            return getattr(import_module(module), attribute)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise SettingError(
+                "optimizer", f"cannot import {name} ({error}). Check the name and PYTHONPATH."
+            ) from error
+    own = {key.lower(): cls for key, cls in vars(torch.optim).items() if isinstance(cls, type) and cls is not Optimizer}
+    if name.lower() in own:
+        return own[name.lower()]
+    import timm.optim
+
+    known: Any = timm.optim.list_optimizers()
+    if name.lower() not in known:
+        nearest = suggest(name, [*own, *known], listed=False)
+        hint = nearest if nearest.endswith("?") else "Give one of torch.optim or of timm.optim.list_optimizers()."
+        raise SettingError("optimizer", f"no optimiser is called {name}. {hint}")
+    return timm.optim.get_optimizer_class(name.lower())
+
+
+def create_optimizer(
+    factory: OptimizerFactory, groups: list[dict[str, Any]], settings: Mapping[str, float], extra: Mapping[str, Any]
+) -> Optimizer:
+    """Those of ``settings`` that the optimiser has are passed, and all of ``extra``."""
+    accepted = inspect.signature(factory).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    arguments = {key: value for key, value in settings.items() if key in accepted or (takes_any and key != "momentum")}
+    # On a CPU torch would otherwise update the tensors one by one.
+    faster = {"foreach": True} if factory in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW) else {}
+    try:
+        return factory(groups, **arguments | ({} if extra.get("fused") else faster) | dict(extra))
+    except (TypeError, ValueError) as error:
+        raise SettingError("optimizer_args", f"the optimiser cannot be built ({error}). Correct them.") from error

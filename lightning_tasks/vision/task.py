@@ -1,0 +1,341 @@
+"""The LightningModule that connects an image classifier, its criterion and its optimiser."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_tasks.callbacks.coordinator import weights_to_score
+from lightning_tasks.callbacks.stages import Stages
+from lightning_tasks.runtime import checks, random_state
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.extras import require_extra
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.media_log import log_histograms, log_picture
+from lightning_tasks.runtime.metrics_log import log_agreed
+from lightning_tasks.runtime.optimizers import ConfiguredGroups, take_over_state
+from lightning_tasks.runtime.running_means import RunningMeans
+from lightning_tasks.runtime.training_means import TrainingMeans
+from lightning_tasks.vision import recipe
+from lightning_tasks.vision.classifier import Blueprint, Classifier
+from lightning_tasks.vision.losses import as_rows, top_hits
+from lightning_tasks.vision.mistakes import Mistakes
+from lightning_tasks.vision.mixing import Mixing
+from lightning_tasks.vision.predictions import writing_table
+
+Batch = Sequence[Any]  # pictures, and labels or for predict paths
+_MIXING = 7  # among the purposes that random draws are keyed by
+
+
+class VisionTask(LightningModule):
+    """An image classifier. A batch is uint8 or normalised float (N, C, H, W) pictures, and (N,) labels.
+
+    Args:
+        name: A timm model such as resnet50 or resnet18.a1_in1k, or small16 or small32 for pictures under 64 pixels.
+        pretrained: Start from timm's weights, and take their statistics and preprocessing as the defaults.
+        network_args: For timm.create_model, such as drop_path_rate.
+        network: Any module from pictures to logits, in place of a name.
+        classes: The class names in label order. Default: the data's.
+        num_classes: The number of outputs. Default: one for each of the data's classes.
+        init_from: Start from this file: a checkpoint of ours or of sota_imagenet, or a bare state dict. Ours brings its
+            architecture; for the others, give the name or the network.
+        init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
+        init_optimizer: Also take over its optimiser's state.
+        mean: Of each channel, on a scale from 0 to 1. Default: that of the weights, else 0.5.
+        std: The same for the standard deviation, else 0.2.
+        preprocessing: The image_size, crop_fraction and interpolation that the weights were trained with, which the
+            data takes as its defaults. A checkpoint fills it in.
+        weight_standardization: Standardise the weights of each convolution that is not grouped.
+        init_gamma: Draw new convolutions from N(0, gamma^2 / fan_in). Loaded weights are never overwritten.
+        bn_momentum: The weight of each new batch in batch norm's statistics. Default: the model's own.
+        channels_last: Keep weights and pictures in that memory layout, which is faster on most devices.
+        freeze_backbone: Train the head alone, with the rest in evaluation mode. A later stage may thaw it.
+        backbone_lr_scale: The rate of all but the head, relative to the head's.
+        optimizer: A name from torch.optim or timm.optim, an import path, or in Python a class or function.
+        lr: The rate. Given on top of a config with stages, it becomes their highest rate.
+        momentum: For the optimisers that have one.
+        weight_decay: As the optimiser understands it.
+        optimizer_args: Its other arguments, such as betas or nesterov.
+        filter_from_wd: Any list exempts vectors and biases from weight decay, and the names that contain an entry.
+        criterion: cross_entropy, binary, arcface, cosface, sphereface or adacos, or any loss module.
+        criterion_args: For the first two weight, temperature and normalize; for the others embedding_size, margin, and
+            scale or momentum.
+        label_smoothing: For the named criteria but binary.
+        one_hot_targets: Give a loss module one-hot rows. Otherwise it gets labels, and rows only when mixing is on.
+        mixup_alpha: Mixup's Beta parameter, usually 0.2. 0 is off.
+        cutmix_alpha: Cutmix's, usually 1.
+        mix_prob: The share of batches that are mixed.
+        histograms: Log a histogram of each weight tensor to TensorBoard when an epoch starts.
+    """
+
+    fixed_settings = (
+        *("name", "pretrained", "network_args", "network", "classes", "num_classes", "weight_standardization"),
+        *("init_from", "init_weights", "init_optimizer", "mean", "std", "preprocessing"),
+        *("optimizer", "filter_from_wd", "backbone_lr_scale", "criterion", "criterion_args"),
+    )
+    neutral_settings = ("histograms",)
+    staged_settings = ("freeze_backbone", "label_smoothing", "mixup_alpha", "cutmix_alpha", "mix_prob")
+    headline_metrics = ("top1", "top5")
+    predictions_name = "predictions.csv"
+    writing_predictions = staticmethod(writing_table)
+
+    def __init__(
+        self,
+        name: str | None = "resnet18",
+        pretrained: bool = False,
+        network_args: dict[str, Any] | None = None,
+        network: nn.Module | None = None,
+        classes: list[str] | None = None,
+        num_classes: int | None = None,
+        init_from: PathLike | None = None,
+        init_weights: Weights = "auto",
+        init_optimizer: bool = False,
+        mean: list[float] | None = None,
+        std: list[float] | None = None,
+        preprocessing: dict[str, Any] | None = None,
+        weight_standardization: bool = False,
+        init_gamma: float | None = None,
+        bn_momentum: float | None = None,
+        channels_last: bool = True,
+        freeze_backbone: bool = False,
+        backbone_lr_scale: float = 1.0,
+        optimizer: str | Callable[..., Optimizer] = "sgd",
+        lr: float = 0.1,
+        momentum: float = 0.0,
+        weight_decay: float = 1e-4,
+        optimizer_args: dict[str, Any] | None = None,
+        filter_from_wd: list[str] | None = None,
+        criterion: str | nn.Module = "cross_entropy",
+        criterion_args: dict[str, Any] | None = None,
+        label_smoothing: float = 0.0,
+        one_hot_targets: bool = False,
+        mixup_alpha: float = 0.0,
+        cutmix_alpha: float = 0.0,
+        mix_prob: float = 0.5,
+        histograms: bool = False,
+    ) -> None:
+        require_extra("vision", "VisionTask")
+        super().__init__()
+        objects = {"network": network, "criterion": criterion, "optimizer": optimizer}
+        objects = {key: value for key, value in objects.items() if not isinstance(value, str)}
+        self.save_hyperparameters(ignore=list(objects), logger=False)
+        checks.number("lr", lr, above=0)  # the groups' rates are kept relative to it
+        for key in ("momentum", "weight_decay", "backbone_lr_scale"):
+            checks.number(key, self.hparams[key], at_least=0)
+        self._optimizer, self._takes_optimizer_state = optimizer, init_optimizer
+        if init_optimizer and init_from is None:
+            raise SettingError("init_optimizer", "there is no file to take it from. Give init_from too.")
+
+        self._classifier = Classifier(Blueprint.of({**self.hparams, **objects}))
+        self.network, self.criterion = self._classifier.network, self._classifier.criterion
+        self.normalize = self._classifier.normalize
+        self.initial_weights = self._classifier.weights_name
+        # A checkpoint must rebuild the network without the file or the download that it began from.
+        self.hparams.update(self._classifier.settings(), init_from=None, init_optimizer=False, pretrained=False)
+        self._trainable = {key for key, weight in self.network.named_parameters() if weight.requires_grad}
+        self._means = TrainingMeans(["loss", "top1", "top5"])
+        self._scores: dict[str, RunningMeans] = {}
+        self._mistakes = Mistakes()
+        self.last_validation: dict[str, Tensor] = {}
+        self.settings_changed()
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label."""
+        return self._classifier.class_names()
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The network's outputs: logits, or embeddings under a margin criterion."""
+        return self.network(self._classifier.prepare(images))
+
+    def logits(self, images: Tensor) -> Tensor:
+        """A score for each class, under any criterion."""
+        outputs = self(images)
+        with torch.autocast(self.device.type, enabled=False):
+            return self.criterion.logits(_precise(outputs))
+
+    def describe(self) -> str:
+        """One line for the start of a run."""
+        parameters = sum(weight.numel() for weight in self.parameters())
+        return f"{self._classifier.name}, {parameters:,} parameters, {len(self.classes):,} classes"
+
+    def settings_changed(self) -> None:
+        """Check and apply the settings that a stage may change."""
+        settings = self.hparams
+        self._mixing = Mixing(settings["mixup_alpha"], settings["cutmix_alpha"], settings["mix_prob"])
+        self._classifier.set_smoothing(settings["label_smoothing"])
+        is_frozen, head = checks.flag("freeze_backbone", settings["freeze_backbone"]), self._classifier.head_weights()
+        for key, weight in self.network.named_parameters():
+            if key in self._trainable and key not in head:
+                weight.requires_grad_(not is_frozen)
+
+    def check_data(self, datamodule: Any, stage: str) -> None:
+        """Try the optimiser's settings, and settle the classes and the preprocessing with the data."""
+        if stage == "fit" and isinstance(self._optimizer, str):
+            self._create_optimizer([{"params": [nn.Parameter(torch.zeros(2, 2))]}])
+        if hasattr(datamodule, "serve"):
+            self._classifier.meet(datamodule, stage)
+            self.hparams.update(self._classifier.settings())
+
+    def setup(self, stage: str) -> None:
+        Counters.of(self.trainer)
+        self.check_data(getattr(self.trainer, "datamodule", None), stage)
+
+    def configure_optimizers(self) -> Optimizer:
+        settings, head = self.hparams, self._classifier.head_weights()
+        weights = {key: w for key, w in self.network.named_parameters() if key in self._trainable or w.requires_grad}
+        backbone = weights.keys() - head if settings["backbone_lr_scale"] != 1 else ()
+        backbone_lr, own = settings["lr"] * settings["backbone_lr_scale"], list(self.criterion.parameters())
+        groups = recipe.parameter_groups(weights, own, settings["filter_from_wd"], backbone, backbone_lr)
+        optimizer = self._create_optimizer(groups)
+        if self._takes_optimizer_state and (saved := self._classifier.saved) is not None:
+            take_over_state(optimizer, saved.optimizer, saved.path)
+        self._configured = ConfiguredGroups(optimizer)
+        return optimizer
+
+    def on_train_start(self) -> None:
+        self._configured.reassert()
+        self._classifier.set_training_modes(self.hparams["freeze_backbone"])
+
+    def on_train_epoch_start(self) -> None:
+        self._classifier.set_training_modes(self.hparams["freeze_backbone"])
+        self._note_preprocessing()
+        if self.hparams["histograms"]:
+            log_histograms(self.trainer, {f"model/{key}": value for key, value in self.network.state_dict().items()})
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        images, targets = self.normalize(batch[0]), batch[1]
+        if self._mixing.is_on:
+            key = (random_state.run_seed(), _MIXING, self.current_epoch, batch_idx, self.global_rank)
+            images, targets = self._mixing(images, self._rows(targets), random_state.generator(*key))
+        if batch_idx == 0:
+            self._draw_first_batch(images, targets)
+        loss, logits = self._score(images, targets)
+        self._means.add(torch.cat([loss.detach()[None] * len(images), top_hits(logits, _labels(targets))]), len(images))
+        return loss
+
+    def after_optimizer_step(self) -> None:
+        self._means.after_optimizer_step(self.trainer)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(*batch, "val")
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(*batch, "test")
+
+    def on_validation_epoch_start(self) -> None:
+        self._scores, self._mistakes = {}, Mistakes()
+
+    def on_validation_epoch_end(self) -> None:
+        for split, scores in self._scores.items():
+            if means := scores.means():
+                means["loss"] /= means.pop("mass")
+                log_agreed(self, {f"{split}/{key}": value for key, value in means.items()})
+        if not self.trainer.sanity_checking:
+            self.last_validation = self._mistakes.summary()
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> dict[str, Any]:
+        """Each picture's most likely ``label`` with its ``probability``, and its ``path`` if the batch has them."""
+        images, *rest = [batch] if isinstance(batch, Tensor) else batch
+        logits = self.logits(images) if len(images) else torch.empty(0, 1)
+        probability, predicted = self.criterion.probabilities(logits).max(dim=1)
+        paths = {"path": list(rest[0])} if rest and not isinstance(rest[0], Tensor) else {}
+        classes = self.classes
+        return paths | {"label": [classes[index] for index in predicted.tolist()], "probability": probability}
+
+    def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
+        """Draw the confusion matrix and the worst mistakes of the last validation."""
+        from lightning_tasks.vision.plots import draw_confusion, draw_mistakes
+
+        if "images" not in self.last_validation:
+            return []
+        return [
+            draw_confusion(self.last_validation["counts"], self.classes, folder / "confusion.png"),
+            draw_mistakes(self.last_validation, self.classes, folder / "mistakes.png"),
+        ]
+
+    def exportable(self) -> Exportable:
+        return self._classifier.exportable()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        state = {"last_validation": self.last_validation, "ranks": self._means.gathered()}
+        our_entry(checkpoint).update(task="VisionTask", vision=state)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint.get(ENTRY, {}).get("vision"):
+            self._means.take_own(state["ranks"])
+            self.take_results(checkpoint[ENTRY])
+            self._classifier.resume(checkpoint["hyper_parameters"])
+            self.hparams.update(self._classifier.settings())
+
+    def take_results(self, entry: dict[str, Any]) -> None:
+        """What a checkpoint's weights scored, for ``draw_figures``."""
+        self.last_validation = entry.get("vision", {}).get("last_validation", {})
+
+    def _create_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
+        factory = recipe.find_optimizer(self._optimizer) if isinstance(self._optimizer, str) else self._optimizer
+        common = {key: self.hparams[key] for key in ("lr", "momentum", "weight_decay")}
+        return recipe.create_optimizer(factory, groups, common, self.hparams["optimizer_args"] or {})
+
+    def _note_preprocessing(self) -> None:
+        if preprocessing := getattr(getattr(self.trainer, "datamodule", None), "preprocessing", None):
+            self._classifier.preprocessing = preprocessing
+            self.hparams["preprocessing"] = asdict(preprocessing)
+
+    def _rows(self, targets: Tensor) -> Tensor:
+        return as_rows(targets, self.normalize.scale.new_empty(len(targets), self._classifier.class_count))
+
+    def _score(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and the logits without a gradient."""
+        outputs = self(images)
+        with torch.autocast(self.device.type, enabled=False):
+            outputs = _precise(outputs)
+            return self.criterion(outputs, targets), self.criterion.logits(outputs.detach()).detach()
+
+    def _evaluate(self, images: Tensor, targets: Tensor, split: str) -> None:
+        labels = _labels(targets)
+        for name, in_place in weights_to_score(self.trainer, split).items():
+            scores = self._scores.setdefault(
+                name, RunningMeans(["loss", "mass", "top1", "top5"], skip_non_finite=False)
+            )
+            if not len(labels):  # another rank has the last pictures
+                continue
+            with in_place:
+                loss, logits = self._score(images, targets)
+            weighed = torch.stack([loss, torch.ones_like(loss)]) * self.criterion.mass(labels)
+            scores.add(torch.cat([weighed, top_hits(logits, labels)]), len(labels))
+            if name == split:
+                self._mistakes.add(self.normalize.undo(images), labels, self.criterion.probabilities(logits))
+
+    def _draw_first_batch(self, images: Tensor, targets: Tensor) -> None:
+        stages = Stages.find(self.trainer)
+        number, first_epoch = (1, 0) if stages is None else (stages.index + 1, stages.first_epoch(stages.index))
+        if self.current_epoch != first_epoch:
+            return
+
+        def draw(path: Path) -> None:
+            from lightning_tasks.vision.plots import BATCH_SHOWN, draw_batch
+
+            shown = self.normalize.undo(images[:BATCH_SHOWN]).cpu(), self._rows(targets[:BATCH_SHOWN]).cpu()
+            draw_batch(*shown, self.classes, f"The first training batch of stage {number}", path)
+
+        log_picture(self.trainer, f"batch-stage-{number}", draw)
+
+
+def _labels(targets: Tensor) -> Tensor:
+    return targets if targets.dim() == 1 else targets.argmax(dim=1)
+
+
+def _precise(outputs: Tensor) -> Tensor:
+    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
