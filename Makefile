@@ -22,6 +22,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/go_step.py
 	$(BIN)/python benchmarks/go_shuffle.py
+	$(BIN)/python benchmarks/vision_loader.py
 
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "agg"
 
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from tests.support import Outcome
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
+PRETRAINED = "timm/resnet18.a1_in1k"
 REFERENCE_VARIABLE = "LIGHTNING_TASKS_REFERENCE"
 REFERENCE = Path(os.environ[REFERENCE_VARIABLE]).resolve() if os.environ.get(REFERENCE_VARIABLE) else None
 
@@ -40,6 +42,19 @@ def pytest_runtest_setup(item):
         pytest.skip("katago is not on PATH")
     if item.get_closest_marker("reference") and REFERENCE is None:
         pytest.skip(f"{REFERENCE_VARIABLE} is not set")
+    if item.get_closest_marker("download") and (problem := why_no_pretrained_model()):
+        pytest.skip(f"{PRETRAINED} cannot be had: {problem}")
+
+
+@cache
+def why_no_pretrained_model():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(PRETRAINED, "model.safetensors")
+    except Exception as error:
+        return type(error).__name__
+    return None
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ _CROP_ATTEMPTS = 100
 _BLUR_WINDOW, _BLUR_SIGMAS = 11, (0.5, 1.1)
 _ERASED_SIDES = (0.05, 0.25)
 _MIDDLE_GREY = 128
-_RGB_TO_YIQ = np.array([LUMA, (0.596, -0.274, -0.321), (0.211, -0.523, 0.311)])
+_RGB_TO_YIQ = np.array([LUMA, (0.596, -0.274, -0.322), (0.211, -0.523, 0.312)])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
 
 
@@ -51,7 +51,7 @@ class Augmentation:
     def __call__(self, image: Tensor, size: int, interpolation: str, random: np.random.Generator) -> Tensor:
         """uint8 (C, H, W) to uint8 (C, size, size). The input is left as it was."""
         cubic, blur, twist, gray, erase, flip = random.random(6).tolist()
-        top, left, height, width = self.crop_box(*image.shape[1:], random)
+        top, left, height, width = self.crop_box(image.shape[1], image.shape[2], random)
         if self.random_interpolation:
             interpolation = "bicubic" if cubic < 0.5 else "bilinear"
         image = resized(image[:, top : top + height, left : left + width], size, size, interpolation)
@@ -59,8 +59,10 @@ class Augmentation:
             image = _blurred(image, random.uniform(*_BLUR_SIGMAS))
         if twist < self.color_twist_prob:
             ranges = (self.contrast_range, self.brightness_range, self.saturation_range)
-            factors = [random.uniform(*bounds) for bounds in ranges]
-            image = twisted(image, *factors, random.uniform(-self.hue_degrees, self.hue_degrees))
+            contrast, brightness, saturation = (random.uniform(low, high) for low, high in ranges)
+            image = twisted(
+                image, contrast, brightness, saturation, random.uniform(-self.hue_degrees, self.hue_degrees)
+            )
         if gray < self.gray_prob:
             image = twisted(image, 1, 1, 0, 0)
         if erase < self.re_prob:

@@ -39,7 +39,7 @@ class VisionDataModule(LightningDataModule):
         val_batch_size: The same for evaluation. Default: ``batch_size``.
         val_fraction: Where there is no val split, hold out this share of each class, and leave a test split alone.
             0 trains on all. Default: 0.1 if there is no test split either.
-        image_size: The edge of the network's input. Default: that of the model's weights, else of IDX pictures, else 224.
+        image_size: The edge of the network's input. Default: that of the weights, else of IDX pictures, else 224.
         crop_fraction: The share of the shorter side that evaluation keeps. Default: that of the model's weights, else
             all of an IDX picture, else about 0.875.
         full_crop: Keep the whole shorter side, whatever ``crop_fraction`` is.

@@ -62,7 +62,7 @@ class Settings:
     def seed_everything(self) -> None:
         seed_everything(self.seed, workers=True, verbose=False)
 
-    def build(self, name: str, **overrides: Any) -> Any:
+    def build(self, name: str, /, **overrides: Any) -> Any:
         """The section's object, or None if the section is off. Keywords replace its arguments."""
         if name not in self.sections:
             return None

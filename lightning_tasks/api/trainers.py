@@ -67,7 +67,8 @@ def _kernels(given: dict[str, Any]) -> dict[str, bool]:
 def _length(given: dict[str, Any], callbacks: Sequence[Callback]) -> dict[str, int]:
     """Without a limit of its own, a run is as long as its stages."""
     is_unlimited = given["max_epochs"] in (None, -1) and given["max_steps"] < 0
-    return {"max_epochs": each.epochs for each in callbacks if isinstance(each, Stages) and is_unlimited}
+    stages = next((callback for callback in callbacks if isinstance(callback, Stages)), None)
+    return {"max_epochs": stages.epochs} if stages and is_unlimited else {}
 
 
 def _as_list(value: Any) -> list[Any]:

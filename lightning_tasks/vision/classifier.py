@@ -64,6 +64,10 @@ class Blueprint:
 class Classifier:
     """``classes`` is None until the data has named them. ``weights_name`` is None for a newly initialised network."""
 
+    class_count: int
+    _head_is_trained: bool
+    _trained_classes: list[str] | None  # what that head was trained for, if its file says
+
     def __init__(self, blueprint: Blueprint) -> None:
         path = checks.optional_path("init_from", blueprint.init_from)
         self.saved = None if path is None else read_saved_classifier(path, blueprint.init_weights)
@@ -175,7 +179,7 @@ class Classifier:
                 "std": self.normalize.std,
             },
         }
-        module = _Logits(self.network, self.criterion).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        module = _Logits(self.network, self.criterion).to(memory_format=torch.contiguous_format)
         return Exportable(module, {"images": torch.zeros(2, channels, size, size)}, ("logits",), weights, description)
 
     def _build_network(self) -> nn.Module:
@@ -207,8 +211,8 @@ class Classifier:
     def _start_head(self) -> None:
         saved, is_margin = self.saved, isinstance(self.criterion, MarginCriterion)
         settings = {} if saved is None else saved.settings
-        self._trained_classes: list[str] | None = settings.get("classes")
-        self.class_count: int = settings.get("num_classes") or networks.output_width(self.network) or 0
+        self._trained_classes = settings.get("classes")
+        self.class_count = settings.get("num_classes") or networks.output_width(self.network) or 0
         # A module that the user built may hold trained weights, for all we know.
         self._head_is_trained = bool(self.weights_name or self.blueprint.network) and not is_margin
         if saved is not None and saved.criterion:
@@ -230,7 +234,9 @@ class Classifier:
     def _take_classes(self, classes: Sequence[str], is_evaluation: bool, quietly: bool = False) -> None:
         count, trained = self.fixed_count or len(classes), self._trained_classes
         if len(classes) > count:
-            raise SettingError("num_classes", f"is {count}, and the data has {len(classes):,} classes. Leave it out.")
+            raise SettingError(
+                "model.num_classes", f"is {count}, and the data has {len(classes):,} classes. Leave it out."
+            )
         is_same = count == self.class_count and (trained is None or set(trained) == set(classes))
         if is_evaluation and not is_same:
             raise InputError(

@@ -183,8 +183,8 @@ class SphereFace(ArcFace):
 class AdaCos(MarginCriterion):
     """A scale that follows the training batches of all ranks (Zhang et al. 2019, arXiv:1905.00292).
 
-    ``scale = ln B / cos T``, where B is a running mean of the wrong classes' summed ``exp(logit)`` and T one of the true
-    class's angle. ``margin`` is ArcFace's.
+    ``scale = ln B / cos T``, where B is a running mean of the wrong classes' summed ``exp(logit)`` and T one of the
+    true class's angle. ``margin`` is ArcFace's.
     """
 
     wrong_mass: Tensor

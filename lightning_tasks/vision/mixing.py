@@ -37,9 +37,9 @@ class Mixing:
         shift = int(random.integers(1, len(images)))
         if self.cutmix_alpha and (not self.mixup_alpha or random.random() < 0.5):
             area = float(random.beta(self.cutmix_alpha, self.cutmix_alpha))
-            box = (..., *(_span(side, min(area, 1 - area), random) for side in images.shape[2:]))
-            patches, images = images[box].roll(shift, dims=0), images.clone()
-            images[box] = patches
+            down, across = (_span(side, min(area, 1 - area), random) for side in images.shape[2:])
+            patches, images = images[..., down, across].roll(shift, dims=0), images.clone()
+            images[..., down, across] = patches
             share = patches[0].numel() / images[0].numel()
         else:
             share = float(random.beta(self.mixup_alpha, self.mixup_alpha))

@@ -101,7 +101,8 @@ def input_channels(network: nn.Module) -> int:
 
 def head_layers(network: Any) -> dict[str, nn.Module]:
     """The layers that give the outputs, by name: timm's classifier, or else the last linear layer or convolution."""
-    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+    kinds = nn.Linear | nn.Conv2d
+    layers: dict[str, nn.Module] = {name: layer for name, layer in network.named_modules() if isinstance(layer, kinds)}
     if not hasattr(network, "get_classifier"):
         return dict(list(layers.items())[-1:])
     found = network.get_classifier()

@@ -66,7 +66,7 @@ def _middle(image: Tensor, edge: int) -> Tensor:
 
 
 class Normalize(nn.Module):
-    """uint8 (N, C, H, W) to ``(x / 255 - mean) / std``, as grey or colour as the network takes. Floats pass as they are."""
+    """uint8 (N, C, H, W) to ``(x / 255 - mean) / std``, grey or colour as the network takes. Floats just pass."""
 
     scale: Tensor
     shift: Tensor
@@ -90,7 +90,10 @@ class Normalize(nn.Module):
         images = images.to(self.scale.dtype)
         if images.shape[1] == len(LUMA) and len(self.mean) == 1:
             images = (images * self.luma).sum(dim=1, keepdim=True)
-        return torch.addcmul(self.shift, images, self.scale)
+        # A row of pixels at a time: broadcasting over three channels that come last is several times slower on a CPU.
+        pixels, width = images.expand(-1, len(self.mean), -1, -1).permute(0, 2, 3, 1).contiguous(), images.shape[3]
+        pixels.flatten(2).mul_(self.scale.flatten().repeat(width)).add_(self.shift.flatten().repeat(width))
+        return pixels.permute(0, 3, 1, 2)
 
     def undo(self, images: Tensor) -> Tensor:
         """Back to uint8, for a picture."""

@@ -32,7 +32,7 @@ class _StandardizedSameConv2d(StandardizedConv2d):
     def forward(self, inputs: Tensor) -> Tensor:
         from timm.layers import pad_same
 
-        return super().forward(pad_same(inputs, self.kernel_size, self.stride, self.dilation))
+        return super().forward(pad_same(inputs, list(self.kernel_size), list(self.stride), list(self.dilation)))
 
 
 def standardize_convolutions(network: nn.Module) -> None:

@@ -226,10 +226,10 @@ class VisionTask(LightningModule):
         self._means.after_optimizer_step(self.trainer)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(*batch, "val")
+        self._evaluate(batch, "val")
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(*batch, "test")
+        self._evaluate(batch, "test")
 
     def on_validation_epoch_start(self) -> None:
         self._scores, self._mistakes = {}, Mistakes()
@@ -303,8 +303,8 @@ class VisionTask(LightningModule):
             outputs = _precise(outputs)
             return self.criterion(outputs, targets), self.criterion.logits(outputs.detach()).detach()
 
-    def _evaluate(self, images: Tensor, targets: Tensor, split: str) -> None:
-        labels = _labels(targets)
+    def _evaluate(self, batch: Batch, split: str) -> None:
+        images, targets, labels = batch[0], batch[1], _labels(batch[1])
         for name, in_place in weights_to_score(self.trainer, split).items():
             scores = self._scores.setdefault(
                 name, RunningMeans(["loss", "mass", "top1", "top5"], skip_non_finite=False)

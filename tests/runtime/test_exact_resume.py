@@ -25,10 +25,11 @@ from tests.support import (
     training_state,
     weights_differ,
 )
+from tests.vision.support import QUICK_VISION
 
 DEFAULT_PRESETS = [name for name in presets() if "-" not in name]
 # Optional: what makes a preset's steps quick and brings its callbacks into play within ten of them.
-QUICK_SETTINGS = {"go.yaml": QUICK_GO | {"model.kind": "b1c6nbt-fbrng-bnh"}}
+QUICK_SETTINGS = {"go.yaml": QUICK_GO | {"model.kind": "b1c6nbt-fbrng-bnh"}, "vision.yaml": QUICK_VISION}
 STEPS = 10
 SHORT_RUN = {
     "trainer.max_steps": STEPS,

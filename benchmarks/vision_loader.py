@@ -1,0 +1,86 @@
+"""Training images per CPU second on one thread, from JPEG files and from the cache, beside timm's loader.
+
+    python benchmarks/vision_loader.py [--data CLASS_FOLDERS] [--image-size 224] [--rounds 5]
+
+Each loader decodes, crops at random, flips and batches. timm's also normalises, which we do on the device, so ours is
+timed with and without that. Without --data it makes 256 photo-like JPEGs of 500 x 375 pixels.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm.data
+import torch
+from PIL import Image
+from torchvision.datasets import ImageFolder
+
+from lightning_tasks.datamodules import VisionDataModule
+from lightning_tasks.vision.preprocessing import Normalize
+
+BATCH_SIZE = 32
+
+
+def make_photos(root: Path, count: int = 256, height: int = 375, width: int = 500) -> None:
+    """Noise with a photograph's spectrum, which compresses to about the size of ImageNet's files."""
+    random = np.random.default_rng(0)
+    frequencies = np.hypot(*np.meshgrid(np.fft.rfftfreq(width), np.fft.fftfreq(height)))
+    amplitudes = np.divide(1, frequencies**1.1, out=np.zeros_like(frequencies), where=frequencies > 0)
+    to_rgb = np.array([(48, 48, 48), (16, 0, -16), (0, 16, 0)])
+    for index in range(count):
+        fields = np.fft.irfft2(amplitudes * np.fft.rfft2(random.normal(size=(3, height, width))), (height, width))
+        pixels = 120 + (fields / fields.std()).transpose(1, 2, 0) @ to_rgb
+        (folder := root / str(index % 8)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{index}.jpg", quality=93)
+
+
+def images_per_second(loader: Iterable[Any], finish: Callable[[Any], Any]) -> float:
+    start = time.process_time()
+    return sum(len(finish(images)) for _ in range(2) for images, _ in loader) / (time.process_time() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--image-size", type=int, default=224)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        root, size = options.data or Path(scratch, "photos"), options.image_size
+        if options.data is None:
+            make_photos(root)
+        stock = {
+            "color_jitter": None,
+            "interpolation": "bilinear",
+            "use_prefetcher": False,
+            "num_workers": 0,
+            "persistent_workers": False,
+        }
+        theirs = timm.data.create_loader(ImageFolder(root), (3, size, size), BATCH_SIZE, is_training=True, **stock)
+        loaders = {"timm": (theirs, torch.as_tensor)}
+        for name, cache in (("files", None), ("cache", Path(scratch, "cache"))):
+            data = VisionDataModule(root, batch_size=BATCH_SIZE, image_size=size, val_fraction=0, cache_path=cache)
+            loaders[name] = (data.train_dataloader(), torch.as_tensor)
+            loaders[f"{name}, normalised"] = (data.train_dataloader(), Normalize([0.5], [0.2], 3))
+        # Interleaved, because a machine's speed drifts. The first round fills the caches.
+        rounds = [{name: images_per_second(*each) for name, each in loaders.items()} for _ in range(options.rounds + 1)]
+    for name in loaders:
+        ratios = [speeds[name] / speeds["timm"] for speeds in rounds[1:]]
+        line = {
+            "loader": name,
+            "images_per_cpu_second": round(statistics.median(speeds[name] for speeds in rounds[1:])),
+        }
+        spread = {"times_timm": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)}
+        print(json.dumps(line | {key: round(value, 2) for key, value in spread.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Picture folders and short runs."""
+
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+
+from tests.support import DATA, as_options
+
+VALUES = json.loads((DATA / "vision/values.json").read_text())
+TENSORS = load_file(DATA / "vision/tensors.safetensors")
+ODD = DATA / "vision/odd-images"
+COLOURS = {"blue": (30, 30, 220), "green": (30, 200, 30), "red": (220, 30, 30)}
+
+# The default preset with a tiny network, short stages and everything that has state or draws at random.
+QUICK_VISION = {
+    "model.network_args": "{width: 4}",
+    "model.mixup_alpha": 0.2,
+    "model.cutmix_alpha": 1,
+    "model.criterion": "adacos",
+    "model.criterion_args": "{embedding_size: 6}",
+    "data.min_area": 0.5,
+    "data.re_prob": 0.5,
+    "data.val_batch_size": 8,
+    "ema.decay": 0.8,
+    "stages": "[{epochs: 1, lr: [0.01, 0.05], data: {image_size: 8, batch_size: 4}, model: {freeze_backbone: true}},"
+    " {epochs: 2, lr: [0.05, 0], data: {image_size: 12, batch_size: 6}, model: {}, fresh_optimizer: true}]",
+}
+
+
+def write_pictures(root, per_class=6, classes=COLOURS, size=(20, 16), suffix=".png", seed=0):
+    """Noisy pictures of each class's colour."""
+    random = np.random.default_rng(seed)
+    for name, colour in classes.items():
+        Path(root, name).mkdir(parents=True, exist_ok=True)
+        for index in range(per_class):
+            pixels = np.add(colour, random.integers(-30, 30, (size[1], size[0], 3))).astype(np.uint8)
+            Image.fromarray(pixels).save(Path(root, name, f"{index}{suffix}"))
+    return Path(root)
+
+
+def folder_run(path, *more, stages="[{epochs: 2, lr: 0.05}]"):
+    """The arguments of a short run on a folder, after the command's name."""
+    settings = {"model.network_args": "{width: 4}", "model.bn_momentum": 0.5, "stages": stages}
+    settings |= {"data.path": path, "data.batch_size": 4, "data.image_size": 8}
+    return ["--config=vision.yaml", *as_options(settings), *map(str, more)]
+
+
+def reference_network() -> nn.Module:
+    network = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()),
+        *(nn.Conv2d(8, 8, 3, padding=1, groups=4), nn.ReLU(), nn.Conv2d(8, 8, 1)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 7)),
+    )
+    network.load_state_dict(tensors_below("run.init."))
+    return network
+
+
+def tensors_below(prefix):
+    return {name.removeprefix(prefix): value for name, value in TENSORS.items() if name.startswith(prefix)}
+
+
+def reference_loader(prefix=""):
+    batches = list(zip(TENSORS[f"run.{prefix}x"], TENSORS[f"run.{prefix}y"], strict=True))
+    return torch.utils.data.DataLoader(batches, batch_size=None)
+
+
+def _varint(number):
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7) if number >= 0x80 else bytes([number])
+
+
+def _field(number, payload):
+    return _varint(number << 3 | 2) + _varint(len(payload)) + payload
+
+
+def example(data, label, name="", packed=True):
+    """A serialised tf.train.Example."""
+    number = _field(1, _varint(label)) if packed else b"\x08" + _varint(label)
+    features = {
+        "image/class/label": _field(3, number),
+        "image/width_ratio": _field(2, _field(1, struct.pack("<f", 1.5))),
+        "image/encoded": _field(1, _field(1, data)),
+        "image/filename": _field(1, _field(1, name.encode())),
+    }
+    return _field(1, b"".join(_field(1, _field(1, key.encode()) + _field(2, value)) for key, value in features.items()))
+
+
+def write_shard(path, examples):
+    """Framed by TensorBoard's writer, whose event files are TFRecords. Returns the lines of DALI's index."""
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = []
+    with path.open("wb") as file:
+        for each in examples:
+            start = file.tell()
+            RecordWriter(file).write(each)
+            lines.append(f"{start} {file.tell() - start}\n")
+    return "".join(lines)
+
+
+def write_idx(path, array):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    header = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape)
+    Path(path).write_bytes(header + array.astype(np.uint8).tobytes())
