@@ -44,7 +44,7 @@ def test_python_example(code):
 @pytest.mark.parametrize("code", list(blocks("sh")))
 def test_commands_have_valid_options(code, command):
     text = code.replace("\\\n", " ").replace("$scale", "8")
-    commands = re.findall(r"lightning[-_]tasks (fit|validate|test|predict) ([^;\n]*)", text)
+    commands = re.findall(r"lightning[-_]tasks (fit|validate|test|predict|export) ([^;\n]*)", text)
     assert commands or "make " in code or "lightning-tasks go " in code
     for name, options in re.findall(r"lightning-tasks go (\w+) ([^#\n]*)", text):
         for flag in re.findall(r"(?<!\S)--?([a-z][\w-]*)", options):
@@ -57,7 +57,9 @@ def test_commands_have_valid_options(code, command):
 @pytest.mark.parametrize("code", list(blocks("yaml")))
 def test_config_example(code, command):
     Path("more.yaml").write_text(code)
-    assert "trial passed" in command("fit", "--config=go.yaml", "--config=more.yaml", "--trainer.fast_dev_run=true").out
+    preset = next(iter(re.findall(r"# on top of (\S+)", code)), "go.yaml")
+    options = [f"--config={preset}", "--config=more.yaml", "--trainer.fast_dev_run=true"]
+    assert "trial passed" in command("fit", *options).out
 
 
 def test_every_flag_of_go_train_is_in_the_manual_with_its_key():

@@ -252,7 +252,14 @@ def test_untouched_pretrained_weights_give_timms_predictions(command):
 @pytest.mark.download
 def test_fine_tuning_a_pretrained_network(command):
     options = ["--config=vision-finetune.yaml", f"--data.path={write_pictures('pictures', 10)}", "--name=a"]
-    outcome = command("fit", *options, "--data.image_size=64", "--data.batch_size=12", "--model.init_gamma=1.72")
+    outcome = command(
+        "fit",
+        *options,
+        "--data.image_size=64",
+        "--data.batch_size=12",
+        "--model.init_gamma=1.72",
+        "--model.bn_momentum=0.5",
+    )
     assert "was for 1,000 other classes" in outcome.out and lt.Run("runs/a").latest["val/top1"] == 1
     task = lt.load("runs/a")
     assert task.normalize.mean == [0.485, 0.456, 0.406] and not task.hparams["pretrained"]
