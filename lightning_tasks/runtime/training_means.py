@@ -19,7 +19,7 @@ class TrainingMeans(RunningMeans):
         """Log a line if one is due, and end the run if none of its batches had a finite loss."""
         is_due = internals.is_logging_step(trainer)
         logs = is_due or is_last_step(trainer)
-        if not logs and not trainer.is_last_batch:
+        if not logs and not (trainer.is_last_batch and _may_be_monitored(trainer)):
             return
         means = self.means()
         if "loss" not in means and logs:
@@ -40,3 +40,9 @@ class TrainingMeans(RunningMeans):
         """Take this rank's share of what ``gathered`` returned, on any number of ranks."""
         rank, world_size = ranks.rank_and_world_size()
         self.load_states(states[rank::world_size])
+
+
+def _may_be_monitored(trainer: Trainer) -> bool:
+    """Callbacks look at an epoch's end if it is validated, or if none is. Epochs of one step would each cost a read."""
+    interval = trainer.check_val_every_n_epoch or 1
+    return (trainer.current_epoch + 1) % interval == 0 or not trainer.enable_validation

@@ -1,7 +1,7 @@
 """What we take from Lightning's private attributes. A failure here after an upgrade points into runtime/internals.py.
 
-``hide_max_steps``, ``align_logging_step`` and ``dump_checkpoint`` are held by every resume test, and
-``release_rank_processes`` by those of the launchers.
+``hide_max_steps``, ``align_logging_step`` and ``dump_checkpoint`` are held by every resume test,
+``release_rank_processes`` by those of the launchers, and ``reload_loaders`` and ``wrap_in_ddp_again`` by Stages'.
 """
 
 import pytest

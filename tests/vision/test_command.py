@@ -251,15 +251,14 @@ def test_untouched_pretrained_weights_give_timms_predictions(command):
 
 @pytest.mark.download
 def test_fine_tuning_a_pretrained_network(command):
-    options = ["--config=vision-finetune.yaml", f"--data.path={write_pictures('pictures', 10)}", "--name=a"]
-    outcome = command(
-        "fit",
-        *options,
-        "--data.image_size=64",
-        "--data.batch_size=12",
-        "--model.init_gamma=1.72",
-        "--model.bn_momentum=0.5",
-    )
+    # Real pictures: batch statistics would take away all that tells flat colours apart.
+    images, labels = next(iter(VisionDataModule(val_batch_size=400).val_dataloader()))
+    for label in (1, 7, 8):
+        Path(f"pictures/{label}").mkdir(parents=True)
+        for index, image in enumerate(images[labels == label][:20]):
+            Image.fromarray(image[0].numpy()).save(f"pictures/{label}/{index}.jpg")
+    options = ["--config=vision-finetune.yaml", "--data.path=pictures", "--name=a"]
+    outcome = command("fit", *options, "--data.image_size=96", "--model.init_gamma=1.72")
     assert "was for 1,000 other classes" in outcome.out and lt.Run("runs/a").latest["val/top1"] == 1
     task = lt.load("runs/a")
     assert task.normalize.mean == [0.485, 0.456, 0.406] and not task.hparams["pretrained"]
