@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
 from lightning_tasks.callbacks.phases import Piecewise, Refresh
-from lightning_tasks.runtime import checks
+from lightning_tasks.runtime import checks, internals
 from lightning_tasks.runtime.errors import InputError, SettingError
 
 
@@ -23,6 +25,8 @@ class StagedLR(CooperatingCallback):
         group_factors: Further factors, by parameter group name or index.
         refresh_every_n_batches: Hold t between every so many batches of an epoch, as KataGo does.
         refresh_until_samples: After so many samples, refresh t only when an epoch starts.
+        reference_batch_size: The rates are meant for so many samples in a step, over all devices and accumulated
+            batches, and are scaled in proportion to the actual number.
     """
 
     order = 0
@@ -36,6 +40,7 @@ class StagedLR(CooperatingCallback):
         group_factors: dict[str, float] | None = None,
         refresh_every_n_batches: int = 1,
         refresh_until_samples: int | None = None,
+        reference_batch_size: int | None = None,
     ) -> None:
         super().__init__()
         self.unit = checks.choice("unit", unit, ("epoch", "step", "sample"))
@@ -52,6 +57,7 @@ class StagedLR(CooperatingCallback):
             for group, factor in (group_factors or {}).items()
         }
         self.refresh = Refresh(refresh_every_n_batches, refresh_until_samples)
+        self.reference_batch_size = checks.optional_count("reference_batch_size", reference_batch_size)
         self._configured = ConfiguredValues("lr")
         self.rate_of_stages: Callable[[float], float] | None = None  # by epoch; Stages sets it in place of phases
 
@@ -90,7 +96,14 @@ class StagedLR(CooperatingCallback):
             reference = next(filter(None, rates), None)
             rates = [rate if reference is None else rate * (own / reference) for own in rates]
         for name, group, rate in zip(group_names(optimizer), optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate * loop.lr_factor * self.group_factors.get(name, 1.0)
+            group["lr"] = rate * loop.lr_factor * self.group_factors.get(name, 1.0) * self._batch_factor(loop.trainer)
+
+    def _batch_factor(self, trainer: Trainer) -> float:
+        if self.reference_batch_size is None:
+            return 1.0
+        if (batch_size := internals.configured_batch_size(trainer)) is None:
+            raise SettingError("reference_batch_size", "the DataModule or loader has no batch_size. Give it one.")
+        return batch_size * trainer.world_size * trainer.accumulate_grad_batches / self.reference_batch_size
 
     def _position(self, loop: Coordinator) -> dict[str, float]:
         trainer = loop.trainer

@@ -36,3 +36,4 @@ stages:
 checkpoint:
   monitor: val/top1
   mode: max
+  later_on_tie: true

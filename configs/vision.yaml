@@ -32,3 +32,4 @@ stages:
 checkpoint:
   monitor: val/top1
   mode: max
+  later_on_tie: true

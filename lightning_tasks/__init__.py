@@ -15,9 +15,12 @@ if (_clone / "setup.cfg").is_file() and (_clone / "callbacks").is_dir():
 if TYPE_CHECKING:
     from lightning_tasks.api.exporting import export as export
     from lightning_tasks.api.loading import load as load
+    from lightning_tasks.api.lorenz.assimilation import assimilate as assimilate
+    from lightning_tasks.api.lorenz.forecasting import forecast as forecast
     from lightning_tasks.api.run import Run as Run
     from lightning_tasks.api.training import fit as fit
     from lightning_tasks.go.task import GoTask as GoTask
+    from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
     from lightning_tasks.runtime.errors import InputError as InputError
     from lightning_tasks.runtime.errors import RunFailed as RunFailed
     from lightning_tasks.runtime.loader import ResumableLoader as ResumableLoader
@@ -27,11 +30,14 @@ __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
     GoTask="go.task",
     InputError="runtime.errors",
+    LorenzTask="lorenz.task",
     ResumableLoader="runtime.loader",
     Run="api.run",
     RunFailed="runtime.errors",
     VisionTask="vision.task",
+    assimilate="api.lorenz.assimilation",
     export="api.exporting",
     fit="api.training",
+    forecast="api.lorenz.forecasting",
     load="api.loading",
 )

@@ -2,18 +2,17 @@
 
 import math
 import zipfile
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.lib import format as npy
 
 from lightning_tasks.go import arrays as npz
+from lightning_tasks.runtime.array_reader import read_header, reading_arrays
 from lightning_tasks.runtime.errors import InputError
 
 Arrays = dict[str, np.ndarray]
@@ -139,15 +138,8 @@ def _check_layout(path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype
 
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except InputError:
-        raise
-    except (FileNotFoundError, PermissionError) as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Restore the file or its permissions.") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError, RuntimeError, TokenError) as error:
-        raise InputError(f"{path}: cut short, damaged or not an npz file. Copy it again, or remove it.") from error
+    with reading_arrays(path, "an npz file", "Copy it again, or remove it"), zipfile.ZipFile(path) as archive:
+        yield archive
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
@@ -162,8 +154,7 @@ def _fingerprint(members: dict[str, zipfile.ZipInfo]) -> str:
 
 def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[tuple[int, ...], np.dtype]:
     with archive.open(member) as file:
-        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = read(file)
+        shape, dtype = read_header(file)
         if not dtype.hasobject and member.file_size - file.tell() < math.prod(shape) * dtype.itemsize:
             raise EOFError
     return shape, dtype

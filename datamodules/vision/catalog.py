@@ -17,7 +17,7 @@ from lightning_tasks.datamodules.vision.layouts import (
     open_images,
 )
 from lightning_tasks.datamodules.vision.splits import Split
-from lightning_tasks.runtime.console import say, warn
+from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 
 _DEFAULT_VAL_FRACTION = 0.1
@@ -125,5 +125,17 @@ class Catalog:
                 indices = indices[[not isinstance(each, BadImage) for each in digests]]
             if not len(indices):
                 raise InputError(f"{place}: none of its pictures can be read. Check that this is the right folder.")
+            self._check_names(images, is_training=place == self._layout.train)
             self._opened[place] = Split(images, indices, digests)
         return self._opened[place]
+
+    def _check_names(self, images: ImageSet, is_training: bool) -> None:
+        """Only for IDX files, whose labels are at hand."""
+        if images.native_size is None or not (names := self.names_of(images)):
+            return
+        source, highest = "data.class_names" if self.class_names else "classes.txt", int(images.labels().max())
+        problem = f"{shown(images.origin)}: has labels up to {highest}, and {source} names {len(names)} classes."
+        if highest >= len(names):
+            raise InputError(f"{problem} Give a name for each label from 0.")
+        if highest + 1 < len(names) and is_training:
+            warn(f"{problem} Its first name, {names[0]}, is taken for label 0.")

@@ -23,6 +23,8 @@ UNSUPPORTED_SUFFIXES = frozenset([".heic", ".heif", ".jxl", ".jp2", ".svg", ".dn
 PIXEL_CEILING = 178_000_000  # Pillow's own
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
+_RANGES = {"F": (1, 255, 65535), "I": (255, 65535)}  # what may mean white where a pixel has 32 bits
+
 
 class BadImage(InputError):
     """One picture cannot be used. The message is its name and the reason."""
@@ -75,9 +77,10 @@ class Decoder:
         upright = ImageOps.exif_transpose(picture)
         if upright.mode.startswith(("I", "F")):  # which converting would clip to white
             values = np.asarray(upright, np.float32)
-            is_unit_range = upright.mode == "F" and values.max() <= 1
-            scale = 255 if is_unit_range else 1 if upright.mode == "F" else 255 / 65535
-            upright = Image.fromarray(np.nan_to_num(values * scale).round().clip(0, 255).astype(np.uint8))
+            values, ranges = np.nan_to_num(values), _RANGES.get(upright.mode, (65535,))
+            if (white := next((top for top in ranges if values.max() < 1.1 * top), None)) is None:
+                raise BadImage(f"{name}: has values up to {values.max():g}, which fit neither 8 nor 16 bits")
+            upright = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
         return np.array(upright.convert("RGB"))
 
 

@@ -111,7 +111,10 @@ class FolderImages(ImageSet):
 
 
 def _walk(folder: str, prefix: str, above: set[Path]) -> Iterator[str]:
-    for entry in visible_entries(folder):
+    entries = visible_entries(folder)
+    if prefix and {"provenance.json", "config.yaml"} <= {entry.name for entry in entries}:
+        return  # a run folder, with its figures
+    for entry in entries:
         if entry.is_dir():
             if (real := Path(entry.path).resolve()) not in above:  # a link may lead back up
                 yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})

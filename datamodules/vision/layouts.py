@@ -9,6 +9,7 @@ from lightning_tasks.datamodules.vision.folders import FolderImages, suffix_of, 
 from lightning_tasks.datamodules.vision.idx import IMAGES_FILE, IdxImages
 from lightning_tasks.datamodules.vision.image_set import ImageSet
 from lightning_tasks.datamodules.vision.records import RecordImages
+from lightning_tasks.runtime.console import shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import read_text
 
@@ -53,6 +54,12 @@ def find_layout(key: str, path: Path, use_tfrecords: bool) -> Layout:
     # Without train/ beside it, a folder called test among others is a class like them.
     if "train" not in folders and sum(entry.is_dir() for entry in entries) > len(folders) + 2 * len(records):
         folders = {}
+    others = [entry.name for entry in entries if entry.is_dir() and Path(entry.path) not in folders.values()]
+    if set(folders) == {"train"} and others and not records:
+        if any(entry.is_dir() for entry in visible_entries(folders["train"])):
+            warn(f"{shown(folders['train'])} is taken as the training split, so {', '.join(others[:5])} are ignored.")
+        else:
+            folders = {}  # it holds pictures of trains
     if use_tfrecords and not records and not _shards(path):
         raise SettingError("use_tfrecords", f"{path} has no train_records folder. Leave it out, or give another path.")
     return Layout(**(records if use_tfrecords else folders or records or idx) or {"train": path})

@@ -70,6 +70,7 @@ class VisionDataModule(LightningDataModule):
     """
 
     neutral_settings = ("num_workers", "test_path", "cache_path", "val_batch_size", "bad_files")
+    settings_of_path = ("use_tfrecords", "cache_path", "class_names", "num_classes")
     staged_settings = ("path", "batch_size", "image_size", "interpolation", "num_workers", *_AUGMENTATION_SETTINGS)
 
     def __init__(

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning_tasks.api import identity
 from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
 from lightning_tasks.api.loading import SavedRun
-from lightning_tasks.api.options import Request, flatten
+from lightning_tasks.api.options import Option, Request, flatten
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.trainers import evaluation_trainer
 from lightning_tasks.api.workload import check_data, describe_task
@@ -116,7 +116,15 @@ def settings_with(request: Request, source: str | None) -> tuple[Settings, Saved
     saved = None if source is None else SavedRun.find(source)
     stored = [] if saved is None else flatten(saved.evaluation_config(), shown(saved.path), layer=-1)
     if any(option.key == "data.path" for option in request.options):  # it would lose to these
+        trained_on = [option.text for option in stored if option.key == "data.path"]
         stored = [option for option in stored if option.key not in ("data.val_path", "data.test_path")]
+        settings = Settings([*stored, *request.options])
+        data = settings.sections.get("data")
+        if stored and data and hasattr(data.cls, "settings_of_path") and data.values["path"] not in (None, *trained_on):
+            # None of this data was trained on, so none is held back, and how the other was stored does not apply.
+            dropped = [f"data.{key}" for key in data.cls.settings_of_path]
+            stored = [option for option in stored if option.setting not in dropped]
+            stored.append(Option("data.val_path", data.values["path"], None, layer=-1))
     return Settings([*stored, *request.options]), saved
 
 

@@ -46,11 +46,13 @@ def export_request(request: Request, source: str | None, weights: Weights, out: 
             raise InputError(f"model: {type(task).__name__} has nothing to export. Use its checkpoint's state_dict.")
         path = path or subject.folder / "exports" / "model.safetensors"
         exportable = task.exportable()
+        description = _description(exportable, type(task).__name__, subject.weights)
+        _refuse_other_export(path, description)
         make_parent(path)
         with writing(path):
             with replacing(path) as file:
                 _WRITERS[path.suffix.lower()](exportable, file)
-            write_text(path.with_suffix(".json"), _description(exportable, type(task).__name__, subject.weights))
+            write_text(path.with_suffix(".json"), description)
         say(f"Wrote {shown(path)} and {shown(path.with_suffix('.json'))}")
     return path
 
@@ -67,6 +69,14 @@ def _checked_target(out: str) -> Path:
                 return path
         raise InputError(f"--out: the export's description would overwrite {shown(beside)}. Give another name.")
     return path
+
+
+def _refuse_other_export(path: Path, description: str) -> None:
+    """Exports of one name share their description."""
+    beside = path.with_suffix(".json")
+    for other in (path.with_suffix(suffix) for suffix in _WRITERS if suffix != path.suffix.lower()):
+        if other.exists() and beside.exists() and beside.read_bytes() != description.encode(errors="backslashreplace"):
+            raise InputError(f"--out: {shown(beside)} describes {shown(other)}, another network. Give another name.")
 
 
 def _description(exportable: Exportable, task: str, weights: str) -> str:

@@ -23,6 +23,7 @@ _IGNORED_WARNINGS = (
     r".*LeafSpec",  # Lightning's own use of a deprecated torch class
     r".*smaller than the logging interval",  # the interval counts steps across epochs
     r".*does not have many workers",
+    r"Total length of `list` across ranks is zero",  # a run without validation data, which has said so
     r"Grad strides do not match.*\s.*1, 1\], strides",  # of 1x1 kernels, whose strides make no difference
 )
 _RANK_EXIT_SECONDS = 10
@@ -87,10 +88,12 @@ def running(trainer: Trainer) -> Iterator[None]:
         if ours := re.search(r"^lightning_tasks\.[\w.]*\.(\w+): (.*)\s*\Z", str(error), re.MULTILINE):
             raise (RunFailed if ours[1] == "RunFailed" else InputError)(ours[2]) from error
         raise
-    except Exception:
+    except Exception as error:
         # The other ranks may be waiting for this one in a collective that has a long timeout.
         for process in internals.release_rank_processes(trainer):
             process.kill()
+        if str(error).startswith("Expected more than 1 value per channel"):
+            raise InputError("data.batch_size: leaves batch norm a batch of one value. Give another.") from error
         raise
     else:
         for process in internals.release_rank_processes(trainer):

@@ -110,14 +110,14 @@ class SavedRun:
     def load_into(self, task: LightningModule, weights: Weights) -> str:
         """Give a task the chosen weights, and say which they are."""
         state, name = chosen_weights(self.checkpoint, weights, self.path)
+        if callable(take_results := getattr(task, "take_results", None)):
+            take_results(self.entry)
         try:
             task.load_state_dict(state)
         except RuntimeError as error:
             raise InputError(
                 f"{self.path}: its weights do not fit {type(task).__name__}. Use its own config."
             ) from error
-        if callable(take_results := getattr(task, "take_results", None)):
-            take_results(self.entry)
         return name
 
 

@@ -20,7 +20,7 @@ from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.trainers import training_trainer
 from lightning_tasks.api.workload import check_data, describe_task
 from lightning_tasks.runtime.console import Transcript, say, shown
-from lightning_tasks.runtime.errors import Stopped
+from lightning_tasks.runtime.errors import InputError, Stopped
 from lightning_tasks.runtime.files import PathLike, remove_partial_files, writing
 from lightning_tasks.runtime.helpers import callbacks_of
 from lightning_tasks.runtime.locking import FolderLock
@@ -187,4 +187,14 @@ def _close(run: Run, task: LightningModule, data: LightningDataModule | None) ->
     for picture in folder.pictures():
         say(f"Picture:    {shown(picture)}")
     if saved is not None:
-        say(f"Next:       lightning-tasks validate --from {shlex.quote(shown(run.path))}")
+        command = getattr(task, "next_command", "validate")
+        say(f"Next:       lightning-tasks {command} {_pointing_to(saved, folder)}")
+
+
+def _pointing_to(saved: SavedRun, folder: RunFolder) -> str:
+    """A checkpoint is not trusted to name the user's own classes, and a config is."""
+    try:
+        saved.evaluation_config()
+    except InputError:
+        return f"--config {shlex.quote(shown(folder.config))} --ckpt_path {shlex.quote(shown(saved.path))}"
+    return f"--from {shlex.quote(shown(folder.path))}"

@@ -2,11 +2,12 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from lightning_tasks.api.options import PLAIN_KEYS, SECTIONS
-from lightning_tasks.runtime.errors import InputError, suggest
+from lightning_tasks.runtime.errors import InputError, SettingError, suggest
 
 
 class HelpShown(Exception):
@@ -25,6 +26,15 @@ def path(text: str) -> str:
     if not text.strip():
         raise ValueError(text)
     return text
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Where a function's arguments are the command's flags, report a wrong one under the name that was typed."""
+    try:
+        yield
+    except SettingError as error:
+        raise InputError(f"--{error.key.replace('_', '-')}: {error.problem}") from error
 
 
 class Flags(argparse.ArgumentParser):
@@ -46,6 +56,12 @@ class Flags(argparse.ArgumentParser):
             help += "" if default is None else f" (default: {default})"
             metavar = None if "choices" in settings else {whole_number: "N", float: "X", path: "PATH"}.get(kind, "TEXT")
             self.add_argument(f"--{name}", type=kind, default=default, help=help, metavar=metavar, **settings)
+
+    def flags_for_weights(self, sources: str) -> None:
+        """``--from`` and ``--config`` both give ``source``, as the ending of a config tells it apart."""
+        self.flag("from", path, sources, dest="source")
+        self.flag("config", path, "in its place, a config whose run is found as `validate` finds it", dest="source")
+        self.flag("weights", str, "auto: those that the run validated", "auto", choices=["auto", "live", "averaged"])
 
     def read(self, args: Sequence[str], settings: list[tuple[str, str]] | None = None) -> argparse.Namespace:
         """Parse the flags. If a list is given, ``--section.key VALUE`` options are accepted and put into it."""

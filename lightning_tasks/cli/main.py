@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_tasks import __version__
-from lightning_tasks.cli.commands import go, presets, training
+from lightning_tasks.cli.commands import go, lorenz, presets, training
 from lightning_tasks.cli.flags import HelpShown
 from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped, suggest
 
@@ -20,6 +20,7 @@ _COMMANDS = {
     "export": (training.run, "write a network as .safetensors, .pt2 or .onnx, for use without this package"),
     "presets": (presets.run, "list the packaged configs, or print one to edit"),
     "go": (go.run, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
+    "lorenz": (lorenz.run, "use a surrogate: forecast, assimilate"),
 }
 _EXAMPLES = f"""\
 examples:

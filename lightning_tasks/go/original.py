@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights, read_checkpoint
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, checkpoint_at, chosen_weights, read_checkpoint
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import read_text
 from lightning_tasks.runtime.state_dicts import without_wrappers
@@ -71,7 +71,7 @@ def read_go_checkpoint(path: Path) -> dict[str, Any]:
             f"{path}: this is a model file for the KataGo engine, which lacks parts that training needs. "
             "Give the network's checkpoint (model.ckpt) instead."
         )
-    checkpoint = read_checkpoint(path, allow=[float, (_plain_dict, "collections.defaultdict")])
+    checkpoint = read_checkpoint(checkpoint_at(path), allow=[float, (_plain_dict, "collections.defaultdict")])
     if checkpoint.get(ENTRY, {}).get("task") != "GoTask" and (
         ENTRY in checkpoint or not isinstance(checkpoint.get("model"), dict)
     ):

@@ -1,4 +1,4 @@
-"""An npz file written batch by batch, so that its size is bounded by the disk and not by memory."""
+"""Writing an npz file, also batch by batch, so that its size is bounded by the disk and not by memory."""
 
 import shutil
 import tempfile
@@ -8,10 +8,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from numpy.lib import format as npy
 from torch import Tensor
 
 from lightning_tasks.runtime.files import replacing
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> Path:
+    """Replace a file with arrays that are all at hand."""
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+    return path
 
 
 @contextmanager

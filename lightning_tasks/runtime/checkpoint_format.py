@@ -36,6 +36,11 @@ def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
+def checkpoint_at(path: Path) -> Path:
+    """A run folder's best checkpoint, else its last. Any other path is returned as it is."""
+    return next(filter(Path.is_file, (path / "checkpoints" / name for name in ("best.ckpt", "last.ckpt"))), path)
+
+
 def read_checkpoint(path: Path, allow: Sequence[Any] = ()) -> dict[str, Any]:
     """Load a checkpoint onto the CPU without running any code from it.
 

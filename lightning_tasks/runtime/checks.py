@@ -38,6 +38,11 @@ def optional_count(key: str, value: Any) -> int | None:
     return None if value is None else count(key, value)
 
 
+def optional_seed(key: str, value: Any) -> int | None:
+    """A number that every generator takes as its seed, or None."""
+    return None if value is None else count(key, value, at_least=0, at_most=2**32 - 1)
+
+
 def choice(key: str, value: Any, choices: Collection[str]) -> str:
     """One of the given names."""
     if not isinstance(value, str) or value not in choices:

@@ -1,6 +1,7 @@
 """What a run prints, and its copy in log.txt."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from lightning_tasks.runtime.ranks import is_first_process
 
 _OPENING_LINES = 1000
+_SECONDS_BETWEEN_HEARTBEATS = 15
 
 
 class Transcript:
@@ -87,3 +89,15 @@ def shown(path: Path | str) -> str:
     """A path as it is best printed: relative if it lies below the working folder."""
     path = Path(path)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+class Heartbeat:
+    """Called with the count so far, it says that now and then during a long job."""
+
+    def __init__(self, unit: str, total: int) -> None:
+        self.unit, self.total, self._said_at = unit, total, time.monotonic()
+
+    def __call__(self, done: int) -> None:
+        if time.monotonic() - self._said_at >= _SECONDS_BETWEEN_HEARTBEATS:
+            self._said_at = time.monotonic()
+            say(f"{self.unit} {done:,}/{self.total:,}")

@@ -145,6 +145,7 @@ class ValidateLastStep(Helper):
 
     def __init__(self) -> None:
         self._random: dict[str, Any] | None = None
+        self._epochs_between: int | None = None
 
     @property
     def is_validating(self) -> bool:
@@ -157,6 +158,12 @@ class ValidateLastStep(Helper):
         if is_last_step(trainer) and not internals.validation_is_due(trainer):
             trainer.should_stop = True
             self._random = random_state.capture(pl_module.device)
+            if (interval := trainer.check_val_every_n_epoch) is not None:
+                self._epochs_between, trainer.check_val_every_n_epoch = interval, 1
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._epochs_between is not None:
+            trainer.check_val_every_n_epoch, self._epochs_between = self._epochs_between, None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._random is not None:

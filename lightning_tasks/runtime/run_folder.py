@@ -20,6 +20,8 @@ _ENTRIES = (
     "tensorboard",
     "figures",
     "exports",
+    "forecast",
+    "analysis",
     "lightning",
     "predictions.*",
     "config.yaml",

@@ -46,6 +46,7 @@ class SafeCheckpoint(Checkpoint):
         longterm_every_hours: After every so many hours of training, write a checkpoint that is never deleted.
         longterm_every_n_steps: The same, after every so many optimiser steps.
         time_limit: Save and exit with status 0 this long after ``fit`` began: seconds, 90m, 12h or HH:MM:SS.
+        later_on_tie: Of two equal scores, the later is the best. It suits an accuracy on few items.
     """
 
     def __init__(
@@ -59,7 +60,9 @@ class SafeCheckpoint(Checkpoint):
         longterm_every_hours: float | None = 12.0,
         longterm_every_n_steps: int | None = None,
         time_limit: float | str | None = None,
+        later_on_tie: bool = False,
     ) -> None:
+        self.later_on_tie = later_on_tie
         self.store = CheckpointStore(absolute(dirpath))
         self.every_minutes = checks.optional_positive("every_minutes", every_minutes)
         self.every_n_steps = checks.optional_count("every_n_steps", every_n_steps)
@@ -221,7 +224,8 @@ class SafeCheckpoint(Checkpoint):
         # Rank 0's value decides, since a module may log another on each rank.
         score = ranks.gather(float(trainer.callback_metrics[self.monitor]))[0]
         sign = 1 if self.mode == "min" else -1
-        if math.isfinite(score) and (self.best_score is None or sign * score < sign * self.best_score):
+        wins_tie = self.later_on_tie and score == self.best_score
+        if math.isfinite(score) and (self.best_score is None or sign * score < sign * self.best_score or wins_tie):
             self.best_score, self.best_step, self._best_is_unsaved = score, trainer.global_step, True
 
     def _at_safe_point(self, trainer: Trainer, epochs_done: int) -> None:

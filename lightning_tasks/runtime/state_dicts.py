@@ -5,11 +5,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, checkpoint_at, read_checkpoint
 from lightning_tasks.runtime.errors import InputError
 
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+def read_weights_file(path: Path, weights: Weights) -> dict[str, Any]:
+    """What ``init_from`` names: a file of ``torch.save``, or of safetensors. Only ours can have averaged weights."""
+    checks.choice("init_weights", weights, ("auto", "live", "averaged"))
+    path = checkpoint_at(path)
+    content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_checkpoint(path)
+    if weights == "averaged" and ENTRY not in content:
+        raise InputError(f"{path}: holds one set of weights, and does not say which. Leave out --weights.")
+    return content
+
+
+def is_state_dict(state: Any) -> bool:
+    return isinstance(state, Mapping) and bool(state) and all(isinstance(value, Tensor) for value in state.values())
 
 
 def without_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,3 +66,12 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Any], path: Path, wha
         if not value.isfinite().all():
             raise InputError(f"{path}: {key} is not finite, so that run diverged. Use an earlier checkpoint.")
     module.load_state_dict(weights)
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    try:
+        return dict(load_file(path))
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{path}: cannot be read as safetensors ({error}). Check the path, or copy it again."
+        ) from error

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.console import say
+from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.files import PathLike
@@ -53,6 +53,9 @@ class Blueprint:
         if not saved.settings:
             return self
         keys = ["name", "network_args", "weight_standardization"]
+        for key in keys[1:]:
+            if getattr(self, key) and getattr(self, key) != saved.settings[key]:
+                warn(f"model.{key} is ignored, as the architecture comes from {shown(saved.path)}.")
         keys += [key for key in ("mean", "std", "preprocessing") if getattr(self, key) is None]
         # A margin criterion's weights are the real head, without which the network gives no classes.
         keys += (

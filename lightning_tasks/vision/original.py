@@ -1,18 +1,22 @@
 """Weights from a file: sota_imagenet's checkpoint, a bare state dict, or our own checkpoint."""
 
-from collections.abc import Mapping
+import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights, read_checkpoint
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
 from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.state_dicts import load_strictly, with_prefix, without_wrappers
+from lightning_tasks.runtime.state_dicts import (
+    is_state_dict,
+    load_strictly,
+    read_weights_file,
+    with_prefix,
+    without_wrappers,
+)
 from lightning_tasks.vision.network import head_layers, output_width, replace_head
 
 _ORIGINAL_HEAD = "last_linear."
@@ -20,7 +24,7 @@ _ORIGINAL_HEAD = "last_linear."
 
 @dataclass
 class SavedClassifier:
-    """``settings`` are the task's arguments, which only our own checkpoints have."""
+    """``settings`` are the task's arguments, which only our own checkpoints and exports have."""
 
     path: Path
     network: dict[str, Tensor]
@@ -44,30 +48,38 @@ class SavedClassifier:
 
 
 def read_saved_classifier(path: Path, weights: Weights) -> SavedClassifier:
-    checks.choice("init_weights", weights, ("auto", "live", "averaged"))
-    checkpoint = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_checkpoint(path)
+    checkpoint = read_weights_file(path, weights)
     if checkpoint.get(ENTRY, {}).get("task") == "VisionTask":
         state, name = chosen_weights(checkpoint, weights, path)
         network, criterion = with_prefix(state, "network."), with_prefix(state, "criterion.")
         optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
         return SavedClassifier(path, network, name, dict(checkpoint["hyper_parameters"]), criterion, optimizer)
     state = next((checkpoint[key] for key in ("state_dict", "model") if key in checkpoint), checkpoint)
-    if ENTRY in checkpoint or not _is_state_dict(state):
+    if ENTRY in checkpoint or not is_state_dict(state):
         raise InputError(f"{path}: holds no image classifier. Give a state dict, or a checkpoint of a vision run.")
-    if weights == "averaged":
-        raise InputError(f"{path}: holds one set of weights, and does not say which. Leave out --weights.")
     optimizer = checkpoint.get("optimizer")
-    return SavedClassifier(path, without_wrappers(state), optimizer=optimizer if isinstance(optimizer, dict) else None)
+    optimizer = optimizer if isinstance(optimizer, dict) else None
+    return SavedClassifier(path, without_wrappers(state), settings=_exported_settings(path), optimizer=optimizer)
 
 
-def _is_state_dict(state: Any) -> bool:
-    return isinstance(state, Mapping) and bool(state) and all(isinstance(value, Tensor) for value in state.values())
-
-
-def _read_safetensors(path: Path) -> dict[str, Any]:
-    try:
-        return dict(load_file(path))
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"{path}: cannot be read as safetensors ({error}). Check the path, or copy it again."
-        ) from error
+def _exported_settings(path: Path) -> dict[str, Any]:
+    """What ``export`` wrote beside the weights, if it wrote them."""
+    with suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
+        about = json.loads(path.with_suffix(".json").read_bytes())
+        steps = about["preprocessing"]
+        if about["task"] == "VisionTask" and path.suffix.lower() == ".safetensors":
+            size, crop_fraction = steps["center_crop"], steps["center_crop"] / steps["resize_shorter_side"]
+            return {
+                "name": about["model"],
+                "network_args": about["network_args"],
+                "weight_standardization": False,  # the export has applied it
+                "classes": about["classes"],
+                "mean": steps["mean"],
+                "std": steps["std"],
+                "preprocessing": {
+                    "image_size": size,
+                    "crop_fraction": crop_fraction,
+                    "interpolation": steps["interpolation"],
+                },
+            }
+    return {}

@@ -134,7 +134,8 @@ class VisionTask(LightningModule):
         if init_optimizer and init_from is None:
             raise SettingError("init_optimizer", "there is no file to take it from. Give init_from too.")
 
-        self._classifier = Classifier(Blueprint.of({**self.hparams, **objects}))
+        layout = {"channels_last": False} if "lbfgs" in str(optimizer).lower() else {}  # it views its gradients as flat
+        self._classifier = Classifier(Blueprint.of({**self.hparams, **objects, **layout}))
         self.network, self.criterion = self._classifier.network, self._classifier.criterion
         self.normalize = self._classifier.normalize
         self.initial_weights = self._classifier.weights_name

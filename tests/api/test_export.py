@@ -10,6 +10,7 @@ import torch
 
 import lightning_tasks as lt
 from lightning_tasks.go.exportable import PREDICTED
+from tests.lorenz.support import quick_lorenz
 from tests.support import quick_go
 from tests.vision.support import folder_run, write_pictures
 
@@ -36,7 +37,7 @@ for name, (inputs, expected) in torch.load("cases.pt").items():
         results.append([network.eval()(*inputs.values())])
     for result in results:
         torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-3)  # other kernels, folded batch norms
-    print(name, len(results), len(weights) > 5)
+    print(name, len(results), len(weights) > 2)
 """
 
 
@@ -46,10 +47,14 @@ def test_each_format_runs_without_this_package(command):
         "timm": folder_run(write_pictures("pictures"), *timm, "--data.image_size=40", "--ema.decay=0.5"),
         "margin": folder_run("pictures", "--model.criterion=cosface"),
         "go": quick_go(),
+        "unet": quick_lorenz("--data.standardize=per_site"),
+        "bilinear": quick_lorenz("--model.name=bilinear", "--model.network_args=null"),
     }
     inputs = {
         "timm": {"images": torch.randn(3, 3, 40, 40)},
         "margin": {"images": torch.randn(1, 3, 8, 8)},
+        "unet": {"states": torch.randn(3, 8)},
+        "bilinear": {"states": torch.randn(5, 8)},
         "go": {
             "planes": torch.rand(3, 22, 9, 9).round().index_fill(1, torch.tensor(0), 1),
             "global_inputs": torch.rand(3, 19),
@@ -65,7 +70,13 @@ def test_each_format_runs_without_this_package(command):
         cases[name] = inputs[name], [getattr(outputs[0], key) for key in PREDICTED] if name == "go" else [outputs]
     torch.save(cases, "cases.pt")
     result = subprocess.run([sys.executable, "-c", RUN_ALL], capture_output=True, text=True)
-    assert result.stdout.splitlines() == ["timm 3 True", "margin 2 True", "go 2 True"], result.stderr
+    assert result.stdout.splitlines() == [
+        "timm 3 True",
+        "margin 2 True",
+        "go 2 True",
+        "unet 2 True",
+        "bilinear 2 True",
+    ], result.stderr
     about = json.loads(Path("timm.json").read_text())
     assert about["classes"] == ["blue", "green", "red"] and about["weights"] == "averaged"
     assert [about["preprocessing"][key] for key in ("center_crop", "mean", "std")] == [40, [0.5] * 3, [0.2] * 3]

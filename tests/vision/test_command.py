@@ -21,7 +21,7 @@ from lightning_tasks.vision.plots import draw_confusion
 from lightning_tasks.vision.predictions import writing_table
 from tests.processes import start_command
 from tests.support import ROOT, checkpoint_of, metric_lines, quiet_trainer
-from tests.vision.support import COLOURS, folder_run, write_pictures
+from tests.vision.support import COLOURS, folder_run, write_idx, write_pictures
 
 TWO_SIZES = "[{epochs: 2, lr: 0.05, data: {image_size: 12}}, {epochs: 8, data: {image_size: 16, batch_size: 12}}]"
 
@@ -258,9 +258,48 @@ def test_fine_tuning_a_pretrained_network(command):
         for index, image in enumerate(images[labels == label][:20]):
             Image.fromarray(image[0].numpy()).save(f"pictures/{label}/{index}.jpg")
     options = ["--config=vision-finetune.yaml", "--data.path=pictures", "--name=a"]
-    outcome = command("fit", *options, "--data.image_size=96", "--model.init_gamma=1.72")
+    outcome = command("fit", *options, "--data.image_size=96")
     assert "was for 1,000 other classes" in outcome.out and lt.Run("runs/a").latest["val/top1"] == 1
     task = lt.load("runs/a")
     assert task.normalize.mean == [0.485, 0.456, 0.406] and not task.hparams["pretrained"]
     pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True)
     assert (task.network.conv1.weight - pretrained.conv1.weight).abs().max() < 0.02
+    untouched = lt.VisionTask("resnet18.a1_in1k", pretrained=True, init_gamma=1.72)
+    assert torch.equal(untouched.network.conv1.weight, pretrained.conv1.weight)
+
+
+def test_new_data_is_scored_whole_and_without_the_runs_cache(command):
+    command("fit", *folder_run(write_pictures("pictures"), "--data.cache_path=cache", "--name=a"))
+    shutil.rmtree("cache")
+    assert "12 pictures from new" in command("test", "--from=runs/a", f"--data.path={write_pictures('new', 4)}").out
+    assert "3 held-out" in command("test", "--from=runs/a", "--data.path=pictures", "--data.cache_path=null").out
+    assert not Path("cache").exists()
+
+
+def test_a_class_called_train_and_a_run_among_the_classes(command, monkeypatch):
+    monkeypatch.chdir(write_pictures("pictures", classes={"bus": (0, 0, 0), "train": (200, 200, 200)}))
+    for name in ("a", "b"):
+        assert "2 classes" in command("fit", *folder_run(".", f"--name={name}")).out
+
+
+def test_an_export_is_read_back_with_its_classes_and_statistics(command):
+    command("fit", *folder_run(write_pictures("pictures"), "--model.mean=[0.3]", "--name=a"))
+    command("export", "--from=runs/a", "--out=m.safetensors")
+    other = write_pictures("other", classes=dict.fromkeys(("ant", "bee", "cow"), (90, 90, 90)))
+    assert "is replaced" in command("fit", *folder_run(other, "--model.init_from=m.safetensors", "--name=b")).out
+    assert lt.load("runs/b").normalize.mean == lt.VisionTask(init_from="runs/a").normalize.mean == [0.3] * 3
+    assert "another network" in command("export", "--from=runs/b", "--out=m.pt2", expect=2).err
+
+
+def test_lbfgs_and_a_batch_of_one(command):
+    lbfgs = ["--model.optimizer=lbfgs", "--model.optimizer_args={max_iter: 2}", "--trainer.max_steps=1"]
+    command("fit", *folder_run(write_pictures("pictures"), *lbfgs))
+    options = folder_run("pictures", "--model.name=test_resnet", "--model.network_args=null", "--data.batch_size=1")
+    assert "data.batch_size: leaves batch norm" in command("fit", *options, expect=2).err
+
+
+def test_too_few_names_for_idx_labels(command):
+    write_idx("idx/train-images-idx3-ubyte", np.random.default_rng(0).integers(0, 255, (12, 8, 8)))
+    write_idx("idx/train-labels-idx1-ubyte", np.arange(12) % 3)
+    Path("idx/classes.txt").write_text("a\nb\n")
+    assert "classes.txt names 2 classes" in command("fit", *folder_run("idx"), expect=2).err

@@ -1,8 +1,9 @@
 """``go ...``: KataGo's pipeline."""
 
+from functools import partial
 from importlib import import_module
 
-from lightning_tasks.runtime.errors import InputError, suggest
+from lightning_tasks.cli.groups import run_subcommand
 
 # For each subcommand: the module with the function of its name, and what it does.
 _SUBCOMMANDS = {
@@ -17,10 +18,8 @@ _SUBCOMMANDS = {
 
 def run(command: str, args: list[str]) -> None:
     """Hand over to a subcommand."""
-    if not args or args[0] in ("-h", "--help"):
-        print("usage: lightning-tasks go COMMAND ...\n\ncommands:")
-        print("\n".join(f"  {name:<10}{summary}" for name, (_, summary) in _SUBCOMMANDS.items()))
-    elif args[0] in _SUBCOMMANDS:
-        getattr(import_module(f"{__name__}.{_SUBCOMMANDS[args[0]][0]}"), args[0])(args[1:])
-    else:
-        raise InputError(f"go {args[0]}: unknown command. {suggest(args[0], _SUBCOMMANDS)}")
+    run_subcommand(command, args, {name: (partial(_run, name), about) for name, (_, about) in _SUBCOMMANDS.items()})
+
+
+def _run(name: str, args: list[str]) -> None:
+    getattr(import_module(f"{__name__}.{_SUBCOMMANDS[name][0]}"), name)(args)

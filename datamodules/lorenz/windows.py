@@ -1,0 +1,70 @@
+"""Batches of windows, gathered from one tensor that stays on the device."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.runtime import random_state
+from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches
+
+
+class EvaluationWindows(Batches):
+    """Window j starts at snapshot ``j % n`` of member ``j // n``, where a member has n. Each is served once."""
+
+    def __init__(self, states: Tensor, leads: int, batch_size: int) -> None:
+        members, self._snapshots, _ = states.shape
+        self._rows, self._per_member = states.flatten(0, 1), self._snapshots - leads
+        self._offsets = torch.arange(leads + 1, device=states.device)
+        self.total, self.batch_size = members * self._per_member, batch_size
+
+    def count(self, world_size: int) -> int:
+        return evaluation_batches(self.total, self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> Any:
+        return self._windows(self._numbers(slot))
+
+    def _numbers(self, slot: Slot) -> Tensor:
+        items = slot.items(self.batch_size, self.total)
+        return torch.arange(items.start, items.start + len(items), device=self._rows.device)
+
+    def _windows(self, numbers: Tensor) -> Tensor:
+        starts = numbers // self._per_member * self._snapshots + numbers % self._per_member
+        return self._rows[starts[:, None] + self._offsets]
+
+
+class TrainingWindows(EvaluationWindows):
+    """Each rank owns an equal, contiguous share of the windows, and shuffles within it. The last batch may be short."""
+
+    def __init__(self, states: Tensor, leads: int, batch_size: int, seed: int | None) -> None:
+        super().__init__(states, leads, batch_size)
+        self._seed = seed
+        self._order_of: tuple[int, ...] = ()
+        self._order = torch.empty(0)
+
+    def count(self, world_size: int) -> int:
+        return math.ceil(self.total // world_size / self.batch_size)
+
+    def _numbers(self, slot: Slot) -> Tensor:
+        if self._order_of != (key := (slot.epoch, slot.rank, slot.world_size)):
+            share = self.total // slot.world_size
+            order = (
+                np.arange(share) if self._seed is None else random_state.generator(self._seed, *key).permutation(share)
+            )
+            self._order_of, self._order = key, torch.from_numpy(order + slot.rank * share).to(self._rows.device)
+        return self._order[slot.index * self.batch_size :][: self.batch_size]
+
+
+class Starts(EvaluationWindows):
+    """Every state, to forecast so many leads from."""
+
+    def __init__(self, states: Tensor, leads: int, batch_size: int) -> None:
+        super().__init__(states, 0, batch_size)
+        self._leads = leads
+
+    def make(self, slot: Slot) -> dict[str, Any]:
+        numbers = self._numbers(slot)
+        places = {"member": numbers // self._snapshots, "snapshot": numbers % self._snapshots}
+        return {"states": self._rows[numbers], "leads": self._leads} | places

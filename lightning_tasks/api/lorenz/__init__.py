@@ -1,0 +1,1 @@
+"""What the ``lorenz`` commands and a notebook both call."""

@@ -1,0 +1,87 @@
+"""``lorenz forecast``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
+from lightning_tasks.api.lorenz.source import find_source, out_folder
+from lightning_tasks.lorenz.forecast import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
+from lightning_tasks.lorenz.physical import Physical
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.array_writer import write_arrays
+from lightning_tasks.runtime.checkpoint_format import Weights
+from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import PathLike, writing
+
+
+def forecast(
+    source: PathLike | nn.Module,
+    out: PathLike | None = None,
+    *,
+    leads: int = 200,
+    members: int = 1000,
+    climate_steps: int = 30_000,
+    weights: Weights = "auto",
+    overrides: Mapping[str, Any] | None = None,
+) -> Forecast:
+    """Score a surrogate's free forecasts, its climate and its Lyapunov exponents.
+
+    Args:
+        source: A run folder, a checkpoint, the original's .pth file, a task, or any one-step module.
+        out: The folder for forecast.npz and two pictures. Default: nothing is written.
+        leads: The length of each forecast, in snapshots.
+        members: The number of forecasts.
+        climate_steps: The snapshots over which the climate and the exponents are taken.
+        weights: live, averaged, or auto for those that the run validated.
+        overrides: Settings on top of the run's, such as ``{"data.spinup": 2000}`` to start all over the attractor.
+    """
+    for key, value in {"leads": leads, "members": members, "climate_steps": climate_steps}.items():
+        checks.count(key, value, at_most=1_000_000)
+    with quiet_lightning():
+        found = find_source(source, weights, overrides)
+        if found.task is None:
+            raise InputError("No surrogate is named. Give one, as in --from runs/lorenz.")
+        folder, model, system = out_folder(out, found), found.task.surrogate, found.data.system
+        with found.settings.explaining("data"):
+            found.task.check_data(found.data, "predict")
+            truth = found.data.truth(members, leads)
+        true_climate = Climate(float(truth.climate.mean()), float(truth.climate.std()))
+        with threads_for(found.task):
+            if system is not None:
+                true_climate = Climate.of(Physical(system), truth, climate_steps)
+            result = Forecast(Skill.of(model, truth), Climate.of(model, truth, climate_steps), true_climate)
+        _say_forecast(result, len(truth.trajectories))
+        if folder is not None:
+            from lightning_tasks.lorenz.plots import draw_forecast, draw_hovmoller
+
+            with writing(folder):
+                written = [
+                    write_arrays(folder / "forecast.npz", result.arrays()),
+                    draw_forecast(result, folder / "forecast.png"),
+                ]
+                written.append(draw_hovmoller(result.skill, folder / "hovmoller.png"))
+            say(f"Wrote {', '.join(map(shown, written))}")
+        return result
+
+
+def _say_forecast(result: Forecast, members: int) -> None:
+    skill, leads = result.skill, len(result.skill.mse)
+    say(f"RMSE of {members:,} forecasts:\n{'lead':>8}{'surrogate':>13}{'persistence':>13}{'climatology':>13}")
+    for lead in sorted({lead for lead in (1, 10, 20, 50, 100, leads) if lead <= leads}):
+        errors = (mse[lead - 1] ** 0.5 for mse in (skill.mse, skill.persistence_mse, skill.climatology_mse))
+        say(f"{lead:>8}{''.join(f'{error:>13.3g}' for error in errors)}")
+    useful = f"{'all ' * (skill.useful_leads == leads)}{skill.useful_leads} leads"
+    duration = "" if skill.interval is None else f", or {skill.useful_leads * skill.interval:.3g} time units"
+    say(f"It stays below half of climatology's for {useful}{duration}.")
+    unit = "" if skill.interval else ", per snapshot"
+    say(f"Long runs:\n{'':>10}{'mean':>9}{'std':>9}   leading Lyapunov exponents{unit}")
+    for name, climate in (("surrogate", result.climate), ("true", result.true_climate)):
+        exponents = "" if climate.lyapunov is None else "  ".join(f"{value:.3f}" for value in climate.lyapunov[:4])
+        figures = f"{climate.mean:>9.4g}{climate.std:>9.4g}   {exponents}"
+        say(f"{name:>10}{figures if np.isfinite(climate.std) else '   blows up'}".rstrip())
+    if skill.truth.shape[1] > MOST_LYAPUNOV_SITES:
+        say(f"The exponents are computed for up to {MOST_LYAPUNOV_SITES} sites.")

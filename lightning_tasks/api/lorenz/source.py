@@ -1,0 +1,77 @@
+"""The surrogate, the data and the folder that a ``lorenz`` command is about."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_tasks.api.evaluation import find_subject, make_parent
+from lightning_tasks.api.options import Request
+from lightning_tasks.api.settings import Settings
+from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
+from lightning_tasks.lorenz.original import ARCHITECTURE
+from lightning_tasks.lorenz.task import LorenzTask
+from lightning_tasks.runtime.checkpoint_format import Weights, read_checkpoint
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import PathLike, absolute
+
+
+@dataclass(frozen=True)
+class Source:
+    """A frozen copy of a surrogate, or None for the equations, with its data and its run's folder."""
+
+    task: LorenzTask | None
+    data: LorenzDataModule
+    settings: Settings
+    folder: Path | None = None
+    useful_threads = 1  # for vectors of a few dozen numbers
+
+
+class InRun:
+    """As ``out``: a folder of this name in the run's own, or for a model without a run, in the working folder."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __fspath__(self) -> str:
+        return self.name
+
+
+def find_source(source: PathLike | nn.Module | None, weights: Weights, overrides: Mapping[str, Any] | None) -> Source:
+    typed = list((overrides or {}).items())
+    if source is None or isinstance(source, nn.Module):
+        settings = Settings(Request.of(["lorenz.yaml"], typed).options)
+        task = source if source is None or isinstance(source, LorenzTask) else LorenzTask(network=source)
+        return Source(None if task is None else _frozen_copy(task), settings.build("data"), settings)
+    path = absolute(source)
+    if path.suffix.lower() in (".yaml", ".yml"):
+        subject = find_subject(Request.of([source], typed), None, weights)
+    elif path.is_file() and (path.suffix.lower() == ".safetensors" or "state_dict" not in read_checkpoint(path)):
+        subject = find_subject(Request.of(["lorenz.yaml"], [("model.init_from", str(path)), *typed]), None, weights)
+    else:
+        subject = find_subject(Request.of([], typed), str(source), weights)
+    data = subject.settings.build("data") if isinstance(subject.task, LorenzTask) else None
+    if not isinstance(subject.task, LorenzTask) or not isinstance(data, LorenzDataModule):
+        raise InputError(f"{source}: is a run of {type(subject.task).__name__}. Give one of lorenz.yaml.")
+    return Source(_frozen_copy(subject.task), data, subject.settings, subject.folder if subject.saved else None)
+
+
+def out_folder(out: PathLike | None, found: Source) -> Path | None:
+    """Made now, so that a bad one does not show after the work."""
+    if out is None:
+        return None
+    folder = found.folder / out if isinstance(out, InRun) and found.folder else absolute(out)
+    make_parent(folder / "file")
+    return folder
+
+
+def _frozen_copy(task: LorenzTask) -> LorenzTask:
+    network = copy.deepcopy(task.network).cpu()
+    twin = LorenzTask(network=network, mean=task.hparams["mean"], std=task.hparams["std"])
+    twin.hparams.update({key: task.hparams[key] for key in ARCHITECTURE})
+    is_double = any(weight.dtype == torch.float64 for weight in network.parameters())
+    return twin.to(torch.float64 if is_double else torch.float32).eval().requires_grad_(False)

@@ -1,0 +1,58 @@
+"""``lorenz forecast`` and ``lorenz assimilate``."""
+
+from lightning_tasks.cli.flags import Flags, naming_flags, path, whole_number
+from lightning_tasks.cli.groups import run_subcommand
+from lightning_tasks.runtime.errors import InputError
+
+_SOURCE = "a run folder, a checkpoint or the original's .pth file"
+_SETTINGS = "Settings such as --data.spinup 2000 or --data.forcing 10 go on top of the run's."
+
+
+def run(command: str, args: list[str]) -> None:
+    subcommands = {
+        "forecast": (forecast, "how long a surrogate's forecasts hold; its climate and Lyapunov exponents"),
+        "assimilate": (assimilate, "recover a state from observations by 4D-Var"),
+    }
+    run_subcommand(command, args, subcommands)
+
+
+def forecast(args: list[str]) -> None:
+    flags = Flags("lorenz forecast", "Run a surrogate freely, beside the truth.", _SETTINGS)
+    flags.flags_for_weights(_SOURCE)
+    flags.flag("out", path, "the folder for the figures and pictures (default: forecast, in the run's folder)")
+    flags.flag("leads", whole_number, "the length of each forecast, in snapshots", 200)
+    flags.flag("members", whole_number, "the number of forecasts", 1000)
+    flags.flag("climate-steps", whole_number, "the snapshots for the climate and the exponents", 30_000)
+    settings: list[tuple[str, str]] = []
+    given = vars(flags.read(args, settings))
+
+    from lightning_tasks.api.lorenz import forecasting, source
+
+    with naming_flags():
+        forecasting.forecast(**given | {"out": given["out"] or source.InRun("forecast")}, overrides=dict(settings))
+
+
+def assimilate(args: list[str]) -> None:
+    flags = Flags("lorenz assimilate", "4D-Var through a surrogate's gradient, or the physical model's.", _SETTINGS)
+    flags.flags_for_weights(_SOURCE)
+    flags.flag("physical", bool, "use the equations themselves")
+    flags.flag("problem", path, "an .npz file with sites, obs, obs_sigma, b_inverse, background (default: a twin)")
+    flags.flag("out", path, "the folder for analysis.npz and a picture (default: analysis, in the run's folder)")
+    flags.flag("cycles", whole_number, "assimilate so many observation times, window after window")
+    flags.flag("window", whole_number, "the observation intervals that a cycle spans", 4)
+    flags.flag("method", str, "whitened L-BFGS, or the original's", "lbfgs", choices=["lbfgs", "line-search"])
+    flags.flag("iterations", whole_number, "at most so many for each window", 1000)
+    flags.flag("tolerance", float, "stop at this change of the cost (default: 1e-7; 1e-3 in cycles; 1e-14 noise-free)")
+    flags.flag("update-every", whole_number, "move the surrogate towards the physical model after so many iterations")
+    flags.flag("update-lr", float, "the rate of that SGD step", 1e-4)
+    flags.flag("noise-free", bool, "the twin with exact observations of all sites, and no background term")
+    flags.flag("seed", whole_number, "for the twin's background, or with --cycles for its noise", 100)
+    settings: list[tuple[str, str]] = []
+    given = vars(flags.read(args, settings))
+    if given.pop("physical") == (given["source"] is not None):
+        raise InputError("lorenz assimilate: give either --from RUN or --physical.")
+
+    from lightning_tasks.api.lorenz import assimilation, source
+
+    with naming_flags():
+        assimilation.assimilate(**given | {"out": given["out"] or source.InRun("analysis")}, overrides=dict(settings))

@@ -1,0 +1,12 @@
+"""A neural surrogate of the Lorenz-96 system, and 4D-Var through it."""
+
+from typing import TYPE_CHECKING
+
+from lightning_tasks.runtime.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_tasks.lorenz.dynamics import Ensemble as Ensemble
+    from lightning_tasks.lorenz.problem import Problem as Problem
+    from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
+
+__all__, __getattr__, __dir__ = lazy_exports(__name__, Ensemble="dynamics", LorenzTask="task", Problem="problem")

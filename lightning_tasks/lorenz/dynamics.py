@@ -1,0 +1,151 @@
+"""The Lorenz-96 equations in NumPy, and the ensembles drawn from them.
+
+Within this file the sites come first, as (sites, ...), so that a site's neighbours are slices.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.errors import SettingError
+
+MAX_VALUES = 250_000_000
+_MAX_STEPS = 10_000_000
+_BASE_STEPS, _BASE_NOISE = 5000, 0.01
+
+
+@cache
+def _ring(sites: int) -> np.ndarray:
+    """Indices that add two sites at each end."""
+    return np.arange(-2, sites + 2) % sites
+
+
+def advance(
+    x: np.ndarray, steps: int, forcing: float, time_step: float, stages: list[np.ndarray] | None = None
+) -> np.ndarray:
+    """Fourth-order Runge-Kutta steps of ``dx_i/dt = x_{i-1} (x_{i+1} - x_{i-2}) - x_i + F``.
+
+    The order of the operations is the original's, and must stay: the base state lies so far along a chaotic path that
+    one bit rounded otherwise gives other data. ``stages`` collects what ``adjoint`` needs.
+    """
+    ring = _ring(len(x))
+    # As arrays, since NumPy converts a Python number anew at each use, which takes as long as the arithmetic.
+    force, half, whole, sixth, two = map(
+        np.array, (forcing, time_step * 0.5, time_step, time_step / 6, 2.0), [float] * 5
+    )
+
+    def tendency(state: np.ndarray) -> np.ndarray:
+        wide = state[ring]
+        if stages is not None:
+            stages.append(wide)
+        return wide[1:-3] * (wide[3:-1] - wide[:-4]) - state + force
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        for _ in range(steps):
+            a = tendency(x)
+            b = tendency(x + a * half)
+            c = tendency(x + b * half)
+            d = tendency(x + c * whole)
+            x = x + (a + (b + c) * two + d) * sixth
+    return x
+
+
+def adjoint(gradient: np.ndarray, stages: list[np.ndarray], time_step: float) -> np.ndarray:
+    """The gradient by the state before those steps, from the gradient by the state after them."""
+    ring = _ring(len(gradient))
+
+    def back(wide: np.ndarray, by_tendency: np.ndarray) -> np.ndarray:
+        g = by_tendency[ring]
+        return g[3:-1] * (wide[4:] - wide[1:-3]) + g[1:-3] * wide[:-4] - g[4:] * wide[3:-1] - by_tendency
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        for end in range(len(stages), 0, -4):
+            sixth, third = gradient * (time_step / 6), gradient * (time_step / 3)
+            d = back(stages[end - 1], sixth)
+            c = back(stages[end - 2], third + d * time_step)
+            b = back(stages[end - 3], third + c * (time_step / 2))
+            gradient = gradient + back(stages[end - 4], sixth + b * (time_step / 2)) + b + c + d
+    return gradient
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """A Lorenz-96 system, and how members are scattered round one of its trajectories.
+
+    Args:
+        sites: On the ring.
+        forcing: F.
+        time_step: Of the integration.
+        snapshot_steps: Steps from one snapshot to the next, which is what one call of a network stands for.
+        spinup: Steps that a member takes before its first snapshot. More make the ensemble wider.
+        perturbation: The standard deviation of the noise that sets a member apart from the base state.
+        seed: Of the base state and the members.
+    """
+
+    sites: int = 40
+    forcing: float = 8.0
+    time_step: float = 0.01
+    snapshot_steps: int = 5
+    spinup: int = 100
+    perturbation: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        checked = {
+            "sites": checks.count("sites", self.sites, at_least=4, at_most=100_000),
+            "forcing": checks.number("forcing", self.forcing),
+            "time_step": checks.number("time_step", self.time_step, above=0),
+            "snapshot_steps": checks.count("snapshot_steps", self.snapshot_steps, at_most=10_000),
+            "spinup": checks.count("spinup", self.spinup, at_least=0, at_most=_MAX_STEPS),
+            "perturbation": checks.number("perturbation", self.perturbation, above=0),
+            "seed": checks.count("seed", self.seed, at_least=0, at_most=2**32 - 1),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def interval(self) -> float:
+        """The time from one snapshot to the next."""
+        return self.time_step * self.snapshot_steps
+
+    @cached_property
+    def base_state(self) -> np.ndarray:
+        """A state on the attractor."""
+        noise = np.random.RandomState(self.seed).randn(self.sites)
+        return self.advanced(noise * _BASE_NOISE + self.forcing, _BASE_STEPS)
+
+    def stream(self) -> np.random.RandomState:
+        """The original's random numbers, as they stand once the base state is drawn."""
+        stream = np.random.RandomState(self.seed)
+        stream.randn(self.sites)
+        return stream
+
+    def members(self, count: int, stream: np.random.RandomState) -> np.ndarray:
+        """(count, sites) states, spun up."""
+        return self.advanced(self.base_state + stream.randn(count, self.sites) * self.perturbation, self.spinup)
+
+    def advanced(self, states: np.ndarray, steps: int) -> np.ndarray:
+        """(..., sites) states, so many steps later."""
+        result = advance(np.ascontiguousarray(states.T), steps, self.forcing, self.time_step).T
+        if not np.isfinite(result).all():
+            raise SettingError(
+                "time_step",
+                f"the integration blows up with a step of {self.time_step:g} at a forcing of {self.forcing:g}. "
+                "Give a smaller step, and more snapshot_steps to keep the interval.",
+            )
+        return result
+
+    def trajectories(self, states: np.ndarray, snapshots: int) -> np.ndarray:
+        """(members, sites) to (members, snapshots, sites). The first snapshot is the state itself."""
+        result = np.empty((len(states), snapshots, self.sites))
+        for snapshot in range(snapshots):
+            states = self.advanced(states, self.snapshot_steps if snapshot else 0)
+            result[:, snapshot] = states
+        return result
+
+    def attractor(self, members: int, snapshots: int) -> np.ndarray:
+        """Trajectories that have had the time to forget their common start."""
+        start = self.base_state + np.random.RandomState(1).randn(members, self.sites)
+        return self.trajectories(self.advanced(start, min(round(20 / self.time_step), 20_000)), snapshots)

@@ -1,0 +1,113 @@
+"""How long a surrogate's forecasts hold, and whether its climate and its chaos are the true ones."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.lorenz.physical import Model
+
+MOST_LYAPUNOV_SITES = 128
+_LONG_RUNS, _SETTLING_STEPS = 8, 100
+_VALUES_AT_ONCE = 40_000
+
+
+@dataclass(frozen=True)
+class Truth:
+    """(members, 1 + leads, sites) trajectories, states from the whole climate, and the time between snapshots."""
+
+    trajectories: np.ndarray
+    climate: np.ndarray
+    interval: float | None
+
+
+@dataclass(frozen=True)
+class Skill:
+    """Mean squared errors at leads 1, 2, ..., and the first member's (1 + leads, sites) truth and forecast."""
+
+    mse: np.ndarray
+    persistence_mse: np.ndarray
+    climatology_mse: np.ndarray
+    truth: np.ndarray
+    forecast: np.ndarray
+    interval: float | None
+
+    @classmethod
+    def of(cls, model: Model, truth: Truth) -> Self:
+        states, following = truth.trajectories[:, :1], truth.trajectories[:, 1:]
+        forecast = _run(model, states[:, 0], following.shape[1])
+        with np.errstate(over="ignore", invalid="ignore"):
+            errors = [
+                np.square(guess - following, dtype=np.float64).mean(axis=(0, 2))
+                for guess in (forecast, states, truth.climate.mean(axis=0))
+            ]
+        first = np.concatenate([states[0], forecast[0]])
+        return cls(errors[0], errors[1], errors[2], truth.trajectories[0], first, truth.interval)
+
+    @property
+    def useful_leads(self) -> int:
+        """How many leads pass before the RMSE reaches half of climatology's."""
+        return int(np.logical_and.accumulate(self.mse < self.climatology_mse / 4).sum())
+
+
+@dataclass(frozen=True)
+class Climate:
+    """The mean and deviation over sites and time of long runs, and their Lyapunov exponents. NaN if they blow up."""
+
+    mean: float
+    std: float
+    lyapunov: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, model: Model, truth: Truth, steps: int) -> Self:
+        """From so many snapshots in all, in a few runs. Exponents are per unit of time, if that is known."""
+        starts = truth.climate[np.linspace(0, len(truth.climate) - 1, _LONG_RUNS).astype(int)]
+        runs = _run(model, starts, 2 * _SETTLING_STEPS + math.ceil(steps / _LONG_RUNS))[:, _SETTLING_STEPS:]
+        if not np.isfinite(runs).all():
+            return cls(math.nan, math.nan)
+        per_step = lyapunov_exponents(model, runs) if runs.shape[-1] <= MOST_LYAPUNOV_SITES else None
+        exponents = None if per_step is None else per_step / (truth.interval or 1)
+        return cls(float(runs.mean(dtype=np.float64)), float(runs.std(dtype=np.float64)), exponents)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """All that ``lorenz forecast`` finds."""
+
+    skill: Skill
+    climate: Climate
+    true_climate: Climate
+
+    def arrays(self) -> dict[str, Any]:
+        true = {f"true_{name}": value for name, value in vars(self.true_climate).items()}
+        return {name: v for name, v in (vars(self.skill) | vars(self.climate) | true).items() if v is not None}
+
+
+def lyapunov_exponents(model: Model, runs: np.ndarray) -> np.ndarray:
+    """Per step, by repeated QR of the Jacobians along (runs, steps, sites). The first steps only turn the basis."""
+    count, _, sites = runs.shape
+    basis, growth = torch.eye(sites, dtype=torch.float64).expand(count, -1, -1), []
+    for part in _tensor(model, runs).split(max(_VALUES_AT_ONCE // (count * sites), 1), dim=1):
+        for jacobian in _jacobians(model, part.flatten(0, 1)).double().unflatten(0, (count, -1)).unbind(dim=1):
+            basis, stretch = torch.linalg.qr(jacobian @ basis)
+            growth.append(stretch.diagonal(dim1=1, dim2=2).abs().log().mean(dim=0))
+    return torch.stack(growth[_SETTLING_STEPS:]).mean(dim=0).sort(descending=True).values.numpy()
+
+
+def _jacobians(model: Model, states: Tensor) -> Tensor:
+    with torch.enable_grad():
+        totals = model.rollout(states := states.clone().requires_grad_(), 1)[:, 0].sum(dim=0)
+        return torch.stack([torch.autograd.grad(total, states, retain_graph=True)[0] for total in totals], dim=1)
+
+
+def _run(model: Model, states: np.ndarray, leads: int) -> np.ndarray:
+    with torch.no_grad():
+        return model.rollout(_tensor(model, states), leads).numpy()
+
+
+def _tensor(model: Model, states: np.ndarray) -> Tensor:
+    weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
+    return torch.tensor(states, dtype=torch.float64 if weight is None else weight.dtype)

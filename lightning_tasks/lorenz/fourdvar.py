@@ -1,0 +1,202 @@
+"""4D-Var over one window: the cost, its two minimisers, and updating a surrogate on the way. All in float64."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.lorenz.line_search import GOLDEN, golden_step
+from lightning_tasks.lorenz.network import Surrogate
+from lightning_tasks.lorenz.physical import Model, Physical
+from lightning_tasks.lorenz.problem import Problem
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.errors import RunFailed, SettingError
+
+METHODS = ("lbfgs", "line-search")
+_BLOWN_UP = 1e30  # what L-BFGS is told where the model overflows, since its line search cannot back away from NaN
+
+
+@dataclass(frozen=True)
+class Minimiser:
+    """How a cost is minimised.
+
+    Args:
+        method: lbfgs, in variables whose background covariance is the identity, or the original's line-search.
+        iterations: At most so many.
+        tolerance: Stop when an iteration changes the cost by less than this. Default: 1e-7, or 1e-14 for a problem
+            without a background term, whose minimum is 0.
+        update_every: After every so many iterations, take one SGD step on the surrogate towards the physical model's
+            trajectory from the present state.
+        update_lr: The rate of that step.
+    """
+
+    method: Literal["lbfgs", "line-search"] = "lbfgs"
+    iterations: int = 1000
+    tolerance: float | None = None
+    update_every: int | None = None
+    update_lr: float = 1e-4
+
+    def __post_init__(self) -> None:
+        checks.choice("method", self.method, METHODS)
+        checks.count("iterations", self.iterations)
+        checks.number("tolerance", self.tolerance or 0, at_least=0)
+        checks.optional_count("update_every", self.update_every)
+        checks.number("update_lr", self.update_lr, above=0)
+
+
+@dataclass
+class Analysis:
+    """The state that 4D-Var found, and its way there.
+
+    Attributes:
+        iterates: (1 + iterations, sites), from the background on.
+        cost: J at each of them, before any update that follows it.
+        evaluations: Runs of the model, with or without a gradient.
+        error: Each iterate's RMSE, if the truth is known.
+        physical_cost: The physical model's J at each, if a surrogate was used and the equations are known.
+        update_loss: The surrogate's loss before each update.
+    """
+
+    iterates: np.ndarray
+    cost: np.ndarray
+    evaluations: int
+    error: np.ndarray | None = None
+    physical_cost: np.ndarray | None = None
+    update_loss: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    @property
+    def x(self) -> np.ndarray:
+        """The analysis."""
+        return self.iterates[-1]
+
+    def arrays(self) -> dict[str, Any]:
+        return {"x": self.x} | {name: value for name, value in vars(self).items() if value is not None}
+
+
+class Cost:
+    """J of (batch, sites) states."""
+
+    def __init__(self, problem: Problem, model: Model) -> None:
+        self.problem, self.model, self.evaluations = problem, model, 0
+        self.background, self._obs = torch.tensor(problem.background), torch.tensor(problem.obs)
+        self._sites, self._weights = torch.tensor(problem.sites), torch.tensor(1 / problem.obs_sigma)
+        self.b_inverse = None if problem.b_inverse is None else torch.tensor(problem.b_inverse)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        self.evaluations += 1
+        every = self.problem.obs_every
+        seen = self.model.rollout(states, len(self._obs) * every)[:, every - 1 :: every, self._sites]
+        cost = ((seen - self._obs) * self._weights).square().sum(dim=(1, 2))
+        if self.b_inverse is not None:
+            departure = states - self.background
+            cost = cost + (departure @ self.b_inverse * departure).sum(dim=1)
+        return cost / 2
+
+    def at(self, state: Tensor) -> float:
+        """Infinite where the model blows up."""
+        with torch.no_grad():
+            return self(state[None]).nan_to_num(math.inf, math.inf).item()
+
+    def with_gradient(self, state: Tensor) -> tuple[float, Tensor]:
+        with torch.enable_grad():
+            cost = self((state := state.detach().requires_grad_())[None])[0]
+            (gradient,) = torch.autograd.grad(cost, state)
+        return (cost.item(), gradient) if (cost + gradient.sum()).isfinite() else (math.inf, torch.zeros_like(state))
+
+
+class _Path:
+    """The iterates so far, with their costs."""
+
+    def __init__(self, cost: Cost, tolerance: float) -> None:
+        self.cost, self.tolerance = cost, tolerance
+        self.states, self.costs = [cost.background], [cost.at(cost.background)]
+
+    def add(self, state: Tensor, cost: float) -> None:
+        self.states.append(state)
+        self.costs.append(cost)
+
+
+def minimise(problem: Problem, model: Model, minimiser: Minimiser, physical: Physical | None = None) -> Analysis:
+    """``model`` must be float64 and in evaluation mode. Updates change its weights, and need ``physical``."""
+    if minimiser.update_every is not None and not (isinstance(model, Surrogate) and physical is not None):
+        raise SettingError("update_every", "needs a surrogate, and the equations that it stands for. Leave it out.")
+    default_tolerance = 1e-14 if problem.b_inverse is None else 1e-7
+    path = _Path(Cost(problem, model), default_tolerance if minimiser.tolerance is None else minimiser.tolerance)
+    if path.costs[0] == math.inf:
+        raise RunFailed("The model blows up from the background. Check its units, or give fewer observation times.")
+    descend, left, losses = _lbfgs if minimiser.method == "lbfgs" else _line_searches, minimiser.iterations, []
+    while left:
+        # Each block starts its minimiser anew, as an update has changed the cost.
+        descend(path, block := min(minimiser.update_every or left, left))
+        left -= block
+        if block == minimiser.update_every and isinstance(model, Surrogate) and physical is not None:
+            leads = len(problem.obs) * problem.obs_every
+            losses.append(_update(model, physical, path.states[-1][None], leads, minimiser.update_lr))
+    iterates = torch.stack(path.states)
+    analysis = Analysis(iterates.numpy(), np.array(path.costs), path.cost.evaluations, update_loss=np.array(losses))
+    if problem.true_start is not None:
+        analysis.error = rms(analysis.iterates - problem.true_start)
+    if physical is not None and physical is not model:
+        analysis.physical_cost = Cost(problem, physical)(iterates).numpy()
+    return analysis
+
+
+def rms(differences: np.ndarray) -> np.ndarray:
+    """Over the sites."""
+    return np.sqrt(np.square(differences).mean(axis=-1))
+
+
+def _lbfgs(path: _Path, iterations: int) -> None:
+    """Over v, with ``x = start + B^(1/2) v``. An iterate is an evaluation that is lower than all before it."""
+    start, b_inverse = path.states[-1], path.cost.b_inverse
+    root = torch.eye(len(start)).to(start) if b_inverse is None else torch.linalg.cholesky(b_inverse).T.inverse()
+    whitened, lowest = torch.zeros_like(start, requires_grad=True), math.inf
+    limits: dict[str, Any] = {"max_iter": iterations, "max_eval": 25 * iterations, "tolerance_grad": 0}
+    optimizer = torch.optim.LBFGS([whitened], tolerance_change=path.tolerance, line_search_fn="strong_wolfe", **limits)
+
+    def evaluate() -> float:
+        nonlocal lowest
+        cost, gradient = path.cost.with_gradient(state := start + root @ whitened.detach())
+        whitened.grad = root.T @ gradient
+        if cost < lowest < math.inf:
+            path.add(state, cost)
+        lowest = min(cost, lowest)
+        return min(cost, _BLOWN_UP)
+
+    optimizer.step(evaluate)
+
+
+def _line_searches(path: _Path, iterations: int) -> None:
+    has_background = path.cost.b_inverse is not None
+    trial, shortest_trial = (1.0, 1.0) if has_background else (0.1, 1e-4)
+    for _ in range(iterations):
+        state = path.states[-1]
+        before, gradient = path.cost.with_gradient(state)
+        if not gradient.any():
+            return
+
+        def cost_at(step: float, state: Tensor = state, gradient: Tensor = gradient, before: float = before) -> float:
+            return path.cost.at(state - step * gradient) if step else before
+
+        step = golden_step(cost_at, min(trial, 1 / gradient.abs().max().item()) if has_background else trial)
+        path.add(state - step * gradient, cost_at(step))
+        if before - path.costs[-1] <= path.tolerance:
+            return
+        trial = max(GOLDEN * step, shortest_trial)
+
+
+def _update(surrogate: Surrogate, physical: Physical, start: Tensor, leads: int, rate: float) -> float:
+    weights = list(surrogate.requires_grad_().parameters())
+    with torch.enable_grad():
+        forecast, truth = (surrogate.scaling(model.rollout(start, leads)) for model in (surrogate, physical))
+        loss = (forecast - truth).square().mean(dim=(0, 2)).sum()
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    surrogate.requires_grad_(False)
+    if not loss.isfinite():
+        raise RunFailed("The surrogate has blown up under its updates. Give a lower update rate.")
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.sub_(gradient, alpha=rate)
+    return loss.item()

@@ -1,0 +1,73 @@
+"""Weights from a file: FourDVar-Lorenz96's .pth, a bare state dict, or our own checkpoint."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.state_dicts import is_state_dict, read_weights_file, with_prefix, without_wrappers
+
+ARCHITECTURE = ("name", "network_args", "mean", "std")
+
+
+@dataclass(frozen=True)
+class SavedSurrogate:
+    """``settings`` are those of the task's arguments that the file tells."""
+
+    path: Path
+    network: dict[str, Tensor]
+    settings: dict[str, Any]
+    weights_name: str = "live"
+    optimizer: Any = None
+    scheduler: Any = None
+
+    def schedule(self) -> dict[str, float]:
+        """The original's rate steps, and the epoch that they had reached."""
+        names = {"gamma": "gamma", "every": "step_size", "epoch": "last_epoch"}
+        try:
+            return checked_schedule(
+                {"lr": self.scheduler["base_lrs"][0]} | {ours: self.scheduler[key] for ours, key in names.items()}
+            )
+        except (KeyError, IndexError, TypeError, SettingError) as error:
+            raise InputError(
+                f"{self.path}: holds no schedule of the original's. Leave out model.init_schedule."
+            ) from error
+
+
+def checked_schedule(schedule: Any) -> dict[str, float]:
+    given = checks.mapping("schedule", schedule, ("lr", "gamma", "every", "epoch"))
+    return {
+        "lr": checks.number("schedule.lr", given.get("lr"), above=0),
+        "gamma": checks.number("schedule.gamma", given.get("gamma"), above=0, at_most=1),
+        "every": checks.count("schedule.every", given.get("every")),
+        "epoch": checks.count("schedule.epoch", given.get("epoch", 0), at_least=0),
+    }
+
+
+def scheduled_rate(schedule: Mapping[str, float], epochs_since: int) -> float:
+    return schedule["lr"] * schedule["gamma"] ** math.floor((schedule["epoch"] + epochs_since) / schedule["every"])
+
+
+def read_saved_surrogate(path: Path, weights: Weights) -> SavedSurrogate:
+    checkpoint = read_weights_file(path, weights)
+    if checkpoint.get(ENTRY, {}).get("task") == "LorenzTask":
+        state, name = chosen_weights(checkpoint, weights, path)
+        settings = {key: checkpoint["hyper_parameters"].get(key) for key in ARCHITECTURE}
+        optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
+        return SavedSurrogate(path, with_prefix(state, "network."), settings, name, optimizer)
+    state = checkpoint.get("net", checkpoint)
+    if not is_state_dict(state):
+        raise InputError(f"{path}: holds no surrogate. Give the original's .pth file, or a Lorenz run's checkpoint.")
+    state = without_wrappers(state)
+    passes = len({key.split(".")[1] for key in state if key.startswith("block12.")})
+    settings = {"name": "unet", "network_args": {"passes": passes}} if passes else {}
+    # The file that assimilation writes its updated weights to.
+    told = checkpoint.get("settings") if "net" in checkpoint else None
+    settings |= {key: told[key] for key in ARCHITECTURE if key in told} if isinstance(told, Mapping) else {}
+    return SavedSurrogate(path, state, settings, optimizer=checkpoint.get("opt"), scheduler=checkpoint.get("sch"))

@@ -1,0 +1,44 @@
+"""The true equations as a differentiable model, with the interface of a surrogate."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.lorenz.dynamics import Ensemble, adjoint, advance
+
+
+class Model(Protocol):
+    def rollout(self, states: Tensor, leads: int) -> Tensor:
+        """(batch, sites) to the (batch, leads, sites) states that follow."""
+
+
+@dataclass(frozen=True)
+class Physical:
+    """Autograd sees a whole rollout as one operation, since on 40 numbers torch's overhead is most of the work."""
+
+    system: Ensemble
+
+    def rollout(self, states: Tensor, leads: int) -> Tensor:
+        return _Rollout.apply(states, leads, self.system)
+
+
+class _Rollout(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: Tensor, leads: int, system: Ensemble) -> Tensor:
+        context.time_step = system.time_step
+        context.stages = [[] if context.needs_input_grad[0] else None for _ in range(leads)]
+        x, following = np.ascontiguousarray(states.detach().cpu().double().numpy().T), []
+        for stages in context.stages:
+            following.append(x := advance(x, system.snapshot_steps, system.forcing, system.time_step, stages))
+        return torch.from_numpy(np.stack(following)).permute(2, 0, 1).to(states)
+
+    @staticmethod
+    def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
+        by_lead = np.ascontiguousarray(gradients.permute(1, 2, 0).cpu().double().numpy())
+        total = np.zeros_like(by_lead[0])
+        for gradient, stages in zip(by_lead[::-1], context.stages[::-1], strict=True):
+            total = adjoint(total + gradient, stages, context.time_step)
+        return torch.from_numpy(total.T).to(gradients), None, None

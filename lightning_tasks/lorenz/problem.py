@@ -1,0 +1,169 @@
+"""What 4D-Var is given: observations, a background and its covariance; from a file, or from a twin experiment."""
+
+import random
+from dataclasses import MISSING, asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_tasks.lorenz.dynamics import Ensemble
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.array_reader import read_arrays
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.files import PathLike, absolute
+
+MAX_VALUES = 30_000_000
+_MOST_TWIN_SITES = 500
+_TWIN_LEADS, _TWIN_SIGMA, _COVARIANCE_MEMBERS, _COVARIANCE_SEED = 10, 0.1, 1000, 1000
+_CYCLE_TIME, _CYCLE_BACKGROUND_VARIANCE = 0.2, 0.03
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Find the state before the first observation. ``J = |x - background|^2_B / 2 + |(M(x) - obs) / obs_sigma|^2 / 2``.
+
+    Args:
+        sites: The observed ones, counted from 0.
+        obs: (times, observed sites). Nothing is observed at the start.
+        obs_sigma: Their noise: one number, or an array that broadcasts to ``obs``. Infinity leaves an observation out.
+        b_inverse: The inverse of the background's error covariance. None leaves that term out.
+        background: The first guess, over all sites.
+        truth: For scoring only: the state at the start, or (1 + times, sites) states.
+        obs_every: Snapshot intervals from one observation to the next.
+    """
+
+    sites: np.ndarray
+    obs: np.ndarray
+    obs_sigma: np.ndarray
+    b_inverse: np.ndarray | None
+    background: np.ndarray
+    truth: np.ndarray | None = None
+    obs_every: int = 1
+
+    def __post_init__(self) -> None:
+        background = _array("background", self.background, (None,))
+        size, sites = len(background), _array("sites", self.sites, (None,))
+        if (sites % 1).any() or sites.min() < 0 or sites.max() >= size:
+            wrong = sites[(sites % 1 != 0) | (sites < 0) | (sites >= size)][0]
+            raise SettingError(
+                "sites", f"{wrong:g} is none of the background's sites. Count them from 0 to {size - 1}."
+            )
+        obs = _array("obs", self.obs, (None, len(sites)))
+        checked = {
+            "sites": sites.astype(np.int64),
+            "obs": obs,
+            "obs_sigma": _noise(self.obs_sigma, obs.shape),
+            "b_inverse": None if self.b_inverse is None else _precision(self.b_inverse, size),
+            "background": background,
+            "obs_every": checks.count("obs_every", np.asarray(self.obs_every).tolist(), at_most=1000),
+        }
+        if self.truth is not None:
+            checked["truth"] = _array("truth", self.truth, (size,) if np.ndim(self.truth) < 2 else (len(obs) + 1, size))
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def true_start(self) -> np.ndarray | None:
+        return None if self.truth is None else np.atleast_2d(self.truth)[0]
+
+    def arrays(self) -> dict[str, Any]:
+        """What ``read`` reads."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @classmethod
+    def read(cls, source: PathLike) -> Self:
+        """From an .npz file with the arguments as its keys. Other keys are ignored."""
+        path: Path = absolute(source)
+        arrays = read_arrays(path, MAX_VALUES)
+        for field in fields(cls):
+            if field.default is MISSING and field.name not in arrays:
+                held = ", ".join(list(arrays)[:10]) or "nothing"
+                raise InputError(f"{path}: has no {field.name}, but {held}. Save it under that name.")
+        try:
+            return cls(**{field.name: arrays[field.name] for field in fields(cls) if field.name in arrays})  # type: ignore[arg-type]
+        except SettingError as error:
+            raise InputError(f"{path}: {error}") from error
+
+    @classmethod
+    def twin(cls, system: Ensemble | None = None, seed: int = 100, noise_free: bool = False) -> Self:
+        """The original's experiment: a quarter of the sites, with noise, at ten leads. ``seed`` draws the background.
+
+        With ``noise_free`` all sites are exact and there is no background term, so that J sums the leads' MSE.
+        """
+        system = _twin_system(system, seed)
+        truth = system.trajectories(system.advanced(system.base_state, system.spinup)[None], _TWIN_LEADS + 1)[0]
+        background = system.members(1, np.random.RandomState(seed))[0]
+        if noise_free:
+            return cls(np.arange(system.sites), truth[1:], np.sqrt(system.sites / 2), None, background, truth)
+        sites = np.array(sorted(random.Random(0).sample(range(system.sites), system.sites // 4)))
+        obs = truth[1:] + system.stream().randn(_TWIN_LEADS, system.sites) * _TWIN_SIGMA
+        members = system.members(_COVARIANCE_MEMBERS, np.random.RandomState(_COVARIANCE_SEED))
+        return cls(sites, obs[:, sites], np.array(_TWIN_SIGMA), _inverse_covariance(members), background, truth)
+
+    @classmethod
+    def cycled_twin(cls, cycles: int, system: Ensemble | None = None, seed: int = 100) -> Self:
+        """DAPPER's standard set-up: all sites every 0.2 time units, with unit noise. B suits windows of four."""
+        system, cycles = _twin_system(system, seed), checks.count("cycles", cycles, at_most=100_000)
+        every = max(round(_CYCLE_TIME / system.interval), 1)
+        truth = system.trajectories(system.attractor(1, 1)[:, 0], cycles * every + 1)[0, ::every]
+        noisy = truth + np.random.RandomState(seed).randn(*truth.shape)
+        b_inverse = np.eye(system.sites) / _CYCLE_BACKGROUND_VARIANCE
+        return cls(np.arange(system.sites), noisy[1:], np.array(1.0), b_inverse, noisy[0], truth, every)
+
+
+def _twin_system(system: Ensemble | None, seed: int) -> Ensemble:
+    checks.count("seed", seed, at_least=0, at_most=2**32 - 1)
+    if system is not None and system.sites > _MOST_TWIN_SITES:
+        raise InputError(f"data.sites: a twin experiment has up to {_MOST_TWIN_SITES}. Give a problem of your own.")
+    return system or Ensemble()
+
+
+def _inverse_covariance(states: np.ndarray) -> np.ndarray:
+    covariance = np.cov(states, rowvar=False)
+    if np.linalg.cond(covariance) > 1e14:
+        raise InputError(
+            "data.forcing: this system has too little spread for a covariance. Give a chaotic one, as 8 is."
+        )
+    return np.linalg.inv(covariance)
+
+
+def _array(key: str, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:
+    try:
+        array = np.array(value, np.float64)
+    except (TypeError, ValueError) as error:
+        raise SettingError(key, "is not an array of numbers. Give rows of one length.") from error
+    fits = array.ndim == len(shape) and all(want in (None, has) for want, has in zip(shape, array.shape, strict=True))
+    if not fits or not array.size:
+        wanted = ", ".join(str(size or "any") for size in shape)
+        raise SettingError(key, f"has shape {array.shape}. Give it the shape ({wanted}).")
+    if not np.isfinite(array).all():
+        remedy = "To leave it out, give any number there and an infinite obs_sigma" if key == "obs" else "Correct it"
+        raise SettingError(key, f"is not finite at {np.argwhere(~np.isfinite(array))[0].tolist()}. {remedy}.")
+    return array
+
+
+def _noise(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        sigma = np.broadcast_to(np.array(value, np.float64), shape)
+    except (TypeError, ValueError) as error:
+        raise SettingError("obs_sigma", f"does not fit obs. Give one number, or an array of shape {shape}.") from error
+    if not (sigma > 0).all():
+        raise SettingError("obs_sigma", f"holds {sigma[~(sigma > 0)][0]:g}. Give standard deviations above 0.")
+    return sigma
+
+
+def _precision(value: Any, size: int) -> np.ndarray:
+    matrix = _array("b_inverse", value, (size, size))
+    if np.abs(matrix - matrix.T).max() > 1e-3 * np.abs(matrix).max():  # inverting in float32 leaves less than this
+        raise SettingError("b_inverse", "is not symmetric. Give the inverse of a covariance matrix.")
+    matrix = (matrix + matrix.T) / 2
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError as error:
+        raise SettingError(
+            "b_inverse",
+            f"is not positive definite: it has the eigenvalue {np.linalg.eigvalsh(matrix)[0]:.3g}. "
+            "Estimate the covariance from more members than sites, or add to its diagonal.",
+        ) from error
+    return matrix

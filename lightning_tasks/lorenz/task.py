@@ -1,0 +1,294 @@
+"""The LightningModule that trains a one-step network on rollouts."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_tasks.callbacks.coordinator import weights_to_score
+from lightning_tasks.lorenz.losses import lead_errors
+from lightning_tasks.lorenz.network import Scaling, Surrogate, create_network, set_training_modes, stepper
+from lightning_tasks.lorenz.original import ARCHITECTURE, checked_schedule, read_saved_surrogate, scheduled_rate
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.array_writer import writing_arrays
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.metrics_log import log_agreed
+from lightning_tasks.runtime.optimizers import ConfiguredGroups, take_over_state
+from lightning_tasks.runtime.running_means import RunningMeans
+from lightning_tasks.runtime.state_dicts import load_strictly
+from lightning_tasks.runtime.training_means import TrainingMeans
+
+_PICTURED_MEMBERS, _PICTURED_LEADS = 32, 200
+
+
+class LorenzTask(LightningModule):
+    """A surrogate of one snapshot interval. A batch is (N, 1 + leads, sites) windows, and the loss sums over the leads.
+
+    Args:
+        name: unet, the original's, or bilinear, which has the form of the equations.
+        network_args: For unet passes and dropout; for bilinear substeps, interval, products and reach.
+        network: Any module from (N, sites) to (N, sites), in place of a name.
+        init_from: Start from this file: a checkpoint of ours, the original's .pth, or a bare state dict.
+        init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
+        init_optimizer: Also take over its optimiser's state.
+        init_schedule: Also go on with the original's rate steps from where they were, in place of any other rate.
+        lr: Adam's rate. Given on top of a config with stages, it becomes their highest rate.
+        clamp: In training, pull a batch back towards the truth after each lead whose error reaches this. Null is off.
+        gradient_clip: The largest norm of a step's gradient. Null is off.
+        batch_statistics: Train with each batch's statistics; otherwise batch norm's are frozen. Default: unless the
+            run starts from a file.
+        dropout: Train with dropout on. Default: only in a module of your own.
+        mean: What is subtracted from the data: one number, or one for each site. ``data.standardize`` fills it in.
+        std: The same for what it is then divided by.
+        sites: The number that it was trained on, which an export takes. The data fills it in.
+        schedule: The lr, gamma, every and epoch of rate steps. ``init_schedule`` fills it in.
+    """
+
+    fixed_settings = (
+        *ARCHITECTURE,
+        *("network", "sites", "schedule", "init_from", "init_weights", "init_optimizer", "init_schedule"),
+    )
+    staged_settings = ("clamp", "gradient_clip", "batch_statistics", "dropout")
+    headline_metrics = ("mse_lead_1",)
+    next_command = "lorenz forecast"
+    predictions_name = "predictions.npz"
+    writing_predictions = staticmethod(writing_arrays)
+
+    def __init__(
+        self,
+        name: Literal["unet", "bilinear"] | None = "unet",
+        network_args: dict[str, Any] | None = None,
+        network: nn.Module | None = None,
+        init_from: PathLike | None = None,
+        init_weights: Weights = "auto",
+        init_optimizer: bool = False,
+        init_schedule: bool = False,
+        lr: float = 1e-3,
+        clamp: float | None = 0.01,
+        gradient_clip: float | None = 0.01,
+        batch_statistics: bool | None = None,
+        dropout: bool | None = None,
+        mean: list[float] | None = None,
+        std: list[float] | None = None,
+        sites: int | None = None,
+        schedule: dict[str, float] | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(ignore=["network"], logger=False)
+        settings, path = self.hparams, checks.optional_path("init_from", init_from)
+        checks.number("lr", lr, above=0)
+        checks.optional_count("sites", sites)
+        for key in ("init_optimizer", "init_schedule"):
+            if settings[key] and path is None:
+                raise SettingError(key, "there is no file to take it from. Give init_from too.")
+        saved = None if path is None else read_saved_surrogate(path, init_weights)
+        if saved is not None:
+            own_arguments = (network_args or {}) if saved.settings.get("name") == name else {}
+            settings.update(saved.settings)
+            settings["network_args"] = own_arguments | (settings["network_args"] or {})
+            settings["schedule"] = saved.schedule() if init_schedule else schedule
+        if network is not None:
+            settings.update(name=None, network_args=None)
+        elif settings["name"] is None:
+            raise SettingError("network", "this model is a module of its user's. Give that module again.")
+        self.network = create_network(settings["name"], settings["network_args"]) if network is None else network
+        self.scaling = Scaling(settings["mean"], settings["std"])
+        if saved is not None:
+            remedy = "Give the network that it was trained with, as model.name or model.network."
+            load_strictly(self.network, saved.network, saved.path, self._network_name, remedy)
+        self.initial_weights = None if saved is None else saved.weights_name
+        self._saved_optimizer = saved if init_optimizer else None
+        if settings["schedule"] is not None:
+            settings["schedule"] = checked_schedule(settings["schedule"])
+        # A checkpoint must rebuild the network, and go on as it began, without the file that it began from.
+        settings.update(init_from=None, init_optimizer=False, init_schedule=False)
+        self._began_from_file = saved is not None
+        self._start_means(0)
+        self._scores: dict[str, RunningMeans] = {}
+        self.settings_changed()
+
+    @property
+    def surrogate(self) -> Surrogate:
+        """The network with its scaling, as a plain module that shares this task's weights."""
+        return Surrogate(self.network, self.scaling)
+
+    @property
+    def useful_threads(self) -> int | None:
+        return 1 if self.hparams["name"] == "bilinear" else None
+
+    @property
+    def _network_name(self) -> str:
+        return self.hparams["name"] or type(self.network).__name__
+
+    def forward(self, states: Tensor) -> Tensor:
+        """(N, sites) states, one snapshot later."""
+        return self.surrogate(states.to(self.dtype))
+
+    def rollout(self, states: Tensor, leads: int) -> Tensor:
+        """(N, sites) to the (N, leads, sites) states that follow."""
+        return self.surrogate.rollout(states.to(self.dtype), checks.count("leads", leads))
+
+    def describe(self) -> str:
+        """One line for the start of a run."""
+        return f"{self._network_name}, {sum(weight.numel() for weight in self.parameters()):,} parameters"
+
+    def settings_changed(self) -> None:
+        """Check the settings that a stage may change."""
+        for key in ("clamp", "gradient_clip"):
+            checks.optional_positive(key, self.hparams[key])
+        for key in ("batch_statistics", "dropout"):
+            if self.hparams[key] is not None:
+                checks.flag(key, self.hparams[key])
+
+    def check_data(self, datamodule: Any, stage: str) -> None:
+        """Take the data's scaling if there is none yet, and see that the network fits its sites."""
+        if not hasattr(datamodule, "trajectories"):
+            return
+        data = datamodule.trajectories(stage)
+        if stage == "fit" and datamodule.standardize and not self.scaling.is_on:
+            if self._began_from_file:
+                raise SettingError("standardize", "the weights of model.init_from know unscaled data. Leave it out.")
+            self._set_scaling(*datamodule.statistics())
+        self.surrogate.check_sites(data.sites, data.origin or "data.sites")
+        if stage == "fit" or self.hparams["sites"] is None:
+            self.hparams["sites"] = data.sites
+
+    def setup(self, stage: str) -> None:
+        Counters.of(self.trainer)
+        self.check_data(getattr(self.trainer, "datamodule", None), stage)
+
+    def configure_optimizers(self) -> Optimizer:
+        optimizer = torch.optim.Adam(self.network.parameters(), self.hparams["lr"], foreach=True)
+        if (saved := self._saved_optimizer) is not None:
+            take_over_state(optimizer, saved.optimizer, saved.path)
+        self._configured = ConfiguredGroups(optimizer)
+        return optimizer
+
+    def on_train_start(self) -> None:
+        self._configured.reassert()
+        self.on_train_epoch_start()
+
+    def on_train_epoch_start(self) -> None:
+        statistics, dropout = self.hparams["batch_statistics"], self.hparams["dropout"]
+        statistics = not self._began_from_file if statistics is None else statistics
+        set_training_modes(self.network, statistics, self.hparams["name"] is None if dropout is None else dropout)
+
+    def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
+        if (schedule := self.hparams["schedule"]) is not None:
+            self.trainer.optimizers[0].param_groups[0]["lr"] = scheduled_rate(schedule, self.current_epoch)
+
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        windows, clamp = self._windows(batch), self.hparams["clamp"]
+        errors = lead_errors(stepper(self.network), windows, clamp)
+        if len(errors) != self._leads:
+            self._start_means(len(errors))
+        # With one lead there is nothing to clamp. The means leave out what is NaN, as that share and the norm are here.
+        seen = errors.detach()
+        clamped = (seen[:-1] >= (clamp or math.inf)).to(seen.dtype).mean()
+        figures = torch.cat([seen.mean()[None], seen, clamped[None], seen.new_full((1,), math.nan)])
+        self._means.add(figures * len(windows), len(windows))
+        return errors.sum()
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        weights = [weight for weight in self.network.parameters() if weight.grad is not None]
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights], foreach=self.device.type != "mps")
+        if (limit := self.hparams["gradient_clip"]) is not None:
+            nn.utils.clip_grads_with_norm_(weights, limit, norm)
+        self._means.add(nn.functional.pad(norm[None], (len(self._means.names) - 1, 0), value=math.nan), 1)
+        super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def after_optimizer_step(self) -> None:
+        self._means.after_optimizer_step(self.trainer)
+
+    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
+        self._evaluate(batch, "val")
+
+    def test_step(self, batch: Tensor, batch_idx: int) -> None:
+        self._evaluate(batch, "test")
+
+    def on_validation_epoch_start(self) -> None:
+        self._scores = {}
+
+    def on_validation_epoch_end(self) -> None:
+        for split, scores in self._scores.items():
+            log_agreed(self, {f"{split}/{key}": value for key, value in scores.means().items()})
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Mapping[str, Any] | Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
+        """The (N, leads, sites) ``forecast`` from each state, with its ``member`` and ``snapshot`` if known."""
+        given: Mapping[str, Any] = {"states": batch, "leads": 1} if isinstance(batch, Tensor) else batch
+        places = {key: given[key] for key in ("member", "snapshot") if key in given}
+        return {"forecast": self.rollout(given["states"], given["leads"])} | places
+
+    def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
+        """Draw one forecast beside the truth."""
+        from lightning_tasks.lorenz.forecast import Skill
+        from lightning_tasks.lorenz.plots import draw_hovmoller
+
+        if not hasattr(datamodule, "truth"):
+            return []
+        skill = Skill.of(self.surrogate.cpu(), datamodule.truth(_PICTURED_MEMBERS, _PICTURED_LEADS))
+        return [draw_hovmoller(skill, folder / "hovmoller.png")]
+
+    def exportable(self) -> Exportable:
+        if self.hparams["sites"] is None:
+            raise InputError("model.sites: the file does not say how many there are. Give it, as in --model.sites 40.")
+        description = {"network": self._network_name} | {key: self.hparams[key] for key in ARCHITECTURE[1:]}
+        inputs = {"states": torch.zeros(2, self.hparams["sites"])}
+        return Exportable(self.surrogate, inputs, ("next_states",), self.network.state_dict(), description)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        state = {"leads": self._leads, "ranks": self._means.gathered(), "began_from_file": self._began_from_file}
+        our_entry(checkpoint).update(task="LorenzTask", lorenz=state | {"float64": self.dtype == torch.float64})
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint.get(ENTRY, {}).get("lorenz"):
+            self._start_means(state["leads"])
+            self._means.take_own(state["ranks"])
+            self._began_from_file = state["began_from_file"]
+            self._set_scaling(checkpoint["hyper_parameters"]["mean"], checkpoint["hyper_parameters"]["std"])
+
+    def take_results(self, entry: dict[str, Any]) -> None:
+        """Before a checkpoint's weights are loaded: make room for their precision."""
+        if entry.get("lorenz", {}).get("float64"):
+            self.double()
+
+    def _set_scaling(self, mean: list[float] | None, std: list[float] | None) -> None:
+        self.scaling = Scaling(mean, std).to(self.device)
+        self.hparams.update(mean=mean, std=std)
+
+    def _start_means(self, leads: int) -> None:
+        self._leads, self._means = leads, TrainingMeans([*_error_names(leads), "clamp_share", "grad_norm"])
+
+    def _windows(self, batch: Tensor) -> Tensor:
+        windows = batch[0] if isinstance(batch, list | tuple) and len(batch) == 1 else batch  # from a TensorDataset
+        if not isinstance(windows, Tensor) or windows.dim() != 3 or windows.shape[1] < 2:
+            raise InputError("LorenzTask takes batches of shape (N, 1 + leads, sites). Serve one such tensor.")
+        return self.scaling(windows.to(self.dtype))
+
+    def _evaluate(self, batch: Tensor, split: str) -> None:
+        windows = self._windows(batch)
+        for name, in_place in weights_to_score(self.trainer, split).items():
+            names = _error_names(windows.shape[1] - 1)
+            scores = self._scores.setdefault(name, RunningMeans(names, skip_non_finite=False))
+            if len(windows):  # or another rank has the last ones
+                with in_place:
+                    errors = lead_errors(stepper(self.network), windows)
+                scores.add(torch.cat([errors.mean()[None], errors]) * len(windows), len(windows))
+
+
+def _error_names(leads: int) -> list[str]:
+    return ["loss", *(f"mse_lead_{lead}" for lead in range(1, leads + 1))]

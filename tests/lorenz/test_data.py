@@ -1,0 +1,156 @@
+"""Users' trajectories, and the windows that are cut from them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_tasks import InputError
+from lightning_tasks.datamodules import LorenzDataModule
+from lightning_tasks.datamodules.lorenz.table import read_table
+from lightning_tasks.datamodules.lorenz.windows import EvaluationWindows, TrainingWindows
+from lightning_tasks.runtime.loader import Slot
+from tests.lorenz.support import quick_lorenz
+
+SERIES = np.random.default_rng(0).normal(size=(60, 8)).round(4)
+
+
+@given(
+    separator=st.sampled_from([",", ";", "\t", " ", ", "]),
+    decimal_comma=st.booleans(),
+    header=st.sampled_from([None, "names", "numbers", "comment"]),
+    time=st.sampled_from([None, "steps", "fractions", "dates"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    newline=st.sampled_from(["\n", "\r\n"]),
+)
+def test_a_table_reads_alike_however_it_was_saved(
+    tmp_path_factory, separator, decimal_comma, header, time, encoding, newline
+):
+    def cell(value):
+        text = f"{value:.4f}".replace(".", "," if decimal_comma else ".")
+        return f'"{text}"' if decimal_comma and "," in separator else text
+
+    times = {"steps": str, "fractions": lambda n: cell(n * 0.05), "dates": lambda n: f"2020-01-01T00:{n:02}"}
+    rows = [([times[time](n)] if time else []) + [cell(value) for value in row] for n, row in enumerate(SERIES)]
+    names = [f"x{site}" if header != "numbers" else str(site) for site in range(8)]
+    top = [] if header is None else ["# " * (header == "comment") + separator.join(["Time"] * bool(time) + names)]
+    path = tmp_path_factory.mktemp("table") / "séries 1.CSV"
+    path.write_bytes(newline.join([*top, *map(separator.join, rows), "", ""]).encode(encoding))
+    assert np.array_equal(read_table(path, None), SERIES)
+
+
+def test_an_index_and_a_time_column_are_both_left_out():
+    rows = [f"{n},{n / 20},{','.join(map(str, row))}" for n, row in enumerate(SERIES)]
+    Path("a.csv").write_text("\n".join([",t," + ",".join("abcdefgh"), *rows]))
+    assert np.array_equal(read_table(Path("a.csv"), None), SERIES)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,5,2,25,3,5,4,1\n2,5,1,25,0,5,4,7\n", "could be one value or two"),
+        ("a,b,c,d\n1,5,2,25,3,5,4,1\n2,5,1,25,0,5,4,7\n", "line 2 has 8 values, and the header 4"),
+        ("1.5;2;3;4\n0.5;2;3\n", "line 2 has 3 values"),
+        ("2.5;2;3;4\n1.000,5;2;3;4\n0.5;2;3;4\n3.5;2;3;4", "both points and commas"),
+        ("2.5,2,3,4\n\n0.5,nan,3,4\n", "line 3, column 2 is 'nan'"),
+        ("2.5,2,3,4\n0.5,,3,4\n", "line 2, column 2 is ''"),
+        ("2.5,x,3,4\n0.5,1,3,4\n0.7,1,3,4\n", "line 1, column 2 is 'x'"),
+        ("0.1,2,3,4,5\n0.2,2,3,4,5\n0.45,1,3,4,5\n0.9,1,3,4,5\n", "data.time_column"),
+        ("t,a,b,c,d\n0.1,2,3,4,5\n0.2,2,3,4,5\n0.3,1,3,4,5\n0.9,1,3,4,5\n", "jumps at line 5"),
+        ("a,b,c,d\n", "fewer than two rows"),
+        ("", "fewer than two rows"),
+    ],
+)
+def test_a_table_that_is_bad_or_ambiguous(text, message):
+    Path("a.csv").write_text(text)
+    with pytest.raises(InputError, match=rf"a\.csv.*{message}"):
+        read_table(Path("a.csv"), None)
+
+
+def test_time_column_settles_it():
+    Path("a.csv").write_text("0.1,2,3,4,5\n0.21,2,3,4,5\n0.3,1,3,4,5\n0.41,1,3,4,5\n")
+    assert [read_table(Path("a.csv"), told).shape[1] for told in (True, False)] == [4, 5]
+
+
+@pytest.mark.parametrize("shape", [(1, 200), (3, 100), (20, 9)])
+def test_no_window_straddles_the_split(shape):
+    np.save("a.npy", np.arange(np.prod(shape)).reshape(*shape, 1).repeat(4, axis=2))
+    data = LorenzDataModule("a.npy", rollout=3, batch_size=7)
+    train, val = (torch.cat(list(loader))[..., 0] for loader in (data.train_dataloader(), data.val_dataloader()))
+    assert all((windows.diff() == 1).all() and len(windows.unique(dim=0)) == len(windows) for windows in (train, val))
+    assert sorted([*train.unique().tolist(), *val.unique().tolist()]) == list(range(np.prod(shape)))
+
+
+@given(members=st.integers(4, 9), leads=st.integers(1, 4), batch_size=st.integers(1, 30), ranks=st.integers(1, 4))
+def test_ranks_share_the_windows(members, leads, batch_size, ranks):
+    def served(source, rank, epoch=0):
+        batches = [source.make(Slot(epoch, index, rank, ranks)) for index in range(source.count(ranks))]
+        return torch.cat(batches)[:, 0, 0].tolist()
+
+    states = torch.arange(members * 6).view(members, 6, 1)
+    starts, training = states[:, :-leads].flatten().tolist(), TrainingWindows(states, leads, batch_size, seed=0)
+    share = len(starts) // ranks
+    for rank in range(ranks):
+        assert sorted(served(training, rank)) == starts[rank * share : (rank + 1) * share]
+    assert share < 8 or served(training, 0) != served(training, 0, epoch=1)
+    assert (
+        sorted(n for rank in range(ranks) for n in served(EvaluationWindows(states, leads, batch_size), rank)) == starts
+    )
+
+
+def test_val_seed_keeps_the_validation_members_whatever_the_training_size():
+    def members(**settings):
+        return LorenzDataModule(val_members=2, sites=8, **settings).trajectories("validate").states
+
+    assert np.array_equal(members(members=2, val_seed=0), members(members=3, val_seed=0))
+    assert not np.array_equal(members(members=2), members(members=3))
+
+
+def test_named_arrays_are_the_splits():
+    np.savez("a.npz", time=np.arange(60), Train=SERIES, val=SERIES[None, :20] + 1)
+    data = LorenzDataModule("a.npz")
+    assert [data.trajectories(stage).states.shape[1] for stage in ("fit", "validate", "test")] == [60, 20, 20]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (np.where(SERIES > 2.5, np.inf, SERIES), [], "a.npy: holds inf at ["),
+        (np.array([[1.0], [1.0, 2.0]], object), [], "a.npy: holds ragged rows"),
+        (SERIES[0], [], "a.npy: has shape (8,)"),
+        (SERIES[:3], ["--data.val_fraction=0"], "a.npy: has 3 snapshots"),
+        (SERIES[:25], [], "a.npy: the held-out part of it has 3 snapshots, and a rollout of 3"),
+        (SERIES[:, :6], [], "a.npy: the U-Net halves the ring three times"),
+        (None, ["--data.sites=12"], "data.sites: the U-Net halves"),
+        (None, ["--data.time_step=0.5"], "data.time_step: the integration blows up"),
+        (None, ["--data.snapshots=3"], "stages[1].data.rollout: needs 4 snapshots"),
+        (None, ["--data.members=1e8"], "data.members: that would make"),
+        (None, ["--data.path=absent.npz"], "absent.npz: cannot be read"),
+        (None, ["--model.network_args={pases: 1}"], "Did you mean passes?"),
+    ],
+)
+def test_bad_data_is_named_before_any_training(command, content, options, message):
+    if content is not None:
+        np.save("a.npy", content)
+    assert (
+        message in command("fit", *quick_lorenz(*options, *["--data.path=a.npy"] * (content is not None)), expect=2).err
+    )
+    assert not Path("runs").exists()
+
+
+def test_a_damaged_or_oversized_file_is_refused():
+    np.save("cut.npy", SERIES)
+    Path("cut.npy").write_bytes(Path("cut.npy").read_bytes()[:-9])
+    with Path("huge.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**4)})
+    np.savez("two.npz", a=SERIES, b=SERIES)
+    for name, message in {
+        "cut.npy": "cut short",
+        "huge.npy": "past the limit",
+        "two.npz": "does not say which",
+    }.items():
+        with pytest.raises(InputError, match=f"{name}.*{message}"):
+            LorenzDataModule(name).check_input("fit")
