@@ -23,6 +23,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/go_step.py
 	$(BIN)/python benchmarks/go_shuffle.py
 	$(BIN)/python benchmarks/vision_loader.py
+	$(BIN)/python benchmarks/lorenz_epoch.py
 
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -8,28 +8,16 @@ A step includes reading its batch, the forward and backward passes, clipping, th
 import argparse
 import json
 import statistics
-import time
-from itertools import pairwise
-from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from side_by_side import step_seconds
 
 from lightning_tasks import GoTask
-from lightning_tasks.api.lightning_context import quiet_lightning
 from lightning_tasks.callbacks import Lookahead, StagedLR
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.go.recipe import warmup_phases
 
 WARMUP_STEPS = 5
-
-
-class Clock(Callback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.times.append(time.process_time())
 
 
 def main() -> None:
@@ -41,20 +29,11 @@ def main() -> None:
     options = parser.parse_args()
 
     torch.set_num_threads(1)
-    task, clock = GoTask(options.kind), Clock()
+    task = GoTask(options.kind)
     schedule = StagedLR(unit="sample", warmup=warmup_phases(task.network.arch))
-    with quiet_lightning():
-        Trainer(
-            accelerator="cpu",
-            max_steps=WARMUP_STEPS + options.steps,
-            callbacks=[schedule, Lookahead(scale_lr=True, reset_at_epoch_end=True), clock],
-            limit_val_batches=0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        ).fit(task, GoDataModule(options.rows, batch_size=options.batch_size))
-    steps = [1000 * (end - start) for start, end in pairwise(clock.times[WARMUP_STEPS - 1 :])]
+    callbacks = [schedule, Lookahead(scale_lr=True, reset_at_epoch_end=True)]
+    data = GoDataModule(options.rows, batch_size=options.batch_size)
+    steps = [1000 * seconds for seconds in step_seconds(task, data, options.steps, WARMUP_STEPS, callbacks)]
     times = {"mean_cpu_ms": statistics.mean(steps), "median_cpu_ms": statistics.median(steps)}
     print(json.dumps(vars(options) | {name: round(value, 1) for name, value in times.items()}))
 

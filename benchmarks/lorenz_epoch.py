@@ -1,0 +1,47 @@
+"""CPU seconds on one thread to generate the ensemble, and for an epoch of the U-Net through a real Trainer.
+
+    python benchmarks/lorenz_epoch.py [--original CHECKOUT] [--rounds 3]
+
+100 training and 100 validation members, at batch 250. CHECKOUT is a copy of github.com/seiya/FourDVar-Lorenz96.
+"""
+
+import argparse
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from side_by_side import Figures, compare, original, step_seconds
+
+from lightning_tasks import LorenzTask
+from lightning_tasks.datamodules import LorenzDataModule
+
+EPOCHS = 3
+
+
+def epoch_seconds(task: LorenzTask, data: LorenzDataModule) -> float:
+    steps = len(data.train_dataloader())
+    return sum(step_seconds(task, data, EPOCHS * steps, warmup=steps)) / EPOCHS
+
+
+def measure() -> Figures:
+    start = time.process_time()
+    (data := LorenzDataModule()).train_dataloader()
+    return {
+        "generation_s": time.process_time() - start,
+        "one_step_epoch_s": epoch_seconds(LorenzTask(gradient_clip=None), LorenzDataModule(rollout=1)),
+        "ten_step_epoch_s": epoch_seconds(LorenzTask(batch_statistics=False), data),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--original", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    compare(measure, options.original and partial(original, "lorenz.py", options.original), options.rounds)
+
+
+if __name__ == "__main__":
+    main()
