@@ -36,19 +36,26 @@ def advance(
         np.array, (forcing, time_step * 0.5, time_step, time_step / 6, 2.0), [float] * 5
     )
 
-    def tendency(state: np.ndarray) -> np.ndarray:
-        wide = state[ring]
+    # One state's 5,000 steps are all overhead, so every array and view is made once. A third argument is the output.
+    x = np.array(x, float, order="C")
+    a, b, c, d, trial = np.empty((5, *x.shape))
+    wide = x[ring]
+    second_left, left, right = wide[:-4], wide[1:-3], wide[3:-1]
+    add, subtract, multiply = np.add, np.subtract, np.multiply
+
+    def tendency(state: np.ndarray, out: np.ndarray) -> np.ndarray:
+        state.take(ring, 0, wide, "clip")
         if stages is not None:
-            stages.append(wide)
-        return wide[1:-3] * (wide[3:-1] - wide[:-4]) - state + force
+            stages.append(wide.copy())
+        return add(subtract(multiply(left, subtract(right, second_left, out), out), state, out), force, out)
 
     with np.errstate(over="ignore", invalid="ignore"):
         for _ in range(steps):
-            a = tendency(x)
-            b = tendency(x + a * half)
-            c = tendency(x + b * half)
-            d = tendency(x + c * whole)
-            x = x + (a + (b + c) * two + d) * sixth
+            add(x, multiply(tendency(x, a), half, trial), trial)
+            add(x, multiply(tendency(trial, b), half, trial), trial)
+            add(x, multiply(tendency(trial, c), whole, trial), trial)
+            add(add(a, multiply(add(b, c, b), two, b), b), tendency(trial, d), b)
+            add(x, multiply(b, sixth, b), x)
     return x
 
 
@@ -128,7 +135,7 @@ class Ensemble:
 
     def advanced(self, states: np.ndarray, steps: int) -> np.ndarray:
         """(..., sites) states, so many steps later."""
-        result = advance(np.ascontiguousarray(states.T), steps, self.forcing, self.time_step).T
+        result = advance(states.T, steps, self.forcing, self.time_step).T
         if not np.isfinite(result).all():
             raise SettingError(
                 "time_step",

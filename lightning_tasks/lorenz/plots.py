@@ -57,8 +57,8 @@ def draw_analysis(analysis: Analysis | CycledAnalysis, path: Path) -> Path:
     if analysis.error is not None:
         errors = figure.add_subplot(1, 2, 2, title="Error against the truth", ylabel="RMSE", **along)
         errors.plot(analysis.error, label="analysis")
-        if isinstance(analysis, CycledAnalysis):
-            errors.plot([analysis.settled_from, len(analysis.x)], [analysis.mean_error] * 2, "k--", label="mean")
+        if isinstance(analysis, CycledAnalysis) and (mean := analysis.mean_error) is not None:
+            errors.plot([analysis.settled_from, len(analysis.x)], [mean, mean], "k--", label="mean")
     return _finish(figure, path)
 
 

@@ -201,8 +201,9 @@ class LorenzTask(LightningModule):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        weights = [weight for weight in self.network.parameters() if weight.grad is not None]
-        norm = nn.utils.get_total_norm([weight.grad for weight in weights], foreach=self.device.type != "mps")
+        weights = list(self.network.parameters())
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=self.device.type != "mps")
         if (limit := self.hparams["gradient_clip"]) is not None:
             nn.utils.clip_grads_with_norm_(weights, limit, norm)
         self._means.add(nn.functional.pad(norm[None], (len(self._means.names) - 1, 0), value=math.nan), 1)

@@ -28,8 +28,9 @@ def forecast(args: list[str]) -> None:
 
     from lightning_tasks.api.lorenz import forecasting, source
 
+    given["out"] = given["out"] or source.InRun("forecast")
     with naming_flags():
-        forecasting.forecast(**given | {"out": given["out"] or source.InRun("forecast")}, overrides=dict(settings))
+        forecasting.forecast(**given, overrides=dict(settings))
 
 
 def assimilate(args: list[str]) -> None:
@@ -54,5 +55,6 @@ def assimilate(args: list[str]) -> None:
 
     from lightning_tasks.api.lorenz import assimilation, source
 
+    given["out"] = given["out"] or source.InRun("analysis")
     with naming_flags():
-        assimilation.assimilate(**given | {"out": given["out"] or source.InRun("analysis")}, overrides=dict(settings))
+        assimilation.assimilate(**given, overrides=dict(settings))
