@@ -6,9 +6,14 @@ from lightning_tasks.runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_tasks.datamodules.go.module import GoDataModule as GoDataModule
+    from lightning_tasks.datamodules.handwriting.module import HandwritingDataModule as HandwritingDataModule
     from lightning_tasks.datamodules.lorenz.module import LorenzDataModule as LorenzDataModule
     from lightning_tasks.datamodules.vision.module import VisionDataModule as VisionDataModule
 
 __all__, __getattr__, __dir__ = lazy_exports(
-    __name__, GoDataModule="go.module", LorenzDataModule="lorenz.module", VisionDataModule="vision.module"
+    __name__,
+    GoDataModule="go.module",
+    HandwritingDataModule="handwriting.module",
+    LorenzDataModule="lorenz.module",
+    VisionDataModule="vision.module",
 )

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_tasks.api.run import Run as Run
     from lightning_tasks.api.training import fit as fit
     from lightning_tasks.go.task import GoTask as GoTask
+    from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
     from lightning_tasks.runtime.errors import InputError as InputError
     from lightning_tasks.runtime.errors import RunFailed as RunFailed
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
     GoTask="go.task",
+    HandwritingTask="handwriting.task",
     InputError="runtime.errors",
     LorenzTask="lorenz.task",
     ResumableLoader="runtime.loader",

@@ -78,7 +78,7 @@ def predict(request: Request, source: str | None, weights: Weights, out: str | N
         read = subject.settings.sections["data"].values.get("path") if "data" in subject.settings.sections else None
         # A table is never among a folder's pictures.
         is_read = read and path.resolve().is_relative_to(Path(read).resolve()) and path.suffix.lower() != ".csv"
-        if out is not None and is_read and path.exists():
+        if out is not None and is_read and path.is_file():
             raise InputError(f"--out: {shown(path)} is among the data that is to be read. Give another file.")
         writer = _PredictionWriter()
         trainer = evaluation_trainer(subject.settings, [EvaluationProgress(), _DieOnSigterm(), writer], one_device=True)
@@ -104,6 +104,8 @@ def make_parent(path: Path) -> None:
 
 def _output_path(out: str, default_name: str) -> Path:
     path, suffix = absolute(out), Path(default_name).suffix
+    if not suffix:  # the predictions are a folder
+        return path
     if path.is_dir() or not path.suffix:
         return path / default_name
     if path.suffix.lower() != suffix:

@@ -22,7 +22,7 @@ from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import PathLike, absolute
 from lightning_tasks.runtime.run_folder import RunFolder
 
-_LISTS_OF_NAMES = ("classes", "class_names")  # the user's text, which is typed as such and never parsed
+_LISTS_OF_NAMES = ("classes", "class_names", "alphabet")  # the user's text, which is typed as such and never parsed
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Weights from a file: FourDVar-Lorenz96's .pth, a bare state dict, or our own checkpoint."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
-from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.state_dicts import is_state_dict, read_weights_file, with_prefix, without_wrappers
 
 ARCHITECTURE = ("name", "network_args", "mean", "std")
@@ -26,32 +24,6 @@ class SavedSurrogate:
     weights_name: str = "live"
     optimizer: Any = None
     scheduler: Any = None
-
-    def schedule(self) -> dict[str, float]:
-        """The original's rate steps, and the epoch that they had reached."""
-        names = {"gamma": "gamma", "every": "step_size", "epoch": "last_epoch"}
-        try:
-            return checked_schedule(
-                {"lr": self.scheduler["base_lrs"][0]} | {ours: self.scheduler[key] for ours, key in names.items()}
-            )
-        except (KeyError, IndexError, TypeError, SettingError) as error:
-            raise InputError(
-                f"{self.path}: holds no schedule of the original's. Leave out model.init_schedule."
-            ) from error
-
-
-def checked_schedule(schedule: Any) -> dict[str, float]:
-    given = checks.mapping("schedule", schedule, ("lr", "gamma", "every", "epoch"))
-    return {
-        "lr": checks.number("schedule.lr", given.get("lr"), above=0),
-        "gamma": checks.number("schedule.gamma", given.get("gamma"), above=0, at_most=1),
-        "every": checks.count("schedule.every", given.get("every")),
-        "epoch": checks.count("schedule.epoch", given.get("epoch", 0), at_least=0),
-    }
-
-
-def scheduled_rate(schedule: Mapping[str, float], epochs_since: int) -> float:
-    return schedule["lr"] * schedule["gamma"] ** math.floor((schedule["epoch"] + epochs_since) / schedule["every"])
 
 
 def read_saved_surrogate(path: Path, weights: Weights) -> SavedSurrogate:

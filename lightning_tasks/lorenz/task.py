@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.lorenz.losses import lead_errors
 from lightning_tasks.lorenz.network import Scaling, Surrogate, create_network, set_training_modes, stepper
-from lightning_tasks.lorenz.original import ARCHITECTURE, checked_schedule, read_saved_surrogate, scheduled_rate
+from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.array_writer import writing_arrays
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
@@ -25,6 +25,7 @@ from lightning_tasks.runtime.metrics_log import log_agreed
 from lightning_tasks.runtime.optimizers import ConfiguredGroups, take_over_state
 from lightning_tasks.runtime.running_means import RunningMeans
 from lightning_tasks.runtime.state_dicts import load_strictly
+from lightning_tasks.runtime.step_schedule import checked_schedule, saved_schedule, scheduled_rate
 from lightning_tasks.runtime.training_means import TrainingMeans
 
 _PICTURED_MEMBERS, _PICTURED_LEADS = 32, 200
@@ -50,7 +51,7 @@ class LorenzTask(LightningModule):
         mean: What is subtracted from the data: one number, or one for each site. ``data.standardize`` fills it in.
         std: The same for what it is then divided by.
         sites: The number that it was trained on, which an export takes. The data fills it in.
-        schedule: The lr, gamma, every and epoch of rate steps. ``init_schedule`` fills it in.
+        schedule: The lr, gamma, every and done of rate steps. ``init_schedule`` fills it in.
     """
 
     fixed_settings = (
@@ -87,15 +88,13 @@ class LorenzTask(LightningModule):
         settings, path = self.hparams, checks.optional_path("init_from", init_from)
         checks.number("lr", lr, above=0)
         checks.optional_count("sites", sites)
-        for key in ("init_optimizer", "init_schedule"):
-            if settings[key] and path is None:
-                raise SettingError(key, "there is no file to take it from. Give init_from too.")
+        checks.needs_file(settings, "init_optimizer", "init_schedule")
         saved = None if path is None else read_saved_surrogate(path, init_weights)
         if saved is not None:
             own_arguments = (network_args or {}) if saved.settings.get("name") == name else {}
             settings.update(saved.settings)
             settings["network_args"] = own_arguments | (settings["network_args"] or {})
-            settings["schedule"] = saved.schedule() if init_schedule else schedule
+            settings["schedule"] = saved_schedule(saved.scheduler, saved.path) if init_schedule else schedule
         if network is not None:
             settings.update(name=None, network_args=None)
         elif settings["name"] is None:

@@ -28,6 +28,11 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
     if len(raw) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {max_bytes:,} bytes. Check that this is the right file.")
+    return decode_text(raw, path)
+
+
+def decode_text(raw: bytes, path: Path | str) -> str:
+    """The same for bytes that have been read from ``path``."""
     for encoding in _likely_encodings(raw):
         with suppress(UnicodeError):
             text = raw.decode(encoding)

@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def save_figure(figure: "Figure", path: Path) -> Path:
+def save_figure(figure: "Figure", path: Path, dpi: float = 100) -> Path:
     """Replace a PNG file atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
-        figure.savefig(file, format="png", dpi=100)
+        figure.savefig(file, format="png", dpi=dpi)
     return path
 
 

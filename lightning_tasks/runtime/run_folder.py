@@ -23,6 +23,8 @@ _ENTRIES = (
     "forecast",
     "analysis",
     "lightning",
+    "wandb",
+    "predictions",
     "predictions.*",
     "config.yaml",
     "config-*.yaml",

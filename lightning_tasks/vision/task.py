@@ -15,7 +15,6 @@ from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.runtime import checks, random_state
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
 from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.errors import SettingError
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.extras import require_extra
 from lightning_tasks.runtime.files import PathLike
@@ -131,8 +130,7 @@ class VisionTask(LightningModule):
         for key in ("momentum", "weight_decay", "backbone_lr_scale"):
             checks.number(key, self.hparams[key], at_least=0)
         self._optimizer, self._takes_optimizer_state = optimizer, init_optimizer
-        if init_optimizer and init_from is None:
-            raise SettingError("init_optimizer", "there is no file to take it from. Give init_from too.")
+        checks.needs_file(self.hparams, "init_optimizer")
 
         layout = {"channels_last": False} if "lbfgs" in str(optimizer).lower() else {}  # it views its gradients as flat
         self._classifier = Classifier(Blueprint.of({**self.hparams, **objects, **layout}))

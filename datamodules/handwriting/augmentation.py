@@ -1,0 +1,63 @@
+"""Slanting, stretching and thinning recorded words, on whole arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_tasks.handwriting.tokens import stroke_spans
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.errors import SettingError
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The DataModule's arguments of these names."""
+
+    shear: Sequence[float]
+    stretch: Sequence[float]
+    downsample_mean: float
+    downsample_width: float
+    drop_probability: float
+
+    def __post_init__(self) -> None:
+        checks.interval("shear", self.shear, at_least=-5, at_most=5)
+        checks.interval("stretch", self.stretch, above=0, at_most=100)
+        checks.probability("drop_probability", self.drop_probability)
+        half = checks.probability("downsample_width", self.downsample_width) / 2
+        if checks.probability("downsample_mean", self.downsample_mean) + half >= 1:
+            raise SettingError("downsample_mean", "with half of downsample_width it would remove all points. Lower it.")
+
+    def __call__(self, words: Sequence[np.ndarray], generator: np.random.Generator) -> list[np.ndarray]:
+        """An example's words share their slant, their size and the share of points that they lose."""
+        shear, (wider, taller) = generator.uniform(*self.shear), generator.uniform(*self.stretch, 2)
+        removed = max(self.downsample_mean + self.downsample_width * (generator.random() - 0.5), 0)
+        matrix = np.array([[wider, 0, 0], [shear * wider, taller, 0], [0, 0, 1]])
+        return [thinned(word, removed, self.drop_probability, generator) @ matrix for word in words]
+
+    def most_points(self, word: np.ndarray) -> int:
+        """That it can be left with."""
+        starts, ends = stroke_spans(word)
+        kept = _kept(ends - starts, max(self.downsample_mean - self.downsample_width / 2, 0))
+        return int(len(word) - (ends - starts).sum() + kept.sum())
+
+
+def thinned(
+    word: np.ndarray, removed: float, drop_probability: float = 0.0, generator: np.random.Generator | None = None
+) -> np.ndarray:
+    """Each stroke without that share of its points, evenly, and without some more at random. Its ends stay."""
+    starts, ends = stroke_spans(word)
+    counts = _kept(ends - starts, removed)
+    stroke = np.repeat(np.arange(len(counts)), counts)
+    place = np.arange(len(stroke)) - (counts.cumsum() - counts)[stroke]
+    is_last = place == counts[stroke] - 1
+    # In floats and truncated, as linspace gives them, from which whole-number arithmetic differs for some lengths.
+    spread = (place * ((ends - starts - 1) / (counts - 1))[stroke]).astype(int)
+    rows = np.where(is_last, ends[stroke] - 1, starts[stroke] + spread)
+    if generator is not None:
+        rows = rows[is_last | (place == 0) | (generator.random(len(rows)) >= drop_probability)]
+    return word[np.sort(np.append(rows, np.flatnonzero(word[:, 2] == 0)))]
+
+
+def _kept(lengths: np.ndarray, removed: float) -> np.ndarray:
+    return np.maximum((lengths * (1 - removed)).astype(int), 2)

@@ -1,0 +1,70 @@
+"""A bank of recorded words, and its split into training and validation."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from lightning_tasks.handwriting.alphabet import unknown_characters
+from lightning_tasks.runtime.errors import InputError
+
+_FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 1000
+
+
+@dataclass(frozen=True)
+class Bank:
+    """Each recording's text and (N, 3) points. ``origin`` names their file in a message."""
+
+    texts: list[str]
+    words: list[np.ndarray]
+    origin: str
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @cached_property
+    def alphabet(self) -> list[str]:
+        """The space, which joins an example's words, and then the characters of the texts."""
+        return [" ", *unknown_characters(self.texts, " ")]
+
+    def where(self, keep: np.ndarray | list[bool]) -> Self:
+        kept = np.flatnonzero(keep)
+        return replace(self, texts=[self.texts[i] for i in kept], words=[self.words[i] for i in kept])
+
+    def without(self, other: "Bank") -> Self:
+        """Less the recordings that the other has too."""
+        theirs = {word.tobytes() for word in other.words}
+        if not any(is_own := [word.tobytes() not in theirs for word in self.words]):
+            raise InputError(f"{self.origin}: all its recordings are in {other.origin} too. Validate on other words.")
+        return self.where(is_own)
+
+    def start_heights(self) -> dict[str, float]:
+        """Where the pen comes down, by a word's first character. Tokens are offsets, and do not say."""
+        heights: dict[str, list[float]] = {}
+        for text, word in zip(self.texts, self.words, strict=True):
+            heights.setdefault(text[0], []).append(word[0, 1])
+        return {character: round(float(np.median(values)), 4) for character, values in heights.items()}
+
+    def split(self, val_fraction: float) -> tuple[Self, Self]:
+        """Hold out whole texts, in the order of their hashes, so that neither a seed nor more words move one across.
+
+        A text stays in training if a character would otherwise be missing there.
+        """
+        wanted = min(max(int(val_fraction * len(self)), min(_FEWEST_HELD_OUT, len(self) // 5), 1), _MOST_HELD_OUT)
+        recordings, held_out = Counter(self.texts), set()
+        texts_with = Counter(character for text in recordings for character in set(text))
+        for text in sorted(recordings, key=lambda text: hashlib.sha256(text.encode()).digest()):
+            if wanted > 0 and all(texts_with[character] > 1 for character in text):
+                held_out.add(text)
+                texts_with.subtract(set(text))
+                wanted -= recordings[text]
+        if not held_out:
+            raise InputError(
+                f"{self.origin}: is too small to split: of its {len(self):,} recordings, none can be held out without "
+                "taking a character from training. Record more words, or give data.val_path."
+            )
+        is_held_out = np.array([text in held_out for text in self.texts])
+        return self.where(~is_held_out), self.where(is_held_out)

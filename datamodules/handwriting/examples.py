@@ -1,0 +1,129 @@
+"""Examples composed on demand from whole words, and batches of them that are alike in length."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
+from lightning_tasks.datamodules.handwriting.bank import Bank
+from lightning_tasks.handwriting.alphabet import text_ids
+from lightning_tasks.handwriting.hand import Form
+from lightning_tasks.handwriting.tokens import encode_words, inputs_and_targets
+from lightning_tasks.runtime import random_state
+from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
+
+_POOL_BATCHES = 32  # that are sorted by length together
+_POOL, _TRAINING, _FIXED = range(3)  # what random draws are for
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: np.ndarray
+    text: str
+    words: int
+
+
+@dataclass(frozen=True)
+class Composer:
+    """Makes examples of a bank whose words each fit the form."""
+
+    bank: Bank
+    form: Form
+    num_words: int
+    augmentation: Augmentation | None
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.array([len(word) for word in self.bank.words])
+
+    def compose(self, chosen: Sequence[int] | np.ndarray, generator: np.random.Generator) -> Example:
+        """Of so many of these words as fit, from the first on. None is ever cut."""
+        words, texts = [self.bank.words[index] for index in chosen], [self.bank.texts[index] for index in chosen]
+        pieces = encode_words(words if self.augmentation is None else self.augmentation(words, generator))
+        fits = np.cumsum([len(piece) for piece in pieces]) < self.form.max_length
+        fits &= np.cumsum([len(text) + 1 for text in texts]) - 1 <= self.form.max_text_length
+        count = int(fits.sum())
+        return Example(np.concatenate(pieces[:count]).astype(np.int16), " ".join(texts[:count]), count)
+
+    def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """(count, words) indices. A row's words differ, and the bank is gone through before any comes again."""
+        words = min(self.num_words, len(self.bank))
+        per_round = len(self.bank) // words
+        rounds = [generator.permutation(len(self.bank))[: per_round * words] for _ in range(-(-count // per_round))]
+        return np.concatenate(rounds).reshape(-1, words)[:count]
+
+    def fixed(self, count: int | None) -> list[Example]:
+        """The same examples in every run: so many, or by default those that hold each word once."""
+        examples: list[Example] = []
+        left = np.empty(0, int)
+        while len(examples) < count if count else len(left) or not examples:
+            generator = random_state.generator(_FIXED, len(examples))
+            left = left if len(left) else generator.permutation(len(self.bank))
+            examples.append(self.compose(left[: self.num_words], generator))
+            left = left[examples[-1].words :]
+        return examples
+
+    def collate(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor, Tensor]:
+        """Tokens, text ids and targets."""
+        form = self.form
+        tokens, targets = inputs_and_targets(
+            [e.tokens for e in examples], form.max_length if form.full_length else None
+        )
+        ids = text_ids(
+            [example.text for example in examples], form.alphabet or self.bank.alphabet, form.max_text_length
+        )
+        return torch.from_numpy(tokens), torch.from_numpy(ids), torch.from_numpy(targets)
+
+
+class TrainingExamples(Batches):
+    """An epoch of ``total`` new examples."""
+
+    def __init__(self, composer: Composer, total: int, batch_size: int, seed: int) -> None:
+        self.composer, self.total, self.batch_size, self.seed = composer, total, batch_size, seed
+        self._pool_of: tuple[int, ...] = ()
+        self._pool = np.empty(0, int)
+
+    def count(self, world_size: int) -> int:
+        return training_batches(self.total, self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> tuple[Tensor, Tensor, Tensor]:
+        number, within = divmod(slot.index, _POOL_BATCHES)
+        if self._pool_of != (key := (slot.epoch, number, slot.world_size)):
+            generator = random_state.generator(self.seed, _POOL, slot.epoch, number)
+            rows = self.composer.draw(_POOL_BATCHES * self.batch_size * slot.world_size, generator)
+            rows = rows[np.argsort(self.composer.sizes[rows].sum(axis=1), kind="stable")]
+            self._pool_of, self._pool = key, generator.permutation(rows.reshape(_POOL_BATCHES, -1, rows.shape[1]))
+        own = list(enumerate(self._pool[within]))[slot.rank :: slot.world_size]
+        draws = [(row, random_state.generator(self.seed, _TRAINING, slot.epoch, slot.index, n)) for n, row in own]
+        return self.composer.collate([self.composer.compose(*draw) for draw in draws])
+
+
+class FixedExamples(Batches):
+    """Each served once, from the shortest to the longest."""
+
+    def __init__(self, composer: Composer, examples: Sequence[Example], batch_size: int) -> None:
+        self.composer, self.batch_size = composer, batch_size
+        self.examples = sorted(examples, key=lambda example: len(example.tokens))
+
+    def count(self, world_size: int) -> int:
+        return evaluation_batches(len(self.examples), self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> tuple[Tensor, Tensor, Tensor]:
+        return self.composer.collate([self.examples[item] for item in slot.items(self.batch_size, len(self.examples))])
+
+
+class Texts(Batches):
+    """Lists of texts to write, in order."""
+
+    def __init__(self, texts: Sequence[str], batch_size: int) -> None:
+        self.texts, self.batch_size = texts, batch_size
+
+    def count(self, world_size: int) -> int:
+        return evaluation_batches(len(self.texts), self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> list[str]:
+        return [self.texts[item] for item in slot.items(self.batch_size, len(self.texts))]

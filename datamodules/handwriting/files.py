@@ -1,0 +1,158 @@
+"""Banks as JSON files, plain or zipped: the original's items, and those of the form {"text", "points"}."""
+
+import json
+import lzma
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from lightning_tasks.datamodules.handwriting.bank import Bank
+from lightning_tasks.handwriting.alphabet import listed, tidied
+from lightning_tasks.runtime.console import shown
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import decode_text, read_text
+
+MAX_BYTES = 200_000_000
+_JSON_SUFFIXES = (".json", ".jsonl")
+_BASELINE = 0.65  # of the canvas's height
+_USUAL_HEIGHT, _PLAUSIBLE_HEIGHTS = 0.3, (0.1, 1.0)  # of a word, in the units that the tokens' bins suit
+_LARGEST_COORDINATE = 1e9
+_FORM = '{"text": "word", "points": [[x, y, pen], ...]}'
+
+
+def read_bank(path: Path, scale: float | None = None) -> Bank:
+    """A file, or all in a folder. ``scale`` multiplies the points of the items that are not on a canvas."""
+    texts, words, off_canvas = [], [], []
+    for place, item in _items(path):
+        texts.append(text := _text(item, place))
+        words.append(word := _points(item, f"{place} ({text[:30]!r})"))
+        if (aspect_ratio := _aspect_ratio(item, place)) is None:
+            off_canvas.append(word)
+        else:
+            word[:, 0] *= aspect_ratio
+            word[:, 1] -= _BASELINE
+        word[:, 0] -= word[0, 0]
+    if off_canvas:
+        _bring_to_size(off_canvas, scale)
+    # Files overlap where one was saved again after more words.
+    first = {(text, word.tobytes()): (text, word) for text, word in zip(texts, words, strict=True)}
+    return Bank([text for text, _ in first.values()], [word for _, word in first.values()], shown(path))
+
+
+def read_texts(path: Path) -> list[str]:
+    """What to write: a bank's texts, with or without their points, or the lines of any other file."""
+    if path.is_dir() or path.suffix.lower() in (*_JSON_SUFFIXES, ".zip"):
+        return [_text({"text": item} if isinstance(item, str) else item, place) for place, item in _items(path)]
+    if not (lines := list(filter(None, map(tidied, read_text(path, MAX_BYTES).split("\n"))))):
+        raise InputError(f"{path}: holds no text. Give a line for each drawing.")
+    return lines
+
+
+def _items(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each item, after the words that name it in a message."""
+    found = False
+    for name, text in _documents(path):
+        for number, item in enumerate(_parsed(name, text), start=1):
+            found = True
+            yield f"{name}: item {number:,}", item
+    if not found:
+        raise InputError(f"{path}: holds no recordings. Give a JSON list of {_FORM}, or use `handwriting record`.")
+
+
+def _documents(path: Path) -> Iterator[tuple[str, str]]:
+    if path.is_dir():
+        for file in sorted(path.glob("[!.]*")):
+            if file.suffix.lower() in (*_JSON_SUFFIXES, ".zip") and file.is_file():
+                yield from _documents(file)
+    elif path.suffix.lower() == ".zip" and path.exists():
+        yield from _zipped_documents(path)
+    else:
+        yield str(path), read_text(path, MAX_BYTES)
+
+
+def _zipped_documents(path: Path) -> Iterator[tuple[str, str]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [m for m in archive.infolist() if not m.is_dir() and PurePosixPath(m.filename).name[:1] != "."]
+            members = [m for m in members if m.filename.lower().endswith(_JSON_SUFFIXES)] or members[:1]
+            if sum(member.file_size for member in members) > MAX_BYTES:
+                raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES:,} bytes. Give a smaller bank.")
+            for member in members:
+                with archive.open(member) as file:
+                    name = f"{path}[{member.filename}]"
+                    yield name, decode_text(file.read(member.file_size), name)
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path}: cannot be unpacked ({error}). Copy it again, or give the JSON file.") from error
+
+
+def _parsed(name: str, text: str) -> Iterator[Any]:
+    """The items of a list, of several lists in a row, or of JSON Lines."""
+    decoder, position, count = json.JSONDecoder(), 0, 0
+    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            near = text.count('"points"', 0, getattr(error, "pos", 0))
+            raise InputError(
+                f"{name}: is no valid JSON near item {max(near, count + 1):,} ({error}). Mend it, or save it again."
+            ) from error
+        items = value if isinstance(value, list) else [value]
+        count += len(items)
+        yield from items
+
+
+def _metadata(item: dict[str, Any]) -> dict[str, Any]:
+    return item["metadata"] if isinstance(item.get("metadata"), dict) else {}
+
+
+def _text(item: Any, place: str) -> str:
+    if not isinstance(item, dict):
+        raise InputError(f"{place} is a {type(item).__name__}. Give items of the form {_FORM}.")
+    text = item.get("text", _metadata(item).get("asciiSequence"))
+    if not isinstance(text, str) or not (text := tidied(text)):
+        raise InputError(f'{place} has no text. Give what was written as its "text", in quotes, or remove the item.')
+    if invisible := sorted({character for character in text if unicodedata.category(character) in ("Cc", "Cs", "Cn")}):
+        raise InputError(f"{place} has {listed(invisible)} in its text, which cannot be written. Remove that.")
+    return text
+
+
+def _points(item: dict[str, Any], place: str) -> np.ndarray:
+    if not item.get("points"):
+        raise InputError(f"{place} has no points. Give items of the form {_FORM}, or remove this one.")
+    try:
+        word = np.array(item["points"], np.float64)
+    except (TypeError, ValueError, OverflowError):
+        word = np.empty(0)
+    if word.ndim != 2 or word.shape[1] != 3:
+        raise InputError(f"{place} has points of another form. Give each as three numbers: [x, y, pen].")
+    if not (is_sound := (np.abs(word) < _LARGEST_COORDINATE).all(axis=1)).all():
+        bad = int(is_sound.argmin())
+        raise InputError(f"{place} has {item['points'][bad]} as point {bad + 1:,}. Give finite coordinates.")
+    if not np.isin(word[:, 2], (0, 1)).all() or not word[:, 2].any():
+        raise InputError(f"{place} has a wrong pen. Give 1 while it is down, and 0 in the row that ends a stroke.")
+    word = word[word[:, 2].argmax() :]
+    return np.vstack([word, word[-1] * [1, 1, 0]]) if word[-1, 2] else word
+
+
+def _aspect_ratio(item: dict[str, Any], place: str) -> float | None:
+    ratio = _metadata(item).get("aspectRatio")
+    if ratio is not None and not (isinstance(ratio, int | float) and 0 < ratio < _LARGEST_COORDINATE):
+        raise InputError(f"{place} has the aspectRatio {ratio!r}. Give the canvas's width over its height.")
+    return ratio
+
+
+def _bring_to_size(words: list[np.ndarray], scale: float | None) -> None:
+    """All alike and in place, since pixels or millimetres would fall outside the tokens' bins."""
+    height = float(np.median([np.ptp(word[:, 1]) for word in words]))
+    if scale is None:
+        scale = (
+            1.0 if not height or _PLAUSIBLE_HEIGHTS[0] <= height <= _PLAUSIBLE_HEIGHTS[1] else _USUAL_HEIGHT / height
+        )
+    baseline = np.median([word[0, 1] for word in words])
+    for word in words:
+        word[:, :2] = (word[:, :2] - [0, baseline]) * scale

@@ -1,0 +1,64 @@
+"""The built-in bank: made-up words set in the Hershey script font. It is a font, and nobody's handwriting."""
+
+import string
+from functools import cache
+
+import numpy as np
+
+from lightning_tasks.datamodules.handwriting.bank import Bank
+from lightning_tasks.datamodules.samples import SAMPLES
+from lightning_tasks.runtime import random_state
+
+WORDS, LONGEST_WORD = 10_000, 5
+_BASELINE, _UNITS = 9, 70  # so many of the font's make a word as large as a recorded one
+_MARKS = ".,!?'\"()"
+# The share of each kind of word, and the characters of its first place and of the others.
+_KINDS = (
+    (0.68, string.ascii_lowercase, string.ascii_lowercase),
+    (0.14, string.ascii_uppercase, string.ascii_lowercase),
+    (0.05, string.digits, string.digits),
+    (0.13, string.ascii_lowercase + '("', string.ascii_lowercase * 2 + _MARKS * 3),
+)
+_LENGTH_SHARES = (0.03, 0.12, 0.25, 0.3, 0.3)
+
+
+@cache
+def _glyphs() -> dict[str, tuple[int, list[list[tuple[int, int]]]]]:
+    """Each character's advance, and its strokes from its left bound."""
+    glyphs = {}
+    for code, line in enumerate((SAMPLES / "handwriting/cursive.jhf").read_text("ascii").splitlines(), start=32):
+        (left, right), *pairs = [(ord(x) - 82, ord(y) - 82) for x, y in zip(line[8::2], line[9::2], strict=True)]
+        strokes: list[list[tuple[int, int]]] = [[]]
+        for x, y in pairs:
+            if x == ord(" ") - 82:
+                strokes.append([])
+            else:
+                strokes[-1].append((x - left, y - _BASELINE))
+        glyphs[chr(code)] = right - left, strokes
+    return glyphs
+
+
+def set_word(text: str) -> np.ndarray:
+    """(N, 3) points. The pen stays down where one stroke begins at the end of another."""
+    rows: list[tuple[int, int, int]] = []
+    cursor = 0
+    for advance, strokes in map(_glyphs().__getitem__, text):
+        for stroke in strokes:
+            points = [(cursor + x, y, 1) for x, y in stroke]
+            if rows and rows[-2] == points[0]:
+                del rows[-2:]
+            rows += [*points, (*points[-1][:2], 0)]
+        cursor += advance
+    return (np.array(rows) - [rows[0][0], 0, 0]) / [_UNITS, _UNITS, 1]
+
+
+@cache
+def font_bank() -> Bank:
+    generator = random_state.generator(0)
+    kinds = generator.choice(len(_KINDS), WORDS, p=[share for share, *_ in _KINDS])
+    lengths = 1 + generator.choice(LONGEST_WORD, WORDS, p=_LENGTH_SHARES)
+    texts = []
+    for kind, length, draws in zip(kinds, lengths, generator.random((WORDS, LONGEST_WORD)).tolist(), strict=True):
+        choices = [_KINDS[kind][1], *[_KINDS[kind][2]] * (length - 1)]
+        texts.append("".join(among[int(draw * len(among))] for among, draw in zip(choices, draws, strict=False)))
+    return Bank(texts, [set_word(text) for text in texts], "the Hershey script font")

@@ -1,0 +1,207 @@
+"""The LightningDataModule over banks of recorded words."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+
+from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
+from lightning_tasks.datamodules.handwriting.bank import Bank
+from lightning_tasks.datamodules.handwriting.examples import (
+    Composer,
+    Example,
+    FixedExamples,
+    Texts,
+    TrainingExamples,
+)
+from lightning_tasks.datamodules.handwriting.files import read_bank, read_texts
+from lightning_tasks.datamodules.handwriting.font import font_bank
+from lightning_tasks.handwriting.alphabet import refuse_unknown
+from lightning_tasks.handwriting.hand import Form
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.console import shown
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.loader import ResumableLoader, is_on_cuda, training_batches
+from lightning_tasks.runtime.random_state import run_seed
+
+_SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test"}
+
+
+class HandwritingDataModule(LightningDataModule):
+    """Examples of a few recorded words each. A batch is (N, T) tokens, (N, max_text_length) text ids and (N, T) targets.
+
+    Args:
+        path: A bank as .json, .jsonl or .zip, or a folder of them. ``predict`` also takes lines of text. Default: made-up
+            words in the Hershey script font.
+        val_path: Validation words. Default: ``val_fraction`` of ``path``.
+        test_path: Those for ``test``. Default: the validation ones.
+        batch_size: Training examples per device.
+        val_batch_size: The same for evaluation.
+        num_words: In an example. It has fewer where they would not fit the model.
+        train_size: The examples in an epoch. They are made as they are needed.
+        val_size: The examples in an evaluation. Default: so many as hold each word once.
+        val_fraction: The share of the words that is held out: at most 1,000, and at least 10 unless that is over a fifth.
+        scale: Multiplies the points of items without an aspectRatio. Default: what makes a word about 0.3 high.
+        augment: Slant, stretch and thin the words; for evaluation, always alike. Default: unless they are the font's.
+        shear: The range of s in x += s * y.
+        stretch: The range of the factors on the width and the height.
+        downsample_mean: The share of each stroke's points that is removed.
+        downsample_width: The width of the range round that share.
+        drop_probability: With which each point that is left is dropped too.
+        num_workers: Processes that make batches ahead.
+        seed: For the examples and their augmentation. Default: that of ``seed_everything``.
+    """
+
+    neutral_settings = ("test_path", "val_batch_size", "num_workers")
+    settings_of_path = ("scale",)
+    staged_settings = ("batch_size", "num_words", "train_size")
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        val_path: PathLike | None = None,
+        test_path: PathLike | None = None,
+        batch_size: int = 32,
+        val_batch_size: int = 32,
+        num_words: int = 5,
+        train_size: int = 497_000,
+        val_size: int | None = None,
+        val_fraction: float = 0.05,
+        scale: float | None = None,
+        augment: bool | None = None,
+        shear: Sequence[float] = (-0.22, -0.18),
+        stretch: Sequence[float] = (0.9, 1.1),
+        downsample_mean: float = 0.65,
+        downsample_width: float = 0.1,
+        drop_probability: float = 0.05,
+        num_workers: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.path = checks.optional_path("path", path)
+        self._other_paths = {
+            "val": checks.optional_path("val_path", val_path),
+            "test": checks.optional_path("test_path", test_path),
+        }
+        self.batch_size, self.num_words, self.train_size = batch_size, num_words, train_size
+        self.val_batch_size = checks.count("val_batch_size", val_batch_size)
+        self.val_size = None if val_size is None else checks.count("val_size", val_size, at_most=100_000)
+        self.val_fraction = checks.number("val_fraction", val_fraction, above=0, at_most=0.9)
+        self.scale, self.seed = checks.optional_positive("scale", scale), checks.optional_seed("seed", seed)
+        self.num_workers = checks.count("num_workers", num_workers, at_least=0)
+        augmentation = Augmentation(shear, stretch, downsample_mean, downsample_width, drop_probability)
+        is_augmented = path is not None if augment is None else checks.flag("augment", augment)
+        self._augmentation = augmentation if is_augmented else None
+        self._form, self._fitting, self._fixed = Form(), dict[Any, Bank](), dict[Any, list[Example]]()
+        self.settings_changed()
+
+    def settings_changed(self) -> None:
+        """Check the settings that a stage may change."""
+        self.batch_size = checks.count("batch_size", self.batch_size, at_most=100_000)
+        self.num_words = checks.count("num_words", self.num_words, at_most=1000)
+        self.train_size = checks.count("train_size", self.train_size)
+
+    def serve(self, form: Form) -> None:
+        """Make examples for a network that takes this form."""
+        self._form = form
+
+    def hand(self) -> dict[str, Any]:
+        """What a model learns from the training words besides their strokes."""
+        bank = self._bank("train")
+        return {
+            "alphabet": self._banks["train"].alphabet,
+            "start_heights": bank.start_heights(),
+            "words_per_example": min(self.num_words, len(bank)),
+            "longest_word": max(len(word) for text in bank.texts for word in text.split()),
+        }
+
+    def shown_examples(self, count: int) -> dict[str, list[tuple[np.ndarray, np.ndarray]]]:
+        """The tokens and text ids of so many validation examples, and of half as many training ones."""
+        shown = {}
+        for split, wanted in (("val", count), ("train", -(-count // 2))):
+            tokens, text_ids, _ = self._composer(split).collate(self._examples(split)[:wanted])
+            shown[split] = list(zip(tokens.numpy(), text_ids.numpy(), strict=True))
+        return shown
+
+    def check_input(self, stage: str, world_size: int = 1) -> str:
+        """Raise now what a stage would raise later, and otherwise say what it will read."""
+        if stage == "predict":
+            origin = "the held-out words of the font" if self.path is None else shown(self.path)
+            refuse_unknown(self._texts, self._form.alphabet or set().union(*map(set, self._texts)), origin)
+            return f"{len(self._texts):,} texts from {origin}"
+        if stage != "fit":
+            return self._describe(_SPLIT_OF_STAGE[stage])
+        training_batches(self.train_size, self.batch_size, world_size)
+        return f"{self._describe('train')}; validation on {self._describe('val', with_origin=False)}"
+
+    def train_dataloader(self) -> ResumableLoader:
+        seed = run_seed() if self.seed is None else self.seed
+        batches = TrainingExamples(self._composer("train"), self.train_size, self.batch_size, seed)
+        return ResumableLoader(batches, self.num_workers, is_on_cuda(self.trainer))
+
+    def val_dataloader(self) -> Any:
+        """During training also as many fixed training examples, whose loss is then comparable."""
+        is_training = self.trainer is not None and self.trainer.state.fn == "fit"
+        return [self._loader("val"), self._loader("train")] if is_training else self._loader("val")
+
+    def test_dataloader(self) -> ResumableLoader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> ResumableLoader:
+        return ResumableLoader(Texts(self._texts, self.val_batch_size))
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        return self._banks["val"].texts if self.path is None else read_texts(self.path)
+
+    @cached_property
+    def _banks(self) -> dict[str, Bank]:
+        paths = {name: path for name, path in ({"train": self.path} | self._other_paths).items() if path is not None}
+        read = {path: read_bank(path, self.scale) for path in set(paths.values())}
+        banks = {name: read[path] for name, path in paths.items()}
+        training = banks.get("train") or font_bank()
+        if "val" not in banks:
+            training, banks["val"] = training.split(self.val_fraction)
+        elif banks["val"] is not training:
+            training = training.without(banks["val"])
+        return {"test": banks["val"]} | banks | {"train": training}
+
+    def _bank(self, split: str) -> Bank:
+        """The split's words that fit the network."""
+        key = (split, self._form.max_length, self._form.max_text_length)
+        if key not in self._fitting:
+            whole, points = self._banks[split], self._augmentation.most_points if self._augmentation else len
+            pairs = zip(whole.texts, whole.words, strict=True)
+            fits = [2 * points(word) < key[1] and len(text) <= key[2] for text, word in pairs]
+            if not any(fits):
+                raise InputError(
+                    f"{whole.origin}: none of its {split} words fits {key[1]:,} tokens and {key[2]:,} characters. "
+                    "Raise model.max_length, model.max_text_length or data.downsample_mean."
+                )
+            self._fitting[key] = whole.where(fits)
+        return self._fitting[key]
+
+    def _composer(self, split: str) -> Composer:
+        bank, alphabet = self._bank(split), self._form.alphabet or self._banks["train"].alphabet
+        refuse_unknown(bank.texts, alphabet, bank.origin)
+        return Composer(bank, replace(self._form, alphabet=alphabet), self.num_words, self._augmentation)
+
+    def _examples(self, split: str) -> list[Example]:
+        key = (split, self.num_words, self._form.max_length, self._form.max_text_length)
+        if key not in self._fixed:
+            self._fixed[key] = self._composer(split).fixed(
+                len(self._examples("val")) if split == "train" else self.val_size
+            )
+        return self._fixed[key]
+
+    def _loader(self, split: str) -> ResumableLoader:
+        return ResumableLoader(FixedExamples(self._composer(split), self._examples(split), self.val_batch_size))
+
+    def _describe(self, split: str, with_origin: bool = True) -> str:
+        bank, whole = self._composer(split).bank, self._banks[split]
+        left_out = f" ({len(whole) - len(bank):,} more are too long for the model)" if len(bank) < len(whole) else ""
+        return f"{len(bank):,} words{f' from {bank.origin}' * with_origin}{left_out}"

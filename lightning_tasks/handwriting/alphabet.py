@@ -1,0 +1,48 @@
+"""The characters that a model knows, and text as their ids."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from lightning_tasks.runtime.errors import InputError
+
+# That of the original's checkpoints, which do not store it.
+ORIGINAL_ALPHABET = " enaitoshrdx.vpukbgfcymzw1lqj804I92637OTAS5N)EHR\"'(BCQLMWYU,ZF!DXV?KPGJ"
+_MOST_LISTED = 40
+
+
+def tidied(text: str) -> str:
+    """With single spaces, and with an accented letter as one character however it was typed."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def unknown_characters(texts: Iterable[str], alphabet: Iterable[str]) -> list[str]:
+    return sorted(set().union(*map(set, texts)) - set(alphabet))
+
+
+def listed(characters: Sequence[str]) -> str:
+    """For a message, with the invisible ones by their number."""
+    names = [c if c.isprintable() else f"U+{ord(c):04X}" for c in characters[:_MOST_LISTED]]
+    return " ".join(names) + (f" and {len(characters) - len(names)} more" if len(characters) > len(names) else "")
+
+
+def refuse_unknown(texts: Iterable[str], alphabet: Iterable[str], origin: str) -> None:
+    if unknown := unknown_characters(texts, alphabet):
+        raise InputError(
+            f"{origin}: has characters that the model never saw ({listed(unknown)}). "
+            "Leave them out, or fine-tune on words that have them, with --model.init_from."
+        )
+
+
+def text_ids(texts: Sequence[str], alphabet: Sequence[str], length: int) -> np.ndarray:
+    """(N, length): one more than each character's place in the alphabet, then zeros."""
+    ids = {character: place + 1 for place, character in enumerate(alphabet)}
+    rows = np.zeros((len(texts), length), np.int64)
+    for row, text in zip(rows, texts, strict=True):
+        row[: len(text)] = [ids[character] for character in text]
+    return rows
+
+
+def text_of(ids: Iterable[int], alphabet: Sequence[str]) -> str:
+    return "".join(alphabet[number - 1] for number in ids if number)

@@ -1,0 +1,42 @@
+"""From texts to written pages."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from lightning_tasks.handwriting.alphabet import refuse_unknown
+from lightning_tasks.handwriting.drawing import Page, Paper
+from lightning_tasks.handwriting.writer import Style, Writer
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.console import Heartbeat
+from lightning_tasks.runtime.errors import InputError, SettingError
+
+MAX_CHARACTERS = 100_000
+
+
+def write_pages(
+    writer: Writer, texts: Sequence[str], origin: str, redo: Sequence[int] = (), **options: Any
+) -> list[Page]:
+    """``origin`` names the texts in a message, and the options are the arguments of ``Style`` and ``Paper``."""
+    of_style = {field.name: options.pop(field.name) for field in fields(Style) if field.name in options}
+    style, paper = Style(**of_style), Paper(**options)
+    pages = [_lines(text, origin) for text in texts]
+    words = [[word for line in lines for word in line] for lines in pages]
+    refuse_unknown([word for page in words for word in page], writer.alphabet, origin)
+    for number in redo:
+        if checks.count("redo", number, at_least=0) >= (count := min(map(len, words))):
+            raise SettingError("redo", f"there is no word {number}. Count them from 0 to {count - 1}.")
+    written = map(iter, writer.write(words, style, redo, Heartbeat("word", sum(map(len, words)))))
+    return [
+        Page([[next(page) for _ in line] for line in lines], paper) for lines, page in zip(pages, written, strict=True)
+    ]
+
+
+def _lines(text: str, origin: str) -> list[list[str]]:
+    if not text.strip():
+        raise InputError(f"{origin}: is empty. Give something to write.")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{origin}: has more than the limit of {MAX_CHARACTERS:,} characters. Write it in parts.")
+    return [line.split() for line in re.split(r"\r\n|[\r\n]", unicodedata.normalize("NFC", text).strip())]

@@ -1,0 +1,61 @@
+"""Pictures of written pages, and of samples during training."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path as Outline
+
+from lightning_tasks.handwriting.curves import curves_of
+from lightning_tasks.handwriting.layout import lay_out
+from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.runtime.pictures import as_label, save_figure
+
+if TYPE_CHECKING:
+    from lightning_tasks.handwriting.drawing import Page
+
+MAX_PIXELS, _MAX_SIDE = 150_000_000, 60_000
+_MM_PER_INCH, _POINTS_PER_MM = 25.4, 72 / 25.4
+_SAMPLE_ROW, _SAMPLE_INCHES = 0.8, 0.8  # a row's height in the tokens' units, and inches to such a unit
+
+
+def draw_page(page: "Page", path: Path, dpi: float, label_mm: float) -> Path:
+    inches = np.maximum([page.width / _MM_PER_INCH, page.height / _MM_PER_INCH], 1 / dpi)
+    if (inches * dpi).prod() > MAX_PIXELS or (inches * dpi).max() > _MAX_SIDE:
+        raise SettingError("dpi", "this page would have too many pixels. Give fewer, or write an .svg file.")
+    figure = Figure(figsize=tuple(inches))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, page.width), ylim=(page.height, 0))
+    axes.axis("off")
+    for curves in filter(None, page.strokes):
+        axes.add_artist(_ink(curves, page.paper.color, page.paper.pen_width * _POINTS_PER_MM))
+    for x, y, text in page.labels:
+        axes.text(x, y, as_label(text, len(text)), size=label_mm * _POINTS_PER_MM, family="monospace", color="gray")
+    return save_figure(figure, path, dpi)
+
+
+def draw_samples(labels: Sequence[str], columns: Mapping[str, Sequence[Sequence[np.ndarray]]], path: Path) -> Path:
+    """A row for each label. A column gives each row's words; the first is the recorded one, and sets the width."""
+    lines = [[np.vstack(lay_out([words], np.inf)) for words in rows] for rows in columns.values()]
+    width = max(1.5, 1.25 * max(np.ptp(line[:, 0]) for line in lines[0]))
+    inches = min(_SAMPLE_INCHES, 18 / (len(columns) * width))
+    size = (2.2 + len(columns) * width * inches, 0.4 + len(labels) * _SAMPLE_ROW * inches)
+    figure = Figure(figsize=size, layout="constrained")
+    for axes, title, column in zip(figure.subplots(1, len(columns), sharey=True), columns, lines, strict=True):
+        axes.set(title=title, xticks=[], xlim=(-0.05, width), ylim=((len(labels) - 0.6) * _SAMPLE_ROW, -0.5))
+        axes.set_yticks(np.arange(len(labels)) * _SAMPLE_ROW, [as_label(label, 32) for label in labels], size=8)
+        axes.set_aspect("equal")
+        for row, line in enumerate(column):
+            if curves := curves_of(line + np.array([0, row * _SAMPLE_ROW, 0])):
+                axes.add_artist(_ink(curves, "midnightblue", 1.0))
+    return save_figure(figure, path)
+
+
+def _ink(curves: Iterable[np.ndarray], color: str, points: float) -> PathPatch:
+    # A line of no length is not drawn, so a dot gets a little.
+    curves = [curve if np.ptp(curve, axis=0).any() else curve + [[0, 0], *[[1e-3, 0]] * 3] for curve in curves]
+    codes = [code for curve in curves for code in [Outline.MOVETO, *[Outline.CURVE4] * (len(curve) - 1)]]
+    outline = Outline(np.vstack(list(curves)), codes)
+    return PathPatch(outline, fill=False, color=color, lw=points, capstyle="round", joinstyle="round", snap=False)

@@ -1,0 +1,26 @@
+"""The optimisers."""
+
+from torch import nn
+from torch.optim import AdamW, Optimizer
+
+from lightning_tasks.handwriting.network import PenTransformer
+from lightning_tasks.runtime.muon import MuonAdamW
+
+OPTIMIZERS = ("adamw", "muon")
+_BETAS = (0.9, 0.99)
+_EMBEDDING_RATE = 5.0  # times the others', since embeddings start some ten times as large
+
+
+def create_optimizer(network: PenTransformer, name: str, lr: float, weight_decay: float) -> Optimizer:
+    """adamw is the original's, with decay on every weight. muon decays only the blocks' matrices."""
+    if name == "adamw":
+        return AdamW(network.parameters(), lr, _BETAS, weight_decay=weight_decay, foreach=True)
+    matrices = [weight for weight in network.transformer.h.parameters() if weight.dim() == 2]
+    embeddings = [module.weight for module in network.modules() if isinstance(module, nn.Embedding)]
+    others = set(network.parameters()) - {*matrices, *embeddings}
+    groups = [
+        {"name": "matrices", "params": matrices, "muon": True, "weight_decay": weight_decay},
+        {"name": "embeddings", "params": embeddings, "lr": lr * _EMBEDDING_RATE},
+        {"name": "others", "params": [weight for weight in network.parameters() if weight in others]},
+    ]
+    return MuonAdamW(groups, lr, betas=_BETAS)

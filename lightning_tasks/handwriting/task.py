@@ -1,0 +1,281 @@
+"""The LightningModule that learns a hand from pen strokes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_tasks.callbacks.coordinator import weights_to_score
+from lightning_tasks.callbacks.staged_lr import StagedLR
+from lightning_tasks.handwriting import hand, recipe
+from lightning_tasks.handwriting.drawing import Page
+from lightning_tasks.handwriting.losses import SCORES, mean_loss, score_sums
+from lightning_tasks.handwriting.network import Architecture, PenTransformer
+from lightning_tasks.handwriting.original import ARCHITECTURE, HAND, read_saved_hand
+from lightning_tasks.handwriting.pages import write_pages
+from lightning_tasks.handwriting.predictions import writing_pages
+from lightning_tasks.handwriting.writer import Writer
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.helpers import callbacks_of
+from lightning_tasks.runtime.media_log import log_picture
+from lightning_tasks.runtime.metrics_log import log_agreed
+from lightning_tasks.runtime.optimizers import ConfiguredGroups, take_over_state
+from lightning_tasks.runtime.running_means import RunningMeans
+from lightning_tasks.runtime.state_dicts import load_strictly
+from lightning_tasks.runtime.step_schedule import checked_schedule, saved_schedule, scheduled_rate
+from lightning_tasks.runtime.training_means import TrainingMeans
+
+Batch = Sequence[Tensor]  # tokens, text ids and targets
+
+
+class HandwritingTask(LightningModule):
+    """Predicts the next pen token from those before and the text. A batch is tokens, text ids and target tokens.
+
+    Args:
+        num_layers: Transformer blocks.
+        width: Of the tokens' features.
+        text_width: Of the characters'. Default: the same.
+        num_heads: Of both attentions. The original's checkpoints do not say; its default is 4.
+        max_length: The most tokens in an example, or in a group of words that is written.
+        max_text_length: The most characters there.
+        rotary: Give positions by rotating queries and keys, which learns sooner than the original's table of them.
+        init_from: Start from this file: a checkpoint of ours or of cursivetransformer, or a bare state dict.
+        init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
+        init_optimizer: Also take over its optimiser's state.
+        init_schedule: Also go on with the original's rate steps from the step that it had reached.
+        optimizer: adamw, the original's, or muon.
+        lr: The rate. Given on top of a config with stages, it becomes their highest rate.
+        weight_decay: Decoupled from the gradient.
+        lr_decay: The rate is multiplied by this after every ``lr_decay_every_n_steps``, unless stages or StagedLR set it.
+        lr_decay_every_n_steps: See ``lr_decay``.
+        loss_on_padding: Count PAD targets too, as the original does. It is for comparison, and flatters a model.
+        sample_pictures: At each validation, write so many of its examples and half as many of the training ones.
+        alphabet: The characters in the order of their ids. Default: the data's, or with the original's file its own.
+        start_heights: For each of them, the height at which a word that begins with it starts. The data fills it in.
+        words_per_example: What the model was trained on. The data fills it in.
+        longest_word: A longer one is written in parts. The data fills it in.
+        schedule: The lr, gamma, every and done of rate steps. ``init_schedule`` fills it in.
+    """
+
+    fixed_settings = (
+        *ARCHITECTURE,
+        *HAND,
+        *("optimizer", "schedule", "init_from", "init_weights", "init_optimizer", "init_schedule"),
+    )
+    neutral_settings = ("sample_pictures",)
+    staged_settings = ()
+    next_command = 'handwriting write "the quick brown fox" --out page.svg'
+    predictions_name = "predictions"
+    writing_predictions = staticmethod(writing_pages)
+
+    def __init__(
+        self,
+        num_layers: int = 4,
+        width: int = 64,
+        text_width: int | None = None,
+        num_heads: int = 4,
+        max_length: int = 1500,
+        max_text_length: int = 50,
+        rotary: bool = False,
+        init_from: PathLike | None = None,
+        init_weights: Weights = "auto",
+        init_optimizer: bool = False,
+        init_schedule: bool = False,
+        optimizer: Literal["adamw", "muon"] = "adamw",
+        lr: float = 1e-2,
+        weight_decay: float = 1e-4,
+        lr_decay: float = 0.333,
+        lr_decay_every_n_steps: int = 33_000,
+        loss_on_padding: bool = False,
+        sample_pictures: int = 6,
+        alphabet: list[str] | str | None = None,
+        start_heights: list[float | None] | None = None,
+        words_per_example: int | None = None,
+        longest_word: int | None = None,
+        schedule: dict[str, float] | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        settings, path = self.hparams, checks.optional_path("init_from", init_from)
+        checks.choice("optimizer", optimizer, recipe.OPTIMIZERS)
+        checks.number("lr", lr, above=0)
+        checks.number("weight_decay", weight_decay, at_least=0)
+        checks.number("lr_decay", lr_decay, above=0, at_most=1)
+        checks.count("lr_decay_every_n_steps", lr_decay_every_n_steps)
+        checks.count("sample_pictures", sample_pictures, at_least=0, at_most=40)
+        checks.needs_file(settings, "init_optimizer", "init_schedule")
+        saved = None if path is None else read_saved_hand(path, init_weights)
+        if saved is not None:
+            settings.update(
+                saved.settings, schedule=saved_schedule(saved.scheduler, saved.path) if init_schedule else schedule
+            )
+        self._alphabet_is_provisional = settings["alphabet"] is None and saved is None
+        shape = Architecture(**{key: settings[key] for key in ARCHITECTURE})
+        settings.update(hand.checked(settings))
+        self.network = PenTransformer(shape, len(settings["alphabet"]))
+        if saved is not None:
+            remedy = "If it was trained with other characters than the original's, give them as model.alphabet."
+            load_strictly(self.network, saved.network, saved.path, "the handwriting transformer", remedy)
+        self.initial_weights = None if saved is None else saved.weights_name
+        self._saved_optimizer = saved if init_optimizer else None
+        if settings["schedule"] is not None:
+            settings["schedule"] = checked_schedule(settings["schedule"])
+        # A checkpoint must rebuild the network without the file that it began from.
+        settings.update(init_from=None, init_optimizer=False, init_schedule=False)
+        self._means = TrainingMeans(["loss"])
+        self._data: Any = None
+        self.on_validation_epoch_start()
+
+    @property
+    def alphabet(self) -> str:
+        """Character i has the id i + 1."""
+        return "".join(self.hparams["alphabet"])
+
+    @property
+    def writer(self) -> Writer:
+        return Writer(self.network, self.hparams)
+
+    def forward(self, tokens: Tensor, text_ids: Tensor) -> Tensor:
+        """(N, T) tokens and (N, max_text_length) text ids, to (N, T, 525) logits."""
+        return self.network(tokens, text_ids)
+
+    def write(self, text: str, redo: Sequence[int] = (), **options: Any) -> Page:
+        """A page with this text. The options are the arguments of ``Style`` and ``Paper``."""
+        return write_pages(self.writer, [text], "text", redo, **options)[0]
+
+    def describe(self) -> str:
+        """One line for the start of a run."""
+        shape, parameters = self.network.shape, sum(weight.numel() for weight in self.parameters())
+        size = f"{shape.num_layers} layers of {shape.width} with {shape.num_heads} heads"
+        return f"{size}, {parameters:,} parameters, {len(self.alphabet)} characters"
+
+    def check_data(self, datamodule: Any, stage: str) -> None:
+        """Learn the training data's characters and habits, and tell the data what the network takes."""
+        if not hasattr(datamodule, "serve"):
+            return
+        self._data = datamodule
+        datamodule.serve(self._form())
+        if stage == "fit" or self._alphabet_is_provisional:
+            known = dict.fromkeys(HAND) if self._alphabet_is_provisional else self.hparams
+            self._take_hand(hand.merged(known, datamodule.hand()))
+            datamodule.serve(self._form())
+
+    def setup(self, stage: str) -> None:
+        Counters.of(self.trainer)
+        self.check_data(getattr(self.trainer, "datamodule", None), stage)
+
+    def configure_optimizers(self) -> Optimizer:
+        settings = self.hparams
+        optimizer = recipe.create_optimizer(
+            self.network, settings["optimizer"], settings["lr"], settings["weight_decay"]
+        )
+        if (saved := self._saved_optimizer) is not None:
+            if saved.network["transformer.wce.weight"].shape != self.network.transformer.wce.weight.shape:
+                raise SettingError(
+                    "init_optimizer", "the data has new characters, for which it has no state. Leave it out."
+                )
+            take_over_state(optimizer, saved.optimizer, saved.path)
+        self._configured = ConfiguredGroups(optimizer)
+        self._relative_rates = [group["lr"] / settings["lr"] for group in optimizer.param_groups]
+        return optimizer
+
+    def on_train_start(self) -> None:
+        self._configured.reassert()
+        settings, self._schedule = self.hparams, self.hparams["schedule"]
+        if self._schedule is None and not any(isinstance(other, StagedLR) for other in callbacks_of(self.trainer)):
+            every = settings["lr_decay_every_n_steps"]
+            self._schedule = {"lr": settings["lr"], "gamma": settings["lr_decay"], "every": every, "done": 0}
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if self._schedule is not None:
+            for group, relative in zip(self.trainer.optimizers[0].param_groups, self._relative_rates, strict=True):
+                group["lr"] = scheduled_rate(self._schedule, self.global_step) * relative
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        tokens, text_ids, targets = batch
+        loss = mean_loss(self(tokens, text_ids), targets, self.hparams["loss_on_padding"])
+        self._means.add(loss.detach()[None] * targets.numel(), targets.numel())
+        return loss
+
+    def after_optimizer_step(self) -> None:
+        self._means.after_optimizer_step(self.trainer)
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """A second loader is taken to serve training examples."""
+        self._evaluate(batch, "train_eval" if dataloader_idx else "val")
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(batch, "test")
+
+    def on_validation_epoch_start(self) -> None:
+        self._scores: dict[str, RunningMeans] = {}
+
+    def on_validation_epoch_end(self) -> None:
+        for split, scores in self._scores.items():
+            if sums := scores.means():
+                figures = {"loss": sums["loss"] / sums["tokens"], "exact": sums["exact"] / sums["examples"]}
+                log_agreed(self, {f"{split}/{key}": value for key, value in figures.items()})
+        if self.hparams["sample_pictures"] and self._data is not None and not self.trainer.sanity_checking:
+            log_picture(self.trainer, "samples", self._draw_samples)
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Sequence[str], batch_idx: int = 0) -> list[Page]:
+        """A page for each text."""
+        return write_pages(self.writer, batch, "data.path")
+
+    def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
+        """Write some lines."""
+        from lightning_tasks.handwriting.samples import showpiece
+
+        return [self.write(showpiece(self.alphabet), caption=True).save(folder / "writing.png", dpi=120)]
+
+    def exportable(self) -> Exportable:
+        text_ids = self.network.lm_head.weight.new_zeros(2, self.network.shape.max_text_length).long()
+        inputs = {"tokens": text_ids.new_zeros(2, 4), "text_ids": text_ids}
+        description = {key: self.hparams[key] for key in (*ARCHITECTURE, *HAND)} | hand.TOKENS
+        weights = self.network.state_dict()
+        return Exportable(self.network, inputs, ("logits",), weights, description, {"tokens": {1: "length"}})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        our_entry(checkpoint).update(task="HandwritingTask", handwriting={"ranks": self._means.gathered()})
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint.get(ENTRY, {}).get("handwriting"):
+            self._means.take_own(state["ranks"])
+            self._take_hand({key: checkpoint["hyper_parameters"][key] for key in HAND})
+            self.hparams["schedule"] = checkpoint["hyper_parameters"]["schedule"]
+            if self._data is not None:
+                self._data.serve(self._form())
+
+    def _form(self) -> hand.Form:
+        return hand.Form(
+            *(self.hparams[key] for key in ("alphabet", "max_length", "max_text_length", "loss_on_padding"))
+        )
+
+    def _take_hand(self, settings: dict[str, Any]) -> None:
+        self.hparams.update(settings)
+        self.network.resize_alphabet(len(settings["alphabet"]))
+        self._alphabet_is_provisional = False
+
+    def _draw_samples(self, path: Path) -> None:
+        from lightning_tasks.handwriting.samples import draw_examples
+
+        draw_examples(self.writer, self._data.shown_examples(self.hparams["sample_pictures"]), path)
+
+    def _evaluate(self, batch: Batch, split: str) -> None:
+        tokens, text_ids, targets = batch
+        for name, in_place in weights_to_score(self.trainer, split).items():
+            scores = self._scores.setdefault(name, RunningMeans(SCORES, skip_non_finite=False))
+            if len(tokens):  # or another rank has the last ones
+                with in_place:
+                    scores.add(score_sums(self(tokens, text_ids), targets, self.hparams["loss_on_padding"]), 1)

@@ -1,0 +1,178 @@
+"""From words to their pen strokes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_tasks.handwriting.alphabet import text_ids
+from lightning_tasks.handwriting.network import PenTransformer
+from lightning_tasks.handwriting.original import original_start_height
+from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
+from lightning_tasks.handwriting.tokens import END, OPENING, decode_words
+from lightning_tasks.runtime import checks, random_state
+
+_ROWS_AT_ONCE = 64
+_FILLER_LETTERS = 4
+_JOINING_BAND = (-0.12, 0.03)  # heights at which small letters meet, below the ascenders' loops
+
+
+@dataclass(frozen=True)
+class Style:
+    """How tokens are chosen.
+
+    Args:
+        temperature: Lower is neater, and higher more varied.
+        top_k: Choose only among so many of the likeliest tokens.
+        greedy: Always take the likeliest. A word that is redone is drawn all the same, or it could not change.
+        seed: The same seed gives the same words.
+        words_at_once: So many are written in one go, at most as many as a training example had.
+    """
+
+    temperature: float = 0.5
+    top_k: int | None = None
+    greedy: bool = False
+    seed: int = 0
+    words_at_once: int = 2
+
+    def __post_init__(self) -> None:
+        checks.number("temperature", self.temperature, at_least=0, at_most=100)
+        checks.optional_count("top_k", self.top_k)
+        checks.flag("greedy", self.greedy)
+        checks.count("seed", self.seed, at_least=0, at_most=2**32 - 1)
+        checks.count("words_at_once", self.words_at_once)
+
+
+@dataclass(frozen=True)
+class Word:
+    """(N, 3) points, with the baseline at y = 0. ``is_whole`` is false if the model's length ran out first."""
+
+    text: str
+    points: np.ndarray
+    is_whole: bool = True
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence to sample: some words or parts of words, and what its random numbers are keyed by."""
+
+    parts: tuple[str, ...]
+    key: tuple[int, ...]
+    temperature: float
+
+
+class Writer:
+    """A network with ``hand``, the task's settings that describe its writer."""
+
+    def __init__(self, network: PenTransformer, hand: Mapping[str, Any]) -> None:
+        self.network, self.alphabet = network, hand["alphabet"]
+        self.words_per_example, self._room = hand["words_per_example"], network.shape.max_text_length
+        self.longest_word = min(hand["longest_word"] or self._room, self._room)
+        self._heights = dict(zip(self.alphabet, hand["start_heights"] or [], strict=False))
+
+    def write(
+        self,
+        texts: Sequence[Sequence[str]],
+        style: Style,
+        redo: Sequence[int] = (),
+        report: Callable[[int], None] = lambda done: None,
+    ) -> list[list[Word]]:
+        """The words of several texts. Each mention in ``redo`` of a word's place gives it one more attempt."""
+        temperature = 0.0 if style.greedy else style.temperature
+        rows = []
+        for words in texts:
+            groups = self._groups([part for word in words for part in self._parts(word)], style.words_at_once)
+            rows += [Row(group, (style.seed, number), temperature) for number, group in enumerate(groups)]
+        parts = iter(part for row in self.write_rows(rows, style.top_k, report=report) for part in row)
+        written = [[self._joined(word, parts) for word in words] for words in texts]
+        # Apart from the first batch, whose words must not change by a rounding.
+        for words in written:
+            for place, attempt in Counter(redo).items():
+                text, warmth = words[place].text, style.temperature or Style.temperature
+                again = [Row((p,), (style.seed, place, n, attempt), warmth) for n, p in enumerate(self._parts(text))]
+                words[place] = self._joined(text, iter(row[0] for row in self.write_rows(again, style.top_k)))
+        return written
+
+    def write_rows(
+        self,
+        rows: Sequence[Row],
+        top_k: int | None = None,
+        length: int | None = None,
+        report: Callable[[int], None] = lambda done: None,
+    ) -> list[list[Word]]:
+        """A ``Word`` for each part of each row, in at most ``length`` tokens."""
+        order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].parts)))
+        limit = min(length or self.network.shape.max_length, self.network.shape.max_length)
+        written: dict[int, list[Word]] = {}
+        for start in range(0, len(order), _ROWS_AT_ONCE):
+            batch = order[start : start + _ROWS_AT_ONCE]
+            for index, tokens in zip(batch, self._sample([rows[index] for index in batch], top_k, limit), strict=True):
+                written[index] = self._words(rows[index].parts, tokens)
+            report(sum(map(len, written.values())))
+        return [written[index] for index in range(len(rows))]
+
+    def on_baseline(self, text: str, points: np.ndarray) -> np.ndarray:
+        """With the first point where this writer sets the pen down for that character."""
+        height = self._heights.get(text[0])
+        height = original_start_height(text[0]) if height is None else height
+        if not len(points):
+            return points
+        return points - [0, points[:, 1].max() if height is None else points[0, 1] - height, 0]
+
+    def _parts(self, word: str) -> list[str]:
+        """A word longer than any in training is written in equal parts."""
+        count = -(-len(word) // self.longest_word)
+        return [word[len(word) * part // count : len(word) * (part + 1) // count] for part in range(count)]
+
+    def _groups(self, parts: list[str], at_once: int) -> list[tuple[str, ...]]:
+        groups: list[tuple[str, ...]] = []
+        for part in parts:
+            has_place = groups and len(groups[-1]) < min(at_once, self.words_per_example)
+            if has_place and len(" ".join([*groups[-1], part])) <= self._room:
+                groups[-1] += (part,)
+            else:
+                groups.append((part,))
+        return groups
+
+    def _sample(self, rows: Sequence[Row], top_k: int | None, length: int) -> np.ndarray:
+        device = self.network.lm_head.weight.device
+        generators = [random_state.generator(*row.key) for row in rows]
+        texts = [self._filled(row.parts, generator) for row, generator in zip(rows, generators, strict=True)]
+        uniforms = np.stack([generator.random(length, np.float32) for generator in generators])
+        temperatures = torch.tensor([row.temperature for row in rows], dtype=torch.float32, device=device)
+        draws = Draws(torch.from_numpy(uniforms).to(device), temperatures, top_k)
+        ids = torch.from_numpy(text_ids(texts, self.alphabet, self._room)).to(device)
+        prompts = torch.tensor([OPENING] * len(rows), device=device)
+        grammar = Grammar(torch.tensor([len(row.parts) for row in rows], device=device))
+        return sample(self.network, prompts, ids, length, draws, grammar).cpu().numpy()
+
+    def _filled(self, parts: Sequence[str], generator: np.random.Generator) -> str:
+        """With further words that are never written, so that the text looks like those of training."""
+        letters = [character for character in self.alphabet if character.islower()] or self.alphabet[1:]
+        missing = max(self.words_per_example - len(parts), 0)
+        fillers = ["".join(word) for word in generator.choice(letters, (missing, _FILLER_LETTERS))]
+        return " ".join([*parts, *fillers])[: self._room]
+
+    def _words(self, parts: Sequence[str], tokens: np.ndarray) -> list[Word]:
+        drawn = decode_words(tokens)
+        finished = len(drawn) - (END not in tokens)
+        drawn += [np.empty((0, 3))] * (len(parts) - len(drawn))
+        return [
+            Word(part, self.on_baseline(part, points), number < finished)
+            for number, (part, points) in enumerate(zip(parts, drawn, strict=True))
+        ]
+
+    def _joined(self, text: str, written: Iterator[Word]) -> Word:
+        parts, points = [next(written) for _ in self._parts(text)], np.empty((0, 3))
+        for part in (part.points for part in parts if len(part.points)):
+            shift = _meeting_xs(points).max() - _meeting_xs(part).min() if len(points) else 0.0
+            points = np.vstack([points, part + np.array([shift, 0, 0]), (part[-1] + [shift, 0, 0]) * [1, 1, 0]])
+        return Word(text, points, all(part.is_whole for part in parts))
+
+
+def _meeting_xs(points: np.ndarray) -> np.ndarray:
+    in_band = (points[:, 1] >= _JOINING_BAND[0]) & (points[:, 1] <= _JOINING_BAND[1])
+    return points[in_band if in_band.any() else slice(None), 0]

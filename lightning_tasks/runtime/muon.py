@@ -1,0 +1,81 @@
+"""Muon for a network's hidden matrices and AdamW for the rest, as one optimiser.
+
+torch's Muon takes nothing but matrices, and Lightning's automatic optimisation and our callbacks take one optimiser.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_ADAM_RMS = 0.2  # of a typical AdamW update
+
+
+class MuonAdamW(Optimizer):
+    """Groups with ``muon: True`` take Nesterov steps made orthogonal, as large as AdamW's, so one rate suits both.
+
+    A convolution counts as a matrix with a row for each output channel.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+    ) -> None:
+        settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
+        super().__init__(params, settings | {"muon": False})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                    (self._muon if group["muon"] else self._adamw)(weights, [w.grad for w in weights], group)
+        return loss
+
+    def _states(self, weights: list[Tensor], name: str, make: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        for weight in weights:
+            if name not in self.state[weight]:
+                self.state[weight][name] = make(weight)
+        return [self.state[weight][name] for weight in weights]
+
+    def _adamw(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
+        means, squares = (self._states(weights, name, torch.zeros_like) for name in ("exp_avg", "exp_avg_sq"))
+        steps = self._states(weights, "step", lambda _: torch.zeros((), device="cpu"))
+        settings = {key: group[key] for key in ("lr", "weight_decay", "eps")}
+        settings |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
+        adamw(weights, gradients, means, squares, [], steps, foreach=True, amsgrad=False, maximize=False, **settings)
+
+    def _muon(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
+        momenta = self._states(weights, "momentum_buffer", torch.zeros_like)
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        by_shape = defaultdict(list)
+        for weight, direction in zip(weights, torch._foreach_lerp(gradients, momenta, group["momentum"]), strict=True):
+            by_shape[weight.shape].append((weight, direction.flatten(1)))
+        for shape, pairs in by_shape.items():
+            updates = _orthogonalised(torch.stack([direction for _, direction in pairs]))
+            rate = group["lr"] * _ADAM_RMS * max(updates.shape[1:]) ** 0.5
+            torch._foreach_add_([weight for weight, _ in pairs], updates.reshape(-1, *shape).unbind(), alpha=-rate)
+
+
+def _orthogonalised(matrices: Tensor) -> Tensor:
+    """(N, rows, columns), with all singular values brought near 1."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    wide = matrices.mT if is_tall else matrices
+    wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    wide = wide.bfloat16() if wide.is_cuda else wide  # most CPUs only emulate it
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = wide @ wide.mT
+        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
+    return (wide.mT if is_tall else wide).to(matrices.dtype)
