@@ -32,11 +32,11 @@ _SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test"}
 
 
 class HandwritingDataModule(LightningDataModule):
-    """Examples of a few recorded words each. A batch is (N, T) tokens, (N, max_text_length) text ids and (N, T) targets.
+    """Examples of a few recorded words. A batch is (N, T) tokens, (N, max_text_length) text ids, and targets.
 
     Args:
-        path: A bank as .json, .jsonl or .zip, or a folder of them. ``predict`` also takes lines of text. Default: made-up
-            words in the Hershey script font.
+        path: A bank as .json, .jsonl or .zip, or a folder of them. ``predict`` also takes lines of text. Default:
+            made-up words in the Hershey script font.
         val_path: Validation words. Default: ``val_fraction`` of ``path``.
         test_path: Those for ``test``. Default: the validation ones.
         batch_size: Training examples per device.
@@ -44,8 +44,8 @@ class HandwritingDataModule(LightningDataModule):
         num_words: In an example. It has fewer where they would not fit the model.
         train_size: The examples in an epoch. They are made as they are needed.
         val_size: The examples in an evaluation. Default: so many as hold each word once.
-        val_fraction: The share of the words that is held out: at most 1,000, and at least 10 unless that is over a fifth.
-        scale: Multiplies the points of items without an aspectRatio. Default: what makes a word about 0.3 high.
+        val_fraction: The share of the words that is held out: at most 1,000, and 10 or more up to a fifth.
+        scale: Multiplies the points of items without an aspectRatio. Default: what makes a word 0.3 high.
         augment: Slant, stretch and thin the words; for evaluation, always alike. Default: unless they are the font's.
         shear: The range of s in x += s * y.
         stretch: The range of the factors on the width and the height.

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,11 @@ from lightning_tasks.api.options import Option, Request, flatten
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.trainers import evaluation_trainer
 from lightning_tasks.api.workload import check_data, describe_task
-from lightning_tasks.runtime.checkpoint_format import Weights
+from lightning_tasks.runtime.checkpoint_format import Weights, read_checkpoint
 from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import InputError, RunFailed
-from lightning_tasks.runtime.files import absolute, writing
+from lightning_tasks.runtime.files import PathLike, absolute, writing
 from lightning_tasks.runtime.metrics_log import COMMAND
 from lightning_tasks.runtime.progress import EvaluationProgress, format_table
 from lightning_tasks.runtime.run_folder import RunFolder
@@ -148,6 +148,16 @@ def find_subject(request: Request, source: str | None, weights: Weights) -> Subj
     name = saved.load_into(task, weights)
     say(f"Model:  {describe_task(task, settings)}; {name} weights from {shown(saved.path)} (step {saved.step:,})")
     return Subject(settings, task, saved, name, identity.chosen_folder(settings) or saved.folder or folder)
+
+
+def find_named_subject(source: PathLike, preset: str, weights: Weights, overrides: Mapping[str, Any] | None) -> Subject:
+    """For a workload's own command: from a config, a run, or a file of weights alone, which goes into ``preset``."""
+    path, typed = absolute(source), list((overrides or {}).items())
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return find_subject(Request.of([source], typed), None, weights)
+    if path.is_file() and (path.suffix.lower() == ".safetensors" or "state_dict" not in read_checkpoint(path)):
+        return find_subject(Request.of([preset], [("model.init_from", str(path)), *typed]), None, weights)
+    return find_subject(Request.of([], typed), str(source), weights)
 
 
 def _find_weights(request: Request, settings: Settings, folder: Path) -> SavedRun | None:

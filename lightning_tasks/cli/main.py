@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_tasks import __version__
-from lightning_tasks.cli.commands import go, lorenz, presets, training
+from lightning_tasks.cli.commands import go, handwriting, lorenz, presets, training
 from lightning_tasks.cli.flags import HelpShown
 from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped, suggest
 
@@ -21,6 +21,7 @@ _COMMANDS = {
     "presets": (presets.run, "list the packaged configs, or print one to edit"),
     "go": (go.run, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
     "lorenz": (lorenz.run, "use a surrogate: forecast, assimilate"),
+    "handwriting": (handwriting.run, "write a text as a drawing; record your own hand"),
 }
 _EXAMPLES = f"""\
 examples:

@@ -55,7 +55,8 @@ def draw_samples(labels: Sequence[str], columns: Mapping[str, Sequence[Sequence[
 
 def _ink(curves: Iterable[np.ndarray], color: str, points: float) -> PathPatch:
     # A line of no length is not drawn, so a dot gets a little.
-    curves = [curve if np.ptp(curve, axis=0).any() else curve + [[0, 0], *[[1e-3, 0]] * 3] for curve in curves]
+    nudge = np.array([[0, 0], *[[1e-3, 0]] * 3])
+    curves = [curve if np.ptp(curve, axis=0).any() else curve + nudge for curve in curves]
     codes = [code for curve in curves for code in [Outline.MOVETO, *[Outline.CURVE4] * (len(curve) - 1)]]
     outline = Outline(np.vstack(list(curves)), codes)
     return PathPatch(outline, fill=False, color=color, lw=points, capstyle="round", joinstyle="round", snap=False)

@@ -54,7 +54,7 @@ class HandwritingTask(LightningModule):
         optimizer: adamw, the original's, or muon.
         lr: The rate. Given on top of a config with stages, it becomes their highest rate.
         weight_decay: Decoupled from the gradient.
-        lr_decay: The rate is multiplied by this after every ``lr_decay_every_n_steps``, unless stages or StagedLR set it.
+        lr_decay: Multiplies the rate after every ``lr_decay_every_n_steps``, unless stages or StagedLR set it.
         lr_decay_every_n_steps: See ``lr_decay``.
         loss_on_padding: Count PAD targets too, as the original does. It is for comparison, and flatters a model.
         sample_pictures: At each validation, write so many of its examples and half as many of the training ones.

@@ -18,7 +18,7 @@ from lightning_tasks.lorenz.task import LorenzTask
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.array_writer import write_arrays
 from lightning_tasks.runtime.checkpoint_format import Weights, write_checkpoint
-from lightning_tasks.runtime.console import Heartbeat, say, shown
+from lightning_tasks.runtime.console import Heartbeat, say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import PathLike, writing
 
@@ -120,3 +120,5 @@ def _say_analysis(result: Analysis | CycledAnalysis) -> None:
         say(f"The physical model's J there is {result.physical_cost[-1]:.5g}.")
     if result.error is not None:
         say(f"Analysis RMSE {result.error[-1]:.4g}; the background's is {result.error[0]:.4g}.")
+    if len(losses := result.update_loss) and not losses[-1] <= 2 * losses[0]:
+        warn(f"the updates raised the surrogate's loss from {losses[0]:.3g} to {losses[-1]:.3g}. Lower --update-lr.")

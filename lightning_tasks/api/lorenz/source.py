@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_tasks.api.evaluation import find_subject, make_parent
+from lightning_tasks.api.evaluation import find_named_subject, make_parent
 from lightning_tasks.api.options import Request
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.lorenz.original import ARCHITECTURE
 from lightning_tasks.lorenz.task import LorenzTask
-from lightning_tasks.runtime.checkpoint_format import Weights, read_checkpoint
+from lightning_tasks.runtime.checkpoint_format import Weights
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import PathLike, absolute
 
@@ -42,18 +42,11 @@ class InRun:
 
 
 def find_source(source: PathLike | nn.Module | None, weights: Weights, overrides: Mapping[str, Any] | None) -> Source:
-    typed = list((overrides or {}).items())
     if source is None or isinstance(source, nn.Module):
-        settings = Settings(Request.of(["lorenz.yaml"], typed).options)
+        settings = Settings(Request.of(["lorenz.yaml"], list((overrides or {}).items())).options)
         task = source if source is None or isinstance(source, LorenzTask) else LorenzTask(network=source)
         return Source(None if task is None else _frozen_copy(task), settings.build("data"), settings)
-    path = absolute(source)
-    if path.suffix.lower() in (".yaml", ".yml"):
-        subject = find_subject(Request.of([source], typed), None, weights)
-    elif path.is_file() and (path.suffix.lower() == ".safetensors" or "state_dict" not in read_checkpoint(path)):
-        subject = find_subject(Request.of(["lorenz.yaml"], [("model.init_from", str(path)), *typed]), None, weights)
-    else:
-        subject = find_subject(Request.of([], typed), str(source), weights)
+    subject = find_named_subject(source, "lorenz.yaml", weights, overrides)
     data = subject.settings.build("data") if isinstance(subject.task, LorenzTask) else None
     if not isinstance(subject.task, LorenzTask) or not isinstance(data, LorenzDataModule):
         raise InputError(f"{source}: is a run of {type(subject.task).__name__}. Give one of lorenz.yaml.")

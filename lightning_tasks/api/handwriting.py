@@ -1,0 +1,56 @@
+"""``handwriting write``: from a run and a text to a drawing."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_tasks.api.evaluation import find_named_subject
+from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
+from lightning_tasks.handwriting.drawing import checked_target
+from lightning_tasks.handwriting.pages import write_pages
+from lightning_tasks.handwriting.task import HandwritingTask
+from lightning_tasks.runtime.checkpoint_format import Weights
+from lightning_tasks.runtime.console import say, shown, warn
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.files import PathLike
+
+
+def write_file(
+    text: str,
+    origin: str,
+    source: PathLike,
+    out: PathLike,
+    weights: Weights = "auto",
+    overrides: Mapping[str, Any] | None = None,
+    redo: Sequence[int] = (),
+    dpi: float = 200,
+    device: str = "cpu",
+    **options: Any,
+) -> Path:
+    """``origin`` names the text in a message, and the options are the arguments of ``Style`` and ``Paper``."""
+    target = checked_target(out)
+    with quiet_lightning():
+        task = find_named_subject(source, "handwriting-paper.yaml", weights, overrides).task
+    if not isinstance(task, HandwritingTask):
+        raise InputError(f"{source}: is a run of {type(task).__name__}. Give one of handwriting.yaml.")
+    task.to(_usable(device)).eval()
+    started = time.monotonic()
+    with threads_for(task):
+        page = write_pages(task.writer, [text], origin, redo, **options)[0]
+    path = page.save(target, dpi)
+    size = f"{len(page.words):,} word{'s' * (len(page.words) != 1)} on {page.width:.0f} x {page.height:.0f} mm"
+    say(f"Wrote {shown(path)}: {size}, in {time.monotonic() - started:.1f} s")
+    if page.unfinished:
+        numbers = ",".join(map(str, page.unfinished))
+        warn(f"the model ran out of length in some words. Add --redo {numbers} for another attempt at them.")
+    return path
+
+
+def _usable(device: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=device).cpu().to(device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SettingError("device", f"{device!r} cannot be used here. Give cpu, or a GPU as cuda or mps.") from error
