@@ -24,6 +24,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/go_shuffle.py
 	$(BIN)/python benchmarks/vision_loader.py
 	$(BIN)/python benchmarks/lorenz_epoch.py
+	$(BIN)/python benchmarks/handwriting_step.py
 
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

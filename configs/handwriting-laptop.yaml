@@ -27,5 +27,5 @@ trainer:
   gradient_clip_val: 1.0
 
 stages:
-  - {name: steady, epochs: 3, lr: 0.01}
-  - {name: settle, epochs: 7, lr: [0.01, 0]}
+  - {name: steady, epochs: 2, lr: 0.006}
+  - {name: settle, epochs: 6, lr: [0.006, 0]}

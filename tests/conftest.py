@@ -40,6 +40,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("engine") and shutil.which("katago") is None:
         pytest.skip("katago is not on PATH")
+    if item.get_closest_marker("browser") and shutil.which("chromedriver") is None:
+        pytest.skip("chromedriver is not on PATH")
     if item.get_closest_marker("reference") and REFERENCE is None:
         pytest.skip(f"{REFERENCE_VARIABLE} is not set")
     if item.get_closest_marker("download") and (problem := why_no_pretrained_model()):

@@ -16,6 +16,8 @@ _CONTEXT.set_forkserver_preload(
         "lightning_tasks.api.training",
         "lightning_tasks.go.task",
         "lightning_tasks.go.plots",
+        "lightning_tasks.handwriting.task",
+        "lightning_tasks.handwriting.plots",
         "lightning_tasks.lorenz.task",
         "lightning_tasks.lorenz.plots",
         "lightning_tasks.vision.task",

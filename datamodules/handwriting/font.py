@@ -16,7 +16,7 @@ _MARKS = ".,!?'\"()"
 _KINDS = (
     (0.68, string.ascii_lowercase, string.ascii_lowercase),
     (0.14, string.ascii_uppercase, string.ascii_lowercase),
-    (0.05, string.digits, string.digits),
+    (0.05, string.digits, string.digits * 3 + ".,!?"),
     (0.13, string.ascii_lowercase + '("', string.ascii_lowercase * 2 + _MARKS * 3),
 )
 _LENGTH_SHARES = (0.03, 0.12, 0.25, 0.3, 0.3)

@@ -11,6 +11,7 @@ import lightning_tasks
 from lightning_tasks import callbacks, datamodules
 from lightning_tasks.api.options import Option
 from lightning_tasks.runtime.errors import suggest
+from lightning_tasks.runtime.wandb_log import WandbLog
 
 # A section's class_path may name any subclass of these.
 BASE_CLASSES: dict[str, type] = {
@@ -24,6 +25,7 @@ BASE_CLASSES: dict[str, type] = {
     "swa": callbacks.SWASnapshots,
     "ema": callbacks.EMA,
     "checkpoint": callbacks.SafeCheckpoint,
+    "logger": WandbLog,
 }
 _PACKAGE_OF = {
     **{name: lightning_tasks for name in lightning_tasks.__all__ if name.endswith("Task")},

@@ -42,7 +42,8 @@ def is_neutral(key: str, settings: Settings) -> bool:
     name, _, argument = key.partition(".")
     if name == "trainer":
         return argument in ("", *_NEUTRAL_TRAINER_SETTINGS)
-    return name in ("checkpoint", "time_limit", "name") or argument in _declared(settings, name, "neutral_settings")
+    is_about_records = name in ("checkpoint", "logger", "time_limit", "name")
+    return is_about_records or argument in _declared(settings, name, "neutral_settings")
 
 
 def is_fixed(key: str, settings: Settings) -> bool:

@@ -14,9 +14,11 @@ from lightning_tasks.runtime.files import PathLike, absolute
 
 # In the order in which config.yaml has them.
 CALLBACK_SECTIONS = ("staged_lr", "adaptive_weight_decay", "brenorm", "lookahead", "swa", "ema")
-SECTIONS = ("model", "data", "trainer", *CALLBACK_SECTIONS, "checkpoint")
+SECTIONS = ("model", "data", "trainer", *CALLBACK_SECTIONS, "checkpoint", "logger")
 PLAIN_KEYS = ("seed_everything", "stages", "name", "time_limit", "ckpt_path")
 SECTION_ON, NULL = "{}", "null"
+# TensorBoard is written either way.
+_LOGGERS = {"wandb": SECTION_ON, "true": SECTION_ON, "tensorboard": NULL, "false": NULL, NULL: NULL}
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,10 @@ def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Opt
     if section not in SECTIONS and (section not in PLAIN_KEYS or rest):
         nearest = suggest(section, [*SECTIONS, *PLAIN_KEYS])
         raise Option(key, "", file, layer).error(f"unknown key. {nearest}")
+    if key == "logger" and isinstance(value, str) and not value.lstrip().startswith("{") and "." not in value:
+        if value.lower() not in _LOGGERS:
+            raise Option(key, "", file, layer).error(f"got {value!r}; give wandb, or others as trainer.logger.")
+        value = _LOGGERS[value.lower()]
     if section in SECTIONS and not rest:
         if isinstance(value, str) and value.lstrip().startswith("{"):
             value = parse_yaml(value, f"--{key}", text_levels=1)

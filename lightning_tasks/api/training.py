@@ -67,6 +67,9 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         folder = RunFolder(folder_for(request, settings))
         trainer_values = settings.sections["trainer"].values
         logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
+        if (wandb := settings.build("logger")) is not None:
+            wandb.follow(folder, settings.config())
+            callbacks = [*callbacks, wandb]
         trainer = training_trainer(settings, folder, logger, callbacks)
         is_trial, fresh = bool(trainer_values["fast_dev_run"]), means_fresh(fresh)
         writes, existed = is_first_process() and not is_trial, folder.path.exists()
@@ -97,6 +100,8 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
                 held.callback(FolderLock(folder.path).close)
             _open_folder(folder, settings, start, fresh, record, describe_invocation(list(command), trainer))
             logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
+        if wandb is not None:
+            held.push(lambda kind, *_: wandb.finish(folder.pictures(), failed=kind not in (None, Stopped)))
         reached_end = _fit(trainer, task, data, settings, start, fresh and "--fresh" in command)
         if is_trial:
             say("The trial passed, and wrote nothing.")

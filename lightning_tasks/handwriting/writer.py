@@ -169,7 +169,8 @@ class Writer:
         parts, points = [next(written) for _ in self._parts(text)], np.empty((0, 3))
         for part in (part.points for part in parts if len(part.points)):
             shift = _meeting_xs(points).max() - _meeting_xs(part).min() if len(points) else 0.0
-            points = np.vstack([points, part + np.array([shift, 0, 0]), (part[-1] + [shift, 0, 0]) * [1, 1, 0]])
+            points = np.vstack([points, part + np.array([shift, 0, 0])])
+            points = np.vstack([points, points[-1] * [1, 1, 0]]) if points[-1, 2] else points
         return Word(text, points, all(part.is_whole for part in parts))
 
 

@@ -7,6 +7,7 @@ from lightning_tasks.runtime.errors import InputError
 _PACKAGES = {
     "vision": ("timm", "torchvision", "simplejpeg"),
     "onnx": ("onnx", "onnxscript"),
+    "wandb": ("wandb",),
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from lightning_tasks.runtime.run_folder import RunFolder
 
 
 def log_picture(trainer: Trainer, name: str, draw: Callable[[Path], object]) -> None:
-    """In a run, have ``draw`` write ``figures/NAME.png``, and show that in TensorBoard. Only rank 0 draws."""
+    """In a run, have ``draw`` write ``figures/NAME.png``, and show that in TensorBoard and W&B. Only rank 0 draws."""
     run_logger = next((logger for logger in trainer.loggers if isinstance(logger, RunLogger)), None)
     if run_logger is None or not trainer.is_global_zero:
         return
@@ -25,15 +26,22 @@ def log_picture(trainer: Trainer, name: str, draw: Callable[[Path], object]) -> 
     for writer in _writers(trainer):
         with Image.open(path) as picture:
             writer.add_image(name, np.asarray(picture.convert("RGB")), trainer.global_step, dataformats="HWC")
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLogger):
+            logger.log_image(name, [str(path)], trainer.global_step)
 
 
 def log_histograms(trainer: Trainer, tensors: Mapping[str, Tensor]) -> None:
     """A histogram of each tensor's finite values."""
     for writer in _writers(trainer):
         for name, tensor in tensors.items():
-            values = tensor.detach().float().cpu()
-            if (values := values[values.isfinite()]).numel():
+            if (values := finite_values(tensor)).numel():
                 writer.add_histogram(name, values, trainer.global_step)
+
+
+def finite_values(tensor: Tensor) -> Tensor:
+    values = tensor.detach().float().cpu()
+    return values[values.isfinite()]
 
 
 def _writers(trainer: Trainer) -> list[Any]:

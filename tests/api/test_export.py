@@ -10,6 +10,7 @@ import torch
 
 import lightning_tasks as lt
 from lightning_tasks.go.exportable import PREDICTED
+from tests.handwriting.support import quick_handwriting
 from tests.lorenz.support import quick_lorenz
 from tests.support import quick_go
 from tests.vision.support import folder_run, write_pictures
@@ -49,12 +50,14 @@ def test_each_format_runs_without_this_package(command):
         "go": quick_go(),
         "unet": quick_lorenz("--data.standardize=per_site"),
         "bilinear": quick_lorenz("--model.name=bilinear", "--model.network_args=null"),
+        "pen": quick_handwriting(),
     }
     inputs = {
         "timm": {"images": torch.randn(3, 3, 40, 40)},
         "margin": {"images": torch.randn(1, 3, 8, 8)},
         "unet": {"states": torch.randn(3, 8)},
         "bilinear": {"states": torch.randn(5, 8)},
+        "pen": {"tokens": torch.randint(525, (3, 31)), "text_ids": torch.randint(7, (3, 16))},
         "go": {
             "planes": torch.rand(3, 22, 9, 9).round().index_fill(1, torch.tensor(0), 1),
             "global_inputs": torch.rand(3, 19),
@@ -76,6 +79,7 @@ def test_each_format_runs_without_this_package(command):
         "go 2 True",
         "unet 2 True",
         "bilinear 2 True",
+        "pen 2 True",
     ], result.stderr
     about = json.loads(Path("timm.json").read_text())
     assert about["classes"] == ["blue", "green", "red"] and about["weights"] == "averaged"

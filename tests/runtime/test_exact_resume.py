@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_tasks.api.presets import presets
 from lightning_tasks.cli.main import main
 from lightning_tasks.runtime import ranks
+from tests.handwriting.support import QUICK_HANDWRITING
 from tests.lorenz.support import QUICK_LORENZ
 from tests.processes import Job, ddp_options, start_command
 from tests.support import (
@@ -32,6 +33,7 @@ DEFAULT_PRESETS = [name for name in presets() if "-" not in name]
 # Optional: what makes a preset's steps quick and brings its callbacks into play within ten of them.
 QUICK_SETTINGS = {
     "go.yaml": QUICK_GO | {"model.kind": "b1c6nbt-fbrng-bnh"},
+    "handwriting.yaml": QUICK_HANDWRITING,
     "lorenz.yaml": QUICK_LORENZ,
     "vision.yaml": QUICK_VISION,
 }

@@ -26,6 +26,7 @@ _PLAIN_HELP = {
     "seed_everything N": "the seed; default: 0",
     "ckpt_path FILE": "go on from, or evaluate, this checkpoint; also last or best",
     "stages LIST": "stages as YAML, or the names of those of the config's to run, or null for none",
+    "logger wandb": "also log to Weights & Biases; --logger.offline true needs no account",
     "SECTION.KEY VALUE": "a setting from the sections below; --SECTION null switches a callback off",
 }
 

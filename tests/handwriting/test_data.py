@@ -1,0 +1,158 @@
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_tasks import InputError
+from lightning_tasks.datamodules import HandwritingDataModule
+from lightning_tasks.datamodules.handwriting import files
+from lightning_tasks.datamodules.handwriting.augmentation import Augmentation, thinned
+from lightning_tasks.datamodules.handwriting.bank import Bank
+from lightning_tasks.datamodules.handwriting.files import read_bank
+from lightning_tasks.datamodules.handwriting.font import font_bank
+from lightning_tasks.handwriting import tokens
+from lightning_tasks.handwriting.alphabet import text_of
+from lightning_tasks.handwriting.hand import Form
+from tests.handwriting.support import WORDS, item, stroke, write_bank
+from tests.support import assert_identical
+
+
+def served(max_length=1500, max_text_length=50, **settings):
+    data = HandwritingDataModule(write_bank(), **{"batch_size": 4, "train_size": 128, "seed": 0} | settings)
+    data.serve(Form(data.hand()["alphabet"], max_length, max_text_length))
+    return data
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.integers(0, 1000))
+def test_tokens_decode_to_the_words(counts, seed):
+    words = [stroke(count, np.random.default_rng([seed, count])) for count in counts]
+    row = np.concatenate(tokens.encode_words(words))
+    assert tuple(row[:2]) == tuple(tokens.OPENING)
+    for word, decoded in zip(words, tokens.decode_words(np.append(row, [tokens.END, 400, 3])), strict=True):
+        assert decoded[:, 2].tolist() == word[:, 2].tolist()
+        np.testing.assert_allclose(np.diff(decoded, axis=0), np.diff(word, axis=0), atol=0.004)
+
+
+@given(st.integers(2, 400), st.floats(0, 0.99))
+def test_thinning_keeps_the_points_of_linspace(count, removed):
+    word = stroke(count)
+    kept = np.linspace(0, count - 1, max(2, int(count * (1 - removed)))).astype(int)
+    assert np.array_equal(thinned(word, removed), word[[*kept, count]])
+
+
+@given(st.lists(st.text(st.characters(categories=["L", "N", "P"]), min_size=1, max_size=5), min_size=1, max_size=4))
+def test_any_text_survives_a_file(tmp_path_factory, texts):
+    path = tmp_path_factory.mktemp("bank") / "bank.json"
+    items = [{"text": text, "points": stroke(3 + number).tolist()} for number, text in enumerate(texts)]
+    path.write_text(json.dumps(items, ensure_ascii=False), encoding="utf-8")
+    assert read_bank(path).texts == [files.tidied(text) for text in texts]
+
+
+def test_files_as_people_save_them_read_alike():
+    clean, text = read_bank(write_bank()), json.dumps([item(word) for word in WORDS], indent=1)
+    Path("BOM ü.JSON").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    Path("wide.json").write_bytes(text.encode("utf-16"))
+    Path("lines.jsonl").write_text("\n".join(json.dumps(item(word)) for word in WORDS))
+    with zipfile.ZipFile("packed.ZIP", "w") as archive:
+        archive.writestr("__MACOSX/._bank.json", b"\0\5\26\7")
+        archive.writestr("bank.json", text)
+    Path("saves").mkdir()
+    write_bank("saves/first.json", WORDS[:10]), write_bank("saves/later.json")
+    for name in ("BOM ü.JSON", "wide.json", "lines.jsonl", "packed.ZIP", "saves"):
+        bank = read_bank(Path(name))
+        assert bank.texts == clean.texts and np.array_equal(np.vstack(bank.words), np.vstack(clean.words))
+
+
+def test_pixels_are_brought_to_the_size_of_the_bins():
+    items = [item(word) | {"points": (np.array(item(word)["points"]) * [500, 500, 1]).tolist()} for word in WORDS]
+    Path("pixels.json").write_text(json.dumps(items))
+    assert np.median([np.ptp(word[:, 1]) for word in read_bank(Path("pixels.json")).words]) == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ('{"text": "b", "points": [[0, 0, 1]', "no valid JSON near item 2"),
+        ('{"text": "b"}', r"item 2 \('b'\) has no points"),
+        ('{"text": "b", "points": []}', "item 2 .* has no points"),
+        ('{"points": [[0, 0, 1]]}', "item 2 has no text"),
+        ('{"text": " ", "points": [[0, 0, 1]]}', "item 2 has no text"),
+        ('{"text": "b", "points": [[0, 0, 1], [NaN, 0, 1]]}', "item 2 .* as point 2. Give finite"),
+        ('{"text": "b", "points": [[0, 1e999, 1]]}', "item 2 .* as point 1. Give finite"),
+        ('{"text": "b", "points": [[0, 0, 1], [1, 1]]}', "item 2 .* three numbers"),
+        ('{"text": "b", "points": [[0, 0, 2]]}', "item 2 .* wrong pen"),
+        ("7", "item 2 is a int"),
+    ],
+)
+def test_a_bad_item_is_named(second, message):
+    Path("bad.json").write_text(f"[{json.dumps(item('a'))}, {second}]")
+    with pytest.raises(InputError, match=f"bad.json: .*{message}"):
+        read_bank(Path("bad.json"))
+
+
+def test_a_bad_bank_is_refused_before_a_folder_is_made(command, monkeypatch):
+    Path("empty.json").write_text("[]")
+    Path("torn.zip").write_bytes(b"PK\3\4")
+    with zipfile.ZipFile("large.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("bank.json", " " * 200_000)
+    monkeypatch.setattr(files, "MAX_BYTES", 100_000)
+    write_bank("one.json", ["word"])
+    cases = {"empty.json": "no recordings", "torn.zip": "cannot be unpacked", "one.json": "too small to split"}
+    for name, message in (cases | {"large.zip": "limit of 100,000 bytes", "absent.json": ""}).items():
+        error = command("fit", "--config=handwriting-laptop.yaml", f"--data.path={name}", expect=2).err
+        assert name in error and message in error
+    assert not Path("runs").exists()
+
+
+def test_validation_shares_no_text_with_training_and_stays_when_words_are_added():
+    bank = font_bank()
+    training, held_out = bank.split(0.05)
+    assert not set(training.texts) & set(held_out.texts) and set(held_out.alphabet) <= set(training.alphabet)
+    fewer = Bank(bank.texts[:9000], bank.words[:9000], "")
+    assert len(set(fewer.split(0.05)[1].texts) & set(held_out.texts)) > 0.9 * len(set(fewer.split(0.05)[1].texts))
+
+
+def test_recordings_in_val_path_leave_training():
+    data = served(val_path=write_bank("val.json", WORDS[:4]))
+    assert data.check_input("fit").startswith(f"{len(WORDS) - 4} words")
+
+
+def test_examples_hold_whole_words_and_only_their_text():
+    data = served(max_length=260, max_text_length=9, augment=False)
+    counts = set()
+    for rows, texts, _ in data.train_dataloader():
+        for row, ids in zip(rows.numpy(), texts.tolist(), strict=True):
+            words = text_of(ids, data.hand()["alphabet"]).split()
+            assert [len(word) for word in tokens.decode_words(row)] == [len(item(word)["points"]) for word in words]
+            assert tokens.END in row and len(row) <= 260
+            counts.add(len(words))
+    assert max(counts) < 5 and len(counts) > 1
+
+
+def test_batches_are_alike_in_length():
+    rows = torch.cat([rows.flatten() for rows, _, _ in served().train_dataloader()])
+    assert (rows == tokens.PAD).float().mean() < 0.1
+
+
+def test_validation_is_fixed_and_training_is_seeded_without_global_state():
+    state = np.random.get_state()[1].copy(), torch.get_rng_state()
+    assert_identical(list(served(seed=1).val_dataloader()), list(served(seed=2).val_dataloader()))
+    first, again, other = (next(iter(served(seed=seed).train_dataloader()))[0] for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert np.array_equal(state[0], np.random.get_state()[1]) and torch.equal(state[1], torch.get_rng_state())
+
+
+def test_the_words_of_an_example_share_their_augmentation():
+    word = stroke(100)
+    first, second = Augmentation((-0.5, 0.5), (0.5, 2), 0.5, 0.4, 0)([word, word], np.random.default_rng(0))
+    assert np.array_equal(first, second) and len(first) < 75 and not np.allclose(first[-1], word[-1])
+
+
+def test_a_billion_examples_cost_nothing_up_front():
+    loader = served(train_size=10**9).train_dataloader()
+    assert len(loader) == 250_000_000 and len(next(iter(loader))[0]) == 4
