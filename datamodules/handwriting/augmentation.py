@@ -30,7 +30,7 @@ class Augmentation:
 
     def __call__(self, words: Sequence[np.ndarray], generator: np.random.Generator) -> list[np.ndarray]:
         """An example's words share their slant, their size and the share of points that they lose."""
-        shear, (wider, taller) = generator.uniform(*self.shear), generator.uniform(*self.stretch, 2)
+        shear, wider, taller = (generator.uniform(low, high) for low, high in (self.shear, self.stretch, self.stretch))
         removed = max(self.downsample_mean + self.downsample_width * (generator.random() - 0.5), 0)
         matrix = np.array([[wider, 0, 0], [shear * wider, taller, 0], [0, 0, 1]])
         return [thinned(word, removed, self.drop_probability, generator) @ matrix for word in words]

@@ -89,11 +89,11 @@ class Writer:
         parts = iter(part for row in self.write_rows(rows, style.top_k, report=report) for part in row)
         written = [[self._joined(word, parts) for word in words] for words in texts]
         # Apart from the first batch, whose words must not change by a rounding.
-        for words in written:
+        for page in written:
             for place, attempt in Counter(redo).items():
-                text, warmth = words[place].text, style.temperature or Style.temperature
+                text, warmth = page[place].text, style.temperature or Style.temperature
                 again = [Row((p,), (style.seed, place, n, attempt), warmth) for n, p in enumerate(self._parts(text))]
-                words[place] = self._joined(text, iter(row[0] for row in self.write_rows(again, style.top_k)))
+                page[place] = self._joined(text, iter(row[0] for row in self.write_rows(again, style.top_k)))
         return written
 
     def write_rows(

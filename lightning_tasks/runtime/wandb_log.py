@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from torch.optim import Optimizer
@@ -16,6 +17,8 @@ from lightning_tasks.runtime.extras import require_extra
 from lightning_tasks.runtime.files import write_text, writing
 from lightning_tasks.runtime.media_log import finite_values
 from lightning_tasks.runtime.run_folder import RunFolder
+
+_BINS = 64
 
 
 class WandbLog(Callback):
@@ -69,7 +72,7 @@ class WandbLog(Callback):
         for name, weight in pl_module.named_parameters():
             for kind, tensor in (("parameters", weight), ("gradients", weight.grad)):
                 if weight.requires_grad and tensor is not None and (values := finite_values(tensor)).numel():
-                    histograms[f"{kind}/{name}"] = wandb.Histogram(values.double().numpy())
+                    histograms[f"{kind}/{name}"] = wandb.Histogram(np_histogram=np.histogram(values.double(), _BINS))
         self._logger.log_metrics(histograms)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
