@@ -13,6 +13,7 @@ MAX_TABLE_BYTES = 200_000_000
 _TIME_NAME = re.compile(r"(t|time\w*|date\w*|steps?|snapshot|index|idx|unnamed: 0|)\s*([(\[].*)?", re.IGNORECASE)
 _WITH_DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
 _WHOLE = re.compile(r"[-+]?\d+")
+_COMMENT = re.compile(r"\s*(sep=|#(?!N/A|[A-Z/0]+[!?]))", re.IGNORECASE)  # but not a spreadsheet's error, as #DIV/0!
 _LARGEST_STEP = 1.6  # times the usual one. Rounded times vary by less, and a missing row by more
 
 Row = tuple[int, list[str]]  # a line's number and its cells
@@ -37,13 +38,18 @@ def read_table(path: Path, time_column: bool | None) -> np.ndarray:
     if time_column is not False:
         while first < min(2, width - 1) and _is_time(path, rows, first, names, time_column if first == 0 else None):
             first += 1
+        if late := [name for name in (names or [])[first:] if name and _TIME_NAME.fullmatch(name)]:
+            raise InputError(
+                f"{path}: its column {late[0]!r} stands among the sites. Move it to the front, or if it is a site, "
+                "rename it."
+            )
     return _numbers(path, rows, first)
 
 
 def _rows(path: Path) -> list[Row]:
     text = read_text(path, MAX_TABLE_BYTES).replace("\N{MINUS SIGN}", "-")
     lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip(' \t,;"\x1a')]
-    lines = [(number, line) for number, line in lines if not line.lstrip().lower().startswith(("#", "sep="))]
+    lines = [(number, line) for number, line in lines if not _COMMENT.match(line)]
     if not lines:
         return []
     last = lines[-1][1]
@@ -94,6 +100,7 @@ def _is_time(path: Path, rows: list[Row], column: int, names: list[str] | None, 
     steps = np.diff(np.array(values, float))
     is_odd = ~((steps > 0) & (steps <= _LARGEST_STEP * np.median(steps)))
     if is_named and is_odd.any():
+        _numbers(path, [(number, cells[: column + 1]) for number, cells in rows], column)  # names a bad cell
         raise InputError(
             f"{path}: the time jumps at line {rows[is_odd.argmax() + 1][0]}. Give one evenly spaced series, or several "
             "as an .npy file of (members, time, sites). If that column is a site, set data.time_column to false."

@@ -60,7 +60,9 @@ def test_a_plain_trainer_learns_words_that_are_then_written_back():
     assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.00333)
     for word in task.write("co oc o", greedy=True).words:
         expected = torch.tensor(item(word.text)["points"]).double()
-        torch.testing.assert_close(torch.tensor(word.points - word.points[0]), expected - expected[0], atol=0.02, rtol=0)
+        torch.testing.assert_close(
+            torch.tensor(word.points - word.points[0]), expected - expected[0], atol=0.02, rtol=0
+        )
     trainer.save_checkpoint("plain.ckpt")
     assert lt.load("plain.ckpt").write("co").svg() == task.write("co").svg()
 

@@ -154,3 +154,17 @@ def test_a_damaged_or_oversized_file_is_refused():
     }.items():
         with pytest.raises(InputError, match=f"{name}.*{message}"):
             LorenzDataModule(name).check_input("fit")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b,time\n1.5,2.5,0.0\n0.5,3.5,0.1\n", "column 'time' stands among the sites"),
+        ("a,b\n1.5,2.5\n#DIV/0!,3.5\n0.5,1.5\n", "line 3, column 1 is '#DIV/0!'"),
+        ("time,a\n0.0,2.5\nNA,3.5\n0.2,1.5\n", "line 3, column 1 is 'NA'"),
+    ],
+)
+def test_a_misplaced_time_or_a_spreadsheets_error_is_not_read_as_data(tmp_path, text, message):
+    (tmp_path / "odd.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_table(tmp_path / "odd.csv", None)
