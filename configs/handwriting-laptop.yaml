@@ -28,4 +28,4 @@ trainer:
 
 stages:
   - {name: steady, epochs: 2, lr: 0.006}
-  - {name: settle, epochs: 6, lr: [0.006, 0]}
+  - {name: settle, epochs: 4, lr: [0.006, 0]}

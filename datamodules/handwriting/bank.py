@@ -1,7 +1,7 @@
 """A bank of recorded words, and its split into training and validation."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -36,8 +36,12 @@ class Bank:
 
     def without(self, other: "Bank") -> Self:
         """Less the recordings that the other has too."""
-        theirs = {word.tobytes() for word in other.words}
-        if not any(is_own := [word.tobytes() not in theirs for word in self.words]):
+        theirs = defaultdict(list)
+        for text, word in zip(other.texts, other.words, strict=True):
+            theirs[text, len(word)].append(word)
+        pairs = zip(self.texts, self.words, strict=True)
+        is_own = [not any(_is_same(word, twin) for twin in theirs.get((text, len(word)), ())) for text, word in pairs]
+        if not any(is_own):
             raise InputError(f"{self.origin}: all its recordings are in {other.origin} too. Validate on other words.")
         return self.where(is_own)
 
@@ -68,3 +72,9 @@ class Bank:
             )
         is_held_out = np.array([text in held_out for text in self.texts])
         return self.where(~is_held_out), self.where(is_held_out)
+
+
+def _is_same(first: np.ndarray, second: np.ndarray) -> bool:
+    """But for place and size, which reading takes from the rest of a file."""
+    moves = [word[:, :2] - word[0, :2] for word in (first, second)]
+    return np.allclose(*(move / (np.abs(move).max() or 1) for move in moves), atol=1e-6)

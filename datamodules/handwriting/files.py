@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_tasks.datamodules.handwriting.bank import Bank
 from lightning_tasks.handwriting.alphabet import listed, tidied
-from lightning_tasks.runtime.console import shown
+from lightning_tasks.runtime.console import shown, warn
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import decode_text, read_text
 
@@ -21,6 +21,8 @@ MAX_BYTES = 200_000_000
 _JSON_SUFFIXES = (".json", ".jsonl")
 _BASELINE = 0.65  # of the canvas's height
 _USUAL_HEIGHT, _PLAUSIBLE_HEIGHTS = 0.3, (0.1, 1.0)  # of a word, in the units that the tokens' bins suit
+_ABOVE_BASELINE = 0.85  # of a usual word's points
+_MOST_HEIGHT_RATIO = 5
 _LARGEST_COORDINATE = 1e9
 _FORM = '{"text": "word", "points": [[x, y, pen], ...]}'
 
@@ -39,6 +41,7 @@ def read_bank(path: Path, scale: float | None = None) -> Bank:
         word[:, 0] -= word[0, 0]
     if off_canvas:
         _bring_to_size(off_canvas, scale)
+    _warn_of_mistakes(words, path)
     # Files overlap where one was saved again after more words.
     first = {(text, word.tobytes()): (text, word) for text, word in zip(texts, words, strict=True)}
     return Bank([text for text, _ in first.values()], [word for _, word in first.values()], shown(path))
@@ -153,6 +156,16 @@ def _bring_to_size(words: list[np.ndarray], scale: float | None) -> None:
         scale = (
             1.0 if not height or _PLAUSIBLE_HEIGHTS[0] <= height <= _PLAUSIBLE_HEIGHTS[1] else _USUAL_HEIGHT / height
         )
-    baseline = np.median([word[0, 1] for word in words])
-    for word in words:
+    baselines = np.array([np.quantile(word[:, 1], _ABOVE_BASELINE) for word in words])
+    if np.ptp(np.quantile(baselines, (0.1, 0.9))) < height:  # all on one line, and not all over a page
+        baselines[:] = np.median(baselines)
+    for word, baseline in zip(words, baselines, strict=True):
         word[:, :2] = (word[:, :2] - [0, baseline]) * scale
+
+
+def _warn_of_mistakes(words: list[np.ndarray], path: Path) -> None:
+    low, high = np.quantile([np.ptp(word[:, 1]) for word in words], (0.25, 0.75))
+    if high > _MOST_HEIGHT_RATIO * low > 0:
+        warn(f"{shown(path)}: many words are {high / low:.0f} times as tall as others. Give them all in one unit.")
+    if np.median([word[:, 2].mean() for word in words]) < 0.5:
+        warn(f"{shown(path)}: the pen is up at most points. Give 1 while it is down, and 0 at a stroke's end.")

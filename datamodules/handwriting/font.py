@@ -11,13 +11,13 @@ from lightning_tasks.runtime import random_state
 
 WORDS, LONGEST_WORD = 10_000, 5
 _BASELINE, _UNITS = 9, 70  # so many of the font's make a word as large as a recorded one
-_MARKS = ".,!?'\"()"
+_MARKS = "..,,''!?\"()-:;"
 # The share of each kind of word, and the characters of its first place and of the others.
 _KINDS = (
-    (0.68, string.ascii_lowercase, string.ascii_lowercase),
+    (0.52, string.ascii_lowercase, string.ascii_lowercase),
     (0.14, string.ascii_uppercase, string.ascii_lowercase),
-    (0.05, string.digits, string.digits * 3 + ".,!?"),
-    (0.13, string.ascii_lowercase + '("', string.ascii_lowercase * 2 + _MARKS * 3),
+    (0.06, string.digits, string.digits * 3 + ".,!?"),
+    (0.28, string.ascii_lowercase + string.ascii_letters + '((""', string.ascii_lowercase * 2 + _MARKS * 2),
 )
 _LENGTH_SHARES = (0.03, 0.12, 0.25, 0.3, 0.3)
 

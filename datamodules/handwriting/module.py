@@ -19,7 +19,7 @@ from lightning_tasks.datamodules.handwriting.examples import (
 )
 from lightning_tasks.datamodules.handwriting.files import read_bank, read_texts
 from lightning_tasks.datamodules.handwriting.font import font_bank
-from lightning_tasks.handwriting.alphabet import refuse_unknown
+from lightning_tasks.handwriting.alphabet import refuse_unknown, with_known_marks
 from lightning_tasks.handwriting.hand import Form
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.console import shown
@@ -113,7 +113,7 @@ class HandwritingDataModule(LightningDataModule):
         """What a model learns from the training words besides their strokes."""
         bank = self._bank("train")
         return {
-            "alphabet": self._banks["train"].alphabet,
+            "alphabet": bank.alphabet,
             "start_heights": bank.start_heights(),
             "words_per_example": min(self.num_words, len(bank)),
             "longest_word": max(len(word) for text in bank.texts for word in text.split()),
@@ -131,7 +131,8 @@ class HandwritingDataModule(LightningDataModule):
         """Raise now what a stage would raise later, and otherwise say what it will read."""
         if stage == "predict":
             origin = "the held-out words of the font" if self.path is None else shown(self.path)
-            refuse_unknown(self._texts, self._form.alphabet or set().union(*map(set, self._texts)), origin)
+            if alphabet := self._form.alphabet:
+                refuse_unknown([with_known_marks(text, alphabet) for text in self._texts], alphabet, origin)
             return f"{len(self._texts):,} texts from {origin}"
         if stage != "fit":
             return self._describe(_SPLIT_OF_STAGE[stage])
@@ -171,22 +172,29 @@ class HandwritingDataModule(LightningDataModule):
         return {"test": banks["val"]} | banks | {"train": training}
 
     def _bank(self, split: str) -> Bank:
-        """The split's words that fit the network."""
+        """The split's words that fit the network, and have no character that only longer training words have."""
+        bank, whole = self._short_enough(split), self._banks["train"]
+        lost = set(whole.alphabet) - {*self._short_enough("train").alphabet, *(self._form.alphabet or ())}
+        bank = bank.where([lost.isdisjoint(text) for text in bank.texts]) if lost else bank
+        if not len(bank):
+            raise InputError(
+                f"{bank.origin}: none of its {split} words fits {self._form.max_length:,} tokens and "
+                f"{self._form.max_text_length:,} characters. Raise data.downsample_mean, or model.max_length and "
+                "model.max_text_length unless the model comes from a file."
+            )
+        return bank
+
+    def _short_enough(self, split: str) -> Bank:
         key = (split, self._form.max_length, self._form.max_text_length)
         if key not in self._fitting:
             whole, points = self._banks[split], self._augmentation.most_points if self._augmentation else len
             pairs = zip(whole.texts, whole.words, strict=True)
             fits = [2 * points(word) < key[1] and len(text) <= key[2] for text, word in pairs]
-            if not any(fits):
-                raise InputError(
-                    f"{whole.origin}: none of its {split} words fits {key[1]:,} tokens and {key[2]:,} characters. "
-                    "Raise model.max_length, model.max_text_length or data.downsample_mean."
-                )
             self._fitting[key] = whole.where(fits)
         return self._fitting[key]
 
     def _composer(self, split: str) -> Composer:
-        bank, alphabet = self._bank(split), self._form.alphabet or self._banks["train"].alphabet
+        bank, alphabet = self._bank(split), self._form.alphabet or self._bank("train").alphabet
         refuse_unknown(bank.texts, alphabet, bank.origin)
         return Composer(bank, replace(self._form, alphabet=alphabet), self.num_words, self._augmentation)
 

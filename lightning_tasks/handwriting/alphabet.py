@@ -10,11 +10,20 @@ from lightning_tasks.runtime.errors import InputError
 # That of the original's checkpoints, which do not store it.
 ORIGINAL_ALPHABET = " enaitoshrdx.vpukbgfcymzw1lqj804I92637OTAS5N)EHR\"'(BCQLMWYU,ZF!DXV?KPGJ"
 _MOST_LISTED = 40
+# What word processors make of the marks on a keyboard.
+_PLAIN_MARKS = {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u201e": '"', "\u2026": "..."}
+_PLAIN_MARKS |= dict.fromkeys("\u2010\u2011\u2013\u2014", "-")
 
 
 def tidied(text: str) -> str:
     """With single spaces, and with an accented letter as one character however it was typed."""
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def with_known_marks(text: str, alphabet: Sequence[str]) -> str:
+    """With plain quotes, dashes and dots for the typographic ones that the alphabet lacks."""
+    usable = {mark: plain for mark, plain in _PLAIN_MARKS.items() if mark not in alphabet and plain[0] in alphabet}
+    return text.translate(str.maketrans(usable))
 
 
 def unknown_characters(texts: Iterable[str], alphabet: Iterable[str]) -> list[str]:

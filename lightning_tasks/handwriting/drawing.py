@@ -17,7 +17,6 @@ from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.errors import SettingError
 from lightning_tasks.runtime.files import PathLike, absolute, write_text, writing
 
-SIGNATURE = "<!-- Written by lightning-tasks -->"
 SUFFIXES = (".svg", ".png")
 _COLOR = re.compile(r"#[0-9a-f]{3}|#[0-9a-f]{6}|[a-z]+", re.IGNORECASE)
 _LABEL_MM = 2.5
@@ -98,7 +97,7 @@ class Page:
         size, paper = f"{self.width:.2f} {self.height:.2f}", self.paper
         lines = [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{self.width:.2f}mm" height="{self.height:.2f}mm" '
-            f'viewBox="0 0 {size}">{SIGNATURE}',
+            f'viewBox="0 0 {size}">',
             f"<title>{escape(self.text)}</title>",
             f'<g fill="none" stroke="{paper.color}" stroke-width="{paper.pen_width:g}" stroke-linecap="round" '
             'stroke-linejoin="round">',

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from lightning_tasks.handwriting.alphabet import refuse_unknown
+from lightning_tasks.handwriting.alphabet import refuse_unknown, with_known_marks
 from lightning_tasks.handwriting.drawing import Page, Paper
 from lightning_tasks.handwriting.writer import Style, Writer
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.console import Heartbeat
-from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.errors import InputError, SettingError, suggest
 
 MAX_CHARACTERS = 100_000
 
@@ -20,9 +20,12 @@ def write_pages(
     writer: Writer, texts: Sequence[str], origin: str, redo: Sequence[int] = (), **options: Any
 ) -> list[Page]:
     """``origin`` names the texts in a message, and the options are the arguments of ``Style`` and ``Paper``."""
+    known = [field.name for kind in (Style, Paper) for field in fields(kind)]
+    for name in options.keys() - known:
+        raise SettingError(name, f"unknown option. {suggest(name, known)}")
     of_style = {field.name: options.pop(field.name) for field in fields(Style) if field.name in options}
     style, paper = Style(**of_style), Paper(**options)
-    pages = [_lines(text, origin) for text in texts]
+    pages = [_lines(with_known_marks(text, writer.alphabet), origin) for text in texts]
     words = [[word for line in lines for word in line] for lines in pages]
     refuse_unknown([word for page in words for word in page], writer.alphabet, origin)
     for number in redo:

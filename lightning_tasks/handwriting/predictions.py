@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from itertools import count, takewhile
 from pathlib import Path
 
-from lightning_tasks.handwriting.drawing import SIGNATURE, Page
+from lightning_tasks.handwriting.drawing import Page
 from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import write_text
+
+_SIGNATURE = "<!-- Written by lightning-tasks predict -->\n"
 
 
 @contextmanager
@@ -20,7 +23,8 @@ def writing_pages(folder: Path) -> Iterator[Callable[[Sequence[Page]], None]]:
         for page in pages:
             if (path := next(paths)).exists() and not _is_ours(path):
                 raise InputError(f"{path}: was not written by predict, and would be lost. Give another --out.")
-            page.save(path)
+            folder.mkdir(parents=True, exist_ok=True)
+            write_text(path, page.svg() + _SIGNATURE)
 
     yield save
     for left_over in takewhile(_is_ours, paths):  # from a longer list of texts
@@ -28,4 +32,4 @@ def writing_pages(folder: Path) -> Iterator[Callable[[Sequence[Page]], None]]:
 
 
 def _is_ours(path: Path) -> bool:
-    return path.is_file() and SIGNATURE.encode() in path.read_bytes()
+    return path.is_file() and _SIGNATURE.encode() in path.read_bytes()

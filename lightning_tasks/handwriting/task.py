@@ -47,7 +47,8 @@ class HandwritingTask(LightningModule):
         max_length: The most tokens in an example, or in a group of words that is written.
         max_text_length: The most characters there.
         rotary: Give positions by rotating queries and keys, which learns sooner than the original's table of them.
-        init_from: Start from this file: a checkpoint of ours or of cursivetransformer, or a bare state dict.
+        init_from: Start from this file: a checkpoint of ours or of cursivetransformer, or a bare state dict. What it
+            tells of the architecture wins over the arguments above.
         init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
         init_optimizer: Also take over its optimiser's state.
         init_schedule: Also go on with the original's rate steps from the step that it had reached.
@@ -72,7 +73,6 @@ class HandwritingTask(LightningModule):
     )
     neutral_settings = ("sample_pictures",)
     staged_settings = ()
-    next_command = 'handwriting write "the quick brown fox" --out page.svg'
     predictions_name = "predictions"
     writing_predictions = staticmethod(writing_pages)
 
@@ -138,6 +138,12 @@ class HandwritingTask(LightningModule):
     def alphabet(self) -> str:
         """Character i has the id i + 1."""
         return "".join(self.hparams["alphabet"])
+
+    @property
+    def next_command(self) -> str:
+        words = [word for word in ("the", "quick", "brown", "fox") if set(word) <= set(self.alphabet)]
+        text = " ".join(words) or "".join(filter(str.isalnum, self.alphabet))[:5]
+        return f'handwriting write "{text}" --out page.svg'
 
     @property
     def writer(self) -> Writer:

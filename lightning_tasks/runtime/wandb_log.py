@@ -30,7 +30,7 @@ class WandbLog(Callback):
         name: Of the run there. Default: its folder's.
         group: To gather runs in.
         tags: To find it by.
-        offline: Only write into the run's wandb folder, for ``wandb sync``. It needs no account.
+        offline: Send nothing, and keep it for ``wandb sync`` on this machine. It needs no account.
         histograms_every_n_steps: Of the trained weights and their gradients. null for none.
         artifact: Upload the best checkpoint when the run ends or stops.
     """
@@ -51,7 +51,7 @@ class WandbLog(Callback):
         self._name, self._artifact = name, artifact
         self._offline = offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
         self._every = checks.optional_count("histograms_every_n_steps", histograms_every_n_steps)
-        self._logger: WandbLogger | None = None
+        self._logger: _LoggerByOptimizerStep | None = None
         self._home_process = os.getpid()
 
     def follow(self, folder: RunFolder, config: Mapping[str, Any]) -> None:
@@ -85,13 +85,14 @@ class WandbLog(Callback):
             return
         self._logger, run, store = None, logger.experiment, self._folder.checkpoints
         for picture in pictures:
-            logger.log_image(picture.stem, [str(picture)])
+            if picture.stem not in logger.picture_names:
+                logger.log_image(picture.stem, [str(picture)])
         best = next((path for path in (store.best, store.last) if path.is_file()), None)
         if self._artifact and best is not None:
             run.log_artifact(str(best), name=f"model-{run.id}", type="model", aliases=[best.stem])
         run.finish(exit_code=int(failed))
 
-    def _connected(self, trainer: Trainer) -> WandbLogger:
+    def _connected(self, trainer: Trainer) -> "_LoggerByOptimizerStep":
         import wandb
 
         try:
@@ -107,7 +108,8 @@ class WandbLog(Callback):
                 **dict[str, Any]({"mode": "offline"} if self._offline else {"resume": "allow"}),
             )
         except wandb.Error as error:
-            remedy = "Run `wandb login`, or add --logger.offline true."
+            remedy = "Check the logger's settings."
+            remedy += "" if self._offline else " Without a login, run `wandb login` or add --logger.offline true."
             raise InputError(f"logger: W&B says: {' '.join(str(error).split()).rstrip('.')}. {remedy}") from error
         run.define_metric("*", step_metric="trainer/global_step")
         return _LoggerByOptimizerStep(trainer, run)
@@ -126,7 +128,11 @@ class _LoggerByOptimizerStep(WandbLogger):
 
     def __init__(self, trainer: Trainer, run: Any) -> None:
         super().__init__(experiment=run)
-        self._trainer = trainer
+        self._trainer, self.picture_names = trainer, set[str]()
+
+    def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
+        self.picture_names.add(key)
+        super().log_image(key, images, step, **kwargs)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         super().log_metrics(metrics, self._trainer.global_step)

@@ -68,10 +68,30 @@ def test_files_as_people_save_them_read_alike():
         assert bank.texts == clean.texts and np.array_equal(np.vstack(bank.words), np.vstack(clean.words))
 
 
-def test_pixels_are_brought_to_the_size_of_the_bins():
-    items = [item(word) | {"points": (np.array(item(word)["points"]) * [500, 500, 1]).tolist()} for word in WORDS]
-    Path("pixels.json").write_text(json.dumps(items))
-    assert np.median([np.ptp(word[:, 1]) for word in read_bank(Path("pixels.json")).words]) == pytest.approx(0.3)
+def write_in_pixels(name, words, line_height=0, pixels=500):
+    points = [np.array(item(word)["points"]) * [pixels, pixels, 1] for word in words]
+    points = [word + np.array([0, number % 8 * line_height, 0]) for number, word in enumerate(points)]
+    Path(name).write_text(json.dumps([{"text": t, "points": p.tolist()} for t, p in zip(words, points, strict=True)]))
+    return Path(name)
+
+
+@pytest.mark.parametrize("line_height", [0, 300])
+def test_pixels_on_one_line_or_all_over_a_page_are_brought_to_size_and_to_a_baseline(line_height):
+    words = read_bank(write_in_pixels("pixels.json", WORDS, line_height)).words
+    assert np.median([np.ptp(word[:, 1]) for word in words]) == pytest.approx(0.3)
+    assert all(0 <= word[:, 1].max() < 0.07 for word in words)
+
+
+def test_mixed_units_and_an_inverted_pen_are_reported(capsys):
+    Path("mixed").mkdir()
+    read_bank(write_in_pixels("mixed/a.json", WORDS))
+    assert not capsys.readouterr().err
+    write_in_pixels("mixed/b.json", WORDS, pixels=50)
+    read_bank(Path("mixed"))
+    assert "in one unit" in capsys.readouterr().err
+    Path("up.json").write_text(json.dumps([{"text": "a", "points": [[n, n % 7, n % 5 == 0] for n in range(20)]}]))
+    read_bank(Path("up.json"))
+    assert "the pen is up at most points" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -118,8 +138,16 @@ def test_validation_shares_no_text_with_training_and_stays_when_words_are_added(
 
 
 def test_recordings_in_val_path_leave_training():
-    data = served(val_path=write_bank("val.json", WORDS[:4]))
-    assert data.check_input("fit").startswith(f"{len(WORDS) - 4} words")
+    data = HandwritingDataModule(write_in_pixels("all.json", [*WORDS, "lab"]), write_in_pixels("val.json", ["a", "ca"]))
+    assert data.check_input("fit").startswith(f"{len(WORDS)} words")
+
+
+def test_a_character_that_only_too_long_words_have_is_not_known():
+    bank = write_bank(words=[*WORDS, "anaconda"])
+    data = HandwritingDataModule(bank, write_bank("val.json", ["nan", "and"]))
+    data.serve(Form(max_text_length=5))
+    assert data.hand()["alphabet"] == list(" aceno")
+    assert data.check_input("fit").count("(1 more are too long") == 2
 
 
 def test_examples_hold_whole_words_and_only_their_text():

@@ -57,7 +57,7 @@ def test_the_command_opens_one_file_that_needs_no_other(command, monkeypatch):
 
 
 @pytest.mark.browser
-def test_mouse_pen_and_touch_make_a_bank_that_outlasts_a_reload(command, browser):
+def test_mouse_pen_and_touch_make_a_bank_that_outlasts_a_new_list_of_words(command, browser):
     Path("words.txt").write_text(f"ab skipped {HOSTILE}\nba", encoding="utf-16")
     command("handwriting", "record", "--words=words.txt", "--no-open")
     browser.get(Path("record.html").resolve().as_uri())
@@ -71,10 +71,15 @@ def test_mouse_pen_and_touch_make_a_bank_that_outlasts_a_reload(command, browser
     draw(browser, "mouse", (9, 9), (20, 20))
     press("undo")
     draw(browser, "mouse", (40, -45))
-    press("next", "next")
+    press("next")
+    draw(browser, "mouse", (0, 0))
+    press("clear")
+    webdriver.ActionChains(browser).send_keys(webdriver.Keys.ENTER).perform()
     assert browser.find_element("id", "text").get_property("value") == HOSTILE
     draw(browser, "pen", (0, 0), (30, 30), (60, 0))
     wait_for(browser, "Recorded: 2.")
+    Path("words.txt").write_text(f"skipped {HOSTILE}\nba", encoding="utf-8")
+    command("handwriting", "record", "--words=words.txt", "--no-open")
     browser.refresh()
     wait_for(browser, "Word 4 of 4. Recorded: 2.")
     draw(browser, "touch", (-60, 0), (-30, 20), (0, -20))

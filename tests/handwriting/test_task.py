@@ -79,6 +79,9 @@ def test_a_run_scores_both_splits_and_draws(command):
     Path("lines.txt").write_text("ace\n\nno one\n")
     command("predict", "--from=runs/a", "--data.path=lines.txt", "--out=drawn")
     assert ["no one" in path.read_text() for path in sorted(Path("drawn").iterdir())] == [False, True]
+    command("handwriting", "write", "one", "--from=runs/a", "--out=drawn/00001.svg")
+    assert "would be lost" in command("predict", "--from=runs/a", "--data.path=lines.txt", "--out=drawn", expect=2).err
+    assert 'write "aceno"' in out
 
 
 def test_fine_tuning_extends_the_alphabet(command):

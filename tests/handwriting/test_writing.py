@@ -80,6 +80,9 @@ def test_no_word_is_lost_however_long_the_text(task):
 def test_unknown_characters_are_listed(task):
     with pytest.raises(InputError, match=r"never saw \(- é\)"):
         task.write("well-known café")
+    assert task.write("it\u2019s \u201cso\u201d").text == 'it\'s "so"'
+    with pytest.raises(InputError, match="Did you mean temperature"):
+        task.write("a", temprature=1)
 
 
 @given(st.lists(st.text("afgWm(", min_size=1, max_size=5), min_size=1, max_size=25), st.floats(45, 200))

@@ -69,7 +69,8 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run(command):
         assert curve(key) == pytest.approx(curve(key, metric_lines("runs/a"), "step")) and 16 in curve(key)
     for kind in ("parameters", "gradients"):
         assert list(curve(f"{kind}/network.lm_head.weight")) == [0, 4, 8, 12]
-    assert list(curve("samples")) == [8, 16] and list(curve("writing")) == [8, 16]
+    for picture in ("samples", "writing"):
+        assert [row["trainer/global_step"] for row in rows if picture in row] == [8, 16]
     artifact = sent("runs/a", "artifact")[-1]
     assert (artifact.type, [entry.path for entry in artifact.manifest.contents]) == ("model", ["best.ckpt"])
 
