@@ -29,10 +29,15 @@ _FORM = '{"text": "word", "points": [[x, y, pen], ...]}'
 
 def read_bank(path: Path, scale: float | None = None) -> Bank:
     """A file, or all in a folder. ``scale`` multiplies the points of the items that are not on a canvas."""
-    texts, words, off_canvas = [], [], []
+    texts, words, off_canvas, seen = [], [], [], set()
     for place, item in _items(path):
-        texts.append(text := _text(item, place))
-        words.append(word := _points(item, f"{place} ({text[:30]!r})"))
+        text = _text(item, place)
+        word = _points(item, f"{place} ({text[:30]!r})")
+        if (text, word.tobytes()) in seen:  # files overlap where one was saved again after more words
+            continue
+        seen.add((text, word.tobytes()))
+        texts.append(text)
+        words.append(word)
         if (aspect_ratio := _aspect_ratio(item, place)) is None:
             off_canvas.append(word)
         else:
@@ -42,9 +47,7 @@ def read_bank(path: Path, scale: float | None = None) -> Bank:
     if off_canvas:
         _bring_to_size(off_canvas, scale)
     _warn_of_mistakes(words, path)
-    # Files overlap where one was saved again after more words.
-    first = {(text, word.tobytes()): (text, word) for text, word in zip(texts, words, strict=True)}
-    return Bank([text for text, _ in first.values()], [word for _, word in first.values()], shown(path))
+    return Bank(texts, words, shown(path))
 
 
 def read_texts(path: Path) -> list[str]:

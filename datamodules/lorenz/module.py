@@ -17,6 +17,7 @@ from lightning_tasks.runtime.loader import ResumableLoader
 from lightning_tasks.runtime.random_state import run_seed
 
 _SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test"}
+_USUAL_SIZES = (0.05, 20)  # of values that the presets' rates and clamp suit
 _FRESH_MEMBERS_SEED = 2**31
 
 
@@ -157,12 +158,16 @@ class LorenzDataModule(LightningDataModule):
             raise InputError(f"{data.origin or 'data.members'}: has fewer windows than there are devices. Give more.")
         if stage != "fit":
             return data.describe()
+        size = float(np.abs(data.states[:100, :1000]).mean())
+        is_off_scale = self.path and not self.standardize and not _USUAL_SIZES[0] < size < _USUAL_SIZES[1]
+        advice = f"\n        Its values are about {size:.2g} in size, so --data.standardize true may be needed."
+        advice *= bool(is_off_scale)
         if (val := self._load().get("val")) is None:
-            return f"{data.describe()}; validation on nothing"
+            return f"{data.describe()}; validation on nothing{advice}"
         self._window_count(val)
         if val.sites != data.sites:
             raise InputError(f"{val.origin}: has {val.sites} sites, and the training data {data.sites}. Give as many.")
-        return f"{data.describe()}; validation on {val.describe().partition(', with')[0]}"
+        return f"{data.describe()}; validation on {val.describe().partition(', with')[0]}{advice}"
 
     def train_dataloader(self) -> ResumableLoader:
         seed = (run_seed() if self.seed is None else self.seed) if self.shuffle else None

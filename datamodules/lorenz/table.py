@@ -2,6 +2,7 @@
 
 import csv
 import re
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ from lightning_tasks.runtime.files import read_text
 
 MAX_TABLE_BYTES = 200_000_000
 _TIME_NAME = re.compile(r"(t|time\w*|date\w*|steps?|snapshot|index|idx|unnamed: 0|)\s*([(\[].*)?", re.IGNORECASE)
+_CALENDAR_NAME = re.compile(r"(year|month|week|day|hour|minute|second)s?", re.IGNORECASE)
 _WITH_DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
 _WHOLE = re.compile(r"[-+]?\d+")
 _COMMENT = re.compile(r"\s*(sep=|#(?!N/A|[A-Z/0]+[!?]))", re.IGNORECASE)  # but not a spreadsheet's error, as #DIV/0!
+_EMPTY = ' \t,;"\x1a'
 _LARGEST_STEP = 1.6  # times the usual one. Rounded times vary by less, and a missing row by more
 
 Row = tuple[int, list[str]]  # a line's number and its cells
@@ -36,9 +39,12 @@ def read_table(path: Path, time_column: bool | None) -> np.ndarray:
             )
     first = 0
     if time_column is not False:
-        while first < min(2, width - 1) and _is_time(path, rows, first, names, time_column if first == 0 else None):
+        while first < width - 1 and (
+            (names and _CALENDAR_NAME.fullmatch(names[first]))
+            or (first < 2 and _is_time(path, rows, first, names, time_column if first == 0 else None))
+        ):
             first += 1
-        if late := [name for name in (names or [])[first:] if name and _TIME_NAME.fullmatch(name)]:
+        if late := [n for n in (names or [])[first:] if n and (_TIME_NAME.fullmatch(n) or _CALENDAR_NAME.fullmatch(n))]:
             raise InputError(
                 f"{path}: its column {late[0]!r} stands among the sites. Move it to the front, or if it is a site, "
                 "rename it."
@@ -48,10 +54,12 @@ def read_table(path: Path, time_column: bool | None) -> np.ndarray:
 
 def _rows(path: Path) -> list[Row]:
     text = read_text(path, MAX_TABLE_BYTES).replace("\N{MINUS SIGN}", "-")
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip(' \t,;"\x1a')]
-    lines = [(number, line) for number, line in lines if not _COMMENT.match(line)]
-    if not lines:
+    written = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip() and not _COMMENT.match(line)]
+    if not (lines := [(number, line) for number, line in written if line.strip(_EMPTY)]):
         return []
+    for number, line in written:
+        if not line.strip(_EMPTY) and lines[:2][-1][0] < number < lines[-1][0]:
+            raise InputError(f"{path}: line {number} has no values. Fill it in, or remove it if no time is missing.")
     last = lines[-1][1]
     separator = next((mark for mark in ";\t|," if mark in last.strip()), " ")
     if separator == "," and len(words := last.split()) > 1 and all(map(_WITH_DECIMAL_COMMA.fullmatch, words)):
@@ -82,27 +90,31 @@ def _number(cell: str) -> float | None:
 
 
 def _is_header(rows: list[Row]) -> bool:
-    """Names, or the numbers of the columns. The first cell may be a date, and one bad cell does not make a header."""
+    """Names, or evenly rising whole numbers. The first cell may be a date, and one bad cell does not make a header."""
     first, *cells = rows[0][1]
     if sum(_number(cell) is None for cell in cells) * 2 > len(cells):
         return True
     cells = cells if _number(first) is None else [first, *cells]
-    counted = ([str(number) for number in range(start, start + len(cells))] for start in (0, 1))
-    return len(cells) > 2 and cells in counted and not all(_WHOLE.fullmatch(c) for _, row in rows[1:9] for c in row)
+    steps = np.diff([int(cell) for cell in cells]) if all(map(_WHOLE.fullmatch, cells)) else []
+    is_even = len(steps) > 1 and len(set(steps)) == 1 and steps[0] > 0
+    return is_even and not all(_WHOLE.fullmatch(c) for _, row in rows[1:9] for c in row)
 
 
 def _is_time(path: Path, rows: list[Row], column: int, names: list[str] | None, told: bool | None) -> bool:
     values = [_number(cells[column]) for _, cells in rows]
-    if all(value is None for value in values):
-        return True  # dates
+    if moments := _moments([cells[column] for _, cells in rows]):
+        values, told = list(moments), True
+    elif all(value is None for value in values):
+        return True  # dates in a local form, whose order of day and month is not known
     name = None if names is None else names[column]
     is_named = told or (name is not None and _TIME_NAME.fullmatch(name) is not None)
     steps = np.diff(np.array(values, float))
     is_odd = ~((steps > 0) & (steps <= _LARGEST_STEP * np.median(steps)))
     if is_named and is_odd.any():
-        _numbers(path, [(number, cells[: column + 1]) for number, cells in rows], column)  # names a bad cell
+        if not moments:
+            _numbers(path, [(number, cells[: column + 1]) for number, cells in rows], column)  # names a bad cell
         raise InputError(
-            f"{path}: the time jumps at line {rows[is_odd.argmax() + 1][0]}. Give one evenly spaced series, or several "
+            f"{path}: the time jumps at line {rows[is_odd.argmax() + 1][0]}. Give one rising, even series, or several "
             "as an .npy file of (members, time, sites). If that column is a site, set data.time_column to false."
         )
     if is_named or not (steps > 0).all():
@@ -114,6 +126,15 @@ def _is_time(path: Path, rows: list[Row], column: int, names: list[str] | None, 
     raise InputError(
         f"{path}: its first column only rises, and could be the time or a site. Set data.time_column to true or false."
     )
+
+
+def _moments(cells: list[str]) -> list[float]:
+    """In seconds, if all are ISO dates."""
+    try:
+        moments = [datetime.fromisoformat(cell) for cell in cells]
+        return [(moment - moments[0]).total_seconds() for moment in moments]
+    except (ValueError, TypeError):
+        return []
 
 
 def _numbers(path: Path, rows: list[Row], first: int) -> np.ndarray:

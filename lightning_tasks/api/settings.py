@@ -95,6 +95,8 @@ class Settings:
                 raise InputError(f"trainer.callbacks: EarlyStopping's {monitor[1]} is not logged. {nearest}") from error
             raise
         except (MisconfigurationException, ValueError) as error:
+            if str(error).startswith("SyncBatchNorm"):
+                raise InputError("trainer.sync_batchnorm: works only on GPUs. Leave it out.") from error
             # During training, a ValueError is bad input only if it is one of Lightning's, which quote their argument.
             if (
                 name is None

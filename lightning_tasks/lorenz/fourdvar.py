@@ -126,7 +126,8 @@ def minimise(problem: Problem, model: Model, minimiser: Minimiser, physical: Phy
     default_tolerance = 1e-14 if problem.b_inverse is None else 1e-7
     path = _Path(Cost(problem, model), default_tolerance if minimiser.tolerance is None else minimiser.tolerance)
     if path.costs[0] == math.inf:
-        raise RunFailed("The model blows up from the background. Check its units, or give fewer observation times.")
+        remedy = "Check its units" if minimiser.update_every is None else "Lower the updates' rate, check the units"
+        raise RunFailed(f"The model blows up from the background. {remedy}, or give fewer observation times.")
     descend, left, losses = _lbfgs if minimiser.method == "lbfgs" else _line_searches, minimiser.iterations, []
     while left:
         # Each block starts its minimiser anew, as an update has changed the cost.

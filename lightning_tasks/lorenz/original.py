@@ -11,7 +11,7 @@ from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_wei
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.state_dicts import is_state_dict, read_weights_file, with_prefix, without_wrappers
 
-ARCHITECTURE = ("name", "network_args", "mean", "std")
+ARCHITECTURE = ("name", "network_args", "mean", "std", "system")
 
 
 @dataclass(frozen=True)

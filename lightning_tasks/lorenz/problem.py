@@ -1,6 +1,7 @@
 """What 4D-Var is given: observations, a background and its covariance; from a file, or from a twin experiment."""
 
 import random
+from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -74,16 +75,18 @@ class Problem:
     @classmethod
     def read(cls, source: PathLike) -> Self:
         """From an .npz file with the arguments as its keys. Other keys are ignored."""
-        path: Path = absolute(source)
-        arrays = read_arrays(path, MAX_VALUES)
+        return cls.of(read_arrays(absolute(source), MAX_VALUES), absolute(source))
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any], origin: Path | str) -> Self:
         for field in fields(cls):
             if field.default is MISSING and field.name not in arrays:
                 held = ", ".join(list(arrays)[:10]) or "nothing"
-                raise InputError(f"{path}: has no {field.name}, but {held}. Save it under that name.")
+                raise InputError(f"{origin}: has no {field.name}, but {held}. Save it under that name.")
         try:
-            return cls(**{field.name: arrays[field.name] for field in fields(cls) if field.name in arrays})  # type: ignore[arg-type]
+            return cls(**{field.name: arrays[field.name] for field in fields(cls) if field.name in arrays})
         except SettingError as error:
-            raise InputError(f"{path}: {error}") from error
+            raise InputError(f"{origin}: {error}") from error
 
     @classmethod
     def twin(cls, system: Ensemble | None = None, seed: int = 100, noise_free: bool = False) -> Self:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.array_writer import writing_arrays
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.console import warn
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exportable import Exportable
@@ -51,6 +53,7 @@ class LorenzTask(LightningModule):
         mean: What is subtracted from the data: one number, or one for each site. ``data.standardize`` fills it in.
         std: The same for what it is then divided by.
         sites: The number that it was trained on, which an export takes. The data fills it in.
+        system: The arguments of the ``Ensemble`` that it was trained on, if generated. The data fills it in.
         schedule: The lr, gamma, every and done of rate steps. ``init_schedule`` fills it in.
     """
 
@@ -81,6 +84,7 @@ class LorenzTask(LightningModule):
         mean: list[float] | None = None,
         std: list[float] | None = None,
         sites: int | None = None,
+        system: dict[str, int | float] | None = None,
         schedule: dict[str, float] | None = None,
     ) -> None:
         super().__init__()
@@ -110,7 +114,7 @@ class LorenzTask(LightningModule):
             settings["schedule"] = checked_schedule(settings["schedule"])
         # A checkpoint must rebuild the network, and go on as it began, without the file that it began from.
         settings.update(init_from=None, init_optimizer=False, init_schedule=False)
-        self._began_from_file = saved is not None
+        self._began_from_file, self._has_blown_up = saved is not None, False
         self._start_means(0)
         self._scores: dict[str, RunningMeans] = {}
         self.settings_changed()
@@ -160,6 +164,8 @@ class LorenzTask(LightningModule):
         self.surrogate.check_sites(data.sites, data.origin or "data.sites")
         if stage == "fit" or self.hparams["sites"] is None:
             self.hparams["sites"] = data.sites
+        if stage == "fit":
+            self.hparams["system"] = datamodule.system and asdict(datamodule.system)
 
     def setup(self, stage: str) -> None:
         Counters.of(self.trainer)
@@ -231,7 +237,11 @@ class LorenzTask(LightningModule):
         """The (N, leads, sites) ``forecast`` from each state, with its ``member`` and ``snapshot`` if known."""
         given: Mapping[str, Any] = {"states": batch, "leads": 1} if isinstance(batch, Tensor) else batch
         places = {key: given[key] for key in ("member", "snapshot") if key in given}
-        return {"forecast": self.rollout(given["states"], given["leads"])} | places
+        forecast = self.rollout(given["states"], given["leads"])
+        if not self._has_blown_up and not forecast.isfinite().all():
+            self._has_blown_up = True
+            warn("some forecasts blow up, and are not finite. Check that the states have the training data's units.")
+        return {"forecast": forecast} | places
 
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
         """Draw one forecast beside the truth."""

@@ -15,7 +15,7 @@ from lightning_tasks.lorenz import Ensemble, Problem
 from lightning_tasks.lorenz.fourdvar import Cost
 from lightning_tasks.lorenz.line_search import golden_step
 from lightning_tasks.lorenz.physical import Physical
-from tests.lorenz.support import WEIGHTS, reference
+from tests.lorenz.support import WEIGHTS, quick_lorenz, reference
 from tests.support import quick_go
 
 PROBLEM = reference("fourdvar_physical")
@@ -111,3 +111,16 @@ def test_options_that_do_not_fit(command, options, message):
 def test_another_workloads_run_is_refused(command):
     command("fit", *quick_go("--name=a", steps=1))
     assert "is a run of GoTask" in command("lorenz", "forecast", "--from=runs/a", expect=2).err
+
+
+def test_weights_without_their_config_keep_their_system(command):
+    command("fit", *quick_lorenz("--data.forcing=6", "--name=a"))
+    expected = lt.assimilate("runs/a", iterations=2, update_every=2, update_lr=1e-30, out="first")
+    for source in (lt.load("runs/a"), "first/updated.pth"):
+        np.testing.assert_allclose(lt.assimilate(source, iterations=2).x, expected.x, rtol=1e-6)
+    arrays = dict(np.load("first/twin-problem.npz"))
+    np.testing.assert_allclose(lt.assimilate("runs/a", problem=arrays, iterations=2).x, expected.x, rtol=1e-6)
+
+    np.savez("first/analysis.npz", **arrays)
+    options = ["--from=runs/a", "--problem=first/analysis.npz", "--out=first"]
+    assert "would overwrite" in command("lorenz", "assimilate", *options, expect=2).err

@@ -60,6 +60,10 @@ def test_an_index_and_a_time_column_are_both_left_out():
         ("2.5,x,3,4\n0.5,1,3,4\n0.7,1,3,4\n", "line 1, column 2 is 'x'"),
         ("0.1,2,3,4,5\n0.2,2,3,4,5\n0.45,1,3,4,5\n0.9,1,3,4,5\n", "data.time_column"),
         ("t,a,b,c,d\n0.1,2,3,4,5\n0.2,2,3,4,5\n0.3,1,3,4,5\n0.9,1,3,4,5\n", "jumps at line 5"),
+        ("d,a\n2020-01-01,1.5\n2020-01-02,2.5\n2020-01-03,0.5\n2020-03-01,1.5\n", "jumps at line 5"),
+        ("d,a\n2020-01-02,1.5\n2020-01-01,2.5\n", "jumps at line 3"),
+        ("a,b\n1.5,2.5\n,\n0.5,1.5\n", "line 3 has no values"),
+        ("a,b,hour\n1.5,2.5,1\n0.5,1.5,2\n", "'hour' stands among the sites"),
         ("a,b,c,d\n", "fewer than two rows"),
         ("", "fewer than two rows"),
     ],
@@ -68,6 +72,26 @@ def test_a_table_that_is_bad_or_ambiguous(text, message):
     Path("a.csv").write_text(text)
     with pytest.raises(InputError, match=rf"a\.csv.*{message}"):
         read_table(Path("a.csv"), None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "year,month,day,a,b,c\n2020,1,31,{}\n2020,2,1,{}\n2020,2,2,{}\n,,,,,\n",
+        "date,a,b,c\n20200130,{}\n20200131,{}\n20200201,{}\n",
+        "0,45,90\n{}\n{}\n{}\n",
+    ],
+)
+def test_calendars_and_longitudes_are_no_data(text):
+    Path("a.csv").write_text(text.format(*(",".join(map(str, row)) for row in SERIES[:3, :3])))
+    assert np.array_equal(read_table(Path("a.csv"), None), SERIES[:3, :3])
+
+
+def test_data_of_another_size_is_advised_to_be_standardised():
+    for offset, standardize, is_advised in ((300, False, True), (300, True, False), (0, False, False)):
+        np.save("a.npy", SERIES + offset)
+        data = LorenzDataModule("a.npy", rollout=1, standardize=standardize)
+        assert ("--data.standardize" in data.check_input("fit")) == is_advised
 
 
 def test_time_column_settles_it():

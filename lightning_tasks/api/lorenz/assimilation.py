@@ -1,5 +1,6 @@
 """``lorenz assimilate``."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -20,12 +21,12 @@ from lightning_tasks.runtime.array_writer import write_arrays
 from lightning_tasks.runtime.checkpoint_format import Weights, write_checkpoint
 from lightning_tasks.runtime.console import Heartbeat, say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.files import PathLike, writing
+from lightning_tasks.runtime.files import PathLike, absolute, writing
 
 
 def assimilate(
     source: PathLike | nn.Module | None = None,
-    problem: PathLike | Problem | None = None,
+    problem: PathLike | Mapping[str, Any] | Problem | None = None,
     out: PathLike | None = None,
     *,
     cycles: int | None = None,
@@ -45,7 +46,7 @@ def assimilate(
     Args:
         source: A run folder, a checkpoint, the original's .pth file, a task, or any one-step module, which is left
             unchanged. Default: the physical model.
-        problem: An .npz file or a ``Problem``. Default: a twin experiment.
+        problem: An .npz file, its arrays by name, or a ``Problem``. Default: a twin experiment.
         out: The folder for analysis.npz and a picture. Default: nothing is written.
         cycles: Assimilate so many observation times, window after window.
         window: The observation intervals that a cycle spans.
@@ -63,10 +64,15 @@ def assimilate(
     if noise_free and (problem is not None or cycles is not None):
         raise SettingError("noise_free", "is a twin experiment over one window. Give it no problem and no cycles.")
     with quiet_lightning():
+        problem = Problem.of(problem, "problem") if isinstance(problem, Mapping) else problem
         origin = "data.sites" if problem is None else "problem" if isinstance(problem, Problem) else str(problem)
         given = problem if problem is None or isinstance(problem, Problem) else Problem.read(problem)
         found = find_source(source, weights, overrides)
         folder, system = out_folder(out, found), found.data.system
+        if folder and isinstance(problem, str | os.PathLike) and _is_among_results(absolute(problem), folder):
+            raise SettingError("out", f"would overwrite {shown(absolute(problem))}. Give another folder.")
+        if system is not None:
+            say(f"System: {system.sites} sites, forcing {system.forcing:g}, snapshots {system.interval:g} apart")
         if system is None and (found.task is None or given is None):
             raise InputError("data.path: the equations behind this data are not known. Give a surrogate and a problem.")
         checks.optional_count("cycles", cycles)
@@ -88,6 +94,10 @@ def assimilate(
         if folder is not None:
             _write_analysis(folder, result, None if given else posed, found.task if update_every else None)
         return result
+
+
+def _is_among_results(problem: Path, folder: Path) -> bool:
+    return problem.resolve() == (folder / "analysis.npz").resolve()
 
 
 def _write_analysis(

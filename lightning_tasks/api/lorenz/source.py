@@ -43,14 +43,24 @@ class InRun:
 
 def find_source(source: PathLike | nn.Module | None, weights: Weights, overrides: Mapping[str, Any] | None) -> Source:
     if source is None or isinstance(source, nn.Module):
-        settings = Settings(Request.of(["lorenz.yaml"], list((overrides or {}).items())).options)
-        task = source if source is None or isinstance(source, LorenzTask) else LorenzTask(network=source)
+        task: Any = source if source is None or isinstance(source, LorenzTask) else LorenzTask(network=source)
+        settings = _settings_of(task, overrides)
         return Source(None if task is None else _frozen_copy(task), settings.build("data"), settings)
     subject = find_named_subject(source, "lorenz.yaml", weights, overrides)
-    data = subject.settings.build("data") if isinstance(subject.task, LorenzTask) else None
-    if not isinstance(subject.task, LorenzTask) or not isinstance(data, LorenzDataModule):
-        raise InputError(f"{source}: is a run of {type(subject.task).__name__}. Give one of lorenz.yaml.")
-    return Source(_frozen_copy(subject.task), data, subject.settings, subject.folder if subject.saved else None)
+    task, settings = subject.task, subject.settings
+    if isinstance(task, LorenzTask) and subject.weights_path == str(absolute(source)) and subject.saved is None:
+        settings = _settings_of(task, overrides)
+    data = settings.build("data") if isinstance(task, LorenzTask) else None
+    if not isinstance(task, LorenzTask) or not isinstance(data, LorenzDataModule):
+        raise InputError(f"{source}: is a run of {type(task).__name__}. Give one of lorenz.yaml.")
+    return Source(_frozen_copy(task), data, settings, subject.folder if subject.saved else None)
+
+
+def _settings_of(task: LorenzTask | None, overrides: Mapping[str, Any] | None) -> Settings:
+    """For weights without a config: the system that they were trained on, as far as they tell."""
+    system = {} if task is None else task.hparams["system"] or {}
+    told = [(f"data.{'ensemble_seed' if key == 'seed' else key}", value) for key, value in system.items()]
+    return Settings(Request.of(["lorenz.yaml"], [*told, *(overrides or {}).items()]).options)
 
 
 def out_folder(out: PathLike | None, found: Source) -> Path | None:
