@@ -17,6 +17,7 @@ from lightning_tasks.runtime import checks, random_state
 
 _ROWS_AT_ONCE = 64
 _FILLER_LETTERS = 4
+_GAP = 0.05  # between the parts of a word that do not join
 _JOINING_BAND = (-0.12, 0.03)  # heights at which small letters meet, below the ascenders' loops
 
 
@@ -167,9 +168,15 @@ class Writer:
 
     def _joined(self, text: str, written: Iterator[Word]) -> Word:
         parts, points = [next(written) for _ in self._parts(text)], np.empty((0, 3))
-        for part in (part.points for part in parts if len(part.points)):
-            shift = _meeting_xs(points).max() - _meeting_xs(part).min() if len(points) else 0.0
-            points = np.vstack([points, part + np.array([shift, 0, 0])])
+        drawn = [part for part in parts if len(part.points)]
+        for before, part in zip([None, *drawn], drawn, strict=False):
+            if before is None:
+                shift = 0.0
+            elif before.text[-1].isalpha() and part.text[0].islower():
+                shift = _meeting_xs(points).max() - _meeting_xs(part.points).min()
+            else:
+                shift = points[:, 0].max() + _GAP - part.points[:, 0].min()
+            points = np.vstack([points, part.points + np.array([shift, 0, 0])])
             points = np.vstack([points, points[-1] * [1, 1, 0]]) if points[-1, 2] else points
         return Word(text, points, all(part.is_whole for part in parts))
 

@@ -15,7 +15,7 @@ from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.drawing import Page, Paper
 from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
 from lightning_tasks.handwriting.tokens import END, OPENING, WORD
-from lightning_tasks.handwriting.writer import Word
+from lightning_tasks.handwriting.writer import Style, Word, Writer
 from tests.handwriting.support import quick_handwriting
 from tests.lorenz.support import quick_lorenz
 
@@ -75,6 +75,16 @@ def test_no_word_is_lost_however_long_the_text(task):
     page = task.write(" ".join(words), temperature=1)
     assert [word.text for word in page.words] == words
     assert all(len(word.points) or number in page.unfinished for number, word in enumerate(page.words))
+
+
+@pytest.mark.parametrize("text", ["wellknown", "well-known", "1234567890"])
+def test_the_parts_of_a_long_word_meet_as_in_the_font(task, monkeypatch, text):
+    task.hparams["longest_word"] = 5
+    monkeypatch.setattr(
+        Writer, "write_rows", lambda _, rows, *a, **k: [[Word(p, set_word(p)) for p in row.parts] for row in rows]
+    )
+    points = task.writer.write([[text]], Style())[0][0].points
+    assert np.ptp(points[:, 0]) == pytest.approx(np.ptp(set_word(text)[:, 0]), abs=0.07)
 
 
 def test_unknown_characters_are_listed(task):
