@@ -77,4 +77,5 @@ class Bank:
 def _is_same(first: np.ndarray, second: np.ndarray) -> bool:
     """But for place and size, which reading takes from the rest of a file."""
     moves = [word[:, :2] - word[0, :2] for word in (first, second)]
-    return np.allclose(*(move / (np.abs(move).max() or 1) for move in moves), atol=1e-6)
+    one, other = (move / (np.abs(move).max() or 1) for move in moves)
+    return np.allclose(one, other, atol=1e-6)

@@ -95,7 +95,7 @@ def _is_header(rows: list[Row]) -> bool:
     if sum(_number(cell) is None for cell in cells) * 2 > len(cells):
         return True
     cells = cells if _number(first) is None else [first, *cells]
-    steps = np.diff([int(cell) for cell in cells]) if all(map(_WHOLE.fullmatch, cells)) else []
+    steps = np.diff([int(cell) for cell in cells] if all(map(_WHOLE.fullmatch, cells)) else [])
     is_even = len(steps) > 1 and len(set(steps)) == 1 and steps[0] > 0
     return is_even and not all(_WHOLE.fullmatch(c) for _, row in rows[1:9] for c in row)
 
