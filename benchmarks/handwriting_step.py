@@ -6,14 +6,13 @@ Batch 4, with 497,000 examples configured. CHECKOUT is a copy of github.com/grey
 bigbank_3500 both then train on; it gets 2,000 examples, since it holds them all. Without it the words are the font's.
 """
 
-import argparse
 import resource
 import time
 from functools import partial
 from pathlib import Path
 
 import torch
-from side_by_side import Figures, compare, original, step_seconds
+from side_by_side import Figures, compare, original, start_on_one_thread, step_seconds
 
 from lightning_tasks import HandwritingTask
 from lightning_tasks.datamodules import HandwritingDataModule
@@ -38,11 +37,7 @@ def measure(bank: Path | None) -> Figures:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--original", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
+    options = start_on_one_thread(__doc__)
     theirs = options.original and partial(original, "handwriting.py", options.original, "--sample-to", LENGTH)
     compare(
         partial(measure, options.original and options.original / "data/bigbank_3500.json.zip"), theirs, options.rounds

@@ -5,13 +5,10 @@
 100 training and 100 validation members, at batch 250. CHECKOUT is a copy of github.com/seiya/FourDVar-Lorenz96.
 """
 
-import argparse
 import time
 from functools import partial
-from pathlib import Path
 
-import torch
-from side_by_side import Figures, compare, original, step_seconds
+from side_by_side import Figures, compare, original, start_on_one_thread, step_seconds
 
 from lightning_tasks import LorenzTask
 from lightning_tasks.datamodules import LorenzDataModule
@@ -35,11 +32,7 @@ def measure() -> Figures:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--original", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
+    options = start_on_one_thread(__doc__)
     compare(measure, options.original and partial(original, "lorenz.py", options.original), options.rounds)
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks share: timing steps through a Trainer, and taking turns with an original."""
 
+import argparse
 import json
 import os
 import statistics
@@ -11,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 
 from lightning_tasks.api.lightning_context import quiet_lightning
@@ -26,6 +28,15 @@ class Clock(Callback):
 
     def on_train_batch_end(self, *_: Any) -> None:
         self.times.append(time.process_time())
+
+
+def start_on_one_thread(description: str | None) -> argparse.Namespace:
+    """Read ``--original`` and ``--rounds``."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--original", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    torch.set_num_threads(1)
+    return parser.parse_args()
 
 
 def step_seconds(task: Any, data: Any, steps: int, warmup: int, callbacks: Any = (), **settings: Any) -> list[float]:

@@ -2,34 +2,26 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from lightning_tasks.handwriting.network import Architecture
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
 from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.state_dicts import is_state_dict, read_weights_file, with_prefix, without_wrappers
+from lightning_tasks.runtime.state_dicts import (
+    SavedNetwork,
+    is_state_dict,
+    read_weights_file,
+    with_prefix,
+    without_wrappers,
+)
 
 ARCHITECTURE = tuple(field.name for field in fields(Architecture))
 # What a model has learned about its writer besides the weights.
 HAND = ("alphabet", "start_heights", "words_per_example", "longest_word")
 
 _TALL_START = -0.18
-
-
-@dataclass(frozen=True)
-class SavedHand:
-    """``settings`` are those of the task's arguments that the file tells."""
-
-    path: Path
-    network: dict[str, Tensor]
-    settings: dict[str, Any]
-    weights_name: str = "live"
-    optimizer: Any = None
-    scheduler: Any = None
 
 
 def original_start_height(character: str) -> float | None:
@@ -40,13 +32,13 @@ def original_start_height(character: str) -> float | None:
     return _TALL_START if is_tall else None
 
 
-def read_saved_hand(path: Path, weights: Weights) -> SavedHand:
+def read_saved_hand(path: Path, weights: Weights) -> SavedNetwork:
     checkpoint = read_weights_file(path, weights)
     if checkpoint.get(ENTRY, {}).get("task") == "HandwritingTask":
         state, name = chosen_weights(checkpoint, weights, path)
         settings = {key: checkpoint["hyper_parameters"][key] for key in (*ARCHITECTURE, *HAND)}
         optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
-        return SavedHand(path, with_prefix(state, "network."), settings, name, optimizer)
+        return SavedNetwork(path, with_prefix(state, "network."), settings, name, optimizer)
     state = checkpoint.get("model_state_dict", checkpoint)
     state = without_wrappers(state) if is_state_dict(state) else {}
     tables = {name: state.get(f"transformer.{name}.weight") for name in ("wte", "wpe", "wce", "wcpe")}
@@ -62,7 +54,7 @@ def read_saved_hand(path: Path, weights: Weights) -> SavedHand:
     } | ({"max_length": shapes["wpe"][0]} if "wpe" in shapes else {})
     state = {key: value for key, value in state.items() if not key.endswith(".attn.bias")}  # the causal masks
     extras = checkpoint.get("optimizer_state_dict"), checkpoint.get("scheduler_state_dict")
-    return SavedHand(path, state, settings | _described(path), "live", *extras)
+    return SavedNetwork(path, state, settings | _described(path), "live", *extras)
 
 
 def _described(path: Path) -> dict[str, Any]:

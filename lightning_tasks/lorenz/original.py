@@ -1,38 +1,28 @@
 """Weights from a file: FourDVar-Lorenz96's .pth, a bare state dict, or our own checkpoint."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
 
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
 from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.state_dicts import is_state_dict, read_weights_file, with_prefix, without_wrappers
+from lightning_tasks.runtime.state_dicts import (
+    SavedNetwork,
+    is_state_dict,
+    read_weights_file,
+    with_prefix,
+    without_wrappers,
+)
 
 ARCHITECTURE = ("name", "network_args", "mean", "std", "system")
 
 
-@dataclass(frozen=True)
-class SavedSurrogate:
-    """``settings`` are those of the task's arguments that the file tells."""
-
-    path: Path
-    network: dict[str, Tensor]
-    settings: dict[str, Any]
-    weights_name: str = "live"
-    optimizer: Any = None
-    scheduler: Any = None
-
-
-def read_saved_surrogate(path: Path, weights: Weights) -> SavedSurrogate:
+def read_saved_surrogate(path: Path, weights: Weights) -> SavedNetwork:
     checkpoint = read_weights_file(path, weights)
     if checkpoint.get(ENTRY, {}).get("task") == "LorenzTask":
         state, name = chosen_weights(checkpoint, weights, path)
         settings = {key: checkpoint["hyper_parameters"].get(key) for key in ARCHITECTURE}
         optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
-        return SavedSurrogate(path, with_prefix(state, "network."), settings, name, optimizer)
+        return SavedNetwork(path, with_prefix(state, "network."), settings, name, optimizer)
     state = checkpoint.get("net", checkpoint)
     if not is_state_dict(state):
         raise InputError(f"{path}: holds no surrogate. Give the original's .pth file, or a Lorenz run's checkpoint.")
@@ -42,4 +32,4 @@ def read_saved_surrogate(path: Path, weights: Weights) -> SavedSurrogate:
     # The file that assimilation writes its updated weights to.
     told = checkpoint.get("settings") if "net" in checkpoint else None
     settings |= {key: told[key] for key in ARCHITECTURE if key in told} if isinstance(told, Mapping) else {}
-    return SavedSurrogate(path, state, settings, optimizer=checkpoint.get("opt"), scheduler=checkpoint.get("sch"))
+    return SavedNetwork(path, state, settings, optimizer=checkpoint.get("opt"), scheduler=checkpoint.get("sch"))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,18 @@ from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, checkpoint
 from lightning_tasks.runtime.errors import InputError
 
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+@dataclass(frozen=True)
+class SavedNetwork:
+    """``settings`` are those of the task's arguments that the file tells."""
+
+    path: Path
+    network: dict[str, Tensor]
+    settings: dict[str, Any]
+    weights_name: str = "live"
+    optimizer: Any = None
+    scheduler: Any = None
 
 
 def read_weights_file(path: Path, weights: Weights) -> dict[str, Any]:
