@@ -61,7 +61,8 @@ def test_any_path_comes_back_from_the_written_config(tmp_path_factory, name):
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_builds_and_its_written_config_is_the_same(name):
     settings = resolve(name)
-    assert settings.build_callbacks() and settings.build("data")
+    assert settings.build("data")
+    assert bool(settings.build_callbacks()) == (name != "handwriting-paper.yaml")  # whose task steps the rate itself
     Path("config.yaml").write_text(settings.as_yaml())
     assert resolve("config.yaml").config() == settings.config()
 
