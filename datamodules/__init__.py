@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_tasks.datamodules.go.module import GoDataModule as GoDataModule
     from lightning_tasks.datamodules.handwriting.module import HandwritingDataModule as HandwritingDataModule
     from lightning_tasks.datamodules.lorenz.module import LorenzDataModule as LorenzDataModule
+    from lightning_tasks.datamodules.memory.module import MemoryDataModule as MemoryDataModule
     from lightning_tasks.datamodules.vision.module import VisionDataModule as VisionDataModule
 
 __all__, __getattr__, __dir__ = lazy_exports(
@@ -15,5 +16,6 @@ __all__, __getattr__, __dir__ = lazy_exports(
     GoDataModule="go.module",
     HandwritingDataModule="handwriting.module",
     LorenzDataModule="lorenz.module",
+    MemoryDataModule="memory.module",
     VisionDataModule="vision.module",
 )

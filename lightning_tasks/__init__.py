@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lightning_tasks.go.task import GoTask as GoTask
     from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
+    from lightning_tasks.memory.task import MemoryTask as MemoryTask
     from lightning_tasks.runtime.errors import InputError as InputError
     from lightning_tasks.runtime.errors import RunFailed as RunFailed
     from lightning_tasks.runtime.loader import ResumableLoader as ResumableLoader
@@ -33,6 +34,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
     HandwritingTask="handwriting.task",
     InputError="runtime.errors",
     LorenzTask="lorenz.task",
+    MemoryTask="memory.task",
     ResumableLoader="runtime.loader",
     Run="api.run",
     RunFailed="runtime.errors",

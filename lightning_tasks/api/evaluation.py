@@ -60,7 +60,7 @@ def evaluate(command: str, request: Request, source: str | None, weights: Weight
             results = getattr(trainer, command)(subject.task, datamodule=data, verbose=False)
         figures = {name: value for result in results for name, value in result.items()}
         if trainer.is_global_zero:
-            say(format_table(figures))
+            say(getattr(subject.task, "format_results", format_table)(figures))
             _record(subject, command, figures, time.monotonic() - started)
         return figures
 

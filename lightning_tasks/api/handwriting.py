@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lightning_tasks.api.evaluation import find_named_subject
 from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
 from lightning_tasks.handwriting.drawing import checked_target
 from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.task import HandwritingTask
+from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.checkpoint_format import Weights
 from lightning_tasks.runtime.console import say, shown, warn
-from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import PathLike
 
 
@@ -36,7 +35,7 @@ def write_file(
         task = find_named_subject(source, "handwriting-paper.yaml", weights, overrides).task
     if not isinstance(task, HandwritingTask):
         raise InputError(f"{source}: is a run of {type(task).__name__}. Give one of handwriting.yaml.")
-    task.to(_usable(device)).eval()
+    task.to(checks.usable_device("device", device)).eval()
     started = time.monotonic()
     with threads_for(task):
         page = write_pages(task.writer, [text], origin, redo, **options)[0]
@@ -47,10 +46,3 @@ def write_file(
         numbers = ",".join(map(str, page.unfinished))
         warn(f"the model ran out of length in some words. Add --redo {numbers} for another attempt at them.")
     return path
-
-
-def _usable(device: str) -> torch.device:
-    try:
-        return torch.zeros(1, device=device).cpu().to(device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise SettingError("device", f"{device!r} cannot be used here. Give cpu, or a GPU as cuda or mps.") from error

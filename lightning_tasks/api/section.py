@@ -2,9 +2,11 @@
 
 import inspect
 import json
+import os
 import re
 from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -51,6 +53,9 @@ class Section:
                 nearest = suggest(option.setting.partition(".")[2], [k.partition(".")[2] for k in known], listed=False)
                 raise option.error(f"unknown key. {nearest.replace('mean ', f'mean {name}.')}", option.setting)
         self.options = [*(option for option in for_other_class if option.setting in known), *options]
+        self.options = [
+            _anchored(option) if option.key == "model.language_model" else option for option in self.options
+        ]
         # Paths bypass the parser, which would read one that holds ": " as YAML.
         paths = {option.key.partition(".")[2]: _path(option) for option in self.options if self._is_path(option)}
         try:
@@ -108,6 +113,12 @@ def whole_number_text(text: str) -> str:
 
 def _argument(option: Option) -> str:
     return f"--{option.key}={whole_number_text(option.text)}"
+
+
+def _anchored(option: Option) -> Option:
+    """A model's name may be a folder's, which a run must find again from any other."""
+    folder = absolute(option.text)
+    return replace(option, text=str(folder)) if os.path.isfile(folder / "config.json") else option  # noqa: PTH113 - Path's raises on a long name
 
 
 def _path(option: Option) -> str | None:

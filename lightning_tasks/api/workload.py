@@ -21,14 +21,16 @@ def describe_task(task: Any, settings: Settings) -> str:
 
 
 def check_data(settings: Settings, task: Any, data: Any, stage: str, trainer: Trainer) -> list[str]:
-    """Run the task's ``check_data`` and the DataModule's ``check_input`` in every stage, and return what to print."""
-    descriptions = []
+    """Run the checks that the task and the DataModule have in every stage, and return what to print."""
+    descriptions, world_size = [], trainer.num_devices * trainer.num_nodes
 
     def check() -> None:
+        if stage == "fit" and hasattr(task, "check_ranks"):
+            task.check_ranks(world_size)
         if hasattr(task, "check_data"):
             task.check_data(data, stage)
         if hasattr(data, "check_input"):
-            descriptions.append(f"Data:   {data.check_input(stage, trainer.num_devices * trainer.num_nodes)}")
+            descriptions.append(f"Data:   {data.check_input(stage, world_size)}")
 
     with settings.explaining(), settings.explaining("data"):
         if stages := Stages.find(trainer):

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from lightning_tasks.api.options import PLAIN_KEYS, SECTIONS
 from lightning_tasks.runtime.errors import InputError, SettingError, suggest
+from lightning_tasks.runtime.files import absolute, read_text
 
 
 class HelpShown(Exception):
@@ -57,11 +58,30 @@ class Flags(argparse.ArgumentParser):
             metavar = None if "choices" in settings else {whole_number: "N", float: "X", path: "PATH"}.get(kind, "TEXT")
             self.add_argument(f"--{name}", type=kind, default=default, help=help, metavar=metavar, **settings)
 
-    def flags_for_weights(self, sources: str) -> None:
+    def flags_for_weights(self, sources: str, has_averages: bool = True) -> None:
         """``--from`` and ``--config`` both give ``source``, as the ending of a config tells it apart."""
         self.flag("from", path, sources, dest="source")
         self.flag("config", path, "in its place, a config whose run is found as `validate` finds it", dest="source")
-        self.flag("weights", str, "auto: those that the run validated", "auto", choices=["auto", "live", "averaged"])
+        if has_averages:
+            self.flag(
+                "weights", str, "auto: those that the run validated", "auto", choices=["auto", "live", "averaged"]
+            )
+
+    def flags_for_text(self, what: str) -> None:
+        """For ``read_with_text``."""
+        self.add_argument("text", nargs="*", help=f"{what}; after --, it may begin with a dash")
+        self.flag("file", path, "a text file in its place")
+
+    def read_with_text(
+        self, args: Sequence[str], settings: list[tuple[str, str]], example: str, max_bytes: int
+    ) -> tuple[argparse.Namespace, str]:
+        """As ``read``, and the text that was typed or is in ``--file``."""
+        split = args.index("--") if "--" in args else len(args)
+        given = self.read(args[:split], settings)
+        words = [*vars(given).pop("text"), *args[split + 1 :]]
+        if bool(words) == (given.file is not None):
+            raise InputError(f"{self.prog.partition(' ')[2]}: give either a text, as in {example}, or --file PATH.")
+        return given, " ".join(words) if given.file is None else read_text(absolute(given.file), max_bytes)
 
     def read(self, args: Sequence[str], settings: list[tuple[str, str]] | None = None) -> argparse.Namespace:
         """Parse the flags. If a list is given, ``--section.key VALUE`` options are accepted and put into it."""

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_tasks import __version__
-from lightning_tasks.cli.commands import go, handwriting, lorenz, presets, training
+from lightning_tasks.cli.commands import go, handwriting, lorenz, memory, presets, training
 from lightning_tasks.cli.flags import HelpShown
 from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped, suggest
 
@@ -22,6 +22,7 @@ _COMMANDS = {
     "go": (go.run, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
     "lorenz": (lorenz.run, "use a surrogate: forecast, assimilate"),
     "handwriting": (handwriting.run, "write a text as a drawing; record your own hand"),
+    "memory": (memory.run, "answer a prompt with an evolved memory: generate"),
 }
 _EXAMPLES = f"""\
 examples:

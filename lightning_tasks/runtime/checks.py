@@ -4,10 +4,13 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_tasks.runtime.errors import SettingError, suggest
 from lightning_tasks.runtime.files import PathLike, absolute
+
+if TYPE_CHECKING:
+    import torch
 
 
 def number(
@@ -99,3 +102,13 @@ def needs_file(settings: Mapping[str, Any], *keys: str) -> None:
     for key in keys:
         if settings[key] and settings["init_from"] is None:
             raise SettingError(key, "there is no file to take it from. Give init_from too.")
+
+
+def usable_device(key: str, name: str) -> "torch.device":
+    """One that this machine has."""
+    import torch
+
+    try:
+        return torch.zeros(1, device=name).cpu().to(name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SettingError(key, f"{name!r} cannot be used here. Give cpu, or a GPU as cuda or mps.") from error

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -66,6 +66,11 @@ def also_record_in(path: Path) -> None:
 def say(text: str) -> None:
     """Print a line on rank 0, above the progress bar if there is one."""
     _print(text, sys.stdout)
+
+
+def aside() -> redirect_stdout[TextIO]:
+    """For a command whose stdout is its result: within this block ``say`` goes to stderr."""
+    return redirect_stdout(sys.stderr)
 
 
 def warn(text: str, on_any_rank: bool = False) -> None:

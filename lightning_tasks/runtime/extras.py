@@ -6,6 +6,9 @@ from lightning_tasks.runtime.errors import InputError
 
 _PACKAGES = {
     "vision": ("timm", "torchvision", "simplejpeg"),
+    "memory": ("transformers",),
+    "chinese": ("jieba",),
+    "japanese": ("fugashi",),
     "onnx": ("onnx", "onnxscript"),
     "wandb": ("wandb",),
 }

@@ -1,7 +1,7 @@
 """Weights from other trainers' files, loaded strictly."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,11 @@ class SavedNetwork:
     scheduler: Any = None
 
 
-def read_weights_file(path: Path, weights: Weights) -> dict[str, Any]:
+def read_weights_file(path: Path, weights: Weights, allow: Sequence[Any] = ()) -> dict[str, Any]:
     """What ``init_from`` names: a file of ``torch.save``, or of safetensors. Only ours can have averaged weights."""
     checks.choice("init_weights", weights, ("auto", "live", "averaged"))
     path = checkpoint_at(path)
-    content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_checkpoint(path)
+    content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_checkpoint(path, allow)
     if weights == "averaged" and ENTRY not in content:
         raise InputError(f"{path}: holds one set of weights, and does not say which. Leave out --weights.")
     return content

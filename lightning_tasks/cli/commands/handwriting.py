@@ -25,8 +25,7 @@ def word_numbers(text: str) -> list[int]:
 def write(args: list[str]) -> None:
     epilog = "Lengths are in millimetres. With the original's file, --model.num_heads N says what the file does not."
     flags = Flags("handwriting write", "Write a text in a model's hand.", epilog)
-    flags.add_argument("text", nargs="*", help="what to write; after --, it may begin with a dash")
-    flags.flag("file", path, "a text file to write in its place")
+    flags.flags_for_text("what to write")
     flags.flags_for_weights("a run folder, a checkpoint or the original's .pt file (default: handwriting.yaml's run)")
     flags.flag("out", path, "an .svg or .png file", "page.svg")
     flags.flag("temperature", float, "lower is neater, higher more varied", 0.5)
@@ -48,12 +47,9 @@ def write(args: list[str]) -> None:
     flags.flag("dpi", float, "of a PNG", 200)
     flags.flag("device", str, "cpu, cuda or mps", "cpu")
     settings: list[tuple[str, str]] = []
-    split = args.index("--") if "--" in args else len(args)
-    given = vars(flags.read(args[:split], settings))
-    words, file = [*given.pop("text"), *args[split + 1 :]], given.pop("file")
-    if bool(words) == (file is not None):
-        raise InputError('handwriting write: give either a text, as in "the quick brown fox", or --file PATH.')
-    text = " ".join(words) if file is None else read_text(absolute(file), _MAX_TEXT_BYTES)
+    read, text = flags.read_with_text(args, settings, '"the quick brown fox"', _MAX_TEXT_BYTES)
+    given = vars(read)
+    file = given.pop("file")
     given.update(source=given["source"] or "handwriting.yaml", redo=given["redo"] or ())
 
     from lightning_tasks.api.handwriting import write_file

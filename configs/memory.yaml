@@ -1,0 +1,28 @@
+# A demonstration: a memory evolves to keep 16 of 128 tokens for a tiny language model, on a CPU and offline.
+#
+# The model knows 113 words, and is asked for one of four facts among fillers. That shows the machinery at work, and
+# nothing about real text. For a real model, use memory-smollm2.yaml.
+seed_everything: 0
+
+model:
+  class_path: MemoryTask
+  init_args:
+    language_model: demo
+    interval: 32
+    selection: top_k
+    cache_size: 16
+    population: 16
+
+data:
+  class_path: MemoryDataModule
+  init_args:
+    batch_size: 16
+    val_size: 512
+    val_batch_size: 256
+
+trainer:
+  max_steps: 100
+  num_sanity_val_steps: 0
+
+checkpoint:
+  keep_earlier: 1  # each holds a covariance of 4,172 x 4,172

@@ -1,0 +1,1 @@
+"""Long prompts with their answers: files as LongBench has them, and generated retrieval tasks."""

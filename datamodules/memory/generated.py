@@ -1,0 +1,37 @@
+"""Retrieval tasks that are made as they are needed: a few facts in a long text, and then a question about one."""
+
+import numpy as np
+
+from lightning_tasks.memory.demo import demo_text
+from lightning_tasks.memory.prompts import Prompt, Scoring
+
+_FACTS = {"passkey": 1, "key_values": 3}
+DEFAULT_WORDS = {"demo": 127} | dict.fromkeys(_FACTS, 200)
+_THINGS = "attic barn cellar garage garden kitchen library mill office shed stable tower"
+_SENTENCE_PARTS = (
+    "A farmer,The baker,An old sailor,The teacher,A young child,The doctor,A tired horse,The painter,A grey cat,The miller",
+    "walked past,looked at,waited near,talked about,came back from,slept beside,ran towards,dreamed of",
+    "the river,a stone bridge,the market,a green field,the forest,a small boat,the hill,a wooden fence,the lake,the road",
+    "at dawn,in the rain,before supper,last winter,after the storm,on a cold day,all afternoon,once again",
+)
+
+
+def generated_prompt(task: str, number: int, words: int | None, draws: np.random.Generator) -> Prompt:
+    """``words`` is the length of the text before the question; in plain text it is rounded up to whole sentences."""
+    words = words or DEFAULT_WORDS[task]
+    if task == "demo":
+        text, ((question, answer), *_) = demo_text(words, draws)
+        evidence = f"{question[:-1]}={answer}"
+        return Prompt(task, number, " ".join([*text, question]), (answer,), Scoring("f1", 1), evidence=evidence)
+    things = draws.permutation(_THINGS.split())[: _FACTS[task]].tolist()
+    codes = (1000 + draws.choice(9000, len(things), replace=False)).tolist()
+    facts = [f"The code for the {thing} is {code}." for thing, code in zip(things, codes, strict=True)]
+    sentences, parts = list(facts), [part.split(",") for part in _SENTENCE_PARTS]
+    words -= sum(len(fact.split()) for fact in facts)
+    while words > 0:
+        sentences.append(" ".join(choices[draws.integers(len(choices))] for choices in parts) + ".")
+        words -= len(sentences[-1].split())
+    story = " ".join(sentences[index] for index in draws.permutation(len(sentences)))
+    asked = f"{story}\n\nWhat is the code for the {things[0]}?"
+    lead = f"The code for the {things[0]} is"
+    return Prompt(task, number, asked, (str(codes[0]),), Scoring("contains", 6), lead=lead, evidence=facts[0])

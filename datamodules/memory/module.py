@@ -1,0 +1,247 @@
+"""The LightningDataModule over long prompts."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from lightning_tasks.datamodules.memory import catalog
+from lightning_tasks.datamodules.memory.files import Item, References, read_task, read_templates, task_files
+from lightning_tasks.datamodules.memory.generated import DEFAULT_WORDS
+from lightning_tasks.datamodules.memory.sources import Generated, Generations, InOrder, Listed, Source, held_out
+from lightning_tasks.memory.metrics import METRICS, segmenter
+from lightning_tasks.memory.prompts import Prompt, Scoring, by_task
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.console import shown
+from lightning_tasks.runtime.errors import InputError, SettingError, suggest
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.loader import ResumableLoader
+from lightning_tasks.runtime.random_state import run_seed
+
+_SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+
+
+class MemoryDataModule(LightningDataModule):
+    """Prompts of one or more tasks. A batch is a list of ``Prompt``.
+
+    Args:
+        path: A folder with a .jsonl file for each task, as LongBench has them, or one such file. Default: generated.
+        val_path: Validation prompts. Default: ``val_fraction`` of each task's contexts.
+        test_path: Those for ``test``. Default: the validation ones; of a generated task, new ones.
+        tasks: Those of ``path`` to train on. Default: all.
+        val_tasks: Those to evaluate. Default: the same. Of a task that is not trained on, all prompts are used.
+        generated: Without ``path``, any of demo, passkey and key_values.
+        context_words: The length of their texts. Default: 127 for demo, and otherwise 200.
+        batch_size: Prompts of each task in a generation; null for all. Every member and every rank gets the same.
+        tasks_per_generation: Default: all.
+        generations_per_epoch: A validation follows each epoch.
+        val_size: Prompts of each task in an evaluation, the same each time; null for all.
+        val_batch_size: Prompts in a batch of an evaluation.
+        val_fraction: The share of the contexts that is held out.
+        train_eval_size: Also validate on so many training prompts of each task, as train_eval.
+        templates_path: A JSON file from task to template, as LongBench's dataset2prompt.json. Default: plain ones.
+        chat_template: Put each prompt into the model's chat template.
+        max_tokens: Of a prompt with its answer. A longer one loses its middle. Default: the model's limit.
+        metrics: From task to f1, rouge_l, class, number, code or contains. Tasks of your own need one.
+        new_tokens: From task to the length of its longest answer. Default: LongBench's, or 64.
+        reference_path: A JSON file of the full cache's score on each prompt of ``path``. Default: they are computed.
+        seed: For the prompts of each generation. Default: that of ``seed_everything``.
+    """
+
+    neutral_settings = ("test_path", "val_batch_size")
+    settings_of_path = ("tasks", "val_tasks", "reference_path")
+    staged_settings = (
+        *("tasks", "val_tasks", "generated", "context_words", "max_tokens"),
+        *("batch_size", "tasks_per_generation", "generations_per_epoch"),
+    )
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        val_path: PathLike | None = None,
+        test_path: PathLike | None = None,
+        tasks: Sequence[str] | str | None = None,
+        val_tasks: Sequence[str] | str | None = None,
+        generated: Sequence[str] | str = "demo",
+        context_words: int | None = None,
+        batch_size: int | None = 16,
+        tasks_per_generation: int | None = None,
+        generations_per_epoch: int = 10,
+        val_size: int | None = 128,
+        val_batch_size: int = 64,
+        val_fraction: float = 0.25,
+        train_eval_size: int | None = None,
+        templates_path: PathLike | None = None,
+        chat_template: bool = False,
+        max_tokens: int | None = None,
+        metrics: dict[str, str] | None = None,
+        new_tokens: dict[str, int] | None = None,
+        reference_path: PathLike | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.path, self.val_path = checks.optional_path("path", path), checks.optional_path("val_path", val_path)
+        self.test_path = checks.optional_path("test_path", test_path)
+        self.templates_path = checks.optional_path("templates_path", templates_path)
+        self.reference_path = checks.optional_path("reference_path", reference_path)
+        self.tasks, self.val_tasks, self.generated, self.context_words = tasks, val_tasks, generated, context_words
+        self.batch_size, self.tasks_per_generation, self.max_tokens = batch_size, tasks_per_generation, max_tokens
+        self.generations_per_epoch = generations_per_epoch
+        self.val_size = checks.optional_count("val_size", val_size)
+        self.val_batch_size = checks.count("val_batch_size", val_batch_size)
+        self.val_fraction = checks.number("val_fraction", val_fraction, above=0, at_most=0.9)
+        self.train_eval_size = checks.optional_count("train_eval_size", train_eval_size)
+        self.chat_template, self.seed = checks.flag("chat_template", chat_template), checks.optional_seed("seed", seed)
+        self.metrics = {
+            catalog.task_name(task): checks.choice(f"metrics.{task}", metric, METRICS)
+            for task, metric in checks.mapping("metrics", metrics or {}).items()
+        }
+        self.new_tokens = {
+            catalog.task_name(task): checks.count(f"new_tokens.{task}", count)
+            for task, count in checks.mapping("new_tokens", new_tokens or {}).items()
+        }
+        self._read: dict[tuple[Path, bool], list[Item]] = {}
+        self.settings_changed()
+
+    def settings_changed(self) -> None:
+        """Check the settings that a stage may change."""
+        for key in ("context_words", "batch_size", "tasks_per_generation", "max_tokens"):
+            setattr(self, key, checks.optional_count(key, getattr(self, key)))
+        self.generations_per_epoch = checks.count("generations_per_epoch", self.generations_per_epoch)
+        if self.context_words is not None:
+            checks.count("context_words", self.context_words, at_least=8, at_most=1_000_000)
+        for task in _names("generated", self.generated):
+            checks.choice("generated", task, DEFAULT_WORDS)
+        if self.path is None:
+            for key in ("tasks", "reference_path"):
+                if getattr(self, key) is not None:
+                    raise SettingError(key, "is about the files of data.path. Give that too.")
+        self._fixed: dict[str, list[Prompt]] = {}
+
+    def examples(self, stage: str) -> list[Prompt]:
+        """The first prompt of each task."""
+        prompts = self._prompts(_SPLIT_OF_STAGE[stage])
+        return [prompts[places[0]] for places in by_task(prompts).values()]
+
+    def check_input(self, stage: str, world_size: int = 1) -> str:
+        """Raise now what a stage would raise later, and otherwise say what it will read."""
+        if stage != "fit":
+            return self._describe(_SPLIT_OF_STAGE[stage])
+        sources = self._sources("train")
+        total = sum(len(source.prompts) for source in sources.values() if isinstance(source, Listed))
+        origin = "new generated prompts" if self.path is None else f"{total:,} prompts from {shown(self.path)}"
+        return f"{origin} ({', '.join(sources)}); validation on {self._describe('val')}"
+
+    def train_dataloader(self) -> ResumableLoader:
+        seed = run_seed() if self.seed is None else self.seed
+        sizes = (self.batch_size, self.tasks_per_generation, self.generations_per_epoch)
+        return ResumableLoader(Generations(self._sources("train"), *sizes, seed, self._options))
+
+    def val_dataloader(self) -> Any:
+        return [self._loader("val"), self._loader("train")] if self.train_eval_size else self._loader("val")
+
+    def test_dataloader(self) -> ResumableLoader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> ResumableLoader:
+        return self._loader("predict")
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"uses_chat_template": self.chat_template, "max_tokens": self.max_tokens}
+
+    @cached_property
+    def _templates(self) -> dict[str, str] | None:
+        return None if self.templates_path is None else read_templates(self.templates_path)
+
+    @cached_property
+    def _references(self) -> References | None:
+        return None if self.reference_path is None else References(self.reference_path)
+
+    def _loader(self, split: str) -> ResumableLoader:
+        return ResumableLoader(InOrder(self._prompts(split), self.val_batch_size))
+
+    def _prompts(self, split: str) -> list[Prompt]:
+        if split not in self._fixed:
+            count = {"train": self.train_eval_size or 1, "predict": self.val_size if self.path is None else None}
+            found = (source.fixed(count.get(split, self.val_size)) for source in self._sources(split).values())
+            self._fixed[split] = [prompt._replace(**self._options) for prompts in found for prompt in prompts]
+        return self._fixed[split]
+
+    def _path_of(self, split: str) -> Path | None:
+        own = {"val": self.val_path, "test": self.test_path or self.val_path}
+        return own.get(split) or self.path
+
+    def _sources(self, split: str) -> dict[str, Source]:
+        path, is_evaluation = self._path_of(split), split in ("val", "test")
+        key = "val_tasks" if is_evaluation and self.val_tasks is not None else "tasks"
+        if path is None:
+            tasks = _names(key, self.val_tasks) if key == "val_tasks" else _names("generated", self.generated)
+            stream = "test" if split == "predict" else split
+            return {
+                task: Generated(checks.choice(key, task, DEFAULT_WORDS), self.context_words, stream) for task in tasks
+            }
+        files = task_files(path)
+        is_named = getattr(self, key) is not None and (key == "val_tasks" or path == self.path or path.is_dir())
+        tasks = _names(key, getattr(self, key)) if is_named else list(files)
+        for task in tasks:
+            if task not in files:
+                raise SettingError(key, f"{shown(path)} has no {task}.jsonl. {suggest(task, files)}")
+        return {task: Listed(self._share(files[task], task, split, path)) for task in tasks}
+
+    def _share(self, file: Path, task: str, split: str, path: Path) -> list[Prompt]:
+        """The file's prompts that belong to the split."""
+        items = self._items(file, task, needs_answers=split != "predict")
+        prompts = [item.prompt for item in items]
+        if self._references is not None and path == self.path and split != "predict":
+            prompts = self._references.attached(prompts)
+        is_trained_on = self.tasks is None or task in _names("tasks", self.tasks)
+        has_own_path = self.val_path is not None or (split == "test" and self.test_path is not None)
+        if split == "predict" or has_own_path or not is_trained_on:
+            return prompts
+        if not (contexts := held_out(items, self.val_fraction)):
+            raise InputError(f"{file}: has one context, so none can be held out. Add more, or give data.val_path.")
+        return [p for p, item in zip(prompts, items, strict=True) if (item.context in contexts) == (split != "train")]
+
+    def _items(self, file: Path, task: str, needs_answers: bool) -> list[Item]:
+        if (file, needs_answers) not in self._read:
+            scoring = self._scoring(file, task, needs_answers)
+            self._read[file, needs_answers] = read_task(file, task, self._template(task), scoring, needs_answers)
+        return self._read[file, needs_answers]
+
+    def _template(self, task: str) -> str:
+        if self._templates is None:
+            return catalog.default_template(task)
+        if template := self._templates.get(task) or self._templates.get(catalog.base_name(task)):
+            return template
+        raise InputError(f"{self.templates_path}: has no template for {task}. Add one, or leave that task out.")
+
+    def _scoring(self, file: Path, task: str, needs_metric: bool) -> Scoring:
+        known = catalog.SCORINGS.get(catalog.base_name(task))
+        if known is None and needs_metric and task not in self.metrics:
+            raise InputError(
+                f"{file}: {task} is no task of LongBench or ChouBun. Name its metric, one of {', '.join(METRICS)}, "
+                f"as in --data.metrics '{{{task}: f1}}'."
+            )
+        scoring = known or Scoring("f1", catalog.OWN_TASKS_NEW_TOKENS)
+        scoring = scoring._replace(
+            metric=self.metrics.get(task, scoring.metric), new_tokens=self.new_tokens.get(task, scoring.new_tokens)
+        )
+        if scoring.language is not None:
+            segmenter(scoring.language)  # a missing one should not show after an hour's work
+        return scoring
+
+    def _describe(self, split: str) -> str:
+        prompts, path = self._prompts(split), self._path_of(split)
+        origin = "generated prompts" if path is None else f"prompts from {shown(path)}"
+        return f"{len(prompts):,} {origin} ({', '.join(by_task(prompts))})"
+
+
+def _names(key: str, value: Sequence[str] | str | None) -> list[str]:
+    """A list, or names with commas between them."""
+    names = value.split(",") if isinstance(value, str) else list(value or ())
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise SettingError(key, f"got {value!r}; give the names of one or more tasks.")
+    return list(dict.fromkeys(map(catalog.task_name, names)))

@@ -1,0 +1,101 @@
+"""Where a task's prompts come from, and how they are batched."""
+
+import hashlib
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from lightning_tasks.datamodules.memory.files import Item
+from lightning_tasks.datamodules.memory.generated import generated_prompt
+from lightning_tasks.memory.prompts import Prompt
+from lightning_tasks.runtime import random_state
+from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches
+
+SPLITS = ("train", "val", "test")
+GENERATED_SIZE = 128  # stands for "all" of a task that has no end
+_GENERATION, _FIXED = 0, 1
+
+
+class Source(Protocol):
+    """One split of one task."""
+
+    def draw(self, count: int | None, draws: np.random.Generator) -> list[Prompt]:
+        """So many different prompts, or all."""
+
+    def fixed(self, count: int | None) -> list[Prompt]:
+        """The same each time, whatever the run's seed."""
+
+
+@dataclass
+class Listed:
+    prompts: list[Prompt]
+
+    def draw(self, count: int | None, draws: np.random.Generator) -> list[Prompt]:
+        return [self.prompts[index] for index in sorted(draws.permutation(len(self.prompts))[:count])]
+
+    def fixed(self, count: int | None) -> list[Prompt]:
+        return self.draw(count, random_state.generator(_FIXED))
+
+
+@dataclass
+class Generated:
+    task: str
+    words: int | None
+    split: str
+
+    def draw(self, count: int | None, draws: np.random.Generator) -> list[Prompt]:
+        return [generated_prompt(self.task, -1, self.words, draws) for _ in range(count or GENERATED_SIZE)]
+
+    def fixed(self, count: int | None) -> list[Prompt]:
+        draws = random_state.generator(_FIXED, SPLITS.index(self.split), zlib.crc32(self.task.encode()))
+        return [generated_prompt(self.task, number, self.words, draws) for number in range(count or GENERATED_SIZE)]
+
+
+def held_out(items: Sequence[Item], fraction: float) -> set[str]:
+    """That share of the contexts, and at least one. Questions about one document so stay on one side."""
+    contexts = sorted({item.context for item in items}, key=_digest)
+    return set(contexts[: min(max(round(fraction * len(contexts)), 1), len(contexts) - 1)])
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode("utf-8", "replace"), digest_size=8).digest()
+
+
+@dataclass
+class Generations(Batches):
+    """A batch has ``prompts_per_task`` of each of ``tasks_at_once`` tasks, and is the same on every rank."""
+
+    sources: Mapping[str, Source]
+    prompts_per_task: int | None
+    tasks_at_once: int | None
+    length: int
+    seed: int
+    options: Mapping[str, object]
+    batch_size: int = 1
+
+    def count(self, world_size: int) -> int:
+        return self.length
+
+    def make(self, slot: Slot) -> list[Prompt]:
+        draws = random_state.generator(self.seed, _GENERATION, slot.epoch, slot.index)
+        sources = list(self.sources.values())
+        chosen = sorted(draws.permutation(len(sources))[: self.tasks_at_once])
+        prompts = [prompt for index in chosen for prompt in sources[index].draw(self.prompts_per_task, draws)]
+        return [prompt._replace(**self.options) for prompt in prompts]  # type: ignore[arg-type]
+
+
+@dataclass
+class InOrder(Batches):
+    """Each prompt once, shared out over the ranks."""
+
+    prompts: Sequence[Prompt]
+    batch_size: int
+
+    def count(self, world_size: int) -> int:
+        return evaluation_batches(len(self.prompts), self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> list[Prompt]:
+        return [self.prompts[index] for index in slot.items(self.batch_size, len(self.prompts))]

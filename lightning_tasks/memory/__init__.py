@@ -1,0 +1,29 @@
+"""An evolved network that decides which keys and values a language model keeps, and the rules that it is up against."""
+
+from typing import TYPE_CHECKING
+
+from lightning_tasks.runtime.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_tasks.memory.attention import evicting as evicting
+    from lightning_tasks.memory.baselines import H2O as H2O
+    from lightning_tasks.memory.baselines import L2 as L2
+    from lightning_tasks.memory.baselines import FullCache as FullCache
+    from lightning_tasks.memory.baselines import Recency as Recency
+    from lightning_tasks.memory.demo import DEMO_MODEL as DEMO_MODEL
+    from lightning_tasks.memory.design import Design as Design
+    from lightning_tasks.memory.policy import MemoryPolicy as MemoryPolicy
+    from lightning_tasks.memory.task import MemoryTask as MemoryTask
+
+__all__, __getattr__, __dir__ = lazy_exports(
+    __name__,
+    DEMO_MODEL="demo",
+    Design="design",
+    FullCache="baselines",
+    H2O="baselines",
+    L2="baselines",
+    MemoryPolicy="policy",
+    MemoryTask="task",
+    Recency="baselines",
+    evicting="attention",
+)

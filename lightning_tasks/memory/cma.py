@@ -1,0 +1,135 @@
+"""CMA-ES with negative weights, maximising, after Hansen's tutorial (arXiv 1604.00772).
+
+The covariance is decomposed only now and then, since it moves by about ``c_1 + c_mu`` in a generation.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+RATES = ("c_m", "c_1", "c_mu", "c_sigma", "d_sigma", "c_c")
+_LEAST_EIGENVALUE = 1e-20
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The tutorial's, under its names. ``chi`` is the expected length of a standard normal vector."""
+
+    weights: Tensor
+    mu: int
+    mu_eff: float
+    chi: float
+    c_1: float
+    c_mu: float
+    c_sigma: float
+    d_sigma: float
+    c_c: float
+    c_m: float = 1.0
+
+    @staticmethod
+    def of(n: int, members: int, elite_ratio: float = 0.5, rates: Mapping[str, float] | None = None) -> "Constants":
+        """For ``n`` parameters. ``rates`` override any of RATES, and leave the weights as they are."""
+        mu = min(max(1, math.floor(members * elite_ratio)), members - 1)
+        raw = math.log((members + 1) / 2) - np.log(np.arange(1, members + 1))
+        mu_eff, mu_negative = (float(part.sum() ** 2 / np.square(part).sum()) for part in (raw[:mu], raw[mu:]))
+        c_1 = 2 / ((n + 1.3) ** 2 + mu_eff)
+        c_mu = min(1 - c_1 - 1e-8, 2 * (mu_eff - 2 + 1 / mu_eff) / ((n + 2) ** 2 + mu_eff))
+        alpha = 1 + 2 * mu_negative / (mu_eff + 2)
+        if c_mu > 0:  # it is 0 with a single elite member
+            alpha = min(alpha, 1 + c_1 / c_mu, (1 - c_1 - c_mu) / (n * c_mu))
+        weights = np.where(raw >= 0, raw / raw[raw > 0].sum(), alpha * raw / -raw[raw < 0].sum())
+        c_sigma = (mu_eff + 2) / (n + mu_eff + 5)
+        constants = Constants(
+            weights=torch.tensor(weights, dtype=torch.float32),
+            mu=mu,
+            mu_eff=mu_eff,
+            chi=math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n**2)),
+            c_1=c_1,
+            c_mu=c_mu,
+            c_sigma=c_sigma,
+            d_sigma=1 + 2 * max(0, math.sqrt(max(mu_eff - 1, 0) / (n + 1)) - 1) + c_sigma,
+            c_c=(4 + mu_eff / n) / (n + 4 + 2 * mu_eff / n),
+        )
+        return replace(constants, **(rates or {}))  # type: ignore[arg-type]
+
+    def decomposition_interval(self, n: int) -> int:
+        """The usual lazy rule, in generations."""
+        return max(1, math.floor(1 / max(10 * n * (self.c_1 + self.c_mu), 1e-9)))
+
+
+class CMA:
+    """The search distribution N(mean, sigma² C), on the CPU in float32. The population's size is not part of it."""
+
+    def __init__(self, mean: Tensor, sigma: float) -> None:
+        self.mean, self.sigma = mean.float(), sigma
+        self.covariance = torch.eye(len(mean), dtype=torch.float32)
+        self.sigma_path, self.covariance_path = torch.zeros_like(self.mean), torch.zeros_like(self.mean)
+        self.axes = torch.empty(0, dtype=torch.float32)  # empty while they are those of the identity
+        self.axis_lengths = torch.ones_like(self.mean)
+        self.generation = self.decomposed_at = 0
+
+    def decompose(self) -> None:
+        eigenvalues, axes = torch.linalg.eigh(self.covariance)
+        self.axes, self.axis_lengths = axes.contiguous(), eigenvalues.clamp(min=_LEAST_EIGENVALUE).sqrt()
+        self.decomposed_at = self.generation
+
+    def ask(self, members: int, draws: np.random.Generator, decompose_every: int = 1) -> Tensor:
+        """(members, n) steps y. A member is ``mean + sigma * y``."""
+        if self.generation - self.decomposed_at >= decompose_every:
+            self.decompose()
+        scaled = torch.from_numpy(draws.standard_normal((members, len(self.mean)), np.float32)) * self.axis_lengths
+        return scaled @ self.axes.T if self.axes.numel() else scaled
+
+    def tell(self, steps: Tensor, fitness: Tensor, constants: Constants) -> bool:
+        """Move towards the fitter steps. Returns the tutorial's h, which is false while the step size must catch up."""
+        c, n, weights = constants, len(self.mean), constants.weights
+        steps = steps[fitness.argsort(descending=True, stable=True)]
+        whitened = (steps @ self.axes if self.axes.numel() else steps) / self.axis_lengths
+        step, whitened_step = weights[: c.mu] @ steps[: c.mu], weights[: c.mu] @ whitened[: c.mu]
+        self.generation += 1
+        self.mean = self.mean + c.c_m * self.sigma * step
+
+        whitened_step = self.axes @ whitened_step if self.axes.numel() else whitened_step
+        self.sigma_path = _faded(self.sigma_path, whitened_step, c.c_sigma, c.mu_eff)
+        length = float(self.sigma_path.norm())
+        h = length / math.sqrt(1 - (1 - c.c_sigma) ** (2 * self.generation)) < (1.4 + 2 / (n + 1)) * c.chi
+        self.covariance_path = _faded(self.covariance_path, h * step, c.c_c, c.mu_eff)
+        self.sigma *= math.exp(c.c_sigma / c.d_sigma * (length / c.chi - 1))
+
+        shares = weights.where(weights > 0, weights * n / whitened.square().sum(1).clamp(min=1e-30))
+        directions = torch.cat([self.covariance_path[None], steps])
+        factors = torch.cat([shares.new_tensor([c.c_1]), c.c_mu * shares])
+        kept = 1 + c.c_1 * (1 - h) * c.c_c * (2 - c.c_c) - c.c_1 - c.c_mu * float(weights.sum())
+        self.covariance.addmm_(directions.T * factors, directions, beta=kept)
+        return h
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Of the covariance only the lower triangle, which is all that the decomposition reads."""
+        state = {
+            name: getattr(self, name) for name in ("mean", "sigma_path", "covariance_path", "axes", "axis_lengths")
+        }
+        state |= {name: torch.tensor(getattr(self, name)) for name in ("generation", "decomposed_at")}
+        return state | {"sigma": torch.tensor(self.sigma, dtype=torch.float64), "covariance": packed(self.covariance)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name in ("mean", "sigma_path", "covariance_path", "axes", "axis_lengths"):
+            setattr(self, name, state[name].cpu().float().contiguous())
+        self.sigma = float(state["sigma"])
+        self.generation, self.decomposed_at = int(state["generation"]), int(state["decomposed_at"])
+        self.covariance = torch.zeros(len(self.mean), len(self.mean), dtype=torch.float32)
+        for row, values in enumerate(state["covariance"].cpu().split(list(range(1, len(self.mean) + 1)))):
+            self.covariance[row, : row + 1] = values
+        self.covariance += self.covariance.tril(-1).T
+
+
+def packed(matrix: Tensor) -> Tensor:
+    """The lower triangle, row by row."""
+    return torch.cat([values[: row + 1] for row, values in enumerate(matrix)])
+
+
+def _faded(path: Tensor, step: Tensor, rate: float, mu_eff: float) -> Tensor:
+    return (1 - rate) * path + math.sqrt(rate * (2 - rate) * mu_eff) * step

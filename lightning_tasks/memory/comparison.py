@@ -1,0 +1,53 @@
+"""The table of ``test``: the evolved memory beside every baseline, on the same prompts."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from lightning_tasks.memory.baselines import baselines
+from lightning_tasks.memory.examiner import Examiner, Outcome
+from lightning_tasks.memory.figures import Figures, below, score_figures, standard_error
+from lightning_tasks.memory.losses import scores_of
+from lightning_tasks.memory.policy import Policy
+from lightning_tasks.memory.prompts import Prompt
+from lightning_tasks.runtime.console import say
+
+TITLES = {"full": "full cache", "recency": "recency", "sinks": "recency with sinks", "h2o": "H2O", "l2": "L2"}
+_SECONDS_WORTH_A_LINE = 5
+
+
+def rivals(policy: Policy, outcomes: Sequence[Outcome], prompts: Sequence[Prompt]) -> dict[str, Policy]:
+    """The baselines with as many tokens as the policy has kept: its limit if it is top-k, and otherwise its mean."""
+    is_top_k = getattr(getattr(policy, "design", None), "selection", None) == "top_k"
+    size = policy.cache_size if is_top_k else round(score_figures(outcomes, prompts)["cache_size"])
+    return baselines(max(size or 0, 1), policy.interval)
+
+
+def baseline_figures(
+    examiner: Examiner, policy: Policy, outcomes: Sequence[Outcome], prompts: Sequence[Prompt]
+) -> tuple[Figures, list[Outcome]]:
+    """All ranks run each baseline. ``gap`` is its score less the policy's. Also returns the full cache's outcomes."""
+    figures, own_score, found = {}, score_figures(outcomes, prompts)["score"], {}
+    for name, baseline in rivals(policy, outcomes, prompts).items():
+        started = time.monotonic()
+        found[name] = examiner.run_on_all_ranks(baseline, prompts)[0]
+        theirs = score_figures(found[name], prompts) | {"seconds": time.monotonic() - started}
+        gaps = (scores_of([found[name]]) - scores_of([outcomes]))[0]
+        figures |= below(
+            name, theirs | {"gap": theirs["score"] - own_score, "gap_error": standard_error(gaps, prompts)}
+        )
+        if theirs["seconds"] > _SECONDS_WORTH_A_LINE:
+            say(f"{TITLES[name]} is done")
+    return figures, found["full"]
+
+
+def format_comparison(figures: Mapping[str, float]) -> str:
+    """From what ``test`` has logged."""
+    rows = [("policy", "score", "against evolved", "cache size", "peak cache bytes", "policy's own", "seconds")]
+    for prefix, title in {"test": "evolved", **{f"test/{name}": title for name, title in TITLES.items()}}.items():
+        own = {key.removeprefix(f"{prefix}/"): value for key, value in figures.items()}
+        gap = f"{own['gap']:+.3f} ± {own['gap_error']:.3f}" if "gap" in own else ""
+        sizes = (f"{own['cache_size']:,.1f}", f"{own['peak_bytes']:,.0f}", f"{own['state_bytes']:,.0f}")
+        rows.append((title, f"{own['score']:.3f} ± {own['score_error']:.3f}", gap, *sizes, f"{own['seconds']:,.1f}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  " + "   ".join([title.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for title, *cells in rows]
+    return "\n".join([*lines, "  ± is one standard error over the prompts. Sizes are means for one prompt."])

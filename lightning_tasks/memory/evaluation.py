@@ -1,0 +1,73 @@
+"""A validation or a test of the solution, collected batch by batch and then over the ranks."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from lightning_tasks.memory.evolution import Evolution
+from lightning_tasks.memory.examiner import Examiner, Outcome
+from lightning_tasks.memory.figures import Figures, below, cache_details, evaluation_figures, parameter_details
+from lightning_tasks.memory.policy import MemoryPolicy
+from lightning_tasks.memory.prompts import Prompt, by_task
+from lightning_tasks.runtime import ranks
+
+
+@dataclass
+class Evaluation:
+    prompts: list[Prompt] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(by_task(self.prompts))
+
+    def add(self, examiner: Examiner, policy: MemoryPolicy, batch: Sequence[Prompt]) -> None:
+        examiner.language_model.model(examiner.device, examiner.dtype)  # reading it is not the policy's time
+        started = time.monotonic()
+        self.prompts += batch
+        self.outcomes += examiner.run(policy, batch)[0]
+        self.seconds += time.monotonic() - started
+
+    def of_all_ranks(self) -> Self:
+        """Take in the other ranks' shares, in an order that does not depend on how many there are."""
+        shares = ranks.gather(self)
+        pairs = [pair for share in shares for pair in zip(share.prompts, share.outcomes, strict=True)]
+        pairs.sort(key=lambda pair: (pair[0].task, pair[0].number))
+        self.prompts, self.outcomes = [prompt for prompt, _ in pairs], [outcome for _, outcome in pairs]
+        self.seconds = max(share.seconds for share in shares)
+        return self
+
+    def figures(self, evolution: Evolution, policy: MemoryPolicy, full_scores: np.ndarray | None = None) -> Figures:
+        """``full_scores`` are the full cache's on these prompts, if they are at hand."""
+        settings, prompts = evolution.settings, self.prompts
+        assert policy.parameters is not None
+        needs_none = full_scores is None or not settings["normalize"] or prompts[0].reference is not None
+        references = evolution.references(prompts) if needs_none else full_scores
+        figures = evaluation_figures(evolution.marks([self.outcomes], policy.parameters, prompts, references), prompts)
+        if settings["cache_details"]:
+            figures |= cache_details(self.outcomes)
+            figures |= below("parameters", parameter_details(evolution.layout, policy.parameters))
+        for task, places in by_task(prompts).items() if settings["cache_details_per_task"] else ():
+            figures |= below(task, cache_details([self.outcomes[place] for place in places]))
+        return figures
+
+
+@dataclass
+class Patience:
+    """Counts the validations since the lowest loss. Other tasks start the count afresh."""
+
+    lowest: float = math.inf
+    stale: int = 0
+    tasks: list[str] = field(default_factory=list)
+
+    def add(self, loss: float, tasks: list[str]) -> int:
+        if loss < self.lowest or tasks != self.tasks:
+            self.lowest, self.stale, self.tasks = float(loss), 0, tasks
+        else:
+            self.stale += 1
+        return self.stale

@@ -1,0 +1,159 @@
+"""One generation: draw a population, score it on all ranks, and move the search."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.memory.cma import Constants
+from lightning_tasks.memory.design import Design
+from lightning_tasks.memory.examiner import Examiner, Outcome
+from lightning_tasks.memory.losses import auxiliary_losses, over_tasks, scores_of, task_fitness
+from lightning_tasks.memory.network import Layout
+from lightning_tasks.memory.policy import MemoryPolicy
+from lightning_tasks.memory.prompts import Prompt
+from lightning_tasks.memory.search import Search, policy_with
+from lightning_tasks.memory.spread import Spread
+from lightning_tasks.runtime import random_state, ranks
+from lightning_tasks.runtime.errors import RunFailed
+
+_MEMBERS = 2  # tells this generator from the data's
+
+
+class Marks(NamedTuple):
+    """Of some members on the same prompts. Each array has a value for each member."""
+
+    outcomes: list[list[Outcome]]
+    tasks: dict[str, np.ndarray]  # each task's fitness
+    losses: dict[str, np.ndarray]  # the auxiliary ones, unweighted
+    penalty: np.ndarray  # their weighted sum
+
+    @property
+    def fitness(self) -> np.ndarray:
+        return over_tasks(self.tasks) - self.penalty
+
+
+@dataclass
+class Evolution:
+    """What a step needs. Every rank takes the same steps on its own copy of the search.
+
+    Args:
+        search: It is changed in place.
+        layout: Of a member.
+        examiner: Scores members.
+        settings: ``MemoryTask``'s.
+        weights: Of the auxiliary losses in use.
+        known_references: The full cache's scores so far, which are added to.
+    """
+
+    search: Search
+    layout: Layout
+    examiner: Examiner
+    settings: Mapping[str, Any]
+    weights: Mapping[str, float]
+    known_references: dict[str, float]
+
+    def solution(self) -> MemoryPolicy:
+        """Rank 0's, since machines of different make may round their copies differently."""
+        return ranks.gather(self.search.policy(self.layout.design, self.settings["evaluate"]))[0]
+
+    def references(self, prompts: Sequence[Prompt]) -> np.ndarray | None:
+        return self.examiner.references(prompts, self.known_references) if self.settings["normalize"] else None
+
+    def marks(
+        self, outcomes: list[list[Outcome]], members: Tensor, prompts: Sequence[Prompt], references: np.ndarray | None
+    ) -> Marks:
+        scorers = self.layout.part_of(torch.atleast_2d(members), "scorer")
+        losses = auxiliary_losses(outcomes, scorers, self.settings["sparsity_per_head"])
+        penalty = sum((weight * losses[name] for name, weight in self.weights.items()), np.zeros(len(outcomes)))
+        return Marks(outcomes, task_fitness(scores_of(outcomes), prompts, references), losses, penalty)
+
+    def generation(self, prompts: Sequence[Prompt]) -> Marks:
+        search, settings, cma = self.search, self.settings, self.search.cma
+        self._gather_from_solution(prompts)
+        constants = Constants.of(len(cma.mean), settings["population"], settings["elite_ratio"], settings["cma_rates"])
+        every = settings["decompose_every"] or constants.decomposition_interval(len(cma.mean))
+        draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation)
+        steps, members = self._members(cma.mean, cma.ask(settings["population"], draws, every))
+
+        gathers = self._gathers_from("population")
+        references = self.references(prompts)
+        examiner = self.examiner.gathering("spectrum") if gathers else self.examiner
+        population = policy_with(self.layout.design, members, search.statistics)
+        outcomes = examiner.run_on_all_ranks(population, prompts, len(members), settings["population_slices"])
+        marks = self.marks(outcomes, members, prompts, references)
+        fitness = torch.from_numpy(marks.fitness)
+        if not fitness.isfinite().all():
+            raise RunFailed("A member's fitness is not finite. Try --model.dtype float32, or a lower --model.sigma.")
+
+        search.note_best(members, fitness, self._holders_fitness(prompts, references))
+        if gathers:
+            self._merge([outcomes[int(fitness.argmax())]] if settings["statistics_merge"] == "best" else outcomes)
+        cma.tell(steps, fitness, constants)
+        search.has_chosen = False
+        return marks
+
+    def round_of_candidates(self, prompts: Sequence[Prompt], step: int) -> Marks:
+        """Candidate 0 is the solution, and the others are drawn round it. The winner is the solution from now on."""
+        search, settings, cma = self.search, self.settings, self.search.cma
+        if search.statistics is None:
+            self._gather_from_solution(prompts)
+        solution = search.policy(self.layout.design, settings["evaluate"])
+        assert solution.parameters is not None
+        every = Constants.of(len(cma.mean), settings["population"]).decomposition_interval(len(cma.mean))
+        draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation, step)
+        steps = cma.ask(settings["candidates"], draws, settings["decompose_every"] or every)
+        drawn = self._members(cma.mean, settings["candidate_temperature"] * steps)[1]
+        members = torch.cat([ranks.gather(solution.parameters)[0][None], drawn])
+        outcomes = self.examiner.run_on_all_ranks(
+            policy_with(self.layout.design, members, search.statistics), prompts, len(members)
+        )
+        marks = self.marks(outcomes, members, prompts, self.references(prompts))
+        search.note_best(members, torch.from_numpy(marks.fitness))
+        search.has_chosen = True
+        return marks
+
+    def _members(self, mean: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """Rank 0's steps and members. A member that is clipped has taken a shorter step."""
+        sigma = self.search.cma.sigma
+        members = mean + sigma * steps
+        if self.settings["clip"] is not None:
+            members = members.clamp(*self.settings["clip"])
+            steps = (members - mean) / sigma
+        return ranks.gather((steps, members) if ranks.is_first_process() else None)[0]  # type: ignore[return-value]
+
+    def _holders_fitness(self, prompts: Sequence[Prompt], references: np.ndarray | None) -> float:
+        """Fitness on other prompts says nothing, so where the best member matters it is scored again on these."""
+        if self.settings["evaluate"] != "best" or self.search.best_fitness == -np.inf:
+            return -np.inf
+        outcomes = self.examiner.run_on_all_ranks(self.solution(), prompts)
+        return float(self.marks(outcomes, self.search.best_member, prompts, references).fitness[0])
+
+    def _gathers_from(self, source: str) -> bool:
+        freeze_after = self.settings["statistics_freeze_after"]
+        is_frozen = freeze_after is not None and self.search.cma.generation >= freeze_after
+        return not is_frozen and self.settings["statistics_from"] in (source, "both")
+
+    def _gather_from_solution(self, prompts: Sequence[Prompt]) -> None:
+        """The first statistics are the full cache's, so that no features depend on the order of the prompts."""
+        design, generation = self.layout.design, self.search.cma.generation
+        if self.search.statistics is None and self.settings["statistics_from"] != "none":
+            features = {key: getattr(design, key) for key in ("interval", "window", "hop", "ema")}
+            policy = MemoryPolicy(Design(**features, scorer="mlp", mlp_depth=1))
+        elif self._gathers_from("solution") and generation and generation % self.settings["statistics_every"] == 0:
+            policy = self.solution()
+        else:
+            return
+        self._merge(self.examiner.gathering("spectrum").run_on_all_ranks(policy, prompts))
+
+    def _merge(self, outcomes: Sequence[Sequence[Outcome]]) -> None:
+        """In the order of members and prompts, whichever rank scored them."""
+        found = [one.spreads["spectrum"] for member in outcomes for one in member if "spectrum" in one.spreads]
+        if found:
+            earlier = self.search.statistics
+            self.search.statistics = Spread.merged(
+                [*([] if earlier is None else [earlier]), *Spread.merged(found).parts()]
+            )

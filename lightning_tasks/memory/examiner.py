@@ -1,0 +1,91 @@
+"""Putting prompts to the language model under a policy, and marking its answers."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_tasks.memory.baselines import FullCache
+from lightning_tasks.memory.language_model import LanguageModel
+from lightning_tasks.memory.layer_cache import CacheOptions
+from lightning_tasks.memory.metrics import score_answer
+from lightning_tasks.memory.policy import Policy
+from lightning_tasks.memory.prompts import Prompt
+from lightning_tasks.memory.rollout import Runner
+from lightning_tasks.memory.sharding import share_of
+from lightning_tasks.memory.spread import Spread
+from lightning_tasks.runtime import ranks
+
+
+class Outcome(NamedTuple):
+    """One member on one prompt. The score is NaN without a right answer, and ``usage`` is (layers, USAGE)."""
+
+    score: float
+    text: str
+    usage: np.ndarray
+    spreads: dict[str, Spread]
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """``measure`` is metric, for the task's own on a greedy answer, or likelihood, for that of the right answer."""
+
+    language_model: LanguageModel
+    device: torch.device
+    dtype: torch.dtype
+    batch_tokens: int
+    options: CacheOptions = field(default_factory=CacheOptions)
+    measure: str = "metric"
+
+    def gathering(self, *names: str) -> "Examiner":
+        return replace(self, options=replace(self.options, gathers=names))
+
+    def run(self, policy: Policy, prompts: Sequence[Prompt], members: Sequence[int] = (0,)) -> list[list[Outcome]]:
+        """On this rank: for each member, its outcome on each prompt."""
+        language = self.language_model
+        model = language.model(self.device, self.dtype)
+        requests = [language.request(prompt, self.measure == "likelihood") for prompt in prompts]
+        runner = Runner(model, policy, self.options, self.batch_tokens, language.stop_tokens)
+        outcomes: list[list[Outcome]] = []
+        for rollouts in runner.run(requests, members):
+            outcomes.append([])
+            for prompt, rollout in zip(prompts, rollouts, strict=True):
+                text, score = language.decode(rollout.tokens), rollout.likelihood
+                if self.measure == "metric":
+                    score = (
+                        score_answer(text, prompt.answers, prompt.scoring, prompt.classes) if prompt.answers else np.nan
+                    )
+                outcomes[-1].append(Outcome(score, text, rollout.usage, rollout.spreads))
+        return outcomes
+
+    def run_on_all_ranks(
+        self, policy: Policy, prompts: Sequence[Prompt], members: int = 1, slices: int = 1
+    ) -> list[list[Outcome]]:
+        """The same for the first so many members. All ranks give the same arguments, and get the whole result."""
+        passes, places = share_of(members, prompts, *ranks.rank_and_world_size(), slices)
+        own = {}
+        for block in passes:
+            for member, outcomes in zip(block, self.run(policy, [prompts[n] for n in places], block), strict=True):
+                own |= {(member, place): outcome for place, outcome in zip(places, outcomes, strict=True)}
+        found = {pair: outcome for share in ranks.gather(own) for pair, outcome in share.items()}
+        return [[found[member, place] for place in range(len(prompts))] for member in range(members)]
+
+    def references(self, prompts: Sequence[Prompt], known: dict[str, float]) -> np.ndarray:
+        """Each prompt's score with the full cache, on all ranks. Those that can come up again are added to ``known``."""
+        keys = [self._fingerprint(prompt) for prompt in prompts]
+        scores = {key: known[key] for key in keys if key in known}
+        scores |= {key: p.reference for key, p in zip(keys, prompts, strict=True) if p.reference is not None}
+        if missing := {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in scores}:
+            outcomes = self.gathering().run_on_all_ranks(FullCache(), list(missing.values()))[0]
+            scores |= {key: outcome.score for key, outcome in zip(missing, outcomes, strict=True)}
+            known |= {key: scores[key] for key, prompt in missing.items() if prompt.number >= 0}
+        return np.array([scores[key] for key in keys])
+
+    def _fingerprint(self, prompt: Prompt) -> str:
+        """Of all that the score depends on, so that a changed file, template or model never finds a stale one."""
+        language = self.language_model
+        facts = (tuple(prompt), language.name, language.rope_theta, language.max_positions, self.dtype, self.measure)
+        return hashlib.blake2b(repr(facts).encode(), digest_size=12).hexdigest()

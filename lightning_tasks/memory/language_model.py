@@ -1,0 +1,146 @@
+"""The frozen language model: finding it, and turning prompts into its tokens."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from lightning_tasks.memory.attention import cache_shape, use_our_attention
+from lightning_tasks.memory.demo import DEMO_MODEL
+from lightning_tasks.memory.prompts import Prompt
+from lightning_tasks.memory.rollout import Request
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.extras import require_extra
+
+DEMO = "demo"
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+class LanguageModel:
+    """Each part is read when it is first needed. No code that comes with a model is ever run.
+
+    Args:
+        name: demo, a folder, or a name on the Hugging Face hub.
+        rope_theta: Replaces the base of its rotary embedding.
+        max_positions: Replaces the number of positions that it says it has.
+    """
+
+    def __init__(self, name: str, rope_theta: float | None = None, max_positions: int | None = None) -> None:
+        self.name, self.rope_theta, self.max_positions = name, rope_theta, max_positions
+        self.is_demo = name == DEMO
+        self._source = str(DEMO_MODEL) if self.is_demo else os.path.expanduser(name)  # noqa: PTH111 - it may be no path
+        self._model: Any = None
+
+    @cached_property
+    def config(self) -> Any:
+        config = self._read("AutoConfig", "cannot be found")
+        try:
+            cache_shape(config)
+        except InputError as error:
+            raise SettingError("language_model", str(error)) from None
+        if self.rope_theta is not None:
+            if not getattr(config, "rope_parameters", None):
+                raise SettingError("rope_theta", f"{self.name} has no rotary embedding. Leave it out.")
+            config.rope_parameters = config.rope_parameters | {"rope_theta": self.rope_theta}
+        if self.max_positions is not None:
+            if not getattr(config, "rope_parameters", None):
+                raise SettingError("max_positions", f"{self.name} has a table of positions. Leave it out.")
+            config.max_position_embeddings = self.max_positions
+        return config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._read("AutoTokenizer", "has no tokenizer that can be read", config=self.config)
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        ends = self._model.generation_config.eos_token_id
+        return {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+
+    def model(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """With our attention in place."""
+        if self._model is None or self._model.dtype != dtype:
+            with torch.random.fork_rng(devices=[]), _without_bars(self.is_demo or not sys.stderr.isatty()):
+                options = {"config": self.config, "dtype": dtype, "attn_implementation": "sdpa"}
+                self._model = self._read("AutoModelForCausalLM", "has no weights that can be read", **options)
+            use_our_attention(self._model.eval().requires_grad_(False))
+        if self._model.device != device:
+            self._model.to(device)
+        return self._model
+
+    def request(self, prompt: Prompt, forces_answer: bool = False) -> Request:
+        """With ``forces_answer``, one that measures the likelihood of the first right answer."""
+        text, scoring = self._whole_text(prompt), prompt.scoring
+        tokens = self._encode(text, with_start=not prompt.uses_chat_template)
+        if not tokens:
+            raise InputError(f"{prompt.task}: prompt {prompt.number} is empty. Give it a text.")
+        forced = self._encode(" " * (not text[-1:].isspace()) + prompt.answers[0]) if forces_answer else []
+        limit = self.config.max_position_embeddings
+        limit = min(prompt.max_tokens or limit, limit)
+        if limit < scoring.new_tokens + 2:
+            raise InputError(
+                f"{prompt.task}: a limit of {limit:,} tokens leaves no room beside {scoring.new_tokens:,} new ones. "
+                "Raise data.max_tokens, or ask for fewer new tokens."
+            )
+        is_complete = self._has_a_line if scoring.first_line else None
+        tokens = without_middle(tokens, limit - scoring.new_tokens)
+        return Request(tokens, scoring.new_tokens, is_complete, forced[: scoring.new_tokens])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True)
+
+    def _whole_text(self, prompt: Prompt) -> str:
+        if not prompt.uses_chat_template:
+            return prompt.text + ("\n" + prompt.lead if prompt.lead else "")
+        if not self.tokenizer.chat_template:
+            raise InputError(f"data.chat_template: {self.name} has none. Set it to false.")
+        messages = [{"role": "user", "content": prompt.text}]
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + prompt.lead
+
+    def _encode(self, text: str, with_start: bool = False) -> list[int]:
+        whole = text.encode("utf-8", "replace").decode()  # JSON can hold half of a surrogate pair
+        tokens, start = (
+            self.tokenizer.encode(whole, add_special_tokens=False, verbose=False),
+            self.tokenizer.bos_token_id,
+        )
+        return [start, *tokens] if with_start and start is not None else tokens
+
+    def _has_a_line(self, tokens: list[int]) -> bool:
+        return "\n" in self.decode(tokens).lstrip("\n")
+
+    def _read(self, reader: str, problem: str, **options: Any) -> Any:
+        require_extra("memory", "The memory workload")
+        import transformers
+
+        try:
+            return getattr(transformers, reader).from_pretrained(self._source, trust_remote_code=False, **options)
+        except Exception as error:  # the hub's client, the tokenizers and safetensors each have their own
+            reason = str(error).strip().partition("\n")[0][:200].rstrip(". ")
+            raise SettingError(
+                "language_model",
+                f"{self.name} {problem} ({reason}). Give demo, a folder that save_pretrained wrote, or a name on the "
+                "Hugging Face hub; a gated one needs `hf auth login`.",
+            ) from error
+
+
+def without_middle(tokens: list[int], limit: int) -> list[int]:
+    """Exactly ``limit`` tokens of a longer list, half from each end."""
+    return tokens if len(tokens) <= limit else tokens[: limit - limit // 2] + tokens[len(tokens) - limit // 2 :]
+
+
+@contextmanager
+def _without_bars(is_wanted: bool) -> Iterator[None]:
+    from transformers.utils import logging
+
+    if not (is_wanted and logging.is_progress_bar_enabled()):
+        yield
+        return
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.enable_progress_bar()

@@ -1,0 +1,137 @@
+"""The scoring networks, and where each of their weights lies in a member's flat vector.
+
+BAM is the backward attention memory of Cetin et al. (arXiv 2410.13166). A matrix is stored row-major as
+(inputs, outputs), as in evo-memory.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_tasks.memory.design import PARTS, Design
+
+Shapes = dict[str, tuple[int, int]]
+Weights = Mapping[str, Tensor]  # each (rows or 1, heads or 1, inputs, outputs)
+
+
+class Layout:
+    """The vector is [layer][head][unshared parts], then the shared parts."""
+
+    def __init__(self, design: Design, layers: int = 1, heads: int = 1) -> None:
+        self.design, self.model_shape, parts = design, (layers, heads), _shapes_of_parts(design)
+        self._own: Shapes = {}
+        self._shared: Shapes = {}
+        for part in PARTS:
+            is_shared = design.sharing == "shared" or part in design.shared_parts
+            (self._shared if is_shared else self._own).update(parts[part])
+        self._blocks = (layers, heads if design.sharing == "per_head" else 1)
+        self._own_size = math.prod(self._blocks) * _size(self._own)
+        self.size = self._own_size + _size(self._shared)
+
+    def weights(self, members: Tensor, layer: int) -> dict[str, Tensor]:
+        """Views into (members, size) vectors of what one layer uses."""
+        own, shared = members.split([self._own_size, self.size - self._own_size], 1)
+        weights = _unpacked(shared[:, None], self._shared)
+        return weights | _unpacked(own.unflatten(1, (*self._blocks, -1))[:, layer], self._own) if self._own else weights
+
+    def part_of(self, members: Tensor, part: str) -> Tensor:
+        """(members, k): all parameters of the features, the scorer or the selection."""
+        names = _shapes_of_parts(self.design)[part]
+        layers = range(self._blocks[0] if names.keys() & self._own.keys() else 1)
+        found = [self.weights(members, layer)[name].flatten(1) for layer in layers for name in names]
+        return torch.cat([members[:, :0], *found], 1)
+
+    def initial(self) -> Tensor:
+        """A scorer of zeros, which under the threshold rule keeps every token."""
+        vector = torch.zeros(1, self.size, dtype=torch.float32)
+        start = {"ema": math.log(self.design.ema / (1 - self.design.ema)), "threshold": math.log(2**-11)}
+        for layer in range(self._blocks[0]):
+            for name, weight in self.weights(vector, layer).items():
+                weight.fill_(start.get(name, 0))
+        return vector[0]
+
+
+class Scorer(nn.Module):
+    """One member's network on (batch, tokens, features), or if unshared on (batch, layers, KV heads, tokens, features)."""
+
+    vector: Tensor
+
+    def __init__(self, layout: Layout, parameters: Tensor | None) -> None:
+        super().__init__()
+        self.layout = layout
+        self.register_buffer("vector", layout.initial() if parameters is None else parameters)
+
+    def forward(self, features: Tensor) -> Tensor:
+        design, member = self.layout.design, self.vector[None]
+        if design.sharing == "shared":
+            return score(design, self.layout.weights(member, 0), features[:, None])[:, 0]
+        layers = enumerate(features.unbind(1))
+        return torch.stack([score(design, self.layout.weights(member, layer), part) for layer, part in layers], 1)
+
+
+def score(design: Design, weights: Weights, features: Tensor, is_token: Tensor | None = None) -> Tensor:
+    """(rows, heads, tokens, features), oldest first, to (rows, heads, tokens).
+
+    ``is_token`` is false for the slots that fill a row up at its front.
+    """
+    hidden = _attention_block(design, weights, features, is_token) if design.scorer == "bam" else features
+    for layer in range(design.depth - 1):
+        output = getattr(functional, design.mlp_activation)(_linear(weights, f"mlp{layer}", hidden))
+        hidden = hidden + output if (design.mlp_residual if layer else design.mlp_residual_first) else output
+    return _linear(weights, f"mlp{design.depth - 1}", hidden).squeeze(-1)
+
+
+def _attention_block(design: Design, weights: Weights, features: Tensor, is_token: Tensor | None) -> Tensor:
+    # Reversed in time, the backward mask is the causal one that the fused kernels know, and it hides the fillers.
+    is_reversed, mask = design.bam_mask == "backward", None
+    projected = _linear(weights, "qkv", features.flip(2) if is_reversed else features).flatten(0, 1)
+    query, key, value = projected.unflatten(-1, (3, design.bam_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+    if is_token is not None and not is_reversed:
+        mask = is_token.flatten(0, 1)[:, None, None] | torch.eye(key.shape[2], dtype=torch.bool, device=key.device)
+        mask = mask.tril() if design.bam_mask == "forward" else mask
+    is_causal = mask is None and design.bam_mask != "none"
+    mixed = functional.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal)
+    mixed = (mixed.flip(2) if is_reversed else mixed).transpose(1, 2).flatten(2).unflatten(0, features.shape[:2])
+    output = _linear(weights, "out", mixed)
+    if not design.bam_multiplies:
+        return features + output
+    added, factor = output.chunk(2, -1)
+    return torch.addcmul(added, features, 1 + factor)
+
+
+def _linear(weights: Weights, name: str, inputs: Tensor) -> Tensor:
+    matrix, bias = weights[name], weights.get(f"{name}_bias")
+    if matrix.shape[1] == 1:  # one product for all heads, with no copy of the matrix for each
+        outputs = (inputs.flatten(1, 2) @ matrix[:, 0]).unflatten(1, inputs.shape[1:3])
+    else:
+        outputs = inputs @ matrix
+    return outputs if bias is None else outputs + bias
+
+
+def _shapes_of_parts(design: Design) -> dict[str, Shapes]:
+    layers, features = [], design.features
+    if design.scorer == "bam":
+        layers.append(("qkv", features, 3 * design.bam_width, design.bam_bias))
+        layers.append(("out", design.bam_width, features * (1 + design.bam_multiplies), design.bam_bias))
+    widths = [features, *[design.mlp_width or features] * (design.depth - 1), 1]
+    layers += [(f"mlp{layer}", widths[layer], widths[layer + 1], design.mlp_bias) for layer in range(design.depth)]
+    scorer: Shapes = {}
+    for name, inputs, outputs, has_bias in layers:
+        scorer |= {name: (inputs, outputs)} | ({f"{name}_bias": (1, outputs)} if has_bias else {})
+    return {
+        "features": {"ema": (1, 1)} if design.learned_ema else {},
+        "scorer": scorer,
+        "selection": {"threshold": (1, 1)} if design.selection == "learned_threshold" else {},
+    }
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def _unpacked(block: Tensor, shapes: Shapes) -> dict[str, Tensor]:
+    pieces = block.split([math.prod(shape) for shape in shapes.values()], -1) if shapes else ()
+    return {name: piece.unflatten(-1, shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}

@@ -1,0 +1,152 @@
+"""Reading a memory from a checkpoint of ours or of evo-memory, or from an exported file."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.memory.cma import packed
+from lightning_tasks.memory.design import ARCHITECTURE, DESIGN, Design
+from lightning_tasks.memory.network import Layout
+from lightning_tasks.memory.policy import MemoryPolicy
+from lightning_tasks.memory.recipe import INHERITED
+from lightning_tasks.memory.search import policy_from
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights
+from lightning_tasks.runtime.errors import InputError, SettingError, suggest
+from lightning_tasks.runtime.files import PathLike, absolute, read_text
+from lightning_tasks.runtime.state_dicts import read_weights_file, with_prefix, without_wrappers
+
+DESCRIBED = tuple(dict.fromkeys((*DESIGN, *INHERITED)))  # what our files say of a memory
+_MAX_DESCRIPTION_BYTES = 100_000
+_SCALAR = np.float64(0).__reduce__()[0]
+# The original's best score is a NumPy number, under the name of whichever NumPy wrote it.
+_NUMPY_NUMBERS = [
+    np.dtype,
+    np.dtypes.Float64DType,
+    np.dtypes.Float32DType,
+    *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+]
+_KNOWN_NETWORKS: list[dict[str, Any]] = [{}, {"scorer": "mlp"}, {"scorer": "mlp", "mlp_depth": 1}]
+_SEARCH_KEYS = {
+    "sigma_path": "evo_path_sigma",
+    "covariance_path": "evo_path_c",
+    "axes": "sample_B",
+    "axis_lengths": "sample_D",
+    "sigma": "sigma",
+    "generation": "g",
+}
+
+
+@dataclass(frozen=True)
+class SavedMemory:
+    """``state`` is for ``Search.take``, and ``settings`` are those of the task's arguments that the file tells."""
+
+    path: Path
+    state: dict[str, Tensor]
+    settings: dict[str, Any]
+    kind: Literal["run", "export", "original"]
+
+    def architecture(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The original's files do not say: the given one if it fits, else the usual one of that size."""
+        if self.kind != "original":
+            return {key: self.settings[key] for key in ARCHITECTURE if key in self.settings}
+        design, size = Design.of(given), len(self.state["mean"])
+        if design.sharing != "shared" or Layout(design).size == size:
+            return {}
+        for network in _KNOWN_NETWORKS:
+            if Layout(Design.of({**given, **network})).size == size:
+                return network
+        raise InputError(
+            f"{self.path}: holds {size:,} parameters, and does not say of which network. The settings make "
+            f"{Layout(design).size:,}. Give the scorer's settings that it was evolved with."
+        )
+
+
+def read_memory(source: Path, weights: Weights = "auto") -> SavedMemory:
+    if not source.exists():
+        raise InputError(f"{source}: no such run folder or checkpoint. Check the path.")
+    content = read_weights_file(source, weights, _NUMPY_NUMBERS)
+    try:
+        if "evolution_state" in content:
+            saved = SavedMemory(
+                source, _from_original(content["evolution_state"]), {"interval": Design.interval}, "original"
+            )
+        elif "parameters" in content:
+            saved = SavedMemory(
+                source, _without_search(content["parameters"], _stacked(content)), _described(source), "export"
+            )
+        else:
+            saved = SavedMemory(
+                source, with_prefix(content["state_dict"], "search."), content[ENTRY]["memory"]["settings"], "run"
+            )
+        vectors = [saved.state[key] for key in ("mean", "best_member", "statistics", "best_statistics")]
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise InputError(
+            f"{source}: holds no evolved memory. Give a run of memory.yaml, or evo-memory's ckpt.pt."
+        ) from error
+    if not all(vector.isfinite().all() for vector in vectors):
+        raise InputError(f"{source}: its parameters are not finite, so that run diverged. Use an earlier checkpoint.")
+    return saved
+
+
+def load_policy(source: PathLike, overrides: Mapping[str, Any]) -> MemoryPolicy:
+    for key in overrides:
+        if key not in (*DESIGN, "evaluate"):
+            raise SettingError(key, f"unknown setting. {suggest(key, (*DESIGN, 'evaluate'))}")
+    saved = read_memory(absolute(source))
+    settings = {"evaluate": "mean"} | saved.settings | dict(overrides)
+    design = Design.of(settings | (saved.architecture(settings) if saved.kind == "original" else {}))
+    return policy_from(saved.state, design, checks.choice("evaluate", settings["evaluate"], ("mean", "best")))
+
+
+def _from_original(evolution_state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    theirs = without_wrappers(evolution_state)
+    state = _without_search(theirs["mean"], _statistics(theirs, "stored_buffers_to_save."))
+    state |= {"best_member": theirs.get("best_member", theirs["mean"]).flatten()}
+    if (best := _statistics(theirs, "best_stored_buffers_to_save.")).numel():
+        state["best_statistics"] = best
+    if "C" not in theirs:  # cut down to what inference needs
+        return state
+    state |= {ours: theirs[key] for ours, key in _SEARCH_KEYS.items()} | {"covariance": packed(theirs["C"])}
+    # It decomposes before each generation, so its axes are one behind.
+    return state | {"decomposed_at": (theirs["g"] - 1).clamp(min=0), "best_fitness": theirs["best_fitness"]}
+
+
+def _statistics(theirs: Mapping[str, Tensor], prefix: str) -> Tensor:
+    """The merged set, or until there is one the pending set."""
+    for name in ("output", "online_new_output"):
+        found = with_prefix(theirs, f"{prefix}token_embedding_0_{name}_")
+        if "mean" in found and ("num" not in found or found["num"].any()):
+            return _stacked(found)
+    return torch.empty(0)
+
+
+def _stacked(found: Mapping[str, Tensor]) -> Tensor:
+    """As the parts of a ``Spread``. These files note no range, and perhaps no count."""
+    if "mean" not in found:
+        return torch.empty(0)
+    mean, var = found["mean"].flatten().double(), found["var"].flatten().double()
+    return torch.stack([found.get("num", torch.ones(1)).flatten().double().expand_as(mean), mean, var, mean, mean])
+
+
+def _without_search(mean: Tensor, statistics: Tensor) -> dict[str, Tensor]:
+    state = dict.fromkeys(("mean", "best_member"), mean.flatten().float())
+    state |= dict.fromkeys(("statistics", "best_statistics"), statistics)
+    return state | {"best_fitness": torch.tensor(-torch.inf), "has_chosen": torch.tensor(False)}
+
+
+def _described(path: Path) -> dict[str, Any]:
+    beside = path.with_suffix(".json")
+    try:
+        description = json.loads(read_text(beside, _MAX_DESCRIPTION_BYTES))
+        return {key: description[key] for key in DESCRIBED}
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{beside}: must describe {path.name}. Keep the two files together, or export again."
+        ) from error

@@ -1,0 +1,63 @@
+"""The picture of which tokens were kept."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from lightning_tasks.memory.attention import cache_shape
+from lightning_tasks.memory.examiner import Examiner
+from lightning_tasks.memory.layer_cache import Update
+from lightning_tasks.memory.policy import Policy
+from lightning_tasks.memory.prompts import Prompt
+from lightning_tasks.runtime.pictures import as_label, save_figure
+
+_DROPPED, _KEPT, _UNJUDGED, _EVIDENCE = "#f1f1ee", "#1f4e8c", "#a9c3e3", "#d9480f"
+
+
+def draw_kept_tokens(examiner: Examiner, policies: Mapping[str, Policy], prompt: Prompt, path: Path) -> Path:
+    """A panel for each policy, with a row for each layer and KV head and a column for each token of the prompt."""
+    language = examiner.language_model
+    pieces = [language.decode([token]) for token in language.request(prompt).tokens]
+    layers, heads = cache_shape(language.config)
+    evidence, height = _places_of(prompt.evidence or "".join(prompt.answers[:1]), pieces), 1.2 + min(layers / 20, 1.2)
+    figure = Figure(figsize=(10, 0.7 + height * len(policies)), layout="constrained")
+    panels = figure.subplots(len(policies), sharex=True, squeeze=False)[:, 0]
+    for axes, (title, policy) in zip(panels, policies.items(), strict=True):
+        last: dict[int, Update] = {}
+        options = replace(examiner.options, on_update=lambda update, last=last: last.update({update.layer: update}))  # type: ignore[misc]
+        outcome = replace(examiner, options=options).run(policy, [prompt])[0][0]
+        states = np.full((layers, heads, len(pieces)), 2)
+        for layer, update in last.items():
+            states[layer, :, : update.seen] = 0
+            for head, positions in enumerate(update.positions[0].cpu().numpy()):
+                states[layer, head, positions[positions < len(pieces)]] = 1
+        colours, extent = ListedColormap([_DROPPED, _KEPT, _UNJUDGED]), (-0.5, len(pieces) - 0.5, layers - 0.5, -0.5)
+        axes.imshow(states.reshape(-1, len(pieces)), colours, vmin=0, vmax=2, aspect="auto", extent=extent)
+        axes.scatter(
+            evidence, [1.04] * len(evidence), 30, _EVIDENCE, "v", transform=axes.get_xaxis_transform(), clip_on=False
+        )
+        mark = f", which scores {outcome.score:.2g}" if prompt.answers else ""
+        answer = as_label(" ".join(outcome.text.split()), 50)
+        axes.set_title(f'{title} answers "{answer}"{mark}', loc="left", fontsize=10, pad=10)
+        axes.set(ylabel="layer", yticks=range(0, layers, -(-layers // 4)))
+    panels[-1].set_xlabel(f"token of the prompt; each layer has a row for each of its {heads} KV heads")
+    keys = {"kept": _KEPT, "dropped": _DROPPED, "came after the last update": _UNJUDGED}
+    keys |= {"holds the answer": _EVIDENCE} if evidence else {}
+    handles = [Patch(facecolor=colour, edgecolor="grey", label=label) for label, colour in keys.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
+    return save_figure(figure, path)
+
+
+def _places_of(wanted: str, pieces: list[str]) -> list[int]:
+    """The tokens of its first occurrence. White space is ignored, since tokenizers differ in where they put it."""
+    bare = [re.sub(r"\s", "", piece) for piece in (wanted, *pieces)]
+    start, ends = "".join(bare[1:]).find(bare[0]), np.cumsum([len(piece) for piece in bare[1:]])
+    if start < 0 or not bare[0]:
+        return []
+    return list(range(np.searchsorted(ends, start, "right"), np.searchsorted(ends, start + len(bare[0])) + 1))

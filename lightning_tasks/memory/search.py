@@ -1,0 +1,87 @@
+"""All that an evolution has learnt: the search distribution, the best member and the features' statistics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_tasks.memory.cma import CMA
+from lightning_tasks.memory.design import Design
+from lightning_tasks.memory.policy import MemoryPolicy
+from lightning_tasks.memory.spread import Spread
+
+
+class Search(nn.Module):
+    """Its tensors are in the state dict and yet no buffers, which DDP would send at each step and ``half()`` round."""
+
+    def __init__(self, mean: Tensor, sigma: float) -> None:
+        super().__init__()
+        self.cma = CMA(mean, sigma)
+        self.statistics: Spread | None = None
+        self.best_member, self.best_fitness = self.cma.mean, -torch.inf
+        self.best_statistics: Spread | None = None  # those with which it was scored
+        self.has_chosen = False  # whether the best member has won a round of candidates since the mean last moved
+
+    def policy(self, design: Design, evaluate: str = "mean") -> MemoryPolicy:
+        return policy_from(vars(self) | {"mean": self.cma.mean}, design, evaluate)
+
+    def note_best(self, members: Tensor, fitness: Tensor, holders_fitness: float = -torch.inf) -> None:
+        """The best member so far stays only if its fitness on the same prompts is given, and none beats that."""
+        winner = int(fitness.argmax())
+        if fitness[winner] > holders_fitness:
+            self.best_member, self.best_statistics = members[winner].clone(), self.statistics
+        self.best_fitness = max(float(fitness[winner]), holders_fitness)
+
+    def state(self) -> dict[str, Tensor]:
+        return self.cma.state_dict() | {
+            "statistics": _stacked(self.statistics),
+            "best_member": self.best_member,
+            "best_fitness": torch.tensor(self.best_fitness, dtype=torch.float64),
+            "best_statistics": _stacked(self.best_statistics),
+            "has_chosen": torch.tensor(self.has_chosen),
+        }
+
+    def take(self, state: Mapping[str, Tensor]) -> None:
+        """Without a covariance, as from an exported file, the search starts afresh round the mean."""
+        if "covariance" in state:
+            self.cma.load_state_dict(state)
+        else:
+            self.cma = CMA(state["mean"], self.cma.sigma)
+        self.statistics, self.best_statistics = _spread(state["statistics"]), _spread(state["best_statistics"])
+        self.best_member, self.best_fitness = state["best_member"].cpu().float(), float(state["best_fitness"])
+        self.has_chosen = bool(state["has_chosen"])
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: value for name, value in self.state().items()})
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        _, _, missing_keys, _, _ = args
+        try:
+            self.take({key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)})
+        except KeyError as error:
+            missing_keys.append(prefix + error.args[0])
+
+
+def policy_from(state: Mapping[str, Any], design: Design, evaluate: str) -> MemoryPolicy:
+    """The mean, or the best member if that is asked for or has been chosen, each with its own statistics."""
+    is_best = evaluate == "best" or bool(state["has_chosen"])
+    statistics = state["best_statistics" if is_best else "statistics"]
+    return policy_with(design, state["best_member" if is_best else "mean"], statistics)
+
+
+def policy_with(design: Design, parameters: Tensor, statistics: Spread | Tensor | None) -> MemoryPolicy:
+    spread = _spread(statistics) if isinstance(statistics, Tensor) else statistics
+    return (
+        MemoryPolicy(design, parameters)
+        if spread is None
+        else MemoryPolicy(design, parameters, spread.mean, spread.var)
+    )
+
+
+def _stacked(spread: Spread | None) -> Tensor:
+    return torch.empty(0, dtype=torch.float64) if spread is None else torch.stack(list(spread))
+
+
+def _spread(stacked: Tensor) -> Spread | None:
+    return Spread(*stacked).on_host() if stacked.numel() else None

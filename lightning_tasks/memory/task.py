@@ -1,0 +1,410 @@
+"""The LightningModule that evolves a memory for a frozen language model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import SGD, Adam, Optimizer
+
+from lightning_tasks.memory import figures, recipe
+from lightning_tasks.memory.attention import cache_shape
+from lightning_tasks.memory.comparison import TITLES, baseline_figures, format_comparison, rivals
+from lightning_tasks.memory.design import ARCHITECTURE, OPERATION, Design
+from lightning_tasks.memory.evaluation import Evaluation, Patience
+from lightning_tasks.memory.evolution import Evolution
+from lightning_tasks.memory.examiner import Examiner
+from lightning_tasks.memory.exportable import exportable_memory
+from lightning_tasks.memory.language_model import DEMO, LanguageModel
+from lightning_tasks.memory.layer_cache import CacheOptions
+from lightning_tasks.memory.losses import Coefficients, scores_of
+from lightning_tasks.memory.network import Layout, Scorer
+from lightning_tasks.memory.original import DESCRIBED, read_memory
+from lightning_tasks.memory.policy import MemoryPolicy
+from lightning_tasks.memory.predictions import prediction, writing_lines
+from lightning_tasks.memory.prompts import Prompt
+from lightning_tasks.memory.search import Search
+from lightning_tasks.memory.sharding import check_population
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.console import warn
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.exact_resume import ValidateLastStep
+from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.metrics_log import log_agreed, log_now
+from lightning_tasks.runtime.optimizers import ConfiguredGroups
+from lightning_tasks.runtime.progress import format_table
+
+Batch = Sequence[Prompt]
+
+
+class MemoryTask(LightningModule):
+    """Each optimiser step is a generation of CMA-ES. A batch is a list of prompts, and in training all ranks have it.
+
+    Args:
+        language_model: demo, a folder, or a name on the Hugging Face hub. Default: that of ``init_from``, else demo.
+        dtype: Of the language model alone. auto is bfloat16 on CUDA or under bf16-mixed, and otherwise float32.
+        rope_theta: Replaces the base of its rotary embedding.
+        max_positions: Replaces the number of positions that it says it has.
+        interval: Tokens between two updates of the cache. Default: that of ``init_from``, else 512, or 32 for demo.
+        cache_size: The most tokens that a KV head keeps at an update.
+        selection: threshold, top_k, learned_threshold or probabilistic. Default: that of ``init_from``, else the first.
+        threshold_shift: Is added to the threshold. A higher one evicts more.
+        temperature: Of probabilistic selection.
+        window: Queries in a frame of the spectrogram.
+        hop: Queries from one frame to the next.
+        ema: The spectrogram's decay for each query.
+        learned_ema: Evolve that too.
+        recency_features: Sines and cosines of a token's age.
+        recency_from: The newest token's age.
+        scorer: bam, an attention block and then the MLP, or mlp alone.
+        bam_width: Of its queries, keys and values.
+        bam_heads: They share that width.
+        bam_bias: In its two linear maps.
+        bam_mask: Whom a token sees besides itself: newer ones (backward), older ones (forward), or all (none).
+        bam_multiplies: The block also scales the features, and does not only add to them.
+        mlp_depth: Linear maps. Default: 1 after bam, and 2 alone.
+        mlp_width: Default: the number of features.
+        mlp_bias: In each map.
+        mlp_activation: relu, gelu, silu, tanh or sigmoid.
+        mlp_residual_first: Add the input to the first map's output.
+        mlp_residual: The same for the middle ones.
+        sharing: One network (shared), one for each layer (per_layer), or one for each of its KV heads (per_head).
+        shared_parts: Those of features, scorer and selection that are shared all the same.
+        population: Members in a generation, over all ranks.
+        population_slices: Score them in so many slices, over all ranks. It does not change the results.
+        sigma: The first step size.
+        elite_ratio: The share of the members that moves the mean.
+        cma_rates: Any of c_m, c_1, c_mu, c_sigma, d_sigma and c_c, in place of the usual values.
+        decompose_every: Generations between decompositions of the covariance. Default: the usual lazy rule.
+        clip: The lowest and highest value of a member's parameters.
+        init_range: Start the mean uniformly within this range, not at zero.
+        measure: What training scores: the task's metric, or the likelihood of the right answer, which is smoother.
+        normalize: Divide each task's score by the full cache's on the same prompts.
+        evaluate: The solution is the search's mean, or its best member.
+        statistics_from: Who adds to the features' statistics after the full cache: solution, population, both, or none.
+        statistics_freeze_after: From this generation on they stay as they are. With null they never do.
+        statistics_every: Generations between two additions by the solution.
+        statistics_merge: Of a population, merge all members' (mean) or the best one's.
+        sparsity_weight: Fitness lost for each token that passes.
+        sparsity_per_head: Count those of the average head, and not of the most generous one.
+        sparsity_target: Steer the weight so that so many pass.
+        l2_weight: Fitness lost for the mean square of the scorer's parameters.
+        l2_target: Steer the weight towards this mean square.
+        adapt_every: Generations between two steps of a steered weight.
+        adapt_optimizer: adam or sgd, for those steps.
+        adapt_lr: Their rate.
+        adapt_logarithm: Step the weight's logarithm, and not the weight.
+        candidates: In place of a generation, let the solution compete with so many drawn members, and keep the winner.
+        candidate_temperature: Multiplies the step size for them.
+        patience: Stop when more than so many validations in a row bring no lower val/loss.
+        cache_details: Log each layer's cache, features and scores in an evaluation.
+        cache_details_per_task: The same for each task.
+        chunk_size: Tokens in a forward pass. It changes the memory that is needed, and not the results.
+        batch_tokens: Members and prompts are batched until their tokens add up to so many.
+        init_from: Go on with the whole search of this run or checkpoint, ours or evo-memory's. What it tells of the
+            features and the scorer wins over the arguments above.
+        init_weights: auto or live, which are the same here.
+        inherited: The defaults that ``init_from`` brings. It fills this in.
+    """
+
+    fixed_settings = (*ARCHITECTURE, "sigma", "init_range", "adapt_optimizer", "init_from", "init_weights", "inherited")
+    neutral_settings = ("population_slices", "chunk_size", "batch_tokens", "cache_details", "cache_details_per_task")
+    staged_settings = (
+        *OPERATION,
+        *("population", "population_slices", "measure", "evaluate", "candidates", "candidate_temperature"),
+        *("sparsity_weight", "sparsity_target", "l2_weight", "l2_target", "statistics_freeze_after"),
+    )
+    headline_metrics = ("score", "cache_size")
+    next_command = "test"
+    predictions_name = "predictions.jsonl"
+    writing_predictions = staticmethod(writing_lines)
+
+    def __init__(
+        self,
+        language_model: PathLike | None = None,
+        dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+        rope_theta: float | None = None,
+        max_positions: int | None = None,
+        interval: int | None = None,
+        cache_size: int | None = None,
+        selection: Literal["threshold", "top_k", "learned_threshold", "probabilistic"] | None = None,
+        threshold_shift: float = 0.0,
+        temperature: float = 1.0,
+        window: int = 32,
+        hop: int = 16,
+        ema: float = 0.99,
+        learned_ema: bool = False,
+        recency_features: int = 8,
+        recency_from: int = 0,
+        scorer: Literal["bam", "mlp"] = "bam",
+        bam_width: int = 32,
+        bam_heads: int = 1,
+        bam_bias: bool = True,
+        bam_mask: Literal["backward", "forward", "none"] = "backward",
+        bam_multiplies: bool = True,
+        mlp_depth: int | None = None,
+        mlp_width: int | None = None,
+        mlp_bias: bool = True,
+        mlp_activation: str = "relu",
+        mlp_residual_first: bool = True,
+        mlp_residual: bool = True,
+        sharing: Literal["shared", "per_layer", "per_head"] = "shared",
+        shared_parts: Sequence[str] = (),
+        population: int = 16,
+        population_slices: int = 1,
+        sigma: float = 0.065,
+        elite_ratio: float = 0.5,
+        cma_rates: dict[str, float] | None = None,
+        decompose_every: int | None = None,
+        clip: Sequence[float] | None = None,
+        init_range: Sequence[float] | None = None,
+        measure: Literal["metric", "likelihood"] = "metric",
+        normalize: bool = True,
+        evaluate: Literal["mean", "best"] = "mean",
+        statistics_from: Literal["solution", "population", "both", "none"] = "solution",
+        statistics_freeze_after: int | None = 1,
+        statistics_every: int = 10,
+        statistics_merge: Literal["mean", "best"] = "mean",
+        sparsity_weight: float = 0.0,
+        sparsity_per_head: bool = False,
+        sparsity_target: float | None = None,
+        l2_weight: float = 0.0,
+        l2_target: float | None = None,
+        adapt_every: int = 1,
+        adapt_optimizer: Literal["adam", "sgd"] = "adam",
+        adapt_lr: float = 0.05,
+        adapt_logarithm: bool = True,
+        candidates: int | None = None,
+        candidate_temperature: float = 1.0,
+        patience: int | None = None,
+        cache_details: bool = False,
+        cache_details_per_task: bool = False,
+        chunk_size: int = 128,
+        batch_tokens: int = 32_768,
+        init_from: PathLike | None = None,
+        init_weights: Weights = "auto",
+        inherited: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.automatic_optimization = False
+        given, path = self.hparams, checks.optional_path("init_from", init_from)
+        saved = None if path is None else read_memory(path, init_weights)
+        if saved is not None:
+            given["inherited"] = {key: saved.settings[key] for key in recipe.INHERITED if key in saved.settings}
+            given.update(saved.architecture(recipe.resolved(given)))
+        # A checkpoint must rebuild the task without the file that it began from, and hold plain values alone.
+        given.update(init_from=None, language_model=None if language_model is None else str(language_model))
+        self.initial_weights = None if saved is None else "live"
+        self.settings = recipe.resolved(given)
+        self.language_model = LanguageModel(*(self.settings[key] for key in recipe.INHERITED[:3]))
+        self.search = Search(recipe.first_mean(self._layout(), self.settings), sigma)
+        if saved is not None:
+            self.search.take(saved.state)
+        self.settings_changed()
+        self.coefficients = Coefficients()
+        self._known_references: dict[str, float] = {}
+        self._patience, self._warnings = Patience(), set[str]()
+        self._evaluations: dict[str, Evaluation] = {}
+
+    def settings_changed(self) -> None:
+        """Check the settings that a stage may change."""
+        self.settings = recipe.resolved(self.hparams)
+        self.layout = self._layout()
+        if self.layout.size != len(self.search.cma.mean):
+            raise SettingError(
+                "selection",
+                f"the settings make {self.layout.size:,} parameters, and the search has {len(self.search.cma.mean):,}. "
+                "Keep to learned_threshold or away from it, and unless the scorer is shared, to one kind of model.",
+            )
+
+    @property
+    def policy(self) -> MemoryPolicy:
+        """The solution, for ``evicting``."""
+        return self.search.policy(self.layout.design, self.settings["evaluate"])
+
+    @property
+    def examiner(self) -> Examiner:
+        """It scores greedy answers by the task's metric."""
+        settings, dtype = self.settings, self.settings["dtype"]
+        if dtype == "auto":
+            is_mixed = self._trainer is not None and self.trainer.precision == "bf16-mixed"
+            dtype = "bfloat16" if is_mixed or self.device.type == "cuda" else "float32"
+        options = CacheOptions(settings["chunk_size"])
+        return Examiner(self.language_model, self.device, getattr(torch, dtype), settings["batch_tokens"], options)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The solution's scores for (N, tokens, 25) features; unshared, for (N, layers, KV heads, tokens, 25)."""
+        return Scorer(self.layout, self.policy.parameters).to(features.device)(features)
+
+    def describe(self) -> str:
+        """One line for the start of a run."""
+        design, (layers, heads) = self.layout.design, cache_shape(self.language_model.config)
+        name = "the tiny demonstration model" if self.language_model.is_demo else self.language_model.name
+        limit = "" if design.cache_size is None else f" to {design.cache_size:,}"
+        return (
+            f"{design.scorer.upper()} of {self.layout.size:,} parameters, pruning by {design.selection}{limit} every "
+            f"{design.interval:,} tokens in {name} ({layers} layers, {heads} KV heads)"
+        )
+
+    def check_data(self, datamodule: Any, stage: str) -> None:
+        """Find the language model, and see that it can take the data's prompts."""
+        self.language_model.tokenizer  # noqa: B018 - it is read, or raises
+        for prompt in datamodule.examples(stage) if hasattr(datamodule, "examples") else ():
+            self.language_model.request(prompt)
+            if self.language_model.is_demo and prompt.task != DEMO:
+                self._warn_once("the demonstration model knows 113 words. Name a real one as --model.language_model.")
+            if stage == "fit" and prompt.reference is not None and self.settings["measure"] != "metric":
+                raise SettingError("measure", "data.reference_path holds the metric's scores. Drop one of the two.")
+
+    def check_ranks(self, world_size: int) -> None:
+        check_population(self.settings["population"], self.settings["population_slices"], world_size)
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.precision not in ("32-true", "bf16-mixed"):
+            raise InputError("trainer.precision: only the language model has one. Give it as model.dtype.")
+        Counters.of(self.trainer)
+        self.check_data(getattr(self.trainer, "datamodule", None), stage)
+        if stage == "fit":
+            self.check_ranks(self.trainer.world_size)
+
+    def configure_optimizers(self) -> Optimizer:
+        kind = Adam if self.settings["adapt_optimizer"] == "adam" else SGD
+        optimizer = kind(self.coefficients.parameters(), lr=self.settings["adapt_lr"])
+        self._configured = ConfiguredGroups(optimizer)
+        return optimizer
+
+    def on_train_start(self) -> None:
+        self._configured.reassert()
+
+    def count_samples(self, batch: Batch) -> int:
+        """A sample is one member on one prompt. All ranks have the same batch, so this is a share of them."""
+        members = (
+            self.settings["population"] if self.settings["candidates"] is None else self.settings["candidates"] + 1
+        )
+        return -(-members * len(batch) // self.trainer.world_size)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> None:
+        settings, optimizer = self.settings, self.optimizers()
+        assert not isinstance(optimizer, list)
+        evolution = self._evolution(replace(self.examiner, measure=settings["measure"]))
+        optimizer.zero_grad()
+        with torch.autocast(self.device.type, enabled=False):
+            if settings["candidates"] is None:
+                marks, self._figures = evolution.generation(batch), {}
+                if self.search.cma.generation % settings["adapt_every"] == 0:
+                    self.coefficients.set_gradients(marks.losses, settings)
+            else:
+                marks = evolution.round_of_candidates(batch, self.global_step)
+                self._figures = figures.below("candidates", figures.candidate_figures(marks))
+        optimizer.step()
+        steered = {f"{name}_weight": weight for name, weight in evolution.weights.items()}
+        steered |= {name: float(marks.losses[name].mean()) for name in evolution.weights}
+        self._figures |= figures.below("train", figures.population_figures(marks, batch) | steered)
+        self._figures |= figures.below("search", figures.search_figures(self.search))
+        if self.search.statistics is None and settings["statistics_from"] != "none":
+            self._warn_once(f"no prompt is as long as model.interval, {settings['interval']:,}, so nothing is evicted.")
+
+    def after_optimizer_step(self) -> None:
+        log_now(self.trainer, self._figures)
+
+    def on_validation_epoch_start(self) -> None:
+        self._evaluations, self._solution = {}, self._evolution(self.examiner).solution()
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """A second loader is taken to serve training prompts."""
+        self._evaluate(batch, "train_eval" if dataloader_idx else "val")
+
+    def on_validation_epoch_end(self) -> None:
+        evolution, extra = self._evolution(self.examiner), ValidateLastStep.find(self.trainer)
+        for split, evaluation in self._evaluations.items():
+            found = evaluation.of_all_ranks().figures(evolution, self._solution)
+            log_agreed(self, figures.below(split, found))
+            is_regular = self.trainer.state.fn == "fit" and not (
+                self.trainer.sanity_checking or (extra and extra.is_validating)
+            )
+            if split == "val" and is_regular and self.settings["patience"] is not None:
+                self.trainer.should_stop |= (
+                    self._patience.add(found["loss"], evaluation.tasks) > self.settings["patience"]
+                )
+
+    on_test_epoch_start = on_validation_epoch_start
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(batch, "test")
+
+    def on_test_epoch_end(self) -> None:
+        test = self._evaluations["test"].of_all_ranks()
+        theirs, full = baseline_figures(self.examiner, self._solution, test.outcomes, test.prompts)
+        own = test.figures(self._evolution(self.examiner), self._solution, scores_of([full])[0])
+        log_agreed(self, figures.below("test", own | {"seconds": test.seconds} | theirs))
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, Any]]:
+        """For each prompt its answer, score and cache size."""
+        return list(map(prediction, batch, self.examiner.run(self.policy, batch)[0]))
+
+    def format_results(self, results: Mapping[str, float]) -> str:
+        """The details of each layer are left to metrics.jsonl."""
+        if "test/full/score" in results:
+            return format_comparison(results)
+        return format_table({name: value for name, value in results.items() if "/layer_" not in name})
+
+    def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
+        """Which tokens of a validation prompt the solution and the baselines keep."""
+        from lightning_tasks.memory.plots import draw_kept_tokens
+
+        prompts = datamodule.examples("validate")[:1]
+        others = rivals(self.policy, self.examiner.run(self.policy, prompts)[0], prompts)
+        policies = {"evolved": self.policy} | {TITLES[name]: others[name] for name in ("recency", "h2o", "l2")}
+        return [draw_kept_tokens(self.examiner, policies, prompts[0], folder / "kept.png")]
+
+    def exportable(self) -> Exportable:
+        return exportable_memory(self.layout, self.policy, {key: self._described()[key] for key in DESCRIBED})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        state = {
+            "settings": self._described(),
+            "references": dict(self._known_references),
+            "patience": vars(self._patience).copy(),
+        }
+        our_entry(checkpoint).update(task="MemoryTask", memory=state)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint.get(ENTRY, {}).get("memory"):
+            self.take_results(checkpoint[ENTRY])
+            self._patience = Patience(**state["patience"])
+
+    def take_results(self, entry: Mapping[str, Any]) -> None:
+        """The full cache's scores that a run has computed."""
+        self._known_references = dict(entry.get("memory", {}).get("references", {}))
+
+    def _described(self) -> dict[str, Any]:
+        return {key: self.settings[key] for key in (*DESCRIBED, "evaluate")} | {
+            "shared_parts": list(self.layout.design.shared_parts)
+        }
+
+    def _layout(self) -> Layout:
+        design = Design.of(self.settings)
+        return (
+            Layout(design) if design.sharing == "shared" else Layout(design, *cache_shape(self.language_model.config))
+        )
+
+    def _evolution(self, examiner: Examiner) -> Evolution:
+        weights = self.coefficients.weights(self.settings)
+        return Evolution(self.search, self.layout, examiner, self.settings, weights, self._known_references)
+
+    def _evaluate(self, batch: Batch, split: str) -> None:
+        has_details = self.settings["cache_details"] or self.settings["cache_details_per_task"]
+        examiner = self.examiner.gathering(*(figures.DETAILS if has_details else ()))
+        self._evaluations.setdefault(split, Evaluation()).add(examiner, self._solution, batch)
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            warn(text)

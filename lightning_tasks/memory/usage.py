@@ -1,0 +1,40 @@
+"""How much cache a prompt took."""
+
+import numpy as np
+
+# Noted at each update. A layer keeps as many tokens as pass in its most generous head.
+UPDATE_FIGURES = ("kept", "passing_per_head", "age")
+USAGE = (
+    "cache_size",  # tokens kept after the last update; without an update, all
+    "mean_cache_size",  # the same, averaged over the updates
+    "final_cache_size",  # with the tokens that came after the last update
+    "peak_cache_size",
+    "passing",  # tokens that passed in the most generous head, averaged over the updates and the text's end
+    "passing_per_head",  # the same for the average head
+    "age",  # of the kept tokens, averaged over the updates
+    "peak_bytes",  # of keys and values
+    "state_bytes",  # of the positions and whatever else the policy holds beside them at that peak
+)
+
+
+def layer_usage(history: np.ndarray, seen: int, interval: int, token_bytes: int, state_bytes: int) -> np.ndarray:
+    """From one layer's (rows, updates, UPDATE_FIGURES) to (rows, USAGE). The bytes are those of one token."""
+    rows, updates, _ = history.shape
+    since = seen - updates * interval
+    if not updates:
+        sizes = np.tile([seen] * 6 + [(seen - 1) / 2], (rows, 1))
+    else:
+        kept, counts = history[..., 0], history[..., :2]
+        final = kept[:, -1] + since
+        peak = np.maximum(kept[:, :-1].max(1, initial=0) + interval, final)
+        passing = (np.concatenate([counts, counts[:, -1:] + since], 1) if since else counts).mean(1)
+        sizes = np.column_stack([kept[:, -1], kept.mean(1), final, peak, passing, history[..., 2].mean(1)])
+    return np.column_stack([sizes, sizes[:, 3] * token_bytes, sizes[:, 3] * state_bytes])
+
+
+def over_layers(usage: np.ndarray) -> dict[str, np.ndarray]:
+    """From (..., layers, USAGE): bytes add up, and the rest is averaged."""
+    return {
+        name: (np.sum if name.endswith("bytes") else np.mean)(usage[..., column], axis=-1)
+        for column, name in enumerate(USAGE)
+    }

@@ -1,0 +1,59 @@
+"""Tiny language models, memories with random weights, and a short run."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lightning_tasks.memory import Design, MemoryPolicy
+from lightning_tasks.memory.network import Layout
+from tests.support import DATA, as_options
+
+REFERENCE = DATA / "memory"
+# The default preset with the small scorer, whose checkpoints are quick to write.
+QUICK = {
+    "model.scorer": "mlp",
+    "model.population": 4,
+    "data.batch_size": 4,
+    "data.val_size": 6,
+    "data.generations_per_epoch": 2,
+}
+
+
+def quick(*more, steps=2, **settings):
+    overrides = QUICK | {key.replace("__", "."): value for key, value in settings.items()}
+    return ["--config", "memory.yaml", *as_options(overrides), f"--trainer.max_steps={steps}", *map(str, more)]
+
+
+def arrays(name):
+    with np.load(REFERENCE / f"{name}.npz") as file:
+        return {key: torch.from_numpy(np.asarray(value)) for key, value in file.items()}
+
+
+def tiny_llama():
+    return AutoModelForCausalLM.from_pretrained(REFERENCE / "tiny_llama")
+
+
+def random_model(family, **settings):
+    shape = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+    if family != "gpt2":
+        shape["intermediate_size"] = 64
+    if not family.startswith("gpt"):
+        shape |= {"num_key_value_heads": 2, "head_dim": 8}
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings)).eval()
+
+
+def random_policy(members=1, scale=0.3, **settings):
+    """Under the threshold rule its members keep different numbers of tokens."""
+    design = Design(**{"interval": 16} | settings)
+    layout = Layout(design, 2, 2)
+    noise = torch.randn(members, layout.size, generator=torch.Generator().manual_seed(1))
+    frequencies = design.frequencies
+    return MemoryPolicy(
+        design, layout.initial() + scale * noise, torch.full((frequencies,), 0.05), torch.full((frequencies,), 0.01)
+    )
+
+
+def random_tokens(*shape, seed=0):
+    return torch.randint(1, 64, shape, generator=torch.Generator().manual_seed(seed))
