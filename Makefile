@@ -25,6 +25,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/vision_loader.py
 	$(BIN)/python benchmarks/lorenz_epoch.py
 	$(BIN)/python benchmarks/handwriting_step.py
+	$(BIN)/python benchmarks/memory_parts.py
 
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -53,6 +53,8 @@ def original(script: str, checkout: Path, *options: object) -> Figures:
     command = [sys.executable, Path(__file__).parent / "originals" / script, checkout, *options]
     # Lightning sets this on import, and it changes how an original finds its devices.
     environment = {name: value for name, value in os.environ.items() if name != "PYTORCH_NVML_BASED_CUDA_CHECK"}
+    if packages := os.environ.get("ORIGINAL_PYTHONPATH"):  # for an original that needs older ones
+        environment["PYTHONPATH"] = packages
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     if result.returncode:
         sys.exit(result.stderr)

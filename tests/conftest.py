@@ -44,16 +44,18 @@ def pytest_runtest_setup(item):
         pytest.skip("chromedriver is not on PATH")
     if item.get_closest_marker("reference") and REFERENCE is None:
         pytest.skip(f"{REFERENCE_VARIABLE} is not set")
-    if item.get_closest_marker("download") and (problem := why_no_pretrained_model()):
-        pytest.skip(f"{PRETRAINED} cannot be had: {problem}")
+    if marker := item.get_closest_marker("download"):
+        name = marker.args[0] if marker.args else PRETRAINED
+        if problem := why_no_pretrained_model(name):
+            pytest.skip(f"{name} cannot be had: {problem}")
 
 
 @cache
-def why_no_pretrained_model():
+def why_no_pretrained_model(name):
     from huggingface_hub import hf_hub_download
 
     try:
-        hf_hub_download(PRETRAINED, "model.safetensors")
+        hf_hub_download(name, "model.safetensors")
     except Exception as error:
         return type(error).__name__
     return None

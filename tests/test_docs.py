@@ -45,14 +45,15 @@ def test_python_example(code):
 def test_commands_have_valid_options(code, command):
     text = code.replace("\\\n", " ").replace("$scale", "8")
     commands = re.findall(r"lightning[-_]tasks (fit|validate|test|predict|export) ([^;\n]*)", text)
-    own = re.findall(r"lightning-tasks (go|lorenz|handwriting) (\w+) ?([^#\n]*)", text)
+    own = re.findall(r"lightning-tasks (go|lorenz|handwriting|memory) (\w+) ?([^#\n]*)", text)
     assert commands or own or "make " in code
     for workload, name, options in own:
         for flag in re.findall(r"(?<!\S)--?([a-z][\w-]*)", options):
             assert f"--{flag} " in command(workload, name, "--help").out
     for name, options in commands:
         arguments = _parse(name, shlex.split(options))
-        assert Settings(Request.of(arguments.configs or ["go.yaml"], arguments.overrides).options).build_callbacks()
+        settings = Settings(Request.of(arguments.configs or ["go.yaml"], arguments.overrides).options)
+        assert settings.build_callbacks() or settings.build("data")
 
 
 @pytest.mark.parametrize("code", list(blocks("yaml")))

@@ -9,9 +9,11 @@ _FACTS = {"passkey": 1, "key_values": 3}
 DEFAULT_WORDS = {"demo": 127} | dict.fromkeys(_FACTS, 200)
 _THINGS = "attic barn cellar garage garden kitchen library mill office shed stable tower"
 _SENTENCE_PARTS = (
-    "A farmer,The baker,An old sailor,The teacher,A young child,The doctor,A tired horse,The painter,A grey cat,The miller",
+    "A farmer,The baker,An old sailor,The teacher,A young child,The doctor,A tired horse,The painter,A grey cat,"
+    "The miller",
     "walked past,looked at,waited near,talked about,came back from,slept beside,ran towards,dreamed of",
-    "the river,a stone bridge,the market,a green field,the forest,a small boat,the hill,a wooden fence,the lake,the road",
+    "the river,a stone bridge,the market,a green field,the forest,a small boat,the hill,a wooden fence,"
+    "the lake,the road",
     "at dawn,in the rain,before supper,last winter,after the storm,on a cold day,all afternoon,once again",
 )
 

@@ -56,9 +56,10 @@ class Constants:
         )
         return replace(constants, **(rates or {}))  # type: ignore[arg-type]
 
-    def decomposition_interval(self, n: int) -> int:
-        """The usual lazy rule, in generations."""
-        return max(1, math.floor(1 / max(10 * n * (self.c_1 + self.c_mu), 1e-9)))
+    def decomposition_interval(self, n: int, wanted: int | None = None) -> int:
+        """The usual lazy rule, in generations. With a longer one the negative weights could make C indefinite."""
+        usual = max(1, math.floor(1 / max(10 * n * (self.c_1 + self.c_mu), 1e-9)))
+        return min(usual, wanted or usual)
 
 
 class CMA:

@@ -40,7 +40,7 @@ def demo_text(words: int, draws: np.random.Generator) -> tuple[list[str], list[t
 
 
 def train_demo_model(folder: Path, steps: int = 600, seed: int = 0) -> float:
-    """Write a model and its tokenizer as transformers does, and return the share of the last batch that it got right."""
+    """Write a model and its tokenizer as transformers does, and return its accuracy on the last batch."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 

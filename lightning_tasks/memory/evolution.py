@@ -74,10 +74,7 @@ class Evolution:
     def generation(self, prompts: Sequence[Prompt]) -> Marks:
         search, settings, cma = self.search, self.settings, self.search.cma
         self._gather_from_solution(prompts)
-        constants = Constants.of(len(cma.mean), settings["population"], settings["elite_ratio"], settings["cma_rates"])
-        every = settings["decompose_every"] or constants.decomposition_interval(len(cma.mean))
-        draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation)
-        steps, members = self._members(cma.mean, cma.ask(settings["population"], draws, every))
+        steps, members = self._draw(settings["population"])
 
         gathers = self._gathers_from("population")
         references = self.references(prompts)
@@ -92,21 +89,18 @@ class Evolution:
         search.note_best(members, fitness, self._holders_fitness(prompts, references))
         if gathers:
             self._merge([outcomes[int(fitness.argmax())]] if settings["statistics_merge"] == "best" else outcomes)
-        cma.tell(steps, fitness, constants)
+        cma.tell(steps, fitness, self._constants)
         search.has_chosen = False
         return marks
 
     def round_of_candidates(self, prompts: Sequence[Prompt], step: int) -> Marks:
         """Candidate 0 is the solution, and the others are drawn round it. The winner is the solution from now on."""
-        search, settings, cma = self.search, self.settings, self.search.cma
+        search, settings = self.search, self.settings
         if search.statistics is None:
             self._gather_from_solution(prompts)
         solution = search.policy(self.layout.design, settings["evaluate"])
         assert solution.parameters is not None
-        every = Constants.of(len(cma.mean), settings["population"]).decomposition_interval(len(cma.mean))
-        draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation, step)
-        steps = cma.ask(settings["candidates"], draws, settings["decompose_every"] or every)
-        drawn = self._members(cma.mean, settings["candidate_temperature"] * steps)[1]
+        drawn = self._draw(settings["candidates"], settings["candidate_temperature"], step)[1]
         members = torch.cat([ranks.gather(solution.parameters)[0][None], drawn])
         outcomes = self.examiner.run_on_all_ranks(
             policy_with(self.layout.design, members, search.statistics), prompts, len(members)
@@ -116,14 +110,23 @@ class Evolution:
         search.has_chosen = True
         return marks
 
-    def _members(self, mean: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    @property
+    def _constants(self) -> Constants:
+        return Constants.of(
+            self.layout.size, *(self.settings[key] for key in ("population", "elite_ratio", "cma_rates"))
+        )
+
+    def _draw(self, count: int, temperature: float = 1.0, *key: int) -> tuple[Tensor, Tensor]:
         """Rank 0's steps and members. A member that is clipped has taken a shorter step."""
-        sigma = self.search.cma.sigma
-        members = mean + sigma * steps
+        cma = self.search.cma
+        every = self._constants.decomposition_interval(self.layout.size, self.settings["decompose_every"])
+        draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation, *key)
+        steps = temperature * cma.ask(count, draws, every)
+        members = cma.mean + cma.sigma * steps
         if self.settings["clip"] is not None:
             members = members.clamp(*self.settings["clip"])
-            steps = (members - mean) / sigma
-        return ranks.gather((steps, members) if ranks.is_first_process() else None)[0]  # type: ignore[return-value]
+            steps = (members - cma.mean) / cma.sigma
+        return ranks.gather((steps, members))[0]
 
     def _holders_fitness(self, prompts: Sequence[Prompt], references: np.ndarray | None) -> float:
         """Fitness on other prompts says nothing, so where the best member matters it is scored again on these."""

@@ -74,7 +74,7 @@ class Examiner:
         return [[found[member, place] for place in range(len(prompts))] for member in range(members)]
 
     def references(self, prompts: Sequence[Prompt], known: dict[str, float]) -> np.ndarray:
-        """Each prompt's score with the full cache, on all ranks. Those that can come up again are added to ``known``."""
+        """Each prompt's score with the full cache, on all ranks. Those that can recur are added to ``known``."""
         keys = [self._fingerprint(prompt) for prompt in prompts]
         scores = {key: known[key] for key in keys if key in known}
         scores |= {key: p.reference for key, p in zip(keys, prompts, strict=True) if p.reference is not None}

@@ -55,7 +55,7 @@ class Layout:
 
 
 class Scorer(nn.Module):
-    """One member's network on (batch, tokens, features), or if unshared on (batch, layers, KV heads, tokens, features)."""
+    """One member's network on (N, tokens, features), or if unshared on (N, layers, KV heads, tokens, features)."""
 
     vector: Tensor
 

@@ -81,7 +81,7 @@ class MemoryTask(LightningModule):
         sigma: The first step size.
         elite_ratio: The share of the members that moves the mean.
         cma_rates: Any of c_m, c_1, c_mu, c_sigma, d_sigma and c_c, in place of the usual values.
-        decompose_every: Generations between decompositions of the covariance. Default: the usual lazy rule.
+        decompose_every: The most generations between decompositions of the covariance. Default: the usual lazy rule.
         clip: The lowest and highest value of a member's parameters.
         init_range: Start the mean uniformly within this range, not at zero.
         measure: What training scores: the task's metric, or the likelihood of the right answer, which is smoother.

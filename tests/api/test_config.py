@@ -62,7 +62,8 @@ def test_any_path_comes_back_from_the_written_config(tmp_path_factory, name):
 def test_every_preset_builds_and_its_written_config_is_the_same(name):
     settings = resolve(name)
     assert settings.build("data")
-    assert bool(settings.build_callbacks()) == (name != "handwriting-paper.yaml")  # whose task steps the rate itself
+    needs_none = name == "handwriting-paper.yaml" or name.startswith("memory")  # their tasks set their own steps
+    assert bool(settings.build_callbacks()) != needs_none
     Path("config.yaml").write_text(settings.as_yaml())
     assert resolve("config.yaml").config() == settings.config()
 

@@ -1,16 +1,20 @@
 """Tiny language models, memories with random weights, and a short run."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lightning_tasks.memory import Design, MemoryPolicy
+from lightning_tasks.memory.demo import demo_text
 from lightning_tasks.memory.network import Layout
 from tests.support import DATA, as_options
 
 REFERENCE = DATA / "memory"
 # The default preset with the small scorer, whose checkpoints are quick to write.
-QUICK = {
+QUICK_MEMORY = {
     "model.scorer": "mlp",
     "model.population": 4,
     "data.batch_size": 4,
@@ -20,7 +24,7 @@ QUICK = {
 
 
 def quick(*more, steps=2, **settings):
-    overrides = QUICK | {key.replace("__", "."): value for key, value in settings.items()}
+    overrides = QUICK_MEMORY | {key.replace("__", "."): value for key, value in settings.items()}
     return ["--config", "memory.yaml", *as_options(overrides), f"--trainer.max_steps={steps}", *map(str, more)]
 
 
@@ -57,3 +61,27 @@ def random_policy(members=1, scale=0.3, **settings):
 
 def random_tokens(*shape, seed=0):
     return torch.randint(1, 64, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def write_task(path, count=12, **fields):
+    """A file in LongBench's format and the demonstration's language, with two questions on each context."""
+    lines = []
+    for number in range(count):
+        text, asked = demo_text(70, np.random.default_rng(number // 2))
+        question, answer = asked[number % 2]
+        line = {"context": " ".join(text), "input": question, "answers": [answer], "all_classes": None}
+        lines.append(json.dumps(line | {"_id": f"id{number}"} | fields, ensure_ascii=False) + "\n")
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+def own_tasks(*names):
+    """Write these tasks into the folder ``tasks``, and give the options that read them."""
+    for name in names:
+        write_task(f"tasks/{name}.jsonl")
+    Path("templates.json").write_text(json.dumps(dict.fromkeys(names, "{context} {input}")))
+    settings = {"metrics": dict.fromkeys(names, "f1"), "new_tokens": dict.fromkeys(names, 1)}
+    options = [f"--data.{key}={json.dumps(value)}" for key, value in settings.items()]
+    return ["--data.path=tasks", "--data.templates_path=templates.json", *options]

@@ -150,12 +150,12 @@ def test_what_is_not_supported_is_refused_by_name():
     model(tokens[:, :4], past_key_values=filled)
     refusals = [
         ({"cache_implementation": "static"}, "StaticCache is not supported"),
-        ({"prompt_lookup_num_tokens": 3}, "prompt-lookup decoding"),
+        ({"prompt_lookup_num_tokens": 3}, "Assisted decoding"),
         ({"past_key_values": filled}, "filled without eviction"),
     ]
     with evicting(model, Recency(4, 8)):
         for options, message in refusals:
-            with pytest.raises(InputError, match=message):
+            with pytest.raises(ValueError, match=message):
                 model.generate(tokens, max_new_tokens=8, **options)
         with pytest.raises(InputError, match="evicting already"), evicting(model, FullCache()):
             pass

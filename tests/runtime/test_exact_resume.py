@@ -15,6 +15,7 @@ from lightning_tasks.cli.main import main
 from lightning_tasks.runtime import ranks
 from tests.handwriting.support import QUICK_HANDWRITING
 from tests.lorenz.support import QUICK_LORENZ
+from tests.memory.support import QUICK_MEMORY
 from tests.processes import Job, ddp_options, start_command
 from tests.support import (
     QUICK_GO,
@@ -30,11 +31,24 @@ from tests.support import (
 from tests.vision.support import QUICK_VISION
 
 DEFAULT_PRESETS = [name for name in presets() if "-" not in name]
+BUSY_MEMORY = {
+    "data.generations_per_epoch": 4,
+    "model.decompose_every": 3,
+    "model.evaluate": "best",
+    "model.selection": "threshold",
+    "model.statistics_from": "both",
+    "model.statistics_freeze_after": 6,
+    "model.statistics_every": 2,
+    "model.sparsity_weight": 0.01,
+    "model.sparsity_target": 8,
+    "model.patience": 20,
+}
 # Optional: what makes a preset's steps quick and brings its callbacks into play within ten of them.
 QUICK_SETTINGS = {
     "go.yaml": QUICK_GO | {"model.kind": "b1c6nbt-fbrng-bnh"},
     "handwriting.yaml": QUICK_HANDWRITING,
     "lorenz.yaml": QUICK_LORENZ,
+    "memory.yaml": QUICK_MEMORY | BUSY_MEMORY,
     "vision.yaml": QUICK_VISION,
 }
 STEPS = 10
