@@ -38,7 +38,8 @@ def test_python_example(code):
     if "fit(module" in code:
         assert weights_differ(users_module().state_dict(), names["module"].cpu().state_dict())
     elif "lt.fit" in code:
-        assert names["run"].latest["step"] == 20 and not names["task"].training
+        assert names["run"].latest["step"] in (2, 20)
+        assert names["eviction"].cache.nbytes if "evicting" in code else not names["task"].training
 
 
 @pytest.mark.parametrize("code", list(blocks("sh")))

@@ -84,7 +84,7 @@ class Generations(Batches):
         sources = list(self.sources.values())
         chosen = sorted(draws.permutation(len(sources))[: self.tasks_at_once])
         prompts = [prompt for index in chosen for prompt in sources[index].draw(self.prompts_per_task, draws)]
-        return [prompt._replace(**self.options) for prompt in prompts]  # type: ignore[arg-type]
+        return [prompt._replace(**self.options) for prompt in prompts]
 
 
 @dataclass

@@ -122,7 +122,7 @@ class BatchCache:
 
     def usage(self) -> np.ndarray:
         """(rows, layers, USAGE)."""
-        found = {}
+        found: dict[int, np.ndarray] = {}
         for cohort in self._cohorts:
             found.update(zip(cohort.rows, np.stack(list(map(_usage, cohort.layers.values())), 1), strict=True))
         return np.stack([found[row] for row in range(len(found))])

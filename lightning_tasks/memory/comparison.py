@@ -26,7 +26,8 @@ def baseline_figures(
     examiner: Examiner, policy: Policy, outcomes: Sequence[Outcome], prompts: Sequence[Prompt]
 ) -> tuple[Figures, list[Outcome]]:
     """All ranks run each baseline. ``gap`` is its score less the policy's. Also returns the full cache's outcomes."""
-    figures, own_score, found = {}, score_figures(outcomes, prompts)["score"], {}
+    figures: Figures = {}
+    own_score, found = score_figures(outcomes, prompts)["score"], {}
     for name, baseline in rivals(policy, outcomes, prompts).items():
         started = time.monotonic()
         found[name] = examiner.run_on_all_ranks(baseline, prompts)[0]

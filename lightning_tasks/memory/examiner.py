@@ -66,7 +66,7 @@ class Examiner:
     ) -> list[list[Outcome]]:
         """The same for the first so many members. All ranks give the same arguments, and get the whole result."""
         passes, places = share_of(members, prompts, *ranks.rank_and_world_size(), slices)
-        own = {}
+        own: dict[tuple[int, int], Outcome] = {}
         for block in passes:
             for member, outcomes in zip(block, self.run(policy, [prompts[n] for n in places], block), strict=True):
                 own |= {(member, place): outcome for place, outcome in zip(places, outcomes, strict=True)}

@@ -178,8 +178,8 @@ def test_cma_learns_a_narrow_valley():
 
 
 def test_cma_resumes_between_two_decompositions():
-    first, resumed = evolve(CMA(torch.zeros(400), 0.3), 9), CMA(torch.zeros(400), 9)
-    assert 0 < first.decomposed_at < 8
+    first, resumed = evolve(CMA(torch.zeros(400), 0.3), 6), CMA(torch.zeros(400), 9)
+    assert first.decomposed_at == 4
     resumed.load_state_dict(first.state_dict())
     assert_close(evolve(resumed, 9).state_dict(), evolve(first, 9).state_dict(), rtol=0, atol=0)
 
