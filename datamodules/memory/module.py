@@ -31,7 +31,7 @@ class MemoryDataModule(LightningDataModule):
         val_path: Validation prompts. Default: ``val_fraction`` of each task's contexts.
         test_path: Those for ``test``. Default: the validation ones; of a generated task, new ones.
         tasks: Those of ``path`` to train on. Default: all.
-        val_tasks: Those to evaluate. Default: the same. Of a task that is not trained on, all prompts are used.
+        val_tasks: Those to evaluate. Default: the same.
         generated: Without ``path``, any of demo, passkey and key_values.
         context_words: The length of their texts. Default: 127 for demo, and otherwise 200.
         batch_size: Prompts of each task in a generation; null for all. Every member and every rank gets the same.
@@ -130,6 +130,12 @@ class MemoryDataModule(LightningDataModule):
         if stage != "fit":
             return self._describe(_SPLIT_OF_STAGE[stage])
         sources = self._sources("train")
+        paths = filter(None, (self.path, self.val_path, self.test_path))
+        known = [task for path in paths for task in task_files(path)]
+        for key in ("metrics", "new_tokens"):
+            for task in getattr(self, key).keys() - set(known):
+                remedy = suggest(task, known) if known else "It is for the files of data.path; give that too."
+                raise SettingError(f"{key}.{task}", f"there is no such task. {remedy}")
         total = sum(len(source.prompts) for source in sources.values() if isinstance(source, Listed))
         origin = "new generated prompts" if self.path is None else f"{total:,} prompts from {shown(self.path)}"
         return f"{origin} ({', '.join(sources)}); validation on {self._describe('val')}"
@@ -197,9 +203,8 @@ class MemoryDataModule(LightningDataModule):
         prompts = [item.prompt for item in items]
         if self._references is not None and path == self.path and split != "predict":
             prompts = self._references.attached(prompts)
-        is_trained_on = self.tasks is None or task in _names("tasks", self.tasks)
         has_own_path = self.val_path is not None or (split == "test" and self.test_path is not None)
-        if split == "predict" or has_own_path or not is_trained_on:
+        if split == "predict" or has_own_path:
             return prompts
         if not (contexts := held_out(items, self.val_fraction)):
             raise InputError(f"{file}: has one context, so none can be held out. Add more, or give data.val_path.")

@@ -55,13 +55,17 @@ class Generated:
 
 
 def held_out(items: Sequence[Item], fraction: float) -> set[str]:
-    """That share of the contexts, and at least one. Questions about one document so stay on one side."""
-    contexts = sorted({item.context for item in items}, key=_digest)
-    return set(contexts[: min(max(round(fraction * len(contexts)), 1), len(contexts) - 1)])
+    """About that share of the contexts, by their hash, so that a document is on the same side in every task's file.
+
+    Only in a file so small that one side would be empty does a context change sides.
+    """
+    places = sorted((_place(context), context) for context in {item.context for item in items})
+    count = sum(place < fraction for place, _ in places)
+    return {context for _, context in places[: min(max(count, 1), len(places) - 1)]}
 
 
-def _digest(text: str) -> bytes:
-    return hashlib.blake2b(text.encode("utf-8", "replace"), digest_size=8).digest()
+def _place(text: str) -> float:
+    return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "replace"), digest_size=8).digest()) / 2**64
 
 
 @dataclass

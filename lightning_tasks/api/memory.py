@@ -8,6 +8,7 @@ from typing import Any
 from lightning_tasks.api.evaluation import find_named_subject, find_subject
 from lightning_tasks.api.lightning_context import quiet_lightning
 from lightning_tasks.api.options import Request
+from lightning_tasks.memory.design import OPERATION
 from lightning_tasks.memory.original import read_memory
 from lightning_tasks.memory.prompts import Prompt, Scoring
 from lightning_tasks.memory.task import MemoryTask
@@ -66,6 +67,8 @@ def _find_task(source: PathLike, overrides: Mapping[str, Any]) -> tuple[MemoryTa
             if saved.kind == "original" and "model.language_model" not in overrides:
                 raise InputError(f"{source}: does not say which model it is for. Add --model.language_model NAME.")
             own = [("model.class_path", "MemoryTask"), ("model.init_from", str(path))]
+            # Given outright, each can be overridden alone.
+            own += [(f"model.{key}", saved.settings[key]) for key in OPERATION if key in saved.settings]
             subject = find_subject(Request.of([], [*own, *overrides.items()]), None, "auto")
         else:
             subject = find_named_subject(source, "memory.yaml", "auto", overrides)

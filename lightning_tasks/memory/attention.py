@@ -51,12 +51,12 @@ class Eviction:
 
         if decoder.training and torch.is_grad_enabled():
             raise InputError("No gradient flows through an evicting cache. Call model.eval() first.")
-        inputs = next(
-            given for given in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if given is not None
-        )
+        names = list(inspect.signature(decoder.forward).parameters)
+        kwargs = dict(zip(names, args, strict=False)) | kwargs
+        inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
         rows, columns = inputs.shape[:2]
         # transformers is renaming this argument, and takes either name meanwhile.
-        key = "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
+        key = "cache" if "cache" in names else "past_key_values"
         given = kwargs.pop("past_key_values", None), kwargs.pop("cache", None)
         stock = next((cache for cache in given if cache is not None), None)
         if stock is None and (decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]):
@@ -68,7 +68,7 @@ class Eviction:
         if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
             raise InputError("A prepared attention mask is not supported. Give attention_mask as (rows, tokens).")
         self.cache.expect(None if mask is None else mask[:, -columns:].bool())
-        return args, kwargs | {key: stock, "batch_cache": self.cache}
+        return (), kwargs | {key: stock, "batch_cache": self.cache}
 
 
 @contextmanager

@@ -84,7 +84,7 @@ class LanguageModel:
         if limit < scoring.new_tokens + 2:
             raise InputError(
                 f"{prompt.task}: a limit of {limit:,} tokens leaves no room beside {scoring.new_tokens:,} new ones. "
-                "Raise data.max_tokens, or ask for fewer new tokens."
+                "Ask for fewer new tokens" + (", or raise data.max_tokens." if prompt.max_tokens else ".")
             )
         is_complete = self._has_a_line if scoring.first_line else None
         tokens = without_middle(tokens, limit - scoring.new_tokens)

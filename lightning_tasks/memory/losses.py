@@ -42,6 +42,11 @@ def auxiliary_losses(outcomes: Sequence[Sequence[Outcome]], scorers: Tensor, per
     return {"sparsity": sparsity, "l2": scorers.double().square().mean(1).numpy()}
 
 
+def given_weights(settings: Mapping[str, Any]) -> dict[str, float]:
+    """Evaluations use these and not the steered ones, so that their losses can be compared."""
+    return {name: weight for name in AUXILIARY if (weight := settings[f"{name}_weight"])}
+
+
 class Coefficients(nn.Module):
     """How far the auxiliary losses' weights have moved, by gradient steps towards their targets.
 
@@ -54,11 +59,10 @@ class Coefficients(nn.Module):
 
     def weights(self, settings: Mapping[str, Any]) -> dict[str, float]:
         """Of the losses that are in use."""
-        weights = {}
-        for name, shift in self.shifts.items():
-            if start := settings[f"{name}_weight"]:
-                moved = start * shift.detach().exp() if settings["adapt_logarithm"] else start + shift.detach()
-                weights[name] = max(float(moved), 0)
+        weights = given_weights(settings)
+        for name, start in weights.items():
+            shift = self.shifts[name].detach()
+            weights[name] = max(float(start * shift.exp() if settings["adapt_logarithm"] else start + shift), 0)
         return weights
 
     def set_gradients(self, losses: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> None:

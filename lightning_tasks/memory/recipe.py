@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.memory.cma import RATES
-from lightning_tasks.memory.design import Design
+from lightning_tasks.memory.design import OPERATION, Design
 from lightning_tasks.memory.language_model import DEMO, DTYPES
 from lightning_tasks.memory.losses import AUXILIARY
 from lightning_tasks.memory.network import Layout
@@ -15,7 +15,7 @@ from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.errors import SettingError
 
 # Left out, these are what the file of init_from says.
-INHERITED = ("language_model", "rope_theta", "max_positions", "interval", "selection", "cache_size")
+INHERITED = ("language_model", "rope_theta", "max_positions", *OPERATION)
 MAX_PARAMETERS = 40_000  # whose covariance takes 6.4 GB
 _DEMO_INTERVAL = 32
 _CHOICES = {
@@ -41,7 +41,7 @@ def resolved(given: Mapping[str, Any]) -> dict[str, Any]:
     settings["language_model"] = str(settings["language_model"] or DEMO)
     if settings["interval"] is None:
         settings["interval"] = _DEMO_INTERVAL if settings["language_model"] == DEMO else Design.interval
-    settings["selection"] = settings["selection"] or Design.selection
+    settings |= {key: getattr(Design, key) for key in OPERATION if settings[key] is None}
     _check(settings)
     return settings
 

@@ -75,6 +75,10 @@ class Runner:
     @torch.inference_mode()
     def run(self, requests: Sequence[Request], members: Sequence[int] = (0,)) -> list[list[Rollout]]:
         """For each member, its rollout on each request."""
+        with torch.autocast(self.model.device.type, enabled=False):  # the model has a precision of its own
+            return self._run(requests, members)
+
+    def _run(self, requests: Sequence[Request], members: Sequence[int]) -> list[list[Rollout]]:
         self.policy.bind(*cache_shape(self.model.config))
         rollouts = [[Rollout() for _ in requests] for _ in members]
         for places, block in self._batches(requests, len(members)):

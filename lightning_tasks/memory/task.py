@@ -20,7 +20,7 @@ from lightning_tasks.memory.examiner import Examiner
 from lightning_tasks.memory.exportable import exportable_memory
 from lightning_tasks.memory.language_model import DEMO, LanguageModel
 from lightning_tasks.memory.layer_cache import CacheOptions
-from lightning_tasks.memory.losses import Coefficients, scores_of
+from lightning_tasks.memory.losses import Coefficients, given_weights, scores_of
 from lightning_tasks.memory.network import Layout, Scorer
 from lightning_tasks.memory.original import DESCRIBED, read_memory
 from lightning_tasks.memory.policy import MemoryPolicy
@@ -52,10 +52,10 @@ class MemoryTask(LightningModule):
         rope_theta: Replaces the base of its rotary embedding.
         max_positions: Replaces the number of positions that it says it has.
         interval: Tokens between two updates of the cache. Default: that of ``init_from``, else 512, or 32 for demo.
-        cache_size: The most tokens that a KV head keeps at an update.
+        cache_size: The most tokens that a KV head keeps at an update. Without ``selection``, default: the file's.
         selection: threshold, top_k, learned_threshold or probabilistic. Default: that of ``init_from``, else the first.
-        threshold_shift: Is added to the threshold. A higher one evicts more.
-        temperature: Of probabilistic selection.
+        threshold_shift: Is added to the threshold. A higher one evicts more. Default: the file's, else 0.
+        temperature: Of probabilistic selection. Default: the file's, else 1.
         window: Queries in a frame of the spectrogram.
         hop: Queries from one frame to the next.
         ema: The spectrogram's decay for each query.
@@ -134,8 +134,8 @@ class MemoryTask(LightningModule):
         interval: int | None = None,
         cache_size: int | None = None,
         selection: Literal["threshold", "top_k", "learned_threshold", "probabilistic"] | None = None,
-        threshold_shift: float = 0.0,
-        temperature: float = 1.0,
+        threshold_shift: float | None = None,
+        temperature: float | None = None,
         window: int = 32,
         hop: int = 16,
         ema: float = 0.99,
@@ -293,7 +293,7 @@ class MemoryTask(LightningModule):
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         settings, optimizer = self.settings, self.optimizers()
         assert not isinstance(optimizer, list)
-        evolution = self._evolution(replace(self.examiner, measure=settings["measure"]))
+        evolution = self._evolution(replace(self.examiner, measure=settings["measure"]), is_steered=True)
         optimizer.zero_grad()
         with torch.autocast(self.device.type, enabled=False):
             if settings["candidates"] is None:
@@ -395,8 +395,8 @@ class MemoryTask(LightningModule):
             Layout(design) if design.sharing == "shared" else Layout(design, *cache_shape(self.language_model.config))
         )
 
-    def _evolution(self, examiner: Examiner) -> Evolution:
-        weights = self.coefficients.weights(self.settings)
+    def _evolution(self, examiner: Examiner, is_steered: bool = False) -> Evolution:
+        weights = self.coefficients.weights(self.settings) if is_steered else given_weights(self.settings)
         return Evolution(self.search, self.layout, examiner, self.settings, weights, self._known_references)
 
     def _evaluate(self, batch: Batch, split: str) -> None:

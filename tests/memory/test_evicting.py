@@ -42,6 +42,8 @@ def test_with_nothing_evicted_the_logits_are_the_stock_models(family, settings, 
 
     def logits():
         direct = [model(**inputs).logits[inputs["input_ids"] > 0] for inputs in (plain, left, right)]
+        if family == "llama":
+            direct.append(model.model(*left.values()).last_hidden_state[left["input_ids"] > 0])
         return [*direct, generated(model, plain), generated(model, left)]
 
     expected = logits()

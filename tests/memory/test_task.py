@@ -166,6 +166,7 @@ def test_auxiliary_losses_keep_their_weights_and_are_steered(command):
     expected = logged["sparsity"] * logged["sparsity_weight"] + logged["l2"] * logged["l2_weight"]
     assert curve("a", "train/aux_loss") == pytest.approx(expected)
     assert logged["sparsity_weight"] == pytest.approx(0.01 * np.exp(0.05 * np.array([0, 0, 1, 1, 2])), rel=1e-4)
+    assert curve("a", "val/aux_loss") == pytest.approx([0.01 * (3 * 16 + 16 + 17) / 5] * 3, rel=0.1)
     assert logged["l2_weight"][-1] < 3 and logged["l2"][0] == pytest.approx(0.065**2, rel=0.1)
 
 
@@ -245,6 +246,16 @@ def test_the_originals_checkpoints_are_read(command):
             MemoryPolicy.load(name)
 
 
+def test_an_export_prunes_as_its_run_does_and_each_setting_can_be_overridden(command):
+    command("fit", *quick("--name=a", model__selection="threshold", model__threshold_shift=99))
+    command("export", "--from=runs/a", "--out=a.safetensors")
+    generate = ("memory", "generate", "hill " * 64, "--from=a.safetensors")
+    assert "end: 2." in command(*generate).err
+    assert "end: 17." in command(*generate, "--model.selection=top_k").err
+    assert "end: 65." in command(*generate, "--model.cache_size=null", "--model.threshold_shift=-99").err
+    assert MemoryTask(init_from="runs/a").policy.design == MemoryPolicy.load("a.safetensors").design
+
+
 def test_a_model_in_a_folder_is_found_again_from_elsewhere(command, monkeypatch):
     shutil.copytree(DEMO_MODEL, "my model")
     command("fit", *quick("--name=a", "--model.language_model=my model", "--trainer.precision=bf16-mixed"))
@@ -265,6 +276,7 @@ def test_a_model_in_a_folder_is_found_again_from_elsewhere(command, monkeypatch)
         (["--data.generated=passky"], "data.generated: 'passky' is not supported. Did you mean passkey?"),
         (["--data.metrics={own: bleu}"], "data.metrics.own: 'bleu' is not supported"),
         (["--data.path=tasks", "--data.tasks=owl"], "data.tasks: tasks has no owl.jsonl. Did you mean own?"),
+        (["--data.path=tasks", "--data.metrics={own: f1, owl: code}"], "data.metrics.owl: there is no such task"),
         (["--data.max_tokens=2"], "data.max_tokens"),
     ],
 )
