@@ -30,7 +30,7 @@ class _PooledConv(nn.Module):
         self.act = activation(arch.activation)
 
     def _branch(self, x: Tensor, board: Board) -> Tensor:
-        return self.act(self.normg(self.conv1g(x), board))
+        return self.normg(self.conv1g(x), board, self.act)
 
 
 class GlobalPoolConv(_PooledConv):
@@ -113,7 +113,7 @@ class Unit(nn.Module):
         return self.conv.weight + F.pad(self.conv1x1.weight, (1, 1, 1, 1))
 
     def forward(self, x: Tensor, board: Board) -> Tensor:
-        x = self.act(self.norm(x, board))
+        x = self.norm(x, board, self.act)
         if self.convpool is not None:
             return self.convpool(x, board)
         return F.conv2d(x, self.kernel(), padding=self.conv.padding)

@@ -90,11 +90,11 @@ class PolicyHead(nn.Module):
         self.conv2p = conv(width, arch.policy_channels, 1, 0.3, "identity")
 
     def forward(self, trunk: Tensor, board: Board) -> Tensor:
-        pooled = pool(self.act(self.biasg(self.conv1g(trunk), board)), board).to(trunk.dtype)
+        pooled = pool(self.biasg(self.conv1g(trunk), board, self.act), board).to(trunk.dtype)
         passing = self.linear_pass(pooled)
         if self.linear_pass2 is not None:
             passing = self.linear_pass2(self.act(passing))
-        hidden = self.act(self.bias2(self.conv1p(trunk) + self.linear_g(pooled)[:, :, None, None], board))
+        hidden = self.bias2(self.conv1p(trunk) + self.linear_g(pooled)[:, :, None, None], board, self.act)
         points = self.conv2p(hidden) - 5000 * (1 - board.mask)
         return torch.cat([points.flatten(2), passing[:, :, None]], dim=2)
 
@@ -124,7 +124,7 @@ class ValueHead(nn.Module):
         self.bias1 = ScaleAndBias(width)
 
     def forward(self, trunk: Tensor, board: Board, komi_parity: Tensor) -> tuple[Tensor, ...]:
-        features = self.act(self.bias1(self.conv1(trunk), board))
+        features = self.bias1(self.conv1(trunk), board, self.act)
         pooled = pool_for_value(features, board).to(trunk.dtype)
         hidden = self.act(self.linear2(pooled))
         return (
@@ -145,9 +145,12 @@ class ValueHead(nn.Module):
     def _score_belief(self, pooled: Tensor, komi_parity: Tensor, edge: int) -> Tensor:
         scores = score_bins(edge, pooled.device)
         parity = 0.5 - (scores - 0.5).remainder(2)
-        per_bin = torch.stack(torch.broadcast_tensors(0.05 * scores, parity * komi_parity[:, None]), dim=2)
-        bin_weights = torch.cat([self.linear_s2off.weight, self.linear_s2par.weight], dim=1)
-        hidden = self.act(self.linear_s2(pooled)[:, None] + F.linear(per_bin.to(pooled.dtype), bin_weights))
-        components = at_least_float32(self.linear_s3(hidden)).mT.log_softmax(dim=2)
+        # Each hidden unit is a mix of three curves over the bins, so one product makes them all, with bins innermost.
+        curves = torch.stack([torch.ones_like(scores), 0.05 * scores, parity]).to(pooled.dtype)
+        shares = (self.linear_s2(pooled), self.linear_s2off.weight.T, komi_parity[:, None] * self.linear_s2par.weight.T)
+        hidden = self.act(torch.stack(torch.broadcast_tensors(*shares), dim=2) @ curves)
+        output = self.linear_s3
+        components = torch.baddbmm(output.bias[:, None], output.weight.expand(len(hidden), -1, -1), hidden)
+        components = at_least_float32(components).log_softmax(dim=2)
         mixture = at_least_float32(self.linear_smix(pooled)).log_softmax(dim=1)
         return (components + mixture[:, :, None]).logsumexp(dim=1)

@@ -37,7 +37,10 @@ def as_katago_checkpoint(ours: Mapping[str, Any]) -> dict[str, Any]:
         "train_state": _train_state(ours) | {"swa_sample_accum": average.get("samples_since_update", 0)},
         WRITER: {"program": "lightning-tasks"},
     }
-    for optimizer in ours.get("optimizer_states", []):
+    # The state of AdamW and Muon has no place in that layout. KataGo starts them afresh.
+    for optimizer in (
+        ours.get("optimizer_states", []) if ours["hyper_parameters"].get("optimizer", "sgd") == "sgd" else ()
+    ):
         groups = [{key: g[key] for key in _SGD_SETTINGS} | {"group_name": g["name"]} for g in optimizer["param_groups"]]
         state = {index: {"momentum_buffer": own["momentum_buffer"].cpu()} for index, own in optimizer["state"].items()}
         checkpoint["optimizer"] = {"state": state, "param_groups": groups}
@@ -109,7 +112,8 @@ def _running_metrics(task: Mapping[str, Any], decay: Mapping[str, Any]) -> dict[
                 pairs[f"{name}_sum" if group == "losses" else name] = (total, weight)
     # KataGo steers its weight decay by this one.
     if "normal" in decay.get("mean_norms", {}):
-        pairs["norm_normal_batch"] = (float(decay["mean_norms"]["normal"]) * decay["mean_weight"], decay["mean_weight"])
+        norm = float(sum(decay["mean_norms"].get(name, 0) for name in ("normal", "input")))
+        pairs["norm_normal_batch"] = (norm * decay["mean_weight"], decay["mean_weight"])
     return _sums_and_weights(pairs)
 
 

@@ -90,7 +90,7 @@ class GoNetwork(nn.Module):
             )
         outputs = []
         for features, norm, policy_head, value_head in exits:
-            trunk = self.act(norm(features, board))
+            trunk = norm(features, board, self.act)
             values = value_head(trunk, board, global_inputs[:, KOMI_PARITY_INPUT])
             outputs.append(HeadOutputs(policy_head(trunk, board), *values))
         return outputs

@@ -30,11 +30,18 @@ class ScaleAndBias(nn.Module):
         gamma = self.gamma + 1 if self.centred else self.gamma
         return gamma if self.fixed_scale in (None, 1.0) else gamma * self.fixed_scale
 
-    def forward(self, x: Tensor, board: Board) -> Tensor:
+    def forward(self, x: Tensor, board: Board, activation: nn.Module | None = None) -> Tensor:
+        """With ``activation``, also that, which spares passes over the memory."""
+        z = self._unmasked(x, board)
+        if not isinstance(activation, nn.ReLU) or torch.compiler.is_compiling():
+            return z * board.mask if activation is None else activation(z.mul_(board.mask))
+        # ReLU passes no gradient where its result is 0, so autograd need not know of the mask.
+        z.detach().mul_(board.mask)
+        return z.relu_()
+
+    def _unmasked(self, x: Tensor, board: Board) -> Tensor:
         scale = self.scale()
-        if isinstance(scale, Tensor):
-            return torch.addcmul(self.beta, x, scale) * board.mask
-        return torch.add(self.beta, x, alpha=scale) * board.mask
+        return torch.addcmul(self.beta, x, scale) if isinstance(scale, Tensor) else torch.add(self.beta, x, alpha=scale)
 
 
 class BatchNorm(ScaleAndBias):
@@ -50,19 +57,19 @@ class BatchNorm(ScaleAndBias):
         self.register_buffer("running_mean", torch.zeros(channels))
         self.register_buffer("running_std", torch.ones(channels))
 
-    def forward(self, x: Tensor, board: Board) -> Tensor:
+    def _unmasked(self, x: Tensor, board: Board) -> Tensor:
         if not self.training:
             centred = x - self.running_mean[:, None, None]
-            return torch.addcmul(self.beta, centred, self.scale() / self.running_std[:, None, None]) * board.mask
+            return torch.addcmul(self.beta, centred, self.scale() / self.running_std[:, None, None])
         x = at_least_float32(x)
         mean = (x * board.mask).sum((0, 2, 3), keepdim=True) / board.points
-        centred = (x - mean) * board.mask
+        centred = (x - mean).mul_(board.mask)
         std = ((centred * centred).sum((0, 2, 3), keepdim=True) / board.points + self.epsilon).sqrt()
         with torch.no_grad():
             self.running_mean.lerp_(mean.flatten().to(self.running_mean.dtype), self.momentum)
             self.running_std.lerp_(std.flatten().to(self.running_std.dtype), self.momentum)
         factor, shift = self._training_affine(mean, std)
-        return torch.addcmul(shift, centred, factor) * board.mask
+        return torch.addcmul(shift, centred, factor)
 
     def _training_affine(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
         """Per channel, what multiplies the centred input and what is then added."""
@@ -77,6 +84,7 @@ class BatchRenorm(BatchNorm):
     renorm_upper_rclippage: Tensor
     renorm_lower_rclippage: Tensor
     renorm_dclippage: Tensor
+    limits: Tensor
 
     CLIPPAGE_MOMENTUM = 0.01
 
@@ -87,10 +95,14 @@ class BatchRenorm(BatchNorm):
         self.register_buffer("renorm_running_std", torch.ones(channels))
         for name in ("renorm_upper_rclippage", "renorm_lower_rclippage", "renorm_dclippage"):
             self.register_buffer(name, torch.zeros(()))
+        # The lowest and highest r, and the highest d. As Python numbers each change would compile the step anew.
+        self.register_buffer("limits", torch.tensor([1.0, 1.0, 0.0]), persistent=False)
 
     def set_renorm_limits(self, rmax: float, dmax: float, momentum: float | None = None) -> None:
         """The method by which ``BatchRenormSchedule`` finds and drives a layer."""
         self.rmax, self.dmax = rmax, dmax
+        for limit, value in zip(self.limits, (1 / rmax, rmax, dmax), strict=True):
+            limit.fill_(value)
         if momentum is not None:
             self.renorm_momentum = momentum
 
@@ -104,8 +116,8 @@ class BatchRenorm(BatchNorm):
             batch_mean, batch_std = mean.flatten().to(dtype), std.flatten().to(dtype)
             free_r = batch_std / self.renorm_running_std
             free_d = (batch_mean - self.renorm_running_mean) / self.renorm_running_std
-            r = free_r.clamp(1 / self.rmax, self.rmax)
-            d = free_d.clamp(-self.dmax, self.dmax)
+            rmin, rmax, dmax = self.limits.unbind()
+            r, d = free_r.clamp(rmin, rmax), free_d.clamp(-dmax, dmax)
             self.renorm_running_mean.lerp_(batch_mean, self.renorm_momentum)
             self.renorm_running_std.lerp_(batch_std, self.renorm_momentum)
             cut = (free_r / r).log()

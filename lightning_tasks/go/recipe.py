@@ -1,18 +1,24 @@
-"""The numbers of KataGo's December 2024 recipe, in the form that the optimiser and our callbacks take."""
+"""The numbers of KataGo's recipes, December 2024's for SGD and v1.17's for AdamW and Muon.
+
+They are in the form that the optimiser and our callbacks take."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.optim import SGD, AdamW, Optimizer
 
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.network import GoNetwork
+from lightning_tasks.runtime.muon import MuonAdamW
 
 PER_SAMPLE_LR = 3e-5
 MOMENTUM = 0.9
+OPTIMIZERS = ("sgd", "adamw", "muon")
 GROUP_NAMES = ("normal", "normal_gamma", "output", "noreg", "output_noreg")
 _DECAY_BATCH_SIZE = 256
+_ADAPTIVE_LR = 1.33 * PER_SAMPLE_LR
 _INPUT_LAYERS = ("conv_spatial.", "linear_global.", "metadata_encoder.")
 
 
@@ -77,9 +83,61 @@ def optimizer_groups(network: GoNetwork, global_batch_size: int) -> list[dict[st
     ]
 
 
-def gradient_cap(arch: Architecture, lr_scale: float, clip_scale: float) -> float:
+def adaptive_groups(network: GoNetwork, optimizer: str, global_batch_size: int) -> list[dict[str, Any]]:
+    """The same for AdamW or Muon. They ignore the gradient's size, so rate and decay follow the batch's root."""
+    is_muon, root = optimizer == "muon", math.sqrt(global_batch_size / _DECAY_BATCH_SIZE)
+    # For each group: its decay, the group whose norm steers that, and the power with which it follows the rate.
+    decays: dict[str, tuple[float, str | None, float]]
+    if network.arch.norm_kind in ("fixup", "fixscale"):
+        decays = dict.fromkeys(("normal", "input", "normal_gamma", "output"), (0.005, None, 0.0))
+        decays |= dict.fromkeys(("noreg", "input_noreg", "output_noreg"), (1e-8, None, 0.0))
+    else:
+        power = 0.7 if is_muon else 0.75
+        decays = {
+            "normal": (0.02 if is_muon else 0.009, "normal", power),
+            "input": (0.006, "input", power),
+            "normal_gamma": (0.00225, "normal", power),
+            "output": (0.004, None, 0.0),
+            **dict.fromkeys(("noreg", "input_noreg"), (1e-6, None, 0.75)),
+            "output_noreg": (1e-6, None, 0.0),
+        }
+    members, rates = (
+        v117_parameter_groups(network),
+        {"normal": 2.0 if is_muon else 1.0, "output": 0.5, "output_noreg": 0.5},
+    )
+    return [
+        {
+            "name": name,
+            "params": list(members[name].values()),
+            "lr": _ADAPTIVE_LR * root * rates.get(name, 1.0),
+            "weight_decay": decay * root,
+            "decay_steered_by": steerer,
+            "decay_lr_exponent": power,
+            **({"muon": name == "normal"} if is_muon else {}),
+        }
+        for name, (decay, steerer, power) in decays.items()
+        if members[name]
+    ]
+
+
+def create_optimizer(network: GoNetwork, optimizer: str, global_batch_size: int) -> Optimizer:
+    """At rate scale 1. The first group is ``normal``."""
+    if optimizer == "sgd":
+        return SGD(optimizer_groups(network, global_batch_size), momentum=MOMENTUM, foreach=True)
+    groups = adaptive_groups(network, optimizer, global_batch_size)
+    if optimizer == "adamw":
+        return AdamW(groups, foreach=True)
+    return MuonAdamW(groups, _ADAPTIVE_LR, betas=(0.95, 0.995), eps=1e-6)
+
+
+def gradient_cap(
+    arch: Architecture, lr_scale: float, clip_scale: float, optimizer: str = "sgd", global_batch_size: int = 256
+) -> float:
     """The largest gradient norm that is applied unclipped."""
-    return (5500 if arch.normalises_blocks else 2500) * clip_scale / math.sqrt(max(1e-7, lr_scale))
+    cap: float = 5500 if arch.normalises_blocks else 2500
+    if optimizer != "sgd":
+        cap = 11_000 * math.sqrt(global_batch_size / _DECAY_BATCH_SIZE)
+    return cap * clip_scale / math.sqrt(max(1e-7, lr_scale))
 
 
 def warmup_phases(arch: Architecture) -> list[dict[str, Any]]:

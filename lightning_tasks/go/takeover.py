@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.adaptive_weight_decay import AdaptiveWeightDecay
 from lightning_tasks.callbacks.batch_renorm_schedule import BatchRenormSchedule
@@ -27,9 +28,8 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
         task.figures.take_over(pairs)
     found = ["weights", *(["counters"] if state else [])]
 
-    if momenta := _momenta(task.network, checkpoint.get("optimizer") or {}):
-        for parameter, momentum in momenta:
-            trainer.optimizers[0].state[parameter] = {"momentum_buffer": momentum.to(parameter, copy=True)}
+    if states := _optimizer_states(task.network, trainer.optimizers[0], checkpoint.get("optimizer") or {}):
+        trainer.optimizers[0].state.update(states)
         found.append("optimiser")
 
     average = dict(checkpoint.get("swa_model") or {})
@@ -55,15 +55,28 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
     return found
 
 
-def _momenta(network: GoNetwork, saved: Mapping[str, Any]) -> list[tuple[nn.Parameter, Tensor]]:
-    """Each parameter with its SGD momentum; nothing for another optimiser, or groups that do not fit."""
+def _optimizer_states(
+    network: GoNetwork, optimizer: Optimizer, saved: Mapping[str, Any]
+) -> dict[Tensor, dict[str, Tensor]]:
+    """What each parameter takes over; nothing from another kind of optimiser, or from groups that do not fit."""
     has_input_group = any(group.get("group_name") == "input" for group in saved.get("param_groups", []))
     groups = v117_parameter_groups(network) if has_input_group else parameter_groups(network)
-    momenta: list[tuple[nn.Parameter, Tensor]] = []
+    theirs: dict[Tensor, Mapping[str, Any]] = {}
     for group in saved.get("param_groups", []):
         parameters = list(groups.get(group.get("group_name"), {}).values())
-        buffers = [saved["state"].get(index, {}).get("momentum_buffer") for index in group["params"]]
-        if [parameter.shape for parameter in parameters] != [getattr(buffer, "shape", None) for buffer in buffers]:
-            return []
-        momenta += zip(parameters, buffers, strict=True)
-    return momenta if all(momentum.isfinite().all() for _, momentum in momenta) else []
+        if len(parameters) != len(group["params"]):
+            return {}
+        theirs.update(zip(parameters, (saved["state"].get(index, {}) for index in group["params"]), strict=True))
+    states = {}
+    for group in optimizer.param_groups:
+        is_adam = "betas" in group and not group.get("muon")
+        for parameter in group["params"]:
+            state = theirs.get(parameter, {})
+            tensors = {key: state.get(key) for key in (("exp_avg", "exp_avg_sq") if is_adam else ("momentum_buffer",))}
+            if not all(
+                isinstance(t, Tensor) and t.shape == parameter.shape and t.isfinite().all() for t in tensors.values()
+            ):
+                return {}
+            states[parameter] = {key: torch.empty_like(parameter).copy_(state[key]) for key in tensors}
+            states[parameter] |= {"step": torch.tensor(float(state.get("step", 1)))} if is_adam else {}
+    return states

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
 from lightning_tasks.callbacks.coordinator import Coordinator, weights_to_score
@@ -24,6 +24,7 @@ from lightning_tasks.go.training_figures import NORM_NAMES, DivergenceWatch, Tra
 from lightning_tasks.runtime import checks, internals, ranks
 from lightning_tasks.runtime.array_writer import writing_arrays
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.compiling import compiled_if
 from lightning_tasks.runtime.counters import Counters, is_last_step
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exportable import Exportable
@@ -37,7 +38,7 @@ _ONE_THREAD_CHANNELS = 16
 
 
 class GoTask(LightningModule):
-    """KataGo's convolutional Go network with its December 2024 losses and optimiser.
+    """KataGo's convolutional Go network with its December 2024 losses and SGD, or the AdamW or Muon of v1.17.
 
     The rate is KataGo's at scale 1. Warm-up, adaptive decay, renorm limits, lookahead and averaging are callbacks.
 
@@ -61,11 +62,13 @@ class GoTask(LightningModule):
         gnorm_clip_scale: A factor on the cap of the gradient norm.
         gradient_stats: Log the size of every weight tensor and of its gradient.
         train_metrics_decay: What the logged training losses keep of their past at each batch.
+        optimizer: sgd, adamw, or muon for the blocks' weights with AdamW for the rest, each with KataGo's settings.
+        compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
 
     # What the command line needs to know of a task.
-    fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters")
-    neutral_settings = ("gradient_stats", "train_metrics_decay")
+    fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters", "optimizer")
+    neutral_settings = ("gradient_stats", "train_metrics_decay", "compile")
     staged_settings = ("gnorm_clip_scale",)
     headline_metrics = ("p0loss", "vloss", "pacc1")
     predictions_name = "predictions.npz"
@@ -92,12 +95,16 @@ class GoTask(LightningModule):
         gnorm_clip_scale: float = 1.0,
         gradient_stats: bool = False,
         train_metrics_decay: float = 0.999,
+        optimizer: Literal["sgd", "adamw", "muon"] = "sgd",
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
         self.gnorm_clip_scale = gnorm_clip_scale
         self.settings_changed()
         self.gradient_stats = gradient_stats
+        self._optimizer = checks.choice("optimizer", optimizer, recipe.OPTIMIZERS)
+        checks.flag("compile", compile)
         decay = checks.number("train_metrics_decay", train_metrics_decay, at_least=0, at_most=1)
         options = LossOptions(**{field.name: self.hparams[field.name] for field in fields(LossOptions)})
 
@@ -105,6 +112,9 @@ class GoTask(LightningModule):
         saved = None if path is None else read_saved_network(path, init_weights)
         self.network = _named_network(kind, architecture) if saved is None else saved.fresh_network()
         baseline = float(half_squared_norm(recipe.parameter_groups(self.network)["normal"].values()))
+        self._input_share = (
+            float(half_squared_norm(recipe.v117_parameter_groups(self.network)["input"].values())) / baseline
+        )
         self.initial_samples, self.seki = 0, SekiScale()
         self.initial_weights: str | None = None
         if saved is not None:
@@ -112,7 +122,7 @@ class GoTask(LightningModule):
             baseline, self.initial_weights = saved.norm_baseline or baseline, saved.weights_name
             if init_counters:
                 self.initial_samples, self.seki = saved.samples, SekiScale(*saved.seki_average)
-        self.weight_norm_baselines = {"normal": baseline}
+        self._norm_baseline = baseline
         # A checkpoint must rebuild the network without the file that it began from.
         self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config, init_from=None)
 
@@ -129,6 +139,21 @@ class GoTask(LightningModule):
     def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
         """The outputs of the main heads, then those of the intermediate heads if the network has them."""
         return self.network(planes, global_inputs, metadata)
+
+    @property
+    def weight_norm_baselines(self) -> dict[str, float]:
+        """For AdaptiveWeightDecay. The optimisers of v1.17 steer the layers that read the inputs apart."""
+        if self._optimizer == "sgd":
+            return {"normal": self._norm_baseline}
+        return {
+            "normal": (1 - self._input_share) * self._norm_baseline,
+            "input": self._input_share * self._norm_baseline,
+        }
+
+    @weight_norm_baselines.setter
+    def weight_norm_baselines(self, baselines: Mapping[str, float]) -> None:
+        self._norm_baseline = sum(baselines.values())
+        self._input_share = baselines["input"] / self._norm_baseline if "input" in baselines else self._input_share
 
     @property
     def useful_threads(self) -> int | None:
@@ -163,8 +188,8 @@ class GoTask(LightningModule):
         batch_size = internals.configured_batch_size(self.trainer)
         if batch_size is None:
             raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
-        groups = recipe.optimizer_groups(self.network, batch_size * self._batches_per_step)
-        return SGD(groups, momentum=recipe.MOMENTUM, foreach=True)
+        self._global_batch_size = batch_size * self._batches_per_step
+        return recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size)
 
     def count_samples(self, batch: Batch) -> int:
         return len(batch[GLOBALS])
@@ -176,7 +201,8 @@ class GoTask(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs, targets = self._unpack(batch)
-        total, figures = self._score(inputs, targets, self.seki.update(inputs, targets))
+        score = compiled_if(self.hparams["compile"], GoTask._score)
+        total, figures = score(self, inputs, targets, self.seki.update(inputs, targets))
         self.figures.add_batch(figures, len(inputs.planes), self._loop.measuring)
         # The rate is per sample, so the gradient must be the sum over all rows, which DDP and Lightning would average.
         return total * self._batches_per_step
@@ -186,7 +212,9 @@ class GoTask(LightningModule):
         if self.network.arch.use_repvgg_learning_rate:
             gradients.double_centre_taps(self.network)
         loop = self._loop
-        cap = recipe.gradient_cap(self.network.arch, loop.lr_scale, self.gnorm_clip_scale)
+        cap = recipe.gradient_cap(
+            self.network.arch, loop.lr_scale, self.gnorm_clip_scale, self._optimizer, self._global_batch_size
+        )
         found = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
         norm = gradients.clip_gradients([gradient for gradient in found if gradient is not None], cap)
         self.divergence.note(norm)
@@ -258,7 +286,8 @@ class GoTask(LightningModule):
         self._check_divergence()
         state = {
             "samples": Counters.of(self.trainer).samples,
-            "norm_baseline": self.weight_norm_baselines["normal"],
+            "norm_baseline": self._norm_baseline,
+            "input_share": self._input_share,
             "last_validation": self.last_validation,
             "non_finite_streak": int(self.divergence.streak),
             "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.figures.state_dict()}),
@@ -270,7 +299,7 @@ class GoTask(LightningModule):
         if state is None:
             return
         rank, world_size = ranks.rank_and_world_size()
-        self.weight_norm_baselines = {"normal": state["norm_baseline"]}
+        self._norm_baseline, self._input_share = state["norm_baseline"], state.get("input_share", self._input_share)
         self.last_validation = state.get("last_validation", {})
         self.divergence = DivergenceWatch(state["non_finite_streak"])
         self.seki.load_state_dict(state["ranks"][rank % len(state["ranks"])]["seki"])

@@ -20,6 +20,7 @@ from lightning_tasks.handwriting.predictions import writing_pages
 from lightning_tasks.handwriting.writer import Writer
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.compiling import compiled_if
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import SettingError
 from lightning_tasks.runtime.exportable import Exportable
@@ -64,6 +65,7 @@ class HandwritingTask(LightningModule):
         words_per_example: What the model was trained on. The data fills it in.
         longest_word: A longer one is written in parts. The data fills it in.
         schedule: The lr, gamma, every and done of rate steps. ``init_schedule`` fills it in.
+        compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
 
     fixed_settings = (
@@ -71,7 +73,7 @@ class HandwritingTask(LightningModule):
         *HAND,
         *("optimizer", "schedule", "init_from", "init_weights", "init_optimizer", "init_schedule"),
     )
-    neutral_settings = ("sample_pictures",)
+    neutral_settings = ("sample_pictures", "compile")
     staged_settings = ()
     predictions_name = "predictions"
     writing_predictions = staticmethod(writing_pages)
@@ -101,6 +103,7 @@ class HandwritingTask(LightningModule):
         words_per_example: int | None = None,
         longest_word: int | None = None,
         schedule: dict[str, float] | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -207,7 +210,7 @@ class HandwritingTask(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         tokens, text_ids, targets = batch
-        loss = mean_loss(self(tokens, text_ids), targets, self.hparams["loss_on_padding"])
+        loss = compiled_if(self.hparams["compile"], HandwritingTask._loss)(self, tokens, text_ids, targets)
         self._means.add(loss.detach()[None] * targets.numel(), targets.numel())
         return loss
 
@@ -262,6 +265,9 @@ class HandwritingTask(LightningModule):
             self.hparams["schedule"] = checkpoint["hyper_parameters"]["schedule"]
             if self._data is not None:
                 self._data.serve(self._form())
+
+    def _loss(self, tokens: Tensor, text_ids: Tensor, targets: Tensor) -> Tensor:
+        return mean_loss(self(tokens, text_ids), targets, self.hparams["loss_on_padding"])
 
     def _form(self) -> hand.Form:
         return hand.Form(

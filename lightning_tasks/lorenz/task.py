@@ -18,6 +18,7 @@ from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.array_writer import writing_arrays
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.compiling import compiled_if
 from lightning_tasks.runtime.console import warn
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import InputError, SettingError
@@ -55,12 +56,14 @@ class LorenzTask(LightningModule):
         sites: The number that it was trained on, which an export takes. The data fills it in.
         system: The arguments of the ``Ensemble`` that it was trained on, if generated. The data fills it in.
         schedule: The lr, gamma, every and done of rate steps. ``init_schedule`` fills it in.
+        compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
 
     fixed_settings = (
         *ARCHITECTURE,
         *("network", "sites", "schedule", "init_from", "init_weights", "init_optimizer", "init_schedule"),
     )
+    neutral_settings = ("compile",)
     staged_settings = ("clamp", "gradient_clip", "batch_statistics", "dropout")
     headline_metrics = ("mse_lead_1",)
     next_command = "lorenz forecast"
@@ -86,6 +89,7 @@ class LorenzTask(LightningModule):
         sites: int | None = None,
         system: dict[str, int | float] | None = None,
         schedule: dict[str, float] | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["network"], logger=False)
@@ -193,7 +197,7 @@ class LorenzTask(LightningModule):
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         windows, clamp = self._windows(batch), self.hparams["clamp"]
-        errors = lead_errors(stepper(self.network), windows, clamp)
+        errors = compiled_if(self.hparams["compile"], _rollout_errors)(self.network, windows, clamp)
         if len(errors) != self._leads:
             self._start_means(len(errors))
         # With one lead there is nothing to clamp. The means leave out what is NaN, as that share and the norm are here.
@@ -298,6 +302,10 @@ class LorenzTask(LightningModule):
                 with in_place:
                     errors = lead_errors(stepper(self.network), windows)
                 scores.add(torch.cat([errors.mean()[None], errors]) * len(windows), len(windows))
+
+
+def _rollout_errors(network: nn.Module, windows: Tensor, clamp: float | None) -> Tensor:
+    return lead_errors(stepper(network), windows, clamp)
 
 
 def _error_names(leads: int) -> list[str]:

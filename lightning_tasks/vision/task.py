@@ -14,6 +14,7 @@ from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.runtime import checks, random_state
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.compiling import compiled_if
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.extras import require_extra
@@ -73,6 +74,7 @@ class VisionTask(LightningModule):
         cutmix_alpha: Cutmix's, usually 1.
         mix_prob: The share of batches that are mixed.
         histograms: Log a histogram of each weight tensor to TensorBoard when an epoch starts.
+        compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
 
     fixed_settings = (
@@ -80,7 +82,7 @@ class VisionTask(LightningModule):
         *("init_from", "init_weights", "init_optimizer", "mean", "std", "preprocessing"),
         *("optimizer", "filter_from_wd", "backbone_lr_scale", "criterion", "criterion_args"),
     )
-    neutral_settings = ("histograms",)
+    neutral_settings = ("histograms", "compile")
     staged_settings = ("freeze_backbone", "label_smoothing", "mixup_alpha", "cutmix_alpha", "mix_prob")
     headline_metrics = ("top1", "top5")
     predictions_name = "predictions.csv"
@@ -120,6 +122,7 @@ class VisionTask(LightningModule):
         cutmix_alpha: float = 0.0,
         mix_prob: float = 0.5,
         histograms: bool = False,
+        compile: bool = False,
     ) -> None:
         require_extra("vision", "VisionTask")
         super().__init__()
@@ -217,7 +220,7 @@ class VisionTask(LightningModule):
             images, targets = self._mixing(images, self._rows(targets), random_state.generator(*key))
         if batch_idx == 0:
             self._draw_first_batch(images, targets)
-        loss, logits = self._score(images, targets)
+        loss, logits = compiled_if(self.hparams["compile"], VisionTask._score)(self, images, targets)
         self._means.add(torch.cat([loss.detach()[None] * len(images), top_hits(logits, _labels(targets))]), len(images))
         return loss
 

@@ -166,7 +166,8 @@ def test_auxiliary_losses_keep_their_weights_and_are_steered(command):
     expected = logged["sparsity"] * logged["sparsity_weight"] + logged["l2"] * logged["l2_weight"]
     assert curve("a", "train/aux_loss") == pytest.approx(expected)
     assert logged["sparsity_weight"] == pytest.approx(0.01 * np.exp(0.05 * np.array([0, 0, 1, 1, 2])), rel=1e-4)
-    assert curve("a", "val/aux_loss") == pytest.approx([0.01 * (3 * 16 + 16 + 17) / 5] * 3, rel=0.1)
+    unsteered = 0.01 * (4 * 16 + 17) / 5 + 3 * float(search_of("a")["mean"].square().mean())
+    assert curve("a", "val/aux_loss")[-1] == pytest.approx(unsteered)
     assert logged["l2_weight"][-1] < 3 and logged["l2"][0] == pytest.approx(0.065**2, rel=0.1)
 
 

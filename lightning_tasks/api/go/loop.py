@@ -50,7 +50,7 @@ _GATING_SCORE = 0.5
 
 @dataclass(frozen=True)
 class LoopPlan:
-    """``settings`` go on top of go.yaml, which is the recipe."""
+    """``settings`` go on top of go-sgd.yaml, which is the recipe."""
 
     selfplay: SelfPlay
     gate: Match
@@ -223,7 +223,7 @@ class Loop:
             ],
             "checkpoint.monitor": None,
         }
-        return Request.of(["go.yaml"], [*settings.items(), *self.record.settings.items()])
+        return Request.of(["go-sgd.yaml"], [*settings.items(), *self.record.settings.items()])
 
     def _check_training(self) -> None:
         """Refuse now what training or the export would refuse only after games have been played."""

@@ -26,7 +26,7 @@ class LoopRecord:
     stage: str = "selfplay"
     shuffles: list[str] = field(default_factory=list)  # the loop's own; the last is this generation's
     last_epoch: int = 1  # the one that this generation trains
-    settings: dict[str, str] = field(default_factory=dict)  # on top of go.yaml
+    settings: dict[str, str] = field(default_factory=dict)  # on top of go-sgd.yaml
     seconds: float = 0.0
     networks: list[dict[str, Any]] = field(default_factory=list)
     final_match: dict[str, Any] | None = None

@@ -63,7 +63,10 @@ FLAGS = {
     "multi-gpus": _Flag(device_numbers, "device numbers, as 0,1; without a GPU, so many CPU ranks"),
     "use-fp16": _Flag(bool, "mixed precision with float16"),
     "use-bf16": _Flag(bool, "mixed precision with bfloat16"),
-    "no-compile": _Flag(bool, "accepted for v1.17's scripts; nothing is compiled"),
+    "use-adamw": _Flag(bool, "AdamW with v1.17's settings, in place of SGD"),
+    "use-muon": _Flag(bool, "Muon for the blocks' weights and AdamW for the rest, with v1.17's settings"),
+    "compile": _Flag(bool, "run the step through torch.compile, as v1.17 does by default", "model.compile"),
+    "no-compile": _Flag(bool, "accepted for v1.17's scripts; it is the default here"),
     "brenorm-avg-momentum": _Flag(float, "the rate of the renorm statistics", "brenorm.momentum"),
     "brenorm-target-rmax": _Flag(float, "the limit that rmax approaches", "brenorm.target_rmax"),
     "brenorm-target-dmax": _Flag(float, "the limit that dmax approaches", "brenorm.target_dmax"),
@@ -83,9 +86,13 @@ LACKING_V117_FLAGS = (
     *("always-initial-checkpoint", "required-initial-checkpoint-train-steps", "data-prefetch-depth"),
     *("lr-scale-auto2", "lr-schedule", "head-lr-factor", "noreg-lr-factor", "muon-adam-lr-factor"),
     *("input-wd-factor", "normal-wd-factor", "normal-attn-wd-factor", "use-tf32-matmul"),
-    *("use-adamw", "use-muon", "use-normuon", "use-aurora", "use-polar-express"),
+    *("use-normuon", "use-aurora", "use-polar-express"),
     *("ns-steps", "aurora-pp-iterations", "aurora-pp-beta"),
     *("attn-logit-penalty-cap", "attn-logit-penalty-coeff", "attn-logit-penalty-batch-frac"),
+)
+_EXCLUSIVE = (
+    *(("lr_scale", "lr_scale_auto"), ("datadir", "latestdatadir")),
+    *(("use_fp16", "use_bf16"), ("use_adamw", "use_muon"), ("compile", "no_compile")),
 )
 _KATAGOS_REFRESH = {"refresh_every_n_batches": 50, "refresh_until_samples": 50_000_000}
 # What train.py does without being asked.
@@ -145,7 +152,7 @@ def _read_flags(args: list[str], on_top: list[tuple[str, str]]) -> Namespace:
     }
     if missing := [name for name, value in required.items() if value is None]:
         raise InputError(f"{', '.join(missing)}: required. See `lightning-tasks go train --help`.")
-    for first, second in (("lr_scale", "lr_scale_auto"), ("datadir", "latestdatadir"), ("use_fp16", "use_bf16")):
+    for first, second in _EXCLUSIVE:
         if getattr(given, first) and getattr(given, second):
             raise InputError(f"-{first} and -{second} exclude each other. Give one of them.".replace("_", "-"))
     return given
@@ -158,6 +165,7 @@ def _derived_settings(given: Namespace, start: Any) -> dict[str, Any]:
 
     epochs, devices = given.max_epochs_this_instance, given.multi_gpus or [0]
     settings: dict[str, Any] = {
+        "model.optimizer": "muon" if given.use_muon else "adamw" if given.use_adamw else "sgd",
         "trainer.max_epochs": -1 if epochs is None or epochs < 0 else start.epochs_done + epochs,
         "trainer.devices": devices if torch.cuda.is_available() else len(devices),
         "trainer.strategy": "ddp" if len(devices) > 1 else "auto",
