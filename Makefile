@@ -19,13 +19,20 @@ lint: $(INSTALLED)
 	cd build/typed/lightning_tasks && ln -s ../../../lightning_tasks/* ../../../callbacks ../../../configs ../../../datamodules .
 	cd build/typed && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p lightning_tasks
 
+# To take turns with an original, name its checkout: make bench KATAGO=DIR GO_ROWS=FILE EVO_MEMORY=DIR FOURDVAR=DIR CURSIVE=DIR
+beside = $(if $(1),--original "$(1)")
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/go_step.py
+	$(BIN)/python benchmarks/workloads.py
+	$(BIN)/python benchmarks/go_step.py $(call beside,$(KATAGO)) $(if $(GO_ROWS),--rows "$(GO_ROWS)")
+	$(BIN)/python benchmarks/go_quality.py $(call beside,$(KATAGO))
 	$(BIN)/python benchmarks/go_shuffle.py
+	$(BIN)/python benchmarks/memory_parts.py $(call beside,$(EVO_MEMORY))
 	$(BIN)/python benchmarks/vision_loader.py
-	$(BIN)/python benchmarks/lorenz_epoch.py
-	$(BIN)/python benchmarks/handwriting_step.py
-	$(BIN)/python benchmarks/memory_parts.py
+	$(BIN)/python benchmarks/vision_step.py
+	$(BIN)/python benchmarks/lorenz_epoch.py $(call beside,$(FOURDVAR))
+	$(BIN)/python benchmarks/handwriting_step.py $(call beside,$(CURSIVE))
+	$(BIN)/python benchmarks/callbacks_cost.py
+	$(BIN)/python benchmarks/growth.py
 
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

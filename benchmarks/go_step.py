@@ -1,42 +1,43 @@
-"""CPU time of a Go training step on one thread, through a real Trainer with KataGo's lookahead and schedule.
+"""A Go training step at batch 32 on one thread, through ``fit`` with the SGD, lookahead and averaging of train.py.
 
-    python benchmarks/go_step.py [--kind b2c16] [--batch-size 32] [--steps 100] [--rows ROWS.npz]
+    python benchmarks/go_step.py [--rows ROWS.npz] [--kind b2c16] [--compile] [--original CHECKOUT] [--rounds 3]
 
-A step includes reading its batch, the forward and backward passes, clipping, the optimiser, callbacks and metrics.
+A step includes reading its batch, the forward and backward passes, clipping, the optimiser, callbacks and logging.
+CHECKOUT is a copy of github.com/lightvector/KataGo, of December 2024 or v1.17. With it, ROWS must be 19x19, as its
+python/testdata/benchmark_data_1024.npz is. Without --rows they are the built-in 9x9 ones.
 """
 
-import argparse
-import json
-import statistics
+from functools import partial
+from pathlib import Path
 
-import torch
-from side_by_side import step_seconds
+from side_by_side import Figures, compare, original, start_on_one_thread
+from timed_fit import timed_fit
 
-from lightning_tasks import GoTask
-from lightning_tasks.callbacks import Lookahead, StagedLR
-from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.go.recipe import warmup_phases
-
-WARMUP_STEPS = 5
+BATCH, WARMUP = 32, 3
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kind", default="b2c16")
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--rows", help="default: the built-in 9x9 sample")
-    options = parser.parse_args()
+def ours(options) -> Figures:
+    settings = {"model.kind": options.kind, "model.compile": options.compile, "data.batch_size": BATCH}
+    settings |= {"data.path": options.rows, "data.val_path": options.rows, "trainer.limit_val_batches": 0}
+    settings |= {"staged_lr.scale": 1, "brenorm": None, "adaptive_weight_decay": None, "trainer.accelerator": "cpu"}
+    figures = timed_fit("go-sgd.yaml", WARMUP, settings | {"trainer.max_steps": WARMUP + options.steps})
+    return {key: figures[key] for key in ("step_ms", "forward_backward_percent", "peak_mb")}
 
-    torch.set_num_threads(1)
-    task = GoTask(options.kind)
-    schedule = StagedLR(unit="sample", warmup=warmup_phases(task.network.arch))
-    callbacks = [schedule, Lookahead(scale_lr=True, reset_at_epoch_end=True)]
-    data = GoDataModule(options.rows, batch_size=options.batch_size)
-    steps = [1000 * seconds for seconds in step_seconds(task, data, options.steps, WARMUP_STEPS, callbacks)]
-    times = {"mean_cpu_ms": statistics.mean(steps), "median_cpu_ms": statistics.median(steps)}
-    print(json.dumps(vars(options) | {name: round(value, 1) for name, value in times.items()}))
+
+def theirs(options) -> Figures:
+    flags = [
+        "--data",
+        options.rows,
+        "--model",
+        options.kind,
+        "--steps",
+        options.steps,
+        *["--compile"] * options.compile,
+    ]
+    figures = original("go.py", options.original, *flags)
+    return {"step_ms": figures["cpu_ms_per_step"], "peak_mb": figures["peak_rss_mb"]}
 
 
 if __name__ == "__main__":
-    main()
+    given = start_on_one_thread(__doc__, kind="b2c16", steps=32, rows=Path, compile=False)
+    compare(partial(ours, given), given.original and partial(theirs, given), given.rounds)

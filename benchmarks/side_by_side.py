@@ -16,6 +16,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from lightning_tasks.api.lightning_context import quiet_lightning
+from lightning_tasks.runtime.allocator import keeping_freed_memory
 
 Figures = Mapping[str, float]
 
@@ -30,27 +31,40 @@ class Clock(Callback):
         self.times.append(time.process_time())
 
 
-def start_on_one_thread(description: str | None) -> argparse.Namespace:
-    """Read ``--original`` and ``--rounds``."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--original", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+def use_one_thread() -> None:
+    """Here, and in the processes that are started from here."""
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def start_on_one_thread(description: str | None, **defaults: Any) -> argparse.Namespace:
+    """Read ``--original``, ``--rounds``, and further options, each given by its default or its type."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, default in ({"original": Path, "rounds": 3} | defaults).items():
+        how: dict[str, Any] = (
+            {"type": default} if isinstance(default, type) else {"type": type(default), "default": default}
+        )
+        parser.add_argument(f"--{name.replace('_', '-')}", **({"action": "store_true"} if default is False else how))
+    use_one_thread()
     return parser.parse_args()
+
+
+def report(name: str, figures: Figures) -> None:
+    print(json.dumps({"figure": name} | {key: float(f"{value:.3g}") for key, value in figures.items()}), flush=True)
 
 
 def step_seconds(task: Any, data: Any, steps: int, warmup: int, callbacks: Any = (), **settings: Any) -> list[float]:
     """Each step's CPU time after the warm-up, with reading its batch and without validation."""
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     clock, settings = Clock(), {"accelerator": "cpu", "limit_val_batches": 0} | quiet | settings
-    with quiet_lightning():
+    with quiet_lightning(), keeping_freed_memory():  # as fit does
         Trainer(max_steps=warmup + steps, callbacks=[*callbacks, clock], **settings).fit(task, data)
     return [end - start for start, end in pairwise(clock.times[warmup - 1 :])]
 
 
-def original(script: str, checkout: Path, *options: object) -> Figures:
+def original(script: str, *options: object) -> Figures:
     """What a script in originals/ measures, in a process of its own."""
-    command = [sys.executable, Path(__file__).parent / "originals" / script, checkout, *options]
+    command = [sys.executable, Path(__file__).parent / "originals" / script, *options]
     # Lightning sets this on import, and it changes how an original finds its devices.
     environment = {name: value for name, value in os.environ.items() if name != "PYTORCH_NVML_BASED_CUDA_CHECK"}
     if packages := os.environ.get("ORIGINAL_PYTHONPATH"):  # for an original that needs older ones
@@ -73,4 +87,4 @@ def compare(ours: Callable[[], Figures], theirs: Callable[[], Figures] | None, r
             ratios = [(mine[name] / other[name]) ** (1 if name.endswith("per_s") else -1) for mine, other in pairs]
             line["original"] = statistics.median(other[name] for _, other in pairs)
             line |= {"times_better": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)}
-        print(json.dumps({"figure": name} | {key: float(f"{value:.3g}") for key, value in line.items()}), flush=True)
+        report(name, line)

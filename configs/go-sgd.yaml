@@ -1,6 +1,6 @@
-# A small KataGo network learns from 348 built-in 9x9 self-play games in about two minutes on a CPU.
+# The network and games of go.yaml under KataGo's default optimiser, SGD, which takes longer to the same loss.
 #
-# For your own rows add --data.path FOLDER. docs/go.md explains the logged figures.
+# `go loop` trains with this recipe.
 seed_everything: 0
 
 model:

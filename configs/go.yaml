@@ -10,23 +10,27 @@ model:
     # KataGo's 0.001 suits runs of millions of steps; here the statistics must keep up from the start.
     architecture:
       bnorm_running_avg_momentum: 0.02
+    optimizer: muon
+    # A short run of so small a network gains from far larger steps than KataGo's, but not from more decay.
+    adaptive_lr_factor: 7
+    muon_adam_lr_factor: 2.5
     train_metrics_decay: 0.98
 
 data:
   class_path: GoDataModule
   init_args:
-    batch_size: 64
+    batch_size: 128
     val_fraction: 0.1  # of the games, when there is no val_path and no val/ folder
 
 trainer:
-  max_steps: 2200
+  max_steps: 1800
   log_every_n_steps: 50
   num_sanity_val_steps: 0
 
 staged_lr:
   unit: sample
-  scale: 48  # times KataGo's per-sample rate of 3e-5
-  warmup: 6400
+  scale: 48  # times KataGo's rate
+  warmup: 2000
 
 adaptive_weight_decay:
   refresh_every_n_batches: 50
@@ -46,6 +50,6 @@ lookahead:
   reset_at_epoch_end: true
 
 swa:
-  period_samples: 1000
+  period_samples: 768
   scale: 8
   validate: true  # val/ is the average and val_live/ the live weights

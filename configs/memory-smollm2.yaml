@@ -1,6 +1,6 @@
 # A memory for SmolLM2-135M-Instruct (a download of 270 MB) that keeps 64 of about 260 tokens, on a CPU.
 #
-# Each prompt hides three codes in a story and then asks for one. docs/memory.md has the time and the result.
+# Each prompt hides a code in a story and then asks for it. docs/memory.md has the time and the result.
 seed_everything: 0
 
 model:
@@ -18,7 +18,7 @@ model:
 data:
   class_path: MemoryDataModule
   init_args:
-    generated: key_values
+    generated: passkey
     batch_size: 1
     generations_per_epoch: 20
     val_size: 32

@@ -40,9 +40,9 @@ def as_options(settings):
     return [f"--{key}={'null' if value is None else value}" for key, value in settings.items()]
 
 
-def quick_go(*more, steps=4):
+def quick_go(*more, steps=4, preset="go.yaml"):
     """The arguments of a short Go run, after the command's name."""
-    return ["--config", "go.yaml", *as_options(QUICK_GO), f"--trainer.max_steps={steps}", *map(str, more)]
+    return ["--config", preset, *as_options(QUICK_GO), f"--trainer.max_steps={steps}", *map(str, more)]
 
 
 def quiet_trainer(**settings):

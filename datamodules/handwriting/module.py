@@ -25,7 +25,7 @@ from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.console import shown
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.loader import ResumableLoader, is_on_cuda, training_batches
+from lightning_tasks.runtime.loader import ResumableLoader, is_on_cuda, training_batches, workers_for
 from lightning_tasks.runtime.random_state import run_seed
 
 _SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test"}
@@ -52,7 +52,7 @@ class HandwritingDataModule(LightningDataModule):
         downsample_mean: The share of each stroke's points that is removed.
         downsample_width: The width of the range round that share.
         drop_probability: With which each point that is left is dropped too.
-        num_workers: Processes that make batches ahead.
+        num_workers: Processes that make batches ahead. Default: on Linux with CUDA the spare cores, up to 2; else 0.
         seed: For the examples and their augmentation. Default: that of ``seed_everything``.
     """
 
@@ -78,7 +78,7 @@ class HandwritingDataModule(LightningDataModule):
         downsample_mean: float = 0.65,
         downsample_width: float = 0.1,
         drop_probability: float = 0.05,
-        num_workers: int = 0,
+        num_workers: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class HandwritingDataModule(LightningDataModule):
         self.val_size = None if val_size is None else checks.count("val_size", val_size, at_most=100_000)
         self.val_fraction = checks.number("val_fraction", val_fraction, above=0, at_most=0.9)
         self.scale, self.seed = checks.optional_positive("scale", scale), checks.optional_seed("seed", seed)
-        self.num_workers = checks.count("num_workers", num_workers, at_least=0)
+        self.num_workers = None if num_workers is None else checks.count("num_workers", num_workers, at_least=0)
         augmentation = Augmentation(shear, stretch, downsample_mean, downsample_width, drop_probability)
         is_augmented = path is not None if augment is None else checks.flag("augment", augment)
         self._augmentation = augmentation if is_augmented else None
@@ -142,7 +142,7 @@ class HandwritingDataModule(LightningDataModule):
     def train_dataloader(self) -> ResumableLoader:
         seed = run_seed() if self.seed is None else self.seed
         batches = TrainingExamples(self._composer("train"), self.train_size, self.batch_size, seed)
-        return ResumableLoader(batches, self.num_workers, is_on_cuda(self.trainer))
+        return ResumableLoader(batches, workers_for(self.trainer, self.num_workers, most=2), is_on_cuda(self.trainer))
 
     def val_dataloader(self) -> Any:
         """During training also as many fixed training examples, whose loss is then comparable."""

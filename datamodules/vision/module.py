@@ -19,7 +19,7 @@ from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.extras import require_extra
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, training_batches
+from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, training_batches, workers_for
 from lightning_tasks.runtime.random_state import run_seed
 from lightning_tasks.vision.preprocessing import Preprocessing
 
@@ -65,7 +65,7 @@ class VisionDataModule(LightningDataModule):
         use_tfrecords: Take the shards even where the class folders lie beside them.
         class_names: What the labels of IDX files or shards mean. Default: the lines of a classes.txt beside them.
         num_classes: The number of such labels, which saves reading all shards for the highest.
-        num_workers: Processes that make batches ahead.
+        num_workers: Processes that make batches ahead. Default: on Linux with CUDA the spare cores, up to 8; else 0.
         seed: For the order and the augmentation. Default: that of ``seed_everything``.
     """
 
@@ -106,7 +106,7 @@ class VisionDataModule(LightningDataModule):
         use_tfrecords: bool = False,
         class_names: list[str] | None = None,
         num_classes: int | None = None,
-        num_workers: int = 0,
+        num_workers: int | None = None,
         seed: int | None = None,
     ) -> None:
         require_extra("vision", "VisionDataModule")
@@ -149,7 +149,8 @@ class VisionDataModule(LightningDataModule):
         """Check and apply the settings that a stage may change. Validation follows only the size and interpolation."""
         self._training_path = checks.optional_path("path", self.path) or _SAMPLE
         self.batch_size = checks.count("batch_size", self.batch_size)
-        self.num_workers = checks.count("num_workers", self.num_workers, at_least=0)
+        if self.num_workers is not None:
+            self.num_workers = checks.count("num_workers", self.num_workers, at_least=0)
         self._augmentation = Augmentation(**{name: getattr(self, name) for name in _AUGMENTATION_SETTINGS})
         given = {
             "image_size": self.image_size,
@@ -261,4 +262,6 @@ class VisionDataModule(LightningDataModule):
         return self._loader(EvaluationBatches(splits, self._reader, self._bad_files, *arguments))
 
     def _loader(self, batches: Batches) -> ResumableLoader:
-        return ResumableLoader(batches, self.num_workers, pin_memory=is_on_cuda(self.trainer))
+        return ResumableLoader(
+            batches, workers_for(self.trainer, self.num_workers, most=8), pin_memory=is_on_cuda(self.trainer)
+        )

@@ -115,8 +115,11 @@ class Change:
 
 
 def changes_since(saved_config: Mapping[str, Any], settings: Settings) -> list[Change]:
-    """Settings that only one side knows, as after an upgrade, are no change."""
+    """Settings that only one side knows, as after an upgrade, are no change, unless they have an ``implied`` value."""
     before, now = flat(saved_config), flat(settings.config())
+    if before.get("model") == now["model"]:
+        implied = getattr(settings.sections["model"].cls, "implied_settings", {})
+        before = {f"model.{key}": value for key, value in implied.items()} | before
     return [Change(key, before[key], now[key]) for key in now if key in before and before[key] != now[key]]
 
 

@@ -104,7 +104,7 @@ class SavedRun:
 
     def fixed_arguments(self, cls: type) -> dict[str, Any]:
         """The arguments that rebuild the saved network, so that a file given as ``init_from`` is not needed again."""
-        saved = self.checkpoint.get("hyper_parameters", {})
+        saved = getattr(cls, "implied_settings", {}) | self.checkpoint.get("hyper_parameters", {})
         return {key: saved[key] for key in getattr(cls, "fixed_settings", ()) if key in saved}
 
     def load_into(self, task: LightningModule, weights: Weights) -> str:

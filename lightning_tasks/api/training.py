@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from tqdm import tqdm
 
+from lightning_tasks.api.earlier_presets import as_run_began
 from lightning_tasks.api.identity import folder_for
 from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
 from lightning_tasks.api.loading import SavedRun
@@ -19,6 +20,7 @@ from lightning_tasks.api.run import Run
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.trainers import training_trainer
 from lightning_tasks.api.workload import check_data, describe_task
+from lightning_tasks.runtime.allocator import keeping_freed_memory
 from lightning_tasks.runtime.console import Transcript, say, shown
 from lightning_tasks.runtime.errors import InputError, Stopped
 from lightning_tasks.runtime.files import PathLike, remove_partial_files, writing
@@ -65,13 +67,16 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
     with quiet_lightning() as record, ExitStack() as held:
         settings = Settings(request.options)
         folder = RunFolder(folder_for(request, settings))
+        fresh = means_fresh(fresh)
+        if not fresh and (earlier := as_run_began(request, folder)) is not None:
+            settings = Settings(earlier.options)
         trainer_values = settings.sections["trainer"].values
         logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
         if (wandb := settings.build("logger")) is not None:
             wandb.follow(folder, settings.config())
             callbacks = [*callbacks, wandb]
         trainer = training_trainer(settings, folder, logger, callbacks)
-        is_trial, fresh = bool(trainer_values["fast_dev_run"]), means_fresh(fresh)
+        is_trial = bool(trainer_values["fast_dev_run"])
         writes, existed = is_first_process() and not is_trial, folder.path.exists()
         if writes and existed:
             folder.refuse_foreign_files()
@@ -95,6 +100,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         about_data = check_data(settings, task, data, "fit", trainer)  # first, as the data may shape the network
         say("\n".join([f"Model:  {describe_task(task, settings)}", *about_data]))
         held.enter_context(threads_for(task))
+        held.enter_context(keeping_freed_memory(trainer.strategy.root_device.type == "cpu"))
         if writes:
             if not existed:
                 held.callback(FolderLock(folder.path).close)

@@ -120,11 +120,15 @@ def adaptive_groups(network: GoNetwork, optimizer: str, global_batch_size: int) 
     ]
 
 
-def create_optimizer(network: GoNetwork, optimizer: str, global_batch_size: int) -> Optimizer:
-    """At rate scale 1. The first group is ``normal``."""
+def create_optimizer(
+    network: GoNetwork, optimizer: str, global_batch_size: int, lr_factor: float = 1, muon_adam_lr_factor: float = 1
+) -> Optimizer:
+    """At rate scale 1. The first group is ``normal``. The factors are not for SGD."""
     if optimizer == "sgd":
         return SGD(optimizer_groups(network, global_batch_size), momentum=MOMENTUM, foreach=True)
     groups = adaptive_groups(network, optimizer, global_batch_size)
+    for group in groups:
+        group["lr"] *= lr_factor * (1 if group.get("muon", True) else muon_adam_lr_factor)
     if optimizer == "adamw":
         return AdamW(groups, foreach=True)
     return MuonAdamW(groups, _ADAPTIVE_LR, betas=(0.95, 0.995), eps=1e-6)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -30,6 +30,7 @@ from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.metrics_log import log_agreed, log_now, show_to_callbacks
+from lightning_tasks.runtime.optimizers import ConfiguredGroups
 from lightning_tasks.runtime.running_means import RunningMeans
 
 Batch = Mapping[str, Any]
@@ -63,11 +64,14 @@ class GoTask(LightningModule):
         gradient_stats: Log the size of every weight tensor and of its gradient.
         train_metrics_decay: What the logged training losses keep of their past at each batch.
         optimizer: sgd, adamw, or muon for the blocks' weights with AdamW for the rest, each with KataGo's settings.
+        adaptive_lr_factor: Multiplies the rates of adamw and muon. Unlike staged_lr.scale it leaves the decay alone.
+        muon_adam_lr_factor: With muon, a further factor for the weights that AdamW takes.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
 
     # What the command line needs to know of a task.
     fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters", "optimizer")
+    implied_settings: ClassVar = {"optimizer": "sgd"}  # by a checkpoint that does not name them
     neutral_settings = ("gradient_stats", "train_metrics_decay", "compile")
     staged_settings = ("gnorm_clip_scale",)
     headline_metrics = ("p0loss", "vloss", "pacc1")
@@ -96,6 +100,8 @@ class GoTask(LightningModule):
         gradient_stats: bool = False,
         train_metrics_decay: float = 0.999,
         optimizer: Literal["sgd", "adamw", "muon"] = "sgd",
+        adaptive_lr_factor: float = 1.0,
+        muon_adam_lr_factor: float = 1.0,
         compile: bool = False,
     ) -> None:
         super().__init__()
@@ -104,6 +110,9 @@ class GoTask(LightningModule):
         self.settings_changed()
         self.gradient_stats = gradient_stats
         self._optimizer = checks.choice("optimizer", optimizer, recipe.OPTIMIZERS)
+        self._lr_factors = [
+            checks.number(key, self.hparams[key], above=0) for key in ("adaptive_lr_factor", "muon_adam_lr_factor")
+        ]
         checks.flag("compile", compile)
         decay = checks.number("train_metrics_decay", train_metrics_decay, at_least=0, at_most=1)
         options = LossOptions(**{field.name: self.hparams[field.name] for field in fields(LossOptions)})
@@ -189,7 +198,13 @@ class GoTask(LightningModule):
         if batch_size is None:
             raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
         self._global_batch_size = batch_size * self._batches_per_step
-        return recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size)
+        optimizer = recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size, *self._lr_factors)
+        self._configured = ConfiguredGroups(optimizer)
+        return optimizer
+
+    def on_train_start(self) -> None:
+        if self._optimizer != "sgd":  # whose rates no setting of this task changes
+            self._configured.reassert()
 
     def count_samples(self, batch: Batch) -> int:
         return len(batch[GLOBALS])

@@ -141,6 +141,14 @@ def is_on_cuda(trainer: Any) -> bool:
     return trainer is not None and trainer.strategy.root_device.type == "cuda"
 
 
+def workers_for(trainer: Any, given: int | None, most: int) -> int:
+    """Unless a number is given: beside CUDA this rank's spare cores, and otherwise none, as the step needs them."""
+    if given is not None or not is_on_cuda(trainer):
+        return given or 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0  # elsewhere workers cannot fork
+    return max(min(cores // trainer.num_devices - 1, most), 0)
+
+
 def evaluation_batches(total: int, batch_size: int, world_size: int) -> int:
     """Batches per rank that cover ``total`` items once. The last may be empty on some ranks."""
     return math.ceil(total / (batch_size * world_size))

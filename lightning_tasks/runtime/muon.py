@@ -53,7 +53,9 @@ class MuonAdamW(Optimizer):
         steps = self._states(weights, "step", lambda _: torch.zeros((), device="cpu"))
         settings = {key: group[key] for key in ("lr", "weight_decay", "eps")}
         settings |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
-        adamw(weights, gradients, means, squares, [], steps, foreach=True, amsgrad=False, maximize=False, **settings)
+        # On a CPU foreach is a loop of small operations. Elsewhere the fused kernel would want the steps on the device.
+        settings["fused" if _can_fuse(weights, means) else "foreach"] = True
+        adamw(weights, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **settings)
 
     def _muon(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         momenta = self._states(weights, "momentum_buffer", torch.zeros_like)
@@ -66,6 +68,13 @@ class MuonAdamW(Optimizer):
             updates = _orthogonalised(torch.stack([direction for _, direction in pairs]))
             rate = group["lr"] * _ADAM_RMS * max(updates.shape[1:]) ** 0.5
             torch._foreach_add_([weight for weight, _ in pairs], updates.reshape(-1, *shape).unbind(), alpha=-rate)
+
+
+def _can_fuse(weights: list[Tensor], states: list[Tensor]) -> bool:
+    """The kernel walks all tensors' memory alike, and a state from a checkpoint may be laid out otherwise."""
+    return all(
+        weight.is_cpu and weight.stride() == state.stride() for weight, state in zip(weights, states, strict=True)
+    )
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:

@@ -65,6 +65,7 @@ FLAGS = {
     "use-bf16": _Flag(bool, "mixed precision with bfloat16"),
     "use-adamw": _Flag(bool, "AdamW with v1.17's settings, in place of SGD"),
     "use-muon": _Flag(bool, "Muon for the blocks' weights and AdamW for the rest, with v1.17's settings"),
+    "muon-adam-lr-factor": _Flag(float, "with -use-muon, on the rate of the rest", "model.muon_adam_lr_factor"),
     "compile": _Flag(bool, "run the step through torch.compile, as v1.17 does by default", "model.compile"),
     "no-compile": _Flag(bool, "accepted for v1.17's scripts; it is the default here"),
     "brenorm-avg-momentum": _Flag(float, "the rate of the renorm statistics", "brenorm.momentum"),
@@ -84,7 +85,7 @@ FLAGS = {
 }
 LACKING_V117_FLAGS = (
     *("always-initial-checkpoint", "required-initial-checkpoint-train-steps", "data-prefetch-depth"),
-    *("lr-scale-auto2", "lr-schedule", "head-lr-factor", "noreg-lr-factor", "muon-adam-lr-factor"),
+    *("lr-scale-auto2", "lr-schedule", "head-lr-factor", "noreg-lr-factor"),
     *("input-wd-factor", "normal-wd-factor", "normal-attn-wd-factor", "use-tf32-matmul"),
     *("use-normuon", "use-aurora", "use-polar-express"),
     *("ns-steps", "aurora-pp-iterations", "aurora-pp-beta"),
