@@ -6,7 +6,6 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_tasks import GoTask, InputError, RunFailed
 from lightning_tasks.callbacks import Lookahead, StagedLR
@@ -149,25 +148,6 @@ def test_other_precisions_train_like_float32(precision):
         assert not torch.equal(before, task.network.linear_global.weight.float())
         losses.append(float(trainer.callback_metrics["train/loss"]))
     assert losses[1] == pytest.approx(losses[0], rel=0.02)  # bf16 has 8 bits, and fp16 skips some steps
-
-
-class HostReads(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-        return function(*args, **(kwargs or {}))
-
-
-def test_further_steps_read_nothing_from_the_device():
-    counts = []
-    for steps in (2, 6):
-        trainer = quiet_trainer(max_steps=steps, limit_val_batches=0, callbacks=[StagedLR(), Lookahead(k=2)])
-        task = GoTask("b1c6nbt-fbrng-rvglr")
-        with HostReads() as reads:
-            trainer.fit(task, small_data())
-        counts.append(reads.count)
-    assert counts[0] == counts[1] > 0
 
 
 @pytest.mark.gpu

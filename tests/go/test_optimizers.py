@@ -1,0 +1,64 @@
+"""AdamW and Muon, with the settings of KataGo v1.17."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_tasks import GoTask
+from lightning_tasks.go.recipe import create_optimizer, gradient_cap
+from tests.support import DATA, assert_same_run, checkpoint_of, metric_lines, quick_go
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "normal"), [("adamw", (1.33 * 3e-5 * 2, 0.009 * 2)), ("muon", (2 * 1.33 * 3e-5 * 2, 0.02 * 2))]
+)
+def test_rates_decays_and_the_cap_follow_the_root_of_the_batch(optimizer, normal):
+    network = GoTask("b2c16-fbrng-meta").network
+    groups = {group["name"]: group for group in create_optimizer(network, optimizer, 1024).param_groups}
+    expected = {"normal": normal, "input": (1.33 * 3e-5 * 2, 0.006 * 2), "output": (1.33 * 3e-5, 0.004 * 2)}
+    for name, pair in expected.items():
+        assert (groups[name]["lr"], groups[name]["weight_decay"]) == pytest.approx(pair)
+    assert sum(len(group["params"]) for group in groups.values()) == len(list(network.parameters()))
+    assert [name for name, group in groups.items() if group.get("muon")] == ["normal"] * (optimizer == "muon")
+    assert gradient_cap(network.arch, 4, 1, optimizer, 1024) == 11_000
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+def test_each_learns_under_all_five_callbacks_and_resumes_exactly(command, optimizer):
+    options = [
+        f"--model.optimizer={optimizer}",
+        "--trainer.log_every_n_steps=4",
+        "--checkpoint.longterm_every_n_steps=7",
+    ]
+    options += ["--model.train_metrics_decay=0.5", "--model.kind=b2c16-fbrng", "--model.adaptive_lr_factor=20"]
+    command("fit", *quick_go(*options, "--name=unbroken", steps=60))
+    curve = [line for line in metric_lines("runs/unbroken") if "train/loss" in line]
+    assert curve[-1]["train/p0loss"] < curve[0]["train/p0loss"] - 0.3 and curve[-1]["train/brn_rmax"] > 1
+    callbacks = checkpoint_of("runs/unbroken")["callbacks"]
+    assert set(callbacks["AdaptiveWeightDecay"]["factors"]) == {"normal", *(["input"] * (optimizer != "sgd"))}
+    assert callbacks["SWASnapshots"]["updates"] and callbacks["Lookahead"]["has_synced"]
+    shutil.copytree("runs/unbroken", "runs/resumed")
+    shutil.copy("runs/unbroken/checkpoints/longterm-step-000000049.ckpt", "runs/resumed/checkpoints/last.ckpt")
+    command("fit", *quick_go(*options, "--name=resumed", steps=60))
+    assert_same_run("runs/resumed", "runs/unbroken")
+    command("go", "convert", "runs/resumed", "theirs.ckpt")
+    assert ("optimizer" in torch.load("theirs.ckpt", weights_only=True)) == (optimizer == "sgd")
+
+
+def test_a_run_of_the_earlier_default_recipe_goes_on_under_the_same_command(command):
+    command("fit", *quick_go("--name=unbroken", preset="go-sgd.yaml", steps=8))
+    command("fit", *quick_go("--name=old", preset="go-sgd.yaml", steps=4))
+    assert "recipe of go-sgd.yaml" in command("fit", *quick_go("--name=old", steps=8)).out
+    assert torch.equal(
+        *(checkpoint_of(f"runs/{name}")["state_dict"]["network.conv_spatial.weight"] for name in ("old", "unbroken"))
+    )
+    command("fit", *quick_go("--name=old", "--fresh"))
+    assert "optimizer: muon" in Path("runs/old/config.yaml").read_text()
+
+
+def test_a_checkpoint_that_names_no_optimiser_is_of_sgd(command):
+    shutil.copytree(DATA / "format-1", "old")
+    options = ["--config=old/config.yaml", "--trainer.default_root_dir=old", "--model.optimizer=muon"]
+    assert "model.optimizer was sgd and is now muon" in command("fit", *options, expect=2).err

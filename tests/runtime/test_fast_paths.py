@@ -1,0 +1,162 @@
+"""What every workload owes to speed, counted and never timed: no read from the device, compiling, half precision."""
+
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.overrides import TorchFunctionMode
+
+import lightning_tasks as lt
+from lightning_tasks.runtime import compiling
+from lightning_tasks.runtime.allocator import keeping_freed_memory
+from lightning_tasks.runtime.loader import workers_for
+from tests.handwriting.support import QUICK_HANDWRITING
+from tests.lorenz.support import QUICK_LORENZ
+from tests.processes import Job
+from tests.support import QUICK_GO, checkpoint_of, weights_differ
+from tests.vision.support import QUICK_VISION
+
+GRADIENT_PRESETS = {
+    "go.yaml": QUICK_GO,
+    "go-sgd.yaml": QUICK_GO,
+    "vision.yaml": QUICK_VISION,
+    "lorenz.yaml": QUICK_LORENZ,
+    "handwriting.yaml": QUICK_HANDWRITING,
+}
+ONE_EACH = [name for name in GRADIENT_PRESETS if "-" not in name]
+READS = {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "__bool__", "__int__", "__float__"}
+
+
+class Reads(TorchFunctionMode, Callback):
+    """Counts, for each step, the calls that would wait for a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        caller = Path(sys._getframe(1).f_code.co_filename)
+        name = getattr(function, "__name__", "")
+        is_masked = name in ("__getitem__", "__setitem__") and getattr(args[1], "dtype", None) is torch.bool
+        # An optimiser's step counts live on the CPU on any device.
+        if (name in READS or is_masked) and caller.parent.name != "optim":
+            self.steps[-1][f"{caller.name}: {name}"] += 1
+        return function(*args, **(kwargs or {}))
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 0:
+            self.__enter__()
+        self.steps.append(Counter())
+
+    def on_train_end(self, *_):
+        self.__exit__(None, None, None)
+
+
+@pytest.mark.parametrize("preset", GRADIENT_PRESETS)
+def test_only_a_step_that_logs_reads_from_the_device(preset):
+    settings = {"trainer.max_steps": 8, "trainer.log_every_n_steps": 4, "trainer.limit_val_batches": 0, "stages": None}
+    settings |= {"adaptive_weight_decay.refresh_every_n_batches": 50} if preset.startswith("go") else {}
+    settings |= {"data.rollout": 3} if preset == "lorenz.yaml" else {}
+    settings |= {"data.batch_size": 2}  # so that no epoch ends
+    lt.fit(preset, GRADIENT_PRESETS[preset] | settings, callbacks=[reads := Reads()])
+    assert reads.steps[3] and not any(reads.steps[step] for step in (1, 2, 4, 5, 6)), reads.steps
+
+
+def losses(preset, name, **settings):
+    short = {"trainer.max_steps": 4, "trainer.log_every_n_steps": 1, "checkpoint.longterm_every_n_steps": 1}
+    overrides = GRADIENT_PRESETS[preset] | short | {key.replace("__", "."): value for key, value in settings.items()}
+    return [line["train/loss"] for line in lt.fit(preset, overrides, name=name).metrics if "train/loss" in line]
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Tracing and autograd as usual, without the minutes that the C++ compiler would take."""
+    counter, compile_ = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=counter, fullgraph=True))
+    yield counter
+    compiling._compiled.cache_clear()
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("preset", ONE_EACH)
+def test_a_compiled_step_is_one_graph_with_the_same_losses_and_keys(preset, compiler):
+    assert losses(preset, "compiled", model__compile=True) == pytest.approx(losses(preset, "eager"), rel=1e-3)
+    assert 1 <= compiler.frame_count <= (1 if preset == "go.yaml" else 2)  # a second serves all further sizes
+    assert checkpoint_of("runs/compiled")["state_dict"].keys() == checkpoint_of("runs/eager")["state_dict"].keys()
+
+
+def test_a_compiler_that_fails_is_one_line(command, monkeypatch):
+    def broken(*_):
+        raise OSError("no compiler")
+
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=broken))
+    try:
+        outcome = command("fit", "--config=lorenz.yaml", "--model.compile=true", "--trainer.fast_dev_run=1", expect=1)
+    finally:
+        compiling._compiled.cache_clear()
+        torch.compiler.reset()
+    assert outcome.err.startswith("error: model.compile: torch could not compile")
+
+
+FP16 = {
+    "class_path": "lightning.pytorch.plugins.MixedPrecision",
+    "init_args": {"precision": "16-mixed", "device": "cpu"},
+}
+
+
+@pytest.mark.parametrize("preset", ONE_EACH)
+def test_half_precisions_train_like_float32(preset, monkeypatch):
+    # Lightning has no scaler for a CPU, which torch has. This scale overflows nowhere, so that no step is skipped.
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda device, make=torch.amp.GradScaler: make("cpu", init_scale=1.0))
+    network = {"model__name": "unet", "model__network_args": None} if preset == "lorenz.yaml" else {}
+    expected = losses(preset, "float32", **network)
+    for name, settings in {"bf16": {"trainer__precision": "bf16-mixed"}, "fp16": {"trainer__plugins": [FP16]}}.items():
+        found = losses(preset, name, **network, **settings)
+        assert found[0] == pytest.approx(expected[0], rel=0.02) and found != expected  # bf16 has 8 bits
+        assert all(map(math.isfinite, found))
+        assert weights_differ(
+            *(checkpoint_of(f"runs/{name}", n)["state_dict"] for n in ("longterm-step-000000001", "last"))
+        )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_language_model_takes_half_precisions(dtype):
+    settings = {"model.scorer": "mlp", "model.population": 2, "model.cache_size": 200, "trainer.max_steps": 1}
+    assert lt.fit("memory.yaml", settings | {"model.dtype": dtype, "data.val_size": 16}).latest["val/score"] == 1
+
+
+def faults_of_a_second_allocation():
+    import resource
+
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        bytearray(50_000_000)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    with keeping_freed_memory():
+        faults()
+        kept = faults()
+    faults()
+    assert kept < faults() / 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc")
+def test_freed_memory_is_kept_during_a_run_and_not_after_it():
+    Job(faults_of_a_second_allocation).finish()
+
+
+@pytest.mark.parametrize(
+    ("device", "devices", "given", "workers"),
+    [("cpu", 1, None, 0), ("cuda", 1, None, 8), ("cuda", 4, None, 3), ("cuda", 32, None, 0), ("cuda", 1, 0, 0)],
+)
+def test_workers_default_to_the_spare_cores_beside_a_gpu(monkeypatch, device, devices, given, workers):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device(device)), num_devices=devices)
+    assert workers_for(trainer, given, most=8) == workers
