@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_tasks.go.architecture import POOLING_SUFFIX, Architecture
-from lightning_tasks.go.layers import Board, activation, at_least_float32, conv, initial_values, linear, pool
+from lightning_tasks.go.layers import (
+    Board,
+    activation,
+    at_least_float32,
+    conv,
+    convolve_together,
+    initial_values,
+    linear,
+    pool,
+)
 from lightning_tasks.go.norms import make_norm
 
 
@@ -29,8 +38,9 @@ class _PooledConv(nn.Module):
         self.normg = make_norm(arch, arch.gpool_num_channels)
         self.act = activation(arch.activation)
 
-    def _branch(self, x: Tensor, board: Board) -> Tensor:
-        return self.normg(self.conv1g(x), board, self.act)
+    def _main_and_branch(self, x: Tensor, board: Board) -> tuple[Tensor, Tensor]:
+        main, branch = convolve_together(x, self.conv1r, self.conv1g)
+        return main, self.normg(branch, board, self.act)
 
 
 class GlobalPoolConv(_PooledConv):
@@ -41,8 +51,8 @@ class GlobalPoolConv(_PooledConv):
         self.linear_g = linear(3 * arch.gpool_num_channels, outputs, self._mix_scale, arch.activation)
 
     def forward(self, x: Tensor, board: Board) -> Tensor:
-        pooled = pool(self._branch(x, board), board).to(x.dtype)
-        return self.conv1r(x) + self.linear_g(pooled)[:, :, None, None]
+        main, branch = self._main_and_branch(x, board)
+        return main + self.linear_g(pool(branch, board).to(x.dtype))[:, :, None, None]
 
 
 class AttentionPoolConv(_PooledConv):
@@ -57,16 +67,16 @@ class AttentionPoolConv(_PooledConv):
 
     def forward(self, x: Tensor, board: Board) -> Tensor:
         rows, _, edge, _ = x.shape
+        main, branch = self._main_and_branch(x, board)
         keys, queries, values = (
-            tensor.reshape(rows, self.heads, -1, edge * edge)
-            for tensor in (self.conv1k(x), self.conv1q(x), self._branch(x, board))
+            tensor.reshape(rows, self.heads, -1, edge * edge) for tensor in (self.conv1k(x), self.conv1q(x), branch)
         )
         off_board = 1 - board.mask.reshape(rows, 1, -1, 1)
         attention_nhst = (at_least_float32(keys.mT @ queries) - 6000 * off_board).softmax(dim=2)
         mean = values @ attention_nhst.to(values.dtype)
         levelled = mean * (0.1 * attention_nhst.square().sum(dim=2, keepdim=True).rsqrt())
         read = torch.cat([part.reshape(rows, -1, edge, edge) for part in (mean, levelled)], dim=1)
-        return self.conv1r(x) + self.conv_mix(read.to(x.dtype) * board.mask)
+        return main + self.conv_mix(read.to(x.dtype) * board.mask)
 
 
 class Unit(nn.Module):

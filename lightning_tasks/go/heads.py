@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.layers import Board, activation, at_least_float32, conv, linear, pool, pool_for_value
+from lightning_tasks.go.layers import (
+    Board,
+    activation,
+    at_least_float32,
+    conv,
+    convolve_together,
+    linear,
+    pool,
+    pool_for_value,
+)
 from lightning_tasks.go.norms import ScaleAndBias
 from lightning_tasks.go.rows import score_bins
 
@@ -90,11 +99,12 @@ class PolicyHead(nn.Module):
         self.conv2p = conv(width, arch.policy_channels, 1, 0.3, "identity")
 
     def forward(self, trunk: Tensor, board: Board) -> Tensor:
-        pooled = pool(self.biasg(self.conv1g(trunk), board, self.act), board).to(trunk.dtype)
+        local, spread = convolve_together(trunk, self.conv1p, self.conv1g)
+        pooled = pool(self.biasg(spread, board, self.act), board).to(trunk.dtype)
         passing = self.linear_pass(pooled)
         if self.linear_pass2 is not None:
             passing = self.linear_pass2(self.act(passing))
-        hidden = self.bias2(self.conv1p(trunk) + self.linear_g(pooled)[:, :, None, None], board, self.act)
+        hidden = self.bias2(local + self.linear_g(pooled)[:, :, None, None], board, self.act)
         points = self.conv2p(hidden) - 5000 * (1 - board.mask)
         return torch.cat([points.flatten(2), passing[:, :, None]], dim=2)
 
@@ -124,23 +134,18 @@ class ValueHead(nn.Module):
         self.bias1 = ScaleAndBias(width)
 
     def forward(self, trunk: Tensor, board: Board, komi_parity: Tensor) -> tuple[Tensor, ...]:
-        features = self.bias1(self.conv1(trunk), board, self.act)
+        features, *of_trunk = convolve_together(trunk, self.conv1, self.conv_futurepos, self.conv_seki)
+        features = self.bias1(features, board, self.act)
+        maps = (*convolve_together(features, self.conv_ownership, self.conv_scoring), *of_trunk)
         pooled = pool_for_value(features, board).to(trunk.dtype)
         hidden = self.act(self.linear2(pooled))
         return (
             self.linear_valuehead(hidden),
             self.linear_miscvaluehead(hidden),
             self.linear_moremiscvaluehead(hidden),
-            *self._maps(features, board, self.conv_ownership, self.conv_scoring),
-            *self._maps(trunk, board, self.conv_futurepos, self.conv_seki),
+            *(part.contiguous() * board.mask for part in maps),
             self._score_belief(pooled, komi_parity, edge=trunk.shape[-1]),
         )
-
-    @staticmethod
-    def _maps(features: Tensor, board: Board, *layers: nn.Conv2d) -> tuple[Tensor, ...]:
-        # One convolution serves them all: at so few channels the cost is in the call.
-        maps = F.conv2d(features, torch.cat([layer.weight for layer in layers])) * board.mask
-        return maps.split_with_sizes([layer.out_channels for layer in layers], dim=1)
 
     def _score_belief(self, pooled: Tensor, komi_parity: Tensor, edge: int) -> Tensor:
         scores = score_bins(edge, pooled.device)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lightning_tasks.go.architecture import SQUARED_GAINS
 
@@ -55,6 +56,12 @@ def pool_for_value(features: Tensor, board: Board) -> Tensor:
     """Masked (N, C, L, L) to (N, 3C): the mean, times 1, a linear and a quadratic function of board size."""
     mean = at_least_float32(features).sum((2, 3)) / board.area
     return torch.cat([mean, mean * board.size_offset, mean * (board.size_offset.square() - 0.1)], dim=1)
+
+
+def convolve_together(x: Tensor, *layers: nn.Conv2d) -> tuple[Tensor, ...]:
+    """Each layer's output, from one convolution, which reads the input and writes its gradient only once."""
+    outputs = F.conv2d(x, torch.cat([layer.weight for layer in layers]), padding=layers[0].padding)
+    return outputs.split_with_sizes([layer.out_channels for layer in layers], dim=1)
 
 
 def activation(name: str) -> nn.Module:
