@@ -1,6 +1,6 @@
 """CPU seconds of training, on one thread, until ``val/p0loss`` is 2.05 on the built-in 9x9 games.
 
-    python benchmarks/go_quality.py [--original CHECKOUT] [--lr-scale 128] [--rounds 3]
+    python benchmarks/go_quality.py [--original CHECKOUT] [--lr-scale 64] [--rounds 3]
 
 Each round has another seed. Both sides train and validate on the same games, are validated after each pass,
 and are timed without validation and checkpoints. CHECKOUT is a copy of KataGo, whose b2c16 trains at that rate scale.
@@ -50,5 +50,5 @@ def theirs(checkout: Path, lr_scale: float) -> Figures:
 
 
 if __name__ == "__main__":
-    given = start_on_one_thread(__doc__, lr_scale=128.0)
+    given = start_on_one_thread(__doc__, lr_scale=64.0)
     compare(partial(ours, count()), given.original and partial(theirs, given.original, given.lr_scale), given.rounds)

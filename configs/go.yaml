@@ -29,7 +29,10 @@ trainer:
 
 staged_lr:
   unit: sample
-  scale: 48  # times KataGo's rate
+  scale:  # times KataGo's rate. For a longer run move the ends, or give one number
+    - {end: 20_000, factor: 48}
+    - {end: 230_000, factor: [48, 2]}
+    - {factor: 2}
   warmup: 2000
 
 adaptive_weight_decay:

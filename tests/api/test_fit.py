@@ -110,7 +110,7 @@ def test_a_users_own_config_is_never_overwritten(command):
 
 def test_an_edited_config_is_refused_in_its_default_folder(command):
     def write(scale):
-        Path("mine.yaml").write_text(presets()["go.yaml"].read_text().replace("scale: 48", f"scale: {scale}"))
+        Path("mine.yaml").write_text(presets()["go-sgd.yaml"].read_text().replace("scale: 48", f"scale: {scale}"))
         return ["fit", "--config=mine.yaml", "--trainer.limit_val_batches=1"]
 
     command(*write(8), "--trainer.max_steps=1")
