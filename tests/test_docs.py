@@ -53,7 +53,8 @@ def test_commands_have_valid_options(code, command):
             assert f"--{flag} " in command(workload, name, "--help").out
     for name, options in commands:
         arguments = _parse(name, shlex.split(options))
-        settings = Settings(Request.of(arguments.configs or ["go.yaml"], arguments.overrides).options)
+        of_run = "memory.yaml" if "runs/memory" in options else "go.yaml"
+        settings = Settings(Request.of(arguments.configs or [of_run], arguments.overrides).options)
         assert settings.build_callbacks() or settings.build("data")
 
 

@@ -105,7 +105,7 @@ class PolicyHead(nn.Module):
         if self.linear_pass2 is not None:
             passing = self.linear_pass2(self.act(passing))
         hidden = self.bias2(local + self.linear_g(pooled)[:, :, None, None], board, self.act)
-        points = self.conv2p(hidden) - 5000 * (1 - board.mask)
+        points = self.conv2p(hidden).add(board.mask - 1, alpha=5000)
         return torch.cat([points.flatten(2), passing[:, :, None]], dim=2)
 
 
@@ -153,9 +153,10 @@ class ValueHead(nn.Module):
         # Each hidden unit is a mix of three curves over the bins, so one product makes them all, with bins innermost.
         curves = torch.stack([torch.ones_like(scores), 0.05 * scores, parity]).to(pooled.dtype)
         shares = (self.linear_s2(pooled), self.linear_s2off.weight.T, komi_parity[:, None] * self.linear_s2par.weight.T)
-        hidden = self.act(torch.stack(torch.broadcast_tensors(*shares), dim=2) @ curves)
+        mixes = torch.stack(torch.broadcast_tensors(*shares), dim=2)
+        hidden = self.act(mixes.flatten(0, 1) @ curves).unflatten(0, mixes.shape[:2])
         output = self.linear_s3
-        components = torch.baddbmm(output.bias[:, None], output.weight.expand(len(hidden), -1, -1), hidden)
+        components = torch.baddbmm(output.bias[:, None], output.weight.expand(hidden.shape[0], -1, -1), hidden)
         components = at_least_float32(components).log_softmax(dim=2)
         mixture = at_least_float32(self.linear_smix(pooled)).log_softmax(dim=1)
         return (components + mixture[:, :, None]).logsumexp(dim=1)

@@ -24,7 +24,7 @@ _TRUNCATED_STD = 0.87962566103423978
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     """Sums over a board overflow or lose their digits in half precision."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 class Board(NamedTuple):
@@ -66,7 +66,8 @@ def convolve_together(x: Tensor, *layers: nn.Conv2d) -> tuple[Tensor, ...]:
 
 def activation(name: str) -> nn.Module:
     """The activation that KataGo's config calls ``name``."""
-    return _ACTIVATIONS[name]()
+    # Each is given a tensor that nothing else reads, and ReLU's gradient needs only its result.
+    return nn.ReLU(inplace=True) if name == "relu" else _ACTIVATIONS[name]()
 
 
 def initial_values(like: Tensor, scale: float, feeds: str, fan_in: int) -> Tensor:

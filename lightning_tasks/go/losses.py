@@ -145,7 +145,8 @@ class GoLoss(nn.Module):
     def forward(
         self, heads: Sequence[HeadOutputs], inputs: Inputs, targets: Targets, seki_scale: Tensor | float
     ) -> tuple[Tensor, Tensor]:
-        outputs = HeadOutputs(*(at_least_float32(torch.stack(parts)) for parts in zip(*heads, strict=True)))
+        stacked = (torch.stack(parts) if len(heads) > 1 else parts[0][None] for parts in zip(*heads, strict=True))
+        outputs = HeadOutputs(*map(at_least_float32, stacked))
         estimated = estimates(outputs, self.arch.version)
         board, weights = Board.from_planes(inputs.planes), _row_weights(targets.columns)
         policies = _policy_targets(targets.visits, board)
@@ -199,6 +200,10 @@ class GoLoss(nn.Module):
 
 def _huber(prediction: Tensor, target: Tensor, delta: float) -> Tensor:
     return F.huber_loss(prediction, target.expand_as(prediction), reduction="none", delta=delta)
+
+
+def _squared_error(prediction: Tensor, target: Tensor) -> Tensor:
+    return F.mse_loss(prediction, target.expand_as(prediction), reduction="none")
 
 
 def _logistic(logits: Tensor, probability: Tensor) -> Tensor:
@@ -275,8 +280,8 @@ def _board_terms(
     def board_mean(values: Tensor) -> Tensor:
         return (values * share).sum((2, 3, 4))
 
-    scoring_error = board_mean((outputs.scoring - scoring / 120).square())
-    near_future, far_future = (outputs.futurepos.tanh() - future).square().chunk(2, dim=2)
+    scoring_error = board_mean(_squared_error(outputs.scoring, scoring / 120))
+    near_future, far_future = _squared_error(outputs.futurepos.tanh(), future).chunk(2, dim=2)
     seki_logits, unowned_logit = outputs.seki.split_with_sizes([3, 1], dim=2)
     seki_classes = torch.cat([1 - seki.square(), seki.relu(), (-seki).relu()], dim=1)
     seki_error = -(seki_logits.log_softmax(dim=2) * seki_classes).sum(dim=2, keepdim=True)
@@ -284,8 +289,8 @@ def _board_terms(
     return {
         "oloss": (board_mean(_logistic(2 * outputs.ownership, (1 + ownership) / 2)), weights.finished),
         "sloss": ((scoring_error / 2 + 1).sqrt() - 1, weights.scoring),
-        "fploss": (board_mean(near_future + 0.25 * far_future) * board.area[:, 0].sqrt(), weights.future),
-        "skloss": (board_mean(seki_error + 0.5 * unowned_error), seki_scale * weights.finished),
+        "fploss": (board_mean(near_future.add(far_future, alpha=0.25)) * board.area[:, 0].sqrt(), weights.future),
+        "skloss": (board_mean(seki_error.add(unowned_error, alpha=0.5)), seki_scale * weights.finished),
     }
 
 

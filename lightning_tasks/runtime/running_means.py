@@ -20,10 +20,9 @@ class RunningMeans:
     def add(self, sums: Tensor, weight: float, decay: float = 1.0) -> None:
         """Multiply what is there by ``decay``, then add a vector of sums that each stand for ``weight`` items."""
         sums = sums.detach().to(torch.float32 if sums.device.type == "mps" else torch.float64)
-        weights = torch.full_like(sums, weight)
-        totals = torch.stack([sums, weights])
+        totals = torch.stack([sums, torch.full_like(sums, weight)])
         if self.skip_non_finite:
-            totals = totals.where(sums.isfinite(), 0.0)
+            totals.masked_fill_((sums - sums).isnan(), 0.0)  # isfinite is four operations
         self._totals = totals.add_(self._totals.to(totals), alpha=decay)
 
     def fade(self, factor: float) -> None:

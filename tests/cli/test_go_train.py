@@ -209,7 +209,8 @@ def test_killed_at_random_it_ends_with_the_same_files(ranks):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-use-muon", "-use-muon: this flag of KataGo v1.17 is not implemented"),
+        ("-use-aurora", "-use-aurora: this flag of KataGo v1.17 is not implemented"),
+        ("-use-adamw -use-muon", "-use-adamw and -use-muon exclude each other"),
         ("-lr-scale 2 -lr-scale-auto", "-lr-scale and -lr-scale-auto exclude each other"),
         ("-pos-len 19", "-pos-len (data.pos_len): is 19, but"),
         ("-datadir nowhere -quit-if-no-data", "-datadir (data.path): "),
@@ -273,3 +274,22 @@ def test_an_epoch_that_has_become_shorter_than_its_trained_part_is_closed(comman
     assert load("train/net/checkpoint.ckpt")["train_state"]["global_step_samples"] == 5 * 8
     command(*train("-samples-per-epoch 16"))
     assert load("train/net/checkpoint.ckpt")["train_state"]["global_step_samples"] == 7 * 8
+
+
+def test_a_folder_goes_on_with_another_optimiser(command):
+    for count, (flag, name) in enumerate(
+        [("", "sgd"), ("-use-muon", "muon"), ("-use-muon", "muon"), ("-use-adamw", "adamw")], 1
+    ):
+        command(*train(flag))
+        assert checkpoint_of("train/net")["hyper_parameters"]["optimizer"] == name
+        assert load("train/net/checkpoint.ckpt")["train_state"]["global_step_samples"] == 48 * count
+    assert len(list(Path("train").iterdir())) == 3  # each change has put the run before it aside
+
+
+def test_a_folder_whose_run_names_no_optimiser_goes_on(command):
+    command(*train())
+    saved = checkpoint_of("train/net")
+    for settings in (saved["hyper_parameters"], saved["lightning_tasks"]["config"]["model"]["init_args"]):
+        del settings["optimizer"]
+    torch.save(saved, "train/net/checkpoints/last.ckpt")
+    assert "Resuming" in command(*train()).out

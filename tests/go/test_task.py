@@ -176,7 +176,7 @@ WITHOUT_RANK_DIFFERENCES = [
 
 
 def test_two_ranks_and_accumulation_equal_the_doubled_batch(command):
-    options = quick_go(*WITHOUT_RANK_DIFFERENCES, steps=12)
+    options = quick_go(*WITHOUT_RANK_DIFFERENCES, steps=12, preset="go-sgd.yaml")
     job = start_command("fit", *options, "--name=ranks", ranks=2)
     command("fit", *options, "--name=doubled", "--data.batch_size=16")
     cadence = ["--adaptive_weight_decay.refresh_every_n_batches=4", "--adaptive_weight_decay.average_over_batches=6"]

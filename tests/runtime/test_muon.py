@@ -11,7 +11,7 @@ def test_it_steps_as_torchs_muon_and_adamw_do():
     optimizers = [
         MuonAdamW([{"params": ours[:3], "muon": True}, {"params": ours[3:]}], 0.01, weight_decay=0.1),
         torch.optim.Muon(theirs[:3], 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(theirs[3:], 0.01, (0.9, 0.99), weight_decay=0.1),
+        torch.optim.AdamW(theirs[3:], 0.01, (0.9, 0.99), weight_decay=0.1, fused=True),
     ]
     for _ in range(5):
         for own, other in zip(ours, theirs, strict=True):

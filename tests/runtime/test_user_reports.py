@@ -131,8 +131,10 @@ def test_uneven_data_on_two_ranks(command):
 
 def test_a_new_rate_on_resume_takes_effect_and_is_reported(command):
     """https://github.com/Lightning-AI/pytorch-lightning/pull/21455"""
-    command("fit", *quick_go("--name=a", "--staged_lr.scale=8", steps=6))
-    outcome = command("fit", *quick_go("--name=a", "--staged_lr.scale=2", "--model.value_loss_scale=1", steps=7))
+    command("fit", *quick_go("--name=a", "--staged_lr.scale=8", steps=6, preset="go-sgd.yaml"))
+    outcome = command(
+        "fit", *quick_go("--name=a", "--staged_lr.scale=2", "--model.value_loss_scale=1", steps=7, preset="go-sgd.yaml")
+    )
     assert "Changed: staged_lr.scale was 8.0 and is now 2.0" in outcome.out
     saved = checkpoint_of("runs/a")
     assert saved["optimizer_states"][0]["param_groups"][0]["lr"] == pytest.approx(2 * 3e-5)

@@ -30,16 +30,18 @@ class FolderStart:
         return Architecture.from_config(self.config)
 
 
-def find_folder_start(folder: Path, kind: str | None, initial_checkpoint: Path | None) -> FolderStart:
-    """Our run is exact, so it is preferred unless somebody else has replaced checkpoint.ckpt since."""
+def find_folder_start(
+    folder: Path, kind: str | None, initial_checkpoint: Path | None, optimizer: str = "sgd"
+) -> FolderStart:
+    """Our run is exact, so it is preferred unless somebody else has replaced checkpoint.ckpt, or the optimiser changes."""
     newest, katagos = RunFolder(folder).checkpoints.newest(), folder / CHECKPOINT
     if newest is not None and "config" in newest[1].get(ENTRY, {}) and _is_up_to_date(newest[1], katagos):
         entry = newest[1][ENTRY]
         stored = flat(entry["config"])
         keys = ["seed_everything", *(f"model.{name}" for name in GoTask.fixed_settings)]
-        return FolderStart(
-            {key: stored[key] for key in keys}, newest[1]["hyper_parameters"]["architecture"], entry["epochs_done"]
-        )
+        if stored.get("model.optimizer", "sgd") == optimizer or not katagos.is_file():
+            settings = {key: stored[key] for key in keys if key in stored}
+            return FolderStart(settings, newest[1]["hyper_parameters"]["architecture"], entry["epochs_done"])
     if not katagos.is_file() and (earlier := sorted(folder.glob("checkpoint_prev*.ckpt"))):
         raise InputError(f"{katagos}: is missing, though {earlier[0].name} is there. Copy that one into its place.")
     source = katagos if katagos.is_file() else initial_checkpoint

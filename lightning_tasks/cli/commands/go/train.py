@@ -118,10 +118,11 @@ def train(args: list[str]) -> None:
     from lightning_tasks.api.training import train as run_training
 
     initial = given.initial_checkpoint and absolute(given.initial_checkpoint)
-    start = find_folder_start(absolute(given.traindir), given.model_kind, initial)
+    optimizer = dict(on_top).get("model.optimizer", "muon" if given.use_muon else "adamw" if given.use_adamw else "sgd")
+    start = find_folder_start(absolute(given.traindir), given.model_kind, initial, optimizer)
     values = {name: getattr(given, name.replace("-", "_")) for name in FLAGS}
     direct = {flag.key: values[name] for name, flag in FLAGS.items() if flag.key and values[name] is not None}
-    settings = _RECIPE | direct | start.settings | _derived_settings(given, start)
+    settings = _RECIPE | direct | start.settings | _derived_settings(given, start) | {"model.optimizer": optimizer}
     request = Request.of([], [*settings.items(), *on_top])
     try:
         if given.print_config:
@@ -166,7 +167,6 @@ def _derived_settings(given: Namespace, start: Any) -> dict[str, Any]:
 
     epochs, devices = given.max_epochs_this_instance, given.multi_gpus or [0]
     settings: dict[str, Any] = {
-        "model.optimizer": "muon" if given.use_muon else "adamw" if given.use_adamw else "sgd",
         "trainer.max_epochs": -1 if epochs is None or epochs < 0 else start.epochs_done + epochs,
         "trainer.devices": devices if torch.cuda.is_available() else len(devices),
         "trainer.strategy": "ddp" if len(devices) > 1 else "auto",
