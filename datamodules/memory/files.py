@@ -40,6 +40,8 @@ def read_task(path: Path, task: str, template: str, scoring: Scoring, needs_answ
         fields = {key: "" if record.get(key) is None else record[key] for key in ("context", "input")}
         if not all(isinstance(text, str) for text in fields.values()) or not "".join(fields.values()).strip():
             raise InputError(f'{where}: needs text as "context" and "input", of which one may be empty.')
+        if missing := sorted(set(_FIELD.findall(template)) - record.keys()):
+            raise InputError(f'{where}: has no "{missing[0]}", which the template takes. Give it, if only as "".')
         answers, classes = _texts(record, "answers", where), _texts(record, "all_classes", where)
         if needs_answers and not any(answer.strip() for answer in answers):
             raise InputError(f'{where}: has no "answers". Give a list of them; only predict needs none.')

@@ -33,7 +33,7 @@ class FolderStart:
 def find_folder_start(
     folder: Path, kind: str | None, initial_checkpoint: Path | None, optimizer: str = "sgd"
 ) -> FolderStart:
-    """Our run is exact, so it is preferred unless somebody else has replaced checkpoint.ckpt, or the optimiser changes."""
+    """Our run is exact, so it is preferred unless somebody has replaced checkpoint.ckpt or the optimiser changes."""
     newest, katagos = RunFolder(folder).checkpoints.newest(), folder / CHECKPOINT
     if newest is not None and "config" in newest[1].get(ENTRY, {}) and _is_up_to_date(newest[1], katagos):
         entry = newest[1][ENTRY]
