@@ -84,7 +84,10 @@ def compare(ours: Callable[[], Figures], theirs: Callable[[], Figures] | None, r
     for name in pairs[0][0]:
         line = {"ours": statistics.median(mine[name] for mine, _ in pairs)}
         if name in pairs[0][1]:
-            ratios = [(mine[name] / other[name]) ** (1 if name.endswith("per_s") else -1) for mine, other in pairs]
+            ratios = [
+                mine[name] / other[name] if name.endswith("per_s") else other[name] / mine[name]
+                for mine, other in pairs
+            ]
             line["original"] = statistics.median(other[name] for _, other in pairs)
             line |= {"times_better": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)}
         report(name, line)

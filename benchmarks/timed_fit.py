@@ -16,12 +16,20 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 IMPORTED_AT = time.monotonic()
+
+
+def peak_mb() -> float:
+    """On Linux getrusage would report the parent's peak, if that was higher."""
+    if sys.platform == "linux":
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 class Stopwatch(Callback):
@@ -67,6 +75,9 @@ class Stopwatch(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
         self.first_step_at = self.first_step_at or time.monotonic()
+        self.on_train_epoch_start(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
         if self._since is None and trainer.global_step >= self.warmup:
             self._since = self.now()
 
@@ -96,9 +107,8 @@ class Stopwatch(Callback):
         figures = {"step_ms": 1000 * step / self.steps, "samples_per_s": self.samples / step}
         figures |= {f"{name}_percent": 100 * seconds / step for name, seconds in shares.items()}
         figures |= {"start_s": self.first_step_at - IMPORTED_AT, "wall_s": self.ended - self.began}
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         on_gpu = {"peak_gpu_mb": torch.cuda.max_memory_allocated() / 2**20} if torch.cuda.is_initialized() else {}
-        return figures | {"peak_mb": peak} | on_gpu
+        return figures | {"peak_mb": peak_mb()} | on_gpu
 
 
 def timed_fit(preset: str, warmup: int, overrides: Mapping[str, Any]) -> dict[str, float]:

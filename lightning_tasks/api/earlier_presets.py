@@ -1,11 +1,14 @@
 """A run that began under a preset's earlier recipe goes on under it, with the same command."""
 
-from dataclasses import replace
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from lightning_tasks.api.config_file import read_config
 from lightning_tasks.api.identity import flat
 from lightning_tasks.api.options import Request
 from lightning_tasks.api.presets import presets
+from lightning_tasks.api.settings import Settings
+from lightning_tasks.runtime.checkpoint_format import ENTRY, read_checkpoint
 from lightning_tasks.runtime.console import say
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.run_folder import RunFolder
@@ -14,19 +17,24 @@ from lightning_tasks.runtime.run_folder import RunFolder
 _EARLIER = {"go.yaml": ("go-sgd.yaml", "model.optimizer", "sgd")}
 
 
-def as_run_began(request: Request, folder: RunFolder) -> Request | None:
-    """The same request on the earlier recipe, if the folder's run is of that."""
+def as_run_began(request: Request, settings: Settings, folder: RunFolder) -> Settings:
+    """The request's settings, or those on the earlier recipe if the run that is to go on has that."""
     first = request.configs[0] if request.configs else None
     if first is None or first.name not in _EARLIER or first != presets()[first.name]:
-        return None
+        return settings
     earlier, key, value = _EARLIER[first.name]
     on_top = [option for option in request.options if option.layer > 0]
-    if not folder.checkpoints.candidates() or any(option.key == key for option in on_top):
-        return None
-    try:
-        if flat(read_config(folder.config)).get(key, value) != value:
-            return None
-    except (InputError, AttributeError):  # its checkpoint will tell what is wrong
-        return None
-    say(f"This run has the recipe of {earlier}, and goes on with it. --fresh starts one with that of {first.name}.")
-    return replace(request, options=[*Request.of([earlier]).options, *on_top])
+    if key not in flat(settings.config()) or any(option.key == key for option in on_top):
+        return settings
+    if not (stored := _stored_settings(folder, settings.ckpt_path)) or stored.get(key, value) != value:
+        return settings
+    say(f"This run has the recipe of {earlier}, and goes on with it. A new one gets that of {first.name}.")
+    return Settings([*Request.of([earlier]).options, *on_top])
+
+
+def _stored_settings(folder: RunFolder, ckpt_path: str | None) -> dict[str, Any]:
+    named = [] if ckpt_path in (None, "last", "best") else [Path(str(ckpt_path))]
+    for path in [*folder.checkpoints.candidates(), *named]:
+        with suppress(InputError):  # resuming will say what is wrong with it
+            return flat(read_checkpoint(path).get(ENTRY, {}).get("config", {}))
+    return {}

@@ -1,5 +1,6 @@
 """A task from a run folder or a checkpoint."""
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -104,7 +105,10 @@ class SavedRun:
 
     def fixed_arguments(self, cls: type) -> dict[str, Any]:
         """The arguments that rebuild the saved network, so that a file given as ``init_from`` is not needed again."""
+        taken = inspect.signature(cls).parameters  # a subclass may have fewer
         saved = getattr(cls, "implied_settings", {}) | self.checkpoint.get("hyper_parameters", {})
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
+            saved = {key: value for key, value in saved.items() if key in taken}
         return {key: saved[key] for key in getattr(cls, "fixed_settings", ()) if key in saved}
 
     def load_into(self, task: LightningModule, weights: Weights) -> str:

@@ -49,7 +49,8 @@ class Start:
         if max_epochs == stages.get("planned_epochs"):
             max_epochs = stages["epochs"]  # fewer if a stage has ended early
         epochs_done = self.saved.entry.get("epochs_done", self.saved.checkpoint["epoch"])
-        stopped_early = self.saved.entry.get("stopped_early") and all(c.key == "time_limit" for c in self.changes)
+        is_unchanged = all(change.key in ("time_limit", "data.num_workers") for change in self.changes)
+        stopped_early = self.saved.entry.get("stopped_early") and is_unchanged
         return bool(0 <= trainer.max_steps <= self.saved.step or 0 <= max_epochs <= epochs_done or stopped_early)
 
 

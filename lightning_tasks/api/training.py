@@ -68,8 +68,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         settings = Settings(request.options)
         folder = RunFolder(folder_for(request, settings))
         fresh = means_fresh(fresh)
-        if not fresh and (earlier := as_run_began(request, folder)) is not None:
-            settings = Settings(earlier.options)
+        settings = settings if fresh else as_run_began(request, settings, folder)
         trainer_values = settings.sections["trainer"].values
         logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
         if (wandb := settings.build("logger")) is not None:

@@ -27,7 +27,7 @@ _COMMANDS = {
 _EXAMPLES = f"""\
 examples:
   {PROGRAM} fit --config go.yaml
-  {PROGRAM} fit --config go.yaml --data.path selfplay/ --model.kind b6c96 --name mine
+  {PROGRAM} fit --config go.yaml --data.path selfplay/ --model.kind b4c32-fbrng --name mine
   {PROGRAM} validate --from runs/mine
   {PROGRAM} fit --config vision-finetune.yaml --data.path pictures/
   {PROGRAM} fit --config go.yaml --help

@@ -1,5 +1,7 @@
 """Norms that see only on-board points. Each ends in ``(z * gamma * fixed_scale + beta) * mask``."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -90,19 +92,26 @@ class BatchRenorm(BatchNorm):
 
     def __init__(self, channels: int, fixed_scale: float | None, arch: Architecture) -> None:
         super().__init__(channels, fixed_scale, arch)
-        self.rmax, self.dmax, self.renorm_momentum = 1.0, 0.0, 0.01
+        self.renorm_momentum = 0.01
         self.register_buffer("renorm_running_mean", torch.zeros(channels))
         self.register_buffer("renorm_running_std", torch.ones(channels))
         for name in ("renorm_upper_rclippage", "renorm_lower_rclippage", "renorm_dclippage"):
             self.register_buffer(name, torch.zeros(()))
         # The lowest and highest r, and the highest d. As Python numbers each change would compile the step anew.
         self.register_buffer("limits", torch.tensor([1.0, 1.0, 0.0]), persistent=False)
+        self.rmax, self.dmax = 1.0, 0.0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "rmax":
+            self.limits[0].fill_(1 / value)
+            self.limits[1].fill_(value)
+        elif name == "dmax":
+            self.limits[2].fill_(value)
 
     def set_renorm_limits(self, rmax: float, dmax: float, momentum: float | None = None) -> None:
         """The method by which ``BatchRenormSchedule`` finds and drives a layer."""
         self.rmax, self.dmax = rmax, dmax
-        for limit, value in zip(self.limits, (1 / rmax, rmax, dmax), strict=True):
-            limit.fill_(value)
         if momentum is not None:
             self.renorm_momentum = momentum
 

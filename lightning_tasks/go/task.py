@@ -121,9 +121,8 @@ class GoTask(LightningModule):
         saved = None if path is None else read_saved_network(path, init_weights)
         self.network = _named_network(kind, architecture) if saved is None else saved.fresh_network()
         baseline = float(half_squared_norm(recipe.parameter_groups(self.network)["normal"].values()))
-        self._input_share = (
-            float(half_squared_norm(recipe.v117_parameter_groups(self.network)["input"].values())) / baseline
-        )
+        inputs = recipe.v117_parameter_groups(self.network)["input"].values()
+        input_share = float(half_squared_norm(inputs)) / baseline
         self.initial_samples, self.seki = 0, SekiScale()
         self.initial_weights: str | None = None
         if saved is not None:
@@ -131,7 +130,9 @@ class GoTask(LightningModule):
             baseline, self.initial_weights = saved.norm_baseline or baseline, saved.weights_name
             if init_counters:
                 self.initial_samples, self.seki = saved.samples, SekiScale(*saved.seki_average)
-        self._norm_baseline = baseline
+        self.weight_norm_baselines = {"normal": baseline}
+        if optimizer != "sgd":  # these steer the layers that read the inputs apart
+            self.weight_norm_baselines = {"normal": (1 - input_share) * baseline, "input": input_share * baseline}
         # A checkpoint must rebuild the network without the file that it began from.
         self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config, init_from=None)
 
@@ -148,21 +149,6 @@ class GoTask(LightningModule):
     def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
         """The outputs of the main heads, then those of the intermediate heads if the network has them."""
         return self.network(planes, global_inputs, metadata)
-
-    @property
-    def weight_norm_baselines(self) -> dict[str, float]:
-        """For AdaptiveWeightDecay. The optimisers of v1.17 steer the layers that read the inputs apart."""
-        if self._optimizer == "sgd":
-            return {"normal": self._norm_baseline}
-        return {
-            "normal": (1 - self._input_share) * self._norm_baseline,
-            "input": self._input_share * self._norm_baseline,
-        }
-
-    @weight_norm_baselines.setter
-    def weight_norm_baselines(self, baselines: Mapping[str, float]) -> None:
-        self._norm_baseline = sum(baselines.values())
-        self._input_share = baselines["input"] / self._norm_baseline if "input" in baselines else self._input_share
 
     @property
     def useful_threads(self) -> int | None:
@@ -301,8 +287,8 @@ class GoTask(LightningModule):
         self._check_divergence()
         state = {
             "samples": Counters.of(self.trainer).samples,
-            "norm_baseline": self._norm_baseline,
-            "input_share": self._input_share,
+            "norm_baseline": self.weight_norm_baselines["normal"] + self.weight_norm_baselines.get("input", 0),
+            "norm_baselines": dict(self.weight_norm_baselines),
             "last_validation": self.last_validation,
             "non_finite_streak": int(self.divergence.streak),
             "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.figures.state_dict()}),
@@ -314,7 +300,7 @@ class GoTask(LightningModule):
         if state is None:
             return
         rank, world_size = ranks.rank_and_world_size()
-        self._norm_baseline, self._input_share = state["norm_baseline"], state.get("input_share", self._input_share)
+        self.weight_norm_baselines = dict(state.get("norm_baselines", {"normal": state["norm_baseline"]}))
         self.last_validation = state.get("last_validation", {})
         self.divergence = DivergenceWatch(state["non_finite_streak"])
         self.seki.load_state_dict(state["ranks"][rank % len(state["ranks"])]["seki"])

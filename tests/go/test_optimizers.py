@@ -54,6 +54,8 @@ def test_a_run_of_the_earlier_default_recipe_goes_on_under_the_same_command(comm
     assert torch.equal(
         *(checkpoint_of(f"runs/{name}")["state_dict"]["network.conv_spatial.weight"] for name in ("old", "unbroken"))
     )
+    branch = quick_go("--name=branch", "--ckpt_path=runs/old/checkpoints/last.ckpt", steps=9)
+    assert "recipe of go-sgd.yaml" in command("fit", *branch).out
     command("fit", *quick_go("--name=old", "--fresh"))
     assert "optimizer: muon" in Path("runs/old/config.yaml").read_text()
 
@@ -62,3 +64,15 @@ def test_a_checkpoint_that_names_no_optimiser_is_of_sgd(command):
     shutil.copytree(DATA / "format-1", "old")
     options = ["--config=old/config.yaml", "--trainer.default_root_dir=old", "--model.optimizer=muon"]
     assert "model.optimizer was sgd and is now muon" in command("fit", *options, expect=2).err
+
+
+class OwnTask(GoTask):
+    def __init__(self, kind: str = "b2c16"):
+        super().__init__(kind)
+
+
+def test_a_subclass_that_takes_no_optimiser_resumes(command):
+    options = ["--config=go.yaml", f"--model.class_path={__name__}.OwnTask", "--trainer.limit_val_batches=1"]
+    for steps in (1, 2):
+        outcome = command("fit", *options, f"--trainer.max_steps={steps}")
+    assert "Resuming" in outcome.out and "go-sgd" not in outcome.out

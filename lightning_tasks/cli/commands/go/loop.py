@@ -17,7 +17,7 @@ def loop(args: list[str]) -> None:
         "go loop",
         "Teach a network from nothing: self-play, shuffle, train, export and gate, again and again. "
         "Run the same command again to go on after a stop.",
-        "Training follows go.yaml, and settings such as --model.kind b4c32-fbrng go on top of that.",
+        "Training follows go-sgd.yaml, and settings such as --model.kind b4c32-fbrng go on top of that.",
     )
     flags.add_argument("dir", type=path, metavar="DIR", help="the base folder")
     flags.flag("generations", whole_number, "how many networks to train in all", 16)

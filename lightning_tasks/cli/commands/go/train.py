@@ -118,7 +118,8 @@ def train(args: list[str]) -> None:
     from lightning_tasks.api.training import train as run_training
 
     initial = given.initial_checkpoint and absolute(given.initial_checkpoint)
-    optimizer = dict(on_top).get("model.optimizer", "muon" if given.use_muon else "adamw" if given.use_adamw else "sgd")
+    typed = {option.key: option.text for option in Request.of([], on_top).options}
+    optimizer = typed.get("model.optimizer", "muon" if given.use_muon else "adamw" if given.use_adamw else "sgd")
     start = find_folder_start(absolute(given.traindir), given.model_kind, initial, optimizer)
     values = {name: getattr(given, name.replace("-", "_")) for name in FLAGS}
     direct = {flag.key: values[name] for name, flag in FLAGS.items() if flag.key and values[name] is not None}
