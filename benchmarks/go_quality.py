@@ -4,11 +4,11 @@
 
 Each round has another seed. Both sides train and validate on the same games, are validated after each pass,
 and are timed without validation and checkpoints. CHECKOUT is a copy of KataGo, whose b2c16 trains at that rate scale.
+A side that has not got there after 16 passes stops, so look at p0loss too. Each round is printed on stderr.
 """
 
 import contextlib
 import io
-import math
 import tempfile
 from functools import partial
 from itertools import count
@@ -31,8 +31,8 @@ def ours(seeds: count) -> Figures:
         settings = {"trainer.default_root_dir": folder, "trainer.accelerator": "cpu", "seed_everything": next(seeds)}
         last = lt.fit("go.yaml", settings, callbacks=[stopwatch, stop]).latest
     return {
-        "seconds": stopwatch.parts["step"] if last["val/p0loss"] <= TARGET else math.inf,
-        "samples": last["samples"],
+        "seconds": stopwatch.parts["step"],
+        "p0loss": last["val/p0loss"],
     }
 
 
@@ -46,7 +46,7 @@ def theirs(checkout: Path, lr_scale: float) -> Figures:
             )
         flags = ("--epochs", MOST_EPOCHS, "--until", TARGET, "--", "-lr-scale", lr_scale)
         last = original("go_quality.py", checkout, f"{folder}/train", f"{folder}/val", *flags)
-    return {"seconds": last["cpu_s"] if last["p0loss"] <= TARGET else math.inf, "samples": last["nsamp_train"]}
+    return {"seconds": last["cpu_s"], "p0loss": last["p0loss"]}
 
 
 if __name__ == "__main__":

@@ -80,7 +80,10 @@ def compare(ours: Callable[[], Figures], theirs: Callable[[], Figures] | None, r
 
     A figure whose name ends in ``per_s`` is a speed, and any other a cost, so that a ratio above 1 is in our favour.
     """
-    pairs = [(ours(), theirs() if theirs else {}) for _ in range(rounds)]
+    pairs = []
+    for _ in range(rounds):
+        pairs.append((ours(), theirs() if theirs else {}))
+        print("round:", json.dumps(pairs[-1]), file=sys.stderr, flush=True)
     for name in pairs[0][0]:
         line = {"ours": statistics.median(mine[name] for mine, _ in pairs)}
         if name in pairs[0][1]:
