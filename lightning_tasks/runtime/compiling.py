@@ -8,7 +8,8 @@ import torch
 
 from lightning_tasks.runtime.errors import RunFailed
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def compiled_if(is_wanted: bool, function: Callable[P, T]) -> Callable[P, T]:
