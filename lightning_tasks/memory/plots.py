@@ -40,7 +40,13 @@ def draw_kept_tokens(examiner: Examiner, policies: Mapping[str, Policy], prompt:
         colours, extent = ListedColormap([_DROPPED, _KEPT, _UNJUDGED]), (-0.5, len(pieces) - 0.5, layers - 0.5, -0.5)
         axes.imshow(states.reshape(-1, len(pieces)), colours, vmin=0, vmax=2, aspect="auto", extent=extent)
         axes.scatter(
-            evidence, [1.04] * len(evidence), 30, _EVIDENCE, "v", transform=axes.get_xaxis_transform(), clip_on=False
+            evidence,
+            [1.04] * len(evidence),
+            30,
+            _EVIDENCE,
+            marker="v",
+            transform=axes.get_xaxis_transform(),
+            clip_on=False,
         )
         mark = f", which scores {outcome.score:.2g}" if prompt.answers else ""
         answer = as_label(" ".join(outcome.text.split()), 50)
