@@ -38,7 +38,7 @@ class Stages(Helper):
         self._reset()
 
     def _reset(self) -> None:
-        self.index = 0
+        self.index, self._has_validated = 0, False
         self._lengths: dict[int, int] = {}  # of the stages that their rule ended
         self._scores = Scores()
         self._best_weights: dict[str, Tensor] = {}
@@ -103,11 +103,14 @@ class Stages(Helper):
         if index != self.index:
             self._enter(trainer, index)
         if epoch == self.first_epoch(index):
-            self._announce()
+            self._announce(trainer)
         if epoch == self.first_epoch(len(self.plan)) and self.stage.rate is not None and self.rate_at(epoch) == 0:
             warn("The stages are over and their rate has reached 0, so these epochs learn nothing. Add a stage.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not self._has_validated:
+            self._has_validated = True
+            self._doubt_later_monitors(trainer)
         rule, is_wanted = self.stage.stop, any(stage.from_best for stage in self.plan[self.index + 1 :][:1])
         watches = is_wanted or rule != StopRule()
         if not watches or trainer.state.fn != "fit" or trainer.sanity_checking:
@@ -149,12 +152,21 @@ class Stages(Helper):
         self._scores, self._best_weights = Scores(**state_dict["scores"]), state_dict["best_weights"]
         self._apply(self.index)  # before DDP wraps the module and notes which weights are trainable
 
+    def _doubt_later_monitors(self, trainer: Trainer) -> None:
+        """Only a warning, since a later stage may log more than this one."""
+        for index, stage in enumerate(self.plan):
+            if index > self.index and stage.stop != StopRule() and stage.stop.monitor not in trainer.callback_metrics:
+                warn(
+                    f"stages[{index}].stop.monitor: {stage.stop.monitor} is not logged so far, and the run will end at "
+                    f"that stage unless it is by then. {suggest(stage.stop.monitor, trainer.callback_metrics)}"
+                )
+
     def _apply(self, index: int | None) -> None:
         for target in self._targets:
             target.apply(index)
 
     def _drive_rate(self, trainer: Trainer, module: LightningModule) -> None:
-        schedule = next((callback for callback in callbacks_of(trainer) if isinstance(callback, StagedLR)), None)
+        schedule = _schedule_of(trainer)
         if schedule is not None and schedule.phases is not None:
             raise InputError("stages and staged_lr.phases both give the rate. Put the phases into the stages.")
         if self.plan[0].rate is None:
@@ -196,10 +208,17 @@ class Stages(Helper):
             internals.reload_loaders(trainer)
             random_state.restore(state, module.device)
 
-    def _announce(self) -> None:
+    def _announce(self, trainer: Trainer) -> None:
         stage, rate = self.stage, self.stage.rate
         parts = [f"{stage.end - stage.start:,} epoch{'s' * (stage.end - stage.start > 1)}"]
         if rate is not None:
             parts.append(f"rate {rate.first:.3g}" + ("" if rate.first == rate.last else f" to {rate.last:.3g}"))
+            schedule = _schedule_of(trainer)
+            if schedule is not None and schedule.reference_batch_size:
+                parts[-1] += f" for a batch of {schedule.reference_batch_size:,}"
         parts += [f"{name} {value}" for name, value in (*stage.data.items(), *stage.model.items())]
         say(f"Stage {self.index + 1} of {len(self.plan)}{f' ({stage.name})' if stage.name else ''}: {', '.join(parts)}")
+
+
+def _schedule_of(trainer: Trainer) -> StagedLR | None:
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, StagedLR)), None)

@@ -13,10 +13,15 @@ if (_clone / "setup.cfg").is_file() and (_clone / "callbacks").is_dir():
     __path__.append(str(_clone))
 
 if TYPE_CHECKING:
+    from lightning_tasks.api.evaluation import predict as predict
+    from lightning_tasks.api.evaluation import test as test
+    from lightning_tasks.api.evaluation import validate as validate
     from lightning_tasks.api.exporting import export as export
     from lightning_tasks.api.loading import load as load
     from lightning_tasks.api.lorenz.assimilation import assimilate as assimilate
     from lightning_tasks.api.lorenz.forecasting import forecast as forecast
+    from lightning_tasks.api.report.comparison import Report as Report
+    from lightning_tasks.api.report.comparison import report as report
     from lightning_tasks.api.run import Run as Run
     from lightning_tasks.api.training import fit as fit
     from lightning_tasks.go.task import GoTask as GoTask
@@ -35,6 +40,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
     InputError="runtime.errors",
     LorenzTask="lorenz.task",
     MemoryTask="memory.task",
+    Report="api.report.comparison",
     ResumableLoader="runtime.loader",
     Run="api.run",
     RunFailed="runtime.errors",
@@ -44,4 +50,8 @@ __all__, __getattr__, __dir__ = lazy_exports(
     fit="api.training",
     forecast="api.lorenz.forecasting",
     load="api.loading",
+    predict="api.evaluation",
+    report="api.report.comparison",
+    test="api.evaluation",
+    validate="api.evaluation",
 )

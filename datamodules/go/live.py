@@ -81,7 +81,9 @@ class LiveBatches(Batches):
             training_batches(shuffle.rows, self.batch_size, world_size)
         return shuffle
 
-    def validation_batches(self, max_rows: int | None, augmentation: Augmentation) -> Iterator[dict[str, Any]]:
+    def validation_batches(
+        self, batch_size: int, max_rows: int | None, augmentation: Augmentation
+    ) -> Iterator[dict[str, Any]]:
         """The validation rows of the shuffle in use, each once over all ranks."""
         rank, world_size = ranks.rank_and_world_size()
         readings = self._together(self._validation_files)
@@ -94,8 +96,8 @@ class LiveBatches(Batches):
         for reading in readings:
             if left and (rows := self._read_together(reading, reading.read)) is not None:
                 total = min(reading.file.rows, left)
-                for index in range(evaluation_batches(total, self.batch_size, world_size)):
-                    items = Slot(0, index, rank, world_size).items(self.batch_size, total)
+                for index in range(evaluation_batches(total, batch_size, world_size)):
+                    items = Slot(0, index, rank, world_size).items(batch_size, total)
                     chosen = {
                         name: array[items.start : items.stop] if items else array[:1] for name, array in rows.items()
                     }
@@ -206,8 +208,9 @@ class LiveValidation:
     """A validation loader without a length, since each shuffle brings its own rows."""
 
     batches: LiveBatches
+    batch_size: int
     max_rows: int | None
     augmentation: Augmentation
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self.batches.validation_batches(self.max_rows, self.augmentation)
+        return self.batches.validation_batches(self.batch_size, self.max_rows, self.augmentation)

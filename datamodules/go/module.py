@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from lightning.pytorch import LightningDataModule
 
+from lightning_tasks.datamodules.base import DataModule
 from lightning_tasks.datamodules.go.batches import (
     Augmentation,
     EvaluationBatches,
@@ -25,8 +25,7 @@ from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, training_batches
-from lightning_tasks.runtime.random_state import run_seed
+from lightning_tasks.runtime.loader import ResumableLoader, is_on_cuda, training_batches
 
 _LIVE_EPOCH = 1_000_000
 
@@ -40,7 +39,7 @@ class _Source:
         return f"{len(self.rows):,} rows at {self.rows.edge}x{self.rows.edge} from {self.origin}"
 
 
-class GoDataModule(LightningDataModule):
+class GoDataModule(DataModule):
     """KataGo's npz rows, from engines old and new. A batch is a dict of the file's arrays, still packed.
 
     Args:
@@ -48,7 +47,8 @@ class GoDataModule(LightningDataModule):
             sample.
         val_path: Validation rows. Default: the val/ folder of ``path``, else ``val_fraction`` of its games.
         test_path: Rows for ``test``. Default: the validation rows.
-        batch_size: Rows per device.
+        batch_size: Training rows per device.
+        val_batch_size: The same for evaluation. Default: ``batch_size``.
         val_fraction: The share of games to hold out when there are no validation rows. 0 trains on all.
         val_max_rows: Validate on no more than the first so many rows.
         samples_per_epoch: The length of an epoch, over all devices. Default: one pass over the rows.
@@ -75,7 +75,11 @@ class GoDataModule(LightningDataModule):
         poll_seconds: How often to look again while waiting.
     """
 
-    neutral_settings = ("num_workers", "test_path", "max_training_samples", "sleep_seconds_per_epoch", "poll_seconds")
+    neutral_settings = (
+        *("num_workers", "test_path", "val_batch_size"),
+        *("max_training_samples", "sleep_seconds_per_epoch", "poll_seconds"),
+    )
+    common_names: ClassVar = {"val_size": "val_max_rows"}  # what the other workloads call it
     staged_settings = ("random_symmetry", "history_masking")
 
     def __init__(
@@ -107,11 +111,9 @@ class GoDataModule(LightningDataModule):
         randomize_val: bool = False,
         sleep_seconds_per_epoch: float = 0.0,
         poll_seconds: float = 5.0,
+        val_batch_size: int | None = None,
     ) -> None:
-        super().__init__()
-        self.path = checks.optional_path("path", path)
-        self.val_path = checks.optional_path("val_path", val_path)
-        self.test_path = checks.optional_path("test_path", test_path)
+        super().__init__(path, val_path, test_path, num_workers, seed)
         self.batch_size = checks.count("batch_size", batch_size)
         self.val_fraction = checks.number("val_fraction", val_fraction, at_least=0, at_most=0.9)
         self.val_max_rows = checks.optional_count("val_max_rows", val_max_rows)
@@ -120,8 +122,7 @@ class GoDataModule(LightningDataModule):
         self.random_symmetry, self.history_masking = random_symmetry, history_masking
         self.augment_validation = augment_validation
         self.pos_len = checks.optional_count("pos_len", pos_len)
-        self.num_workers = checks.count("num_workers", num_workers, at_least=0)
-        self.seed = None if seed is None else checks.count("seed", seed, at_least=0)
+        self.val_batch_size = checks.optional_count("val_batch_size", val_batch_size)
         self._window: tuple[int, int] | None = None
         self._sources: dict[str, _Source | None] = {}
         rules = LiveRules(
@@ -228,13 +229,15 @@ class GoDataModule(LightningDataModule):
             return ResumableLoader(self._attached(self._live), pin_memory=is_on_cuda(self.trainer))
         rows = self._required("fit").rows
         stream = RowStream(rows, self.shuffle_rows, self._seed if self.shuffle else None)
-        return self._loader(TrainingBatches(stream, self.batch_size, self.samples_per_epoch or len(rows), augmentation))
+        return self._reading_ahead(
+            TrainingBatches(stream, self.batch_size, self.samples_per_epoch or len(rows), augmentation)
+        )
 
     def val_dataloader(self) -> Any:
-        in_fit = self.trainer is None or self.trainer.state.fn == "fit"
+        in_fit = not self._needs_validation_data
         if self._live is not None and self.val_path is None and in_fit:
             augmentation = Augmentation(self._seed, self.augment_validation, self.augment_validation)
-            return LiveValidation(self._attached(self._live), self.val_max_rows, augmentation)
+            return LiveValidation(self._attached(self._live), self._evaluated_at_once, self.val_max_rows, augmentation)
         self.setup("validate")
         if self._sources["validate"] is None and in_fit:
             return []
@@ -274,8 +277,8 @@ class GoDataModule(LightningDataModule):
         return self.path or SAMPLES / "go"
 
     @property
-    def _seed(self) -> int:
-        return run_seed() if self.seed is None else self.seed
+    def _evaluated_at_once(self) -> int:
+        return self.val_batch_size or self.batch_size
 
     def _split_main_path(self) -> None:
         found = find_files("path", self._main_path)
@@ -317,12 +320,9 @@ class GoDataModule(LightningDataModule):
     def _evaluation_loader(self, stage: str, max_rows: int | None, augment: bool) -> ResumableLoader:
         rows = self._required(stage).rows
         stream, total = RowStream(rows, self.shuffle_rows), min(len(rows), max_rows or len(rows))
-        return self._loader(
-            EvaluationBatches(stream, self.batch_size, total, Augmentation(self._seed, augment, augment))
+        return self._reading_ahead(
+            EvaluationBatches(stream, self._evaluated_at_once, total, Augmentation(self._seed, augment, augment))
         )
-
-    def _loader(self, batches: Batches) -> ResumableLoader:
-        return ResumableLoader(batches, self.num_workers, pin_memory=is_on_cuda(self.trainer))
 
     def _attached(self, live: LiveBatches) -> LiveBatches:
         if self.trainer is None:

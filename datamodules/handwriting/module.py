@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule
 
+from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
 from lightning_tasks.datamodules.handwriting.bank import Bank
-from lightning_tasks.datamodules.handwriting.examples import (
+from lightning_tasks.datamodules.handwriting.batches import (
     Composer,
     Example,
     FixedExamples,
@@ -25,13 +25,10 @@ from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.console import shown
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.loader import ResumableLoader, is_on_cuda, training_batches, workers_for
-from lightning_tasks.runtime.random_state import run_seed
-
-_SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test"}
+from lightning_tasks.runtime.loader import ResumableLoader, training_batches
 
 
-class HandwritingDataModule(LightningDataModule):
+class HandwritingDataModule(DataModule):
     """Examples of a few recorded words. A batch is (N, T) tokens, (N, max_text_length) text ids, and targets.
 
     Args:
@@ -59,6 +56,7 @@ class HandwritingDataModule(LightningDataModule):
     neutral_settings = ("test_path", "val_batch_size", "num_workers")
     settings_of_path = ("scale",)
     staged_settings = ("batch_size", "num_words", "train_size")
+    _most_default_workers = 2
 
     def __init__(
         self,
@@ -81,18 +79,12 @@ class HandwritingDataModule(LightningDataModule):
         num_workers: int | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__()
-        self.path = checks.optional_path("path", path)
-        self._other_paths = {
-            "val": checks.optional_path("val_path", val_path),
-            "test": checks.optional_path("test_path", test_path),
-        }
+        super().__init__(path, val_path, test_path, num_workers, seed)
         self.batch_size, self.num_words, self.train_size = batch_size, num_words, train_size
         self.val_batch_size = checks.count("val_batch_size", val_batch_size)
         self.val_size = None if val_size is None else checks.count("val_size", val_size, at_most=100_000)
         self.val_fraction = checks.number("val_fraction", val_fraction, above=0, at_most=0.9)
-        self.scale, self.seed = checks.optional_positive("scale", scale), checks.optional_seed("seed", seed)
-        self.num_workers = None if num_workers is None else checks.count("num_workers", num_workers, at_least=0)
+        self.scale = checks.optional_positive("scale", scale)
         augmentation = Augmentation(shear, stretch, downsample_mean, downsample_width, drop_probability)
         is_augmented = path is not None if augment is None else checks.flag("augment", augment)
         self._augmentation = augmentation if is_augmented else None
@@ -135,19 +127,17 @@ class HandwritingDataModule(LightningDataModule):
                 refuse_unknown([with_known_marks(text, alphabet) for text in self._texts], alphabet, origin)
             return f"{len(self._texts):,} texts from {origin}"
         if stage != "fit":
-            return self._describe(_SPLIT_OF_STAGE[stage])
+            return self._describe(SPLIT_OF_STAGE[stage])
         training_batches(self.train_size, self.batch_size, world_size)
         return f"{self._describe('train')}; validation on {self._describe('val', with_origin=False)}"
 
     def train_dataloader(self) -> ResumableLoader:
-        seed = run_seed() if self.seed is None else self.seed
-        batches = TrainingExamples(self._composer("train"), self.train_size, self.batch_size, seed)
-        return ResumableLoader(batches, workers_for(self.trainer, self.num_workers, most=2), is_on_cuda(self.trainer))
+        batches = TrainingExamples(self._composer("train"), self.train_size, self.batch_size, self._seed)
+        return self._reading_ahead(batches)
 
     def val_dataloader(self) -> Any:
         """During training also as many fixed training examples, whose loss is then comparable."""
-        is_training = self.trainer is not None and self.trainer.state.fn == "fit"
-        return [self._loader("val"), self._loader("train")] if is_training else self._loader("val")
+        return [self._loader("val"), self._loader("train")] if self._is_fitting else self._loader("val")
 
     def test_dataloader(self) -> ResumableLoader:
         return self._loader("test")
@@ -161,7 +151,7 @@ class HandwritingDataModule(LightningDataModule):
 
     @cached_property
     def _banks(self) -> dict[str, Bank]:
-        paths = {name: path for name, path in ({"train": self.path} | self._other_paths).items() if path is not None}
+        paths = self._given_paths
         read = {path: read_bank(path, self.scale) for path in set(paths.values())}
         banks = {name: read[path] for name, path in paths.items()}
         training = banks.get("train") or font_bank()

@@ -4,24 +4,22 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 
-from lightning_tasks.datamodules.lorenz.trajectories import Trajectories, read_trajectories
-from lightning_tasks.datamodules.lorenz.windows import EvaluationWindows, Starts, TrainingWindows
+from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
+from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, Starts, TrainingWindows
+from lightning_tasks.datamodules.lorenz.files import Trajectories, read_trajectories
 from lightning_tasks.lorenz.dynamics import MAX_VALUES, Ensemble
 from lightning_tasks.lorenz.forecast import Truth
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.loader import ResumableLoader
-from lightning_tasks.runtime.random_state import run_seed
 
-_SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test"}
 _USUAL_SIZES = (0.05, 20)  # of values that the presets' rates and clamp suit
 _FRESH_MEMBERS_SEED = 2**31
 
 
-class LorenzDataModule(LightningDataModule):
+class LorenzDataModule(DataModule):
     """A Lorenz-96 ensemble, or your own trajectories. A batch is (N, 1 + rollout, sites) windows.
 
     Args:
@@ -49,11 +47,12 @@ class LorenzDataModule(LightningDataModule):
         ensemble_seed: For the base state and the members.
         val_seed: Draw the validation members from this, so that they do not change with ``members``. Default: they
             follow the training members in one stream, as in the original.
+        num_workers: Processes that gather windows ahead. With 0 the data stays on the device, which is faster.
         seed: For the order. Default: that of ``seed_everything``.
     """
 
     fixed_settings = ("standardize",)
-    neutral_settings = ("test_path", "val_batch_size")
+    neutral_settings = ("test_path", "val_batch_size", "num_workers")
     settings_of_path = ("time_column",)
     staged_settings = ("rollout", "batch_size")
 
@@ -81,20 +80,16 @@ class LorenzDataModule(LightningDataModule):
         ensemble_seed: int = 0,
         val_seed: int | None = None,
         seed: int | None = None,
+        num_workers: int = 0,
     ) -> None:
-        super().__init__()
-        self.path = checks.optional_path("path", path)
-        self._other_paths = {
-            "val": checks.optional_path("val_path", val_path),
-            "test": checks.optional_path("test_path", test_path),
-        }
+        super().__init__(path, val_path, test_path, num_workers, seed)
         self.batch_size, self.rollout, self.shuffle, self.time_column = batch_size, rollout, shuffle, time_column
         self.val_batch_size = checks.count("val_batch_size", val_batch_size)
         self.val_fraction = checks.number("val_fraction", val_fraction, at_least=0, at_most=0.9)
         self.standardize = standardize if standardize == "per_site" else checks.flag("standardize", standardize)
         self.members, self.val_members = checks.count("members", members), checks.count("val_members", val_members)
         self.snapshots = checks.count("snapshots", snapshots, at_least=2)
-        self.seed, self.val_seed = checks.optional_seed("seed", seed), checks.optional_seed("val_seed", val_seed)
+        self.val_seed = checks.optional_seed("val_seed", val_seed)
         ensemble_seed = checks.optional_seed("ensemble_seed", ensemble_seed) or 0
         self._ensemble = Ensemble(sites, forcing, time_step, snapshot_steps, spinup, perturbation, ensemble_seed)
         _refuse_too_many("members", (self.members + self.val_members) * self.snapshots * self._ensemble.sites)
@@ -117,7 +112,7 @@ class LorenzDataModule(LightningDataModule):
         splits = self._load()
         if stage == "predict":
             return self._whole or splits["val"]
-        if (found := splits.get(_SPLIT_OF_STAGE[stage], splits.get("val"))) is None:
+        if (found := splits.get(SPLIT_OF_STAGE[stage], splits.get("val"))) is None:
             raise InputError(f"{self.path}: has no validation part. Give data.val_path, or a data.val_fraction.")
         return found
 
@@ -170,8 +165,9 @@ class LorenzDataModule(LightningDataModule):
         return f"{data.describe()}; validation on {val.describe().partition(', with')[0]}{advice}"
 
     def train_dataloader(self) -> ResumableLoader:
-        seed = (run_seed() if self.seed is None else self.seed) if self.shuffle else None
-        return ResumableLoader(TrainingWindows(self._tensor("fit"), self.rollout, self.batch_size, seed))
+        states, seed = self._tensor("fit"), self._seed if self.shuffle else None
+        batches = TrainingWindows(states.cpu() if self.num_workers else states, self.rollout, self.batch_size, seed)
+        return self._reading_ahead(batches) if self.num_workers else ResumableLoader(batches)
 
     def val_dataloader(self) -> Any:
         if "val" not in self._load():
@@ -209,8 +205,8 @@ class LorenzDataModule(LightningDataModule):
         if not self._splits:
             splits = self._generate() if self.path is None else read_trajectories(self.path, self.time_column)
             self._whole = None if self.path is None else splits["train"]
-            for name, path in self._other_paths.items():
-                if path is not None:
+            for name, path in self._given_paths.items():
+                if name != "train":
                     own = read_trajectories(path, self.time_column)
                     splits[name] = own.get(name, own["train"])
             if "val" not in splits and self.val_fraction:

@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
-
+from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
 from lightning_tasks.datamodules.memory import catalog
+from lightning_tasks.datamodules.memory.batches import Generations, InOrder
 from lightning_tasks.datamodules.memory.files import Item, References, read_task, read_templates, task_files
 from lightning_tasks.datamodules.memory.generated import DEFAULT_WORDS
-from lightning_tasks.datamodules.memory.sources import Generated, Generations, InOrder, Listed, Source, held_out
+from lightning_tasks.datamodules.memory.sources import Generated, Listed, Source, held_out
 from lightning_tasks.memory.metrics import METRICS, segmenter
 from lightning_tasks.memory.prompts import Prompt, Scoring, by_task
 from lightning_tasks.runtime import checks
@@ -18,12 +18,9 @@ from lightning_tasks.runtime.console import shown
 from lightning_tasks.runtime.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.loader import ResumableLoader
-from lightning_tasks.runtime.random_state import run_seed
-
-_SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 
-class MemoryDataModule(LightningDataModule):
+class MemoryDataModule(DataModule):
     """Prompts of one or more tasks. A batch is a list of ``Prompt``.
 
     Args:
@@ -47,10 +44,11 @@ class MemoryDataModule(LightningDataModule):
         metrics: From task to f1, rouge_l, class, number, code or contains. Tasks of your own need one.
         new_tokens: From task to the length of its longest answer. Default: LongBench's, or 64.
         reference_path: A JSON file of the full cache's score on each prompt of ``path``. Default: they are computed.
+        num_workers: Processes that draw or generate prompts ahead.
         seed: For the prompts of each generation. Default: that of ``seed_everything``.
     """
 
-    neutral_settings = ("test_path", "val_batch_size")
+    neutral_settings = ("test_path", "val_batch_size", "num_workers")
     settings_of_path = ("tasks", "val_tasks", "reference_path")
     staged_settings = (
         *("tasks", "val_tasks", "generated", "context_words", "max_tokens"),
@@ -80,10 +78,9 @@ class MemoryDataModule(LightningDataModule):
         new_tokens: dict[str, int] | None = None,
         reference_path: PathLike | None = None,
         seed: int | None = None,
+        num_workers: int = 0,
     ) -> None:
-        super().__init__()
-        self.path, self.val_path = checks.optional_path("path", path), checks.optional_path("val_path", val_path)
-        self.test_path = checks.optional_path("test_path", test_path)
+        super().__init__(path, val_path, test_path, num_workers, seed)
         self.templates_path = checks.optional_path("templates_path", templates_path)
         self.reference_path = checks.optional_path("reference_path", reference_path)
         self.tasks, self.val_tasks, self.generated, self.context_words = tasks, val_tasks, generated, context_words
@@ -93,7 +90,7 @@ class MemoryDataModule(LightningDataModule):
         self.val_batch_size = checks.count("val_batch_size", val_batch_size)
         self.val_fraction = checks.number("val_fraction", val_fraction, above=0, at_most=0.9)
         self.train_eval_size = checks.optional_count("train_eval_size", train_eval_size)
-        self.chat_template, self.seed = checks.flag("chat_template", chat_template), checks.optional_seed("seed", seed)
+        self.chat_template = checks.flag("chat_template", chat_template)
         self.metrics = {
             catalog.task_name(task): checks.choice(f"metrics.{task}", metric, METRICS)
             for task, metric in checks.mapping("metrics", metrics or {}).items()
@@ -122,16 +119,15 @@ class MemoryDataModule(LightningDataModule):
 
     def examples(self, stage: str) -> list[Prompt]:
         """The first prompt of each task."""
-        prompts = self._prompts(_SPLIT_OF_STAGE[stage])
+        prompts = self._prompts(SPLIT_OF_STAGE[stage])
         return [prompts[places[0]] for places in by_task(prompts).values()]
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
         """Raise now what a stage would raise later, and otherwise say what it will read."""
         if stage != "fit":
-            return self._describe(_SPLIT_OF_STAGE[stage])
+            return self._describe(SPLIT_OF_STAGE[stage])
         sources = self._sources("train")
-        paths = filter(None, (self.path, self.val_path, self.test_path))
-        known = [task for path in paths for task in task_files(path)]
+        known = [task for path in self._given_paths.values() for task in task_files(path)]
         for key in ("metrics", "new_tokens"):
             for task in getattr(self, key).keys() - set(known):
                 remedy = suggest(task, known) if known else "It is for the files of data.path; give that too."
@@ -141,9 +137,10 @@ class MemoryDataModule(LightningDataModule):
         return f"{origin} ({', '.join(sources)}); validation on {self._describe('val')}"
 
     def train_dataloader(self) -> ResumableLoader:
-        seed = run_seed() if self.seed is None else self.seed
         sizes = (self.batch_size, self.tasks_per_generation, self.generations_per_epoch)
-        return ResumableLoader(Generations(self._sources("train"), *sizes, seed, self._options))
+        return ResumableLoader(
+            Generations(self._sources("train"), *sizes, self._seed, self._options), self.num_workers or 0
+        )
 
     def val_dataloader(self) -> Any:
         return [self._loader("val"), self._loader("train")] if self.train_eval_size else self._loader("val")

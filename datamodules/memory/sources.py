@@ -1,8 +1,8 @@
-"""Where a task's prompts come from, and how they are batched."""
+"""Where a task's prompts come from."""
 
 import hashlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,11 +12,10 @@ from lightning_tasks.datamodules.memory.files import Item
 from lightning_tasks.datamodules.memory.generated import generated_prompt
 from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.runtime import random_state
-from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches
 
 SPLITS = ("train", "val", "test")
 GENERATED_SIZE = 128  # stands for "all" of a task that has no end
-_GENERATION, _FIXED = 0, 1
+_FIXED = 1  # among the purposes that random draws are keyed by
 
 
 class Source(Protocol):
@@ -66,40 +65,3 @@ def held_out(items: Sequence[Item], fraction: float) -> set[str]:
 
 def _place(text: str) -> float:
     return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "replace"), digest_size=8).digest()) / 2**64
-
-
-@dataclass
-class Generations(Batches):
-    """A batch has ``prompts_per_task`` of each of ``tasks_at_once`` tasks, and is the same on every rank."""
-
-    sources: Mapping[str, Source]
-    prompts_per_task: int | None
-    tasks_at_once: int | None
-    length: int
-    seed: int
-    options: Mapping[str, object]
-    batch_size: int = 1
-
-    def count(self, world_size: int) -> int:
-        return self.length
-
-    def make(self, slot: Slot) -> list[Prompt]:
-        draws = random_state.generator(self.seed, _GENERATION, slot.epoch, slot.index)
-        sources = list(self.sources.values())
-        chosen = sorted(draws.permutation(len(sources))[: self.tasks_at_once])
-        prompts = [prompt for index in chosen for prompt in sources[index].draw(self.prompts_per_task, draws)]
-        return [prompt._replace(**self.options) for prompt in prompts]
-
-
-@dataclass
-class InOrder(Batches):
-    """Each prompt once, shared out over the ranks."""
-
-    prompts: Sequence[Prompt]
-    batch_size: int
-
-    def count(self, world_size: int) -> int:
-        return evaluation_batches(len(self.prompts), self.batch_size, world_size)
-
-    def make(self, slot: Slot) -> list[Prompt]:
-        return [self.prompts[index] for index in slot.items(self.batch_size, len(self.prompts))]

@@ -8,14 +8,14 @@ import numpy as np
 
 from lightning_tasks.datamodules.vision.batches import BadFiles
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
-from lightning_tasks.datamodules.vision.image_set import ImageSet
-from lightning_tasks.datamodules.vision.layouts import (
+from lightning_tasks.datamodules.vision.files import (
     Layout,
     find_layout,
     names_of_labels,
     open_everything,
     open_images,
 )
+from lightning_tasks.datamodules.vision.image_set import ImageSet
 from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any, Literal
 
-from lightning.pytorch import LightningDataModule
-
+from lightning_tasks.datamodules.base import DataModule
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.datamodules.vision.augmentation import Augmentation
 from lightning_tasks.datamodules.vision.batches import BadFiles, EvaluationBatches, TrainingBatches
@@ -19,15 +18,14 @@ from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.extras import require_extra
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, training_batches, workers_for
-from lightning_tasks.runtime.random_state import run_seed
+from lightning_tasks.runtime.loader import ResumableLoader, training_batches
 from lightning_tasks.vision.preprocessing import Preprocessing
 
 _SAMPLE = SAMPLES / "vision"
 _AUGMENTATION_SETTINGS = tuple(field.name for field in fields(Augmentation))
 
 
-class VisionDataModule(LightningDataModule):
+class VisionDataModule(DataModule):
     """Class folders, TFRecord shards or IDX files. A batch is uint8 (N, C, H, W) pictures and (N,) labels.
 
     Args:
@@ -72,6 +70,7 @@ class VisionDataModule(LightningDataModule):
     neutral_settings = ("num_workers", "test_path", "cache_path", "val_batch_size", "bad_files")
     settings_of_path = ("use_tfrecords", "cache_path", "class_names", "num_classes")
     staged_settings = ("path", "batch_size", "image_size", "interpolation", "num_workers", *_AUGMENTATION_SETTINGS)
+    _most_default_workers = 8
 
     def __init__(
         self,
@@ -110,8 +109,8 @@ class VisionDataModule(LightningDataModule):
         seed: int | None = None,
     ) -> None:
         require_extra("vision", "VisionDataModule")
-        super().__init__()
-        self.path, self.batch_size, self.num_workers = path, batch_size, num_workers
+        super().__init__(path, val_path, test_path, num_workers, seed)
+        self.batch_size, self.shuffle = batch_size, shuffle
         self.val_batch_size = checks.optional_count("val_batch_size", val_batch_size) or batch_size
         self.image_size, self.interpolation = image_size, interpolation
         self.crop_fraction = 1.0 if full_crop else crop_fraction
@@ -120,7 +119,6 @@ class VisionDataModule(LightningDataModule):
         self.contrast_range, self.brightness_range = contrast_range, brightness_range
         self.saturation_range, self.hue_degrees = saturation_range, hue_degrees
         self.re_prob, self.re_count, self.flip_prob = re_prob, re_count, flip_prob
-        self.shuffle, self.seed = shuffle, None if seed is None else checks.count("seed", seed, at_least=0)
         self._model_classes: list[str] | None = None
         self._model_preprocessing: Preprocessing | None = None
         self._stage = "fit"
@@ -135,8 +133,8 @@ class VisionDataModule(LightningDataModule):
         self._bad_files = BadFiles(skip=checks.choice("bad_files", bad_files, ("error", "skip")) == "skip")
         self._catalog = Catalog(
             self._training_path,
-            checks.optional_path("val_path", val_path),
-            checks.optional_path("test_path", test_path),
+            self.val_path,
+            self.test_path,
             None if val_fraction is None else checks.number("val_fraction", val_fraction, at_least=0, at_most=0.9),
             use_tfrecords,
             class_names,
@@ -206,13 +204,13 @@ class VisionDataModule(LightningDataModule):
         return text + ("nothing" if val is None else self._describe(self._numbered(val)))
 
     def train_dataloader(self) -> ResumableLoader:
-        split, seed = self._numbered(self._splits("fit")[0]), run_seed() if self.seed is None else self.seed
-        arguments = (self.batch_size, self.preprocessing, self._augmentation, self.shuffle, seed)
-        return self._loader(TrainingBatches(split, self._reader, self._bad_files, *arguments))
+        split = self._numbered(self._splits("fit")[0])
+        arguments = (self.batch_size, self.preprocessing, self._augmentation, self.shuffle, self._seed)
+        return self._reading_ahead(TrainingBatches(split, self._reader, self._bad_files, *arguments))
 
     def val_dataloader(self) -> Any:
-        in_fit = self.trainer is None or self.trainer.state.fn == "fit"
-        return [] if in_fit and self._catalog.validation is None else self._evaluation_loader("validate")
+        does_without = not self._needs_validation_data and self._catalog.validation is None
+        return [] if does_without else self._evaluation_loader("validate")
 
     def test_dataloader(self) -> ResumableLoader:
         return self._evaluation_loader("test")
@@ -259,9 +257,4 @@ class VisionDataModule(LightningDataModule):
     def _evaluation_loader(self, stage: str) -> ResumableLoader:
         splits = [split if stage == "predict" else self._numbered(split) for split in self._splits(stage)]
         arguments = (self.val_batch_size, self.preprocessing, stage == "predict")
-        return self._loader(EvaluationBatches(splits, self._reader, self._bad_files, *arguments))
-
-    def _loader(self, batches: Batches) -> ResumableLoader:
-        return ResumableLoader(
-            batches, workers_for(self.trainer, self.num_workers, most=8), pin_memory=is_on_cuda(self.trainer)
-        )
+        return self._reading_ahead(EvaluationBatches(splits, self._reader, self._bad_files, *arguments))

@@ -4,8 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.api.identity import flat
-from lightning_tasks.api.options import Request
+from lightning_tasks.api.options import Request, flat
 from lightning_tasks.api.presets import presets
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.runtime.checkpoint_format import ENTRY, read_checkpoint

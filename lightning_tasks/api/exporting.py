@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,15 +13,15 @@ import torch
 from safetensors.torch import save
 
 from lightning_tasks import __version__
-from lightning_tasks.api.evaluation import find_subject, make_parent
 from lightning_tasks.api.lightning_context import quiet_lightning
 from lightning_tasks.api.options import Request
+from lightning_tasks.api.subject import find_subject, request_for
 from lightning_tasks.runtime.checkpoint_format import Weights
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.errors import InputError, RunFailed
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.extras import require_extra
-from lightning_tasks.runtime.files import PathLike, absolute, replacing, write_text, writing
+from lightning_tasks.runtime.files import PathLike, absolute, make_parent, replacing, write_text, writing
 
 _SIGNATURE = "exported_by"
 
@@ -33,7 +34,7 @@ def export(source: PathLike, out: PathLike, weights: Weights = "auto") -> Path:
         out: A .safetensors file for the bare weights, .pt2 for ``torch.export.load``, or .onnx.
         weights: live, averaged, or auto for those that the run validated.
     """
-    return export_request(Request(), str(source), weights, str(out))
+    return export_request(*request_for(source, None), weights, os.fspath(out))
 
 
 def export_request(request: Request, source: str | None, weights: Weights, out: str | None) -> Path:

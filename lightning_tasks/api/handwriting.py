@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.api.evaluation import find_named_subject
 from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
+from lightning_tasks.api.subject import find_named_subject
 from lightning_tasks.handwriting.drawing import checked_target
 from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.task import HandwritingTask

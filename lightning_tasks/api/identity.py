@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.api.options import SECTIONS, Request
+from lightning_tasks.api.options import Request, flat
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import absolute
@@ -22,19 +22,6 @@ _NEUTRAL_TRAINER_SETTINGS = (
     *("enable_checkpointing", "default_root_dir"),
 )
 _READABLE_SUFFIX_LENGTH = 40
-
-
-def flat(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config by ``section.argument``. A section's own key says whether it is on."""
-    values = {}
-    for name, value in config.items():
-        if name not in SECTIONS:
-            values[name] = value
-            continue
-        values[name] = "off" if value is None else value.get("class_path", "on")
-        arguments = {} if value is None else value.get("init_args", value)
-        values |= {f"{name}.{key}": argument for key, argument in arguments.items()}
-    return values
 
 
 def is_neutral(key: str, settings: Settings) -> bool:
@@ -78,7 +65,7 @@ def folder_for(request: Request, settings: Settings) -> Path:
     if chosen := chosen_folder(settings):
         return chosen
     values, plain = flat(settings.config()), plain_folder(request, settings)
-    keys = {o.section if o.key.endswith(".class_path") else o.setting for o in request.options if o.layer > 0}
+    keys = {o.section if o.key.endswith(".class_path") else o.setting for o in settings.options if o.layer > 0}
     given = {key: values[key] for key in sorted(keys) if key in values and not is_neutral(key, settings)}
     start = given.pop("ckpt_path", None)
     folder = _with_suffix(plain, given)

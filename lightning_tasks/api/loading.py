@@ -100,7 +100,8 @@ class SavedRun:
             if our_class(class_path) is None:
                 raise InputError(
                     f"{self.path}: names the class {class_path}, which is not imported on a checkpoint's word. "
-                    "If you trust it, give the run's config.yaml as --config and the file as --ckpt_path."
+                    "If you trust it, give the run's config.yaml as --config and the file as --ckpt_path; "
+                    "in Python, load(..., into=module)."
                 )
 
     def fixed_arguments(self, cls: type) -> dict[str, Any]:
@@ -149,14 +150,18 @@ def _is_list_of_text(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(part, str) for part in value)
 
 
-def load(source: PathLike, weights: Weights = "auto") -> LightningModule:
+def load(source: PathLike, weights: Weights = "auto", into: LightningModule | None = None) -> LightningModule:
     """A task in evaluation mode on the CPU.
 
     Args:
         source: A checkpoint, or a run folder for its best checkpoint, else its last.
         weights: live, averaged, or auto for those that the run validated.
+        into: A module of your own, which gets the weights. No class is imported on a checkpoint's word.
     """
     saved = SavedRun.find(source)
+    if into is not None:
+        saved.load_into(into, weights)
+        return into.eval()
     model = saved.evaluation_config()["model"]
     cls: Any = our_class(model["class_path"])
     with torch.random.fork_rng(devices=[]):

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.api.evaluation import find_named_subject, find_subject
 from lightning_tasks.api.lightning_context import quiet_lightning
 from lightning_tasks.api.options import Request
+from lightning_tasks.api.subject import find_named_subject, find_subject
 from lightning_tasks.memory.design import OPERATION
 from lightning_tasks.memory.original import read_memory
 from lightning_tasks.memory.prompts import Prompt, Scoring

@@ -69,6 +69,19 @@ class Request:
         return ", ".join(f"{p.name} (preset)" if p.parent == PRESET_FOLDER else str(p) for p in self.configs)
 
 
+def flat(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config by ``section.argument``. A section's own key says whether it is on."""
+    values = {}
+    for name, value in config.items():
+        if name not in SECTIONS:
+            values[name] = value
+            continue
+        values[name] = "off" if value is None else value.get("class_path", "on")
+        arguments = {} if value is None else value.get("init_args", value)
+        values |= {f"{name}.{key}": argument for key, argument in arguments.items()}
+    return values
+
+
 def flatten(config: Mapping[str, Any], file: str | None, layer: int) -> list[Option]:
     """The options that a nested config stands for. Within one config no setting may come twice."""
     options: dict[str, Option] = {}
@@ -113,6 +126,8 @@ def _as_text(key: str, value: Any) -> str:
     def plain(other: Any) -> Any:
         if isinstance(other, os.PathLike):
             return os.fspath(other)
+        if isinstance(other, type):
+            return f"{other.__module__}.{other.__qualname__}"
         if hasattr(other, "tolist"):  # NumPy and torch values
             return other.tolist()
         raise InputError(
@@ -122,4 +137,6 @@ def _as_text(key: str, value: Any) -> str:
 
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
+    if isinstance(value, type):
+        return plain(value)
     return json.dumps(value, default=plain, ensure_ascii=False)

@@ -36,7 +36,7 @@ class Start:
         return not any(
             change.key.endswith("path") or "val_" in change.key
             for change in self.changes
-            if change.key.startswith(("data.", "trainer.limit_val"))
+            if change.key.startswith(("data.", "trainer.limit_val")) and change.key != "data.val_batch_size"
         )
 
     def is_finished(self, trainer: Trainer) -> bool:

@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_tasks.api.classes import BASE_CLASSES, find_class, path_of
+from lightning_tasks.api.classes import BASE_CLASSES, find_class, our_class, path_of
 from lightning_tasks.api.options import CALLBACK_SECTIONS, NULL, SECTION_ON, SECTIONS, Option
 from lightning_tasks.api.section import Section, whole_number_text
 from lightning_tasks.api.stage_options import resolve_stages
@@ -26,8 +26,8 @@ class Settings:
     """Every setting of a run, checked for its name and type."""
 
     def __init__(self, options: Sequence[Option]) -> None:
-        self.options = list(options)
-        options = _without_rivals(options)
+        self.options = _in_own_words(options)
+        options = _without_rivals(self.options)
         found = {name: _section(name, [option for option in options if option.section == name]) for name in SECTIONS}
         self.sections = {name: section for name, section in found.items() if section is not None}
         if "model" not in self.sections:
@@ -105,6 +105,17 @@ class Settings:
             ):
                 raise
             raise InputError(f"{name or 'trainer'}: {' '.join(str(error).split())}") from error
+
+
+def _in_own_words(options: Sequence[Option]) -> list[Option]:
+    """A class that keeps an original's name for a setting also takes the name that the other workloads have for it."""
+    classes = {o.section: our_class(o.text) for o in options if o.key.removesuffix(".class_path") in ("model", "data")}
+    own_keys = {
+        f"{section}.{common}": f"{section}.{own}"
+        for section, cls in classes.items()
+        for common, own in getattr(cls, "common_names", {}).items()
+    }
+    return [replace(option, key=own_keys.get(option.key, option.key)) for option in options]
 
 
 def _without_rivals(options: Sequence[Option]) -> list[Option]:

@@ -1,42 +1,37 @@
 """``fit``: what the command and a notebook both call."""
 
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from tqdm import tqdm
 
 from lightning_tasks.api.earlier_presets import as_run_began
 from lightning_tasks.api.identity import folder_for
 from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
-from lightning_tasks.api.loading import SavedRun
 from lightning_tasks.api.options import Request
 from lightning_tasks.api.resuming import Start, find_start, means_fresh
 from lightning_tasks.api.run import Run
 from lightning_tasks.api.settings import Settings
+from lightning_tasks.api.summary import close_run, say_already_finished, say_reached_end
 from lightning_tasks.api.trainers import training_trainer
 from lightning_tasks.api.workload import check_data, describe_task
 from lightning_tasks.runtime.allocator import keeping_freed_memory
-from lightning_tasks.runtime.console import Transcript, say, shown
-from lightning_tasks.runtime.errors import InputError, Stopped
+from lightning_tasks.runtime.console import Transcript, is_first_process, say, shown
+from lightning_tasks.runtime.errors import Interrupted, Stopped
 from lightning_tasks.runtime.files import PathLike, remove_partial_files, writing
 from lightning_tasks.runtime.helpers import callbacks_of
 from lightning_tasks.runtime.locking import FolderLock
 from lightning_tasks.runtime.metrics_log import RunLogger
-from lightning_tasks.runtime.progress import format_figures, headline_names
 from lightning_tasks.runtime.provenance import describe_invocation
-from lightning_tasks.runtime.ranks import is_first_process
 from lightning_tasks.runtime.run_folder import RunFolder
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
 from lightning_tasks.runtime.stop_requests import StopReason
 
 
 def fit(
-    config: PathLike | Sequence[PathLike],
+    config: PathLike | Sequence[PathLike] | Mapping[str, Any],
     overrides: Mapping[str, Any] | None = None,
     *,
     name: str | None = None,
@@ -46,29 +41,39 @@ def fit(
     """Do what ``lightning-tasks fit`` does. Calling it again resumes, and an interrupt saves before it is raised.
 
     Args:
-        config: A file or preset, or several, of which later ones win.
+        config: A file or preset, or several, of which later ones win; or the settings themselves.
         overrides: Settings on top, such as ``{"trainer.max_steps": 200}``.
         name: Use the folder ``runs/NAME``.
         fresh: Move an existing run aside and start over.
         callbacks: Further callbacks. Unlike those in a config, they are not recorded.
     """
-    configs = list(config) if isinstance(config, Sequence) and not isinstance(config, str) else [config]
-    request = Request.of(configs, [*(overrides or {}).items(), *([] if name is None else [("name", name)])])
+    typed = [*(overrides or {}).items(), *([] if name is None else [("name", name)])]
+    if isinstance(config, Mapping):
+        request = Request.of([], [*config.items(), *typed])
+    else:
+        request = Request.of(
+            config if isinstance(config, Sequence) and not isinstance(config, str) else [config], typed
+        )
     try:
         return train(request, fresh, sys.argv, callbacks)
     except Stopped as stop:
         if stop.code == StopReason.SIGINT.exit_status:
-            raise KeyboardInterrupt from None
+            raise Interrupted("the same call goes on from the last checkpoint.") from None
         raise
+
+
+def settings_to_train_with(request: Request, fresh: bool) -> tuple[Settings, RunFolder]:
+    """And the folder to train in."""
+    settings = Settings(request.options)
+    folder = RunFolder(folder_for(request, settings))
+    return settings if fresh else as_run_began(request, settings, folder), folder
 
 
 def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequence[Callback] = ()) -> Run:
     """Run a request. All of its input is checked before its folder is changed."""
     with quiet_lightning() as record, ExitStack() as held:
-        settings = Settings(request.options)
-        folder = RunFolder(folder_for(request, settings))
         fresh = means_fresh(fresh)
-        settings = settings if fresh else as_run_began(request, settings, folder)
+        settings, folder = settings_to_train_with(request, fresh)
         trainer_values = settings.sections["trainer"].values
         logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
         if (wandb := settings.build("logger")) is not None:
@@ -85,12 +90,14 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         settings.seed_everything()
         task_class = settings.sections["model"].cls
         task = settings.build("model", **({} if start.saved is None else start.saved.fixed_arguments(task_class)))
-        run = Run(folder.path, getattr(task, "headline_metrics", ()))
+        run = Run(folder.path)
+        headlines = list(task.headline_metrics) if hasattr(task, "headline_metrics") else None
         if start.saved is not None and start.is_finished(trainer):
-            _say_finished(start.saved, folder.path if start.is_own else start.saved.path)
+            say_already_finished(start.saved, folder.path if start.is_own else start.saved.path)
             if writes and start.is_own:
+                folder.note(outcome="finished", headline_metrics=headlines)
                 # A kill may have come between the last checkpoint and the pictures.
-                _close(run, task, None if folder.has_final_pictures() else settings.build("data"))
+                close_run(run, task, None if folder.has_final_pictures() else settings.build("data"))
             return run
 
         if request.configs:
@@ -104,25 +111,24 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
             if not existed:
                 held.callback(FolderLock(folder.path).close)
             _open_folder(folder, settings, start, fresh, record, describe_invocation(list(command), trainer))
+            folder.note(outcome=None, headline_metrics=headlines)
+            held.push(lambda kind, *_: folder.note(outcome=_outcome(kind)) if kind else None)
             logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
         if wandb is not None:
             held.push(lambda kind, *_: wandb.finish(folder.pictures(), failed=kind not in (None, Stopped)))
         reached_end = _fit(trainer, task, data, settings, start, fresh and "--fresh" in command)
+        if writes:
+            folder.note(outcome="finished" if reached_end else "stopped")
         if is_trial:
             say("The trial passed, and wrote nothing.")
         elif reached_end and writes:
-            latest = {"step": trainer.global_step, "samples": 0, "seconds": 0} | run.latest
-            clock = tqdm.format_interval(latest["seconds"])
-            say(f"Finished at step {latest['step']:,}, after {latest['samples']:,} samples and {clock}.")
-            _close(run, task, data)
+            say_reached_end(run, trainer.global_step)
+            close_run(run, task, data)
         return run
 
 
-def _say_finished(saved: SavedRun, place: Path) -> None:
-    say(
-        f"{shown(place)} is finished, at step {saved.step:,}. "
-        "Raise --trainer.max_steps or --trainer.max_epochs to extend it, or start over with --fresh."
-    )
+def _outcome(ended_by: type[BaseException]) -> str:
+    return "failed" if issubclass(ended_by, Exception) else "stopped"
 
 
 def _open_folder(
@@ -176,35 +182,3 @@ def _fit(
             raise
         return False
     return True
-
-
-def _close(run: Run, task: LightningModule, data: LightningDataModule | None) -> None:
-    """Print the main figures and the paths, and draw the workload's pictures with the weights that ``load`` gives."""
-    folder, latest = RunFolder(run.path), run.latest
-    for split in ("train", "val_live", "val"):
-        if figures := format_figures(latest, headline_names(task, split)):
-            say(f"  {figures}")
-    say(f"Metrics:    {shown(folder.metrics.path)}")
-    saved = SavedRun.find(run.path) if folder.checkpoints.candidates() else None
-    if saved is not None:
-        say(f"Checkpoint: {shown(saved.path)} (step {saved.step:,})")
-    if data is not None and callable(draw := getattr(task, "draw_figures", None)):
-        if saved is not None:
-            saved.load_into(task, "auto")
-        task.float().eval()
-        with writing(folder.figures):
-            draw(data, folder.figures)
-    for picture in folder.pictures():
-        say(f"Picture:    {shown(picture)}")
-    if saved is not None:
-        command = getattr(task, "next_command", "validate")
-        say(f"Next:       lightning-tasks {command} {_pointing_to(saved, folder)}")
-
-
-def _pointing_to(saved: SavedRun, folder: RunFolder) -> str:
-    """A checkpoint is not trusted to name the user's own classes, and a config is."""
-    try:
-        saved.evaluation_config()
-    except InputError:
-        return f"--config {shlex.quote(shown(folder.config))} --ckpt_path {shlex.quote(shown(saved.path))}"
-    return f"--from {shlex.quote(shown(folder.path))}"

@@ -7,12 +7,14 @@ from lightning.pytorch import Trainer
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.runtime.console import shown
+from lightning_tasks.runtime.task import parameter_count
 
 
 def describe_task(task: Any, settings: Settings) -> str:
     """The task's own ``describe()``, and the file whose weights it has just been given, if any."""
-    parameters = sum(weight.numel() for weight in task.parameters())
-    text = task.describe() if hasattr(task, "describe") else f"{type(task).__name__}, {parameters:,} parameters"
+    text = (
+        task.describe() if hasattr(task, "describe") else f"{type(task).__name__}, {parameter_count(task):,} parameters"
+    )
     if weights := getattr(task, "initial_weights", None):
         values = settings.sections["model"].values
         source = f"{weights} weights from {shown(values['init_from'])}" if values.get("init_from") else None

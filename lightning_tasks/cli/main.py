@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_tasks import __version__
-from lightning_tasks.cli.commands import go, handwriting, lorenz, memory, presets, training
+from lightning_tasks.cli.commands import go, handwriting, lorenz, memory, presets, report, training
 from lightning_tasks.cli.flags import HelpShown
 from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped, suggest
 
@@ -18,6 +18,7 @@ _COMMANDS = {
     "test": (training.run, "score weights on the test data"),
     "predict": (training.run, "write a network's outputs for all of --data.path"),
     "export": (training.run, "write a network as .safetensors, .pt2 or .onnx, for use without this package"),
+    "report": (report.run, "compare runs in an HTML page, a PNG of their curves or a CSV table"),
     "presets": (presets.run, "list the packaged configs, or print one to edit"),
     "go": (go.run, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
     "lorenz": (lorenz.run, "use a surrogate: forecast, assimilate"),
@@ -29,6 +30,7 @@ examples:
   {PROGRAM} fit --config go.yaml
   {PROGRAM} fit --config go.yaml --data.path selfplay/ --model.kind b4c32-fbrng --name mine
   {PROGRAM} validate --from runs/mine
+  {PROGRAM} report runs/go runs/mine --out report.html
   {PROGRAM} fit --config vision-finetune.yaml --data.path pictures/
   {PROGRAM} fit --config go.yaml --help
 

@@ -18,7 +18,7 @@ from lightning_tasks.runtime.checkpoint_format import ENTRY
 from lightning_tasks.runtime.console import also_record_in, say, shown
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.files import PathLike, keep_copy, writing
-from lightning_tasks.runtime.metrics_log import MetricsFile
+from lightning_tasks.runtime.metrics_file import MetricsFile
 
 CHECKPOINT = "checkpoint.ckpt"
 _PREVIOUS_CHECKPOINTS = 4

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -30,15 +29,14 @@ from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.metrics_log import log_agreed, log_now, show_to_callbacks
-from lightning_tasks.runtime.optimizers import ConfiguredGroups
-from lightning_tasks.runtime.running_means import RunningMeans
+from lightning_tasks.runtime.task import Task, parameter_count
 
 Batch = Mapping[str, Any]
 _EXAMPLE_POSITIONS = 5
 _ONE_THREAD_CHANNELS = 16
 
 
-class GoTask(LightningModule):
+class GoTask(Task):
     """KataGo's convolutional Go network with its December 2024 losses and SGD, or the AdamW or Muon of v1.17.
 
     The rate is KataGo's at scale 1. Warm-up, adaptive decay, renorm limits, lookahead and averaging are callbacks.
@@ -74,6 +72,7 @@ class GoTask(LightningModule):
     implied_settings: ClassVar = {"optimizer": "sgd"}  # by a checkpoint that does not name them
     neutral_settings = ("gradient_stats", "train_metrics_decay", "compile")
     staged_settings = ("gnorm_clip_scale",)
+    common_names: ClassVar = {"name": "kind"}  # what the other workloads call it
     headline_metrics = ("p0loss", "vloss", "pacc1")
     predictions_name = "predictions.npz"
     writing_predictions = staticmethod(writing_arrays)
@@ -124,7 +123,6 @@ class GoTask(LightningModule):
         inputs = recipe.v117_parameter_groups(self.network)["input"].values()
         input_share = float(half_squared_norm(inputs)) / baseline
         self.initial_samples, self.seki = 0, SekiScale()
-        self.initial_weights: str | None = None
         if saved is not None:
             saved.load_into(self.network)
             baseline, self.initial_weights = saved.norm_baseline or baseline, saved.weights_name
@@ -139,7 +137,6 @@ class GoTask(LightningModule):
         self.loss = GoLoss(self.network.arch, options)
         self.figures = TrainingFigures(self.network, self.loss.names, decay, gradient_stats)
         self.divergence = DivergenceWatch()
-        self._scores: dict[str, RunningMeans] = {}
         self._rate_and_decay = (0.0, 0.0)
         self.last_validation: dict[str, float] = {}
 
@@ -157,9 +154,9 @@ class GoTask(LightningModule):
 
     def describe(self) -> str:
         """One line for the start of a run."""
-        arch, parameters = self.network.arch, sum(weight.numel() for weight in self.parameters())
+        arch = self.network.arch
         shape = f"{len(arch.block_kind)} blocks of {arch.trunk_num_channels} channels, {arch.norm_kind}"
-        return f"{self.hparams['kind'] or shape}, {parameters:,} parameters"
+        return f"{self.hparams['kind'] or shape}, {parameter_count(self):,} parameters"
 
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Refuse rows that lack what this network or loss reads."""
@@ -172,25 +169,15 @@ class GoTask(LightningModule):
             )
 
     def setup(self, stage: str) -> None:
-        Counters.of(self.trainer)
-        self.check_data(getattr(self.trainer, "datamodule", None), stage)
+        super().setup(stage)
         if (precision := self.trainer.precision) in ("16-true", "bf16-true"):
             raise InputError(f"trainer.precision: {precision} loses the targets' digits. Use {precision[:-4]}mixed.")
         if stage == "fit" and self.trainer.gradient_clip_val:
             raise InputError("trainer.gradient_clip_val: GoTask clips by itself. Use model.gnorm_clip_scale instead.")
 
-    def configure_optimizers(self) -> Optimizer:
-        batch_size = internals.configured_batch_size(self.trainer)
-        if batch_size is None:
-            raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
-        self._global_batch_size = batch_size * self._batches_per_step
-        optimizer = recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size, *self._lr_factors)
-        self._configured = ConfiguredGroups(optimizer)
-        return optimizer
-
     def on_train_start(self) -> None:
         if self._optimizer != "sgd":  # whose rates no setting of this task changes
-            self._configured.reassert()
+            super().on_train_start()
 
     def count_samples(self, batch: Batch) -> int:
         return len(batch[GLOBALS])
@@ -234,34 +221,10 @@ class GoTask(LightningModule):
 
     def training_line(self) -> dict[str, float]:
         """The training figures as they stand. All ranks must call this together."""
-        window = getattr(getattr(self.trainer, "datamodule", None), "window", None)
+        window = getattr(self._datamodule, "window", None)
         return self.figures.line() | (
             {"window_start_batch": window[0], "window_end_batch": window[1]} if window else {}
         )
-
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(batch, "val")
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
-
-    def on_validation_epoch_start(self) -> None:
-        self._scores, self.last_validation = {}, {}
-
-    def on_validation_epoch_end(self) -> None:
-        beside = dict(zip(NORM_NAMES, self.figures.weight_norms().tolist(), strict=True))
-        if self.trainer.state.fn == "fit":
-            beside |= {f"{name}_train": value for name, value in self.figures.totals().items()}
-        for split, scores in self._scores.items():
-            totals = scores.totals()
-            weight, count = totals["wsum"]
-            line = {name: total / count for name, (total, _) in totals.items()} | {"wsum": weight, "nsamp": count}
-            line |= {} if split.endswith("_live") else beside
-            self.last_validation = self.last_validation or line
-            log_agreed(self, {f"{split}/{name}": value for name, value in line.items()})
-
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_epoch_end = on_validation_epoch_end
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> dict[str, Tensor]:
         """The raw outputs of the main heads."""
@@ -327,13 +290,35 @@ class GoTask(LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             return self.loss(heads, inputs, targets, seki_scale)
 
+    def _new_optimizer(self) -> Optimizer:
+        batch_size = internals.configured_batch_size(self.trainer)
+        if batch_size is None:
+            raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
+        self._global_batch_size = batch_size * self._batches_per_step
+        return recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size, *self._lr_factors)
+
+    def _start_evaluation(self) -> None:
+        self._scores, self.last_validation = {}, {}
+
     def _evaluate(self, batch: Batch, split: str) -> None:
         unpacked = self._unpack(batch)
         for name, in_place in weights_to_score(self.trainer, split).items():
-            scores = self._scores.setdefault(name, RunningMeans(self.loss.names, skip_non_finite=False))
+            scores = self._scores_of(name, self.loss.names)
             if not batch.get(rows.IS_PADDING):
                 with in_place:
                     scores.add(self._score(*unpacked, EVALUATION_SEKI_SCALE)[1], self.count_samples(batch))
+
+    def _end_evaluation(self) -> None:
+        beside = dict(zip(NORM_NAMES, self.figures.weight_norms().tolist(), strict=True))
+        if self.trainer.state.fn == "fit":
+            beside |= {f"{name}_train": value for name, value in self.figures.totals().items()}
+        for split, scores in self._scores.items():
+            totals = scores.totals()
+            weight, count = totals["wsum"]
+            line = {name: total / count for name, (total, _) in totals.items()} | {"wsum": weight, "nsamp": count}
+            line |= {} if split.endswith("_live") else beside
+            self.last_validation = self.last_validation or line
+            log_agreed(self, {f"{split}/{name}": value for name, value in line.items()})
 
 
 def _named_network(kind: str | None, architecture: Mapping[str, Any] | None) -> GoNetwork:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,23 +20,21 @@ from lightning_tasks.handwriting.writer import Writer
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
 from lightning_tasks.runtime.compiling import compiled_if
-from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import SettingError
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.helpers import callbacks_of
 from lightning_tasks.runtime.media_log import log_picture
-from lightning_tasks.runtime.metrics_log import log_agreed
-from lightning_tasks.runtime.optimizers import ConfiguredGroups, take_over_state
-from lightning_tasks.runtime.running_means import RunningMeans
+from lightning_tasks.runtime.optimizers import take_over_state
 from lightning_tasks.runtime.state_dicts import load_strictly
 from lightning_tasks.runtime.step_schedule import checked_schedule, saved_schedule, scheduled_rate
+from lightning_tasks.runtime.task import Task, parameter_count
 from lightning_tasks.runtime.training_means import TrainingMeans
 
 Batch = Sequence[Tensor]  # tokens, text ids and targets
 
 
-class HandwritingTask(LightningModule):
+class HandwritingTask(Task):
     """Predicts the next pen token from those before and the text. A batch is tokens, text ids and target tokens.
 
     Args:
@@ -75,6 +72,7 @@ class HandwritingTask(LightningModule):
     )
     neutral_settings = ("sample_pictures", "compile")
     staged_settings = ()
+    headline_metrics = ("exact",)
     predictions_name = "predictions"
     writing_predictions = staticmethod(writing_pages)
 
@@ -135,7 +133,6 @@ class HandwritingTask(LightningModule):
         settings.update(init_from=None, init_optimizer=False, init_schedule=False)
         self._means = TrainingMeans(["loss"])
         self._data: Any = None
-        self.on_validation_epoch_start()
 
     @property
     def alphabet(self) -> str:
@@ -162,9 +159,9 @@ class HandwritingTask(LightningModule):
 
     def describe(self) -> str:
         """One line for the start of a run."""
-        shape, parameters = self.network.shape, sum(weight.numel() for weight in self.parameters())
+        shape = self.network.shape
         size = f"{shape.num_layers} layers of {shape.width} with {shape.num_heads} heads"
-        return f"{size}, {parameters:,} parameters, {len(self.alphabet)} characters"
+        return f"{size}, {parameter_count(self):,} parameters, {len(self.alphabet)} characters"
 
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Learn the training data's characters and habits, and tell the data what the network takes."""
@@ -177,27 +174,8 @@ class HandwritingTask(LightningModule):
             self._take_hand(hand.merged(known, datamodule.hand()))
             datamodule.serve(self._form())
 
-    def setup(self, stage: str) -> None:
-        Counters.of(self.trainer)
-        self.check_data(getattr(self.trainer, "datamodule", None), stage)
-
-    def configure_optimizers(self) -> Optimizer:
-        settings = self.hparams
-        optimizer = recipe.create_optimizer(
-            self.network, settings["optimizer"], settings["lr"], settings["weight_decay"]
-        )
-        if (saved := self._saved_optimizer) is not None:
-            if saved.network["transformer.wce.weight"].shape != self.network.transformer.wce.weight.shape:
-                raise SettingError(
-                    "init_optimizer", "the data has new characters, for which it has no state. Leave it out."
-                )
-            take_over_state(optimizer, saved.optimizer, saved.path)
-        self._configured = ConfiguredGroups(optimizer)
-        self._relative_rates = [group["lr"] / settings["lr"] for group in optimizer.param_groups]
-        return optimizer
-
     def on_train_start(self) -> None:
-        self._configured.reassert()
+        super().on_train_start()
         settings, self._schedule = self.hparams, self.hparams["schedule"]
         if self._schedule is None and not any(isinstance(other, StagedLR) for other in callbacks_of(self.trainer)):
             every = settings["lr_decay_every_n_steps"]
@@ -216,27 +194,6 @@ class HandwritingTask(LightningModule):
 
     def after_optimizer_step(self) -> None:
         self._means.after_optimizer_step(self.trainer)
-
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        """A second loader is taken to serve training examples."""
-        self._evaluate(batch, "train_eval" if dataloader_idx else "val")
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
-
-    def on_validation_epoch_start(self) -> None:
-        self._scores: dict[str, RunningMeans] = {}
-
-    def on_validation_epoch_end(self) -> None:
-        for split, scores in self._scores.items():
-            if sums := scores.means():
-                figures = {"loss": sums["loss"] / sums["tokens"], "exact": sums["exact"] / sums["examples"]}
-                log_agreed(self, {f"{split}/{key}": value for key, value in figures.items()})
-        if self.hparams["sample_pictures"] and self._data is not None and not self.trainer.sanity_checking:
-            log_picture(self.trainer, "samples", self._draw_samples)
-
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_epoch_end = on_validation_epoch_end
 
     def predict_step(self, batch: Sequence[str], batch_idx: int = 0) -> list[Page]:
         """A page for each text."""
@@ -284,10 +241,32 @@ class HandwritingTask(LightningModule):
 
         draw_examples(self.writer, self._data.shown_examples(self.hparams["sample_pictures"]), path)
 
+    def _new_optimizer(self) -> Optimizer:
+        settings = self.hparams
+        optimizer = recipe.create_optimizer(
+            self.network, settings["optimizer"], settings["lr"], settings["weight_decay"]
+        )
+        if (saved := self._saved_optimizer) is not None:
+            if saved.network["transformer.wce.weight"].shape != self.network.transformer.wce.weight.shape:
+                raise SettingError(
+                    "init_optimizer", "the data has new characters, for which it has no state. Leave it out."
+                )
+            take_over_state(optimizer, saved.optimizer, saved.path)
+        self._relative_rates = [group["lr"] / settings["lr"] for group in optimizer.param_groups]
+        return optimizer
+
     def _evaluate(self, batch: Batch, split: str) -> None:
         tokens, text_ids, targets = batch
         for name, in_place in weights_to_score(self.trainer, split).items():
-            scores = self._scores.setdefault(name, RunningMeans(SCORES, skip_non_finite=False))
+            scores = self._scores_of(name, SCORES)
             if len(tokens):  # or another rank has the last ones
                 with in_place:
                     scores.add(score_sums(self(tokens, text_ids), targets, self.hparams["loss_on_padding"]), 1)
+
+    def _figures_of(self, means: dict[str, float]) -> dict[str, float]:
+        return {"loss": means["loss"] / means["tokens"], "exact": means["exact"] / means["examples"]}
+
+    def _end_evaluation(self) -> None:
+        super()._end_evaluation()
+        if self.hparams["sample_pictures"] and self._data is not None and not self.trainer.sanity_checking:
+            log_picture(self.trainer, "samples", self._draw_samples)

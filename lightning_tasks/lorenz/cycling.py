@@ -12,6 +12,7 @@ from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.problem import Problem
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.runtime.pictures import as_png
 
 _TOLERANCE = 1e-3  # of a cost whose noise is several units
 _SETTLING_SHARE = 0.1
@@ -25,6 +26,14 @@ class CycledAnalysis:
     cost: np.ndarray
     evaluations: int
     error: np.ndarray | None
+
+    def __repr__(self) -> str:
+        return f"CycledAnalysis({len(self.x):,} cycles in {self.evaluations:,} evaluations)"
+
+    def _repr_png_(self) -> bytes:
+        from lightning_tasks.lorenz.plots import analysis_figure
+
+        return as_png(analysis_figure(self))
 
     @property
     def settled_from(self) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.lorenz.physical import Model
+from lightning_tasks.runtime.pictures import as_png
 
 MOST_LYAPUNOV_SITES = 128
 _LONG_RUNS, _SETTLING_STEPS = 8, 100
@@ -80,6 +81,14 @@ class Forecast:
     skill: Skill
     climate: Climate
     true_climate: Climate
+
+    def __repr__(self) -> str:
+        return f"Forecast(useful for {self.skill.useful_leads} of {len(self.skill.mse)} leads)"
+
+    def _repr_png_(self) -> bytes:
+        from lightning_tasks.lorenz.plots import forecast_figure
+
+        return as_png(forecast_figure(self))
 
     def arrays(self) -> dict[str, Any]:
         true = {f"true_{name}": value for name, value in vars(self.true_climate).items()}

@@ -14,6 +14,7 @@ from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.problem import Problem
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.errors import RunFailed, SettingError
+from lightning_tasks.runtime.pictures import as_png
 
 METHODS = ("lbfgs", "line-search")
 _BLOWN_UP = 1e30  # what L-BFGS is told where the model overflows, since its line search cannot back away from NaN
@@ -66,6 +67,14 @@ class Analysis:
     error: np.ndarray | None = None
     physical_cost: np.ndarray | None = None
     update_loss: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    def __repr__(self) -> str:
+        return f"Analysis(J {self.cost[-1]:.5g} after {self.evaluations:,} evaluations)"
+
+    def _repr_png_(self) -> bytes:
+        from lightning_tasks.lorenz.plots import analysis_figure
+
+        return as_png(analysis_figure(self))
 
     @property
     def x(self) -> np.ndarray:

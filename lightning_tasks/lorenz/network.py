@@ -89,3 +89,22 @@ class Surrogate(nn.Module):
             )
         if (scaled := max(len(self.scaling.mean), len(self.scaling.std))) not in (1, sites):
             raise InputError(f"{origin}: has {sites} sites, and the model has a scaling for {scaled}. Give as many.")
+        if not isinstance(self.network, UNet | Bilinear) and (problem := _why_it_cannot_step(self.network, sites)):
+            raise InputError(
+                f"{origin}: {type(self.network).__name__} cannot take {sites} sites ({problem}). "
+                f"Give a module from (N, {sites}) to (N, {sites})."
+            )
+
+
+def _why_it_cannot_step(network: nn.Module, sites: int) -> str | None:
+    """Tried in evaluation mode and on a generator of its own, so that it leaves no trace."""
+    modes, like = {part: part.training for part in network.modules()}, next(network.parameters(), torch.zeros(0))
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            shape = getattr(network.eval()(like.new_zeros(2, sites)), "shape", ())
+    except RuntimeError as error:
+        return " ".join(str(error).split())[:200]
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+    return None if shape == (2, sites) else f"it turns the shape (2, {sites}) into {tuple(shape)}"

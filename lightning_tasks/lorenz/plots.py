@@ -28,7 +28,7 @@ def draw_hovmoller(skill: Skill, path: Path) -> Path:
     return save_figure(figure, path)
 
 
-def draw_forecast(forecast: Forecast, path: Path) -> Path:
+def forecast_figure(forecast: Forecast) -> Figure:
     """The error against lead time, and the Lyapunov spectrum."""
     figure, skill = Figure(figsize=(10, 3.8), layout="constrained"), forecast.skill
     errors, spectrum = figure.subplots(1, 2)
@@ -42,10 +42,10 @@ def draw_forecast(forecast: Forecast, path: Path) -> Path:
             spectrum.plot(np.arange(1, len(climate.lyapunov) + 1), climate.lyapunov, style, label=name, markersize=4)
     unit = "per snapshot" if skill.interval is None else "per unit of time"
     spectrum.set(title="Lyapunov exponents", xlabel="rank", ylabel=unit)
-    return _finish(figure, path)
+    return _finish(figure)
 
 
-def draw_analysis(analysis: Analysis | CycledAnalysis, path: Path) -> Path:
+def analysis_figure(analysis: Analysis | CycledAnalysis) -> Figure:
     """The cost and the error, by iterate or by cycle."""
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     is_cycled = isinstance(analysis, CycledAnalysis)
@@ -59,16 +59,16 @@ def draw_analysis(analysis: Analysis | CycledAnalysis, path: Path) -> Path:
         errors.plot(analysis.error, label="analysis")
         if isinstance(analysis, CycledAnalysis) and (mean := analysis.mean_error) is not None:
             errors.plot([analysis.settled_from, len(analysis.x)], [mean, mean], "k--", label="mean")
-    return _finish(figure, path)
+    return _finish(figure)
 
 
 def _lead_label(skill: Skill) -> str:
     return "lead, in snapshots" if skill.interval is None else "lead time"
 
 
-def _finish(figure: Figure, path: Path) -> Path:
+def _finish(figure: Figure) -> Figure:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend()
-    return save_figure(figure, path)
+    return figure

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,21 +19,19 @@ from lightning_tasks.runtime.array_writer import writing_arrays
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
 from lightning_tasks.runtime.compiling import compiled_if
 from lightning_tasks.runtime.console import warn
-from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.metrics_log import log_agreed
-from lightning_tasks.runtime.optimizers import ConfiguredGroups, take_over_state
-from lightning_tasks.runtime.running_means import RunningMeans
+from lightning_tasks.runtime.optimizers import take_over_state
 from lightning_tasks.runtime.state_dicts import load_strictly
 from lightning_tasks.runtime.step_schedule import checked_schedule, saved_schedule, scheduled_rate
+from lightning_tasks.runtime.task import Task, parameter_count
 from lightning_tasks.runtime.training_means import TrainingMeans
 
 _PICTURED_MEMBERS, _PICTURED_LEADS = 32, 200
 
 
-class LorenzTask(LightningModule):
+class LorenzTask(Task):
     """A surrogate of one snapshot interval. A batch is (N, 1 + leads, sites) windows, and the loss sums over the leads.
 
     Args:
@@ -120,7 +117,6 @@ class LorenzTask(LightningModule):
         settings.update(init_from=None, init_optimizer=False, init_schedule=False)
         self._began_from_file, self._has_blown_up = saved is not None, False
         self._start_means(0)
-        self._scores: dict[str, RunningMeans] = {}
         self.settings_changed()
 
     @property
@@ -146,7 +142,7 @@ class LorenzTask(LightningModule):
 
     def describe(self) -> str:
         """One line for the start of a run."""
-        return f"{self._network_name}, {sum(weight.numel() for weight in self.parameters()):,} parameters"
+        return f"{self._network_name}, {parameter_count(self):,} parameters"
 
     def settings_changed(self) -> None:
         """Check the settings that a stage may change."""
@@ -171,19 +167,8 @@ class LorenzTask(LightningModule):
         if stage == "fit":
             self.hparams["system"] = datamodule.system and asdict(datamodule.system)
 
-    def setup(self, stage: str) -> None:
-        Counters.of(self.trainer)
-        self.check_data(getattr(self.trainer, "datamodule", None), stage)
-
-    def configure_optimizers(self) -> Optimizer:
-        optimizer = torch.optim.Adam(self.network.parameters(), self.hparams["lr"], foreach=True)
-        if (saved := self._saved_optimizer) is not None:
-            take_over_state(optimizer, saved.optimizer, saved.path)
-        self._configured = ConfiguredGroups(optimizer)
-        return optimizer
-
     def on_train_start(self) -> None:
-        self._configured.reassert()
+        super().on_train_start()
         self.on_train_epoch_start()
 
     def on_train_epoch_start(self) -> None:
@@ -220,22 +205,6 @@ class LorenzTask(LightningModule):
 
     def after_optimizer_step(self) -> None:
         self._means.after_optimizer_step(self.trainer)
-
-    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        self._evaluate(batch, "val")
-
-    def test_step(self, batch: Tensor, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
-
-    def on_validation_epoch_start(self) -> None:
-        self._scores = {}
-
-    def on_validation_epoch_end(self) -> None:
-        for split, scores in self._scores.items():
-            log_agreed(self, {f"{split}/{key}": value for key, value in scores.means().items()})
-
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_epoch_end = on_validation_epoch_end
 
     def predict_step(self, batch: Mapping[str, Any] | Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """The (N, leads, sites) ``forecast`` from each state, with its ``member`` and ``snapshot`` if known."""
@@ -293,11 +262,16 @@ class LorenzTask(LightningModule):
             raise InputError("LorenzTask takes batches of shape (N, 1 + leads, sites). Serve one such tensor.")
         return self.scaling(windows.to(self.dtype))
 
+    def _new_optimizer(self) -> Optimizer:
+        optimizer = torch.optim.Adam(self.network.parameters(), self.hparams["lr"], foreach=True)
+        if (saved := self._saved_optimizer) is not None:
+            take_over_state(optimizer, saved.optimizer, saved.path)
+        return optimizer
+
     def _evaluate(self, batch: Tensor, split: str) -> None:
         windows = self._windows(batch)
         for name, in_place in weights_to_score(self.trainer, split).items():
-            names = _error_names(windows.shape[1] - 1)
-            scores = self._scores.setdefault(name, RunningMeans(names, skip_non_finite=False))
+            scores = self._scores_of(name, _error_names(windows.shape[1] - 1))
             if len(windows):  # or another rank has the last ones
                 with in_place:
                     errors = lead_errors(stepper(self.network), windows)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
@@ -31,19 +30,18 @@ from lightning_tasks.memory.sharding import check_population
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
 from lightning_tasks.runtime.console import warn
-from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exact_resume import ValidateLastStep
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.metrics_log import log_agreed, log_now
-from lightning_tasks.runtime.optimizers import ConfiguredGroups
 from lightning_tasks.runtime.progress import format_table
+from lightning_tasks.runtime.task import Task
 
 Batch = Sequence[Prompt]
 
 
-class MemoryTask(LightningModule):
+class MemoryTask(Task):
     """Each optimiser step is a generation of CMA-ES. A batch is a list of prompts, and in training all ranks have it.
 
     Args:
@@ -269,19 +267,9 @@ class MemoryTask(LightningModule):
     def setup(self, stage: str) -> None:
         if self.trainer.precision not in ("32-true", "bf16-mixed"):
             raise InputError("trainer.precision: only the language model has one. Give it as model.dtype.")
-        Counters.of(self.trainer)
-        self.check_data(getattr(self.trainer, "datamodule", None), stage)
+        super().setup(stage)
         if stage == "fit":
             self.check_ranks(self.trainer.world_size)
-
-    def configure_optimizers(self) -> Optimizer:
-        kind = Adam if self.settings["adapt_optimizer"] == "adam" else SGD
-        optimizer = kind(self.coefficients.parameters(), lr=self.settings["adapt_lr"])
-        self._configured = ConfiguredGroups(optimizer)
-        return optimizer
-
-    def on_train_start(self) -> None:
-        self._configured.reassert()
 
     def count_samples(self, batch: Batch) -> int:
         """A sample is one member on one prompt. All ranks have the same batch, so this is a share of them."""
@@ -313,31 +301,6 @@ class MemoryTask(LightningModule):
 
     def after_optimizer_step(self) -> None:
         log_now(self.trainer, self._figures)
-
-    def on_validation_epoch_start(self) -> None:
-        self._evaluations, self._solution = {}, self._evolution(self.examiner).solution()
-
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        """A second loader is taken to serve training prompts."""
-        self._evaluate(batch, "train_eval" if dataloader_idx else "val")
-
-    def on_validation_epoch_end(self) -> None:
-        evolution, extra = self._evolution(self.examiner), ValidateLastStep.find(self.trainer)
-        for split, evaluation in self._evaluations.items():
-            found = evaluation.of_all_ranks().figures(evolution, self._solution)
-            log_agreed(self, figures.below(split, found))
-            is_regular = self.trainer.state.fn == "fit" and not (
-                self.trainer.sanity_checking or (extra and extra.is_validating)
-            )
-            if split == "val" and is_regular and self.settings["patience"] is not None:
-                self.trainer.should_stop |= (
-                    self._patience.add(found["loss"], evaluation.tasks) > self.settings["patience"]
-                )
-
-    on_test_epoch_start = on_validation_epoch_start
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
 
     def on_test_epoch_end(self) -> None:
         test = self._evaluations["test"].of_all_ranks()
@@ -399,10 +362,30 @@ class MemoryTask(LightningModule):
         weights = self.coefficients.weights(self.settings) if is_steered else given_weights(self.settings)
         return Evolution(self.search, self.layout, examiner, self.settings, weights, self._known_references)
 
+    def _new_optimizer(self) -> Optimizer:
+        kind = Adam if self.settings["adapt_optimizer"] == "adam" else SGD
+        return kind(self.coefficients.parameters(), lr=self.settings["adapt_lr"])
+
+    def _start_evaluation(self) -> None:
+        self._evaluations, self._solution = {}, self._evolution(self.examiner).solution()
+
     def _evaluate(self, batch: Batch, split: str) -> None:
         has_details = self.settings["cache_details"] or self.settings["cache_details_per_task"]
         examiner = self.examiner.gathering(*(figures.DETAILS if has_details else ()))
         self._evaluations.setdefault(split, Evaluation()).add(examiner, self._solution, batch)
+
+    def _end_evaluation(self) -> None:
+        evolution, extra = self._evolution(self.examiner), ValidateLastStep.find(self.trainer)
+        for split, evaluation in self._evaluations.items():
+            found = evaluation.of_all_ranks().figures(evolution, self._solution)
+            log_agreed(self, figures.below(split, found))
+            is_regular = self.trainer.state.fn == "fit" and not (
+                self.trainer.sanity_checking or (extra and extra.is_validating)
+            )
+            if split == "val" and is_regular and self.settings["patience"] is not None:
+                self.trainer.should_stop |= (
+                    self._patience.add(found["loss"], evaluation.tasks) > self.settings["patience"]
+                )
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warnings:

@@ -1,5 +1,6 @@
-"""What a run prints, and its copy in log.txt."""
+"""What a run prints, and its copy in log.txt. No torch is imported."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -9,10 +10,16 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from lightning_tasks.runtime.ranks import is_first_process
-
 _OPENING_LINES = 1000
 _SECONDS_BETWEEN_HEARTBEATS = 15
+
+
+def is_first_process() -> bool:
+    """Whether this is, or will become, rank 0. It also answers before the process group exists."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
 
 
 class Transcript:

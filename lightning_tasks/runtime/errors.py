@@ -5,7 +5,18 @@ from difflib import get_close_matches
 from typing import Any
 
 
-class InputError(ValueError):
+class _SaysItAll(BaseException):
+    """A notebook shows the message alone, as the command does. ``%debug`` still has the traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"{type(self).__name__}: {self}"]
+
+
+class Interrupted(_SaysItAll, KeyboardInterrupt):
+    """Training was interrupted, and has been saved."""
+
+
+class InputError(_SaysItAll, ValueError):
     """A file or setting cannot be used. The message names it and the remedy. Exit status 2."""
 
 
@@ -20,7 +31,7 @@ class SettingError(InputError):
         return f"{self.key}: {self.problem}"
 
 
-class RunFailed(RuntimeError):
+class RunFailed(_SaysItAll, RuntimeError):
     """Training cannot go on, for example after divergence or on a full disk. Exit status 1."""
 
 

@@ -82,6 +82,14 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def make_parent(path: Path) -> None:
+    """Of a file that was named as ``--out``."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: its folder cannot be made ({error.strerror}). Give another --out.") from error
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace a file with UTF-8 text, atomically."""
     with replacing(path) as file:

@@ -9,6 +9,18 @@ from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import replacing
 
 LOCK_NAME = ".lock"
+_PATIENCE_SECONDS = 0.2  # for ``is_locked``, which holds the lock for an instant
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process is working in the folder, as far as this user can tell."""
+    if (folder / LOCK_NAME).exists():
+        try:
+            with FileLock(folder / LOCK_NAME, timeout=0):
+                pass
+        except OSError as error:
+            return isinstance(error, Timeout)
+    return False
 
 
 class FolderLock:
@@ -18,7 +30,7 @@ class FolderLock:
     """
 
     def __init__(self, folder: Path, activity: str = "training") -> None:
-        self._lock = FileLock(folder / LOCK_NAME, timeout=0, thread_local=False)
+        self._lock = FileLock(folder / LOCK_NAME, timeout=_PATIENCE_SECONDS, thread_local=False)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()

@@ -1,5 +1,6 @@
 """Writing a figure, and users' text within one."""
 
+import io
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,10 +14,16 @@ if TYPE_CHECKING:
 def save_figure(figure: "Figure", path: Path, dpi: float = 100) -> Path:
     """Replace a PNG file atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file, warnings.catch_warnings():
+    with replacing(path) as file:
+        file.write(as_png(figure, dpi))
+    return path
+
+
+def as_png(figure: "Figure", dpi: float = 100) -> bytes:
+    with io.BytesIO() as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
         figure.savefig(file, format="png", dpi=dpi)
-    return path
+        return file.getvalue()
 
 
 def as_label(text: str, longest: int = 18) -> str:

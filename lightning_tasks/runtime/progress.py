@@ -1,4 +1,4 @@
-"""Progress as a bar on a terminal and as occasional plain lines in a pipe, with a line for each validation."""
+"""Progress as a bar on a terminal or in a notebook, as occasional plain lines in a pipe, and at each validation."""
 
 import math
 import sys
@@ -12,19 +12,11 @@ from tqdm import tqdm
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.console import say
 from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.headlines import format_figures, headline_keys
+from lightning_tasks.runtime.notebook import CellLine, in_notebook
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_VALIDATION_LINES = 1
-
-
-def headline_names(module: Any, split: str) -> list[str]:
-    """The loss, and the figures that the module names in ``headline_metrics``."""
-    return [f"{split}/{name}" for name in ("loss", *getattr(module, "headline_metrics", ()))]
-
-
-def format_figures(values: Mapping[str, Any], names: Sequence[str]) -> str:
-    """``name value`` for those of the names that have a value."""
-    return "  ".join(f"{name} {float(values[name]):.4g}" for name in names if values.get(name) is not None)
 
 
 def format_table(values: Mapping[str, float], columns: int = 3) -> str:
@@ -33,6 +25,13 @@ def format_table(values: Mapping[str, float], columns: int = 3) -> str:
     cells = [f"{name:<{width}} {value:>12.6g}" for name, value in values.items()]
     rows = -(-len(cells) // columns)
     return "\n".join("  " + "    ".join(cells[row::rows]) for row in range(rows))
+
+
+def _figures(trainer: Trainer, splits: Sequence[str], most: int | None = None) -> str:
+    """The main figures of the first split that has any."""
+    values, declared = trainer.callback_metrics, getattr(trainer.lightning_module, "headline_metrics", None)
+    keys = next(filter(None, (headline_keys(values, declared, split) for split in splits)), [])
+    return format_figures(values, keys[:most])
 
 
 class Progress(Callback):
@@ -48,14 +47,16 @@ class Progress(Callback):
         total = trainer.estimated_stepping_batches
         self._total = int(total) if 0 < total < math.inf else None
         self._said_at = time.monotonic()
-        if self.show_bar and trainer.is_global_zero and sys.stdout.isatty():
+        if self.show_bar and trainer.is_global_zero and (sys.stdout.isatty() or in_notebook()):
+            place: Any = {"file": sys.stdout, "dynamic_ncols": True}
+            if in_notebook():
+                place = {"file": CellLine(), "ncols": 100, "mininterval": 1, "ascii": False}
             self._bar = tqdm(
                 total=self._total,
                 initial=trainer.global_step,
                 unit="step",
-                file=sys.stdout,
-                dynamic_ncols=True,
                 leave=False,
+                **place,
             )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -71,22 +72,22 @@ class Progress(Callback):
     ) -> None:
         if self._bar is not None:
             if internals.is_logging_step(trainer):
-                self._bar.set_postfix_str(format_figures(trainer.callback_metrics, ["train/loss"]), refresh=False)
+                self._bar.set_postfix_str(_figures(trainer, ("train", ""), most=1), refresh=False)
             self._bar.update(trainer.global_step - self._bar.n)
         elif time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
-            self._say(trainer, headline_names(pl_module, "train"))
+            self._say(trainer, ("train", ""))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         recent = time.monotonic() - self._validation_said_at < _SECONDS_BETWEEN_VALIDATION_LINES
         if not trainer.sanity_checking and not recent:
             self._validation_said_at = time.monotonic()
-            self._say(trainer, headline_names(pl_module, "val" if "val/loss" in trainer.callback_metrics else "train"))
+            self._say(trainer, ("val", "train", ""))
 
-    def _say(self, trainer: Trainer, names: Sequence[str]) -> None:
+    def _say(self, trainer: Trainer, splits: Sequence[str]) -> None:
         self._said_at = time.monotonic()
         steps = f"{trainer.global_step:,}" + (f"/{self._total:,}" if self._total else "")
         clock = tqdm.format_interval(Counters.of(trainer).seconds)
-        say(f"step {steps}  {clock}  {format_figures(trainer.callback_metrics, names)}")
+        say(f"step {steps}  {clock}  {_figures(trainer, splits)}")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()

@@ -1,6 +1,5 @@
 """Agreement between DDP ranks, on the CPU so that it never waits for a GPU."""
 
-import os
 from functools import reduce
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -17,13 +16,6 @@ def rank_and_world_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
-
-
-def is_first_process() -> bool:
-    """Whether this is, or will become, rank 0. It also answers before the process group exists."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank() == 0
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
 
 
 def largest(*values: int) -> list[int]:

@@ -3,14 +3,17 @@
 import json
 import shutil
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_tasks.runtime.checkpoint_store import CheckpointStore
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import keep_copy, write_text
-from lightning_tasks.runtime.metrics_log import MetricsFile
+from lightning_tasks.runtime.metrics_file import MetricsFile
+
+if TYPE_CHECKING:
+    from lightning_tasks.runtime.checkpoint_store import CheckpointStore
 
 # In the order in which they are moved aside: once the checkpoints are gone, what is left is no run.
 _ENTRIES = (
@@ -44,7 +47,13 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.figures = path / "figures"
         self.metrics = MetricsFile(path / "metrics.jsonl")
-        self.checkpoints = CheckpointStore(path / "checkpoints")
+
+    @cached_property
+    def checkpoints(self) -> "CheckpointStore":
+        """Imported late, since the rest of a run can be read without torch."""
+        from lightning_tasks.runtime.checkpoint_store import CheckpointStore
+
+        return CheckpointStore(self.path / "checkpoints")
 
     def pictures(self) -> list[Path]:
         return sorted(self.figures.glob("[!.]*"))
@@ -77,6 +86,13 @@ class RunFolder:
             name = f"provenance-{len(first['resumes'])}.diff" if first else "provenance.diff"
             write_text(self.path / name, diff)
         write_text(self.provenance, json.dumps(first or record, indent=2) + "\n")
+
+    def note(self, **facts: Any) -> None:
+        """Put facts about the whole run into provenance.json. A run does not fail for want of them."""
+        record = self.read_provenance()
+        if record and record | facts != record:
+            with suppress(OSError):
+                write_text(self.provenance, json.dumps(record | facts, indent=2) + "\n")
 
     def write_config(self, text: str) -> None:
         """Write config.yaml, keeping one that differs as config-1.yaml, config-2.yaml and so on."""

@@ -56,6 +56,8 @@ def find_optimizer(name: str) -> OptimizerFactory:
                 "optimizer", f"cannot import {name} ({error}). Check the name and PYTHONPATH."
             ) from error
     own = {key.lower(): cls for key, cls in vars(torch.optim).items() if isinstance(cls, type) and cls is not Optimizer}
+    if name.lower() == "sparseadam":
+        raise SettingError("optimizer", "SparseAdam takes only sparse gradients. Give adam.")
     if name.lower() in own:
         return own[name.lower()]
     import timm.optim

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,14 +14,12 @@ from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.runtime import checks, random_state
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
 from lightning_tasks.runtime.compiling import compiled_if
-from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.extras import require_extra
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.media_log import log_histograms, log_picture
-from lightning_tasks.runtime.metrics_log import log_agreed
-from lightning_tasks.runtime.optimizers import ConfiguredGroups, take_over_state
-from lightning_tasks.runtime.running_means import RunningMeans
+from lightning_tasks.runtime.optimizers import take_over_state
+from lightning_tasks.runtime.task import Task, parameter_count
 from lightning_tasks.runtime.training_means import TrainingMeans
 from lightning_tasks.vision import recipe
 from lightning_tasks.vision.classifier import Blueprint, Classifier
@@ -35,7 +32,7 @@ Batch = Sequence[Any]  # pictures, and labels or for predict paths
 _MIXING = 7  # among the purposes that random draws are keyed by
 
 
-class VisionTask(LightningModule):
+class VisionTask(Task):
     """An image classifier. A batch is uint8 or normalised float (N, C, H, W) pictures, and (N,) labels.
 
     Args:
@@ -144,7 +141,6 @@ class VisionTask(LightningModule):
         self.hparams.update(self._classifier.settings(), init_from=None, init_optimizer=False, pretrained=False)
         self._trainable = {key for key, weight in self.network.named_parameters() if weight.requires_grad}
         self._means = TrainingMeans(["loss", "top1", "top5"])
-        self._scores: dict[str, RunningMeans] = {}
         self._mistakes = Mistakes()
         self.last_validation: dict[str, Tensor] = {}
         self.settings_changed()
@@ -166,8 +162,7 @@ class VisionTask(LightningModule):
 
     def describe(self) -> str:
         """One line for the start of a run."""
-        parameters = sum(weight.numel() for weight in self.parameters())
-        return f"{self._classifier.name}, {parameters:,} parameters, {len(self.classes):,} classes"
+        return f"{self._classifier.name}, {parameter_count(self):,} parameters, {len(self.classes):,} classes"
 
     def settings_changed(self) -> None:
         """Check and apply the settings that a stage may change."""
@@ -187,24 +182,8 @@ class VisionTask(LightningModule):
             self._classifier.meet(datamodule, stage)
             self.hparams.update(self._classifier.settings())
 
-    def setup(self, stage: str) -> None:
-        Counters.of(self.trainer)
-        self.check_data(getattr(self.trainer, "datamodule", None), stage)
-
-    def configure_optimizers(self) -> Optimizer:
-        settings, head = self.hparams, self._classifier.head_weights()
-        weights = {key: w for key, w in self.network.named_parameters() if key in self._trainable or w.requires_grad}
-        backbone = weights.keys() - head if settings["backbone_lr_scale"] != 1 else ()
-        backbone_lr, own = settings["lr"] * settings["backbone_lr_scale"], list(self.criterion.parameters())
-        groups = recipe.parameter_groups(weights, own, settings["filter_from_wd"], backbone, backbone_lr)
-        optimizer = self._create_optimizer(groups)
-        if self._takes_optimizer_state and (saved := self._classifier.saved) is not None:
-            take_over_state(optimizer, saved.optimizer, saved.path)
-        self._configured = ConfiguredGroups(optimizer)
-        return optimizer
-
     def on_train_start(self) -> None:
-        self._configured.reassert()
+        super().on_train_start()
         self._classifier.set_training_modes(self.hparams["freeze_backbone"])
 
     def on_train_epoch_start(self) -> None:
@@ -226,26 +205,6 @@ class VisionTask(LightningModule):
 
     def after_optimizer_step(self) -> None:
         self._means.after_optimizer_step(self.trainer)
-
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(batch, "val")
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
-
-    def on_validation_epoch_start(self) -> None:
-        self._scores, self._mistakes = {}, Mistakes()
-
-    def on_validation_epoch_end(self) -> None:
-        for split, scores in self._scores.items():
-            if means := scores.means():
-                means["loss"] /= means.pop("mass")
-                log_agreed(self, {f"{split}/{key}": value for key, value in means.items()})
-        if not self.trainer.sanity_checking:
-            self.last_validation = self._mistakes.summary()
-
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_epoch_end = on_validation_epoch_end
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> dict[str, Any]:
         """Each picture's most likely ``label`` with its ``probability``, and its ``path`` if the batch has them."""
@@ -291,7 +250,7 @@ class VisionTask(LightningModule):
         return recipe.create_optimizer(factory, groups, common, self.hparams["optimizer_args"] or {})
 
     def _note_preprocessing(self) -> None:
-        if preprocessing := getattr(getattr(self.trainer, "datamodule", None), "preprocessing", None):
+        if preprocessing := getattr(self._datamodule, "preprocessing", None):
             self._classifier.preprocessing = preprocessing
             self.hparams["preprocessing"] = asdict(preprocessing)
 
@@ -305,20 +264,40 @@ class VisionTask(LightningModule):
             outputs = _precise(outputs)
             return self.criterion(outputs, targets), self.criterion.logits(outputs.detach()).detach()
 
+    def _new_optimizer(self) -> Optimizer:
+        settings, head = self.hparams, self._classifier.head_weights()
+        weights = {key: w for key, w in self.network.named_parameters() if key in self._trainable or w.requires_grad}
+        backbone = weights.keys() - head if settings["backbone_lr_scale"] != 1 else ()
+        backbone_lr, own = settings["lr"] * settings["backbone_lr_scale"], list(self.criterion.parameters())
+        groups = recipe.parameter_groups(weights, own, settings["filter_from_wd"], backbone, backbone_lr)
+        optimizer = self._create_optimizer(groups)
+        if self._takes_optimizer_state and (saved := self._classifier.saved) is not None:
+            take_over_state(optimizer, saved.optimizer, saved.path)
+        return optimizer
+
+    def _start_evaluation(self) -> None:
+        self._scores, self._mistakes = {}, Mistakes()
+
     def _evaluate(self, batch: Batch, split: str) -> None:
         images, targets, labels = batch[0], batch[1], _labels(batch[1])
         for name, in_place in weights_to_score(self.trainer, split).items():
-            scores = self._scores.setdefault(
-                name, RunningMeans(["loss", "mass", "top1", "top5"], skip_non_finite=False)
-            )
+            scores = self._scores_of(name, ["loss", "mass", "top1", "top5"])
             if not len(labels):  # another rank has the last pictures
                 continue
             with in_place:
                 loss, logits = self._score(images, targets)
             weighed = torch.stack([loss, torch.ones_like(loss)]) * self.criterion.mass(labels)
             scores.add(torch.cat([weighed, top_hits(logits, labels)]), len(labels))
-            if name == split:
+            if name in ("val", "test"):
                 self._mistakes.add(self.normalize.undo(images), labels, self.criterion.probabilities(logits))
+
+    def _figures_of(self, means: dict[str, float]) -> dict[str, float]:
+        return {"loss": means["loss"] / means["mass"], "top1": means["top1"], "top5": means["top5"]}
+
+    def _end_evaluation(self) -> None:
+        super()._end_evaluation()
+        if not self.trainer.sanity_checking:
+            self.last_validation = self._mistakes.summary()
 
     def _draw_first_batch(self, images: Tensor, targets: Tensor) -> None:
         stages = Stages.find(self.trainer)

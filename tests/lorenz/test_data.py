@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import LorenzDataModule
+from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, TrainingWindows
 from lightning_tasks.datamodules.lorenz.table import read_table
-from lightning_tasks.datamodules.lorenz.windows import EvaluationWindows, TrainingWindows
 from lightning_tasks.runtime.loader import Slot
 from tests.lorenz.support import quick_lorenz
 

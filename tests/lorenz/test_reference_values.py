@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import LorenzDataModule
-from lightning_tasks.datamodules.lorenz.windows import EvaluationWindows
+from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows
 from lightning_tasks.lorenz import Ensemble, LorenzTask, Problem
 from lightning_tasks.lorenz.forecast import Climate
 from lightning_tasks.lorenz.fourdvar import Cost

@@ -22,6 +22,7 @@ from lightning_tasks.runtime.checkpoint_format import Weights, write_checkpoint
 from lightning_tasks.runtime.console import Heartbeat, say, shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import PathLike, absolute, writing
+from lightning_tasks.runtime.pictures import save_figure
 
 
 def assimilate(
@@ -103,12 +104,12 @@ def _is_among_results(problem: Path, folder: Path) -> bool:
 def _write_analysis(
     folder: Path, result: Analysis | CycledAnalysis, twin: Problem | None, updated: LorenzTask | None
 ) -> None:
-    from lightning_tasks.lorenz.plots import draw_analysis
+    from lightning_tasks.lorenz.plots import analysis_figure
 
     with writing(folder):
         written = [
             write_arrays(folder / "analysis.npz", result.arrays()),
-            draw_analysis(result, folder / "analysis.png"),
+            save_figure(analysis_figure(result), folder / "analysis.png"),
         ]
         if twin is not None and twin.b_inverse is not None:
             written.append(write_arrays(folder / "twin-problem.npz", twin.arrays()))

@@ -16,6 +16,7 @@ from lightning_tasks.runtime.checkpoint_format import Weights
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import PathLike, writing
+from lightning_tasks.runtime.pictures import save_figure
 
 
 def forecast(
@@ -56,12 +57,12 @@ def forecast(
             result = Forecast(Skill.of(model, truth), Climate.of(model, truth, climate_steps), true_climate)
         _say_forecast(result, len(truth.trajectories))
         if folder is not None:
-            from lightning_tasks.lorenz.plots import draw_forecast, draw_hovmoller
+            from lightning_tasks.lorenz.plots import draw_hovmoller, forecast_figure
 
             with writing(folder):
                 written = [
                     write_arrays(folder / "forecast.npz", result.arrays()),
-                    draw_forecast(result, folder / "forecast.png"),
+                    save_figure(forecast_figure(result), folder / "forecast.png"),
                 ]
                 written.append(draw_hovmoller(result.skill, folder / "hovmoller.png"))
             say(f"Wrote {', '.join(map(shown, written))}")

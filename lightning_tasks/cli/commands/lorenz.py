@@ -40,7 +40,7 @@ def assimilate(args: list[str]) -> None:
     flags.flag("problem", path, "an .npz file with sites, obs, obs_sigma, b_inverse, background (default: a twin)")
     flags.flag("out", path, "the folder for analysis.npz and a picture (default: analysis, in the run's folder)")
     flags.flag("cycles", whole_number, "assimilate so many observation times, window after window")
-    flags.flag("window", whole_number, "the observation intervals that a cycle spans", 4)
+    flags.flag("window", whole_number, "with --cycles, the observation intervals that a cycle spans (default: 4)")
     flags.flag("method", str, "whitened L-BFGS, or the original's", "lbfgs", choices=["lbfgs", "line-search"])
     flags.flag("iterations", whole_number, "at most so many for each window", 1000)
     flags.flag("tolerance", float, "stop at this change of the cost (default: 1e-7; 1e-3 in cycles; 1e-14 noise-free)")
@@ -52,6 +52,10 @@ def assimilate(args: list[str]) -> None:
     given = vars(flags.read(args, settings))
     if given.pop("physical") == (given["source"] is not None):
         raise InputError("lorenz assimilate: give either --from RUN or --physical.")
+    if given["window"] is None:
+        del given["window"]
+    elif given["cycles"] is None:
+        raise InputError("--window: is the length of a cycle. Give --cycles too, or leave it out.")
 
     from lightning_tasks.api.lorenz import assimilation, source
 

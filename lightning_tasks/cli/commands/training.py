@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_tasks.api.options import PLAIN_KEYS, SECTIONS, Request
 from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.console import aside
 from lightning_tasks.runtime.errors import InputError, suggest
 
 _SWITCHES = ("help", "fresh", "print_config")
@@ -52,17 +53,25 @@ def run(command: str, args: list[str]) -> None:
         also = "" if command == "fit" else ", or a run as --from"
         raise InputError(f"{command} needs a config. Give one as in --config go.yaml{also}.")
     elif "print_config" in flags:
-        from lightning_tasks.api.evaluation import settings_with
+        from lightning_tasks.api.subject import settings_with
+        from lightning_tasks.api.training import settings_to_train_with
 
-        print(settings_with(request, flags.get("from"))[0].as_yaml(), end="")
+        with aside():
+            is_fit = command == "fit"
+            settings = (
+                settings_to_train_with(request, "fresh" in flags)[0]
+                if is_fit
+                else settings_with(request, flags.get("from"))[0]
+            )
+        print(settings.as_yaml(), end="")
     elif command == "fit":
         from lightning_tasks.api.training import train
 
         train(request, "fresh" in flags, ["lightning-tasks", command, *args])
     elif command == "predict":
-        from lightning_tasks.api.evaluation import predict
+        from lightning_tasks.api.evaluation import predict_request
 
-        predict(request, flags.get("from"), weights, flags.get("out"))
+        predict_request(request, flags.get("from"), weights, flags.get("out"))
     elif command == "export":
         from lightning_tasks.api.exporting import export_request
 

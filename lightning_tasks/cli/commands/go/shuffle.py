@@ -1,6 +1,5 @@
 """``go shuffle``. No torch is imported."""
 
-import sys
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
@@ -10,6 +9,7 @@ from lightning_tasks.cli.flags import Flags, path, whole_number
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule, mtimes_look_lost
 from lightning_tasks.go.engine import available_cores
+from lightning_tasks.runtime.console import warn
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import absolute
 
@@ -86,19 +86,19 @@ def shuffle(args: list[str]) -> None:
     if not given.dirs or given.out_dir is None:
         raise InputError("go shuffle needs folders and a place for the output, as in `selfplay --out-dir shuffled`.")
 
-    files = listing.files([Path(folder) for folder in given.dirs], _warn)
+    files = listing.files([Path(folder) for folder in given.dirs], warn)
     window = rule.choose(files)
     if window.total_rows < rule.min_rows:
         # Not an error: KataGo's scripts call this in a loop from before the first game is played.
-        _warn(
+        warn(
             f"Nothing was shuffled: there are {window.total_rows:,} rows, and --min-rows is {rule.min_rows:,}. "
             "Play more games, or lower it."
         )
         return
     if listing.order == "mtime" and len(window.files) < len(files) and mtimes_look_lost(files):
-        _warn("The files' times look lost, as by a copy, so the window may not hold the newest. Try --order name.")
+        warn("The files' times look lost, as by a copy, so the window may not hold the newest. Try --order name.")
     print(f"Window: {window.end - window.start:,} of {window.total_rows:,} rows, in {len(window.files):,} files.")
-    for folder, rows in shuffler.write(window, absolute(given.out_dir), _warn).items():
+    for folder, rows in shuffler.write(window, absolute(given.out_dir), warn).items():
         print(f"Wrote {rows:,} rows to {folder}")
 
 
@@ -118,7 +118,3 @@ def _cost(rule: WindowRule, shuffler: Shuffler, total_rows: int) -> str:
         f"At 19x19 that is about {kept * 900 / 1e9:,.1f} GB on disk, up to twice that in scratch files, and "
         f"{2 * held * 7700 / 1e9:,.1f} GB of memory for each of {shuffler.num_processes} threads."
     )
-
-
-def _warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr)

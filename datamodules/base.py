@@ -1,0 +1,56 @@
+"""The options that the five DataModules share, and what they do with them."""
+
+from pathlib import Path
+
+from lightning.pytorch import LightningDataModule
+
+from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, workers_for
+from lightning_tasks.runtime.random_state import run_seed
+
+SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+
+
+class DataModule(LightningDataModule):
+    """Each subclass describes these arguments in its own terms."""
+
+    _most_default_workers = 0  # beside a CUDA device
+
+    def __init__(
+        self,
+        path: PathLike | None,
+        val_path: PathLike | None,
+        test_path: PathLike | None,
+        num_workers: int | None,
+        seed: int | None,
+    ) -> None:
+        super().__init__()
+        self.path = checks.optional_path("path", path)
+        self.val_path = checks.optional_path("val_path", val_path)
+        self.test_path = checks.optional_path("test_path", test_path)
+        self.num_workers = None if num_workers is None else checks.count("num_workers", num_workers, at_least=0)
+        self.seed = None if seed is None else checks.count("seed", seed, at_least=0)
+
+    @property
+    def _given_paths(self) -> dict[str, Path]:
+        """By split."""
+        paths = {"train": self.path, "val": self.val_path, "test": self.test_path}
+        return {split: path for split, path in paths.items() if path is not None}
+
+    @property
+    def _seed(self) -> int:
+        return run_seed() if self.seed is None else self.seed
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self.trainer is not None and self.trainer.state.fn == "fit"
+
+    @property
+    def _needs_validation_data(self) -> bool:
+        """Training can do without."""
+        return self.trainer is not None and not self._is_fitting
+
+    def _reading_ahead(self, batches: Batches) -> ResumableLoader:
+        workers = workers_for(self.trainer, self.num_workers, self._most_default_workers)
+        return ResumableLoader(batches, workers, pin_memory=is_on_cuda(self.trainer))

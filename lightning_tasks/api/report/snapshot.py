@@ -1,0 +1,124 @@
+"""All that a report shows of one run, read at one moment."""
+
+import math
+import pickletools
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+from lightning_tasks.api.config_file import read_config
+from lightning_tasks.api.options import flat
+from lightning_tasks.runtime.console import shown
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.headlines import headline_names, split_and_name
+from lightning_tasks.runtime.locking import is_locked
+from lightning_tasks.runtime.metrics_file import AXES, COMMAND
+from lightning_tasks.runtime.run_folder import RunFolder
+
+MAX_METRICS_BYTES = 500_000_000
+_PICTURE_FOLDERS = ("figures", "forecast", "analysis")
+
+
+class Snapshot:
+    """Nothing is locked and no code of the run's is imported, so the run may be going on, and may be a stranger's.
+
+    Args:
+        path: The run's folder.
+        headline_metrics: Its main figures besides the loss. Default: those that it has recorded.
+    """
+
+    def __init__(self, path: Path, headline_metrics: Sequence[str] | None = None) -> None:
+        self.path, self._folder = path, RunFolder(path)
+        # In this order: a run writes a line, then its checkpoint, and last of all its outcome.
+        self._provenance = self._folder.read_provenance()
+        self.status = self._status()
+        self.best_step = _step_of(path / "checkpoints" / "best.ckpt")
+        lines = self._read_lines()
+        self.lines = [_numbers_of(line) for line in lines if COMMAND not in line]
+        self._tests = [_numbers_of(line) for line in lines if line.get(COMMAND) == "test"]
+        self.keys = list(dict.fromkeys(key for line in self.lines for key in line if key not in AXES))
+        declared = self._provenance.get("headline_metrics") if headline_metrics is None else headline_metrics
+        self.headline_names = headline_names(self.keys, declared if isinstance(declared, list | tuple) else None)
+
+    @property
+    def progress(self) -> dict[str, float]:
+        """The step, epoch, samples and seconds of the last line."""
+        return {axis: self.lines[-1][axis] if self.lines else 0 for axis in AXES}
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        """Those of the best checkpoint's step, or without one the latest; and those of the last ``test``."""
+        figures: dict[str, float] = {}
+        for line in self.lines:
+            if self.best_step is None or line["step"] <= self.best_step:
+                figures |= line
+        figures |= self._tests[-1] if self._tests else {}
+        return {key: value for key, value in figures.items() if key not in AXES}
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """By ``section.argument``."""
+        if not self._folder.config.is_file():
+            return {}
+        try:
+            return flat(read_config(self._folder.config, text_levels=-1))
+        except AttributeError as error:
+            raise InputError(f"{shown(self._folder.config)}: is not as fit wrote it. Restore it.") from error
+
+    @property
+    def workload(self) -> str:
+        return str(self.settings.get("model", "")).rpartition(".")[2]
+
+    @property
+    def pictures(self) -> list[Path]:
+        return [picture for name in _PICTURE_FOLDERS for picture in sorted((self.path / name).glob("[!.]*.png"))]
+
+    def keys_of(self, name: str) -> list[str]:
+        """A name such as ``p0loss`` stands for all of its splits, and ``val/p0loss`` for one."""
+        return [key for key in self.keys if name in (key, key.partition("/")[2], split_and_name(key)[1])]
+
+    def _status(self) -> str:
+        if outcome := self._provenance.get("outcome"):
+            return str(outcome)
+        if is_locked(self.path):
+            return "running"
+        if "outcome" not in self._provenance:
+            return "not recorded"
+        return str(self._folder.read_provenance().get("outcome") or "killed")  # it may have ended just now
+
+    def _read_lines(self) -> list[dict[str, Any]]:
+        metrics = self._folder.metrics
+        try:
+            if metrics.path.is_file() and metrics.path.stat().st_size > MAX_METRICS_BYTES:
+                raise InputError(
+                    f"{shown(metrics.path)}: larger than the {MAX_METRICS_BYTES:,} bytes that a report reads. "
+                    "Use TensorBoard."
+                )
+            return [line for line in metrics.read() if all(_is_number(line.get(axis)) for axis in AXES)]
+        except OSError as error:
+            raise InputError(
+                f"{shown(metrics.path)}: cannot be read ({error.strerror}). Check its permissions."
+            ) from error
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e308
+
+
+def _numbers_of(line: dict[str, Any]) -> dict[str, float]:
+    """NaN stands for a value that was not finite, so that an earlier one is not taken for the latest."""
+    return {key: v if _is_number(v) else math.nan for key, v in line.items() if isinstance(v, int | float | None)}
+
+
+def _step_of(checkpoint: Path) -> int | None:
+    """Lightning puts it at the start of the pickle, whose instructions are only listed here, and never carried out."""
+    with suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile), zipfile.ZipFile(checkpoint) as archive:
+        with archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as file:
+            start = file.read(4096)
+        rest = dropwhile(lambda found: found[1] != "global_step", pickletools.genops(start))
+        return next(int(value or 0) for code, value, _ in islice(rest, 3) if code.name.startswith(("BININT", "LONG1")))
+    return None

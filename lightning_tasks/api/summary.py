@@ -1,0 +1,60 @@
+"""How every run ends: its main figures, its files and pictures, and the next command."""
+
+import shlex
+from pathlib import Path
+
+from lightning.pytorch import LightningDataModule, LightningModule
+from tqdm import tqdm
+
+from lightning_tasks.api.loading import SavedRun
+from lightning_tasks.api.run import Run
+from lightning_tasks.runtime.console import say, shown
+from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.runtime.files import writing
+from lightning_tasks.runtime.headlines import format_figures, headline_keys
+from lightning_tasks.runtime.run_folder import RunFolder
+
+
+def say_reached_end(run: Run, step: int) -> None:
+    latest = {"step": step, "samples": 0, "seconds": 0} | run.latest
+    clock = tqdm.format_interval(latest["seconds"])
+    say(f"Finished at step {latest['step']:,}, after {latest['samples']:,} samples and {clock}.")
+
+
+def say_already_finished(saved: SavedRun, place: Path) -> None:
+    say(
+        f"{shown(place)} is finished, at step {saved.step:,}. "
+        "Raise --trainer.max_steps or --trainer.max_epochs to extend it, or start over with --fresh."
+    )
+
+
+def close_run(run: Run, task: LightningModule, data: LightningDataModule | None) -> None:
+    """Print the main figures and the paths, and draw the workload's pictures with the weights that ``load`` gives."""
+    folder, latest = RunFolder(run.path), run.latest
+    for split in ("", "train", "val_live", "val"):
+        if figures := format_figures(latest, headline_keys(latest, getattr(task, "headline_metrics", None), split)):
+            say(f"  {figures}")
+    say(f"Metrics:    {shown(folder.metrics.path)}")
+    saved = SavedRun.find(run.path) if folder.checkpoints.candidates() else None
+    if saved is not None:
+        say(f"Checkpoint: {shown(saved.path)} (step {saved.step:,})")
+    if data is not None and callable(draw := getattr(task, "draw_figures", None)):
+        if saved is not None:
+            saved.load_into(task, "auto")
+        task.float().eval()
+        with writing(folder.figures):
+            draw(data, folder.figures)
+    for picture in folder.pictures():
+        say(f"Picture:    {shown(picture)}")
+    if saved is not None:
+        command = getattr(task, "next_command", "validate")
+        say(f"Next:       lightning-tasks {command} {_pointing_to(saved, folder)}")
+
+
+def _pointing_to(saved: SavedRun, folder: RunFolder) -> str:
+    """A checkpoint is not trusted to name the user's own classes, and a config is."""
+    try:
+        saved.evaluation_config()
+    except InputError:
+        return f"--config {shlex.quote(shown(folder.config))} --ckpt_path {shlex.quote(shown(saved.path))}"
+    return f"--from {shlex.quote(shown(folder.path))}"

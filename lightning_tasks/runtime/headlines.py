@@ -1,0 +1,34 @@
+"""Which of the logged figures are the main ones, and how they are written. No torch is imported."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lightning_tasks.runtime.metrics_file import AXES
+
+_KEY = re.compile(r"(train_eval|val_live|train|val|test)[/_](.+)", re.DOTALL)
+_MOST_GUESSED = 4
+
+
+def split_and_name(key: str) -> tuple[str, str]:
+    """``val/loss`` and ``val_loss`` are the loss of val. Any other key is of no split, and is its own name."""
+    return (match[1], match[2]) if (match := _KEY.fullmatch(key)) else ("", key)
+
+
+def headline_names(keys: Iterable[str], declared: Sequence[str] | None) -> list[str]:
+    """The loss and a module's ``headline_metrics``. Without those, its first few figures, the validated ones first."""
+    found = [split_and_name(key) for key in keys if key not in AXES]
+    logged = [name for split, name in sorted(found, key=lambda part: part[0] != "val")]
+    names = [name for name in dict.fromkeys(["loss", *(logged if declared is None else declared)]) if name in logged]
+    return names[:_MOST_GUESSED] if declared is None else names
+
+
+def headline_keys(keys: Iterable[str], declared: Sequence[str] | None, split: str) -> list[str]:
+    """The keys under which one split has those figures."""
+    by_parts = {split_and_name(key): key for key in keys}
+    return [by_parts[split, name] for name in headline_names(by_parts.values(), declared) if (split, name) in by_parts]
+
+
+def format_figures(values: Mapping[str, Any], keys: Sequence[str]) -> str:
+    """``key value`` for those of the keys that have a value."""
+    return "  ".join(f"{key} {float(values[key]):.4g}" for key in keys if values.get(key) is not None)
