@@ -3,13 +3,27 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-lowest lint notebooks bench
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-tasks fit --config go.yaml
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# With no extra, and each dependency at the lower bound that setup.cfg gives it.
+LOWEST := build/lowest
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --requirement $(LOWEST)/requirements.txt --editable . hypothesis pytest pytest-xdist
+	$(LOWEST)/bin/python -m pytest -n 2 --dist worksteal --core-only $(ARGS)
+
+# Runs them in full, in an empty folder, and stores what they show.
+notebooks: $(INSTALLED)
+	rm -rf build/notebooks && mkdir -p build/notebooks && cp notebooks/*.ipynb build/notebooks
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace build/notebooks/*.ipynb
+	cp build/notebooks/*.ipynb notebooks
 
 # mypy does not follow setup.cfg's package_dir, so it checks a tree of links laid out as the installed package.
 lint: $(INSTALLED)

@@ -4,7 +4,9 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "agg"
 
+import re
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +20,10 @@ from tests.support import Outcome
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
+BEYOND_THE_CORE = (
+    *("memory", "vision", "test_export.py", "test_recording.py", "test_wandb_log.py"),
+    *("test_docs.py", "test_notebooks.py", "test_packaging.py"),
+)
 PRETRAINED = "timm/resnet18.a1_in1k"
 REFERENCE_VARIABLE = "LIGHTNING_TASKS_REFERENCE"
 REFERENCE = Path(os.environ[REFERENCE_VARIABLE]).resolve() if os.environ.get(REFERENCE_VARIABLE) else None
@@ -25,6 +31,20 @@ REFERENCE = Path(os.environ[REFERENCE_VARIABLE]).resolve() if os.environ.get(REF
 
 def pytest_addoption(parser):
     parser.addoption("--only-gpu-skips", action="store_true", help="fail a test that skips for another reason")
+    parser.addoption("--core-only", action="store_true", help="leave out what needs an extra or a tool of [dev]")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--core-only") and collection_path.name in BEYOND_THE_CORE:
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--core-only"):
+        beyond = [item for item in items if item.get_closest_marker("browser") or re.search("memory|vision", item.name)]
+        config.hook.pytest_deselected(items=beyond)
+        items[:] = [item for item in items if item not in beyond]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -71,6 +91,7 @@ def reference():
 def own_working_folder(tmp_path, monkeypatch):
     """Runs land in the test's folder, and what Lightning puts into the environment goes with the test."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
     environment = dict(os.environ)
     yield
     os.environ.clear()
@@ -92,3 +113,23 @@ def command(capsys):
         return outcome
 
     return run
+
+
+@pytest.fixture
+def browser(tmp_path):
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium") or ""
+    for argument in (
+        "headless",
+        "no-sandbox",
+        "disable-dev-shm-usage",
+        "disable-background-networking",
+        "window-size=900,800",
+    ):
+        options.add_argument(argument)
+    options.add_experimental_option("prefs", {"download.default_directory": str(tmp_path)})
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver

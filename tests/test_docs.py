@@ -1,7 +1,8 @@
-"""The manual's examples run, and its commands and links are valid."""
+"""The manual's examples and commands run, and its links are valid."""
 
 import re
-import shlex
+import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,21 +14,39 @@ from lightning_tasks.cli.commands.go.train import FLAGS
 from lightning_tasks.cli.commands.training import _parse
 from tests.callbacks import stranger
 from tests.callbacks.test_battery import CLASSES
-from tests.support import ROOT, weights_differ
+from tests.handwriting.support import write_bank
+from tests.manual import PAGES, blocks_of, commands_in, file_name_of, save_files_of, shorten_presets
+from tests.support import DATA, ROOT, SAMPLE_FILES, weights_differ
+from tests.vision.support import write_pictures
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# They run for minutes or for ever, or need a large model, an account or more processes. Only their options are checked.
+NOT_QUICK = re.compile(r"go (loop|match|train)|b18c384nbt|smollm2|--logger wandb|--trainer.devices|--cycles")
+# What a page takes for granted from an earlier one.
+TRAINED_BEFORE = {"katago": "go.yaml", "export": "vision.yaml"}
 
 
 def blocks(language):
     for page in PAGES:
-        for index, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)):
-            yield pytest.param(code, id=f"{page.stem}-{index}")
+        for index, code in enumerate(blocks_of(page, language)):
+            if not file_name_of(code):
+                yield pytest.param(code, id=f"{page.stem}-{index}")
 
 
 def users_module():
     module = stranger.Stranger()
     module.layers[1] = nn.BatchNorm1d(8)
     return module
+
+
+def write_users_files():
+    for folder in ("selfplay", "my_selfplay", "base/selfplay"):
+        Path(folder).mkdir(parents=True)
+        shutil.copy(SAMPLE_FILES[0], folder)
+    shutil.copy(SAMPLE_FILES[1], "rows.npz")
+    shutil.copy(DATA / "go/export/trained-b2c16-swa/model.ckpt", "model.ckpt")
+    write_pictures("pictures"), write_pictures("new_pictures", per_class=1)
+    write_bank("handwriting.json")
+    Path("letter.txt").write_text("an ace can\nnone a on ocean one")
 
 
 @pytest.mark.parametrize("code", list(blocks("python")))
@@ -37,25 +56,39 @@ def test_python_example(code):
     exec(code, names)
     if "fit(module" in code:
         assert weights_differ(users_module().state_dict(), names["module"].cpu().state_dict())
+    elif "lt.report" in code:
+        assert names["winner"] in ("0.03", "0.1") and Path("sweep.html").exists()
     elif "lt.fit" in code:
         assert names["run"].latest["step"] in (2, 20)
         assert names["eviction"].cache.nbytes if "evicting" in code else not names["task"].training
 
 
-@pytest.mark.parametrize("code", list(blocks("sh")))
-def test_commands_have_valid_options(code, command):
-    text = code.replace("\\\n", " ").replace("$scale", "8")
-    commands = re.findall(r"lightning[-_]tasks (fit|validate|test|predict|export) ([^;\n]*)", text)
-    own = re.findall(r"lightning-tasks (go|lorenz|handwriting|memory) (\w+) ?([^#\n]*)", text)
-    assert commands or own or "make " in code
-    for workload, name, options in own:
-        for flag in re.findall(r"(?<!\S)--?([a-z][\w-]*)", options):
-            assert f"--{flag} " in command(workload, name, "--help").out
-    for name, options in commands:
-        arguments = _parse(name, shlex.split(options))
-        of_run = "memory.yaml" if "runs/memory" in options else "go.yaml"
-        settings = Settings(Request.of(arguments.configs or [of_run], arguments.overrides).options)
-        assert settings.build_callbacks() or settings.build("data")
+def test_the_smoke_tests_pass(tmp_path):
+    save_files_of(ROOT / "docs/automation.md")
+    tests = runpy.run_path("test_smoke.py")
+    tests["test_one_batch"]()
+    tests["test_it_learns"](tmp_path / "run")
+    assert (tmp_path / "run/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "sh")], ids=lambda page: page.stem)
+def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
+    monkeypatch.setattr("webbrowser.open", lambda address: True)
+    shorten_presets(), write_users_files(), save_files_of(page)
+    if page.stem in TRAINED_BEFORE:
+        command("fit", "--config", TRAINED_BEFORE[page.stem])
+    script = "\n".join(blocks_of(page, "sh"))
+    commands = commands_in(script)
+    assert len(commands) >= len(re.findall(r"lightning[-_]tasks \w", script))
+    for arguments in commands:
+        if not NOT_QUICK.search(" ".join(arguments)):
+            command(*arguments)
+        elif arguments[0] in ("fit", "test"):
+            parsed = _parse(arguments[0], arguments[1:])
+            assert Settings(Request.of(parsed.configs or ["memory.yaml"], parsed.overrides).options).build("data")
+        else:
+            flags = [word.lstrip("-") for word in arguments if word.startswith("-")]
+            assert all(f"--{flag} " in command(*arguments[:2], "--help").out for flag in flags)
 
 
 @pytest.mark.parametrize("code", list(blocks("yaml")))
@@ -82,3 +115,17 @@ def test_every_callback_has_a_section():
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_readme_leads_to_every_page_and_the_architecture_names_real_files():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
+    files = [
+        path.as_posix()
+        for folder in ("lightning_tasks", "callbacks", "datamodules", "tests")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    assert (
+        named and [name for name in named if not any(file.endswith(name.replace("NAME", "go")) for file in files)] == []
+    )

@@ -69,6 +69,13 @@ def test_networks_losses_and_formats_import_no_lightning():
     assert "lightning" not in modules_after(f"import {', '.join('.'.join(module) for module in plain)}")
 
 
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_each_workload_has_the_same_files(workload):
+    own = {("lightning_tasks", workload, name) for name in ("task", "network", "losses", "original", "plots")}
+    own |= {("lightning_tasks", "datamodules", workload, name) for name in ("module", "files", "batches")}
+    assert own <= SOURCES.keys()
+
+
 def test_the_shuffler_imports_no_torch():
     assert "torch" not in modules_after("import lightning_tasks.cli.main, lightning_tasks.cli.commands.go.shuffle")
 

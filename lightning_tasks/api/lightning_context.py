@@ -94,6 +94,11 @@ def running(trainer: Trainer) -> Iterator[None]:
             process.kill()
         if str(error).startswith("Expected more than 1 value per channel"):
             raise InputError("data.batch_size: leaves batch norm a batch of one value. Give another.") from error
+        if str(error).startswith("Error(s) in loading state_dict"):
+            reason = " ".join(str(error).split())[:300]
+            raise InputError(
+                f"model: does not fit the checkpoint ({reason}). Undo the change, or give --fresh."
+            ) from error
         raise
     else:
         for process in internals.release_rank_processes(trainer):

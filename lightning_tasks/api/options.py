@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from lightning_tasks.api.config_file import parse_yaml, read_config
 from lightning_tasks.api.presets import PRESET_FOLDER, find_config
+from lightning_tasks.runtime.console import shown
 from lightning_tasks.runtime.errors import InputError, suggest
 from lightning_tasks.runtime.files import PathLike, absolute
 
@@ -66,7 +67,7 @@ class Request:
 
     def describe(self) -> str:
         """Which files and presets were used."""
-        return ", ".join(f"{p.name} (preset)" if p.parent == PRESET_FOLDER else str(p) for p in self.configs)
+        return ", ".join(f"{p.name} (preset)" if p.parent == PRESET_FOLDER else shown(p) for p in self.configs)
 
 
 def flat(config: Mapping[str, Any]) -> dict[str, Any]:

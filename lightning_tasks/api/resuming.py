@@ -3,8 +3,11 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_tasks.api.identity import Change, changes_since, chosen_folder, refuse_changes
 from lightning_tasks.api.loading import SavedRun
@@ -39,6 +42,19 @@ class Start:
             if change.key.startswith(("data.", "trainer.limit_val")) and change.key != "data.val_batch_size"
         )
 
+    def refuse_other_weights(self, task: LightningModule) -> None:
+        """For a module that does not say in ``fixed_settings`` which of its arguments shape it."""
+        changes = [str(change) for change in self.changes if change.key.startswith("model.")]
+        if self.saved is None or not changes or hasattr(task, "fixed_settings"):
+            return
+        saved, own = self.saved.checkpoint["state_dict"], task.state_dict()
+        # It may make further weights in setup, so those that only the checkpoint has prove nothing.
+        if any(key not in saved or _has_other_shape(weight, saved[key]) for key, weight in own.items()):
+            raise InputError(
+                f"{' and '.join(changes)}, which the weights in {shown(self.saved.path)} do not fit. "
+                "Start over with --fresh, which keeps the old run, or choose another folder with --name."
+            )
+
     def is_finished(self, trainer: Trainer) -> bool:
         if self.saved is None:
             return False
@@ -52,6 +68,10 @@ class Start:
         is_unchanged = all(change.key in ("time_limit", "data.num_workers") for change in self.changes)
         stopped_early = self.saved.entry.get("stopped_early") and is_unchanged
         return bool(0 <= trainer.max_steps <= self.saved.step or 0 <= max_epochs <= epochs_done or stopped_early)
+
+
+def _has_other_shape(own: Any, saved: Any) -> bool:
+    return isinstance(own, Tensor) and not is_lazy(own) and own.shape != saved.shape
 
 
 def means_fresh(fresh: bool) -> bool:

@@ -90,6 +90,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         settings.seed_everything()
         task_class = settings.sections["model"].cls
         task = settings.build("model", **({} if start.saved is None else start.saved.fixed_arguments(task_class)))
+        start.refuse_other_weights(task)
         run = Run(folder.path)
         headlines = list(task.headline_metrics) if hasattr(task, "headline_metrics") else None
         if start.saved is not None and start.is_finished(trainer):

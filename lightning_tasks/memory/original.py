@@ -69,8 +69,6 @@ class SavedMemory:
 
 
 def read_memory(source: Path, weights: Weights = "auto") -> SavedMemory:
-    if not source.exists():
-        raise InputError(f"{source}: no such run folder or checkpoint. Check the path.")
     content = read_weights_file(source, weights, _NUMPY_NUMBERS)
     try:
         if "evolution_state" in content:

@@ -1,8 +1,10 @@
 """Our checkpoint format: reading and writing a file safely, our entry in it, and the sets of weights that it holds."""
 
+import os
 import pickle
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.runtime import checks
+from lightning_tasks.runtime.console import shown, warn
 from lightning_tasks.runtime.errors import InputError, RunFailed
 from lightning_tasks.runtime.files import replacing
 
@@ -90,6 +93,34 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
             f"{path}: cannot be written ({cause.strerror or cause}). The earlier checkpoints are whole: "
             "free some space or make the folder writable, then run the same command again."
         ) from error
+
+
+def warn_if_unsafe(path: Path) -> None:
+    """For a run's first checkpoint, so that its user does not learn of it only when it is needed."""
+    if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        warn(
+            f"{shown(path)} holds {', '.join(sorted(classes))}, so it cannot be loaded safely to resume. "
+            "Keep the state of your module, DataModule and callbacks to tensors and plain values."
+        )
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved hyperparameters that load safely: paths as text, NumPy's values as Python's, and no other objects."""
+    plain = {}
+    for name, value in arguments.items():
+        with suppress(TypeError):
+            plain[name] = _plain(value)
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, Tensor | torch.dtype):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
 
 
 def _verify_checksums(path: Path) -> None:

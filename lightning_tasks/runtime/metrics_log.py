@@ -11,7 +11,7 @@ from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_tasks.runtime import internals
-from lightning_tasks.runtime.checkpoint_format import our_entry
+from lightning_tasks.runtime.checkpoint_format import our_entry, plain_arguments
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.metrics_file import AXES, MetricsFile
 
@@ -131,3 +131,6 @@ class RunRecord(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.logger.settle(internals.values_about_to_be_logged(trainer))
         our_entry(checkpoint).update(config=self.config, metric_lines=self.logger.lines)
+        # A run is rebuilt from its config, and one Path among these would keep it from being resumed.
+        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+            checkpoint[key] = plain_arguments(checkpoint[key])

@@ -15,7 +15,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_tasks.runtime import checks, internals, ranks
-from lightning_tasks.runtime.checkpoint_format import UnsafeCheckpoint, our_entry, read_checkpoint, write_checkpoint
+from lightning_tasks.runtime.checkpoint_format import (
+    UnsafeCheckpoint,
+    our_entry,
+    read_checkpoint,
+    warn_if_unsafe,
+    write_checkpoint,
+)
 from lightning_tasks.runtime.checkpoint_store import AtomicCheckpointIO, CheckpointStore
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.counters import Counters
@@ -26,7 +32,7 @@ from lightning_tasks.runtime.helpers import callbacks_of, set_callbacks
 from lightning_tasks.runtime.locking import FolderLock
 from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
 
-DEFAULT_MONITOR = "val/loss"
+DEFAULT_MONITOR, _LIGHTNINGS_USUAL_MONITOR = "val/loss", "val_loss"
 _RANK_EXIT_SECONDS = 30
 
 
@@ -40,7 +46,7 @@ class SafeCheckpoint(Checkpoint):
         dirpath: The folder for the checkpoints.
         every_minutes: Save this often.
         every_n_steps: Also save after every so many optimiser steps.
-        monitor: The logged value that chooses best.ckpt.
+        monitor: The logged value that chooses best.ckpt. The default also finds val_loss.
         mode: Whether the best value is the lowest (min) or the highest (max).
         keep_earlier: How many of the files that last.ckpt replaced to keep.
         longterm_every_hours: After every so many hours of training, write a checkpoint that is never deleted.
@@ -215,14 +221,16 @@ class SafeCheckpoint(Checkpoint):
     def _note_score(self, trainer: Trainer) -> None:
         if self.monitor is None:
             return
-        if self.monitor not in trainer.callback_metrics:
+        is_spelt_as_usual = self.monitor == DEFAULT_MONITOR and DEFAULT_MONITOR not in trainer.callback_metrics
+        key = _LIGHTNINGS_USUAL_MONITOR if is_spelt_as_usual else self.monitor
+        if key not in trainer.callback_metrics:
             problem = f"{self.monitor} is not logged. {suggest(self.monitor, trainer.callback_metrics)}"
             if self.monitor == DEFAULT_MONITOR or self.monitor.startswith("train/"):
                 rank_zero_warn(f"No best checkpoint is kept while {problem}")
                 return
             raise SettingError("checkpoint.monitor", problem)
         # Rank 0's value decides, since a module may log another on each rank.
-        score = ranks.gather(float(trainer.callback_metrics[self.monitor]))[0]
+        score = ranks.gather(float(trainer.callback_metrics[key]))[0]
         sign = 1 if self.mode == "min" else -1
         wins_tie = self.later_on_tie and score == self.best_score
         if math.isfinite(score) and (self.best_score is None or sign * score < sign * self.best_score or wins_tie):
@@ -263,6 +271,8 @@ class SafeCheckpoint(Checkpoint):
                     write_checkpoint(checkpoint, self.store.numbered("longterm", trainer.global_step))
                 if last:
                     self.store.write_last(checkpoint, self._step_in_last_file, self.keep_earlier)
+                    if self._step_in_last_file is None:
+                        warn_if_unsafe(self.store.last)
             except RunFailed as error:
                 failure = str(error)
         if failure := ranks.gather(failure)[0]:

@@ -45,7 +45,7 @@ def seconds_in(key: str, duration: float | str) -> float:
     if not isinstance(duration, str):
         return checks.number(key, duration, above=0)
     text = duration.strip().lower()
-    if match := re.fullmatch(r"(\d*\.?\d+(?:e\d+)?)\s*([smhd]?)", text):
+    if match := re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d+)?)\s*([smhd]?)", text):
         return checks.number(key, float(match[1]) * _UNIT_SECONDS[match[2] or "s"], above=0)
     if match := re.fullmatch(r"(?:(\d+)[:-])?(\d+):(\d\d):(\d\d)", text):
         total = sum(int(part or 0) * _UNIT_SECONDS[unit] for part, unit in zip(match.groups(), "dhms", strict=True))

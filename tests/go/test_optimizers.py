@@ -50,6 +50,8 @@ def test_each_learns_under_all_five_callbacks_and_resumes_exactly(command, optim
 def test_a_run_of_the_earlier_default_recipe_goes_on_under_the_same_command(command):
     command("fit", *quick_go("--name=unbroken", preset="go-sgd.yaml", steps=8))
     command("fit", *quick_go("--name=old", preset="go-sgd.yaml", steps=4))
+    assert "\n    optimizer: sgd\n" in command("fit", *quick_go("--name=old", "--print_config")).out
+    assert "\n    optimizer: muon\n" in command("fit", *quick_go("--name=old", "--print_config", "--fresh")).out
     assert "recipe of go-sgd.yaml" in command("fit", *quick_go("--name=old", steps=8)).out
     assert torch.equal(
         *(checkpoint_of(f"runs/{name}")["state_dict"]["network.conv_spatial.weight"] for name in ("old", "unbroken"))

@@ -1,4 +1,3 @@
-import shutil
 import string
 import time
 from pathlib import Path
@@ -15,17 +14,6 @@ from lightning_tasks.handwriting.recording import made_up_words
 from lightning_tasks.handwriting.tokens import stroke_spans
 
 HOSTILE = "</script><b>é&\"'"
-
-
-@pytest.fixture
-def browser(tmp_path):
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium") or ""
-    for argument in ("headless", "no-sandbox", "disable-dev-shm-usage", "window-size=900,800"):
-        options.add_argument(argument)
-    options.add_experimental_option("prefs", {"download.default_directory": str(tmp_path)})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
 
 
 def wait_for(browser, status):

@@ -193,3 +193,26 @@ def test_the_default_preset_forecasts_and_assimilates_like_the_equations(command
     assert (forecast["mse"][:40] < forecast["persistence_mse"][:40] / 100).all()
     assert lt.assimilate("runs/lorenz").error[-1] == pytest.approx(lt.assimilate().error[-1], rel=0.02)
     assert lt.assimilate("runs/lorenz", cycles=20).x == pytest.approx(lt.assimilate(cycles=20).x, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("network", "problem"), [(torch.nn.Linear(8, 8), "cannot be multiplied"), (torch.nn.Linear(40, 8), "into .2, 8.")]
+)
+def test_a_module_of_another_size_is_named(network, problem):
+    with pytest.raises(lt.InputError, match=f"data.sites: Linear cannot take 40 sites .*{problem}"):
+        quiet_trainer(fast_dev_run=True).fit(LorenzTask(network=network), LorenzDataModule())
+
+
+def test_the_stage_line_says_for_which_batch_its_rate_is(command):
+    printed = command("fit", *quick_lorenz("--staged_lr.reference_batch_size=1000", "--trainer.fast_dev_run=true")).out
+    assert "rate 0.01 for a batch of 1,000," in printed
+
+
+def test_a_later_stages_monitor_is_doubted_at_the_first_validation(command):
+    stages = "[{epochs: 2, lr: 0.01}, {epochs: 1, stop: {monitor: val/los, stale_blocks: 1}}]"
+    outcome = command("fit", *quick_lorenz(f"--stages={stages}", "--data.rollout=1", "--trainer.max_epochs=2"))
+    assert outcome.err.count("stages[1].stop.monitor: val/los is not logged so far") == 1
+
+
+def test_a_window_needs_cycles(command):
+    assert "Give --cycles too" in command("lorenz", "assimilate", "--physical", "--window=2", expect=2).err

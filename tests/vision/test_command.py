@@ -303,3 +303,7 @@ def test_too_few_names_for_idx_labels(command):
     write_idx("idx/train-labels-idx1-ubyte", np.arange(12) % 3)
     Path("idx/classes.txt").write_text("a\nb\n")
     assert "classes.txt names 2 classes" in command("fit", *folder_run("idx"), expect=2).err
+
+
+def test_an_optimiser_for_sparse_gradients_is_refused(command):
+    assert "Give adam" in command("fit", "--config=vision.yaml", "--model.optimizer=SparseAdam", expect=2).err

@@ -16,7 +16,11 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7
 MOST_POINTS = 500
 _COLUMNS, _INCHES = 4, (3.8, 3.2)
 _LOGARITHMIC_FROM = 100  # the highest value over the lowest
-_LINES = {"train": {"lw": 0.9, "alpha": 0.45}, "val_live": {"ls": ":"}, "train_eval": {"ls": "--"}}
+_LINES: dict[str, dict[str, Any]] = {
+    "train": {"lw": 0.9, "alpha": 0.45},
+    "val_live": {"ls": ":"},
+    "train_eval": {"ls": "--"},
+}
 
 
 def colour_of(number: int) -> str:

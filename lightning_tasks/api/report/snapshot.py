@@ -109,7 +109,7 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 1e308
 
 
-def _numbers_of(line: dict[str, Any]) -> dict[str, float]:
+def _numbers_of(line: dict[str, Any]) -> dict[str, Any]:
     """NaN stands for a value that was not finite, so that an earlier one is not taken for the latest."""
     return {key: v if _is_number(v) else math.nan for key, v in line.items() if isinstance(v, int | float | None)}
 

@@ -1,0 +1,98 @@
+"""The notebooks run in a real kernel, on shortened presets, and are stored with their results."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import lightning_tasks as lt
+from tests.lorenz.support import QUICK_LORENZ
+from tests.manual import shorten_presets
+from tests.support import ROOT, assert_same_run
+
+NOTEBOOKS = {path.stem: path for path in sorted((ROOT / "notebooks").glob("*.ipynb"))}
+# In place of the values in each one's cell of parameters.
+SHORTER = {
+    "callbacks": "EPOCHS, TRAINING_POINTS = 2, 320",
+    "memory": "CACHE_SIZES, TEST_PROMPTS = [8], 4",
+    "lorenz": "FORECAST, CYCLING = {'members': 2, 'leads': 5, 'climate_steps': 8}, {'cycles': 2, 'iterations': 2}",
+}
+
+
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def pictures_in(notebook):
+    shown = [output.data for output in outputs_of(notebook) if "data" in output]
+    return sum(("image/png" in data) + data.get("text/html", "").count("<img") for data in shown)
+
+
+def complaints_in(notebook):
+    return [
+        output for output in outputs_of(notebook) if output.output_type == "error" or output.get("name") == "stderr"
+    ]
+
+
+def client_for(notebook, **options):
+    del os.environ["MPLBACKEND"]  # so that the kernel chooses its own
+    return NotebookClient(notebook, timeout=300, resources={"metadata": {"path": "."}}, **options)
+
+
+def test_there_is_one_for_each_workload_and_for_the_callbacks():
+    assert set(NOTEBOOKS) == {"callbacks", "go", "handwriting", "lorenz", "memory", "vision"}
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_it_is_stored_as_it_ran(name):
+    notebook = nbformat.read(NOTEBOOKS[name], 4)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1)) and complaints_in(notebook) == []
+    assert pictures_in(notebook) >= 3 and NOTEBOOKS[name].stat().st_size < 1_000_000
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_it_runs(name):
+    notebook = nbformat.read(NOTEBOOKS[name], 4)
+    (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    parameters.source += "\n" + SHORTER.get(name, "")
+    shorten_presets()
+    client_for(notebook).execute()
+    assert complaints_in(notebook) == [] and pictures_in(notebook) >= 3
+
+
+def test_an_interrupted_cell_saves_and_goes_on_when_it_is_run_again():
+    settings = QUICK_LORENZ | {"stages": "[{epochs: 40, lr: 0.001, data: {rollout: 2}}]"}
+    # The first time it waits within a step, so that the interrupt cannot come too late.
+    opening = """
+import os, pathlib, time, lightning, lightning_tasks as lt
+class Waits(lightning.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 9 and not os.path.exists("sent"):
+            pathlib.Path("waiting").write_text(str(os.getpid()))
+            while not os.path.exists("sent"):
+                time.sleep(0.01)
+"""
+    training = f"lt.fit('lorenz.yaml', {settings!r}, name='cell', callbacks=[Waits()])"
+    sources = (opening, training, training, "lt.fit('lorenz.yaml', {'model.lrr': 1})")
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
+
+    def interrupt(waiting=Path("waiting").absolute()):  # noqa: B008
+        while not (waiting.exists() and waiting.read_text()):
+            time.sleep(0.01)
+        os.kill(int(waiting.read_text()), signal.SIGINT)
+        waiting.with_name("sent").touch()
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    _, interrupted, again, mistaken = client_for(notebook, allow_errors=True, coalesce_streams=True).execute().cells
+    assert "Stopped by SIGINT at step 10" in interrupted.outputs[0].text and "at step 10." in again.outputs[0].text
+    assert interrupted.outputs[-1].traceback == ["Interrupted: the same call goes on from the last checkpoint."]
+    assert mistaken.outputs[-1].traceback == ["InputError: model.lrr: unknown key. Did you mean model.lr?"]
+    assert "<td>finished</td>" in again.outputs[-1].data["text/html"]
+    assert [output.data for output in again.outputs if output.output_type == "display_data"] == [{"text/plain": ""}]
+    assert_same_run("runs/cell", lt.fit("lorenz.yaml", settings, name="unbroken").path)

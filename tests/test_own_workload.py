@@ -1,0 +1,103 @@
+"""A stranger's LightningModule and DataModule under ``fit``: the manual's example, and one that takes no care."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import lightning_tasks as lt
+from tests.manual import save_files_of
+from tests.processes import start_command
+from tests.support import ROOT, assert_identical, assert_same_run, checkpoint_of
+
+
+@pytest.fixture
+def example():
+    save_files_of(ROOT / "docs/own-workload.md")
+    yield ["fit", "--config=spirals.yaml"]
+    sys.modules.pop("spirals", None)
+
+
+def test_the_example_learns_with_our_callbacks_and_folder(example, command):
+    printed = command(*example)
+    run, checkpoint = lt.Run("runs/spirals"), checkpoint_of("runs/spirals", "best")
+    assert run.best["val/accuracy"] > 0.95 and "val/accuracy" in printed.out and printed.err == ""
+    assert {"EMA", "Lookahead"} <= checkpoint["callbacks"].keys()
+    assert {"config.yaml", "provenance.json", "log.txt", "tensorboard"} <= {path.name for path in run.path.iterdir()}
+    command(*printed.out.splitlines()[-1].split()[2:])
+    module = lt.load(run, into=sys.modules["spirals"].Classifier())
+    assert_identical(dict(module.state_dict()), checkpoint["callbacks"]["EMA"]["weights"])
+    assert "cannot go on" in command(*example, "--name=spirals", "--model.width=8", expect=2).err
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_example_resumes_exactly_after_a_kill(example, ranks):
+    arguments = [*example, "--trainer.max_epochs=3", "--checkpoint.every_n_steps=7"]
+    job = start_command(*arguments, "--name=killed", ranks=ranks)
+    job.wait_until(Path("runs/killed/checkpoints/last.ckpt").exists)
+    job.kill()
+    printed = start_command(*arguments, "--name=killed", ranks=ranks).finish()
+    assert "Resuming" in printed and "not exact" not in printed
+    start_command(*arguments, "--name=unbroken", ranks=ranks).finish()
+    assert_same_run("runs/killed", "runs/unbroken")
+
+
+class Careless(LightningModule):
+    def __init__(self, hidden=4, keeps_an_array=False):
+        super().__init__()
+        self.save_hyperparameters()
+        self.hparams.update(activation=nn.ReLU(), scale=np.float64(2))
+        self.layers = nn.Sequential(nn.Linear(2, hidden), nn.Linear(hidden, 1))
+
+    def training_step(self, batch):
+        return self.layers(batch[0]).square().mean()
+
+    def validation_step(self, batch):
+        self.log_dict({"val_loss": (loss := self.training_step(batch)), "val_rmse": loss.sqrt()})
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mine"] = np.ones(2) if self.hparams.keeps_an_array else None
+
+
+class CarelessData(LightningDataModule):
+    def __init__(self, root: Path = Path("data")):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(torch.ones(8, 2)), 4)
+
+    val_dataloader = train_dataloader
+
+
+CARELESS = {"model": Careless, "data": CarelessData, "trainer.max_epochs": 1}
+
+
+def test_usual_habits_keep_a_run_from_nothing(capsys):
+    run = lt.fit(CARELESS, name="a")
+    assert "val_loss" in (printed := capsys.readouterr()).out and "val_rmse" in printed.out and printed.err == ""
+    saved = checkpoint_of(run.path, "best")
+    assert saved["hyper_parameters"] == {"hidden": 4, "keeps_an_array": False, "scale": 2.0}
+    assert saved["datamodule_hyper_parameters"] == {"root": "data"}
+    assert lt.fit(CARELESS, {"trainer.max_epochs": 2}, name="a").latest["step"] == 4
+    assert [axes.get_title() for axes in run.plot().axes] == ["loss", "rmse"]
+
+
+def test_another_architecture_is_refused_before_the_folder_changes():
+    config = (lt.fit(CARELESS, name="a").path / "config.yaml").read_text()
+    with pytest.raises(lt.InputError, match=r"model\.hidden was 4 and is now 5, .* --fresh"):
+        lt.fit(CARELESS, {"model.hidden": 5, "trainer.max_epochs": 2}, name="a")
+    assert Path("runs/a/config.yaml").read_text() == config
+
+
+def test_state_that_cannot_be_loaded_is_named_at_the_first_save(capsys):
+    lt.fit(CARELESS, {"model.keeps_an_array": True, "trainer.max_epochs": 9, "time_limit": 1e-6})
+    assert "numpy.ndarray, so it cannot be loaded safely" in capsys.readouterr().err
