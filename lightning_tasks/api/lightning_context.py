@@ -24,7 +24,7 @@ _IGNORED_WARNINGS = (
     r".*smaller than the logging interval",  # the interval counts steps across epochs
     r".*does not have many workers",
     r"Total length of `list` across ranks is zero",  # a run without validation data, which has said so
-    r"Grad strides do not match.*\s.*1, 1\], strides",  # of 1x1 kernels, whose strides make no difference
+    r"Grad strides do not match.*\sgrad.sizes\(\) = \[(\d+, )*1[,\]]",  # along an axis of length 1, where they make no difference
 )
 _RANK_EXIT_SECONDS = 10
 

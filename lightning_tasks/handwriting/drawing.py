@@ -112,6 +112,9 @@ class Page:
 
     _repr_svg_ = svg
 
+    def __repr__(self) -> str:
+        return f"Page({self.text!r})"
+
     def save(self, out: PathLike, dpi: float = 200) -> Path:
         """As .svg or .png."""
         path = checked_target(out)

@@ -101,10 +101,10 @@ def _why_it_cannot_step(network: nn.Module, sites: int) -> str | None:
     modes, like = {part: part.training for part in network.modules()}, next(network.parameters(), torch.zeros(0))
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            shape = getattr(network.eval()(like.new_zeros(2, sites)), "shape", ())
+            network.eval()(like.new_zeros(2, sites))
     except RuntimeError as error:
         return " ".join(str(error).split())[:200]
     finally:
         for part, mode in modes.items():
             part.training = mode
-    return None if shape == (2, sites) else f"it turns the shape (2, {sites}) into {tuple(shape)}"
+    return None

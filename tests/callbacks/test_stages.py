@@ -16,6 +16,7 @@ from lightning_tasks import InputError
 from lightning_tasks.callbacks import SafeCheckpoint, StagedLR, Stages
 from lightning_tasks.callbacks.stage_plan import Scores, StopRule, read_stages
 from lightning_tasks.runtime import ranks
+from lightning_tasks.runtime.console import is_first_process
 from tests.callbacks.staged import Counting, Sized
 from tests.processes import Job
 from tests.support import assert_identical, assert_same_run, checkpoint_of, quiet_trainer, training_state
@@ -135,7 +136,7 @@ def resume_from_every_epoch(world_size):
     thawed = ranks.gather(fit("unbroken").body[0].weight.detach())
     assert torch.equal(thawed[0], thawed[-1]) and not torch.equal(thawed[0], Counting().body[0].weight)
     for step in range(2, 12, 2):
-        if ranks.is_first_process():
+        if is_first_process():
             shutil.copytree("unbroken", f"from-{step}")
         ranks.largest(0)
         fit(f"from-{step}", f"from-{step}/checkpoints/longterm-step-{step:09d}.ckpt")

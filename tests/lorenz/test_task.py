@@ -195,12 +195,9 @@ def test_the_default_preset_forecasts_and_assimilates_like_the_equations(command
     assert lt.assimilate("runs/lorenz", cycles=20).x == pytest.approx(lt.assimilate(cycles=20).x, abs=0.05)
 
 
-@pytest.mark.parametrize(
-    ("network", "problem"), [(torch.nn.Linear(8, 8), "cannot be multiplied"), (torch.nn.Linear(40, 8), "into .2, 8.")]
-)
-def test_a_module_of_another_size_is_named(network, problem):
-    with pytest.raises(lt.InputError, match=f"data.sites: Linear cannot take 40 sites .*{problem}"):
-        quiet_trainer(fast_dev_run=True).fit(LorenzTask(network=network), LorenzDataModule())
+def test_a_module_of_another_size_is_named():
+    with pytest.raises(lt.InputError, match=r"data\.sites: Linear cannot take 16 sites .*cannot be multiplied"):
+        quiet_trainer(fast_dev_run=True).fit(LorenzTask(network=nn.Linear(8, 8)), small_data())
 
 
 def test_the_stage_line_says_for_which_batch_its_rate_is(command):

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_tasks.api.presets import presets
 from lightning_tasks.cli.main import main
 from lightning_tasks.runtime import ranks
+from lightning_tasks.runtime.console import is_first_process
 from tests.handwriting.support import QUICK_HANDWRITING
 from tests.lorenz.support import QUICK_LORENZ
 from tests.memory.support import QUICK_MEMORY
@@ -69,7 +70,7 @@ def resume_from_every_safe_point(preset, world_size):
     names = [f"longterm-step-{step:09d}" for step in range(1, STEPS + 1)]
     assert weights_differ(*(checkpoint_of("runs/unbroken", name)["state_dict"] for name in (names[0], "last")))
     for name in names[:-1]:
-        if ranks.is_first_process():
+        if is_first_process():
             # As a kill leaves it: the log has run on past the last checkpoint.
             shutil.copytree("runs/unbroken", f"runs/{name}")
             shutil.copy(f"runs/unbroken/checkpoints/{name}.ckpt", f"runs/{name}/checkpoints/last.ckpt")

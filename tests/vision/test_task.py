@@ -17,6 +17,7 @@ from lightning_tasks import InputError, VisionTask
 from lightning_tasks.callbacks import EMA, Stages
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.runtime import ranks
+from lightning_tasks.runtime.console import is_first_process
 from lightning_tasks.vision.losses import create_criterion
 from lightning_tasks.vision.surgery import plain_weights, standardize_convolutions
 from tests.processes import Job
@@ -194,7 +195,7 @@ def train_with_margin(world_size):
         assert not torch.equal(average[name], before[name]) and not torch.equal(average[name], task.state_dict()[name])
     states = ranks.gather(task.state_dict())
     assert_identical(states[0], states[-1])
-    if ranks.is_first_process():
+    if is_first_process():
         torch.save(states[0], f"on-{world_size}.pt")
 
 
