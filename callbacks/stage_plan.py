@@ -123,3 +123,8 @@ def _read_rule(key: str, given: Any) -> StopRule:
         None if factor is None else checks.number(f"{key}.worse_by_factor", factor, at_least=1),
         checks.count(f"{key}.worse_from_epoch", rule.worse_from_epoch, at_least=0),
     )
+
+
+def highest_rate(stages: Sequence[Stage]) -> float:
+    """0 if none of them has one."""
+    return max((max(stage.rate.first, stage.rate.last) for stage in stages if stage.rate), default=0)

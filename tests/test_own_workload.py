@@ -99,5 +99,57 @@ def test_another_architecture_is_refused_before_the_folder_changes():
 
 
 def test_state_that_cannot_be_loaded_is_named_at_the_first_save(capsys):
-    lt.fit(CARELESS, {"model.keeps_an_array": True, "trainer.max_epochs": 9, "time_limit": 1e-6})
+    assert lt.fit(CARELESS, {"model.keeps_an_array": True}).status == "finished"
     assert "numpy.ndarray, so it cannot be loaded safely" in capsys.readouterr().err
+
+
+class Late(Careless):
+    """Makes its layers as late as Lightning allows, logs by step and by epoch, and draws."""
+
+    def __init__(self, lr=0.1, is_scheduled=False):
+        LightningModule.__init__(self)
+        self.lr, self.is_scheduled, self.head, self.layers = float(lr), is_scheduled, nn.LazyLinear(1), None
+
+    def configure_model(self):
+        if self.layers is None:
+            self.layers = nn.Sequential(nn.Linear(2, 3), self.head)
+            self.layers(torch.ones(1, 2))
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch), on_step=True, on_epoch=True)
+        self.log("rate", self.trainer.optimizers[0].param_groups[0]["lr"] if self.trainer.optimizers else 0.0)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=self.lr)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 100)] * self.is_scheduled
+
+    def on_save_checkpoint(self, checkpoint):
+        pass
+
+    def draw_figures(self, datamodule, folder):
+        (folder / "mine.txt").write_text("drawn")
+
+
+LATE = CARELESS | {"model": Late}
+
+
+def test_layers_that_are_made_late_get_their_weights_to_evaluate():
+    run = lt.fit(LATE)
+    assert (run.path / "figures/mine.txt").exists()
+    for source in (LATE, run.path / "config.yaml"):
+        assert lt.validate(source)["val_loss_epoch"] == pytest.approx(run.best["val_loss_epoch"])
+    report = lt.report([run, lt.fit(LATE, {"model.lr": 0.01})])
+    assert [axes.get_title() for axes in report.plot().axes] == ["loss", "rate"] and "<strong>" in report._repr_html_()
+
+
+@pytest.mark.parametrize(("is_scheduled", "rate"), [(False, 0.5), (True, 0.1)])
+def test_a_changed_rate_takes_effect_or_is_said_not_to(is_scheduled, rate, capsys):
+    lt.fit(LATE, {"model.is_scheduled": is_scheduled}, name="a")
+    run = lt.fit(LATE, {"model.is_scheduled": is_scheduled, "model.lr": 0.5, "trainer.max_epochs": 2}, name="a")
+    assert run.latest["rate"] == pytest.approx(rate)
+    assert ("goes on with its saved rate" in capsys.readouterr().err) == is_scheduled
+
+
+def test_a_mistake_in_a_constructor_is_located():
+    with pytest.raises(lt.InputError, match=r"could not convert .*test_own_workload\.py, line \d+"):
+        lt.fit(LATE, {"model.lr": "high"})

@@ -48,7 +48,7 @@ for workload in sys.argv[1].split():
 files = [module.__file__ for name, module in sys.modules.items() if name.startswith("lightning_tasks")]
 print(json.dumps({"results": results, "files": files}))
 """
-LIGHTNINGS_WARNINGS = ("LeafSpec",)  # about a deprecated class that it uses
+LIGHTNINGS_WARNINGS = ("LeafSpec", "`srun` command")  # about a deprecated class that it uses, and on a cluster
 
 
 def build_and_install(folder):

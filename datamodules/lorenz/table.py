@@ -35,7 +35,8 @@ def read_table(path: Path, time_column: bool | None) -> np.ndarray:
         if len(cells) != len(names or rows[0][1]):
             raise InputError(
                 f"{path}: line {number} has {len(cells)} values, and the {'header' if names else 'first row'} "
-                f"{len(names or rows[0][1])}. Give rows of one length, with semicolons between decimal commas."
+                f"{len(names or rows[0][1])}. Give rows of one length, with # before any title, "
+                "and semicolons between decimal commas."
             )
     first = 0
     if time_column is not False:

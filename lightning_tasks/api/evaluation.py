@@ -25,25 +25,30 @@ from lightning_tasks.runtime.run_folder import RunFolder
 
 
 def validate(
-    source: PathLike, overrides: Mapping[str, Any] | None = None, weights: Weights = "auto"
+    source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, weights: Weights = "auto"
 ) -> dict[str, float]:
     """Do what ``lightning-tasks validate`` does, and return the figures.
 
     Args:
-        source: A run, its folder or a checkpoint, as ``--from``; or a YAML file or preset, as ``--config``.
+        source: A run, its folder or a checkpoint, as ``--from``; or a YAML file, a preset or settings, as for ``fit``.
         overrides: Settings on top, such as ``{"data.val_path": "other"}``.
         weights: live, averaged, or auto for those that the run validated.
     """
     return evaluate("validate", *request_for(source, overrides), weights)
 
 
-def test(source: PathLike, overrides: Mapping[str, Any] | None = None, weights: Weights = "auto") -> dict[str, float]:
+def test(
+    source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, weights: Weights = "auto"
+) -> dict[str, float]:
     """The same on the test data."""
     return evaluate("test", *request_for(source, overrides), weights)
 
 
 def predict(
-    source: PathLike, overrides: Mapping[str, Any] | None = None, weights: Weights = "auto", out: PathLike | None = None
+    source: PathLike | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    weights: Weights = "auto",
+    out: PathLike | None = None,
 ) -> Path:
     """The same for ``predict``. Returns what it wrote, which lies in the run's folder unless ``out`` is given."""
     return predict_request(*request_for(source, overrides), weights, None if out is None else os.fspath(out))
@@ -52,9 +57,9 @@ def predict(
 def evaluate(command: str, request: Request, source: str | None, weights: Weights) -> dict[str, float]:
     """Run ``validate`` or ``test``, print the figures, and append them to the run's metrics."""
     with quiet_lightning():
-        subject, started = find_subject(request, source, weights), time.monotonic()
+        subject, started = find_subject(request, source, weights, loads_late=True), time.monotonic()
         settings = subject.settings
-        trainer = evaluation_trainer(settings, [EvaluationProgress(), _DieOnSigterm()], one_device=False)
+        trainer = evaluation_trainer(settings, _callbacks(subject, weights), one_device=False)
         data = subject.build_data(command, trainer)
         with settings.explaining(), running(trainer), threads_for(subject.task):
             results = getattr(trainer, command)(subject.task, datamodule=data, verbose=False)
@@ -68,7 +73,7 @@ def evaluate(command: str, request: Request, source: str | None, weights: Weight
 def predict_request(request: Request, source: str | None, weights: Weights, out: str | None) -> Path:
     """Write the task's predictions for all of ``data.path``, in order, on one device."""
     with quiet_lightning():
-        subject = find_subject(request, source, weights)
+        subject = find_subject(request, source, weights, loads_late=True)
         task: Any = subject.task
         if not hasattr(task, "writing_predictions"):
             raise InputError(
@@ -81,7 +86,7 @@ def predict_request(request: Request, source: str | None, weights: Weights, out:
         if out is not None and is_read and path.is_file():
             raise InputError(f"--out: {shown(path)} is among the data that is to be read. Give another file.")
         writer = _PredictionWriter()
-        trainer = evaluation_trainer(subject.settings, [EvaluationProgress(), _DieOnSigterm(), writer], one_device=True)
+        trainer = evaluation_trainer(subject.settings, [*_callbacks(subject, weights), writer], one_device=True)
         data = subject.build_data("predict", trainer)
         make_parent(path)
         with (
@@ -93,6 +98,10 @@ def predict_request(request: Request, source: str | None, weights: Weights, out:
             trainer.predict(task, datamodule=data, return_predictions=False)
         say(f"Wrote {shown(path)}")
         return path
+
+
+def _callbacks(subject: Subject, weights: Weights) -> list[Callback]:
+    return [*subject.late_loading(weights), EvaluationProgress(), _DieOnSigterm()]
 
 
 def _output_path(out: str, default_name: str) -> Path:

@@ -23,8 +23,10 @@ _IGNORED_WARNINGS = (
     r".*LeafSpec",  # Lightning's own use of a deprecated torch class
     r".*smaller than the logging interval",  # the interval counts steps across epochs
     r".*does not have many workers",
+    r"The `srun` command is available",  # said twice, on any machine of a cluster
     r"Total length of `list` across ranks is zero",  # a run without validation data, which has said so
-    r"Grad strides do not match.*\sgrad.sizes\(\) = \[(\d+, )*1[,\]]",  # along an axis of length 1, where they make no difference
+    # Those along an axis of length 1 make no difference.
+    r"Grad strides do not match.*\sgrad.sizes\(\) = \[(\d+, )*1[,\]]",
 )
 _RANK_EXIT_SECONDS = 10
 

@@ -100,8 +100,8 @@ class SavedRun:
             if our_class(class_path) is None:
                 raise InputError(
                     f"{self.path}: names the class {class_path}, which is not imported on a checkpoint's word. "
-                    "If you trust it, give the run's config.yaml as --config and the file as --ckpt_path; "
-                    "in Python, load(..., into=module)."
+                    "If you trust it, give the run's config.yaml as --config in its place; "
+                    "in Python, give that file, or use load(..., into=module)."
                 )
 
     def fixed_arguments(self, cls: type) -> dict[str, Any]:

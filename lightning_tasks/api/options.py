@@ -83,6 +83,16 @@ def flat(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def chooses_validation_data(key: str) -> bool:
+    """Whether scores under two values of this setting are of different items."""
+    is_about_data = key.startswith(("data.", "trainer.limit_val")) and key not in (
+        "data.val_batch_size",
+        "data.cache_path",
+        "data.test_path",
+    )
+    return is_about_data and (key.endswith("path") or "val_" in key)
+
+
 def flatten(config: Mapping[str, Any], file: str | None, layer: int) -> list[Option]:
     """The options that a nested config stands for. Within one config no setting may come twice."""
     options: dict[str, Option] = {}

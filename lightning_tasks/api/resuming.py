@@ -11,11 +11,13 @@ from torch.nn.parameter import is_lazy
 
 from lightning_tasks.api.identity import Change, changes_since, chosen_folder, refuse_changes
 from lightning_tasks.api.loading import SavedRun
+from lightning_tasks.api.options import chooses_validation_data
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.runtime.checkpoint_format import read_checkpoint
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.run_folder import RunFolder
+from lightning_tasks.runtime.task import Task
 
 _LIGHTNINGS_DEFAULT_EPOCHS = 1000
 
@@ -36,16 +38,14 @@ class Start:
     @property
     def keeps_best_score(self) -> bool:
         """A score on other data cannot be compared with the saved one."""
-        return not any(
-            change.key.endswith("path") or "val_" in change.key
-            for change in self.changes
-            if change.key.startswith(("data.", "trainer.limit_val")) and change.key != "data.val_batch_size"
-        )
+        return not any(chooses_validation_data(change.key) for change in self.changes)
 
     def refuse_other_weights(self, task: LightningModule) -> None:
         """For a module that does not say in ``fixed_settings`` which of its arguments shape it."""
         changes = [str(change) for change in self.changes if change.key.startswith("model.")]
-        if self.saved is None or not changes or hasattr(task, "fixed_settings"):
+        if not changes and type(task).__module__ == "__main__":  # in a notebook, whose cells are edited and run again
+            changes = [f"{type(task).__name__} has changed"]
+        if self.saved is None or not changes or isinstance(task, Task):
             return
         saved, own = self.saved.checkpoint["state_dict"], task.state_dict()
         # It may make further weights in setup, so those that only the checkpoint has prove nothing.

@@ -1,6 +1,7 @@
 """A request resolved into a full config, and the objects that it describes."""
 
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from lightning_tasks.api.options import CALLBACK_SECTIONS, NULL, SECTION_ON, SEC
 from lightning_tasks.api.section import Section, whole_number_text
 from lightning_tasks.api.stage_options import resolve_stages
 from lightning_tasks.callbacks.stages import Stages
+from lightning_tasks.runtime.console import shown
 from lightning_tasks.runtime.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime.files import absolute
 from lightning_tasks.runtime.stop_requests import seconds_in
@@ -104,7 +106,10 @@ class Settings:
                 and not str(error).lstrip().startswith("`")
             ):
                 raise
-            raise InputError(f"{name or 'trainer'}: {' '.join(str(error).split())}") from error
+            frame, place = traceback.extract_tb(error.__traceback__)[-1], ""
+            if name in ("model", "data") and our_class(path_of(self.sections[name].cls)) is None:
+                place = f" (in {shown(frame.filename)}, line {frame.lineno})"  # it may be a bug in the user's class
+            raise InputError(f"{name or 'trainer'}: {' '.join(str(error).split())}{place}") from error
 
 
 def _in_own_words(options: Sequence[Option]) -> list[Option]:

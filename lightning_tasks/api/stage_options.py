@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_tasks.api.config_file import parse_yaml
 from lightning_tasks.api.options import NULL, Option
-from lightning_tasks.callbacks.stage_plan import SECTIONS, read_stages
+from lightning_tasks.callbacks.stage_plan import SECTIONS, highest_rate, read_stages
 from lightning_tasks.runtime.errors import SettingError, suggest
 from lightning_tasks.runtime.files import absolute
 
@@ -76,7 +76,7 @@ def _with_plain_overrides(stage: Mapping[str, Any], beaten: set[str]) -> dict[st
 
 
 def _rescaled(stages: StageList, rate: float) -> StageList:
-    peak = max((max(read.rate.first, read.rate.last) for read in read_stages(stages) if read.rate), default=0)
+    peak = highest_rate(read_stages(stages))
 
     def scaled(value: Any) -> Any:
         return [scaled(part) for part in value] if isinstance(value, list) else rate * (value / peak)

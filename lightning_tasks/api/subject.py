@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_tasks.api import identity
 from lightning_tasks.api.loading import SavedRun
-from lightning_tasks.api.options import Option, Request, flatten
+from lightning_tasks.api.options import Option, Request, flat, flatten
 from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.workload import check_data, describe_task
-from lightning_tasks.runtime.checkpoint_format import Weights, read_checkpoint
+from lightning_tasks.runtime.checkpoint_format import Weights, chosen_weights, read_checkpoint
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import PathLike, absolute
 from lightning_tasks.runtime.run_folder import RunFolder
+from lightning_tasks.runtime.task import Task
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,16 @@ class Subject:
         """None for pretrained weights."""
         return self.settings.sections["model"].values.get("init_from") if self.saved is None else str(self.saved.path)
 
+    def late_loading(self, weights: Weights) -> list[Callback]:
+        """A module that is not ours may make its layers only in ``setup`` or ``configure_model``."""
+        if (saved := self.saved) is None or isinstance(self.task, Task):
+            return []
+        hooks: Any = dict.fromkeys(
+            ("on_validation_start", "on_test_start", "on_predict_start"),
+            lambda _, module: saved.load_into(module, weights),
+        )
+        return [LambdaCallback(**hooks)]
+
     def build_data(self, stage: str, trainer: Trainer) -> LightningDataModule | None:
         data = self.settings.build("data")
         for line in check_data(self.settings, self.task, data, stage, trainer):
@@ -42,9 +54,13 @@ class Subject:
         return data
 
 
-def request_for(source: PathLike, overrides: Mapping[str, Any] | None) -> tuple[Request, str | None]:
+def request_for(
+    source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None
+) -> tuple[Request, str | None]:
     """A request and its ``--from``, where one argument stands for a config or for a run."""
     typed = list((overrides or {}).items())
+    if isinstance(source, Mapping):
+        return Request.of([], [*source.items(), *typed]), None
     is_config = Path(source).suffix.lower() in (".yaml", ".yml")
     return (Request.of([source], typed), None) if is_config else (Request.of([], typed), os.fspath(source))
 
@@ -66,7 +82,8 @@ def settings_with(request: Request, source: str | None) -> tuple[Settings, Saved
     return Settings([*stored, *request.options]), saved
 
 
-def find_subject(request: Request, source: str | None, weights: Weights) -> Subject:
+def find_subject(request: Request, source: str | None, weights: Weights, loads_late: bool = False) -> Subject:
+    """With ``loads_late`` a module that is not ours gets its weights from ``late_loading``."""
     settings, saved = settings_with(request, source)
     if saved is not None and settings.ckpt_path is not None:
         raise InputError("ckpt_path: --from names the weights too. Give one of them.")
@@ -81,7 +98,8 @@ def find_subject(request: Request, source: str | None, weights: Weights) -> Subj
         return Subject(settings, task, None, getattr(task, "initial_weights", "live"), folder)
     _refuse_other_network(settings, saved)
     task = settings.build("model", **saved.fixed_arguments(settings.sections["model"].cls))
-    name = saved.load_into(task, weights)
+    is_late = loads_late and not isinstance(task, Task)
+    name = chosen_weights(saved.checkpoint, weights, saved.path)[1] if is_late else saved.load_into(task, weights)
     say(f"Model:  {describe_task(task, settings)}; {name} weights from {shown(saved.path)} (step {saved.step:,})")
     return Subject(settings, task, saved, name, identity.chosen_folder(settings) or saved.folder or folder)
 
@@ -102,6 +120,7 @@ def _find_weights(request: Request, settings: Settings, folder: Path) -> SavedRu
     places = [folder]
     if init_from is None and identity.chosen_folder(settings) is None:
         places.append(identity.plain_folder(request, settings))
+        places += [path.parent for path in request.configs[:1] if path == RunFolder(path.parent).config]
     for place in places:
         store = RunFolder(place).checkpoints
         if not store.candidates():
@@ -109,7 +128,7 @@ def _find_weights(request: Request, settings: Settings, folder: Path) -> SavedRu
         if settings.ckpt_path is not None:
             return SavedRun.find(store.last if settings.ckpt_path == "last" else store.best)
         saved = SavedRun.find(place)
-        if init_from in (None, identity.flat(saved.entry.get("config", {})).get("model.init_from")):
+        if init_from in (None, flat(saved.entry.get("config", {})).get("model.init_from")):
             return saved
     if (init_from is not None or settings.sections["model"].values.get("pretrained")) and settings.ckpt_path is None:
         return None

@@ -1,6 +1,7 @@
 """How every run ends: its main figures, its files and pictures, and the next command."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -8,6 +9,7 @@ from tqdm import tqdm
 
 from lightning_tasks.api.loading import SavedRun
 from lightning_tasks.api.run import Run
+from lightning_tasks.runtime.checkpoint_format import UnsafeCheckpoint
 from lightning_tasks.runtime.console import say, shown
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.files import writing
@@ -35,7 +37,9 @@ def close_run(run: Run, task: LightningModule, data: LightningDataModule | None)
         if figures := format_figures(latest, headline_keys(latest, getattr(task, "headline_metrics", None), split)):
             say(f"  {figures}")
     say(f"Metrics:    {shown(folder.metrics.path)}")
-    saved = SavedRun.find(run.path) if folder.checkpoints.candidates() else None
+    saved = None
+    with suppress(UnsafeCheckpoint):  # the first save has warned of it
+        saved = SavedRun.find(run.path) if folder.checkpoints.candidates() else None
     if saved is not None:
         say(f"Checkpoint: {shown(saved.path)} (step {saved.step:,})")
     if data is not None and callable(draw := getattr(task, "draw_figures", None)):
@@ -43,10 +47,11 @@ def close_run(run: Run, task: LightningModule, data: LightningDataModule | None)
             saved.load_into(task, "auto")
         task.float().eval()
         with writing(folder.figures):
+            folder.figures.mkdir(exist_ok=True)
             draw(data, folder.figures)
     for picture in folder.pictures():
         say(f"Picture:    {shown(picture)}")
-    if saved is not None:
+    if saved is not None and type(task).__module__ != "__main__":  # which no command could import
         command = getattr(task, "next_command", "validate")
         say(f"Next:       lightning-tasks {command} {_pointing_to(saved, folder)}")
 

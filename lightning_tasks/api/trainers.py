@@ -11,8 +11,10 @@ from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.exact_resume import ValidateLastStep
 from lightning_tasks.runtime.metrics_log import RunLogger, RunRecord
+from lightning_tasks.runtime.optimizers import ChangedOptimizerSettings
 from lightning_tasks.runtime.progress import Progress
 from lightning_tasks.runtime.run_folder import RunFolder
+from lightning_tasks.runtime.task import Task
 
 
 def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, extra: Sequence[Callback]) -> Trainer:
@@ -25,6 +27,10 @@ def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, e
         if isinstance(given[key], int | float) and given[key] <= 0:
             raise settings.sections["trainer"].error(key, f"got {given[key]}; give a number above 0.")
     callbacks = [*settings.build_callbacks(), *_as_list(given["callbacks"]), *extra]
+    if not issubclass(settings.sections["model"].cls, Task):
+        callbacks.append(ChangedOptimizerSettings())
+    if stages := next((callback for callback in callbacks if isinstance(callback, Stages)), None):
+        logger.stages = stages
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     callbacks.append(Progress(show_bar=given["enable_progress_bar"] is not False and not has_own_bar))
     checkpoint = settings.build("checkpoint", dirpath=folder.checkpoints.folder, time_limit=settings.time_limit)
@@ -41,7 +47,7 @@ def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, e
         enable_progress_bar=has_own_bar,
         enable_model_summary=bool(given["enable_model_summary"]),
         **_kernels(given),
-        **_length(given, callbacks),
+        **_length(given, stages),
     )
 
 
@@ -64,10 +70,9 @@ def _kernels(given: dict[str, Any]) -> dict[str, bool]:
     return {"benchmark": not given["deterministic"]} if given["benchmark"] is None else {}
 
 
-def _length(given: dict[str, Any], callbacks: Sequence[Callback]) -> dict[str, int]:
+def _length(given: dict[str, Any], stages: Stages | None) -> dict[str, int]:
     """Without a limit of its own, a run is as long as its stages."""
     is_unlimited = given["max_epochs"] in (None, -1) and given["max_steps"] < 0
-    stages = next((callback for callback in callbacks if isinstance(callback, Stages)), None)
     return {"max_epochs": stages.epochs} if stages and is_unlimited else {}
 
 

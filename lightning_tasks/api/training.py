@@ -96,7 +96,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         if start.saved is not None and start.is_finished(trainer):
             say_already_finished(start.saved, folder.path if start.is_own else start.saved.path)
             if writes and start.is_own:
-                folder.note(outcome="finished", headline_metrics=headlines)
+                folder.note(outcome="finished", error=None, headline_metrics=headlines)
                 # A kill may have come between the last checkpoint and the pictures.
                 close_run(run, task, None if folder.has_final_pictures() else settings.build("data"))
             return run
@@ -112,8 +112,8 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
             if not existed:
                 held.callback(FolderLock(folder.path).close)
             _open_folder(folder, settings, start, fresh, record, describe_invocation(list(command), trainer))
-            folder.note(outcome=None, headline_metrics=headlines)
-            held.push(lambda kind, *_: folder.note(outcome=_outcome(kind)) if kind else None)
+            folder.note(outcome=None, error=None, headline_metrics=headlines)
+            held.push(lambda _, ending, __: _note_early_end(folder, ending))
             logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
         if wandb is not None:
             held.push(lambda kind, *_: wandb.finish(folder.pictures(), failed=kind not in (None, Stopped)))
@@ -128,8 +128,11 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         return run
 
 
-def _outcome(ended_by: type[BaseException]) -> str:
-    return "failed" if issubclass(ended_by, Exception) else "stopped"
+def _note_early_end(folder: RunFolder, ending: BaseException | None) -> None:
+    if isinstance(ending, Exception):
+        folder.note(outcome="failed", error=" ".join(str(ending).split())[:500] or type(ending).__name__)
+    elif ending is not None:
+        folder.note(outcome="stopped")
 
 
 def _open_folder(

@@ -12,9 +12,8 @@ from lightning_tasks.runtime.task import parameter_count
 
 def describe_task(task: Any, settings: Settings) -> str:
     """The task's own ``describe()``, and the file whose weights it has just been given, if any."""
-    text = (
-        task.describe() if hasattr(task, "describe") else f"{type(task).__name__}, {parameter_count(task):,} parameters"
-    )
+    size = f", {count:,} parameters" if (count := parameter_count(task)) else ""  # it may make them later
+    text = task.describe() if hasattr(task, "describe") else type(task).__name__ + size
     if weights := getattr(task, "initial_weights", None):
         values = settings.sections["model"].values
         source = f"{weights} weights from {shown(values['init_from'])}" if values.get("init_from") else None

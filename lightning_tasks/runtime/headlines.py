@@ -4,22 +4,33 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lightning_tasks.runtime.metrics_file import AXES
+from lightning_tasks.runtime.metrics_file import AXES, STAGE
 
 _KEY = re.compile(r"(train_eval|val_live|train|val|test)[/_](.+)", re.DOTALL)
 _MOST_GUESSED = 4
 
 
 def split_and_name(key: str) -> tuple[str, str]:
-    """``val/loss`` and ``val_loss`` are the loss of val. Any other key is of no split, and is its own name."""
+    """``val/loss``, ``val_loss`` and Lightning's ``val_loss_epoch`` are the loss of val. Other keys are of no split."""
+    key = key.removesuffix("_epoch")
     return (match[1], match[2]) if (match := _KEY.fullmatch(key)) else ("", key)
 
 
+def names_of(key: str) -> list[str]:
+    """What a user may call it: ``p0loss`` stands for all of its splits, and ``val/p0loss`` for one."""
+    return list(
+        dict.fromkeys(filter(None, (split_and_name(key)[1], key, key.removesuffix("_epoch"), key.partition("/")[2])))
+    )
+
+
 def headline_names(keys: Iterable[str], declared: Sequence[str] | None) -> list[str]:
-    """The loss and a module's ``headline_metrics``. Without those, its first few figures, the validated ones first."""
-    found = [split_and_name(key) for key in keys if key not in AXES]
-    logged = [name for split, name in sorted(found, key=lambda part: part[0] != "val")]
-    names = [name for name in dict.fromkeys(["loss", *(logged if declared is None else declared)]) if name in logged]
+    """The loss and a module's ``headline_metrics``. Without those, its first few validated figures, or else others."""
+    found = [split_and_name(key) for key in keys if key not in (*AXES, STAGE)]
+    logged = [name for _, name in found]
+    guessed = [name for split, name in found if split == "val"] or [name for split, name in found if split]
+    guessed += [name for split, name in found if not split]
+    guessed = [name for name in guessed if not (name.endswith("_step") and name.removesuffix("_step") in logged)]
+    names = [name for name in dict.fromkeys(["loss", *(guessed if declared is None else declared)]) if name in logged]
     return names[:_MOST_GUESSED] if declared is None else names
 
 

@@ -12,6 +12,7 @@ from lightning_tasks.runtime.files import write_text, writing
 AXES = ("step", "epoch", "samples", "seconds")
 # Marks a line that validate or test appended, as opposed to one of the training curve.
 COMMAND = "command"
+STAGE = "stage"  # counted from 1, in a run that has stages
 
 
 class MetricsFile:

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.checkpoint_format import our_entry, plain_arguments
 from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.metrics_file import AXES, MetricsFile
+from lightning_tasks.runtime.metrics_file import AXES, STAGE, MetricsFile
 
 
 def show_to_callbacks(trainer: Trainer, values: Mapping[str, float]) -> None:
@@ -45,6 +45,7 @@ class RunLogger(Logger):
         super().__init__()
         self.metrics, self.lines = metrics, 0
         self.trainer: Trainer | None = None
+        self.stages: Any = None  # the Stages callback, whose scores may mean something else in each stage
         self._tensorboard, self._resumed_step = tensorboard, 0
         self._writer: Any = None
         self._written_early: tuple[int, dict[str, float]] = (-1, {})
@@ -90,7 +91,8 @@ class RunLogger(Logger):
         counters = Counters.of(trainer)
         samples = counters.samples + counters.pending_samples
         axes = (trainer.global_step, trainer.current_epoch, samples, round(counters.seconds, 3))
-        self.metrics.append(dict(zip(AXES, axes, strict=True)) | values)
+        stage = {} if self.stages is None else {STAGE: self.stages.index + 1}
+        self.metrics.append(dict(zip(AXES, axes, strict=True)) | stage | values)
         self.lines += 1
         if self.experiment is not None:
             for key, value in values.items():

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_tasks.runtime.checkpoint_format import plain_arguments
+from lightning_tasks.runtime.console import warn
 from lightning_tasks.runtime.errors import InputError
 
 
@@ -37,12 +40,44 @@ class ConfiguredGroups:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._settings: list[dict[str, Any]] = [
-            {key: value for key, value in group.items() if key in ("lr", "weight_decay", "momentum", "betas", "eps")}
-            for group in optimizer.param_groups
-        ]
+        self._settings = _settings_of(optimizer)
 
     def reassert(self) -> None:
         """In ``on_train_start``."""
         for group, settings in zip(self._optimizer.param_groups, self._settings, strict=False):
             group.update(settings)
+
+
+class ChangedOptimizerSettings(Callback):
+    """The same for a module that is not ours, and may move its rate by itself: only what was changed is put back."""
+
+    def __init__(self) -> None:
+        self._before: list[list[dict[str, Any]]] = []
+        self._configured: list[list[dict[str, Any]]] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._configured = [
+            [plain_arguments(own) for own in _settings_of(optimizer)] for optimizer in trainer.optimizers
+        ]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
+        for optimizer, *settings in zip(trainer.optimizers, self._before, self._configured, strict=False):
+            for group, before, now in zip(optimizer.param_groups, *settings, strict=False):
+                changed = {key: value for key, value in now.items() if before.get(key) != value}
+                if optimizer in scheduled and changed.pop("lr", None) is not None:
+                    warn("the module's scheduler goes on with its saved rate. For the new one, start with --fresh.")
+                group.update(changed)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"configured": self._configured}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._before = state_dict["configured"]
+
+
+def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key in ("lr", "weight_decay", "momentum", "betas", "eps")}
+        for group in optimizer.param_groups
+    ]

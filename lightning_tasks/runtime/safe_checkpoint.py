@@ -226,7 +226,7 @@ class SafeCheckpoint(Checkpoint):
         if key not in trainer.callback_metrics:
             problem = f"{self.monitor} is not logged. {suggest(self.monitor, trainer.callback_metrics)}"
             if self.monitor == DEFAULT_MONITOR or self.monitor.startswith("train/"):
-                rank_zero_warn(f"No best checkpoint is kept while {problem}")
+                rank_zero_warn(f"No best checkpoint is kept while {problem} Choose one as checkpoint.monitor.")
                 return
             raise SettingError("checkpoint.monitor", problem)
         # Rank 0's value decides, since a module may log another on each rank.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_tasks.runtime.counters import Counters
@@ -13,7 +14,7 @@ from lightning_tasks.runtime.running_means import RunningMeans
 
 
 def parameter_count(module: LightningModule) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+    return sum(weight.numel() for weight in module.parameters() if not is_lazy(weight))
 
 
 class Task(LightningModule):

@@ -162,3 +162,8 @@ def test_print_config_is_a_config(command):
 
 def test_no_break_spaces_from_a_web_page():
     assert on_top_of_go("lookahead:\n\xa0\xa0k:\xa09\n").sections["lookahead"].values["k"] == 9
+
+
+def test_a_json_config_may_be_indented_with_tabs():
+    Path("mine.JSON").write_text(json.dumps({"model": {"kind": "b4c32"}}, indent="\t"), encoding="utf-16")
+    assert Settings(Request.of(["go.yaml", "mine.JSON"]).options).sections["model"].values["kind"] == "b4c32"

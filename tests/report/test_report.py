@@ -103,9 +103,23 @@ def test_the_status_says_how_a_run_ended():
     assert run.status == "stopped"
     with pytest.raises(ZeroDivisionError):
         lt.fit("lorenz.yaml", QUICK_LORENZ, name="a", callbacks=[Ends(lambda: 1 / 0)])
-    assert run.status == "failed"
+    assert run.status == "failed" and repr(lt.report(run)).endswith("a: division by zero")
     assert lt.fit("lorenz.yaml", QUICK_LORENZ | {"time_limit": 1e-6}, name="a").status == "stopped"
     assert lt.fit("lorenz.yaml", QUICK_LORENZ, name="a").status == "finished"
+
+
+def test_only_like_is_ranked_with_like_and_the_rate_is_the_one_in_use():
+    runs = [
+        lt.fit("lorenz.yaml", QUICK_LORENZ | {"trainer.max_epochs": 1}),
+        lt.fit("lorenz.yaml", QUICK_LORENZ),
+    ]
+    report = lt.report(runs, metrics="loss, mse_lead_1")
+    assert [row["best_stage"] for row in report.rows] == [1, 2]
+    assert "<strong>" not in report._repr_html_()
+    staged = [write_run(f"rate {rate}", stages=[{"epochs": 1, "lr": [rate, 0]}]) for rate in (0.5, 2)]
+    assert [row["model.lr"] for row in lt.report(staged).rows] == [0.5, 2]
+    on_data = [write_run(name, data={"path": path}) for name, path in zip("abc", "xxy", strict=True)]
+    assert lt.report(on_data)._repr_html_().count("<strong>") == 2
 
 
 def test_a_run_of_format_1_is_reported():
@@ -119,14 +133,17 @@ def test_damaged_parts_of_a_run_cost_only_themselves(command):
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": "x"}\n[1]\n{"step": 40, "epo')
     (run / "checkpoints/best.ckpt").write_bytes(b"PK")
+    (run / "config.yaml").write_text("model: text")
     (run / "figures").mkdir()
     (run / "figures/cut.png").write_bytes(b"\x89PNG")
-    assert "cut.png is no whole PNG" in command("report", "a").err
+    warnings = command("report", "a").err
+    assert "config.yaml is not as fit wrote it" in warnings
+    assert "cut.png is no whole PNG" in warnings and "as numbers are left out" in warnings
     assert lt.Run("a").best == {"step": 30, "train/loss": 1.0, "val/loss": 2.0, "val/top1": 0.3}
 
 
 def test_runs_are_found_by_folder_pattern_and_checkpoint(monkeypatch, capsys):
-    for name in ("runs/s-16", "runs/s-8", "runs/s-8.old-1", "другие прогоны/s-8"):
+    for name in ("runs/s-16", "runs/s-8", "runs/s-8.old-1", "другие прогоны/team/s-8"):
         write_run(name)
     Path("runs/notes.txt").touch()
     monkeypatch.setenv("HOME", str(Path.cwd()))
@@ -138,7 +155,7 @@ def test_runs_are_found_by_folder_pattern_and_checkpoint(monkeypatch, capsys):
     assert labels("runs/*") == ["s-16", "s-8", "s-8.old-1"] and "notes.txt is no run" in capsys.readouterr().err
     assert labels("runs/s-8/checkpoints/best.ckpt", "runs/s-8", "~/другие прогоны") == [
         "runs/s-8",
-        "другие прогоны/s-8",
+        "другие прогоны/team/s-8",
     ]
 
 
@@ -153,11 +170,10 @@ def test_runs_are_found_by_folder_pattern_and_checkpoint(monkeypatch, capsys):
         ("a --metrics loss,top5", "--metrics: top5 is not logged."),
         ("a --out a/config.yaml/b.csv", "its folder cannot be made"),
         ("empty --out a.png", "nothing has been logged yet"),
-        ("edited", "config.yaml: is not as fit wrote it"),
     ],
 )
 def test_bad_input(command, arguments, message):
-    write_run("a"), write_run("empty", losses=()), write_run("edited", model="text")
+    write_run("a"), write_run("empty", losses=())
     assert message in command("report", *arguments.split(), expect=2).err
     assert not any(path.is_file() for path in Path().iterdir())
 
@@ -204,6 +220,7 @@ def test_stages_differ_only_where_they_do():
     stages = [{"epochs": 2, "lr": [0.1, 0]}, {"epochs": 3}]
     other = [stages[0], {"epochs": 3, "data": {"image_size": 8}}]
     assert differing_settings([{"stages": stages}, {"stages": other}]) == {"stages[1].data.image_size": ["", "8"]}
+    assert differing_settings([{"stages": stages}, {"stages": None}]) == {"stages": ["given", "null"]}
 
 
 @given(

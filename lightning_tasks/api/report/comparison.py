@@ -61,7 +61,8 @@ class Report:
     def __init__(self, runs: Mapping[str, Snapshot], x: str = "step", metrics: Sequence[str] = ()) -> None:
         self._runs, self._x = dict(runs), checks.choice("x", x, AXES)
         main = dict.fromkeys(name for run in runs.values() for name in run.headline_names)
-        self._names = self._checked([metrics] if isinstance(metrics, str) else metrics) or list(main)
+        names = [name.strip() for name in metrics.split(",") if name.strip()] if isinstance(metrics, str) else metrics
+        self._names = self._checked(names) or list(main)
 
     def __repr__(self) -> str:
         return tables.as_text(tables.overview(self._runs, self._names))

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from colorsys import hls_to_rgb
 from typing import TYPE_CHECKING, Any
 
 from lightning_tasks.api.report.snapshot import Snapshot
-from lightning_tasks.runtime.headlines import split_and_name
+from lightning_tasks.runtime.headlines import names_of, split_and_name
 from lightning_tasks.runtime.metrics_file import AXES
 from lightning_tasks.runtime.pictures import as_label
 
@@ -24,7 +25,10 @@ _LINES: dict[str, dict[str, Any]] = {
 
 
 def colour_of(number: int) -> str:
-    return COLOURS[number % len(COLOURS)]
+    """Past the chosen ones, hues that the golden ratio keeps apart, at three lightnesses."""
+    if number < len(COLOURS):
+        return COLOURS[number]
+    return "#" + bytes(round(255 * part) for part in hls_to_rgb(number * 0.618 % 1, 0.3 + number % 3 * 0.15, 0.7)).hex()
 
 
 def draw_curves(figure: "Figure", runs: Mapping[str, Snapshot], names: Sequence[str], x: str) -> "Figure":
@@ -71,7 +75,7 @@ def curve_data(run: Snapshot) -> list[dict[str, Any]]:
     """Groups of figures that were logged together, with their axes. A long curve keeps evenly spaced points."""
     places: dict[str, list[int]] = {key: [] for key in run.keys}
     for place, line in enumerate(run.lines):
-        for key in line.keys() - AXES:
+        for key in line.keys() & places.keys():
             places[key].append(place)
     groups: dict[tuple[int, ...], list[str]] = {}
     for key, own in places.items():
@@ -79,7 +83,10 @@ def curve_data(run: Snapshot) -> list[dict[str, Any]]:
     return [
         {
             "axes": {axis: [run.lines[place][axis] for place in own] for axis in AXES},
-            "curves": [[*split_and_name(key), key, [_rounded(run.lines[place][key]) for place in own]] for key in keys],
+            "curves": [
+                [split_and_name(key)[0], names_of(key), key, [_rounded(run.lines[place][key]) for place in own]]
+                for key in keys
+            ],
         }
         for own, keys in groups.items()
     ]

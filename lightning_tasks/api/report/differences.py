@@ -11,11 +11,15 @@ from lightning_tasks.runtime.console import shown
 def differing_settings(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     """For each such key its value in every run, as text, which is empty where a run lacks it.
 
-    A callback that is off in some runs is one difference, and not one for each of its arguments.
+    A callback that is off in some runs is one difference, and not one for each of its arguments. So is a list of
+    stages that some runs lack.
     """
     differences = {}
     for key in dict.fromkeys(key for settings in runs for key in settings):
         parts = [_leaves(key, settings[key]) if key in settings else None for settings in runs]
+        if {key: "null"} in parts and any(own and key not in own for own in parts):
+            differences[key] = ["" if own is None else own.get(key, "given") for own in parts]
+            parts = [None if own and key in own else own for own in parts]
         present = [own for own in parts if own is not None]
         for leaf in dict.fromkeys(leaf for own in present for leaf in own):
             if len({own.get(leaf) for own in present}) > 1:

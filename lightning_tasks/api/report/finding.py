@@ -41,21 +41,19 @@ def _matches(place: PathLike) -> list[Path]:
     return paths
 
 
-def _runs_at(path: Path) -> list[Path]:
+def _runs_at(path: Path, depth: int = 3) -> list[Path]:
     if path.suffix.lower() == ".ckpt" and path.parent.name == "checkpoints":
         path = path.parent.parent
     if _is_run(path):
         return [path]
-    return [run for run in sorted(path.glob("[!.]*"), key=_in_number_order) if _is_current_run(run)]
+    folders = [folder for folder in path.glob("[!.]*") if folder.is_dir()] if depth else []
+    current = [folder for folder in sorted(folders, key=_in_number_order) if not _MOVED_ASIDE.fullmatch(folder.name)]
+    return [run for folder in current for run in _runs_at(folder, depth - 1)]
 
 
 def _is_run(path: Path) -> bool:
     folder = RunFolder(path)
     return folder.metrics.path.is_file() or folder.provenance.is_file()
-
-
-def _is_current_run(path: Path) -> bool:
-    return _is_run(path) and not _MOVED_ASIDE.fullmatch(path.name)
 
 
 def _in_number_order(path: Path) -> str:

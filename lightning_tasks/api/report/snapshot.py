@@ -12,11 +12,12 @@ from typing import Any
 
 from lightning_tasks.api.config_file import read_config
 from lightning_tasks.api.options import flat
-from lightning_tasks.runtime.console import shown
+from lightning_tasks.callbacks.stage_plan import highest_rate, read_stages
+from lightning_tasks.runtime.console import shown, warn
 from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.headlines import headline_names, split_and_name
+from lightning_tasks.runtime.headlines import headline_names, names_of
 from lightning_tasks.runtime.locking import is_locked
-from lightning_tasks.runtime.metrics_file import AXES, COMMAND
+from lightning_tasks.runtime.metrics_file import AXES, COMMAND, STAGE
 from lightning_tasks.runtime.run_folder import RunFolder
 
 MAX_METRICS_BYTES = 500_000_000
@@ -32,6 +33,8 @@ class Snapshot:
     """
 
     def __init__(self, path: Path, headline_metrics: Sequence[str] | None = None) -> None:
+        if not path.is_dir():
+            raise InputError(f"{shown(path)}: no such run folder. Check the path.")
         self.path, self._folder = path, RunFolder(path)
         # In this order: a run writes a line, then its checkpoint, and last of all its outcome.
         self._provenance = self._folder.read_provenance()
@@ -40,7 +43,8 @@ class Snapshot:
         lines = self._read_lines()
         self.lines = [_numbers_of(line) for line in lines if COMMAND not in line]
         self._tests = [_numbers_of(line) for line in lines if line.get(COMMAND) == "test"]
-        self.keys = list(dict.fromkeys(key for line in self.lines for key in line if key not in AXES))
+        self.keys = list(dict.fromkeys(key for line in self.lines for key in line if key not in (*AXES, STAGE)))
+        self.error = str(self._provenance.get("error") or "")
         declared = self._provenance.get("headline_metrics") if headline_metrics is None else headline_metrics
         self.headline_names = headline_names(self.keys, declared if isinstance(declared, list | tuple) else None)
 
@@ -52,12 +56,22 @@ class Snapshot:
     @cached_property
     def figures(self) -> dict[str, float]:
         """Those of the best checkpoint's step, or without one the latest; and those of the last ``test``."""
-        figures: dict[str, float] = {}
-        for line in self.lines:
-            if self.best_step is None or line["step"] <= self.best_step:
-                figures |= line
-        figures |= self._tests[-1] if self._tests else {}
-        return {key: value for key, value in figures.items() if key not in AXES}
+        figures = self._at_best | (self._tests[-1] if self._tests else {})
+        return {key: value for key, value in figures.items() if key not in (*AXES, STAGE)}
+
+    @property
+    def best_stage(self) -> float | None:
+        """The stage in which those figures were logged."""
+        return self._at_best.get(STAGE)
+
+    @property
+    def tested_step(self) -> float | None:
+        return self._tests[-1]["step"] if self._tests else None
+
+    @cached_property
+    def _at_best(self) -> dict[str, float]:
+        until = math.inf if self.best_step is None else self.best_step
+        return {key: value for line in self.lines if line["step"] <= until for key, value in line.items()}
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -65,9 +79,14 @@ class Snapshot:
         if not self._folder.config.is_file():
             return {}
         try:
-            return flat(read_config(self._folder.config, text_levels=-1))
-        except AttributeError as error:
-            raise InputError(f"{shown(self._folder.config)}: is not as fit wrote it. Restore it.") from error
+            settings = flat(read_config(self._folder.config, text_levels=-1))
+            stages = read_stages(settings["stages"]) if settings.get("stages") else []
+        except (AttributeError, InputError):
+            warn(f"{shown(self._folder.config)} is not as fit wrote it, so the run's settings are left out.")
+            return {}
+        if "model.lr" in settings and (highest := highest_rate(stages)):
+            settings["model.lr"] = highest  # the one in the config has given way to the stages
+        return settings
 
     @property
     def workload(self) -> str:
@@ -78,8 +97,7 @@ class Snapshot:
         return [picture for name in _PICTURE_FOLDERS for picture in sorted((self.path / name).glob("[!.]*.png"))]
 
     def keys_of(self, name: str) -> list[str]:
-        """A name such as ``p0loss`` stands for all of its splits, and ``val/p0loss`` for one."""
-        return [key for key in self.keys if name in (key, key.partition("/")[2], split_and_name(key)[1])]
+        return [key for key in self.keys if name in names_of(key)]
 
     def _status(self) -> str:
         if outcome := self._provenance.get("outcome"):
@@ -98,11 +116,15 @@ class Snapshot:
                     f"{shown(metrics.path)}: larger than the {MAX_METRICS_BYTES:,} bytes that a report reads. "
                     "Use TensorBoard."
                 )
-            return [line for line in metrics.read() if all(_is_number(line.get(axis)) for axis in AXES)]
+            lines = metrics.read()
         except OSError as error:
             raise InputError(
                 f"{shown(metrics.path)}: cannot be read ({error.strerror}). Check its permissions."
             ) from error
+        usable = [line for line in lines if all(_is_number(line.get(axis)) for axis in AXES)]
+        if len(usable) < len(lines):
+            warn(f"{shown(metrics.path)}: lines that lack {', '.join(AXES)} as numbers are left out.")
+        return usable
 
 
 def _is_number(value: Any) -> bool:

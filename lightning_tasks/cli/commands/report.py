@@ -16,6 +16,5 @@ def run(command: str, args: list[str]) -> None:
         raise InputError("report needs a run. Give one or more, as in `lightning-tasks report runs/go`.")
     from lightning_tasks.api.report.comparison import report
 
-    names = [name.strip() for name in (given.metrics or "").split(",") if name.strip()]
     with naming_flags():
-        report(given.runs, given.out, x=given.x, metrics=names)
+        report(given.runs, given.out, x=given.x, metrics=given.metrics or ())

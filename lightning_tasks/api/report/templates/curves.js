@@ -9,7 +9,7 @@ const LINES = {
 
 const byId = (id) => document.getElementById(id);
 const curves = RUNS.flatMap((run, number) =>
-  run.groups.flatMap(({ axes, curves }) => curves.map(([split, name, key, values]) => ({ run, number, axes, split, name, key, values }))));
+  run.groups.flatMap(({ axes, curves }) => curves.map(([split, names, key, values]) => ({ run, number, axes, split, names, key, values }))));
 const hiddenSplits = new Set();
 
 function add(parent, tag, attributes = {}, text = "") {
@@ -48,7 +48,7 @@ function scaleOf(values, from, to, isLogarithmic = false) {
 function chosenLines(name) {
   const ticked = [...byId("runs").querySelectorAll("input")].map((box) => box.checked);
   const lines = curves
-    .filter((curve) => [curve.name, curve.key, curve.key.slice(curve.key.indexOf("/") + 1)].includes(name))
+    .filter((curve) => curve.names.includes(name))
     .filter((curve) => ticked[curve.number] && !hiddenSplits.has(curve.split))
     .map((curve) => ({ ...curve, points: curve.axes[byId("axis").value].map((x, index) => [x, curve.values[index]]) }));
   const start = byId("start").value * Math.max(0, ...lines.map((line) => line.points.at(-1)[0]));
@@ -126,7 +126,7 @@ function draw() {
   if (!curves.length) add(byId("panels"), "p", {}, "Nothing has been logged yet.");
 }
 
-for (const name of [...new Set(curves.map((curve) => curve.name))].sort()) add(byId("more"), "option", { value: name }, name);
+for (const name of [...new Set(curves.map((curve) => curve.names[0]))].sort()) add(byId("more"), "option", { value: name }, name);
 for (const split of new Set(curves.map((curve) => curve.split).filter(Boolean))) {
   const label = add(byId("splits"), "label");
   add(label, "input", { type: "checkbox", checked: "" }).oninput = ({ target }) => hiddenSplits[target.checked ? "delete" : "add"](split);
