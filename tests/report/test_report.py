@@ -45,6 +45,8 @@ def test_a_row_has_the_best_checkpoints_figures_and_the_settings_that_differ(com
         "samples": "1920",
         "seconds": "4.5",
         "best_step": "20",
+        "best_stage": "",
+        "tested_step": "",
         "ema": "off",
         "model.lr": "0.1",
         "val/loss": "1.0",

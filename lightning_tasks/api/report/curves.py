@@ -36,7 +36,7 @@ def draw_curves(figure: "Figure", runs: Mapping[str, Snapshot], names: Sequence[
     from matplotlib.lines import Line2D
 
     columns, rows = min(len(names), _COLUMNS), -(-len(names) // _COLUMNS)
-    is_comparison, splits = len(runs) > 1, {}
+    is_comparison, splits = len(runs) > 1, dict[str, dict[str, Any]]()
     for position, name in enumerate(names, start=1):
         axes, values = figure.add_subplot(rows, columns, position, xlabel=x, title=as_label(name, 40)), []
         for number, run in enumerate(runs.values()):
@@ -51,7 +51,7 @@ def draw_curves(figure: "Figure", runs: Mapping[str, Snapshot], names: Sequence[
         axes.locator_params("x", nbins=5)
         axes.grid(alpha=0.3)
         if not is_comparison:
-            axes.legend(axes.lines, [line.get_label() for line in axes.lines], fontsize=8)
+            axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines], fontsize=8)
     width, height = max(_INCHES[0] * columns, 6 * is_comparison), _INCHES[1] * rows
     if is_comparison:
         keys: dict[str, Any] = {label: {"color": colour_of(number), "lw": 3} for number, label in enumerate(runs)}
