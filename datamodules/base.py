@@ -10,6 +10,12 @@ from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda,
 from lightning_tasks.runtime.random_state import run_seed
 
 SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+# What people call the splits' folders and arrays.
+SPLIT_OF_NAME = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
 
 
 class DataModule(LightningDataModule):

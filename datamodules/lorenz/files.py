@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
+from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.lorenz.table import read_table
 from lightning_tasks.lorenz.dynamics import MAX_VALUES
 from lightning_tasks.runtime.array_reader import read_arrays
 from lightning_tasks.runtime.console import shown
 from lightning_tasks.runtime.errors import InputError
 
-_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "validation"), "val")
 _FEWEST_SITES = 4
 
 
@@ -51,7 +51,7 @@ def read_trajectories(path: Path, time_column: bool | None) -> dict[str, Traject
     if path.suffix.lower() not in (".npy", ".npz"):
         return {"train": _checked(read_table(path, time_column), shown(path))}
     arrays = read_arrays(path, MAX_VALUES)
-    named = {_SPLITS[name.lower()]: array for name, array in arrays.items() if name.lower() in _SPLITS}
+    named = {SPLIT_OF_NAME[name.lower()]: array for name, array in arrays.items() if name.lower() in SPLIT_OF_NAME}
     if "train" in named and path.suffix.lower() == ".npz":
         return {name: _checked(array, f"{shown(path)}[{name}]") for name, array in named.items()}
     candidates = [name for name, array in arrays.items() if array.ndim > 1 or len(arrays) == 1]

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.vision.decoding import SUFFIXES
 from lightning_tasks.datamodules.vision.folders import FolderImages, suffix_of, visible_entries
 from lightning_tasks.datamodules.vision.idx import IMAGES_FILE, IdxImages
@@ -13,11 +14,6 @@ from lightning_tasks.runtime.console import shown, warn
 from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.files import read_text
 
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
-}
 _SHARD = re.compile(r".*\.tfrec(ords?)?|.*-\d+-of-\d+", re.IGNORECASE)
 _NAMES_FILE = "classes.txt"
 _MAX_NAMES_BYTES = 10_000_000
@@ -44,10 +40,10 @@ def find_layout(key: str, path: Path, use_tfrecords: bool) -> Layout:
     entries = visible_entries(path)
     for entry in entries:
         name = entry.name.lower()
-        if entry.is_dir() and (split := _SPLITS.get(name.removesuffix("_records"))):
+        if entry.is_dir() and (split := SPLIT_OF_NAME.get(name.removesuffix("_records"))):
             (records if name.endswith("_records") else folders).setdefault(split, Path(entry.path))
         elif not entry.is_dir() and (found := IMAGES_FILE.fullmatch(name)):
-            split = _SPLITS.get(re.split("[-_.]", found["split"])[-1], "train")
+            split = SPLIT_OF_NAME.get(re.split("[-_.]", found["split"])[-1], "train")
             other = idx.setdefault(split, Path(entry.path))
             if other.name.lower().removesuffix(".gz") != name.removesuffix(".gz"):
                 raise SettingError(key, f"{path} holds both {other.name} and {entry.name}. Give one of those files.")

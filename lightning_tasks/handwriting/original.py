@@ -1,19 +1,17 @@
 """Weights from a file: cursivetransformer's checkpoint, a bare state dict, or our own checkpoint."""
 
-import json
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from lightning_tasks.handwriting.network import Architecture
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
+from lightning_tasks.runtime.checkpoint_format import Weights
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.state_dicts import (
     SavedNetwork,
+    export_description,
     is_state_dict,
+    own_network,
     read_weights_file,
-    with_prefix,
     without_wrappers,
 )
 
@@ -34,11 +32,8 @@ def original_start_height(character: str) -> float | None:
 
 def read_saved_hand(path: Path, weights: Weights) -> SavedNetwork:
     checkpoint = read_weights_file(path, weights)
-    if checkpoint.get(ENTRY, {}).get("task") == "HandwritingTask":
-        state, name = chosen_weights(checkpoint, weights, path)
-        settings = {key: checkpoint["hyper_parameters"][key] for key in (*ARCHITECTURE, *HAND)}
-        optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
-        return SavedNetwork(path, with_prefix(state, "network."), settings, name, optimizer)
+    if own := own_network(checkpoint, "HandwritingTask", weights, path, (*ARCHITECTURE, *HAND)):
+        return own
     state = checkpoint.get("model_state_dict", checkpoint)
     state = without_wrappers(state) if is_state_dict(state) else {}
     tables = {name: state.get(f"transformer.{name}.weight") for name in ("wte", "wpe", "wce", "wcpe")}
@@ -54,13 +49,6 @@ def read_saved_hand(path: Path, weights: Weights) -> SavedNetwork:
     } | ({"max_length": shapes["wpe"][0]} if "wpe" in shapes else {})
     state = {key: value for key, value in state.items() if not key.endswith(".attn.bias")}  # the causal masks
     extras = checkpoint.get("optimizer_state_dict"), checkpoint.get("scheduler_state_dict")
-    return SavedNetwork(path, state, settings | _described(path), "live", *extras)
-
-
-def _described(path: Path) -> dict[str, Any]:
-    """What ``export`` wrote beside its weights."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        description = json.loads(path.with_suffix(".json").read_bytes())
-        if path.suffix.lower() == ".safetensors" and description["task"] == "HandwritingTask":
-            return {key: description[key] for key in (*ARCHITECTURE, *HAND)}
-    return {}
+    described = export_description(path, "HandwritingTask")
+    settings |= {key: described[key] for key in (*ARCHITECTURE, *HAND) if key in described}
+    return SavedNetwork(path, state, settings, "live", *extras)

@@ -27,7 +27,7 @@ from lightning_tasks.runtime.helpers import callbacks_of
 from lightning_tasks.runtime.media_log import log_picture
 from lightning_tasks.runtime.optimizers import take_over_state
 from lightning_tasks.runtime.state_dicts import load_strictly
-from lightning_tasks.runtime.step_schedule import checked_schedule, saved_schedule, scheduled_rate
+from lightning_tasks.runtime.step_schedule import chosen_schedule, scheduled_rate
 from lightning_tasks.runtime.task import Task, parameter_count
 from lightning_tasks.runtime.training_means import TrainingMeans
 
@@ -115,9 +115,7 @@ class HandwritingTask(Task):
         checks.needs_file(settings, "init_optimizer", "init_schedule")
         saved = None if path is None else read_saved_hand(path, init_weights)
         if saved is not None:
-            settings.update(
-                saved.settings, schedule=saved_schedule(saved.scheduler, saved.path) if init_schedule else schedule
-            )
+            settings.update(saved.settings)
         self._alphabet_is_provisional = settings["alphabet"] is None and saved is None
         shape = Architecture(**{key: settings[key] for key in ARCHITECTURE})
         settings.update(hand.checked(settings))
@@ -127,8 +125,7 @@ class HandwritingTask(Task):
             load_strictly(self.network, saved.network, saved.path, "the handwriting transformer", remedy)
         self.initial_weights = None if saved is None else saved.weights_name
         self._saved_optimizer = saved if init_optimizer else None
-        if settings["schedule"] is not None:
-            settings["schedule"] = checked_schedule(settings["schedule"])
+        settings["schedule"] = chosen_schedule(settings, saved)
         # A checkpoint must rebuild the network without the file that it began from.
         settings.update(init_from=None, init_optimizer=False, init_schedule=False)
         self._means = TrainingMeans(["loss"])

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
+from lightning_tasks.runtime.checkpoint_format import Weights
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.state_dicts import (
     SavedNetwork,
     is_state_dict,
+    own_network,
     read_weights_file,
-    with_prefix,
     without_wrappers,
 )
 
@@ -18,11 +18,8 @@ ARCHITECTURE = ("name", "network_args", "mean", "std", "system")
 
 def read_saved_surrogate(path: Path, weights: Weights) -> SavedNetwork:
     checkpoint = read_weights_file(path, weights)
-    if checkpoint.get(ENTRY, {}).get("task") == "LorenzTask":
-        state, name = chosen_weights(checkpoint, weights, path)
-        settings = {key: checkpoint["hyper_parameters"].get(key) for key in ARCHITECTURE}
-        optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
-        return SavedNetwork(path, with_prefix(state, "network."), settings, name, optimizer)
+    if own := own_network(checkpoint, "LorenzTask", weights, path, ARCHITECTURE):
+        return own
     state = checkpoint.get("net", checkpoint)
     if not is_state_dict(state):
         raise InputError(f"{path}: holds no surrogate. Give the original's .pth file, or a Lorenz run's checkpoint.")

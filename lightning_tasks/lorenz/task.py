@@ -24,7 +24,7 @@ from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.optimizers import take_over_state
 from lightning_tasks.runtime.state_dicts import load_strictly
-from lightning_tasks.runtime.step_schedule import checked_schedule, saved_schedule, scheduled_rate
+from lightning_tasks.runtime.step_schedule import chosen_schedule, scheduled_rate
 from lightning_tasks.runtime.task import Task, parameter_count
 from lightning_tasks.runtime.training_means import TrainingMeans
 
@@ -99,7 +99,6 @@ class LorenzTask(Task):
             own_arguments = (network_args or {}) if saved.settings.get("name") == name else {}
             settings.update(saved.settings)
             settings["network_args"] = own_arguments | (settings["network_args"] or {})
-            settings["schedule"] = saved_schedule(saved.scheduler, saved.path) if init_schedule else schedule
         if network is not None:
             settings.update(name=None, network_args=None)
         elif settings["name"] is None:
@@ -111,8 +110,7 @@ class LorenzTask(Task):
             load_strictly(self.network, saved.network, saved.path, self._network_name, remedy)
         self.initial_weights = None if saved is None else saved.weights_name
         self._saved_optimizer = saved if init_optimizer else None
-        if settings["schedule"] is not None:
-            settings["schedule"] = checked_schedule(settings["schedule"])
+        settings["schedule"] = chosen_schedule(settings, saved)
         # A checkpoint must rebuild the network, and go on as it began, without the file that it began from.
         settings.update(init_from=None, init_optimizer=False, init_schedule=False)
         self._began_from_file, self._has_blown_up = saved is not None, False

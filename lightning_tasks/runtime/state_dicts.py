@@ -1,7 +1,9 @@
 """Weights from other trainers' files, loaded strictly."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, checkpoint_at, read_checkpoint
+from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, checkpoint_at, chosen_weights, read_checkpoint
 from lightning_tasks.runtime.errors import InputError
 
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -37,6 +39,27 @@ def read_weights_file(path: Path, weights: Weights, allow: Sequence[Any] = ()) -
     if weights == "averaged" and ENTRY not in content:
         raise InputError(f"{path}: holds one set of weights, and does not say which. Leave out --weights.")
     return content
+
+
+def own_network(
+    checkpoint: dict[str, Any], task: str, weights: Weights, path: Path, keys: Sequence[str]
+) -> SavedNetwork | None:
+    """The network and the named settings, if it is a checkpoint of that task of ours."""
+    if checkpoint.get(ENTRY, {}).get("task") != task:
+        return None
+    state, name = chosen_weights(checkpoint, weights, path)
+    settings = {key: checkpoint["hyper_parameters"].get(key) for key in keys}
+    optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
+    return SavedNetwork(path, with_prefix(state, "network."), settings, name, optimizer)
+
+
+def export_description(path: Path, task: str) -> dict[str, Any]:
+    """What ``export`` wrote beside a file of that task's weights; empty for any other file."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        description = json.loads(path.with_suffix(".json").read_bytes())
+        if path.suffix.lower() == ".safetensors" and description["task"] == task:
+            return description
+    return {}
 
 
 def is_state_dict(state: Any) -> bool:

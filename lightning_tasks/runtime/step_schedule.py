@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_tasks.runtime import checks
 from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.runtime.state_dicts import SavedNetwork
 
 
 def checked_schedule(schedule: Any) -> dict[str, float]:
@@ -30,3 +31,11 @@ def saved_schedule(state: Any, path: Path) -> dict[str, float]:
 
 def scheduled_rate(schedule: Mapping[str, float], since: int) -> float:
     return schedule["lr"] * schedule["gamma"] ** ((schedule["done"] + since) // schedule["every"])
+
+
+def chosen_schedule(settings: Mapping[str, Any], saved: SavedNetwork | None) -> dict[str, float] | None:
+    """With ``init_schedule`` the file's, and otherwise the ``schedule`` that was given, if any."""
+    schedule = (
+        saved_schedule(saved.scheduler, saved.path) if saved and settings["init_schedule"] else settings["schedule"]
+    )
+    return None if schedule is None else checked_schedule(schedule)

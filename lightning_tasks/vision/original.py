@@ -1,6 +1,5 @@
 """Weights from a file: sota_imagenet's checkpoint, a bare state dict, or our own checkpoint."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +10,10 @@ from torch import Tensor, nn
 from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
 from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.state_dicts import (
+    export_description,
     is_state_dict,
     load_strictly,
+    own_network,
     read_weights_file,
     with_prefix,
     without_wrappers,
@@ -49,11 +50,9 @@ class SavedClassifier:
 
 def read_saved_classifier(path: Path, weights: Weights) -> SavedClassifier:
     checkpoint = read_weights_file(path, weights)
-    if checkpoint.get(ENTRY, {}).get("task") == "VisionTask":
-        state, name = chosen_weights(checkpoint, weights, path)
-        network, criterion = with_prefix(state, "network."), with_prefix(state, "criterion.")
-        optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
-        return SavedClassifier(path, network, name, dict(checkpoint["hyper_parameters"]), criterion, optimizer)
+    if own := own_network(checkpoint, "VisionTask", weights, path, list(checkpoint.get("hyper_parameters", ()))):
+        criterion = with_prefix(chosen_weights(checkpoint, weights, path)[0], "criterion.")
+        return SavedClassifier(path, own.network, own.weights_name, own.settings, criterion, own.optimizer)
     state = next((checkpoint[key] for key in ("state_dict", "model") if key in checkpoint), checkpoint)
     if ENTRY in checkpoint or not is_state_dict(state):
         raise InputError(f"{path}: holds no image classifier. Give a state dict, or a checkpoint of a vision run.")
@@ -64,22 +63,21 @@ def read_saved_classifier(path: Path, weights: Weights) -> SavedClassifier:
 
 def _exported_settings(path: Path) -> dict[str, Any]:
     """What ``export`` wrote beside the weights, if it wrote them."""
-    with suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
-        about = json.loads(path.with_suffix(".json").read_bytes())
+    about = export_description(path, "VisionTask")
+    with suppress(KeyError, TypeError, ZeroDivisionError):
         steps = about["preprocessing"]
-        if about["task"] == "VisionTask" and path.suffix.lower() == ".safetensors":
-            size, crop_fraction = steps["center_crop"], steps["center_crop"] / steps["resize_shorter_side"]
-            return {
-                "name": about["model"],
-                "network_args": about["network_args"],
-                "weight_standardization": False,  # the export has applied it
-                "classes": about["classes"],
-                "mean": steps["mean"],
-                "std": steps["std"],
-                "preprocessing": {
-                    "image_size": size,
-                    "crop_fraction": crop_fraction,
-                    "interpolation": steps["interpolation"],
-                },
-            }
+        size, crop_fraction = steps["center_crop"], steps["center_crop"] / steps["resize_shorter_side"]
+        return {
+            "name": about["model"],
+            "network_args": about["network_args"],
+            "weight_standardization": False,  # the export has applied it
+            "classes": about["classes"],
+            "mean": steps["mean"],
+            "std": steps["std"],
+            "preprocessing": {
+                "image_size": size,
+                "crop_fraction": crop_fraction,
+                "interpolation": steps["interpolation"],
+            },
+        }
     return {}
