@@ -1,12 +1,13 @@
 """Showing things in a Jupyter cell. IPython is imported only there."""
 
 import sys
+from multiprocessing import parent_process
 from typing import Any
 
 
 def in_notebook() -> bool:
-    """Whether what is printed goes to a cell."""
-    return type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
+    """Whether this process can display in a cell. The ranks that ``ddp_notebook`` forks can only print."""
+    return type(sys.stdout).__module__.startswith(("ipykernel", "google.colab")) and parent_process() is None
 
 
 class CellLine:
