@@ -24,6 +24,7 @@ BEYOND_THE_CORE = (
     *("memory", "vision", "test_export.py", "test_recording.py", "test_wandb_log.py"),
     *("test_docs.py", "test_notebooks.py", "test_packaging.py"),
 )
+NAMES_AN_EXTRA = re.compile("memory|vision|language_model|import_no_lightning")
 PRETRAINED = "timm/resnet18.a1_in1k"
 REFERENCE_VARIABLE = "LIGHTNING_TASKS_REFERENCE"
 REFERENCE = Path(os.environ[REFERENCE_VARIABLE]).resolve() if os.environ.get(REFERENCE_VARIABLE) else None
@@ -42,7 +43,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--core-only"):
-        beyond = [item for item in items if item.get_closest_marker("browser") or re.search("memory|vision", item.name)]
+        beyond = [item for item in items if item.get_closest_marker("browser") or NAMES_AN_EXTRA.search(item.name)]
         config.hook.pytest_deselected(items=beyond)
         items[:] = [item for item in items if item not in beyond]
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from lightning_tasks.memory import Design, MemoryPolicy
 from lightning_tasks.memory.demo import demo_text
@@ -34,10 +33,14 @@ def arrays(name):
 
 
 def tiny_llama():
+    from transformers import AutoModelForCausalLM
+
     return AutoModelForCausalLM.from_pretrained(REFERENCE / "tiny_llama")
 
 
 def random_model(family, **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     shape = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     shape |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
     if family != "gpt2":

@@ -112,7 +112,7 @@ def test_the_status_says_how_a_run_ended():
 
 def test_only_like_is_ranked_with_like_and_the_rate_is_the_one_in_use():
     runs = [
-        lt.fit("lorenz.yaml", QUICK_LORENZ | {"trainer.max_epochs": 1}),
+        lt.fit("lorenz.yaml", QUICK_LORENZ | {"trainer.max_epochs": 1}, name="early"),
         lt.fit("lorenz.yaml", QUICK_LORENZ),
     ]
     report = lt.report(runs, metrics="loss, mse_lead_1")
