@@ -58,7 +58,7 @@ def fit(
         return train(request, fresh, sys.argv, callbacks)
     except Stopped as stop:
         if stop.code == StopReason.SIGINT.exit_status:
-            raise Interrupted("the same call goes on from the last checkpoint.") from None
+            raise Interrupted(f"the same call{' without fresh' * fresh} goes on from the last checkpoint.") from None
         raise
 
 
