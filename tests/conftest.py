@@ -15,7 +15,7 @@ import torch
 from hypothesis import settings
 
 from lightning_tasks.cli.main import main
-from tests.support import Outcome
+from tests.support import Outcome, spare_time
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -46,6 +46,10 @@ def pytest_collection_modifyitems(config, items):
         beyond = [item for item in items if item.get_closest_marker("browser") or NAMES_AN_EXTRA.search(item.name)]
         config.hook.pytest_deselected(items=beyond)
         items[:] = [item for item in items if item not in beyond]
+
+
+def pytest_collection_finish():
+    spare_time()
 
 
 @pytest.hookimpl(wrapper=True)

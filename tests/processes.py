@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from lightning_tasks.cli.main import main
+from tests.support import spare_time
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -39,6 +40,7 @@ def free_port():
 
 def _enter(target, args, environment, folder, log):
     multiprocessing.set_start_method("fork", force=True)
+    spare_time()
     os.chdir(folder)
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)

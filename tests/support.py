@@ -1,5 +1,6 @@
 """What tests of several parts share."""
 
+import gc
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_tasks.datamodules.samples import SAMPLES
+from lightning_tasks.go import task as go_task
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"
@@ -114,3 +116,9 @@ def assert_same_run(actual, expected):
 
 def weights_differ(first, second):
     return any(not torch.equal(first[name], second[name]) for name in first)
+
+
+def spare_time():
+    """For a process whose imports are done. Hundreds of short runs would spend a third of their time on these two."""
+    gc.freeze()  # or each full collection walks through torch and transformers
+    go_task._EXAMPLE_POSITIONS = 1  # the notebook's test draws them all
