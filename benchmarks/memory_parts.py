@@ -18,9 +18,9 @@ from side_by_side import Figures, compare, original, start_on_one_thread
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_tasks.memory import Design, MemoryPolicy
-from lightning_tasks.memory.attention import use_our_attention
+from lightning_tasks.memory.cache.attention import use_our_attention
+from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
 from lightning_tasks.memory.cma import CMA, Constants
-from lightning_tasks.memory.layer_cache import CacheOptions, LayerCache
 from lightning_tasks.memory.rollout import Request, Runner
 
 PARAMETERS, MEMBERS, REPEATS, GENERATIONS = 4172, 8, 5, 50

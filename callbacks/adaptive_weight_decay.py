@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
 from lightning_tasks.callbacks.phases import Refresh
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 
 # What is left of the running mean's weight when it starts a new stretch.
 _KEPT_WEIGHT = 0.001

@@ -7,9 +7,9 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from lightning_tasks.runtime.checkpoint_format import chosen_weights, read_checkpoint
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import PathLike, absolute
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.storage.checkpoint_format import chosen_weights, read_checkpoint
 
 
 def load_averaged_weights(checkpoint: PathLike) -> dict[str, Tensor]:

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.shadow_weights import ShadowWeights
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError
 
 
 class AveragingCallback(CooperatingCallback):

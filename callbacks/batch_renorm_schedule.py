@@ -7,7 +7,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.phases import Refresh
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 
 
 def approach(value: float, target: float, samples: int, adjustment_samples: float) -> float:

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.shadow_weights import ShadowWeights, checksum
 from lightning_tasks.callbacks.weight_swap import WeightSwap
-from lightning_tasks.runtime.checkpoint_format import our_entry
-from lightning_tasks.runtime.console import say
+from lightning_tasks.core.console import say
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.helpers import Helper, callbacks_of
+from lightning_tasks.storage.checkpoint_format import our_entry
 
 
 class CooperatingCallback(Callback):

@@ -2,7 +2,7 @@
 
 from lightning_tasks.callbacks.averaging import AveragingCallback
 from lightning_tasks.callbacks.coordinator import Coordinator
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 
 
 class EMA(AveragingCallback):

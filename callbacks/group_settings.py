@@ -2,7 +2,7 @@
 
 from torch.optim import Optimizer
 
-from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.core.errors import SettingError, suggest
 
 
 def group_names(optimizer: Optimizer) -> list[str]:

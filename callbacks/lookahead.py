@@ -7,7 +7,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.shadow_weights import ShadowWeights
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 
 
 class Lookahead(CooperatingCallback):

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 
 MODES = ("linear", "cos", "poly", "step")
 

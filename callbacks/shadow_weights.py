@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.core.errors import InputError
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

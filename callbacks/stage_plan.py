@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from lightning_tasks.callbacks.phases import Phase, read_phase, read_span
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 
 SECTIONS = ("data", "model")
 _RATE_KEYS = ("lr", "mode", "gamma", "every")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.core.errors import SettingError, suggest
 
 
 class Overridable:

@@ -9,8 +9,9 @@ from lightning.pytorch import Trainer
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
 from lightning_tasks.callbacks.phases import Piecewise, Refresh
-from lightning_tasks.runtime import checks, internals
-from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.runtime import internals
 
 
 class StagedLR(CooperatingCallback):

@@ -11,13 +11,13 @@ from lightning_tasks.callbacks.lookahead import Lookahead
 from lightning_tasks.callbacks.stage_plan import SECTIONS, Scores, Stage, StopRule, read_stages
 from lightning_tasks.callbacks.stage_settings import Overridable
 from lightning_tasks.callbacks.staged_lr import StagedLR
+from lightning_tasks.core.console import say, warn
+from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime import internals, random_state, ranks
-from lightning_tasks.runtime.checkpoint_format import our_entry
-from lightning_tasks.runtime.console import say, warn
-from lightning_tasks.runtime.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime.exact_resume import ExactResume, ValidateLastStep
 from lightning_tasks.runtime.helpers import Helper, callbacks_of, set_callbacks
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
+from lightning_tasks.storage.checkpoint_format import our_entry
 
 
 class Stages(Helper):

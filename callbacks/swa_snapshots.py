@@ -1,7 +1,7 @@
 """Stochastic weight averaging (Izmailov et al. 2018, arXiv:1803.05407) in KataGo's open-ended form."""
 
 from lightning_tasks.callbacks.averaging import AveragingCallback
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 
 
 class SWASnapshots(AveragingCallback):

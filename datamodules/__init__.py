@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lightning_tasks.runtime.lazy import lazy_exports
+from lightning_tasks.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_tasks.datamodules.go.module import GoDataModule as GoDataModule

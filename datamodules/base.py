@@ -4,8 +4,8 @@ from pathlib import Path
 
 from lightning.pytorch import LightningDataModule
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.core import checks
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, workers_for
 from lightning_tasks.runtime.random_state import run_seed
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_tasks.runtime.lazy import lazy_exports
+from lightning_tasks.core.lazy import lazy_exports
 
 __version__ = "0.1.0"
 
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
     from lightning_tasks.api.loading import load as load
     from lightning_tasks.api.lorenz.assimilation import assimilate as assimilate
     from lightning_tasks.api.lorenz.forecasting import forecast as forecast
-    from lightning_tasks.api.report.comparison import Report as Report
-    from lightning_tasks.api.report.comparison import report as report
-    from lightning_tasks.api.run import Run as Run
     from lightning_tasks.api.training import fit as fit
+    from lightning_tasks.core.errors import InputError as InputError
+    from lightning_tasks.core.errors import RunFailed as RunFailed
     from lightning_tasks.go.task import GoTask as GoTask
     from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
     from lightning_tasks.memory.task import MemoryTask as MemoryTask
-    from lightning_tasks.runtime.errors import InputError as InputError
-    from lightning_tasks.runtime.errors import RunFailed as RunFailed
+    from lightning_tasks.reports.comparison import Report as Report
+    from lightning_tasks.reports.comparison import report as report
+    from lightning_tasks.reports.run import Run as Run
     from lightning_tasks.runtime.loader import ResumableLoader as ResumableLoader
     from lightning_tasks.vision.task import VisionTask as VisionTask
 
@@ -37,13 +37,13 @@ __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
     GoTask="go.task",
     HandwritingTask="handwriting.task",
-    InputError="runtime.errors",
+    InputError="core.errors",
     LorenzTask="lorenz.task",
     MemoryTask="memory.task",
-    Report="api.report.comparison",
+    Report="reports.comparison",
     ResumableLoader="runtime.loader",
-    Run="api.run",
-    RunFailed="runtime.errors",
+    Run="reports.run",
+    RunFailed="core.errors",
     VisionTask="vision.task",
     assimilate="api.lorenz.assimilation",
     export="api.exporting",
@@ -51,7 +51,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
     forecast="api.lorenz.forecasting",
     load="api.loading",
     predict="api.evaluation",
-    report="api.report.comparison",
+    report="reports.comparison",
     test="api.evaluation",
     validate="api.evaluation",
 )

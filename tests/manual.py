@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from lightning_tasks.api.config_file import read_config
-from lightning_tasks.api.presets import presets
+from lightning_tasks.settings.config_file import read_config
+from lightning_tasks.settings.presets import presets
 from tests.support import ROOT, SAMPLE_FILES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

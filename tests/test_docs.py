@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from lightning_tasks.api.options import Request
-from lightning_tasks.api.settings import Settings
 from lightning_tasks.cli.commands.go.train import FLAGS
 from lightning_tasks.cli.commands.training import _parse
+from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.settings import Settings
 from tests.callbacks import stranger
 from tests.callbacks.test_battery import CLASSES
 from tests.handwriting.support import write_bank

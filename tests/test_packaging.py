@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_tasks.runtime.extras import _PACKAGES
+from lightning_tasks.core.extras import _PACKAGES
 from tests.support import ROOT
 from tests.test_layout import FOLDERS, WORKLOADS, module_of
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from lightning_tasks.api.options import CALLBACK_SECTIONS, Request, flat
-from lightning_tasks.api.presets import presets
-from lightning_tasks.api.settings import Settings
+from lightning_tasks.settings.options import CALLBACK_SECTIONS, Request, flat
+from lightning_tasks.settings.presets import presets
+from lightning_tasks.settings.settings import Settings
 from tests.handwriting.support import quick_handwriting, write_bank
 from tests.lorenz.support import quick_lorenz
 from tests.memory.support import own_tasks, quick

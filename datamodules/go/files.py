@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.core.errors import InputError, SettingError
 
 _ARCHIVE_ENDINGS = (".tgz", ".tar.gz", ".tar", ".zip")
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown, warn
 from lightning_tasks.datamodules.go.shuffles import Shuffle
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import say, shown, warn
 from lightning_tasks.runtime.random_state import generator
 from lightning_tasks.runtime.waiting import NotYet
 

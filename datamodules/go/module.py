@@ -7,6 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import DataModule
 from lightning_tasks.datamodules.go.batches import (
     Augmentation,
@@ -21,10 +25,6 @@ from lightning_tasks.datamodules.go.live import LiveBatches, LiveValidation
 from lightning_tasks.datamodules.go.row_set import RowSet, refuse_mixed_sizes, refuse_other_edge
 from lightning_tasks.datamodules.go.shuffles import ShuffleWatcher
 from lightning_tasks.datamodules.samples import SAMPLES
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import say, shown, warn
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.loader import ResumableLoader, is_on_cuda, training_batches
 
 _LIVE_EPOCH = 1_000_000

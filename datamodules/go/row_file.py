@@ -11,9 +11,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.lib import format as npy
 
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.go import arrays as npz
-from lightning_tasks.runtime.array_reader import read_header, reading_arrays
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.storage.arrays import read_header, reading_arrays
 
 Arrays = dict[str, np.ndarray]
 

@@ -5,11 +5,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.go.files import finished_children, newest_first, npz_files_below
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, RowFile
 from lightning_tasks.datamodules.go.row_set import refuse_mixed_sizes, shared_arrays
-from lightning_tasks.runtime.console import shown, warn
-from lightning_tasks.runtime.errors import InputError, SettingError
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import absolute, read_text
 from lightning_tasks.datamodules.go.files import find_files
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, RowFile
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.files import absolute, read_text
 
 _MAX_LIST_BYTES = 2**31
 

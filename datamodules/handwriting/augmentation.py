@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.handwriting.tokens import stroke_spans
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import read_text
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import read_text
 
 MAX_TABLE_BYTES = 200_000_000
 _TIME_NAME = re.compile(r"(t|time\w*|date\w*|steps?|snapshot|index|idx|unnamed: 0|)\s*([(\[].*)?", re.IGNORECASE)

@@ -5,6 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import shown
+from lightning_tasks.core.errors import InputError, SettingError, suggest
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
 from lightning_tasks.datamodules.memory import catalog
 from lightning_tasks.datamodules.memory.batches import Generations, InOrder
@@ -13,10 +17,6 @@ from lightning_tasks.datamodules.memory.generated import DEFAULT_WORDS
 from lightning_tasks.datamodules.memory.sources import Generated, Listed, Source, held_out
 from lightning_tasks.memory.metrics import METRICS, segmenter
 from lightning_tasks.memory.prompts import Prompt, Scoring, by_task
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import shown
-from lightning_tasks.runtime.errors import InputError, SettingError, suggest
-from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.loader import ResumableLoader
 
 

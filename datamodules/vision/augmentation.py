@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 from lightning_tasks.vision.preprocessing import LUMA, resized
 
 _CROP_ATTEMPTS = 100

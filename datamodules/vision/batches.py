@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.core.console import warn
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.augmentation import Augmentation
 from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import Reader
 from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime import random_state
-from lightning_tasks.runtime.console import warn
-from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
 from lightning_tasks.vision.preprocessing import Preprocessing
 

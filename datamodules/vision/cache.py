@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.core.console import warn
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.vision.decoding import Decoder
-from lightning_tasks.runtime.console import warn
-from lightning_tasks.runtime.errors import SettingError
 
 # The source's size, modification time and change time, then the picture's height and width. RGB bytes follow.
 _HEADER = struct.Struct("<3q2I")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.batches import BadFiles
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
 from lightning_tasks.datamodules.vision.files import (
@@ -17,8 +19,6 @@ from lightning_tasks.datamodules.vision.files import (
 )
 from lightning_tasks.datamodules.vision.image_set import ImageSet
 from lightning_tasks.datamodules.vision.splits import Split
-from lightning_tasks.runtime.console import say, shown, warn
-from lightning_tasks.runtime.errors import InputError, SettingError
 
 _DEFAULT_VAL_FRACTION = 0.1
 _MOST_CLASSES = 1_000_000

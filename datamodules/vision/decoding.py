@@ -11,7 +11,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.vision.preprocessing import resized
 
 # Pillow opens more, but some of those, such as EPS, start another program.

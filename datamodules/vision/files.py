@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import read_text
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.vision.decoding import SUFFIXES
 from lightning_tasks.datamodules.vision.folders import FolderImages, suffix_of, visible_entries
 from lightning_tasks.datamodules.vision.idx import IMAGES_FILE, IdxImages
 from lightning_tasks.datamodules.vision.image_set import ImageSet
 from lightning_tasks.datamodules.vision.records import RecordImages
-from lightning_tasks.runtime.console import shown, warn
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.files import read_text
 
 _SHARD = re.compile(r".*\.tfrec(ords?)?|.*-\d+-of-\d+", re.IGNORECASE)
 _NAMES_FILE = "classes.txt"

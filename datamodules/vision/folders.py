@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.decoding import SUFFIXES, UNSUPPORTED_SUFFIXES, BadImage, Decoder
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
-from lightning_tasks.runtime.console import shown, warn
-from lightning_tasks.runtime.errors import InputError
 
 CHECKED_FILES, CHECKED_BYTES = 2000, 250_000_000
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")

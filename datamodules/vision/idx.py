@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.core.console import shown
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
-from lightning_tasks.runtime.console import shown
-from lightning_tasks.runtime.errors import InputError
 
 MAX_IDX_BYTES = 2_000_000_000
 IMAGES_FILE = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?", re.IGNORECASE)

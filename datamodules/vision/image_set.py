@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from lightning_tasks.core.console import shown
 from lightning_tasks.datamodules.vision.cache import ImageCache
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
-from lightning_tasks.runtime.console import shown
 
 
 @dataclass(frozen=True)

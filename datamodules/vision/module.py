@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any, Literal
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import DataModule
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.datamodules.vision.augmentation import Augmentation
@@ -13,11 +18,6 @@ from lightning_tasks.datamodules.vision.catalog import Catalog
 from lightning_tasks.datamodules.vision.decoding import PIXEL_CEILING, Decoder
 from lightning_tasks.datamodules.vision.image_set import Reader
 from lightning_tasks.datamodules.vision.splits import Split
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.extras import require_extra
-from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.loader import ResumableLoader, training_batches
 from lightning_tasks.vision.preprocessing import Preprocessing
 

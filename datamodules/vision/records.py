@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from lightning_tasks.core.console import shown
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
-from lightning_tasks.runtime.console import shown
-from lightning_tasks.runtime.errors import InputError
 
 MAX_RECORD_BYTES = 500_000_000
 # A record is its length and that length's checksum, then the data and its checksum.

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from lightning_tasks.core.errors import InputError, suggest
 from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
-from lightning_tasks.runtime.errors import InputError, suggest
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Presets, configs, fit, evaluate and load: what the command line and notebooks both call."""
+"""fit, evaluate, export and load: what the command line and notebooks both call."""

@@ -11,17 +11,18 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
-from lightning_tasks.api.options import Request
 from lightning_tasks.api.subject import Subject, find_subject, request_for
 from lightning_tasks.api.trainers import evaluation_trainer
-from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.console import say, shown, warn
+from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.errors import InputError, RunFailed
+from lightning_tasks.core.files import PathLike, absolute, make_parent, writing
+from lightning_tasks.loggers.progress import EvaluationProgress
 from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.errors import InputError, RunFailed
-from lightning_tasks.runtime.files import PathLike, absolute, make_parent, writing
-from lightning_tasks.runtime.metrics_file import COMMAND
-from lightning_tasks.runtime.progress import EvaluationProgress, format_table
-from lightning_tasks.runtime.run_folder import RunFolder
+from lightning_tasks.settings.options import Request
+from lightning_tasks.storage.checkpoint_format import Weights
+from lightning_tasks.storage.headlines import format_table
+from lightning_tasks.storage.metrics_file import COMMAND
+from lightning_tasks.storage.run_folder import RunFolder
 
 
 def validate(

@@ -14,14 +14,14 @@ from safetensors.torch import save
 
 from lightning_tasks import __version__
 from lightning_tasks.api.lightning_context import quiet_lightning
-from lightning_tasks.api.options import Request
 from lightning_tasks.api.subject import find_subject, request_for
-from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError, RunFailed
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError, RunFailed
+from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.files import PathLike, absolute, make_parent, replacing, write_text, writing
 from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.runtime.extras import require_extra
-from lightning_tasks.runtime.files import PathLike, absolute, make_parent, replacing, write_text, writing
+from lightning_tasks.settings.options import Request
+from lightning_tasks.storage.checkpoint_format import Weights
 
 _SIGNATURE = "exported_by"
 

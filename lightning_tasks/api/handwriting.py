@@ -7,14 +7,14 @@ from typing import Any
 
 from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
 from lightning_tasks.api.subject import find_named_subject
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.handwriting.drawing import checked_target
 from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.task import HandwritingTask
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.console import say, shown, warn
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import PathLike
+from lightning_tasks.storage.checkpoint_format import Weights
 
 
 def write_file(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.api.options import Request, flat
-from lightning_tasks.api.settings import Settings
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import absolute
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import absolute
+from lightning_tasks.settings.options import Request, flat
+from lightning_tasks.settings.settings import Settings
 
 RUNS = Path("runs")
 _NEUTRAL_TRAINER_SETTINGS = (

@@ -15,9 +15,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
+from lightning_tasks.core.console import Transcript, transcript, warn
+from lightning_tasks.core.errors import InputError, RunFailed, Stopped
 from lightning_tasks.runtime import internals
-from lightning_tasks.runtime.console import Transcript, transcript, warn
-from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped
 
 _IGNORED_WARNINGS = (
     r".*LeafSpec",  # Lightning's own use of a deprecated torch class

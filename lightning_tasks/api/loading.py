@@ -10,18 +10,18 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_tasks.api.classes import our_class
-from lightning_tasks.runtime.checkpoint_format import (
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.settings.classes import our_class
+from lightning_tasks.storage.checkpoint_format import (
     ENTRY,
     DamagedCheckpoint,
     Weights,
     chosen_weights,
     read_checkpoint,
 )
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import PathLike, absolute
-from lightning_tasks.runtime.run_folder import RunFolder
+from lightning_tasks.storage.run_folder import RunFolder
 
 _LISTS_OF_NAMES = ("classes", "class_names", "alphabet")  # the user's text, which is typed as such and never parsed
 

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.api.lightning_context import quiet_lightning
-from lightning_tasks.api.options import Request
 from lightning_tasks.api.subject import find_named_subject, find_subject
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import aside, say, shown, warn
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike, absolute, writing
+from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.design import OPERATION
 from lightning_tasks.memory.original import read_memory
 from lightning_tasks.memory.prompts import Prompt, Scoring
 from lightning_tasks.memory.task import MemoryTask
-from lightning_tasks.memory.usage import over_layers
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import aside, say, shown, warn
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.files import PathLike, absolute, writing
+from lightning_tasks.settings.options import Request
 
 _USUAL_NEW_TOKENS = 64
 

@@ -1,6 +1,7 @@
 """Where a run starts: afresh, from its newest checkpoint, or from one that the user named."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,18 @@ from torch.nn.parameter import is_lazy
 
 from lightning_tasks.api.identity import Change, changes_since, chosen_folder, refuse_changes
 from lightning_tasks.api.loading import SavedRun
-from lightning_tasks.api.options import chooses_validation_data
-from lightning_tasks.api.settings import Settings
-from lightning_tasks.runtime.checkpoint_format import read_checkpoint
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.run_folder import RunFolder
-from lightning_tasks.runtime.task import Task
+from lightning_tasks.components.task import Task
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.settings.options import Request, chooses_validation_data, flat
+from lightning_tasks.settings.presets import presets
+from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.checkpoint_format import ENTRY, read_checkpoint
+from lightning_tasks.storage.run_folder import RunFolder
 
 _LIGHTNINGS_DEFAULT_EPOCHS = 1000
+# For a preset: the one that has its earlier recipe, and a setting with the value that tells that recipe's runs.
+_EARLIER = {"go.yaml": ("go-sgd.yaml", "model.optimizer", "sgd")}
 
 
 @dataclass(frozen=True)
@@ -121,3 +125,26 @@ def _checkpoint(folder: RunFolder, own: SavedRun | None, ckpt_path: str | None, 
             "Start over with --fresh, which keeps the old run, or choose another folder with --name."
         )
     return SavedRun(named, read_checkpoint(named))
+
+
+def as_run_began(request: Request, settings: Settings, folder: RunFolder) -> Settings:
+    """The request's settings, or those on the earlier recipe if the run that is to go on has that."""
+    first = request.configs[0] if request.configs else None
+    if first is None or first.name not in _EARLIER or first != presets()[first.name]:
+        return settings
+    earlier, key, value = _EARLIER[first.name]
+    on_top = [option for option in request.options if option.layer > 0]
+    if key not in flat(settings.config()) or any(option.key == key for option in on_top):
+        return settings
+    if not (stored := _stored_settings(folder, settings.ckpt_path)) or stored.get(key, value) != value:
+        return settings
+    say(f"This run has the recipe of {earlier}, and goes on with it. A new one gets that of {first.name}.")
+    return Settings([*Request.of([earlier]).options, *on_top])
+
+
+def _stored_settings(folder: RunFolder, ckpt_path: str | None) -> dict[str, Any]:
+    named = [] if ckpt_path in (None, "last", "best") else [Path(str(ckpt_path))]
+    for path in [*folder.checkpoints.candidates(), *named]:
+        with suppress(InputError):  # resuming will say what is wrong with it
+            return flat(read_checkpoint(path).get(ENTRY, {}).get("config", {}))
+    return {}

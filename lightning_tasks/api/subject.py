@@ -11,15 +11,15 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_tasks.api import identity
 from lightning_tasks.api.loading import SavedRun
-from lightning_tasks.api.options import Option, Request, flat, flatten
-from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.workload import check_data, describe_task
-from lightning_tasks.runtime.checkpoint_format import Weights, chosen_weights, read_checkpoint
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import PathLike, absolute
-from lightning_tasks.runtime.run_folder import RunFolder
-from lightning_tasks.runtime.task import Task
+from lightning_tasks.components.task import Task
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.settings.options import Option, Request, flat, flatten
+from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.checkpoint_format import Weights, chosen_weights, read_checkpoint
+from lightning_tasks.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)

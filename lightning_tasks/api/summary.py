@@ -8,13 +8,13 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from tqdm import tqdm
 
 from lightning_tasks.api.loading import SavedRun
-from lightning_tasks.api.run import Run
-from lightning_tasks.runtime.checkpoint_format import UnsafeCheckpoint
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import writing
-from lightning_tasks.runtime.headlines import format_figures, headline_keys
-from lightning_tasks.runtime.run_folder import RunFolder
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import writing
+from lightning_tasks.reports.run import Run
+from lightning_tasks.storage.checkpoint_format import UnsafeCheckpoint
+from lightning_tasks.storage.headlines import format_figures, headline_keys
+from lightning_tasks.storage.run_folder import RunFolder
 
 
 def say_reached_end(run: Run, step: int) -> None:

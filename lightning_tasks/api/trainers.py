@@ -6,15 +6,15 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from lightning_tasks.api.settings import Settings
 from lightning_tasks.callbacks.stages import Stages
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.components.optimizers import ChangedOptimizerSettings
+from lightning_tasks.components.task import Task
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
+from lightning_tasks.loggers.progress import Progress
 from lightning_tasks.runtime.exact_resume import ValidateLastStep
-from lightning_tasks.runtime.metrics_log import RunLogger, RunRecord
-from lightning_tasks.runtime.optimizers import ChangedOptimizerSettings
-from lightning_tasks.runtime.progress import Progress
-from lightning_tasks.runtime.run_folder import RunFolder
-from lightning_tasks.runtime.task import Task
+from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.run_folder import RunFolder
 
 
 def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, extra: Sequence[Callback]) -> Trainer:

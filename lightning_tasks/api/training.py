@@ -7,27 +7,26 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from lightning_tasks.api.earlier_presets import as_run_began
+from lightning_tasks.api.allocator import keeping_freed_memory
 from lightning_tasks.api.identity import folder_for
 from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
-from lightning_tasks.api.options import Request
-from lightning_tasks.api.resuming import Start, find_start, means_fresh
-from lightning_tasks.api.run import Run
-from lightning_tasks.api.settings import Settings
+from lightning_tasks.api.provenance import describe_invocation
+from lightning_tasks.api.resuming import Start, as_run_began, find_start, means_fresh
 from lightning_tasks.api.summary import close_run, say_already_finished, say_reached_end
 from lightning_tasks.api.trainers import training_trainer
 from lightning_tasks.api.workload import check_data, describe_task
-from lightning_tasks.runtime.allocator import keeping_freed_memory
-from lightning_tasks.runtime.console import Transcript, is_first_process, say, shown
-from lightning_tasks.runtime.errors import Interrupted, Stopped
-from lightning_tasks.runtime.files import PathLike, remove_partial_files, writing
+from lightning_tasks.core.console import Transcript, is_first_process, say, shown
+from lightning_tasks.core.errors import Interrupted, Stopped
+from lightning_tasks.core.files import PathLike, remove_partial_files, writing
+from lightning_tasks.core.locking import FolderLock
+from lightning_tasks.loggers.metrics_log import RunLogger
+from lightning_tasks.reports.run import Run
 from lightning_tasks.runtime.helpers import callbacks_of
-from lightning_tasks.runtime.locking import FolderLock
-from lightning_tasks.runtime.metrics_log import RunLogger
-from lightning_tasks.runtime.provenance import describe_invocation
-from lightning_tasks.runtime.run_folder import RunFolder
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
 from lightning_tasks.runtime.stop_requests import StopReason
+from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.run_folder import RunFolder
 
 
 def fit(

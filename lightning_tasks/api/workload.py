@@ -4,10 +4,10 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_tasks.api.settings import Settings
 from lightning_tasks.callbacks.stages import Stages
-from lightning_tasks.runtime.console import shown
-from lightning_tasks.runtime.task import parameter_count
+from lightning_tasks.components.task import parameter_count
+from lightning_tasks.core.console import shown
+from lightning_tasks.settings.settings import Settings
 
 
 def describe_task(task: Any, settings: Settings) -> str:

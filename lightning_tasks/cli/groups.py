@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from lightning_tasks.runtime.errors import InputError, suggest
+from lightning_tasks.core.errors import InputError, suggest
 
 Subcommand = tuple[Callable[[list[str]], None], str]  # what runs it, and what it does
 

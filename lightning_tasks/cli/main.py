@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from lightning_tasks import __version__
 from lightning_tasks.cli.commands import go, handwriting, lorenz, memory, presets, report, training
-from lightning_tasks.cli.flags import HelpShown
-from lightning_tasks.runtime.errors import InputError, RunFailed, Stopped, suggest
+from lightning_tasks.core.errors import InputError, RunFailed, Stopped, suggest
+from lightning_tasks.settings.flags import HelpShown
 
 PROGRAM = "lightning-tasks"
 _COMMANDS = {

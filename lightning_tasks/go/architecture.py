@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError, suggest
 
 NORM_KINDS = ("fixup", "fixscale", "bnorm", "brenorm", "fixbrenorm", "fixscaleonenorm")
 BLOCK_KINDS = (

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from lightning_tasks.runtime.errors import InputError, RunFailed
-from lightning_tasks.runtime.files import PathLike, absolute
+from lightning_tasks.core.errors import InputError, RunFailed
+from lightning_tasks.core.files import PathLike, absolute
 
 _INSTALL = "Install KataGo (conda install -c conda-forge katago), and put it on PATH or give it as --katago PATH."
 _PR_SET_PDEATHSIG = 1

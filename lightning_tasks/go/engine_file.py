@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import replacing
 from lightning_tasks.go.architecture import POOLING_SUFFIX, Architecture
 from lightning_tasks.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.blocks import GlobalPoolConv, NestedBlock, Unit
 from lightning_tasks.go.heads import PolicyHead, ValueHead
 from lightning_tasks.go.network import GoNetwork, MetadataEncoder
 from lightning_tasks.go.norms import BatchNorm, ScaleAndBias
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import replacing
 
 MAX_NAME_LENGTH = 96
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")

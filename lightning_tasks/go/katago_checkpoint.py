@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.runtime.checkpoint_format import ENTRY, write_checkpoint
-from lightning_tasks.runtime.errors import RunFailed
+from lightning_tasks.storage.checkpoint_format import ENTRY, write_checkpoint
 
 WRITER = "written_by"  # KataGo ignores this key, and drops it when it saves
 _SGD_SETTINGS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize", "params")

@@ -7,11 +7,12 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import SettingError
+from lightning_tasks.core.files import PathLike, writing
 from lightning_tasks.go.katago_checkpoint import as_katago_checkpoint, write_katago_checkpoint
-from lightning_tasks.runtime import checks, internals
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import SettingError
-from lightning_tasks.runtime.files import PathLike, writing
+from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.random_state import generator, run_seed
 
 _EXPORT_DRAW = 20

@@ -10,15 +10,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import also_record_in, say, shown
+from lightning_tasks.core.files import PathLike, keep_copy, writing
 from lightning_tasks.go.katago_checkpoint import WRITER, as_katago_checkpoint, write_katago_checkpoint
 from lightning_tasks.go.original import read_go_checkpoint
 from lightning_tasks.go.takeover import take_over
-from lightning_tasks.runtime import checks, internals
-from lightning_tasks.runtime.checkpoint_format import ENTRY
-from lightning_tasks.runtime.console import also_record_in, say, shown
+from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.files import PathLike, keep_copy, writing
-from lightning_tasks.runtime.metrics_file import MetricsFile
+from lightning_tasks.storage.checkpoint_format import ENTRY
+from lightning_tasks.storage.metrics_file import MetricsFile
 
 CHECKPOINT = "checkpoint.ckpt"
 _PREVIOUS_CHECKPOINTS = 4

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.core.errors import SettingError, suggest
 
 
 class _Base(NamedTuple):

@@ -7,10 +7,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import RunFailed
+from lightning_tasks.core.files import write_text, writing
 from lightning_tasks.go.engine import Engine, thread_settings
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import RunFailed
-from lightning_tasks.runtime.files import write_text, writing
 
 _Z_95 = 1.96
 _PLAYERS = ("A", "B")

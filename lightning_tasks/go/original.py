@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_tasks.components.state_dicts import without_wrappers
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import read_text
 from lightning_tasks.go.network import GoNetwork
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, checkpoint_at, chosen_weights, read_checkpoint
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.files import read_text
-from lightning_tasks.runtime.state_dicts import without_wrappers
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, checkpoint_at, chosen_weights, read_checkpoint
 
 _ENGINE_FILE_ENDINGS = (".bin.gz", ".bin", ".txt.gz", ".txt")
 # Constants that early versions saved with the weights.

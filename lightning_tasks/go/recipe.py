@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
+from lightning_tasks.components.muon import MuonAdamW
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.network import GoNetwork
-from lightning_tasks.runtime.muon import MuonAdamW
 
 PER_SAMPLE_LR = 3e-5
 MOMENTUM = 0.9

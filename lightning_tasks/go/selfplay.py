@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_tasks.core import checks
 from lightning_tasks.go.engine import Engine, thread_settings
 from lightning_tasks.go.match import RULES, fair_komi
-from lightning_tasks.runtime import checks
 
 # Ways of varying games that pay only in long runs, each of which the engine wants to be told about.
 _UNUSED_PROBABILITIES = (

@@ -11,6 +11,11 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
 from lightning_tasks.callbacks.coordinator import Coordinator, weights_to_score
+from lightning_tasks.components.compiling import compiled_if
+from lightning_tasks.components.task import Task, parameter_count
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.go import gradients, recipe, rows
 from lightning_tasks.go.arrays import GLOBALS, METADATA
 from lightning_tasks.go.exportable import PREDICTED, exportable_network
@@ -20,16 +25,12 @@ from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import read_saved_network
 from lightning_tasks.go.training_figures import NORM_NAMES, DivergenceWatch, TrainingFigures
-from lightning_tasks.runtime import checks, internals, ranks
-from lightning_tasks.runtime.array_writer import writing_arrays
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
-from lightning_tasks.runtime.compiling import compiled_if
+from lightning_tasks.loggers.metrics_log import log_agreed, log_now
+from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters, is_last_step
-from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.metrics_log import log_agreed, log_now, show_to_callbacks
-from lightning_tasks.runtime.task import Task, parameter_count
+from lightning_tasks.storage.arrays import writing_arrays
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
 
 Batch = Mapping[str, Any]
 _EXAMPLE_POSITIONS = 5
@@ -215,7 +216,7 @@ class GoTask(Task):
         if logs or trainer.is_last_batch:
             self._check_divergence()
             line = {f"train/{name}": value for name, value in self.training_line().items()}
-            (log_now if logs else show_to_callbacks)(trainer, line)
+            (log_now if logs else internals.show_to_callbacks)(trainer, line)
         if is_due:
             self.figures.start_next_line()
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_tasks.components.running_means import RunningMeans
+from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.go.gradients import statistic_names
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.norms import BatchRenorm
 from lightning_tasks.go.recipe import GROUP_NAMES, parameter_groups
-from lightning_tasks.runtime.errors import RunFailed
-from lightning_tasks.runtime.running_means import RunningMeans
 
 NORM_NAMES = tuple(f"norm_{group}_batch" for group in GROUP_NAMES)
 SETTING_NAMES = ("pslr_batch", "wdnormal_batch", "gnorm_cap_batch")

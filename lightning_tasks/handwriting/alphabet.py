@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.core.errors import InputError
 
 # That of the original's checkpoints, which do not store it.
 ORIGINAL_ALPHABET = " enaitoshrdx.vpukbgfcymzw1lqj804I92637OTAS5N)EHR\"'(BCQLMWYU,ZF!DXV?KPGJ"

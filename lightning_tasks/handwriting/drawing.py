@@ -10,12 +10,12 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
+from lightning_tasks.core.files import PathLike, absolute, write_text, writing
 from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.layout import LINE_HEIGHT, lay_out, lay_out_as_original
 from lightning_tasks.handwriting.writer import Word
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
-from lightning_tasks.runtime.files import PathLike, absolute, write_text, writing
 
 SUFFIXES = (".svg", ".png")
 _COLOR = re.compile(r"#[0-9a-f]{3}|#[0-9a-f]{6}|[a-z]+", re.IGNORECASE)

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.handwriting import tokens
 from lightning_tasks.handwriting.alphabet import ORIGINAL_ALPHABET
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
 
 # What the user of an export needs in order to read its tokens.
 TOKENS = {

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.handwriting.tokens import VOCABULARY
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
 
 _ROTARY_BASE = 1000.0
 Pair = tuple[Tensor, Tensor]

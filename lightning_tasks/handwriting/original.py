@@ -3,10 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from lightning_tasks.handwriting.network import Architecture
-from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.state_dicts import (
+from lightning_tasks.components.state_dicts import (
     SavedNetwork,
     export_description,
     is_state_dict,
@@ -14,6 +11,9 @@ from lightning_tasks.runtime.state_dicts import (
     read_weights_file,
     without_wrappers,
 )
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.handwriting.network import Architecture
+from lightning_tasks.storage.checkpoint_format import Weights
 
 ARCHITECTURE = tuple(field.name for field in fields(Architecture))
 # What a model has learned about its writer besides the weights.

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import Heartbeat
+from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.handwriting.alphabet import refuse_unknown, with_known_marks
 from lightning_tasks.handwriting.drawing import Page, Paper
 from lightning_tasks.handwriting.writer import Style, Writer
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import Heartbeat
-from lightning_tasks.runtime.errors import InputError, SettingError, suggest
 
 MAX_CHARACTERS = 100_000
 

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path as Outline
 
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.layout import lay_out
-from lightning_tasks.runtime.errors import SettingError
-from lightning_tasks.runtime.pictures import as_label, save_figure
+from lightning_tasks.storage.pictures import as_label, save_figure
 
 if TYPE_CHECKING:
     from lightning_tasks.handwriting.drawing import Page

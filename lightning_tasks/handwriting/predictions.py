@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from itertools import count, takewhile
 from pathlib import Path
 
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import write_text
 from lightning_tasks.handwriting.drawing import Page
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import write_text
 
 _SIGNATURE = "<!-- Written by lightning-tasks predict -->\n"
 

@@ -3,8 +3,8 @@
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
+from lightning_tasks.components.muon import MuonAdamW
 from lightning_tasks.handwriting.network import PenTransformer
-from lightning_tasks.runtime.muon import MuonAdamW
 
 OPTIMIZERS = ("adamw", "muon")
 _BETAS = (0.9, 0.99)

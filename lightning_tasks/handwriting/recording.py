@@ -8,9 +8,9 @@ from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
-from lightning_tasks.runtime.files import PathLike, absolute, write_text, writing
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
+from lightning_tasks.core.files import PathLike, absolute, write_text, writing
 
 _VOWELS = "aaaeeeeiiioooouuy"
 _CONSONANTS = "bbccdddffgghhhjkklllmmnnnnppqrrrrsssstttttvvwwxyz"

@@ -9,6 +9,15 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.callbacks.staged_lr import StagedLR
+from lightning_tasks.components.compiling import compiled_if
+from lightning_tasks.components.optimizers import take_over_state
+from lightning_tasks.components.state_dicts import load_strictly
+from lightning_tasks.components.step_schedule import chosen_schedule, scheduled_rate
+from lightning_tasks.components.task import Task, parameter_count
+from lightning_tasks.components.training_means import TrainingMeans
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.handwriting import hand, recipe
 from lightning_tasks.handwriting.drawing import Page
 from lightning_tasks.handwriting.losses import SCORES, mean_loss, score_sums
@@ -17,19 +26,10 @@ from lightning_tasks.handwriting.original import ARCHITECTURE, HAND, read_saved_
 from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.predictions import writing_pages
 from lightning_tasks.handwriting.writer import Writer
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
-from lightning_tasks.runtime.compiling import compiled_if
-from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.loggers.media_log import log_picture
 from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.runtime.files import PathLike
 from lightning_tasks.runtime.helpers import callbacks_of
-from lightning_tasks.runtime.media_log import log_picture
-from lightning_tasks.runtime.optimizers import take_over_state
-from lightning_tasks.runtime.state_dicts import load_strictly
-from lightning_tasks.runtime.step_schedule import chosen_schedule, scheduled_rate
-from lightning_tasks.runtime.task import Task, parameter_count
-from lightning_tasks.runtime.training_means import TrainingMeans
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
 
 Batch = Sequence[Tensor]  # tokens, text ids and targets
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 
 
 class Bilinear(nn.Module):

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.lorenz.fourdvar import Minimiser, minimise, rms
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.problem import Problem
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
-from lightning_tasks.runtime.pictures import as_png
+from lightning_tasks.storage.pictures import as_png
 
 _TOLERANCE = 1e-3  # of a cost whose noise is several units
 _SETTLING_SHARE = 0.1

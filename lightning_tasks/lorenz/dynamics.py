@@ -8,8 +8,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 
 MAX_VALUES = 250_000_000
 _MAX_STEPS = 10_000_000

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.lorenz.physical import Model
-from lightning_tasks.runtime.pictures import as_png
+from lightning_tasks.storage.pictures import as_png
 
 MOST_LYAPUNOV_SITES = 128
 _LONG_RUNS, _SETTLING_STEPS = 8, 100

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import RunFailed, SettingError
 from lightning_tasks.lorenz.line_search import GOLDEN, golden_step
 from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.problem import Problem
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import RunFailed, SettingError
-from lightning_tasks.runtime.pictures import as_png
+from lightning_tasks.storage.pictures import as_png
 
 METHODS = ("lbfgs", "line-search")
 _BLOWN_UP = 1e30  # what L-BFGS is told where the model overflows, since its line search cannot back away from NaN

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.core.errors import InputError
 
 
 def lead_errors(step: Callable[[Tensor], Tensor], windows: Tensor, clamp: float | None = None) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.lorenz.bilinear import Bilinear
 from lightning_tasks.lorenz.unet import SITES_MULTIPLE, UNet
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import InputError, SettingError
 
 NETWORKS: dict[str, type[nn.Module]] = {"unet": UNet, "bilinear": Bilinear}
 

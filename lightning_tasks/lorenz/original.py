@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.state_dicts import (
+from lightning_tasks.components.state_dicts import (
     SavedNetwork,
     is_state_dict,
     own_network,
     read_weights_file,
     without_wrappers,
 )
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.storage.checkpoint_format import Weights
 
 ARCHITECTURE = ("name", "network_args", "mean", "std", "system")
 

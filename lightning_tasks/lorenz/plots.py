@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from lightning_tasks.lorenz.cycling import CycledAnalysis
 from lightning_tasks.lorenz.forecast import Forecast, Skill
 from lightning_tasks.lorenz.fourdvar import Analysis
-from lightning_tasks.runtime.pictures import save_figure
+from lightning_tasks.storage.pictures import save_figure
 
 
 def draw_hovmoller(skill: Skill, path: Path) -> Path:

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.lorenz.dynamics import Ensemble
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.array_reader import read_arrays
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.files import PathLike, absolute
+from lightning_tasks.storage.arrays import read_arrays
 
 MAX_VALUES = 30_000_000
 _MOST_TWIN_SITES = 500

@@ -11,22 +11,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.coordinator import weights_to_score
+from lightning_tasks.components.compiling import compiled_if
+from lightning_tasks.components.optimizers import take_over_state
+from lightning_tasks.components.state_dicts import load_strictly
+from lightning_tasks.components.step_schedule import chosen_schedule, scheduled_rate
+from lightning_tasks.components.task import Task, parameter_count
+from lightning_tasks.components.training_means import TrainingMeans
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import warn
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.lorenz.losses import lead_errors
 from lightning_tasks.lorenz.network import Scaling, Surrogate, create_network, set_training_modes, stepper
 from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.array_writer import writing_arrays
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
-from lightning_tasks.runtime.compiling import compiled_if
-from lightning_tasks.runtime.console import warn
-from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.optimizers import take_over_state
-from lightning_tasks.runtime.state_dicts import load_strictly
-from lightning_tasks.runtime.step_schedule import chosen_schedule, scheduled_rate
-from lightning_tasks.runtime.task import Task, parameter_count
-from lightning_tasks.runtime.training_means import TrainingMeans
+from lightning_tasks.storage.arrays import writing_arrays
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
 
 _PICTURED_MEMBERS, _PICTURED_LEADS = 32, 200
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 from lightning_tasks.runtime.ranks import rank_and_world_size
 
 SITES_MULTIPLE = 8

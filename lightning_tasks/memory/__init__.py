@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from lightning_tasks.runtime.lazy import lazy_exports
+from lightning_tasks.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from lightning_tasks.memory.attention import evicting as evicting
-    from lightning_tasks.memory.baselines import H2O as H2O
-    from lightning_tasks.memory.baselines import L2 as L2
-    from lightning_tasks.memory.baselines import FullCache as FullCache
-    from lightning_tasks.memory.baselines import Recency as Recency
+    from lightning_tasks.memory.cache.attention import evicting as evicting
+    from lightning_tasks.memory.cache.baselines import H2O as H2O
+    from lightning_tasks.memory.cache.baselines import L2 as L2
+    from lightning_tasks.memory.cache.baselines import FullCache as FullCache
+    from lightning_tasks.memory.cache.baselines import Recency as Recency
     from lightning_tasks.memory.demo import DEMO_MODEL as DEMO_MODEL
     from lightning_tasks.memory.design import Design as Design
     from lightning_tasks.memory.policy import MemoryPolicy as MemoryPolicy
@@ -19,11 +19,11 @@ __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
     DEMO_MODEL="demo",
     Design="design",
-    FullCache="baselines",
-    H2O="baselines",
-    L2="baselines",
+    FullCache="cache.baselines",
+    H2O="cache.baselines",
+    L2="cache.baselines",
     MemoryPolicy="policy",
     MemoryTask="task",
-    Recency="baselines",
-    evicting="attention",
+    Recency="cache.baselines",
+    evicting="cache.attention",
 )

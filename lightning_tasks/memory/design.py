@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 
 RULES = ("threshold", "top_k", "learned_threshold", "probabilistic")
 ACTIVATIONS = ("relu", "gelu", "silu", "tanh", "sigmoid")

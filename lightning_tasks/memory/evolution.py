@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.memory.cma import Constants
 from lightning_tasks.memory.design import Design
 from lightning_tasks.memory.examiner import Examiner, Outcome
@@ -18,7 +19,6 @@ from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.search import Search, policy_with
 from lightning_tasks.memory.spread import Spread
 from lightning_tasks.runtime import random_state, ranks
-from lightning_tasks.runtime.errors import RunFailed
 
 _MEMBERS = 2  # tells this generator from the data's
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_tasks.memory.baselines import FullCache
+from lightning_tasks.memory.cache.baselines import FullCache
+from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.language_model import LanguageModel
-from lightning_tasks.memory.layer_cache import CacheOptions
 from lightning_tasks.memory.metrics import score_answer
 from lightning_tasks.memory.policy import Policy
 from lightning_tasks.memory.prompts import Prompt

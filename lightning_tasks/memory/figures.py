@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from lightning_tasks.memory.cache.usage import USAGE, over_layers
 from lightning_tasks.memory.evolution import Marks
 from lightning_tasks.memory.examiner import Outcome
 from lightning_tasks.memory.losses import over_tasks, scores_of, task_means
@@ -13,7 +14,6 @@ from lightning_tasks.memory.network import Layout
 from lightning_tasks.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.spread import Spread
-from lightning_tasks.memory.usage import USAGE, over_layers
 
 Figures = dict[str, float]
 DETAILS = ("features", "scores", "kept_indices")

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from lightning_tasks.memory.attention import cache_shape, use_our_attention
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.extras import require_extra
+from lightning_tasks.memory.cache.attention import cache_shape, use_our_attention
 from lightning_tasks.memory.demo import DEMO_MODEL
 from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.rollout import Request
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.extras import require_extra
 
 DEMO = "demo"
 DTYPES = ("auto", "float32", "bfloat16", "float16")

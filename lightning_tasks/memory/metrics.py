@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from functools import cache
 
+from lightning_tasks.core.extras import require_extra
 from lightning_tasks.memory.prompts import Scoring
-from lightning_tasks.runtime.extras import require_extra
 
 METRICS = ("f1", "rouge_l", "class", "number", "code", "contains")
 Segmenter = Callable[[str], Sequence[str]]

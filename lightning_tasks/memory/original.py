@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.components.state_dicts import read_weights_file, with_prefix, without_wrappers
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError, suggest
+from lightning_tasks.core.files import PathLike, absolute, read_text
 from lightning_tasks.memory.cma import packed
 from lightning_tasks.memory.design import ARCHITECTURE, DESIGN, Design
 from lightning_tasks.memory.network import Layout
 from lightning_tasks.memory.policy import MemoryPolicy
 from lightning_tasks.memory.recipe import INHERITED
 from lightning_tasks.memory.search import policy_from
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights
-from lightning_tasks.runtime.errors import InputError, SettingError, suggest
-from lightning_tasks.runtime.files import PathLike, absolute, read_text
-from lightning_tasks.runtime.state_dicts import read_weights_file, with_prefix, without_wrappers
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 
 DESCRIBED = tuple(dict.fromkeys((*DESIGN, *INHERITED)))  # what our files say of a memory
 _MAX_DESCRIPTION_BYTES = 100_000

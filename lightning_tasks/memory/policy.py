@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import PathLike
+from lightning_tasks.memory.cache.selection import with_newest
 from lightning_tasks.memory.design import Design
 from lightning_tasks.memory.features import Spectrogram, Tracker, recency_features
 from lightning_tasks.memory.network import Layout, score
-from lightning_tasks.memory.selection import with_newest
 from lightning_tasks.runtime import random_state
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import PathLike
 
 _LEAST_DEVIATION = 1e-7
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.memory.attention import cache_shape
-from lightning_tasks.memory.batch_cache import BatchCache
-from lightning_tasks.memory.layer_cache import CacheOptions
+from lightning_tasks.memory.cache.attention import cache_shape
+from lightning_tasks.memory.cache.batch_cache import BatchCache
+from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.policy import Policy
 from lightning_tasks.memory.spread import Spread
 

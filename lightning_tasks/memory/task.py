@@ -9,8 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
+from lightning_tasks.components.task import Task
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import warn
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike
+from lightning_tasks.loggers.metrics_log import log_agreed, log_now
 from lightning_tasks.memory import figures, recipe
-from lightning_tasks.memory.attention import cache_shape
+from lightning_tasks.memory.cache.attention import cache_shape
+from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.comparison import TITLES, baseline_figures, format_comparison, rivals
 from lightning_tasks.memory.design import ARCHITECTURE, OPERATION, Design
 from lightning_tasks.memory.evaluation import Evaluation, Patience
@@ -18,7 +25,6 @@ from lightning_tasks.memory.evolution import Evolution
 from lightning_tasks.memory.examiner import Examiner
 from lightning_tasks.memory.exportable import exportable_memory
 from lightning_tasks.memory.language_model import DEMO, LanguageModel
-from lightning_tasks.memory.layer_cache import CacheOptions
 from lightning_tasks.memory.losses import Coefficients, given_weights, scores_of
 from lightning_tasks.memory.network import Layout, Scorer
 from lightning_tasks.memory.original import DESCRIBED, read_memory
@@ -27,16 +33,10 @@ from lightning_tasks.memory.predictions import prediction, writing_lines
 from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.sharding import check_population
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
-from lightning_tasks.runtime.console import warn
-from lightning_tasks.runtime.errors import InputError, SettingError
 from lightning_tasks.runtime.exact_resume import ValidateLastStep
 from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.metrics_log import log_agreed, log_now
-from lightning_tasks.runtime.progress import format_table
-from lightning_tasks.runtime.task import Task
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.storage.headlines import format_table
 
 Batch = Sequence[Prompt]
 

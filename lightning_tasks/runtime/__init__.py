@@ -1,1 +1,1 @@
-"""What every workload runs on: run folder, checkpoints, signals, loader and logs."""
+"""Exact resume, and the hooks through which a task and its data take part in a run."""

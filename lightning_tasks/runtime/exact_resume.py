@@ -8,13 +8,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_tasks.core.console import say
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.runtime import internals, random_state, ranks
-from lightning_tasks.runtime.console import say
 from lightning_tasks.runtime.counters import Counters, is_last_step
-from lightning_tasks.runtime.errors import InputError
 from lightning_tasks.runtime.helpers import Helper
 from lightning_tasks.runtime.loader import ResumableLoader
-from lightning_tasks.runtime.metrics_log import show_to_callbacks
 
 
 class ExactResume(Helper):
@@ -67,7 +66,7 @@ class ExactResume(Helper):
                 if isinstance(loader, ResumableLoader):
                     loader.load_state_dict({"epoch": trainer.current_epoch, "served": last})
         # Callbacks that watch a value which is logged only now and then would find it missing.
-        show_to_callbacks(trainer, saved.get("logged", {}))
+        internals.show_to_callbacks(trainer, saved.get("logged", {}))
         if trainer.global_rank < len(saved["random"]):
             random_state.restore(saved["random"][trainer.global_rank], self._device)
         resumable = all(hasattr(loader, "load_state_dict") for loader in internals.train_loaders(trainer))

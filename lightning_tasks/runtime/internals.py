@@ -1,9 +1,10 @@
 """Every use of Lightning's private attributes, each with its reason. tests/runtime/test_internals.py pins them."""
 
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
@@ -125,6 +126,11 @@ def configured_batch_size(trainer: Trainer) -> int | None:
     """``batch_size`` of the DataModule or loader given to ``fit``; no public name has the loader this early."""
     size = getattr(trainer.fit_loop._data_source.instance, "batch_size", None)
     return size if isinstance(size, int) else None
+
+
+def show_to_callbacks(trainer: Trainer, values: Mapping[str, float]) -> None:
+    """Let callbacks such as EarlyStopping see values, without logging them."""
+    trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())).unbind(), strict=True))
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:

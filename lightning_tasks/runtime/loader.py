@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from lightning_tasks.runtime import checks, random_state
-from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.ranks import rank_and_world_size
 
 _ORDER, _AUGMENTATION = 0, 1

@@ -14,23 +14,24 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from lightning_tasks.runtime import checks, internals, ranks
-from lightning_tasks.runtime.checkpoint_format import (
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError, RunFailed, SettingError, Stopped, suggest
+from lightning_tasks.core.files import PathLike, absolute, keep_copy, remove_partial_files, writing
+from lightning_tasks.core.locking import FolderLock
+from lightning_tasks.runtime import internals, ranks
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.exact_resume import ExactResume
+from lightning_tasks.runtime.helpers import callbacks_of, set_callbacks
+from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
+from lightning_tasks.storage.checkpoint_format import (
     UnsafeCheckpoint,
     our_entry,
     read_checkpoint,
     warn_if_unsafe,
     write_checkpoint,
 )
-from lightning_tasks.runtime.checkpoint_store import AtomicCheckpointIO, CheckpointStore
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.errors import InputError, RunFailed, SettingError, Stopped, suggest
-from lightning_tasks.runtime.exact_resume import ExactResume
-from lightning_tasks.runtime.files import PathLike, absolute, keep_copy, remove_partial_files, writing
-from lightning_tasks.runtime.helpers import callbacks_of, set_callbacks
-from lightning_tasks.runtime.locking import FolderLock
-from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
+from lightning_tasks.storage.checkpoint_store import AtomicCheckpointIO, CheckpointStore
 
 DEFAULT_MONITOR, _LIGHTNINGS_USUAL_MONITOR = "val/loss", "val_loss"
 _RANK_EXIT_SECONDS = 30

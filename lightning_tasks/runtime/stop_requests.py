@@ -13,9 +13,9 @@ from typing import Any
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch import Trainer
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import say
-from lightning_tasks.runtime.errors import SettingError, Stopped
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say
+from lightning_tasks.core.errors import SettingError, Stopped
 
 # Launchers pass on a signal that the whole process group has had already. That is one request, not two.
 _ECHO_SECONDS = 1.0

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from lightning.pytorch import Trainer
 
+from lightning_tasks.core.console import say
+from lightning_tasks.core.errors import InputError, Stopped
 from lightning_tasks.runtime import internals, ranks
-from lightning_tasks.runtime.console import say
-from lightning_tasks.runtime.errors import InputError, Stopped
 from lightning_tasks.runtime.helpers import callbacks_of
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
 from lightning_tasks.runtime.stop_requests import StopReason

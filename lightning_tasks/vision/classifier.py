@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.console import say, shown, warn
-from lightning_tasks.runtime.errors import InputError, SettingError
+from lightning_tasks.components.state_dicts import load_strictly
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.state_dicts import load_strictly
+from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.vision import network as networks
 from lightning_tasks.vision import surgery
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, MarginCriterion, create_criterion

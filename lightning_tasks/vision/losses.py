@@ -10,8 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.runtime.ranks import rank_and_world_size
 
 _LARGEST_COSINE = 1 - 1e-7

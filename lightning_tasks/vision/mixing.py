@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.runtime import checks
+from lightning_tasks.core import checks
 
 
 @dataclass(frozen=True)

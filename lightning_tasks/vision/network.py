@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.vision.preprocessing import INTERPOLATIONS, Preprocessing
 
 SMALL_WIDTHS = {"small16": 16, "small32": 32}

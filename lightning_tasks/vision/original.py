@@ -7,9 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, chosen_weights
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.state_dicts import (
+from lightning_tasks.components.state_dicts import (
     export_description,
     is_state_dict,
     load_strictly,
@@ -18,6 +16,8 @@ from lightning_tasks.runtime.state_dicts import (
     with_prefix,
     without_wrappers,
 )
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, chosen_weights
 from lightning_tasks.vision.network import head_layers, output_width, replace_head
 
 _ORIGINAL_HEAD = "last_linear."

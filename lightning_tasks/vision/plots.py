@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lightning_tasks.runtime.pictures import as_label, save_figure
+from lightning_tasks.storage.pictures import as_label, save_figure
 
 BATCH_SHOWN = 24
 _MOST_CLASSES = 25

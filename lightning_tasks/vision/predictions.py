@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.runtime.files import replacing
-from lightning_tasks.runtime.spreadsheet import as_text_cell, csv_bytes
+from lightning_tasks.core.files import replacing
+from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
 
 COLUMNS = ("path", "label", "probability")
 

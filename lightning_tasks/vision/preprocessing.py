@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 LUMA = (0.299, 0.587, 0.114)

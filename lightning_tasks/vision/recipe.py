@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_tasks.runtime.errors import SettingError, suggest
+from lightning_tasks.core.errors import SettingError, suggest
 
 OptimizerFactory = Callable[..., Optimizer]
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_tasks.runtime.errors import SettingError
+from lightning_tasks.core.errors import SettingError
 
 _EPSILON = 1e-5
 

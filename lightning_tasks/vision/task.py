@@ -11,16 +11,17 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.callbacks.stages import Stages
-from lightning_tasks.runtime import checks, random_state
-from lightning_tasks.runtime.checkpoint_format import ENTRY, Weights, our_entry
-from lightning_tasks.runtime.compiling import compiled_if
+from lightning_tasks.components.compiling import compiled_if
+from lightning_tasks.components.optimizers import take_over_state
+from lightning_tasks.components.task import Task, parameter_count
+from lightning_tasks.components.training_means import TrainingMeans
+from lightning_tasks.core import checks
+from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.files import PathLike
+from lightning_tasks.loggers.media_log import log_histograms, log_picture
+from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.runtime.extras import require_extra
-from lightning_tasks.runtime.files import PathLike
-from lightning_tasks.runtime.media_log import log_histograms, log_picture
-from lightning_tasks.runtime.optimizers import take_over_state
-from lightning_tasks.runtime.task import Task, parameter_count
-from lightning_tasks.runtime.training_means import TrainingMeans
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
 from lightning_tasks.vision import recipe
 from lightning_tasks.vision.classifier import Blueprint, Classifier
 from lightning_tasks.vision.losses import as_rows, top_hits

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_tasks import InputError
-from lightning_tasks.api.config_file import MAX_CONFIG_BYTES
-from lightning_tasks.api.options import Request
-from lightning_tasks.api.presets import presets
-from lightning_tasks.api.settings import Settings
 from lightning_tasks.callbacks.phases import Piecewise
 from lightning_tasks.go import recipe
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.kinds import config_for_kind
+from lightning_tasks.settings.config_file import MAX_CONFIG_BYTES
+from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.presets import presets
+from lightning_tasks.settings.settings import Settings
 
 TEXT = (
     "# données\nname: café\nmodel:\n  class_path: GoTask\n  init_args:\n    kind: b4c32\ntrainer:\n  max_steps: 1e6\n"

@@ -13,9 +13,9 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 import lightning_tasks as lt
 from lightning_tasks.api.identity import folder_for
-from lightning_tasks.api.options import Request
-from lightning_tasks.api.presets import presets
-from lightning_tasks.api.settings import Settings
+from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.presets import presets
+from lightning_tasks.settings.settings import Settings
 from tests.callbacks import stranger
 from tests.support import (
     DATA,

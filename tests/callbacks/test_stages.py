@@ -15,8 +15,8 @@ import lightning_tasks as lt
 from lightning_tasks import InputError
 from lightning_tasks.callbacks import SafeCheckpoint, StagedLR, Stages
 from lightning_tasks.callbacks.stage_plan import Scores, StopRule, read_stages
+from lightning_tasks.core.console import is_first_process
 from lightning_tasks.runtime import ranks
-from lightning_tasks.runtime.console import is_first_process
 from tests.callbacks.staged import Counting, Sized
 from tests.processes import Job
 from tests.support import assert_identical, assert_same_run, checkpoint_of, quiet_trainer, training_state

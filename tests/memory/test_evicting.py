@@ -7,7 +7,7 @@ from transformers import DynamicCache
 
 from lightning_tasks import InputError
 from lightning_tasks.memory import H2O, L2, Design, FullCache, MemoryPolicy, Recency, evicting
-from lightning_tasks.memory.attention import FAMILIES
+from lightning_tasks.memory.cache.attention import FAMILIES
 from tests.memory.support import random_model, random_policy, random_tokens
 
 SAME_SUMS_IN_ANOTHER_ORDER = {"rtol": 0, "atol": 1e-4}

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from lightning_tasks import InputError
 from lightning_tasks.memory import Design, FullCache, MemoryPolicy, evicting
-from lightning_tasks.memory.attention import use_our_attention
+from lightning_tasks.memory.cache.attention import use_our_attention
+from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.cma import CMA, Constants
 from lightning_tasks.memory.features import recency_features
 from lightning_tasks.memory.network import Layout, Scorer
@@ -17,7 +18,6 @@ from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.rollout import Request, Runner
 from lightning_tasks.memory.sharding import share_of
 from lightning_tasks.memory.spread import Spread
-from lightning_tasks.memory.usage import over_layers
 from tests.memory.support import random_model, random_policy, random_tokens
 
 

@@ -15,10 +15,10 @@ from lightning.pytorch import Callback
 from PIL import Image
 
 import lightning_tasks as lt
-from lightning_tasks.api.report import finding, snapshot
-from lightning_tasks.api.report.curves import MOST_POINTS, thinned
-from lightning_tasks.api.report.differences import differing_settings
-from lightning_tasks.runtime.spreadsheet import as_text_cell
+from lightning_tasks.reports import finding, snapshot
+from lightning_tasks.reports.curves import MOST_POINTS, thinned
+from lightning_tasks.reports.differences import differing_settings
+from lightning_tasks.storage.spreadsheet import as_text_cell
 from tests.lorenz.support import QUICK_LORENZ, quick_lorenz
 from tests.processes import start_command
 from tests.report.support import model, write_run

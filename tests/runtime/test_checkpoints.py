@@ -12,7 +12,7 @@ import lightning_tasks as lt
 from lightning_tasks import InputError, RunFailed
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.cli.main import main
-from lightning_tasks.runtime import locking
+from lightning_tasks.core import locking
 from tests.callbacks.stranger import Stranger, loader, val_loader
 from tests.processes import Job, start_command
 from tests.support import (

@@ -10,10 +10,10 @@ import pytest
 from lightning.pytorch import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_tasks.api.presets import presets
 from lightning_tasks.cli.main import main
+from lightning_tasks.core.console import is_first_process
 from lightning_tasks.runtime import ranks
-from lightning_tasks.runtime.console import is_first_process
+from lightning_tasks.settings.presets import presets
 from tests.handwriting.support import QUICK_HANDWRITING
 from tests.lorenz.support import QUICK_LORENZ
 from tests.memory.support import QUICK_MEMORY

@@ -13,8 +13,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 
 import lightning_tasks as lt
-from lightning_tasks.runtime import compiling
-from lightning_tasks.runtime.allocator import keeping_freed_memory
+from lightning_tasks.api.allocator import keeping_freed_memory
+from lightning_tasks.components import compiling
 from lightning_tasks.runtime.loader import workers_for
 from tests.handwriting.support import QUICK_HANDWRITING
 from tests.lorenz.support import QUICK_LORENZ

@@ -9,9 +9,9 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_tasks.callbacks import SafeCheckpoint
+from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
 from lightning_tasks.runtime import internals
-from lightning_tasks.runtime.metrics_file import MetricsFile
-from lightning_tasks.runtime.metrics_log import RunLogger, RunRecord
+from lightning_tasks.storage.metrics_file import MetricsFile
 from tests.callbacks.stranger import Stranger, dataset, loader, val_loader
 from tests.support import assert_identical, metric_lines, quiet_trainer
 

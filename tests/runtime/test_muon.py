@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_tasks.runtime.muon import MuonAdamW
+from lightning_tasks.components.muon import MuonAdamW
 
 
 def test_it_steps_as_torchs_muon_and_adamw_do():

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_tasks import InputError, ResumableLoader
-from lightning_tasks.runtime.array_writer import writing_arrays
 from lightning_tasks.runtime.counters import samples_in
 from lightning_tasks.runtime.loader import Slot, evaluation_batches
-from lightning_tasks.runtime.metrics_file import MetricsFile
 from lightning_tasks.runtime.stop_requests import seconds_in
+from lightning_tasks.storage.arrays import writing_arrays
+from lightning_tasks.storage.metrics_file import MetricsFile
 from tests.support import assert_identical
 
 

@@ -7,7 +7,7 @@ import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
-from lightning_tasks.runtime import extras
+from lightning_tasks.core import extras
 from tests.handwriting.support import quick_handwriting
 from tests.support import assert_same_run, metric_lines, quick_go
 

@@ -15,8 +15,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_tasks as lt
+from lightning_tasks.core import extras
 from lightning_tasks.datamodules import VisionDataModule
-from lightning_tasks.runtime import extras
 from lightning_tasks.vision.plots import draw_confusion
 from lightning_tasks.vision.predictions import writing_table
 from tests.processes import start_command

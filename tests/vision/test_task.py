@@ -15,9 +15,9 @@ from torch.testing import assert_close
 
 from lightning_tasks import InputError, VisionTask
 from lightning_tasks.callbacks import EMA, Stages
+from lightning_tasks.core.console import is_first_process
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.runtime import ranks
-from lightning_tasks.runtime.console import is_first_process
 from lightning_tasks.vision.losses import create_criterion
 from lightning_tasks.vision.surgery import plain_weights, standardize_convolutions
 from tests.processes import Job

@@ -22,9 +22,12 @@ from tqdm import tqdm
 from lightning_tasks.api.go.loop_record import LoopRecord, result_of
 from lightning_tasks.api.go.networks import engine_file_of, network_to_play
 from lightning_tasks.api.identity import changes_since, is_fixed
-from lightning_tasks.api.options import Request
-from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.training import train
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown, transcript, warn
+from lightning_tasks.core.errors import InputError, Stopped
+from lightning_tasks.core.files import write_text, writing
+from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.datamodules.go.files import finished_children
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule
@@ -32,14 +35,11 @@ from lightning_tasks.go.engine import Engine
 from lightning_tasks.go.engine_file import engine_name, why_not_exportable, write_engine_file
 from lightning_tasks.go.match import Match
 from lightning_tasks.go.selfplay import SelfPlay
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.checkpoint_format import ENTRY
-from lightning_tasks.runtime.console import say, shown, transcript, warn
-from lightning_tasks.runtime.errors import InputError, Stopped
-from lightning_tasks.runtime.files import write_text, writing
-from lightning_tasks.runtime.locking import FolderLock
-from lightning_tasks.runtime.run_folder import RunFolder
 from lightning_tasks.runtime.stop_requests import StopReason
+from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.checkpoint_format import ENTRY
+from lightning_tasks.storage.run_folder import RunFolder
 
 _STAGES = ("selfplay", "shuffle", "train", "export", "gate")
 _MODEL_FOLDERS = ("modelstobetested", "models", "rejectedmodels")

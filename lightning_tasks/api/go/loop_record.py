@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import read_text, replacing, write_text, writing
 from lightning_tasks.go.match import Result
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import read_text, replacing, write_text, writing
 
 _MAX_BYTES = 100_000_000
 

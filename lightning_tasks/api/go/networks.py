@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from lightning_tasks.api.loading import SavedRun
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import PathLike, absolute, writing
 from lightning_tasks.go.engine import Engine
 from lightning_tasks.go.engine_file import engine_bytes, engine_name, write_engine_file
 from lightning_tasks.go.katago_checkpoint import (
@@ -18,10 +21,7 @@ from lightning_tasks.go.katago_checkpoint import (
 )
 from lightning_tasks.go.match import Match, Result
 from lightning_tasks.go.original import SavedNetwork, has_average, is_engine_file, read_go_checkpoint, saved_network
-from lightning_tasks.runtime.checkpoint_format import ENTRY
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import PathLike, absolute, writing
+from lightning_tasks.storage.checkpoint_format import ENTRY
 
 UNTRAINED = "untrained"
 

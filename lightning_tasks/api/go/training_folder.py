@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.api.identity import flat
+from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.katago_checkpoint import WRITER
 from lightning_tasks.go.katago_folder import CHECKPOINT, digest_of
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.original import read_go_checkpoint, read_saved_network
 from lightning_tasks.go.task import GoTask
-from lightning_tasks.runtime.checkpoint_format import ENTRY
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.run_folder import RunFolder
+from lightning_tasks.storage.checkpoint_format import ENTRY
+from lightning_tasks.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,10 @@ from torch import nn
 
 from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
 from lightning_tasks.api.lorenz.source import find_source, out_folder
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import Heartbeat, say, shown, warn
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike, absolute, writing
 from lightning_tasks.lorenz.cycling import CycledAnalysis, cycle
 from lightning_tasks.lorenz.fourdvar import Analysis, Minimiser, minimise
 from lightning_tasks.lorenz.network import Surrogate
@@ -16,13 +20,9 @@ from lightning_tasks.lorenz.original import ARCHITECTURE
 from lightning_tasks.lorenz.physical import Physical
 from lightning_tasks.lorenz.problem import Problem
 from lightning_tasks.lorenz.task import LorenzTask
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.array_writer import write_arrays
-from lightning_tasks.runtime.checkpoint_format import Weights, write_checkpoint
-from lightning_tasks.runtime.console import Heartbeat, say, shown, warn
-from lightning_tasks.runtime.errors import InputError, SettingError
-from lightning_tasks.runtime.files import PathLike, absolute, writing
-from lightning_tasks.runtime.pictures import save_figure
+from lightning_tasks.storage.arrays import write_arrays
+from lightning_tasks.storage.checkpoint_format import Weights, write_checkpoint
+from lightning_tasks.storage.pictures import save_figure
 
 
 def assimilate(

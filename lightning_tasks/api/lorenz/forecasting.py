@@ -8,15 +8,15 @@ from torch import nn
 
 from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
 from lightning_tasks.api.lorenz.source import find_source, out_folder
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import PathLike, writing
 from lightning_tasks.lorenz.forecast import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
 from lightning_tasks.lorenz.physical import Physical
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.array_writer import write_arrays
-from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.console import say, shown
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import PathLike, writing
-from lightning_tasks.runtime.pictures import save_figure
+from lightning_tasks.storage.arrays import write_arrays
+from lightning_tasks.storage.checkpoint_format import Weights
+from lightning_tasks.storage.pictures import save_figure
 
 
 def forecast(

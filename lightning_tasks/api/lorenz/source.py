@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_tasks.api.options import Request
-from lightning_tasks.api.settings import Settings
 from lightning_tasks.api.subject import find_named_subject
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import PathLike, absolute, make_parent
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.lorenz.original import ARCHITECTURE
 from lightning_tasks.lorenz.task import LorenzTask
-from lightning_tasks.runtime.checkpoint_format import Weights
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import PathLike, absolute, make_parent
+from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.checkpoint_format import Weights
 
 
 @dataclass(frozen=True)

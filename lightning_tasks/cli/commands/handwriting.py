@@ -2,10 +2,10 @@
 
 import webbrowser
 
-from lightning_tasks.cli.flags import Flags, naming_flags, path, whole_number
 from lightning_tasks.cli.groups import run_subcommand
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import absolute, read_text
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import absolute, read_text
+from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 
 _MAX_TEXT_BYTES = 1_000_000
 

@@ -1,8 +1,8 @@
 """``lorenz forecast`` and ``lorenz assimilate``."""
 
-from lightning_tasks.cli.flags import Flags, naming_flags, path, whole_number
 from lightning_tasks.cli.groups import run_subcommand
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 
 _SOURCE = "a run folder, a checkpoint or the original's .pth file"
 _SETTINGS = "Settings such as --data.spinup 2000 or --data.forcing 10 go on top of the run's."

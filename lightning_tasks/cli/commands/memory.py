@@ -1,7 +1,7 @@
 """``memory generate``."""
 
-from lightning_tasks.cli.flags import Flags, naming_flags, path, whole_number
 from lightning_tasks.cli.groups import run_subcommand
+from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 
 _MAX_PROMPT_BYTES = 20_000_000
 

@@ -1,7 +1,7 @@
 """``presets [NAME]``."""
 
-from lightning_tasks.api.presets import find_preset, presets, suggest_preset, summary
-from lightning_tasks.runtime.errors import InputError
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.settings.presets import find_preset, presets, suggest_preset, summary
 
 
 def run(command: str, args: list[str]) -> None:

@@ -1,8 +1,8 @@
 """``report RUN [RUN ...]``. No torch is imported."""
 
-from lightning_tasks.cli.flags import Flags, naming_flags, path
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.metrics_file import AXES
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.settings.flags import Flags, naming_flags, path
+from lightning_tasks.storage.metrics_file import AXES
 
 
 def run(command: str, args: list[str]) -> None:
@@ -14,7 +14,7 @@ def run(command: str, args: list[str]) -> None:
     given = flags.read(args)
     if not given.runs:
         raise InputError("report needs a run. Give one or more, as in `lightning-tasks report runs/go`.")
-    from lightning_tasks.api.report.comparison import report
+    from lightning_tasks.reports.comparison import report
 
     with naming_flags():
         report(given.runs, given.out, x=given.x, metrics=given.metrics or ())

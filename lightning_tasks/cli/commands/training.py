@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_tasks.api.options import PLAIN_KEYS, SECTIONS, Request
-from lightning_tasks.runtime import checks
-from lightning_tasks.runtime.console import aside
-from lightning_tasks.runtime.errors import InputError, suggest
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import aside
+from lightning_tasks.core.errors import InputError, suggest
+from lightning_tasks.settings.options import PLAIN_KEYS, SECTIONS, Request
 
 _SWITCHES = ("help", "fresh", "print_config")
 _SHORT = {"-c": "--config", "-h": "--help"}
@@ -117,7 +117,7 @@ def _parse(command: str, args: list[str]) -> _Arguments:
 
 
 def _help(command: str, request: Request) -> str:
-    from lightning_tasks.api.help import settings_help
+    from lightning_tasks.settings.section import settings_help
 
     rows = {f"{name} {value}": text for name, (value, commands, text) in _FLAGS.items() if command in commands}
     source = "--config FILE" if command == "fit" else "(--from RUN | --config FILE)"

@@ -1,12 +1,12 @@
 """``go loop``."""
 
 from lightning_tasks.cli.commands.go.networks import add_engine_flags
-from lightning_tasks.cli.flags import Flags, path, whole_number
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import absolute
 from lightning_tasks.go.engine import Engine
 from lightning_tasks.go.match import Match
 from lightning_tasks.go.selfplay import SelfPlay
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import absolute
+from lightning_tasks.settings.flags import Flags, path, whole_number
 
 _BOARD_SIZE = 7
 

@@ -1,8 +1,8 @@
 """``go export``, ``go convert`` and ``go match``."""
 
-from lightning_tasks.cli.flags import Flags, path, whole_number
 from lightning_tasks.go.engine import Engine, available_cores
 from lightning_tasks.go.match import Match
+from lightning_tasks.settings.flags import Flags, path, whole_number
 
 _SOURCE = "a checkpoint, ours or KataGo's, or a run folder"
 

@@ -5,13 +5,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.cli.flags import Flags, path, whole_number
+from lightning_tasks.core.console import warn
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import absolute
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule, mtimes_look_lost
 from lightning_tasks.go.engine import available_cores
-from lightning_tasks.runtime.console import warn
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import absolute
+from lightning_tasks.settings.flags import Flags, path, whole_number
 
 
 def rows_or_all(text: str) -> int | None:

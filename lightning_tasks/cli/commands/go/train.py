@@ -3,10 +3,10 @@
 from argparse import Namespace
 from typing import Any, NamedTuple
 
-from lightning_tasks.api.options import Request
-from lightning_tasks.cli.flags import Flags, path, whole_number
-from lightning_tasks.runtime.errors import InputError
-from lightning_tasks.runtime.files import absolute
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import absolute
+from lightning_tasks.settings.flags import Flags, path, whole_number
+from lightning_tasks.settings.options import Request
 
 
 def numbers(text: str) -> list[float]:
@@ -114,8 +114,8 @@ def train(args: list[str]) -> None:
     given = _read_flags(args, on_top)
 
     from lightning_tasks.api.go.training_folder import find_folder_start
-    from lightning_tasks.api.settings import Settings
     from lightning_tasks.api.training import train as run_training
+    from lightning_tasks.settings.settings import Settings
 
     initial = given.initial_checkpoint and absolute(given.initial_checkpoint)
     typed = {option.key: option.text for option in Request.of([], on_top).options}
@@ -201,8 +201,8 @@ def _callbacks(given: Namespace, start: Any) -> list[dict[str, Any]]:
 
 
 def _say_what_is_ignored(given: Namespace, start: Any) -> None:
+    from lightning_tasks.core.console import warn
     from lightning_tasks.go.kinds import config_for_kind
-    from lightning_tasks.runtime.console import warn
 
     source = start.settings.get("model.init_from")
     if given.initial_checkpoint is not None and (

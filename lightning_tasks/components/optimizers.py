@@ -1,0 +1,83 @@
+"""An optimiser's state from a file, with its settings kept those of the config."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_tasks.core.console import warn
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.storage.checkpoint_format import plain_arguments
+
+
+def take_over_state(optimizer: Optimizer, saved: Any, path: Path) -> None:
+    """Load the momenta of another run's optimiser, which must be of this kind and have the weights in this order."""
+    if not isinstance(saved, dict) or not saved.get("param_groups"):
+        raise InputError(f"{path}: holds no optimiser state. Leave out model.init_optimizer.")
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    states = [saved.get("state", {}).get(index, {}) for group in saved["param_groups"] for index in group["params"]]
+    is_same_kind = all(
+        (key in saved["param_groups"][0]) == (key in optimizer.defaults) for key in ("betas", "momentum")
+    )
+    fits = len(states) == len(weights) and all(
+        value.shape == weight.shape
+        for weight, state in zip(weights, states, strict=True)
+        for value in state.values()
+        if isinstance(value, Tensor) and value.numel() > 1
+    )
+    if not (is_same_kind and fits):
+        raise InputError(
+            f"{path}: its optimiser state is of another kind, or for other weights or groups of them. "
+            "Give its run's settings, or leave out model.init_optimizer."
+        )
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {n: state for n, state in enumerate(states) if state}})
+
+
+class ConfiguredGroups:
+    """Loading a checkpoint overwrites each group's rate, decay and momentum, though the user may have changed them."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._settings = _settings_of(optimizer)
+
+    def reassert(self) -> None:
+        """In ``on_train_start``."""
+        for group, settings in zip(self._optimizer.param_groups, self._settings, strict=False):
+            group.update(settings)
+
+
+class ChangedOptimizerSettings(Callback):
+    """The same for a module that is not ours, and may move its rate by itself: only what was changed is put back."""
+
+    def __init__(self) -> None:
+        self._before: list[list[dict[str, Any]]] = []
+        self._configured: list[list[dict[str, Any]]] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._configured = [
+            [plain_arguments(own) for own in _settings_of(optimizer)] for optimizer in trainer.optimizers
+        ]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
+        for optimizer, *settings in zip(trainer.optimizers, self._before, self._configured, strict=False):
+            for group, before, now in zip(optimizer.param_groups, *settings, strict=False):
+                changed = {key: value for key, value in now.items() if before.get(key) != value}
+                if optimizer in scheduled and changed.pop("lr", None) is not None:
+                    warn("the module's scheduler goes on with its saved rate. For the new one, start with --fresh.")
+                group.update(changed)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"configured": self._configured}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._before = state_dict["configured"]
+
+
+def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key in ("lr", "weight_decay", "momentum", "betas", "eps")}
+        for group in optimizer.param_groups
+    ]

@@ -1,0 +1,1 @@
+"""Errors, checks, printing and files. Nothing here imports torch."""

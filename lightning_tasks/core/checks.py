@@ -1,0 +1,114 @@
+"""Checks for constructor arguments. Each returns the value in its plain form or raises a SettingError."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_tasks.core.errors import SettingError, suggest
+from lightning_tasks.core.files import PathLike, absolute
+
+if TYPE_CHECKING:
+    import torch
+
+
+def number(
+    key: str, value: Any, *, above: float | None = None, at_least: float | None = None, at_most: float | None = None
+) -> float:
+    """A finite number within the given bounds."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise SettingError(key, f"got {value!r}; give a finite number.")
+    result = float(value)
+    if above is not None and result <= above:
+        raise SettingError(key, f"got {value!r}; give a number above {above:g}.")
+    if at_least is not None and result < at_least:
+        raise SettingError(key, f"got {value!r}; give {at_least:g} or more.")
+    if at_most is not None and result > at_most:
+        raise SettingError(key, f"got {value!r}; give {at_most:g} or less.")
+    return result
+
+
+def count(key: str, value: Any, *, at_least: int = 1, at_most: int | None = None) -> int:
+    """A whole number within the given bounds; ``1e6`` is one."""
+    if not number(key, value, at_least=at_least, at_most=at_most).is_integer():
+        raise SettingError(key, f"got {value!r}; give a whole number.")
+    return int(value)
+
+
+def optional_count(key: str, value: Any) -> int | None:
+    """A positive whole number, or None."""
+    return None if value is None else count(key, value)
+
+
+def optional_seed(key: str, value: Any) -> int | None:
+    """A number that every generator takes as its seed, or None."""
+    return None if value is None else count(key, value, at_least=0, at_most=2**32 - 1)
+
+
+def choice(key: str, value: Any, choices: Collection[str]) -> str:
+    """One of the given names."""
+    if not isinstance(value, str) or value not in choices:
+        raise SettingError(key, f"{value!r} is not supported. {suggest(value, choices)}")
+    return value
+
+
+def optional_positive(key: str, value: Any) -> float | None:
+    """A finite number above zero, or None."""
+    return None if value is None else number(key, value, above=0)
+
+
+def optional_path(key: str, value: PathLike | None) -> Path | None:
+    """An absolute path, or None. An empty one, as an unset shell variable gives, is not the working folder."""
+    if value is not None and not str(value).strip():
+        raise SettingError(key, "is empty. Give a path, or leave it out.")
+    return None if value is None else absolute(value)
+
+
+def probability(key: str, value: Any) -> float:
+    """A number from 0 to 1."""
+    return number(key, value, at_least=0, at_most=1)
+
+
+def flag(key: str, value: Any) -> bool:
+    """True or false, and not text that would count as true."""
+    if not isinstance(value, bool):
+        raise SettingError(key, f"got {value!r}; give true or false.")
+    return value
+
+
+def interval(key: str, value: Any, **bounds: float) -> tuple[float, float]:
+    """Two numbers in order, each within the bounds of ``number``."""
+    if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
+        raise SettingError(key, f"got {value!r}; give two numbers as [lowest, highest].")
+    low, high = (number(key, end, **bounds) for end in value)
+    if low > high:
+        raise SettingError(key, f"got {list(value)!r}; give the lower number first.")
+    return low, high
+
+
+def mapping(key: str, value: Any, known: Collection[str] | None = None) -> dict[str, Any]:
+    """A mapping, with none but the known keys if these are given."""
+    if not isinstance(value, Mapping):
+        raise SettingError(key, f"got {value!r}; give a mapping of keys to values.")
+    for name in value:
+        if known is not None and name not in known:
+            raise SettingError(f"{key}.{name}", f"unknown key. {suggest(name, known)}")
+    return {str(name): part for name, part in value.items()}
+
+
+def needs_file(settings: Mapping[str, Any], *keys: str) -> None:
+    """These switches take something from the file that ``init_from`` names."""
+    for key in keys:
+        if settings[key] and settings["init_from"] is None:
+            raise SettingError(key, "there is no file to take it from. Give init_from too.")
+
+
+def usable_device(key: str, name: str) -> "torch.device":
+    """One that this machine has."""
+    import torch
+
+    try:
+        return torch.zeros(1, device=name).cpu().to(name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SettingError(key, f"{name!r} cannot be used here. Give cpu, or a GPU as cuda or mps.") from error

@@ -1,0 +1,122 @@
+"""Reading text as people save it, and writing files so that a kill never leaves half of one."""
+
+import codecs
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from lightning_tasks.core.errors import InputError, RunFailed
+
+PathLike = str | os.PathLike[str]
+PARTIAL_SUFFIX = ".partial"
+
+
+def absolute(path: PathLike) -> Path:
+    """Expand ``~`` and anchor the path. Links stay, since one such as ``current`` is meant to be repointed."""
+    return Path(os.path.normpath(Path(os.path.expanduser(path)).absolute()))  # noqa: PTH111 - Path's raises on ~name
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """Read UTF-8, UTF-16, UTF-32 or Windows-1252 text with any line ending, with or without a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+    if len(raw) > max_bytes:
+        raise InputError(f"{path}: larger than the limit of {max_bytes:,} bytes. Check that this is the right file.")
+    return decode_text(raw, path)
+
+
+def decode_text(raw: bytes, path: Path | str) -> str:
+    """The same for bytes that have been read from ``path``."""
+    for encoding in _likely_encodings(raw):
+        with suppress(UnicodeError):
+            text = raw.decode(encoding)
+            if "\0" not in text:
+                return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{path}: not a text file. Check that this is the right file, and save it as UTF-8.")
+
+
+def _likely_encodings(raw: bytes) -> list[str]:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return ["utf-32"]
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    if b"\0" in raw[:2]:
+        return ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    return ["utf-8-sig", "cp1252"]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that takes the place of ``path`` only once all of it is on the disk.
+
+    The partial file lies beside its target, because a rename is atomic only within one file system.
+    """
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    _sync_folder(path.parent)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk or a missing permission in a block as a failed run, without a traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(
+            f"{path}: cannot be written ({error.strerror or error}). Free some space or make the folder writable, "
+            "then run the same command again."
+        ) from error
+
+
+def make_parent(path: Path) -> None:
+    """Of a file that was named as ``--out``."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: its folder cannot be made ({error.strerror}). Give another --out.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file with UTF-8 text, atomically."""
+    with replacing(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def keep_copy(path: Path, target: Path) -> None:
+    """Keep a file that is about to be replaced under a second name, by a link where the file system has them."""
+    target.unlink(missing_ok=True)
+    try:
+        os.link(path, target)
+    except OSError:
+        with path.open("rb") as source, replacing(target) as copy:
+            shutil.copyfileobj(source, copy)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what a killed writer left. The caller must hold the folder's lock."""
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        path.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    # Makes the rename survive a power cut. Windows and some network file systems do not offer it.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

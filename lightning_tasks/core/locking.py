@@ -1,0 +1,52 @@
+"""One writer for each folder."""
+
+import os
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import replacing
+
+LOCK_NAME = ".lock"
+_PATIENCE_SECONDS = 0.2  # for ``is_locked``, which holds the lock for an instant
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process is working in the folder, as far as this user can tell."""
+    if (folder / LOCK_NAME).exists():
+        try:
+            with FileLock(folder / LOCK_NAME, timeout=0):
+                pass
+        except OSError as error:
+            return isinstance(error, Timeout)
+    return False
+
+
+class FolderLock:
+    """Makes a folder, checks that it can be written, and holds it until ``close``.
+
+    The operating system holds the lock, so that of a killed process is gone with it.
+    """
+
+    def __init__(self, folder: Path, activity: str = "training") -> None:
+        self._lock = FileLock(folder / LOCK_NAME, timeout=_PATIENCE_SECONDS, thread_local=False)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+            probe = folder / f".probe-{os.getpid()}"
+            with replacing(probe) as file:
+                file.write(b"writable")
+            probe.unlink()
+        except Timeout as error:
+            raise InputError(
+                f"{folder}: another process is {activity} in this folder. Wait for it, or choose another folder."
+            ) from error
+        except OSError as error:
+            self.close()
+            raise InputError(
+                f"{folder}: cannot be written ({error.strerror}). Make it writable, or choose another folder."
+            ) from error
+
+    def close(self) -> None:
+        self._lock.release()

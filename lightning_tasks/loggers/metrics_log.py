@@ -1,0 +1,132 @@
+"""metrics.jsonl and TensorBoard, continued over a resume with no gap and no repeat."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import rank_zero_experiment
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_tasks.runtime import internals
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.storage.checkpoint_format import our_entry, plain_arguments
+from lightning_tasks.storage.metrics_file import AXES, STAGE, MetricsFile
+
+
+def log_now(trainer: Trainer, values: Mapping[str, float]) -> None:
+    """Hand values that all ranks agree on to the loggers and callbacks. ``self.log`` would cost 0.5 ms for each."""
+    internals.show_to_callbacks(trainer, values)
+    for logger in trainer.loggers:
+        logger.log_metrics(dict(values), step=trainer.global_step)
+
+
+def log_agreed(module: LightningModule, values: Mapping[str, float]) -> None:
+    """Log an evaluation's values that all ranks have alike. Unlike a mean over ranks, the maximum leaves them exact."""
+    module.log_dict(dict(values), sync_dist=True, reduce_fx="max")
+
+
+class RunLogger(Logger):
+    """Writes each set of values to metrics.jsonl and TensorBoard, against the number of optimiser steps taken.
+
+    Args:
+        metrics: The file.
+        tensorboard: The folder for TensorBoard's events, or None for none.
+    """
+
+    def __init__(self, metrics: MetricsFile, tensorboard: Path | None) -> None:
+        super().__init__()
+        self.metrics, self.lines = metrics, 0
+        self.trainer: Trainer | None = None
+        self.stages: Any = None  # the Stages callback, whose scores may mean something else in each stage
+        self._tensorboard, self._resumed_step = tensorboard, 0
+        self._writer: Any = None
+        self._written_early: tuple[int, dict[str, float]] = (-1, {})
+
+    def continue_from(self, lines: int, step: int) -> None:
+        """Forget what was logged after a checkpoint that was written at ``step``, with so many training lines."""
+        self.lines, self._resumed_step = self.metrics.cut_back(lines), step
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        """A stock ModelCheckpoint without ``dirpath`` writes below this name, clear of our checkpoints."""
+        return "lightning"
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.metrics.path.parent)
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> Any:
+        """TensorBoard's SummaryWriter."""
+        if self._writer is None and self._tensorboard is not None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(self._tensorboard), purge_step=self._resumed_step + 1)
+        return self._writer
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        trainer = self.trainer
+        values = {key: float(value) for key, value in metrics.items() if key not in AXES}
+        if self._written_early[0] == self._position():
+            values = {key: value for key, value in values.items() if key not in self._written_early[1]}
+        if trainer is None or not values:
+            return
+        counters = Counters.of(trainer)
+        samples = counters.samples + counters.pending_samples
+        axes = (trainer.global_step, trainer.current_epoch, samples, round(counters.seconds, 3))
+        stage = {} if self.stages is None else {STAGE: self.stages.index + 1}
+        self.metrics.append(dict(zip(AXES, axes, strict=True)) | stage | values)
+        self.lines += 1
+        if self.experiment is not None:
+            for key, value in values.items():
+                self.experiment.add_scalar(key, value, trainer.global_step)
+
+    @rank_zero_only
+    def settle(self, upcoming: Mapping[str, Any]) -> None:
+        """Before a checkpoint: write what Lightning would log just after it, and put everything on the disk."""
+        self.log_metrics(upcoming)
+        earlier = self._written_early[1] if self._written_early[0] == self._position() else {}
+        self._written_early = (self._position(), earlier | dict(upcoming))
+        self.metrics.sync()
+        if self._writer is not None:
+            self._writer.flush()
+
+    def _position(self) -> int:
+        return -1 if self.trainer is None else self.trainer.fit_loop.total_batch_idx
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+class RunRecord(Callback):
+    """Ties the logger to its Trainer, and puts the config and the length of the log into each checkpoint."""
+
+    def __init__(self, logger: RunLogger, config: dict[str, Any]) -> None:
+        self.logger, self.config = logger, config
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        Counters.of(trainer)
+        self.logger.trainer = trainer
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.logger.finalize("success")  # which a fit that ran out of data has not reached
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.logger.settle(internals.values_about_to_be_logged(trainer))
+        our_entry(checkpoint).update(config=self.config, metric_lines=self.logger.lines)
+        # A run is rebuilt from its config, and one Path among these would keep it from being resumed.
+        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+            checkpoint[key] = plain_arguments(checkpoint[key])

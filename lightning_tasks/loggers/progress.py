@@ -1,0 +1,136 @@
+"""Progress as a bar on a terminal or in a notebook, as occasional plain lines in a pipe, and at each validation."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from multiprocessing import parent_process
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from tqdm import tqdm
+
+from lightning_tasks.core.console import say
+from lightning_tasks.runtime import internals
+from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.storage.headlines import format_figures, headline_keys
+
+_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_VALIDATION_LINES = 1
+
+
+def _figures(trainer: Trainer, splits: Sequence[str], most: int | None = None) -> str:
+    """The main figures of the first split that has any."""
+    values, declared = trainer.callback_metrics, getattr(trainer.lightning_module, "headline_metrics", None)
+    keys = next(filter(None, (headline_keys(values, declared, split) for split in splits)), [])
+    return format_figures(values, keys[:most])
+
+
+class Progress(Callback):
+    """One bar for the whole run, not one for each epoch."""
+
+    def __init__(self, show_bar: bool) -> None:
+        self.show_bar = show_bar
+        self._bar: Any = None
+        self._total: int | None = None
+        self._said_at = self._validation_said_at = -math.inf
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = trainer.estimated_stepping_batches
+        self._total = int(total) if 0 < total < math.inf else None
+        self._said_at = time.monotonic()
+        if self.show_bar and trainer.is_global_zero and (sys.stdout.isatty() or in_notebook()):
+            place: Any = {"file": sys.stdout, "dynamic_ncols": True}
+            if in_notebook():
+                place = {"file": CellLine(), "ncols": 100, "mininterval": 1, "ascii": False}
+            self._bar = tqdm(
+                total=self._total,
+                initial=trainer.global_step,
+                unit="step",
+                leave=False,
+                **place,
+            )
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A stage may have changed the length of an epoch, or of the run.
+        if self._total is not None and trainer.max_steps < 0 and trainer.max_epochs is not None:
+            per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            self._total = trainer.global_step + per_epoch * (trainer.max_epochs - trainer.current_epoch)
+            if self._bar is not None:
+                self._bar.total = self._total
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._bar is not None:
+            if internals.is_logging_step(trainer):
+                self._bar.set_postfix_str(_figures(trainer, ("train", ""), most=1), refresh=False)
+            self._bar.update(trainer.global_step - self._bar.n)
+        elif time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
+            self._say(trainer, ("train", ""))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        recent = time.monotonic() - self._validation_said_at < _SECONDS_BETWEEN_VALIDATION_LINES
+        if not trainer.sanity_checking and not recent:
+            self._validation_said_at = time.monotonic()
+            self._say(trainer, ("val", "train", ""))
+
+    def _say(self, trainer: Trainer, splits: Sequence[str]) -> None:
+        self._said_at = time.monotonic()
+        steps = f"{trainer.global_step:,}" + (f"/{self._total:,}" if self._total else "")
+        clock = tqdm.format_interval(Counters.of(trainer).seconds)
+        say(f"step {steps}  {clock}  {_figures(trainer, splits)}")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+class EvaluationProgress(Callback):
+    """An occasional line during a long ``validate``, ``test`` or ``predict``."""
+
+    def __init__(self) -> None:
+        self._said_at = time.monotonic()
+
+    def _report(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
+            self._said_at = time.monotonic()
+            say(f"batch {batch_idx + 1:,}")
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _report
+
+
+def in_notebook() -> bool:
+    """Whether this process can display in a cell. The ranks that ``ddp_notebook`` forks can only print."""
+    return type(sys.stdout).__module__.startswith(("ipykernel", "google.colab")) and parent_process() is None
+
+
+class CellLine:
+    """A file for a progress bar. It is one output that is rewritten, so a saved notebook keeps no trace of the bar."""
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self._output: Any = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def write(self, text: str) -> None:
+        if text := text.strip("\r"):
+            self._output.update({"text/plain": text.rstrip()}, raw=True)
+
+    def flush(self) -> None:
+        """Each write is sent at once."""

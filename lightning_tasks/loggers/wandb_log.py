@@ -1,0 +1,141 @@
+"""A run's copy in Weights & Biases, through Lightning's logger."""
+
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+from torch.optim import Optimizer
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.files import write_text, writing
+from lightning_tasks.loggers.media_log import finite_values
+from lightning_tasks.storage.run_folder import RunFolder
+
+_BINS = 64
+
+
+class WandbLog(Callback):
+    """Also log to Weights & Biases. ``--logger wandb`` switches it on; a resumed run goes on in the same W&B run.
+
+    Args:
+        project: W&B's project.
+        entity: The team. Default: that of the login.
+        name: Of the run there. Default: its folder's.
+        group: To gather runs in.
+        tags: To find it by.
+        offline: Send nothing, and keep it for ``wandb sync`` on this machine. It needs no account.
+        histograms_every_n_steps: Of the trained weights and their gradients. null for none.
+        artifact: Upload the best checkpoint when the run ends or stops.
+    """
+
+    def __init__(
+        self,
+        project: str = "lightning-tasks",
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        offline: bool = False,
+        histograms_every_n_steps: int | None = 1000,
+        artifact: bool = True,
+    ) -> None:
+        require_extra("wandb", "--logger wandb")
+        self._naming: dict[str, Any] = {"project": project, "entity": entity, "group": group, "tags": tags}
+        self._name, self._artifact = name, artifact
+        self._offline = offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+        self._every = checks.optional_count("histograms_every_n_steps", histograms_every_n_steps)
+        self._logger: _LoggerByOptimizerStep | None = None
+        self._home_process = os.getpid()
+
+    def follow(self, folder: RunFolder, config: Mapping[str, Any]) -> None:
+        self._folder, self._config = folder, dict(config)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Not before now, when the folder is this run's and the ranks are known."""
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._logger = self._connected(trainer)
+            trainer.loggers = [*trainer.loggers, self._logger]
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._logger is None or self._every is None or trainer.global_step % self._every:
+            return
+        import wandb
+
+        histograms: dict[str, Any] = {}
+        for name, weight in pl_module.named_parameters():
+            for kind, tensor in (("parameters", weight), ("gradients", weight.grad)):
+                if weight.requires_grad and tensor is not None and (values := finite_values(tensor)).numel():
+                    histograms[f"{kind}/{name}"] = wandb.Histogram(np_histogram=np.histogram(values.double(), _BINS))
+        self._logger.log_metrics(histograms)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if os.getpid() != self._home_process:  # a spawned rank, which ends here
+            self.finish()
+
+    def finish(self, pictures: Sequence[Path] = (), failed: bool = False) -> None:
+        """Add the run's last pictures and its checkpoint, and wait until all is sent."""
+        if (logger := self._logger) is None:
+            return
+        self._logger, run, store = None, logger.experiment, self._folder.checkpoints
+        for picture in pictures:
+            if picture.stem not in logger.picture_names:
+                logger.log_image(picture.stem, [str(picture)])
+        best = next((path for path in (store.best, store.last) if path.is_file()), None)
+        if self._artifact and best is not None:
+            run.log_artifact(str(best), name=f"model-{run.id}", type="model", aliases=[best.stem])
+        run.finish(exit_code=int(failed))
+
+    def _connected(self, trainer: Trainer) -> "_LoggerByOptimizerStep":
+        import wandb
+
+        try:
+            run = wandb.init(
+                **self._naming,
+                name=self._name or self._folder.path.name,
+                id=self._run_id(),
+                dir=self._folder.path,
+                config=self._config,
+                reinit="create_new",
+                # Its capture of the console would take the progress bar's terminal away.
+                settings=wandb.Settings(console="off", quiet=True),
+                **dict[str, Any]({"mode": "offline"} if self._offline else {"resume": "allow"}),
+            )
+        except wandb.Error as error:
+            remedy = "Check the logger's settings."
+            remedy += "" if self._offline else " Without a login, run `wandb login` or add --logger.offline true."
+            raise InputError(f"logger: W&B says: {' '.join(str(error).split()).rstrip('.')}. {remedy}") from error
+        run.define_metric("*", step_metric="trainer/global_step")
+        return _LoggerByOptimizerStep(trainer, run)
+
+    def _run_id(self) -> str:
+        path = self._folder.path / "wandb" / "run-id.txt"
+        with writing(path):
+            if not path.is_file():
+                path.parent.mkdir(exist_ok=True)
+                write_text(path, secrets.token_hex(6))
+            return path.read_text(encoding="utf-8").strip()
+
+
+class _LoggerByOptimizerStep(WandbLogger):
+    """On the axis of metrics.jsonl; Lightning's own is one step behind it."""
+
+    def __init__(self, trainer: Trainer, run: Any) -> None:
+        super().__init__(experiment=run)
+        self._trainer, self.picture_names = trainer, set[str]()
+
+    def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
+        self.picture_names.add(key)
+        super().log_image(key, images, step, **kwargs)
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics(metrics, self._trainer.global_step)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The whole config is there already."""

@@ -1,0 +1,1 @@
+"""A language model's KV cache under an eviction policy."""

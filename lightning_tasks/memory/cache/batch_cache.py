@@ -1,0 +1,153 @@
+"""The pruned cache of a whole batch in all layers.
+
+A row is updated by its own count of tokens, whatever padding or neighbours it has. Rows with the same count form a
+cohort, and are computed together.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
+from lightning_tasks.memory.cache.usage import layer_usage
+from lightning_tasks.memory.policy import Policy
+from lightning_tasks.memory.spread import Spread
+
+
+@dataclass
+class _Cohort:
+    rows: list[int]
+    members: Tensor | None
+    horizon: int | None
+    layers: dict[int, LayerCache] = field(default_factory=dict)
+    columns: list[int] | None = None  # of the coming forward pass, those that are not padding; None for all
+
+    @property
+    def seen(self) -> int:
+        return next((cache.seen for cache in self.layers.values()), 0)
+
+    def part(self, places: list[int], rows: list[int], members: Tensor | None = None) -> "_Cohort":
+        """Its rows at these places, which become ``rows`` of the batch."""
+        if members is None and places == list(range(len(self.rows))):
+            return replace(self, rows=rows)
+        index = torch.tensor(places)
+        if members is None and self.members is not None:
+            members = self.members[index]
+        layers = {layer: cache.of_rows(index, members) for layer, cache in self.layers.items()}
+        return _Cohort(rows, members, self.horizon, layers)
+
+
+class BatchCache:
+    """``members`` gives each row its member of the policy's population, and ``horizon`` is the most tokens to come."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        rows: int,
+        options: CacheOptions,
+        members: Tensor | None = None,
+        horizon: int | None = None,
+    ) -> None:
+        self.policy, self.options = policy, options
+        self._cohorts = [_Cohort(list(range(rows)), members, horizon)]
+
+    def __len__(self) -> int:
+        return sum(len(cohort.rows) for cohort in self._cohorts)
+
+    @property
+    def seen(self) -> list[int]:
+        """Each row's tokens so far, evicted ones included."""
+        counts = {row: cohort.seen for cohort in self._cohorts for row in cohort.rows}
+        return [counts[row] for row in range(len(counts))]
+
+    @property
+    def nbytes(self) -> int:
+        """Of the keys and values that are held now."""
+        caches = [cache for cohort in self._cohorts for cache in cohort.layers.values()]
+        return sum(part.untyped_storage().nbytes() for cache in caches for part in (cache.keys, cache.values))
+
+    def expect(self, is_token: Tensor | None) -> None:
+        """Before a forward pass, take which of its (rows, columns) are not padding."""
+        patterns = None if is_token is None or is_token.all() else [tuple(row) for row in is_token.tolist()]
+        cohorts = []
+        for cohort in self._cohorts:
+            alike = defaultdict(list)
+            for place, row in enumerate(cohort.rows):
+                alike[() if patterns is None else patterns[row]].append(place)
+            for pattern, places in alike.items():
+                cohorts.append(cohort.part(places, [cohort.rows[place] for place in places]))
+                cohorts[-1].columns = None if all(pattern) else np.flatnonzero(pattern).tolist()
+        self._cohorts = cohorts
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """As ``LayerCache.attend``. Padding's output is zero."""
+        if len(self._cohorts) == 1 and self._cohorts[0].columns is None:
+            return self._layer(self._cohorts[0], layer).attend(query, key, value, scale, window)
+        output = torch.zeros_like(query)
+        for cohort in self._cohorts:
+            if cohort.columns != []:
+                columns = slice(None) if cohort.columns is None else cohort.columns
+                own_query, own_key, own_value = (part[cohort.rows][:, :, columns] for part in (query, key, value))
+                own = self._layer(cohort, layer).attend(own_query, own_key, own_value, scale, window)
+                padded = output[cohort.rows]
+                padded[:, :, columns] = own.to(output.dtype)
+                output[cohort.rows] = padded
+        return output
+
+    def select(self, rows: Sequence[int], members: Tensor | None = None) -> None:
+        """Go on with these rows, in this order. They may repeat, and ``members`` may give them other members."""
+        cohorts = []
+        for cohort in self._cohorts:
+            places = {row: place for place, row in enumerate(cohort.rows)}
+            if new_rows := [new for new, old in enumerate(rows) if old in places]:
+                own_members = None if members is None else members[new_rows]
+                cohorts.append(cohort.part([places[rows[new]] for new in new_rows], new_rows, own_members))
+        self._cohorts = cohorts
+
+    def extend(self, other: Self) -> None:
+        """Put another cache's rows after these."""
+        first = len(self)
+        self._cohorts += [replace(cohort, rows=[first + row for row in cohort.rows]) for cohort in other._cohorts]
+
+    def positions(self, row: int = 0) -> list[Tensor]:
+        """For each layer, the (KV heads, tokens) places in the text of what a row holds now."""
+        cohort = next(cohort for cohort in self._cohorts if row in cohort.rows)
+        held = [cache.positions[cohort.rows.index(row)].cpu() for cache in cohort.layers.values()]
+        return [positions[:, positions[0] >= 0] for positions in held]
+
+    def usage(self) -> np.ndarray:
+        """(rows, layers, USAGE)."""
+        found: dict[int, np.ndarray] = {}
+        for cohort in self._cohorts:
+            found.update(zip(cohort.rows, np.stack(list(map(_usage, cohort.layers.values())), 1), strict=True))
+        return np.stack([found[row] for row in range(len(found))])
+
+    def spreads(self) -> list[dict[str, Spread]]:
+        """For each row, what has been gathered, as (layers, k)."""
+        found: list[dict[str, Spread]] = [{} for _ in range(len(self))]
+        for cohort in self._cohorts:
+            for name in next(iter(cohort.layers.values())).spreads:
+                layers = [cache.spreads[name].on_host() for cache in cohort.layers.values()]
+                stacked = Spread(*(torch.stack(parts, 1) for parts in zip(*layers, strict=True)))
+                for place, row in enumerate(cohort.rows):
+                    found[row][name] = Spread(*(part[place].clone() for part in stacked))
+        return found
+
+    def _layer(self, cohort: _Cohort, layer: int) -> LayerCache:
+        if layer not in cohort.layers:
+            cohort.layers[layer] = LayerCache(self.policy, layer, self.options, cohort.members, cohort.horizon)
+        return cohort.layers[layer]
+
+
+def _usage(cache: LayerCache) -> np.ndarray:
+    heads, size = cache.keys.shape[1], cache.keys.shape[3]
+    state_bytes = 4 * heads * (1 + (0 if cache.tracker is None else cache.tracker.floats_per_token))
+    token_bytes = 2 * heads * size * cache.keys.element_size()
+    return layer_usage(
+        cache.history.cpu().double().numpy(), cache.seen, cache.policy.interval, token_bytes, state_bytes
+    )

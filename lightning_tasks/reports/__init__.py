@@ -1,0 +1,1 @@
+"""Runs read back and compared. Nothing here imports torch."""

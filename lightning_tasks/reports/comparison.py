@@ -1,0 +1,117 @@
+"""``report``: what the command and a notebook both call."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.errors import InputError, SettingError, suggest
+from lightning_tasks.core.files import PathLike, absolute, make_parent, replacing, writing
+from lightning_tasks.reports import pages, tables
+from lightning_tasks.reports.curves import draw_curves
+from lightning_tasks.reports.finding import find_runs
+from lightning_tasks.reports.snapshot import Snapshot
+from lightning_tasks.storage.metrics_file import AXES
+from lightning_tasks.storage.pictures import as_png
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ENDINGS = (".html", ".htm", ".png", ".csv")
+
+
+def report(
+    runs: PathLike | Sequence[PathLike] | Mapping[Any, PathLike],
+    out: PathLike | None = None,
+    *,
+    x: str = "step",
+    metrics: Sequence[str] = (),
+) -> "Report":
+    """Do what ``lightning-tasks report`` does. A notebook shows the result.
+
+    Args:
+        runs: Runs, their folders or folders of them. A mapping gives each run its label.
+        out: An .html page, a .png of the curves, or a .csv with a row for each run. Default: nothing is written.
+        x: What the curves are drawn against: step, epoch, samples or seconds.
+        metrics: The figures to show: ``p0loss`` for all splits, ``val/p0loss`` for one. Default: the main ones.
+    """
+    if isinstance(runs, Mapping):
+        folders = {str(label): _one_run(run) for label, run in runs.items()}
+    else:
+        folders = find_runs([runs] if isinstance(runs, str | os.PathLike) else runs)
+    result = Report({label: Snapshot(folder) for label, folder in folders.items()}, x, metrics)
+    if out is not None:
+        path = result.save(out)
+        say(f"{result}\nWrote {shown(path)}")
+    return result
+
+
+def _one_run(place: PathLike) -> Path:
+    first, *others = find_runs([place]).values()
+    if others:
+        raise InputError(f"{shown(absolute(place))}: holds several runs, and a label is for one. Give them as a list.")
+    return first
+
+
+class Report:
+    """Runs as they stood when they were read. ``report`` makes one."""
+
+    def __init__(self, runs: Mapping[str, Snapshot], x: str = "step", metrics: Sequence[str] = ()) -> None:
+        self._runs, self._x = dict(runs), checks.choice("x", x, AXES)
+        main = dict.fromkeys(name for run in runs.values() for name in run.headline_names)
+        names = [name.strip() for name in metrics.split(",") if name.strip()] if isinstance(metrics, str) else metrics
+        self._names = self._checked(names) or list(main)
+
+    def __repr__(self) -> str:
+        return tables.as_text(tables.overview(self._runs, self._names))
+
+    def _repr_html_(self) -> str:
+        return pages.cell(self._runs, self._names, self._png() if self._names else None)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each run, as in the CSV file. ``pandas.DataFrame(report.rows)`` makes a table of them."""
+        return tables.rows(self._runs)
+
+    def plot(self, *names: str, x: str | None = None) -> "Figure":
+        """The curves, with a panel for each name. The defaults are the report's."""
+        # Through pyplot, because a notebook displays figures only once that has been used.
+        from matplotlib import pyplot
+
+        arguments = self._checked(names) or self._logged_names(), checks.choice("x", x or self._x, AXES)
+        pyplot.close(figure := pyplot.figure())  # or a notebook would show it twice
+        return draw_curves(figure, self._runs, *arguments)
+
+    def save(self, out: PathLike) -> Path:
+        """The file's ending chooses its form."""
+        path = absolute(out)
+        if (ending := path.suffix.lower()) not in _ENDINGS or path.is_dir():
+            raise SettingError("out", f"got {shown(path)}; give a file that ends in .html, .png or .csv.")
+        if ending == ".csv":
+            contents = tables.as_csv(self.rows)
+        else:
+            contents = self._png() if ending == ".png" else pages.page(self._runs, self._names, self._x)
+        make_parent(path)
+        with writing(path), replacing(path) as file:
+            file.write(contents)
+        return path
+
+    def _png(self) -> bytes:
+        from matplotlib.figure import Figure
+
+        return as_png(draw_curves(Figure(), self._runs, self._logged_names(), self._x))
+
+    def _logged_names(self) -> list[str]:
+        if not self._names:
+            raise InputError(f"{', '.join(self._runs)}: nothing has been logged yet. Train for longer.")
+        return self._names
+
+    def _checked(self, names: Sequence[str]) -> list[str]:
+        for name in names:
+            if not any(run.keys_of(name) for run in self._runs.values()):
+                keys = dict.fromkeys(key for run in self._runs.values() for key in run.keys)
+                hint = suggest(name, keys) if keys else "Train for longer."
+                raise SettingError("metrics", f"{name} is not logged. {hint}")
+        return list(dict.fromkeys(names))

@@ -1,0 +1,63 @@
+"""A run folder as Python sees it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_tasks.core.console import shown
+from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.reports.comparison import Report
+from lightning_tasks.reports.snapshot import Snapshot
+from lightning_tasks.storage.metrics_file import COMMAND
+from lightning_tasks.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Run:
+    """The results in a run folder, read afresh at each use, so a run may still be going. It serves as a path too."""
+
+    def __init__(self, path: PathLike, headline_metrics: Sequence[str] | None = None) -> None:
+        self.path: Path = absolute(path)
+        self._headline_metrics = headline_metrics
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({shown(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        return self._report()._repr_html_()
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines that training wrote to metrics.jsonl. ``pandas.DataFrame(run.metrics)`` makes a table of them."""
+        return [line for line in RunFolder(self.path).metrics.read() if COMMAND not in line]
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The last value of everything that was logged."""
+        return {key: value for line in self.metrics for key, value in line.items()}
+
+    @property
+    def best(self) -> dict[str, float]:
+        """The figures at the best checkpoint's ``step``, or without one the latest."""
+        run = Snapshot(self.path)
+        return {"step": run.progress["step"] if run.best_step is None else run.best_step} | run.figures
+
+    @property
+    def status(self) -> str:
+        """running, finished, stopped (by a signal or the time limit), failed or killed."""
+        return Snapshot(self.path).status
+
+    def plot(self, *names: str, x: str = "step") -> "Figure":
+        """Curves against step, epoch, samples or seconds, with a panel for each name.
+
+        A name such as ``p0loss`` shows all splits, and ``val/p0loss`` one. The default is the workload's main figures.
+        """
+        return self._report().plot(*names, x=x)
+
+    def _report(self) -> Report:
+        return Report({self.path.name: Snapshot(self.path, self._headline_metrics)})

@@ -1,0 +1,146 @@
+"""All that a report shows of one run, read at one moment."""
+
+import math
+import pickletools
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+from lightning_tasks.callbacks.stage_plan import highest_rate, read_stages
+from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.locking import is_locked
+from lightning_tasks.settings.config_file import read_config
+from lightning_tasks.settings.options import flat
+from lightning_tasks.storage.headlines import headline_names, names_of
+from lightning_tasks.storage.metrics_file import AXES, COMMAND, STAGE
+from lightning_tasks.storage.run_folder import RunFolder
+
+MAX_METRICS_BYTES = 500_000_000
+_PICTURE_FOLDERS = ("figures", "forecast", "analysis")
+
+
+class Snapshot:
+    """Nothing is locked and no code of the run's is imported, so the run may be going on, and may be a stranger's.
+
+    Args:
+        path: The run's folder.
+        headline_metrics: Its main figures besides the loss. Default: those that it has recorded.
+    """
+
+    def __init__(self, path: Path, headline_metrics: Sequence[str] | None = None) -> None:
+        if not path.is_dir():
+            raise InputError(f"{shown(path)}: no such run folder. Check the path.")
+        self.path, self._folder = path, RunFolder(path)
+        # In this order: a run writes a line, then its checkpoint, and last of all its outcome.
+        self._provenance = self._folder.read_provenance()
+        self.status = self._status()
+        self.best_step = _step_of(path / "checkpoints" / "best.ckpt")
+        lines = self._read_lines()
+        self.lines = [_numbers_of(line) for line in lines if COMMAND not in line]
+        self._tests = [_numbers_of(line) for line in lines if line.get(COMMAND) == "test"]
+        self.keys = list(dict.fromkeys(key for line in self.lines for key in line if key not in (*AXES, STAGE)))
+        self.error = str(self._provenance.get("error") or "")
+        declared = self._provenance.get("headline_metrics") if headline_metrics is None else headline_metrics
+        self.headline_names = headline_names(self.keys, declared if isinstance(declared, list | tuple) else None)
+
+    @property
+    def progress(self) -> dict[str, float]:
+        """The step, epoch, samples and seconds of the last line."""
+        return {axis: self.lines[-1][axis] if self.lines else 0 for axis in AXES}
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        """Those of the best checkpoint's step, or without one the latest; and those of the last ``test``."""
+        figures = self._at_best | (self._tests[-1] if self._tests else {})
+        return {key: value for key, value in figures.items() if key not in (*AXES, STAGE)}
+
+    @property
+    def best_stage(self) -> float | None:
+        """The stage in which those figures were logged."""
+        return self._at_best.get(STAGE)
+
+    @property
+    def tested_step(self) -> float | None:
+        return self._tests[-1]["step"] if self._tests else None
+
+    @cached_property
+    def _at_best(self) -> dict[str, float]:
+        until = math.inf if self.best_step is None else self.best_step
+        return {key: value for line in self.lines if line["step"] <= until for key, value in line.items()}
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """By ``section.argument``."""
+        if not self._folder.config.is_file():
+            return {}
+        try:
+            settings = flat(read_config(self._folder.config, text_levels=-1))
+            stages = read_stages(settings["stages"]) if settings.get("stages") else []
+        except (AttributeError, InputError):
+            warn(f"{shown(self._folder.config)} is not as fit wrote it, so the run's settings are left out.")
+            return {}
+        if "model.lr" in settings and (highest := highest_rate(stages)):
+            settings["model.lr"] = highest  # the one in the config has given way to the stages
+        return settings
+
+    @property
+    def workload(self) -> str:
+        return str(self.settings.get("model", "")).rpartition(".")[2]
+
+    @property
+    def pictures(self) -> list[Path]:
+        return [picture for name in _PICTURE_FOLDERS for picture in sorted((self.path / name).glob("[!.]*.png"))]
+
+    def keys_of(self, name: str) -> list[str]:
+        return [key for key in self.keys if name in names_of(key)]
+
+    def _status(self) -> str:
+        if outcome := self._provenance.get("outcome"):
+            return str(outcome)
+        if is_locked(self.path):
+            return "running"
+        if "outcome" not in self._provenance:
+            return "not recorded"
+        return str(self._folder.read_provenance().get("outcome") or "killed")  # it may have ended just now
+
+    def _read_lines(self) -> list[dict[str, Any]]:
+        metrics = self._folder.metrics
+        try:
+            if metrics.path.is_file() and metrics.path.stat().st_size > MAX_METRICS_BYTES:
+                raise InputError(
+                    f"{shown(metrics.path)}: larger than the {MAX_METRICS_BYTES:,} bytes that a report reads. "
+                    "Use TensorBoard."
+                )
+            lines = metrics.read()
+        except OSError as error:
+            raise InputError(
+                f"{shown(metrics.path)}: cannot be read ({error.strerror}). Check its permissions."
+            ) from error
+        usable = [line for line in lines if all(_is_number(line.get(axis)) for axis in AXES)]
+        if len(usable) < len(lines):
+            warn(f"{shown(metrics.path)}: lines that lack {', '.join(AXES)} as numbers are left out.")
+        return usable
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e308
+
+
+def _numbers_of(line: dict[str, Any]) -> dict[str, Any]:
+    """NaN stands for a value that was not finite, so that an earlier one is not taken for the latest."""
+    return {key: v if _is_number(v) else math.nan for key, v in line.items() if isinstance(v, int | float | None)}
+
+
+def _step_of(checkpoint: Path) -> int | None:
+    """Lightning puts it at the start of the pickle, whose instructions are only listed here, and never carried out."""
+    with suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile), zipfile.ZipFile(checkpoint) as archive:
+        with archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as file:
+            start = file.read(4096)
+        rest = dropwhile(lambda found: found[1] != "global_step", pickletools.genops(start))
+        return next(int(value or 0) for code, value, _ in islice(rest, 3) if code.name.startswith(("BININT", "LONG1")))
+    return None

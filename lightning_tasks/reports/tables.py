@@ -1,0 +1,127 @@
+"""The tables of a report."""
+
+import codecs
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm import tqdm
+
+from lightning_tasks.core.console import shown
+from lightning_tasks.reports.differences import differing_settings
+from lightning_tasks.reports.snapshot import Snapshot
+from lightning_tasks.settings.options import chooses_validation_data
+from lightning_tasks.storage.headlines import names_of, split_and_name
+from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
+
+_MOST_SETTINGS_ABREAST = 6
+_SCORED_SPLITS = ("val", "test")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as text. ``marked`` has the (row, column) of those to stress, and ``notes`` go below."""
+
+    header: list[str]
+    body: list[list[str]]
+    marked: set[tuple[int, int]] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+
+def overview(runs: Mapping[str, Snapshot], names: Sequence[str]) -> Table:
+    """How far each run is, and the named figures of its best checkpoint."""
+    keys = list(dict.fromkeys(key for name in names for run in runs.values() for key in _scored_keys(run, name)))
+    columns = {
+        "run": list(runs),
+        "model": [run.workload for run in runs.values()],
+        "status": [run.status for run in runs.values()],
+        "steps": [_count(run.progress["step"]) for run in runs.values()],
+        "samples": [_count(run.progress["samples"]) for run in runs.values()],
+        "time": [tqdm.format_interval(run.progress["seconds"]) for run in runs.values()],
+        "best step": [_count(run.best_step) for run in runs.values()],
+        "its stage": [_count(run.best_stage) for run in runs.values()],
+        "tested step": [_count(run.tested_step) for run in runs.values()],
+    }
+    columns |= {key: [f"{run.figures[key]:.4g}" if key in run.figures else "" for run in runs.values()] for key in keys}
+    header = [name for name, cells in columns.items() if any(cells) or name not in ("its stage", "tested step")]
+    body = [list(cells) for cells in zip(*(columns[name] for name in header), strict=True)]
+    notes = [f"{label}: {run.error}" for label, run in runs.items() if run.error]
+    return Table(header, body, {(row, header.index(key)) for row, key in _winners(runs) if key in keys}, notes)
+
+
+def _count(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}"
+
+
+def _scored_keys(run: Snapshot, name: str) -> list[str]:
+    """A figure that is never validated is shown as it was in training."""
+    scored = [key for key in run.figures if split_and_name(key)[0] in _SCORED_SPLITS and name in names_of(key)]
+    return scored or run.keys_of(name)
+
+
+def _winners(runs: Mapping[str, Snapshot]) -> list[tuple[int, str]]:
+    """Only the monitored figure is known to be better one way, and only for one model, stage and validation set."""
+    contests: dict[tuple[Any, ...], dict[int, float]] = {}
+    for row, run in enumerate(runs.values()):
+        monitor, mode = (str(run.settings.get(f"checkpoint.{name}")) for name in ("monitor", "mode"))
+        key = next((key for key in run.figures if split_and_name(key) == split_and_name(monitor)), "")
+        data = str({name: value for name, value in sorted(run.settings.items()) if chooses_validation_data(name)})
+        if math.isfinite(score := run.figures.get(key, math.nan)):
+            contests.setdefault((key, mode, run.workload, run.best_stage, data), {})[row] = score * (-1) ** (
+                mode != "min"
+            )
+    return [
+        (row, contest[0])
+        for contest, scores in contests.items()
+        for row, score in scores.items()
+        if len(scores) > 1 and score == min(scores.values())
+    ]
+
+
+def differences(runs: Mapping[str, Snapshot]) -> Table | None:
+    """A row for each run, or with many settings for each of those."""
+    settings = differing_settings([run.settings for run in runs.values()])
+    if len(settings) > _MOST_SETTINGS_ABREAST:
+        return Table(["setting", *runs], [[key, *values] for key, values in settings.items()])
+    body = [[label, *values] for label, *values in zip(runs, *settings.values(), strict=True)]
+    return Table(["run", *settings], body) if settings else None
+
+
+def rows(runs: Mapping[str, Snapshot]) -> list[dict[str, Any]]:
+    """With the settings that differ, and every figure. What a run lacks, or is not finite, is None."""
+    settings = differing_settings([run.settings for run in runs.values()])
+    keys = list(dict.fromkeys(key for run in runs.values() for key in run.figures))
+    keys.sort(key=lambda key: split_and_name(key)[0] not in _SCORED_SPLITS)
+    found = []
+    for number, (label, run) in enumerate(runs.items()):
+        row = {"run": label, "folder": shown(run.path), "workload": run.workload, "status": run.status}
+        steps = {"best_step": run.best_step, "best_stage": run.best_stage, "tested_step": run.tested_step}
+        own = {key: _as_value(values[number]) for key, values in settings.items()}
+        figures = {key: value if math.isfinite(value := run.figures.get(key, math.nan)) else None for key in keys}
+        known: dict[str, Any] = {**row, **run.progress, **steps, **own}
+        found.append(known | {key: value for key, value in figures.items() if key not in known})
+    return found
+
+
+def _as_value(text: str) -> Any:
+    """Numbers as numbers, so that a table can be sorted and plotted by them."""
+    with suppress(ValueError):
+        if type(value := json.loads(text)) in (int, float):
+            return value
+    return text or None
+
+
+def as_csv(table: Sequence[Mapping[str, Any]]) -> bytes:
+    """With a byte-order mark only if Excel needs one to read its letters."""
+    lines = [list(table[0]), *(row.values() for row in table)]
+    contents = csv_bytes([as_text_cell(cell) if isinstance(cell, str) else cell for cell in line] for line in lines)
+    return contents if contents.isascii() else codecs.BOM_UTF8 + contents
+
+
+def as_text(table: Table) -> str:
+    lines = [table.header, *table.body]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join([*("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines), *table.notes])

@@ -1,0 +1,45 @@
+"""The packaged configs, and how a name given as ``--config`` is looked up. No torch is imported."""
+
+from pathlib import Path
+
+from lightning_tasks import configs
+from lightning_tasks.core.errors import InputError, suggest
+from lightning_tasks.core.files import PathLike, absolute
+
+PRESET_FOLDER = Path(configs.__file__).parent
+
+
+def presets() -> dict[str, Path]:
+    """Each preset's file by name, a workload's default one first."""
+    return {path.name: path for path in sorted(PRESET_FOLDER.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def summary(preset: Path) -> str:
+    """A preset's first line is a comment that says what it is for."""
+    return preset.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def find_preset(name: str) -> Path | None:
+    """The preset of that name, in any letter case and with or without its ending."""
+    return presets().get(name.lower().removesuffix(".yaml").removesuffix(".yml") + ".yaml")
+
+
+def find_config(name: PathLike) -> Path:
+    """An existing file wins over a preset of the same name."""
+    path = absolute(name)
+    try:
+        if path.exists() and not path.is_dir():
+            return path
+    except OSError as error:
+        raise InputError(f"{name}: cannot be read ({error.strerror}). Check the path.") from error
+    if preset := find_preset(str(name)):
+        return preset
+    if (path / "config.yaml").is_file():
+        raise InputError(f"{name}: is a folder. Give {Path(name, 'config.yaml')} as --config, or the folder as --from.")
+    raise InputError(f"{name}: no such config file or preset. {suggest_preset(Path(name).name)}")
+
+
+def suggest_preset(name: str) -> str:
+    """The nearest preset, and all of them."""
+    nearest = suggest(name, presets())
+    return (f"{nearest} " if nearest.endswith("?") else "") + f"The presets are {', '.join(presets())}."

@@ -1,0 +1,155 @@
+"""One section of a config, checked against its class's signature by jsonargparse, and the help for all of them."""
+
+import inspect
+import json
+import os
+import re
+from argparse import ArgumentError
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_tasks.core.errors import InputError, suggest
+from lightning_tasks.core.files import absolute
+from lightning_tasks.settings.classes import BASE_CLASSES, find_class, our_class
+from lightning_tasks.settings.options import NULL, SECTION_ON, SECTIONS, Option
+
+# Arguments that a run fills in from its folder and its top-level keys.
+_NOT_CONFIGURABLE: dict[str, set[str | int]] = {"checkpoint": {"dirpath", "time_limit"}}
+_WHOLE_FLOAT = re.compile(r"\d[\d_]*(\.\d*)?[eE]\+?\d{1,2}|([2-9]|[1-9][\d_]+)\.0*")  # but 1.0 can mean "all"
+_TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+
+
+def new_parser() -> LightningArgumentParser:
+    return LightningArgumentParser(exit_on_error=False, allow_abbrev=False, add_help=False)
+
+
+def add_section(parser: LightningArgumentParser, name: str, cls: type) -> list[str]:
+    """Give a parser the options of a class, and return their keys."""
+    return parser.add_class_arguments(
+        cls, name, fail_untyped=False, instantiate=False, skip=_NOT_CONFIGURABLE.get(name)
+    )
+
+
+class Section:
+    """``values`` has every argument of the class as a plain value, defaults included.
+
+    Args:
+        name: The section's key.
+        cls: Its class.
+        options: What was given for it, in order.
+        for_other_class: Options given while the section had another class; those that do not fit are dropped.
+    """
+
+    def __init__(self, name: str, cls: type, options: Sequence[Option], for_other_class: Sequence[Option] = ()) -> None:
+        self.name, self.cls = name, cls
+        self._parser = new_parser()
+        known = list(dict.fromkeys(".".join(key.split(".")[:2]) for key in add_section(self._parser, name, cls)))
+        for option in options:
+            if option.setting not in known:
+                nearest = suggest(option.setting.partition(".")[2], [k.partition(".")[2] for k in known], listed=False)
+                raise option.error(f"unknown key. {nearest.replace('mean ', f'mean {name}.')}", option.setting)
+        self.options = [*(option for option in for_other_class if option.setting in known), *options]
+        self.options = [
+            _anchored(option) if option.key == "model.language_model" else option for option in self.options
+        ]
+        # Paths bypass the parser, which would read one that holds ": " as YAML.
+        paths = {option.key.partition(".")[2]: _path(option) for option in self.options if self._is_path(option)}
+        try:
+            self._parsed = self._parser.parse_args([_argument(o) for o in self.options if not self._is_path(o)])
+        except ArgumentError as error:
+            raise self._explained(str(error)) from error
+        for key, path in paths.items():
+            self._parsed[f"{name}.{key}"] = path
+        dumped = json.loads(self._parser.dump(self._parsed, format="json", skip_unset=False, skip_validation=True))
+        self.values: dict[str, Any] = dumped.get(name, {}) | paths
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's arguments, with any classes among them built."""
+        return self._parser.instantiate(self._parsed).as_dict().get(self.name, {})
+
+    def error(self, key: str, problem: str) -> InputError:
+        """An error about an argument, naming the file that set it."""
+        key = f"{self.name}.{key}"
+        option = self._last_option(key)
+        return InputError(f"{key}: {problem}") if option is None else option.error(problem, key)
+
+    def _last_option(self, key: str) -> Option | None:
+        setting = ".".join(key.partition("[")[0].split(".")[:2])
+        return next((option for option in reversed(self.options) if option.setting == setting), None)
+
+    def _is_path(self, option: Option) -> bool:
+        ours = any(our_class(base.__name__) is base for base in self.cls.__mro__)
+        return option.key == "trainer.default_root_dir" or (ours and option.key.endswith(("path", ".init_from")))
+
+    def _explained(self, message: str) -> InputError:
+        if missing := re.match(r"the following arguments are required: (.*)", message):
+            return InputError(f"{missing[1]}: has no default. Give a value, as in --{missing[1].split(',')[0]} VALUE.")
+        named = re.search(rf"\b{self.name}\.\w+", message)
+        option = (self._last_option(named[0]) if named else None) or self.options[-1]
+        if nested := re.search(r"Problem with given class_path '(.*)':\s+(.*(\n {6,}.*)?)", message):
+            return option.error(f"{nested[1]}: {' '.join(nested[2].split())}. Correct its init_args.", option.setting)
+        if unknown := re.search(
+            r"(?:Expected a dot import path string:|No module named|has no attribute) (\S+)", message
+        ):
+            return option.error(
+                f"cannot import {unknown[1]}. Name a class of Lightning's, or module.Class.", option.setting
+            )
+        parameter = inspect.signature(self.cls).parameters.get(option.setting.partition(".")[2])
+        if parameter is None or isinstance(parameter.annotation, str):
+            return option.error(" ".join(message.split())[:300])
+        if option.key.removesuffix("+") != option.setting:
+            return option.error(f"got {option.text[:80]!r}, which does not fit {option.setting}. See `fit --help`.")
+        return option.error(f"got {option.text[:80]!r}; give {' or '.join(_describe(parameter.annotation))}.")
+
+
+def whole_number_text(text: str) -> str:
+    """``1e6`` as ``1000000``, which fits a count as well as a float."""
+    return str(int(float(text))) if _WHOLE_FLOAT.fullmatch(text) and float(text).is_integer() else text
+
+
+def _argument(option: Option) -> str:
+    return f"--{option.key}={whole_number_text(option.text)}"
+
+
+def _anchored(option: Option) -> Option:
+    """A model's name may be a folder's, which a run must find again from any other."""
+    folder = absolute(option.text)
+    return replace(option, text=str(folder)) if os.path.isfile(folder / "config.json") else option  # noqa: PTH113 - Path's raises on a long name
+
+
+def _path(option: Option) -> str | None:
+    if not option.text.strip():
+        raise option.error("is empty. Give a path, or leave it out.")
+    return None if option.text == NULL else str(absolute(option.text))
+
+
+def _describe(annotation: Any) -> list[str]:
+    origin = get_origin(annotation) or annotation
+    if origin in (Union, UnionType):
+        return list(dict.fromkeys(word for part in get_args(annotation) for word in _describe(part)))
+    if origin is Literal:
+        return [str(value) for value in get_args(annotation)]
+    if origin in _TYPE_WORDS or not isinstance(origin, type):
+        return [_TYPE_WORDS.get(origin, str(annotation))]
+    if issubclass(origin, Mapping):
+        return ["a mapping"]
+    return ["a list" if hasattr(origin, "__iter__") else f"the class_path of a {origin.__name__}"]
+
+
+def settings_help(options: Sequence[Option]) -> str:
+    """The model's and the data's settings are there once the options name their classes."""
+    classes = {name: BASE_CLASSES[name] for name in SECTIONS if name not in ("model", "data")}
+    for option in options:
+        names_class = option.key.removesuffix(".class_path") in ("model", "data")
+        if names_class and option.text not in (NULL, SECTION_ON):
+            classes[option.section] = find_class(option)
+    parser = new_parser()
+    parser.usage, parser.description = "", None
+    for name in sorted(classes, key=lambda name: (name == "trainer", SECTIONS.index(name))):
+        add_section(parser, name, classes[name])
+    text = parser.format_help().removeprefix("usage:").strip()
+    return text if "model" in classes else f"{text}\n\nAdd --config go.yaml to see the model's and the data's settings."

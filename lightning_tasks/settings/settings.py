@@ -1,0 +1,200 @@
+"""A request resolved into a full config, and the objects that it describes."""
+
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import yaml
+from lightning.pytorch import seed_everything
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lightning_tasks.callbacks.stages import Stages
+from lightning_tasks.core.console import shown
+from lightning_tasks.core.errors import InputError, SettingError, suggest
+from lightning_tasks.core.files import absolute
+from lightning_tasks.runtime.stop_requests import seconds_in
+from lightning_tasks.settings.classes import BASE_CLASSES, find_class, our_class, path_of
+from lightning_tasks.settings.options import CALLBACK_SECTIONS, NULL, SECTION_ON, SECTIONS, Option
+from lightning_tasks.settings.section import Section, whole_number_text
+from lightning_tasks.settings.stage_options import resolve_stages
+
+_MAX_SEED = 2**32 - 1
+
+
+class Settings:
+    """Every setting of a run, checked for its name and type."""
+
+    def __init__(self, options: Sequence[Option]) -> None:
+        self.options = _in_own_words(options)
+        options = _without_rivals(self.options)
+        found = {name: _section(name, [option for option in options if option.section == name]) for name in SECTIONS}
+        self.sections = {name: section for name, section in found.items() if section is not None}
+        if "model" not in self.sections:
+            raise InputError(
+                "model: no class is named. Give a preset first, as in --config go.yaml, or model.class_path."
+            )
+        last = {option.key: option for option in options}
+        plain = {key: option for key, option in last.items() if option.text != NULL}
+        self.seed = _seed(plain["seed_everything"]) if "seed_everything" in plain else 0
+        self.stages = resolve_stages(options, self.sections["model"].values.get("lr"))
+        if self.stages and "staged_lr" in self.sections and self.sections["staged_lr"].values["phases"] is not None:
+            raise self.sections["staged_lr"].error("phases", "stages gives the rate too. Set one of them to null.")
+        self.name = _name(plain["name"]) if "name" in plain else None
+        self.time_limit = _time_limit(plain["time_limit"]) if "time_limit" in plain else None
+        self.ckpt_path = _ckpt_path(plain["ckpt_path"]) if "ckpt_path" in plain else None
+
+    def config(self) -> dict[str, Any]:
+        """All settings as plain values, but for those that only choose the folder."""
+        config: dict[str, Any] = {"seed_everything": self.seed}
+        for name in SECTIONS:
+            section = self.sections.get(name)
+            if section is None or section.cls is BASE_CLASSES[name]:
+                config[name] = None if section is None else dict(section.values)
+            else:
+                config[name] = {"class_path": path_of(section.cls), "init_args": dict(section.values)}
+        config["trainer"].get("init_args", config["trainer"]).pop("default_root_dir", None)
+        return config | {"stages": self.stages, "time_limit": self.time_limit, "ckpt_path": self.ckpt_path}
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.config(), sort_keys=False, allow_unicode=True)
+
+    def seed_everything(self) -> None:
+        seed_everything(self.seed, workers=True, verbose=False)
+
+    def build(self, name: str, /, **overrides: Any) -> Any:
+        """The section's object, or None if the section is off. Keywords replace its arguments."""
+        if name not in self.sections:
+            return None
+        with self.explaining(name):
+            section = self.sections[name]
+            return section.cls(**section.arguments() | overrides)
+
+    def build_callbacks(self) -> list[Any]:
+        callbacks = [self.build(name) for name in CALLBACK_SECTIONS if name in self.sections]
+        return callbacks + ([Stages(self.stages)] if self.stages else [])
+
+    @contextmanager
+    def explaining(self, name: str | None = None) -> Iterator[None]:
+        """Turn complaints about an argument into errors that name its section and file."""
+        try:
+            yield
+        except SettingError as error:
+            argument = error.key.partition(".")[0].partition("[")[0]
+            owners = [s for s in self.sections.values() if argument in s.values and name in (None, s.name)]
+            if argument == "stages" and (given := [option for option in self.options if option.key == "stages"]):
+                raise given[-1].error(error.problem, error.key) from error
+            if not owners:
+                raise
+            raise owners[0].error(error.key, error.problem) from error
+        except InputError:
+            raise
+        except RuntimeError as error:
+            if monitor := re.match(r"Early stopping conditioned on metric `(.*?)`", str(error)):
+                nearest = suggest(monitor[1], re.findall(r"`(.*?)`", str(error).partition("following:")[2]))
+                raise InputError(f"trainer.callbacks: EarlyStopping's {monitor[1]} is not logged. {nearest}") from error
+            raise
+        except (MisconfigurationException, ValueError) as error:
+            if str(error).startswith("SyncBatchNorm"):
+                raise InputError("trainer.sync_batchnorm: works only on GPUs. Leave it out.") from error
+            # During training, a ValueError is bad input only if it is one of Lightning's, which quote their argument.
+            if (
+                name is None
+                and not isinstance(error, MisconfigurationException)
+                and not str(error).lstrip().startswith("`")
+            ):
+                raise
+            frame, place = traceback.extract_tb(error.__traceback__)[-1], ""
+            if name in ("model", "data") and our_class(path_of(self.sections[name].cls)) is None:
+                place = f" (in {shown(frame.filename)}, line {frame.lineno})"  # it may be a bug in the user's class
+            raise InputError(f"{name or 'trainer'}: {' '.join(str(error).split())}{place}") from error
+
+
+def _in_own_words(options: Sequence[Option]) -> list[Option]:
+    """A class that keeps an original's name for a setting also takes the name that the other workloads have for it."""
+    classes = {o.section: our_class(o.text) for o in options if o.key.removesuffix(".class_path") in ("model", "data")}
+    own_keys = {
+        f"{section}.{common}": f"{section}.{own}"
+        for section, cls in classes.items()
+        for common, own in getattr(cls, "common_names", {}).items()
+    }
+    return [replace(option, key=own_keys.get(option.key, option.key)) for option in options]
+
+
+def _without_rivals(options: Sequence[Option]) -> list[Option]:
+    """Undo what an earlier config set where it would defeat a later option."""
+    result: list[Option] = []
+    for option in options:
+        rivals = _rivals(option)
+        result = [replace(o, text=rivals[o.key]) if o.key in rivals and o.layer < option.layer else o for o in result]
+        result.append(option)
+    return result
+
+
+def _rivals(option: Option) -> dict[str, str]:
+    if option.text.lower() in ("-1", "false", NULL):
+        return {}
+    if option.key in ("trainer.max_steps", "trainer.max_epochs"):
+        return {"trainer.max_epochs" if option.key == "trainer.max_steps" else "trainer.max_steps": "-1"}
+    # Only one average can be validated, and EMA's is by default.
+    return {"swa.validate": "false"} if option.key == "ema.decay" else {}
+
+
+def _section(name: str, options: Sequence[Option]) -> Section | None:
+    always_on = name in ("trainer", "checkpoint")
+    cls, is_on = BASE_CLASSES[name], always_on
+    kept: list[Option] = []
+    for_other_class: list[Option] = []
+    for option in options:
+        word = option.text.lower() if option.key == name else None
+        if word in (NULL, "false"):
+            if not always_on:
+                cls, is_on, kept, for_other_class = BASE_CLASSES[name], False, [], []
+            elif word == "false" or option.file is None:
+                raise option.error("cannot be switched off. To train without saving, set trainer.enable_checkpointing.")
+            continue
+        is_on = True
+        if word in (SECTION_ON, "true"):
+            continue
+        if option.key not in (name, f"{name}.class_path"):
+            kept.append(option)
+        elif (named := find_class(option)) is not cls:
+            cls, for_other_class = named, [*for_other_class, *(o for o in kept if o.layer < option.layer)]
+            kept = [o for o in kept if o.layer >= option.layer]
+    if is_on and name in ("model", "data") and cls is BASE_CLASSES[name]:
+        raise options[-1].error(
+            f"no {name} class is named. Give a preset first, as in --config go.yaml, or {name}.class_path."
+        )
+    return Section(name, cls, kept, for_other_class) if is_on else None
+
+
+def _seed(option: Option) -> int:
+    with suppress(ValueError):
+        seed = 0 if option.text.lower() == "true" else int(whole_number_text(option.text))
+        if 0 <= seed <= _MAX_SEED:
+            return seed
+    raise option.error(f"got {option.text!r}; give a whole number from 0 to {_MAX_SEED}.")
+
+
+def _name(option: Option) -> str:
+    parts = option.text.replace("\\", "/").split("/")
+    if any(part.strip() in ("", ".", "..") or len(part.encode(errors="replace")) > 200 for part in parts):
+        raise option.error(
+            f"got {option.text[:80]!r}; give a short folder name, or a path as trainer.default_root_dir."
+        )
+    return option.text
+
+
+def _time_limit(option: Option) -> float:
+    try:
+        return seconds_in(option.key, option.text)
+    except SettingError as error:
+        raise option.error(error.problem) from error
+
+
+def _ckpt_path(option: Option) -> str:
+    if not option.text.strip():
+        raise option.error("is empty. Give a checkpoint, last or best, or leave it out.")
+    return option.text if option.text in ("last", "best") else str(absolute(option.text))

@@ -1,0 +1,84 @@
+"""The ``stages`` key of a request, with what later options say about it worked in."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_tasks.callbacks.stage_plan import SECTIONS, highest_rate, read_stages
+from lightning_tasks.core.errors import SettingError, suggest
+from lightning_tasks.core.files import absolute
+from lightning_tasks.settings.config_file import parse_yaml
+from lightning_tasks.settings.options import NULL, Option
+
+StageList = list[dict[str, Any]]
+
+
+def resolve_stages(options: Sequence[Option], rate: Any) -> StageList | None:
+    """The last list of stages that was given, or those of it that a later option picks by name.
+
+    A setting that comes after the list beats each stage's override. So does ``model.lr``, whose value is ``rate``: it
+    becomes the highest rate of the stages, which keep their shape.
+    """
+    stages: StageList | None = None
+    layer = 0
+    for option in options:
+        if option.key != "stages":
+            continue
+        value = None if option.text == NULL else parse_yaml(option.text, "--stages", text_levels=-1)
+        try:
+            if stages is not None and (names := _names(value)):
+                stages = _picked(stages, names)
+                continue
+            if value is not None:
+                read_stages(value)
+        except SettingError as error:
+            raise option.error(error.problem, error.key) from error
+        stages, layer = value, option.layer
+    if stages is None:
+        return None
+    later = {option.setting for option in options if option.layer > layer}
+    stages = [_with_plain_overrides(stage, later) for stage in stages]
+    return _rescaled(stages, rate) if "model.lr" in later and isinstance(rate, int | float) else stages
+
+
+def _names(value: Any) -> list[str]:
+    if isinstance(value, str):
+        return re.split(r"\s*,\s*", value)
+    return value if isinstance(value, list) and all(isinstance(name, str) for name in value) else []
+
+
+def _picked(stages: StageList, names: list[str]) -> StageList:
+    """Each keeps its length and the settings that it had in the whole list."""
+    by_name = {read.name: (stage, read) for stage, read in zip(stages, read_stages(stages), strict=True) if read.name}
+    picked = []
+    for name in names:
+        if name not in by_name:
+            hint = suggest(name, by_name) if by_name else "Give a list of stages, or give them names."
+            raise SettingError("stages", f"no stage is called {name}. {hint}")
+        stage, read = by_name[name]
+        own = {key: value for key, value in stage.items() if key not in ("start", "end")}
+        held_rate = {"lr": read.rate.first} if read.rate and own.get("lr") is None else {}
+        picked.append(own | held_rate | {"epochs": read.end - read.start, "data": read.data, "model": read.model})
+    return json.loads(json.dumps(picked))  # without shared parts, which YAML would write as aliases
+
+
+def _with_plain_overrides(stage: Mapping[str, Any], beaten: set[str]) -> dict[str, Any]:
+    result = dict(stage)
+    for section in SECTIONS:
+        if stage.get(section) is not None:
+            result[section] = {
+                key: str(absolute(value)) if key.endswith("path") and isinstance(value, str) and value else value
+                for key, value in stage[section].items()
+                if f"{section}.{key}" not in beaten
+            }
+    return result
+
+
+def _rescaled(stages: StageList, rate: float) -> StageList:
+    peak = highest_rate(read_stages(stages))
+
+    def scaled(value: Any) -> Any:
+        return [scaled(part) for part in value] if isinstance(value, list) else rate * (value / peak)
+
+    return [stage | {"lr": scaled(stage["lr"])} if peak and stage.get("lr") is not None else stage for stage in stages]

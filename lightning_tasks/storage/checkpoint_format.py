@@ -1,0 +1,161 @@
+"""Our checkpoint format: reading and writing a file safely, our entry in it, and the sets of weights that it holds."""
+
+import os
+import pickle
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.errors import InputError, RunFailed
+from lightning_tasks.core.files import replacing
+
+FORMAT_VERSION = 1
+ENTRY = "lightning_tasks"
+_BEFORE_TORCH_1_6 = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
+
+Weights = Literal["auto", "live", "averaged"]
+
+
+class DamagedCheckpoint(InputError):
+    """The file is cut short or its bytes have changed."""
+
+
+class UnsafeCheckpoint(InputError):
+    """The file is whole, but loading it could run code."""
+
+    path: Path
+
+
+def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The dict that this package keeps in a Lightning checkpoint, made if it is not there yet."""
+    entry: dict[str, Any] = checkpoint.setdefault(ENTRY, {"format_version": FORMAT_VERSION})
+    return entry
+
+
+def checkpoint_at(path: Path) -> Path:
+    """A run folder's best checkpoint, else its last. Any other path is returned as it is."""
+    return next(filter(Path.is_file, (path / "checkpoints" / name for name in ("best.ckpt", "last.ckpt"))), path)
+
+
+def read_checkpoint(path: Path, allow: Sequence[Any] = ()) -> dict[str, Any]:
+    """Load a checkpoint onto the CPU without running any code from it.
+
+    Args:
+        path: A file written by ``torch.save``.
+        allow: Harmless globals to accept besides torch's own, as for ``torch.serialization.safe_globals``.
+    """
+    if not path.is_file():
+        raise InputError(f"{path}: no such checkpoint file. Check the path.")
+    _verify_checksums(path)
+    try:
+        with torch.serialization.safe_globals(list(allow)):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        refusal = UnsafeCheckpoint(
+            f"{path}: holds Python objects other than tensors and plain values, which are never loaded because they "
+            "can run code. If it is an original trainer's checkpoint, give it as --model.init_from; "
+            "otherwise save it again with plain values."
+        )
+        refusal.path = path
+        raise refusal from error
+    except (RuntimeError, EOFError, ValueError, KeyError) as error:
+        raise DamagedCheckpoint(f"{path}: not a PyTorch checkpoint. Give a .ckpt file.") from error
+    if not isinstance(checkpoint, dict):
+        raise InputError(f"{path}: holds a {type(checkpoint).__name__}, not a checkpoint. Give a .ckpt file.")
+    version = checkpoint.get(ENTRY, {}).get("format_version", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-tasks."
+        )
+    return checkpoint
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Replace ``path`` atomically. On failure the old file is untouched and RunFailed gives the reason."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:
+        # torch reports a failed write as a RuntimeError that follows the OSError.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise RunFailed(
+            f"{path}: cannot be written ({cause.strerror or cause}). The earlier checkpoints are whole: "
+            "free some space or make the folder writable, then run the same command again."
+        ) from error
+
+
+def warn_if_unsafe(path: Path) -> None:
+    """For a run's first checkpoint, so that its user does not learn of it only when it is needed."""
+    if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        warn(
+            f"{shown(path)} holds {', '.join(sorted(classes))}, so it cannot be loaded safely to resume. "
+            "Keep the state of your module, DataModule and callbacks to tensors and plain values."
+        )
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved hyperparameters that load safely: paths as text, NumPy's values as Python's, and no other objects."""
+    plain = {}
+    for name, value in arguments.items():
+        with suppress(TypeError):
+            plain[name] = _plain(value)
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, Tensor | torch.dtype):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
+
+
+def _verify_checksums(path: Path) -> None:
+    # torch.load does not, so a flipped byte in a tensor would otherwise be trained on.
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_checksums = any(member.CRC for member in archive.infolist())
+            whole = not has_checksums or archive.testzip() is None
+    except PermissionError as error:
+        raise InputError(f"{path}: cannot be read. Check its permissions.") from error
+    except zipfile.BadZipFile:
+        with path.open("rb") as file:
+            whole = file.read(len(_BEFORE_TORCH_1_6)) == _BEFORE_TORCH_1_6  # a format without checksums
+    except (OSError, EOFError, ValueError, RuntimeError):
+        whole = False
+    if not whole:
+        raise DamagedCheckpoint(f"{path}: cut short, damaged or not a checkpoint. Copy it again, or use another one.")
+
+
+def chosen_weights(checkpoint: dict[str, Any], weights: Weights, path: Path) -> tuple[dict[str, Tensor], str]:
+    """A full state dict from a Lightning checkpoint, and which it is: live, slow or averaged.
+
+    ``auto`` means the weights that the run validated.
+    """
+    checks.choice("weights", weights, ("auto", "live", "averaged"))
+    if "state_dict" not in checkpoint:
+        raise InputError(
+            f"{path}: not a Lightning checkpoint. Give an original trainer's checkpoint as --model.init_from, "
+            "together with its workload's --config."
+        )
+    entry = checkpoint.get(ENTRY, {})
+    name = entry.get("validated_weights", "live") if weights == "auto" else weights
+    if name == "live":
+        return dict(checkpoint["state_dict"]), name
+    holder = entry.get("weight_holders", {}).get(name)
+    if holder is None:
+        raise InputError(f"{path}: holds no averaged weights, as none had been taken yet. Use --weights live.")
+    return checkpoint["state_dict"] | checkpoint["callbacks"][holder]["weights"], name

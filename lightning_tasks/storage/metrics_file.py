@@ -1,0 +1,62 @@
+"""metrics.jsonl. No torch is imported."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning_tasks.core.files import write_text, writing
+
+AXES = ("step", "epoch", "samples", "seconds")
+# Marks a line that validate or test appended, as opposed to one of the training curve.
+COMMAND = "command"
+STAGE = "stage"  # counted from 1, in a run that has stages
+
+
+class MetricsFile:
+    """A JSON object per line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> list[dict[str, Any]]:
+        """All whole lines. One that a kill cut short, or that is being written, is left out."""
+        if not self.path.is_file():
+            return []
+        lines, raw = [], self.path.read_bytes()
+        for text in raw.decode(json.detect_encoding(raw), "replace").splitlines():
+            try:
+                line = json.loads(text)
+            except json.JSONDecodeError:
+                continue
+            if isinstance(line, dict):
+                lines.append(line)
+        return lines
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        """Add a line, with null for what is not finite, since JSON has no NaN."""
+        plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+        with writing(self.path), self.path.open("ab+") as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * torn + json.dumps(plain).encode() + b"\n")
+
+    def sync(self) -> None:
+        with writing(self.path), self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def cut_back(self, training_lines: int) -> int:
+        """Drop the training lines after the first so many, which a resumed run is about to write again.
+
+        Returns how many are left.
+        """
+        kept, seen = [], 0
+        for line in self.read():
+            seen += COMMAND not in line
+            if COMMAND in line or seen <= training_lines:
+                kept.append(json.dumps(line) + "\n")
+        with writing(self.path):
+            write_text(self.path, "".join(kept))
+        return min(seen, training_lines)

@@ -1,0 +1,140 @@
+"""The files of a run."""
+
+import json
+import shutil
+from contextlib import suppress
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import keep_copy, write_text
+from lightning_tasks.storage.metrics_file import MetricsFile
+
+if TYPE_CHECKING:
+    from lightning_tasks.storage.checkpoint_store import CheckpointStore
+
+# In the order in which they are moved aside: once the checkpoints are gone, what is left is no run.
+_ENTRIES = (
+    "checkpoints",
+    "metrics.jsonl",
+    "log.txt",
+    "tensorboard",
+    "figures",
+    "exports",
+    "forecast",
+    "analysis",
+    "lightning",
+    "wandb",
+    "predictions",
+    "predictions.*",
+    "config.yaml",
+    "config-*.yaml",
+    "provenance*.diff",
+    "provenance.json",
+)
+
+
+class RunFolder:
+    """Paths within a run's folder, which need not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.provenance = path / "provenance.json"
+        self.log = path / "log.txt"
+        self.tensorboard = path / "tensorboard"
+        self.figures = path / "figures"
+        self.metrics = MetricsFile(path / "metrics.jsonl")
+
+    @cached_property
+    def checkpoints(self) -> "CheckpointStore":
+        """Imported late, since the rest of a run can be read without torch."""
+        from lightning_tasks.storage.checkpoint_store import CheckpointStore
+
+        return CheckpointStore(self.path / "checkpoints")
+
+    def pictures(self) -> list[Path]:
+        return sorted(self.figures.glob("[!.]*"))
+
+    def has_final_pictures(self) -> bool:
+        """Whether any was drawn after the last checkpoint, and not just along the way."""
+        saved = max((path.stat().st_mtime for path in self.checkpoints.candidates()), default=0)
+        return any(path.stat().st_mtime >= saved for path in self.pictures())
+
+    def refuse_foreign_files(self) -> None:
+        """A chosen folder may hold the user's own files, but none that we would overwrite."""
+        if self.config.exists() and not self.provenance.exists() and not self.checkpoints.candidates():
+            raise InputError(
+                f"{self.config}: is not a run's config, and training here would overwrite it. Choose another folder."
+            )
+
+    def read_provenance(self) -> dict[str, Any]:
+        """The record of the first invocation, with later ones under ``resumes``; empty if there is none."""
+        with suppress(OSError, ValueError):
+            record = json.loads(self.provenance.read_text(encoding="utf-8"))
+            if isinstance(record, dict):
+                return record
+        return {}
+
+    def write_provenance(self, record: dict[str, Any], diff: str, resumed: bool) -> None:
+        first = self.read_provenance() if resumed else {}
+        if first:
+            first.setdefault("resumes", []).append(record)
+        if diff:
+            name = f"provenance-{len(first['resumes'])}.diff" if first else "provenance.diff"
+            write_text(self.path / name, diff)
+        write_text(self.provenance, json.dumps(first or record, indent=2) + "\n")
+
+    def note(self, **facts: Any) -> None:
+        """Put facts about the whole run into provenance.json. A run does not fail for want of them."""
+        record = self.read_provenance()
+        if record and record | facts != record:
+            with suppress(OSError):
+                write_text(self.provenance, json.dumps(record | facts, indent=2) + "\n")
+
+    def write_config(self, text: str) -> None:
+        """Write config.yaml, keeping one that differs as config-1.yaml, config-2.yaml and so on."""
+        if self.config.is_file():
+            earlier = self.config.read_text(encoding="utf-8", errors="replace")
+            if earlier == text:
+                return
+            copies = (self.path / f"config-{number}.yaml" for number in count(1))
+            write_text(next(path for path in copies if not path.exists()), earlier)
+        write_text(self.config, text)
+
+    def move_aside(self) -> Path | None:
+        """Move the run, and nothing else, into a new folder. Returns that, or None if there was no run."""
+        if not self.provenance.exists() and not self.checkpoints.candidates():
+            return None
+        target = self._make_folder_for_old_run()
+        for pattern in _ENTRIES:
+            for path in sorted(self.path.glob(pattern)):
+                path.rename(target / path.name)
+        return target
+
+    def go_back_to(self, checkpoint: Path, step: int) -> Path:
+        """Make an earlier checkpoint the last one. The run as it was is kept in a new folder, which is returned."""
+        old = RunFolder(self._make_folder_for_old_run())
+        old.checkpoints.folder.mkdir()
+        for path in self.checkpoints.candidates():
+            keep_copy(path, old.checkpoints.folder / path.name)
+        for path in filter(Path.is_file, (self.config, self.provenance, self.metrics.path)):
+            shutil.copy2(path, old.path)
+        self.checkpoints.go_back_to(checkpoint, step)
+        return old.path
+
+    def _make_folder_for_old_run(self) -> Path:
+        # Beside the run if a rename can reach there, which it cannot from a mounted volume; else inside.
+        beside = self.path != Path.cwd() and self.path.parent.stat().st_dev == self.path.stat().st_dev
+        with suppress(OSError):
+            if beside:
+                return _make_numbered(self.path.parent, f"{self.path.name}.old")
+        return _make_numbered(self.path, "old")
+
+
+def _make_numbered(parent: Path, stem: str) -> Path:
+    folder = next(path for number in count(1) if not (path := parent / f"{stem}-{number}").exists())
+    folder.mkdir()
+    return folder
