@@ -12,7 +12,7 @@ import numpy as np
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules.handwriting.font import font_bank, set_word
-from lightning_tasks.handwriting.tokens import decode_words, encode_words
+from lightning_tasks.datamodules.handwriting.tokens import decode_words, encode_words
 from lightning_tasks.handwriting.writer import Word
 
 

@@ -22,7 +22,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from lightning_tasks.datamodules import VisionDataModule
-from lightning_tasks.vision.preprocessing import Normalize
+from lightning_tasks.datamodules.vision.preprocessing import Normalize
 
 BATCH_SIZE = 32
 

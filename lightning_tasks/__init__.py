@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from lightning_tasks.api.evaluation import validate as validate
     from lightning_tasks.api.exporting import export as export
     from lightning_tasks.api.loading import load as load
-    from lightning_tasks.api.lorenz.assimilation import assimilate as assimilate
-    from lightning_tasks.api.lorenz.forecasting import forecast as forecast
     from lightning_tasks.api.training import fit as fit
     from lightning_tasks.core.errors import InputError as InputError
     from lightning_tasks.core.errors import RunFailed as RunFailed
     from lightning_tasks.go.task import GoTask as GoTask
     from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
+    from lightning_tasks.lorenz.commands.assimilation import assimilate as assimilate
+    from lightning_tasks.lorenz.commands.forecasting import forecast as forecast
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
     from lightning_tasks.memory.task import MemoryTask as MemoryTask
     from lightning_tasks.reports.comparison import Report as Report
@@ -45,10 +45,10 @@ __all__, __getattr__, __dir__ = lazy_exports(
     Run="reports.run",
     RunFailed="core.errors",
     VisionTask="vision.task",
-    assimilate="api.lorenz.assimilation",
+    assimilate="lorenz.commands.assimilation",
     export="api.exporting",
     fit="api.training",
-    forecast="api.lorenz.forecasting",
+    forecast="lorenz.commands.forecasting",
     load="api.loading",
     predict="api.evaluation",
     report="reports.comparison",

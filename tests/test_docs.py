@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from lightning_tasks.cli.commands.go.train import FLAGS
-from lightning_tasks.cli.commands.training import _parse
+from lightning_tasks.cli.training import _flags
+from lightning_tasks.go.commands.train import FLAGS
 from lightning_tasks.settings.options import Request
 from lightning_tasks.settings.settings import Settings
 from tests.callbacks import stranger
@@ -84,8 +84,9 @@ def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
         if not NOT_QUICK.search(" ".join(arguments)):
             command(*arguments)
         elif arguments[0] in ("fit", "test"):
-            parsed = _parse(arguments[0], arguments[1:])
-            assert Settings(Request.of(parsed.configs or ["memory.yaml"], parsed.overrides).options).build("data")
+            overrides = []
+            configs = _flags(arguments[0]).read(arguments[1:], overrides).config
+            assert Settings(Request.of(configs or ["memory.yaml"], overrides).options).build("data")
         else:
             flags = [word.lstrip("-") for word in arguments if word.startswith("-")]
             assert all(f"--{flag} " in command(*arguments[:2], "--help").out for flag in flags)

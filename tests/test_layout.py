@@ -77,7 +77,7 @@ def test_each_workload_has_the_same_files(workload):
 
 
 def test_the_shuffler_imports_no_torch():
-    assert "torch" not in modules_after("import lightning_tasks.cli.main, lightning_tasks.cli.commands.go.shuffle")
+    assert "torch" not in modules_after("import lightning_tasks.cli.main, lightning_tasks.go.commands.shuffle")
 
 
 def test_importing_the_callbacks_imports_no_workload():

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.go import arrays as npz
+from lightning_tasks.datamodules.go import arrays as npz
 from lightning_tasks.storage.arrays import read_header, reading_arrays
 
 Arrays = dict[str, np.ndarray]

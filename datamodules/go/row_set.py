@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, Q_TARGETS
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, RowFile
-from lightning_tasks.go.arrays import GLOBAL_TARGETS, METADATA, Q_TARGETS
 
 # Up to this size all rows are checked before training; beyond it each file is checked when its turn comes.
 CHECKED_IN_ADVANCE_BYTES = 2**30

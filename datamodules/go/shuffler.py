@@ -24,10 +24,10 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import replacing, write_text, writing
 from lightning_tasks.core.locking import LOCK_NAME, FolderLock
+from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, Layout, RowFile, layouts
 from lightning_tasks.datamodules.go.row_set import game_lots, refuse_mixed_sizes
 from lightning_tasks.datamodules.go.window import ListedFile, Window
-from lightning_tasks.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
 
 _SCRATCH_COMPRESSION, _OUTPUT_COMPRESSION = 1, 4  # zlib's default, 6, is much slower and saves little
 _FILE_ORDER, _DEALING, _MIXING = range(3)

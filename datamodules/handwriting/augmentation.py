@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.handwriting.tokens import stroke_spans
+from lightning_tasks.datamodules.handwriting.tokens import stroke_spans
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.handwriting.alphabet import unknown_characters
+from lightning_tasks.datamodules.handwriting.alphabet import unknown_characters
 
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 1000
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.datamodules.handwriting.alphabet import text_ids
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
 from lightning_tasks.datamodules.handwriting.bank import Bank
-from lightning_tasks.handwriting.alphabet import text_ids
-from lightning_tasks.handwriting.hand import Form
-from lightning_tasks.handwriting.tokens import encode_words, inputs_and_targets
+from lightning_tasks.datamodules.handwriting.hand import Form
+from lightning_tasks.datamodules.handwriting.tokens import encode_words, inputs_and_targets
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
 

@@ -14,8 +14,8 @@ import numpy as np
 from lightning_tasks.core.console import shown, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import decode_text, read_text
+from lightning_tasks.datamodules.handwriting.alphabet import listed, tidied
 from lightning_tasks.datamodules.handwriting.bank import Bank
-from lightning_tasks.handwriting.alphabet import listed, tidied
 
 MAX_BYTES = 200_000_000
 _JSON_SUFFIXES = (".json", ".jsonl")

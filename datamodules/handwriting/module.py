@@ -12,6 +12,7 @@ from lightning_tasks.core.console import shown
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
+from lightning_tasks.datamodules.handwriting.alphabet import refuse_unknown, with_known_marks
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
 from lightning_tasks.datamodules.handwriting.bank import Bank
 from lightning_tasks.datamodules.handwriting.batches import (
@@ -23,8 +24,7 @@ from lightning_tasks.datamodules.handwriting.batches import (
 )
 from lightning_tasks.datamodules.handwriting.files import read_bank, read_texts
 from lightning_tasks.datamodules.handwriting.font import font_bank
-from lightning_tasks.handwriting.alphabet import refuse_unknown, with_known_marks
-from lightning_tasks.handwriting.hand import Form
+from lightning_tasks.datamodules.handwriting.hand import Form
 from lightning_tasks.runtime.loader import ResumableLoader, training_batches
 
 

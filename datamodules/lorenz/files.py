@@ -9,8 +9,8 @@ import numpy as np
 from lightning_tasks.core.console import shown
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
+from lightning_tasks.datamodules.lorenz.dynamics import MAX_VALUES
 from lightning_tasks.datamodules.lorenz.table import read_table
-from lightning_tasks.lorenz.dynamics import MAX_VALUES
 from lightning_tasks.storage.arrays import read_arrays
 
 _FEWEST_SITES = 4

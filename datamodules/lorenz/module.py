@@ -10,9 +10,8 @@ from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
 from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, Starts, TrainingWindows
+from lightning_tasks.datamodules.lorenz.dynamics import MAX_VALUES, Ensemble, Truth
 from lightning_tasks.datamodules.lorenz.files import Trajectories, read_trajectories
-from lightning_tasks.lorenz.dynamics import MAX_VALUES, Ensemble
-from lightning_tasks.lorenz.forecast import Truth
 from lightning_tasks.runtime.loader import ResumableLoader
 
 _USUAL_SIZES = (0.05, 20)  # of values that the presets' rates and clamp suit

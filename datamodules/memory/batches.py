@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.datamodules.memory.sources import Source
-from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches
 

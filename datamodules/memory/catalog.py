@@ -1,6 +1,6 @@
 """The tasks of LongBench and ChouBun: how each is scored, and a plain template for it."""
 
-from lightning_tasks.memory.prompts import Scoring
+from lightning_tasks.datamodules.memory.prompts import Scoring
 
 _PREFIXES = ("lb/", "choubun/")  # as in evo-memory's configs and reference files
 _TASKS = {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.datamodules.memory.catalog import task_name
-from lightning_tasks.memory.prompts import Prompt, Scoring
+from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
 
 MAX_TASK_BYTES = 1_000_000_000
 MAX_JSON_BYTES = 50_000_000

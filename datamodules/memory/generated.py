@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lightning_tasks.memory.demo import demo_text
-from lightning_tasks.memory.prompts import Prompt, Scoring
+from lightning_tasks.datamodules.memory.demo_text import demo_text
+from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
 
 _FACTS = {"passkey": 1, "key_values": 3}
 DEFAULT_WORDS = {"demo": 127} | dict.fromkeys(_FACTS, 200)

@@ -11,12 +11,12 @@ from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
 from lightning_tasks.datamodules.memory import catalog
+from lightning_tasks.datamodules.memory.answer_metrics import METRICS, segmenter
 from lightning_tasks.datamodules.memory.batches import Generations, InOrder
 from lightning_tasks.datamodules.memory.files import Item, References, read_task, read_templates, task_files
 from lightning_tasks.datamodules.memory.generated import DEFAULT_WORDS
+from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring, by_task
 from lightning_tasks.datamodules.memory.sources import Generated, Listed, Source, held_out
-from lightning_tasks.memory.metrics import METRICS, segmenter
-from lightning_tasks.memory.prompts import Prompt, Scoring, by_task
 from lightning_tasks.runtime.loader import ResumableLoader
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_tasks.datamodules.memory.files import Item
 from lightning_tasks.datamodules.memory.generated import generated_prompt
-from lightning_tasks.memory.prompts import Prompt
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.runtime import random_state
 
 SPLITS = ("train", "val", "test")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.core import checks
-from lightning_tasks.vision.preprocessing import LUMA, resized
+from lightning_tasks.datamodules.vision.preprocessing import LUMA, resized
 
 _CROP_ATTEMPTS = 100
 _BLUR_WINDOW, _BLUR_SIGMAS = 11, (0.5, 1.1)

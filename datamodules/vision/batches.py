@@ -13,10 +13,10 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.augmentation import Augmentation
 from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import Reader
+from lightning_tasks.datamodules.vision.preprocessing import Preprocessing
 from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
-from lightning_tasks.vision.preprocessing import Preprocessing
 
 _ORDER, _AUGMENTATION = 0, 1
 _MOST_SUBSTITUTES = 100

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.vision.preprocessing import resized
+from lightning_tasks.datamodules.vision.preprocessing import resized
 
 # Pillow opens more, but some of those, such as EPS, start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")

@@ -17,9 +17,9 @@ from lightning_tasks.datamodules.vision.cache import ImageCache
 from lightning_tasks.datamodules.vision.catalog import Catalog
 from lightning_tasks.datamodules.vision.decoding import PIXEL_CEILING, Decoder
 from lightning_tasks.datamodules.vision.image_set import Reader
+from lightning_tasks.datamodules.vision.preprocessing import Preprocessing
 from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime.loader import ResumableLoader, training_batches
-from lightning_tasks.vision.preprocessing import Preprocessing
 
 _SAMPLE = SAMPLES / "vision"
 _AUGMENTATION_SETTINGS = tuple(field.name for field in fields(Augmentation))

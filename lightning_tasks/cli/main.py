@@ -1,31 +1,19 @@
 """The entry point. Torch is imported only once a command needs it, so that help and typing mistakes answer at once."""
 
-import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any
 
 from lightning_tasks import __version__
-from lightning_tasks.cli.commands import go, handwriting, lorenz, memory, presets, report, training
+from lightning_tasks.cli import presets, report, training
 from lightning_tasks.core.errors import InputError, RunFailed, Stopped, suggest
 from lightning_tasks.settings.flags import HelpShown
 
 PROGRAM = "lightning-tasks"
-_COMMANDS = {
-    "fit": (training.run, "train; running the same command again resumes"),
-    "validate": (training.run, "score weights on the validation data"),
-    "test": (training.run, "score weights on the test data"),
-    "predict": (training.run, "write a network's outputs for all of --data.path"),
-    "export": (training.run, "write a network as .safetensors, .pt2 or .onnx, for use without this package"),
-    "report": (report.run, "compare runs in an HTML page, a PNG of their curves or a CSV table"),
-    "presets": (presets.run, "list the packaged configs, or print one to edit"),
-    "go": (go.run, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
-    "lorenz": (lorenz.run, "use a surrogate: forecast, assimilate"),
-    "handwriting": (handwriting.run, "write a text as a drawing; record your own hand"),
-    "memory": (memory.run, "answer a prompt with an evolved memory: generate"),
-}
-_EXAMPLES = f"""\
+_EXAMPLES = f"""
 examples:
   {PROGRAM} fit --config go.yaml
   {PROGRAM} fit --config go.yaml --data.path selfplay/ --model.kind b4c32-fbrng --name mine
@@ -33,6 +21,7 @@ examples:
   {PROGRAM} report runs/go runs/mine --out report.html
   {PROGRAM} fit --config vision-finetune.yaml --data.path pictures/
   {PROGRAM} fit --config go.yaml --help
+  {PROGRAM} --version
 
 exit status: 0 done, 1 the run failed, 2 bad input, 130 or 143 stopped by a signal"""
 
@@ -61,34 +50,46 @@ def main(args: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _dispatch(args: list[str]) -> None:
+def _choose(name: str, args: list[str], commands: Mapping[str, tuple[Any, str]], epilog: str = "") -> Any:
+    """What runs the command that the first argument names. Without one, the commands are listed."""
     if not args or args[0] in ("-h", "--help", "help"):
-        print(_help())
-    elif args[0] == "--version":
+        rows = [f"  {command:<14}{summary}" for command, (_, summary) in commands.items()]
+        print("\n".join([f"usage: {PROGRAM} {name}COMMAND ...", "", "commands:", *rows, epilog]).rstrip())
+        raise HelpShown
+    if args[0] not in commands:
+        raise InputError(f"{name}{args[0]}: unknown command. {suggest(args[0], commands)}")
+    return commands[args[0]][0]
+
+
+def _dispatch(args: list[str]) -> None:
+    if args[:1] == ["--version"]:
         print(f"{PROGRAM} {__version__}")
-    elif args[0] in _COMMANDS:
-        _COMMANDS[args[0]][0](args[0], args[1:])
-    elif args[0].startswith("-"):
+    elif args and args[0].startswith("-") and args[0] not in ("-h", "--help"):
         raise InputError(f"{args[0]}: the command comes first, as in `{PROGRAM} fit --config go.yaml`.")
     else:
-        raise InputError(f"{args[0]}: unknown command. {suggest(args[0], _COMMANDS)}")
+        _choose("", args, _COMMANDS, _EXAMPLES)(args[0], args[1:])
 
 
-def _help() -> str:
-    parser = argparse.ArgumentParser(
-        PROGRAM,
-        description="Research trainers on Lightning that resume exactly.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="store_true", help="print the version")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, (_, summary) in _COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    return parser.format_help().rstrip()
+def _run_workloads_command(workload: str, args: list[str]) -> None:
+    _choose(f"{workload} ", args, import_module(f"lightning_tasks.{workload}.commands.flags").SUBCOMMANDS)(args[1:])
 
 
 def _fail(error: Exception, status: int) -> int:
     rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
     print(f"error{'' if rank == '0' else f' on rank {rank}'}: {error}", file=sys.stderr)
     return status
+
+
+_COMMANDS = {
+    "fit": (training.run, "train; running the same command again resumes"),
+    "validate": (training.run, "score weights on the validation data"),
+    "test": (training.run, "score weights on the test data"),
+    "predict": (training.run, "write a network's outputs for all of --data.path"),
+    "export": (training.run, "write a network as .safetensors, .pt2 or .onnx, for use without this package"),
+    "report": (report.run, "compare runs in an HTML page, a PNG of their curves or a CSV table"),
+    "presets": (presets.run, "list the packaged configs, or print one to edit"),
+    "go": (_run_workloads_command, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
+    "lorenz": (_run_workloads_command, "use a surrogate: forecast, assimilate"),
+    "handwriting": (_run_workloads_command, "write a text as a drawing; record your own hand"),
+    "memory": (_run_workloads_command, "answer a prompt with an evolved memory: generate"),
+}

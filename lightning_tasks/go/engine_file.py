@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import replacing
+from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.architecture import POOLING_SUFFIX, Architecture
-from lightning_tasks.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.blocks import GlobalPoolConv, NestedBlock, Unit
 from lightning_tasks.go.heads import PolicyHead, ValueHead
 from lightning_tasks.go.network import GoNetwork, MetadataEncoder

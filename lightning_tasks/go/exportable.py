@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_tasks.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
+from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.runtime.exportable import Exportable
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_tasks.datamodules.go.rows import score_bins
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.layers import (
     Board,
@@ -21,7 +22,6 @@ from lightning_tasks.go.layers import (
     pool_for_value,
 )
 from lightning_tasks.go.norms import ScaleAndBias
-from lightning_tasks.go.rows import score_bins
 
 POINTS_PER_UNIT = 20.0
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
+from lightning_tasks.datamodules.go.rows import KOMI_PARITY_INPUT
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.blocks import levelling, make_blocks
 from lightning_tasks.go.heads import HeadOutputs, PolicyHead, ValueHead
 from lightning_tasks.go.layers import Board, activation, conv, linear
 from lightning_tasks.go.norms import ScaleAndBias, make_norm
-from lightning_tasks.go.rows import KOMI_PARITY_INPUT
 
 _BOARD_AREA_METADATA = 86
 

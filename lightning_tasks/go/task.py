@@ -16,8 +16,9 @@ from lightning_tasks.components.task import Task, parameter_count
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
-from lightning_tasks.go import gradients, recipe, rows
-from lightning_tasks.go.arrays import GLOBALS, METADATA
+from lightning_tasks.datamodules.go import rows
+from lightning_tasks.datamodules.go.arrays import GLOBALS, METADATA
+from lightning_tasks.go import gradients, recipe
 from lightning_tasks.go.exportable import PREDICTED, exportable_network
 from lightning_tasks.go.heads import HeadOutputs
 from lightning_tasks.go.kinds import config_for_kind

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_tasks.handwriting.tokens import stroke_spans
+from lightning_tasks.datamodules.handwriting.tokens import stroke_spans
 
 _CORNER = np.cos(np.radians(80))  # a sharper turn is meant, as at the top of an i
 

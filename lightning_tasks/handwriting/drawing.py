@@ -16,6 +16,7 @@ from lightning_tasks.core.files import PathLike, absolute, write_text, writing
 from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.layout import LINE_HEIGHT, lay_out, lay_out_as_original
 from lightning_tasks.handwriting.writer import Word
+from lightning_tasks.storage.pictures import save_figure
 
 SUFFIXES = (".svg", ".png")
 _COLOR = re.compile(r"#[0-9a-f]{3}|#[0-9a-f]{6}|[a-z]+", re.IGNORECASE)
@@ -123,9 +124,11 @@ class Page:
             if path.suffix.lower() == ".svg":
                 write_text(path, self.svg())
             else:
-                from lightning_tasks.handwriting.plots import draw_page
+                from lightning_tasks.handwriting.plots import add_labels, page_figure
 
-                draw_page(self, path, checks.number("dpi", dpi, at_least=10, at_most=2400), _LABEL_MM)
+                dpi, paper = checks.number("dpi", dpi, at_least=10, at_most=2400), self.paper
+                figure = page_figure((self.width, self.height), self.strokes, paper.color, paper.pen_width, dpi)
+                save_figure(add_labels(figure, self.labels, _LABEL_MM), path, dpi)
         return path
 
     def _placed(self, lines: Sequence[Sequence[Word]]) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_tasks.handwriting.tokens import PAD
+from lightning_tasks.datamodules.handwriting.tokens import PAD
 
 SCORES = ("loss", "tokens", "exact", "examples")
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.handwriting.tokens import VOCABULARY
+from lightning_tasks.datamodules.handwriting.tokens import VOCABULARY
 
 _ROTARY_BASE = 1000.0
 Pair = tuple[Tensor, Tensor]

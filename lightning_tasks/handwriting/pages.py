@@ -9,7 +9,7 @@ from typing import Any
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import Heartbeat
 from lightning_tasks.core.errors import InputError, SettingError, suggest
-from lightning_tasks.handwriting.alphabet import refuse_unknown, with_known_marks
+from lightning_tasks.datamodules.handwriting.alphabet import refuse_unknown, with_known_marks
 from lightning_tasks.handwriting.drawing import Page, Paper
 from lightning_tasks.handwriting.writer import Style, Writer
 

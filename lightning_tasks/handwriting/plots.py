@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -14,26 +13,31 @@ from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.layout import lay_out
 from lightning_tasks.storage.pictures import as_label, save_figure
 
-if TYPE_CHECKING:
-    from lightning_tasks.handwriting.drawing import Page
-
 MAX_PIXELS, _MAX_SIDE = 150_000_000, 60_000
 _MM_PER_INCH, _POINTS_PER_MM = 25.4, 72 / 25.4
 _SAMPLE_ROW, _SAMPLE_INCHES = 0.8, 0.8  # a row's height in the tokens' units, and inches to such a unit
 
 
-def draw_page(page: "Page", path: Path, dpi: float, label_mm: float) -> Path:
-    inches = np.maximum([page.width / _MM_PER_INCH, page.height / _MM_PER_INCH], 1 / dpi)
+def page_figure(
+    size_mm: tuple[float, float], words: Iterable[Sequence[np.ndarray]], color: str, pen_mm: float, dpi: float
+) -> Figure:
+    """Each word's curves on axes that count millimetres from the top left."""
+    inches = np.maximum(np.divide(size_mm, _MM_PER_INCH), 1 / dpi)
     if (inches * dpi).prod() > MAX_PIXELS or (inches * dpi).max() > _MAX_SIDE:
         raise SettingError("dpi", "this page would have too many pixels. Give fewer, or write an .svg file.")
     figure = Figure(figsize=tuple(inches))
-    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, page.width), ylim=(page.height, 0))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, size_mm[0]), ylim=(size_mm[1], 0))
     axes.axis("off")
-    for curves in filter(None, page.strokes):
-        axes.add_artist(_ink(curves, page.paper.color, page.paper.pen_width * _POINTS_PER_MM))
-    for x, y, text in page.labels:
-        axes.text(x, y, as_label(text, len(text)), size=label_mm * _POINTS_PER_MM, family="monospace", color="gray")
-    return save_figure(figure, path, dpi)
+    for curves in filter(None, words):
+        axes.add_artist(_ink(curves, color, pen_mm * _POINTS_PER_MM))
+    return figure
+
+
+def add_labels(page: Figure, labels: Iterable[tuple[float, float, str]], size_mm: float) -> Figure:
+    for x, y, text in labels:
+        label = as_label(text, len(text))
+        page.axes[0].text(x, y, label, size=size_mm * _POINTS_PER_MM, family="monospace", color="gray")
+    return page
 
 
 def draw_samples(labels: Sequence[str], columns: Mapping[str, Sequence[Sequence[np.ndarray]]], path: Path) -> Path:

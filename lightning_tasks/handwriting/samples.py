@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_tasks.handwriting.alphabet import text_of
+from lightning_tasks.datamodules.handwriting.alphabet import text_of
+from lightning_tasks.datamodules.handwriting.tokens import PAD, decode_words
 from lightning_tasks.handwriting.plots import draw_samples
-from lightning_tasks.handwriting.tokens import PAD, decode_words
 from lightning_tasks.handwriting.writer import Row, Writer
 
 _SHOWPIECE = "the quick brown fox jumps over the lazy dog\nPack my box with 60 jugs, (quickly)!"

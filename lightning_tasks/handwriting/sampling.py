@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_tasks.datamodules.handwriting.tokens import END, FIRST_ANGLE, PAD, VOCABULARY, WORD
 from lightning_tasks.handwriting.network import PenTransformer
-from lightning_tasks.handwriting.tokens import END, FIRST_ANGLE, PAD, VOCABULARY, WORD
 
 _STEPS_BETWEEN_LOOKS = 8  # at whether all rows have ended, which waits for the device
 

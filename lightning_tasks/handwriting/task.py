@@ -18,7 +18,8 @@ from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import PathLike
-from lightning_tasks.handwriting import hand, recipe
+from lightning_tasks.datamodules.handwriting import hand
+from lightning_tasks.handwriting import recipe
 from lightning_tasks.handwriting.drawing import Page
 from lightning_tasks.handwriting.losses import SCORES, mean_loss, score_sums
 from lightning_tasks.handwriting.network import Architecture, PenTransformer

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from lightning_tasks.core import checks
-from lightning_tasks.handwriting.alphabet import text_ids
+from lightning_tasks.datamodules.handwriting.alphabet import text_ids
+from lightning_tasks.datamodules.handwriting.tokens import END, OPENING, decode_words
 from lightning_tasks.handwriting.network import PenTransformer
 from lightning_tasks.handwriting.original import original_start_height
 from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
-from lightning_tasks.handwriting.tokens import END, OPENING, decode_words
 from lightning_tasks.runtime import random_state
 
 _ROWS_AT_ONCE = 64

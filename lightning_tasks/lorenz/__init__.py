@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 from lightning_tasks.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from lightning_tasks.lorenz.dynamics import Ensemble as Ensemble
+    from lightning_tasks.datamodules.lorenz.dynamics import Ensemble as Ensemble
     from lightning_tasks.lorenz.problem import Problem as Problem
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
 
-__all__, __getattr__, __dir__ = lazy_exports(__name__, Ensemble="dynamics", LorenzTask="task", Problem="problem")
+__all__, __getattr__, __dir__ = lazy_exports(
+    __name__, Ensemble=".datamodules.lorenz.dynamics", LorenzTask="task", Problem="problem"
+)

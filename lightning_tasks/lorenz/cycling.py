@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.lorenz.fourdvar import Minimiser, minimise, rms
 from lightning_tasks.lorenz.physical import Model, Physical
+from lightning_tasks.lorenz.plots import analysis_figure
 from lightning_tasks.lorenz.problem import Problem
 from lightning_tasks.storage.pictures import as_png
 
@@ -31,9 +33,10 @@ class CycledAnalysis:
         return f"CycledAnalysis({len(self.x):,} cycles in {self.evaluations:,} evaluations)"
 
     def _repr_png_(self) -> bytes:
-        from lightning_tasks.lorenz.plots import analysis_figure
+        return as_png(self.plot())
 
-        return as_png(analysis_figure(self))
+    def plot(self) -> Figure:
+        return analysis_figure(self.cost, self.error, settled_from=self.settled_from)
 
     @property
     def settled_from(self) -> int:

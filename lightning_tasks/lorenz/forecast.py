@@ -6,23 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 
+from lightning_tasks.datamodules.lorenz.dynamics import Truth
 from lightning_tasks.lorenz.physical import Model
+from lightning_tasks.lorenz.plots import forecast_figure, hovmoller_figure
 from lightning_tasks.storage.pictures import as_png
 
 MOST_LYAPUNOV_SITES = 128
 _LONG_RUNS, _SETTLING_STEPS = 8, 100
 _VALUES_AT_ONCE = 40_000
-
-
-@dataclass(frozen=True)
-class Truth:
-    """(members, 1 + leads, sites) trajectories, states from the whole climate, and the time between snapshots."""
-
-    trajectories: np.ndarray
-    climate: np.ndarray
-    interval: float | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +41,9 @@ class Skill:
             ]
         first = np.concatenate([states[0], forecast[0]])
         return cls(errors[0], errors[1], errors[2], truth.trajectories[0], first, truth.interval)
+
+    def plot(self) -> Figure:
+        return hovmoller_figure(self.truth, self.forecast, self.interval)
 
     @property
     def useful_leads(self) -> int:
@@ -86,9 +83,13 @@ class Forecast:
         return f"Forecast(useful for {self.skill.useful_leads} of {len(self.skill.mse)} leads)"
 
     def _repr_png_(self) -> bytes:
-        from lightning_tasks.lorenz.plots import forecast_figure
+        return as_png(self.plot())
 
-        return as_png(forecast_figure(self))
+    def plot(self) -> Figure:
+        skill = self.skill
+        mse = {"surrogate": skill.mse, "persistence": skill.persistence_mse, "climatology": skill.climatology_mse}
+        exponents = {"surrogate": self.climate.lyapunov, "true": self.true_climate.lyapunov}
+        return forecast_figure(mse, exponents, skill.interval)
 
     def arrays(self) -> dict[str, Any]:
         true = {f"true_{name}": value for name, value in vars(self.true_climate).items()}

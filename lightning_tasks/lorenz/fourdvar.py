@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from lightning_tasks.core import checks
@@ -13,6 +14,7 @@ from lightning_tasks.core.errors import RunFailed, SettingError
 from lightning_tasks.lorenz.line_search import GOLDEN, golden_step
 from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model, Physical
+from lightning_tasks.lorenz.plots import analysis_figure
 from lightning_tasks.lorenz.problem import Problem
 from lightning_tasks.storage.pictures import as_png
 
@@ -72,9 +74,10 @@ class Analysis:
         return f"Analysis(J {self.cost[-1]:.5g} after {self.evaluations:,} evaluations)"
 
     def _repr_png_(self) -> bytes:
-        from lightning_tasks.lorenz.plots import analysis_figure
+        return as_png(self.plot())
 
-        return as_png(analysis_figure(self))
+    def plot(self) -> Figure:
+        return analysis_figure(self.cost, self.error, self.physical_cost)
 
     @property
     def x(self) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.lorenz.dynamics import Ensemble, adjoint, advance
+from lightning_tasks.datamodules.lorenz.dynamics import Ensemble, adjoint, advance
 
 
 class Model(Protocol):

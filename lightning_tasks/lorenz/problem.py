@@ -11,7 +11,7 @@ import numpy as np
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute
-from lightning_tasks.lorenz.dynamics import Ensemble
+from lightning_tasks.datamodules.lorenz.dynamics import Ensemble
 from lightning_tasks.storage.arrays import read_arrays
 
 MAX_VALUES = 30_000_000

@@ -27,6 +27,7 @@ from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.storage.arrays import writing_arrays
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.storage.pictures import save_figure
 
 _PICTURED_MEMBERS, _PICTURED_LEADS = 32, 200
 
@@ -217,12 +218,11 @@ class LorenzTask(Task):
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
         """Draw one forecast beside the truth."""
         from lightning_tasks.lorenz.forecast import Skill
-        from lightning_tasks.lorenz.plots import draw_hovmoller
 
         if not hasattr(datamodule, "truth"):
             return []
         skill = Skill.of(self.surrogate.cpu(), datamodule.truth(_PICTURED_MEMBERS, _PICTURED_LEADS))
-        return [draw_hovmoller(skill, folder / "hovmoller.png")]
+        return [save_figure(skill.plot(), folder / "hovmoller.png")]
 
     def exportable(self) -> Exportable:
         if self.hparams["sites"] is None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lightning_tasks.memory.cache.baselines import Recency as Recency
     from lightning_tasks.memory.demo import DEMO_MODEL as DEMO_MODEL
     from lightning_tasks.memory.design import Design as Design
-    from lightning_tasks.memory.policy import MemoryPolicy as MemoryPolicy
+    from lightning_tasks.memory.evolved import MemoryPolicy as MemoryPolicy
     from lightning_tasks.memory.task import MemoryTask as MemoryTask
 
 __all__, __getattr__, __dir__ = lazy_exports(
@@ -22,7 +22,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
     FullCache="cache.baselines",
     H2O="cache.baselines",
     L2="cache.baselines",
-    MemoryPolicy="policy",
+    MemoryPolicy="evolved",
     MemoryTask="task",
     Recency="cache.baselines",
     evicting="cache.attention",

@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping, Sequence
 
 from lightning_tasks.core.console import say
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.baselines import baselines
+from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.examiner import Examiner, Outcome
 from lightning_tasks.memory.figures import Figures, below, score_figures, standard_error
 from lightning_tasks.memory.losses import scores_of
-from lightning_tasks.memory.policy import Policy
-from lightning_tasks.memory.prompts import Prompt
 
 TITLES = {"full": "full cache", "recency": "recency", "sinks": "recency with sinks", "h2o": "H2O", "l2": "L2"}
 _SECONDS_WORTH_A_LINE = 5

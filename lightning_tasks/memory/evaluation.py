@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
+from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.evolution import Evolution
+from lightning_tasks.memory.evolved import MemoryPolicy
 from lightning_tasks.memory.examiner import Examiner, Outcome
 from lightning_tasks.memory.figures import Figures, below, cache_details, evaluation_figures, parameter_details
-from lightning_tasks.memory.policy import MemoryPolicy
-from lightning_tasks.memory.prompts import Prompt, by_task
 from lightning_tasks.runtime import ranks
 
 

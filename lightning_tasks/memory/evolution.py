@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.core.errors import RunFailed
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cma import Constants
 from lightning_tasks.memory.design import Design
+from lightning_tasks.memory.evolved import MemoryPolicy, policy_with
 from lightning_tasks.memory.examiner import Examiner, Outcome
 from lightning_tasks.memory.losses import auxiliary_losses, over_tasks, scores_of, task_fitness
 from lightning_tasks.memory.network import Layout
-from lightning_tasks.memory.policy import MemoryPolicy
-from lightning_tasks.memory.prompts import Prompt
-from lightning_tasks.memory.search import Search, policy_with
+from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.spread import Spread
 from lightning_tasks.runtime import random_state, ranks
 

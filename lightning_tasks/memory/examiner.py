@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lightning_tasks.datamodules.memory.answer_metrics import score_answer
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.baselines import FullCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
+from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.language_model import LanguageModel
-from lightning_tasks.memory.metrics import score_answer
-from lightning_tasks.memory.policy import Policy
-from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.rollout import Runner
 from lightning_tasks.memory.sharding import share_of
 from lightning_tasks.memory.spread import Spread

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from lightning_tasks.memory.evolved import MemoryPolicy
 from lightning_tasks.memory.network import Layout, Scorer
-from lightning_tasks.memory.policy import MemoryPolicy
 from lightning_tasks.runtime.exportable import Exportable
 
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.cache.usage import USAGE, over_layers
 from lightning_tasks.memory.evolution import Marks
 from lightning_tasks.memory.examiner import Outcome
 from lightning_tasks.memory.losses import over_tasks, scores_of, task_means
 from lightning_tasks.memory.network import Layout
-from lightning_tasks.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.spread import Spread
 

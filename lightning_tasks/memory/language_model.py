@@ -11,9 +11,9 @@ import torch
 
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.extras import require_extra
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape, use_our_attention
 from lightning_tasks.memory.demo import DEMO_MODEL
-from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.rollout import Request
 
 DEMO = "demo"

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.examiner import Outcome
-from lightning_tasks.memory.prompts import Prompt, by_task
 
 AUXILIARY = ("sparsity", "l2")
 

@@ -11,15 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.components.state_dicts import read_weights_file, with_prefix, without_wrappers
-from lightning_tasks.core import checks
-from lightning_tasks.core.errors import InputError, SettingError, suggest
-from lightning_tasks.core.files import PathLike, absolute, read_text
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import read_text
 from lightning_tasks.memory.cma import packed
 from lightning_tasks.memory.design import ARCHITECTURE, DESIGN, Design
 from lightning_tasks.memory.network import Layout
-from lightning_tasks.memory.policy import MemoryPolicy
 from lightning_tasks.memory.recipe import INHERITED
-from lightning_tasks.memory.search import policy_from
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 
 DESCRIBED = tuple(dict.fromkeys((*DESIGN, *INHERITED)))  # what our files say of a memory
@@ -91,16 +88,6 @@ def read_memory(source: Path, weights: Weights = "auto") -> SavedMemory:
     if not all(vector.isfinite().all() for vector in vectors):
         raise InputError(f"{source}: its parameters are not finite, so that run diverged. Use an earlier checkpoint.")
     return saved
-
-
-def load_policy(source: PathLike, overrides: Mapping[str, Any]) -> MemoryPolicy:
-    for key in overrides:
-        if key not in (*DESIGN, "evaluate"):
-            raise SettingError(key, f"unknown setting. {suggest(key, (*DESIGN, 'evaluate'))}")
-    saved = read_memory(absolute(source))
-    settings = {"evaluate": "mean"} | saved.settings | dict(overrides)
-    design = Design.of(settings | (saved.architecture(settings) if saved.kind == "original" else {}))
-    return policy_from(saved.state, design, checks.choice("evaluate", settings["evaluate"], ("mean", "best")))
 
 
 def _from_original(evolution_state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,11 +10,11 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.layer_cache import Update
+from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.examiner import Examiner
-from lightning_tasks.memory.policy import Policy
-from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.storage.pictures import as_label, save_figure
 
 _DROPPED, _KEPT, _UNJUDGED, _EVIDENCE = "#f1f1ee", "#1f4e8c", "#a9c3e3", "#d9480f"

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.core.files import replacing
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.examiner import Outcome
-from lightning_tasks.memory.prompts import Prompt
 
 
 def prediction(prompt: Prompt, outcome: Outcome) -> dict[str, Any]:

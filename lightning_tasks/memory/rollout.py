@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
-from lightning_tasks.memory.policy import Policy
+from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.spread import Spread
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_tasks.memory.cma import CMA
 from lightning_tasks.memory.design import Design
-from lightning_tasks.memory.policy import MemoryPolicy
+from lightning_tasks.memory.evolved import MemoryPolicy, policy_from
 from lightning_tasks.memory.spread import Spread
 
 
@@ -48,7 +48,10 @@ class Search(nn.Module):
             self.cma.load_state_dict(state)
         else:
             self.cma = CMA(state["mean"], self.cma.sigma)
-        self.statistics, self.best_statistics = _spread(state["statistics"]), _spread(state["best_statistics"])
+        self.statistics, self.best_statistics = (
+            Spread.unstacked(state["statistics"]),
+            Spread.unstacked(state["best_statistics"]),
+        )
         self.best_member, self.best_fitness = state["best_member"].cpu().float(), float(state["best_fitness"])
         self.has_chosen = bool(state["has_chosen"])
 
@@ -63,25 +66,5 @@ class Search(nn.Module):
             missing_keys.append(prefix + error.args[0])
 
 
-def policy_from(state: Mapping[str, Any], design: Design, evaluate: str) -> MemoryPolicy:
-    """The mean, or the best member if that is asked for or has been chosen, each with its own statistics."""
-    is_best = evaluate == "best" or bool(state["has_chosen"])
-    statistics = state["best_statistics" if is_best else "statistics"]
-    return policy_with(design, state["best_member" if is_best else "mean"], statistics)
-
-
-def policy_with(design: Design, parameters: Tensor, statistics: Spread | Tensor | None) -> MemoryPolicy:
-    spread = _spread(statistics) if isinstance(statistics, Tensor) else statistics
-    return (
-        MemoryPolicy(design, parameters)
-        if spread is None
-        else MemoryPolicy(design, parameters, spread.mean, spread.var)
-    )
-
-
 def _stacked(spread: Spread | None) -> Tensor:
     return torch.empty(0, dtype=torch.float64) if spread is None else torch.stack(list(spread))
-
-
-def _spread(stacked: Tensor) -> Spread | None:
-    return Spread(*stacked).on_host() if stacked.numel() else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.memory.prompts import Prompt, by_task
+from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 
 
 def check_population(population: int, slices: int, world_size: int) -> None:

@@ -26,6 +26,11 @@ class Spread(NamedTuple):
         var = (values - mean[:, None]).where(mask, 0).square().sum(1) / size
         return cls(size, mean, var, values.where(mask, torch.inf).amin(1), values.where(mask, -torch.inf).amax(1))
 
+    @classmethod
+    def unstacked(cls, stacked: Tensor) -> "Spread | None":
+        """As a state dict holds it: its parts stacked, or an empty tensor for none."""
+        return cls(*stacked).on_host() if stacked.numel() else None
+
     @staticmethod
     def merged(spreads: Iterable["Spread"]) -> "Spread":
         return reduce(Spread.merged_with, spreads)

@@ -14,6 +14,7 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.loggers.metrics_log import log_agreed, log_now
 from lightning_tasks.memory import figures, recipe
 from lightning_tasks.memory.cache.attention import cache_shape
@@ -22,15 +23,14 @@ from lightning_tasks.memory.comparison import TITLES, baseline_figures, format_c
 from lightning_tasks.memory.design import ARCHITECTURE, OPERATION, Design
 from lightning_tasks.memory.evaluation import Evaluation, Patience
 from lightning_tasks.memory.evolution import Evolution
+from lightning_tasks.memory.evolved import MemoryPolicy
 from lightning_tasks.memory.examiner import Examiner
 from lightning_tasks.memory.exportable import exportable_memory
 from lightning_tasks.memory.language_model import DEMO, LanguageModel
 from lightning_tasks.memory.losses import Coefficients, given_weights, scores_of
 from lightning_tasks.memory.network import Layout, Scorer
 from lightning_tasks.memory.original import DESCRIBED, read_memory
-from lightning_tasks.memory.policy import MemoryPolicy
 from lightning_tasks.memory.predictions import prediction, writing_lines
-from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.sharding import check_population
 from lightning_tasks.runtime.exact_resume import ValidateLastStep

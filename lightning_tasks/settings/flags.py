@@ -1,4 +1,4 @@
-"""argparse for the workloads' own commands, with our one-line errors."""
+"""The one parser of every command's flags: argparse, with our one-line errors and settings among the flags."""
 
 import argparse
 import math
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import absolute, read_text
 from lightning_tasks.settings.options import PLAIN_KEYS, SECTIONS
@@ -25,7 +26,7 @@ def whole_number(text: str) -> int:
 def path(text: str) -> str:
     """An empty one, as an unset shell variable gives, is not the working folder."""
     if not text.strip():
-        raise ValueError(text)
+        raise argparse.ArgumentTypeError("is empty. Give a path, or leave it out")
     return text
 
 
@@ -39,24 +40,28 @@ def naming_flags() -> Iterator[None]:
 
 
 class Flags(argparse.ArgumentParser):
-    """Each flag takes one dash, as in KataGo's scripts, or two."""
+    """Each flag takes one dash, as in KataGo's scripts, or two. With ``own_help``, --help is a switch like others."""
 
-    def __init__(self, command: str, description: str, epilog: str | None = None) -> None:
+    def __init__(
+        self, command: str, description: str | None, epilog: str | None = None, own_help: bool = False
+    ) -> None:
         super().__init__(
             f"lightning-tasks {command}", description=description, epilog=epilog, allow_abbrev=False, add_help=False
         )
-        self._names = ["help"]
-        self.add_argument("-h", "--help", action="help", help="print this")
+        self.refused: dict[str, str] = {}  # why each of these is no flag here
+        self._named: dict[str, argparse.Action] = {}
+        self.flag("help", bool, "print this", short="h", action="store_true" if own_help else "help")
 
-    def flag(self, name: str, kind: Any, help: str, default: Any = None, **settings: Any) -> None:
+    def flag(self, name: str, kind: Any, help: str, default: Any = None, short: str = "", **settings: Any) -> None:
         """Add a flag whose value ``kind`` reads; ``bool`` makes a switch."""
-        self._names.append(name)
         if kind is bool:
-            self.add_argument(f"--{name}", action="store_true", help=help)
+            settings = {"action": "store_true"} | settings
         else:
             help += "" if default is None else f" (default: {default})"
             metavar = None if "choices" in settings else {whole_number: "N", float: "X", path: "PATH"}.get(kind, "TEXT")
-            self.add_argument(f"--{name}", type=kind, default=default, help=help, metavar=metavar, **settings)
+            settings = {"type": kind, "default": default, "metavar": metavar} | settings
+        action = self.add_argument(*([f"-{short}"] if short else []), f"--{name}", help=help, **settings)
+        self._named |= dict.fromkeys(filter(None, (short, name.replace("_", "-"))), action)
 
     def flags_for_weights(self, sources: str, has_averages: bool = True) -> None:
         """``--from`` and ``--config`` both give ``source``, as the ending of a config tells it apart."""
@@ -85,26 +90,40 @@ class Flags(argparse.ArgumentParser):
 
     def read(self, args: Sequence[str], settings: list[tuple[str, str]] | None = None) -> argparse.Namespace:
         """Parse the flags. If a list is given, ``--section.key VALUE`` options are accepted and put into it."""
-        words, remaining = [], list(args)
+        words, remaining, keys = [], list(args), () if settings is None else (*SECTIONS, *PLAIN_KEYS)
         while remaining:
-            word = remaining.pop(0)
-            name, has_value, value = word.lstrip("-").partition("=")
-            if not word.startswith("-") or not name[:1].isalpha() or word == "-h":
+            option, has_value, value = (word := remaining.pop(0)).partition("=")
+            name = option.lstrip("-")
+            if name == option or not name[:1].isalpha():
                 words.append(word)
-            elif name.replace("_", "-") in self._names:
-                words.append(f"--{name.replace('_', '-')}{has_value}{value}")
-            elif settings is not None and name.partition(".")[0] in (*SECTIONS, *PLAIN_KEYS):
-                if not has_value and not remaining:
-                    raise InputError(f"{word}: needs a value. Write {word} VALUE.")
-                settings.append((name, value if has_value else remaining.pop(0)))
-            else:
-                nearest = suggest(name, self._names, listed=False)
-                hint = nearest.replace("mean ", "mean --") if nearest.endswith("?") else f"See `{self.prog} --help`."
-                raise InputError(f"{word.partition('=')[0]}: unknown option. {hint}")
+                continue
+            action = self._named.get(name.replace("_", "-"))
+            if action is None and name.partition(".")[0] not in keys:
+                raise InputError(f"{option}: {self.refused.get(name) or self._unknown(name, keys)}")
+            if action is not None and action.nargs == 0:
+                if has_value:
+                    raise InputError(f"{option}: takes no value. Give it alone, or leave it out.")
+                words.append(action.option_strings[-1])
+                continue
+            if not has_value and (not remaining or remaining[0].startswith("--")):
+                raise InputError(f"{option}: needs a value. Write {option} VALUE.")
+            value = value if has_value else remaining.pop(0)
+            if action is not None:
+                value = checks.choice(option, value, list(action.choices)) if action.choices else value
+                words.append(f"{action.option_strings[-1]}={value}")
+            elif settings is not None:
+                settings.append((name, value))
         return self.parse_intermixed_args(words)
 
+    def _unknown(self, name: str, keys: Sequence[str]) -> str:
+        known = [*(action.option_strings[-1][2:] for action in self._named.values()), *keys]
+        nearest = suggest(name.partition(".")[0], known, listed=False)
+        hint = nearest.replace("mean ", "mean --") if nearest.endswith("?") else f"See `{self.prog} --help`."
+        return f"unknown option. {hint}"
+
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message.replace('_number', ' number')}. See `{self.prog} --help`.")
+        problem = message.removeprefix("argument ").replace("_number", " number")
+        raise InputError(f"{problem}. See `{self.prog} --help`.")
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         raise HelpShown

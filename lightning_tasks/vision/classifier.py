@@ -12,13 +12,13 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.console import say, shown, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
+from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.vision import network as networks
 from lightning_tasks.vision import surgery
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, MarginCriterion, create_criterion
 from lightning_tasks.vision.original import SavedClassifier, read_saved_classifier
-from lightning_tasks.vision.preprocessing import Normalize, Preprocessing
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core.errors import SettingError, suggest
-from lightning_tasks.vision.preprocessing import INTERPOLATIONS, Preprocessing
+from lightning_tasks.datamodules.vision.preprocessing import INTERPOLATIONS, Preprocessing
 
 SMALL_WIDTHS = {"small16": 16, "small32": 32}
 

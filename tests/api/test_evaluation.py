@@ -9,8 +9,8 @@ import torch
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.go import rows
-from lightning_tasks.go.arrays import GLOBALS, PLANES
+from lightning_tasks.datamodules.go import rows
+from lightning_tasks.datamodules.go.arrays import GLOBALS, PLANES
 from tests.support import DATA, SAMPLE_FILES, checkpoint_of, metric_lines, quick_go, quiet_trainer, sample_rows
 
 TRAINED = DATA / "go/export/trained-b2c16-swa/model.ckpt"

@@ -10,7 +10,7 @@ import pytest
 
 import lightning_tasks
 from lightning_tasks.cli.main import main
-from lightning_tasks.go.arrays import GLOBALS, POLICY_TARGETS
+from lightning_tasks.datamodules.go.arrays import GLOBALS, POLICY_TARGETS
 from lightning_tasks.settings.presets import presets
 from tests.datamodules.test_go import blank_rows
 from tests.processes import Job

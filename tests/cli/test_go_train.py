@@ -12,10 +12,10 @@ import torch
 import yaml
 
 import lightning_tasks as lt
-from lightning_tasks.cli.commands.go.train import FLAGS
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.go import rows
+from lightning_tasks.datamodules.go import rows
+from lightning_tasks.go.commands.train import FLAGS
 from lightning_tasks.go.original import read_go_checkpoint
 from tests.processes import Job
 from tests.support import DATA, assert_identical, checkpoint_of, weights_differ

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import softplus
 
 import lightning_tasks as lt
-from lightning_tasks.go import rows
+from lightning_tasks.datamodules.go import rows
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.network import GoNetwork
 from tests.support import DATA

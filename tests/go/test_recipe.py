@@ -14,8 +14,9 @@ from lightning_tasks.callbacks import AdaptiveWeightDecay, BatchRenormSchedule, 
 from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
 from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.go import recipe, rows
-from lightning_tasks.go.arrays import GLOBALS
+from lightning_tasks.datamodules.go import rows
+from lightning_tasks.datamodules.go.arrays import GLOBALS
+from lightning_tasks.go import recipe
 from tests.support import DATA, quiet_trainer, save_rows
 
 SCHEDULE = list(csv.DictReader((DATA / "go/schedule.csv").read_text().splitlines()))

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lightning_tasks import GoTask
-from lightning_tasks.go import rows
-from lightning_tasks.go.arrays import BOARD_TARGETS, GLOBALS, POLICY_TARGETS
+from lightning_tasks.datamodules.go import rows
+from lightning_tasks.datamodules.go.arrays import BOARD_TARGETS, GLOBALS, POLICY_TARGETS
 from lightning_tasks.go.heads import estimates
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE
 from lightning_tasks.go.norms import BatchRenorm

@@ -10,8 +10,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning_tasks import GoTask, InputError, RunFailed
 from lightning_tasks.callbacks import Lookahead, StagedLR
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.go import rows
-from lightning_tasks.go.arrays import POLICY_TARGETS
+from lightning_tasks.datamodules.go import rows
+from lightning_tasks.datamodules.go.arrays import POLICY_TARGETS
 from lightning_tasks.go.gradients import clip_gradients
 from tests.processes import start_command
 from tests.support import (

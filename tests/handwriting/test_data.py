@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import HandwritingDataModule
-from lightning_tasks.datamodules.handwriting import files
+from lightning_tasks.datamodules.handwriting import files, tokens
+from lightning_tasks.datamodules.handwriting.alphabet import text_of
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation, thinned
 from lightning_tasks.datamodules.handwriting.bank import Bank
 from lightning_tasks.datamodules.handwriting.files import read_bank
 from lightning_tasks.datamodules.handwriting.font import font_bank
-from lightning_tasks.handwriting import tokens
-from lightning_tasks.handwriting.alphabet import text_of
-from lightning_tasks.handwriting.hand import Form
+from lightning_tasks.datamodules.handwriting.hand import Form
 from tests.handwriting.support import WORDS, item, stroke, write_bank
 from tests.support import assert_identical
 

@@ -10,8 +10,8 @@ from selenium.webdriver.common.actions.pointer_input import PointerInput
 from selenium.webdriver.support.wait import WebDriverWait
 
 from lightning_tasks.datamodules.handwriting.files import read_bank
+from lightning_tasks.datamodules.handwriting.tokens import stroke_spans
 from lightning_tasks.handwriting.recording import made_up_words
-from lightning_tasks.handwriting.tokens import stroke_spans
 
 HOSTILE = "</script><b>é&\"'"
 

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lightning_tasks as lt
 from lightning_tasks import HandwritingTask
 from lightning_tasks.datamodules import HandwritingDataModule
-from lightning_tasks.handwriting.tokens import PAD
+from lightning_tasks.datamodules.handwriting.tokens import PAD
 from tests.handwriting.support import WORDS, item, quick_handwriting, write_bank
 from tests.support import checkpoint_of, metric_lines, quiet_trainer
 

@@ -11,10 +11,10 @@ from PIL import Image
 
 from lightning_tasks import HandwritingTask, InputError
 from lightning_tasks.datamodules.handwriting.font import set_word
+from lightning_tasks.datamodules.handwriting.tokens import END, OPENING, WORD
 from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.drawing import Page, Paper
 from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
-from lightning_tasks.handwriting.tokens import END, OPENING, WORD
 from lightning_tasks.handwriting.writer import Style, Word, Writer
 from tests.handwriting.support import quick_handwriting
 from tests.lorenz.support import quick_lorenz

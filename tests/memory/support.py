@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from lightning_tasks.datamodules.memory.demo_text import demo_text
 from lightning_tasks.memory import Design, MemoryPolicy
-from lightning_tasks.memory.demo import demo_text
 from lightning_tasks.memory.network import Layout
 from tests.support import DATA, as_options
 

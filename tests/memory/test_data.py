@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import MemoryDataModule
+from lightning_tasks.datamodules.memory.answer_metrics import METRICS, score_answer
 from lightning_tasks.datamodules.memory.files import read_task
+from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
 from lightning_tasks.memory.language_model import LanguageModel, without_middle
-from lightning_tasks.memory.metrics import METRICS, score_answer
-from lightning_tasks.memory.prompts import Prompt, Scoring
 from tests.memory.support import write_task
 
 

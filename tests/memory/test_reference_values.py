@@ -8,15 +8,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from lightning_tasks.datamodules.memory.answer_metrics import score_answer
 from lightning_tasks.datamodules.memory.catalog import SCORINGS
 from lightning_tasks.datamodules.memory.files import References
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory import Design, MemoryPolicy, evicting
 from lightning_tasks.memory.cache.attention import use_our_attention
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
 from lightning_tasks.memory.cma import Constants
 from lightning_tasks.memory.losses import over_tasks, task_fitness
-from lightning_tasks.memory.metrics import score_answer
-from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.rollout import Request, Runner
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.spread import Spread

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lightning_tasks import InputError
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory import Design, FullCache, MemoryPolicy, evicting
 from lightning_tasks.memory.cache.attention import use_our_attention
 from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.cma import CMA, Constants
 from lightning_tasks.memory.features import recency_features
 from lightning_tasks.memory.network import Layout, Scorer
-from lightning_tasks.memory.prompts import Prompt
 from lightning_tasks.memory.rollout import Request, Runner
 from lightning_tasks.memory.sharding import share_of
 from lightning_tasks.memory.spread import Spread

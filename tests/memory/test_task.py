@@ -15,11 +15,11 @@ import lightning_tasks as lt
 from lightning_tasks import MemoryTask
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules import MemoryDataModule
+from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory import DEMO_MODEL, FullCache, MemoryPolicy, evicting
 from lightning_tasks.memory.demo import train_demo_model
 from lightning_tasks.memory.examiner import Examiner
 from lightning_tasks.memory.losses import task_fitness
-from lightning_tasks.memory.prompts import Prompt
 from tests.memory.support import arrays, own_tasks, quick, tiny_llama
 from tests.processes import Job, ddp_options
 from tests.support import assert_identical, checkpoint_of, metric_lines, quiet_trainer

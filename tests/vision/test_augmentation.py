@@ -10,8 +10,8 @@ from torchvision import transforms
 
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.datamodules.vision.augmentation import twisted
+from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.vision.mixing import Mixing
-from lightning_tasks.vision.preprocessing import Normalize, Preprocessing
 from tests.support import assert_identical
 from tests.vision.support import write_pictures
 

@@ -13,7 +13,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, Update
-from lightning_tasks.memory.policy import Policy
+from lightning_tasks.memory.cache.policy import Policy
 
 IMPLEMENTATION = "evicting"
 # Those whose logits the tests compare with the stock model's.

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.core import checks
+from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict
 from lightning_tasks.memory.cache.selection import with_newest
 from lightning_tasks.memory.features import AttentionSums
-from lightning_tasks.memory.policy import Candidates, Policy, Verdict
 
 SINKS = 4
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
+from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.cache.usage import layer_usage
-from lightning_tasks.memory.policy import Policy
 from lightning_tasks.memory.spread import Spread
 
 

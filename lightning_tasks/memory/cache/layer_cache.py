@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict
 from lightning_tasks.memory.cache.selection import FILLER, best_slots
 from lightning_tasks.memory.cache.usage import UPDATE_FIGURES
 from lightning_tasks.memory.features import Tracker
-from lightning_tasks.memory.policy import Candidates, Policy, Verdict
 from lightning_tasks.memory.spread import Spread
 
 

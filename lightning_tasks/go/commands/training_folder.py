@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.api.identity import flat
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.katago_checkpoint import WRITER
@@ -12,6 +11,7 @@ from lightning_tasks.go.katago_folder import CHECKPOINT, digest_of
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.original import read_go_checkpoint, read_saved_network
 from lightning_tasks.go.task import GoTask
+from lightning_tasks.settings.options import flat
 from lightning_tasks.storage.checkpoint_format import ENTRY
 from lightning_tasks.storage.run_folder import RunFolder
 

@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from functools import cache
 
 from lightning_tasks.core.extras import require_extra
-from lightning_tasks.memory.prompts import Scoring
+from lightning_tasks.datamodules.memory.prompts import Scoring
 
 METRICS = ("f1", "rouge_l", "class", "number", "code", "contains")
 Segmenter = Callable[[str], Sequence[str]]

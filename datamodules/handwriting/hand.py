@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.handwriting import tokens
-from lightning_tasks.handwriting.alphabet import ORIGINAL_ALPHABET
+from lightning_tasks.datamodules.handwriting import tokens
+from lightning_tasks.datamodules.handwriting.alphabet import ORIGINAL_ALPHABET
 
 # What the user of an export needs in order to read its tokens.
 TOKENS = {

@@ -7,11 +7,11 @@ import numpy as np
 from torch import nn
 
 from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
-from lightning_tasks.api.lorenz.source import find_source, out_folder
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import say, shown
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, writing
+from lightning_tasks.lorenz.commands.source import find_source, out_folder
 from lightning_tasks.lorenz.forecast import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
 from lightning_tasks.lorenz.physical import Physical
 from lightning_tasks.storage.arrays import write_arrays
@@ -57,14 +57,12 @@ def forecast(
             result = Forecast(Skill.of(model, truth), Climate.of(model, truth, climate_steps), true_climate)
         _say_forecast(result, len(truth.trajectories))
         if folder is not None:
-            from lightning_tasks.lorenz.plots import draw_hovmoller, forecast_figure
-
             with writing(folder):
                 written = [
                     write_arrays(folder / "forecast.npz", result.arrays()),
-                    save_figure(forecast_figure(result), folder / "forecast.png"),
+                    save_figure(result.plot(), folder / "forecast.png"),
+                    save_figure(result.skill.plot(), folder / "hovmoller.png"),
                 ]
-                written.append(draw_hovmoller(result.skill, folder / "hovmoller.png"))
             say(f"Wrote {', '.join(map(shown, written))}")
         return result
 

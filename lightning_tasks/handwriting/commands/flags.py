@@ -2,20 +2,11 @@
 
 import webbrowser
 
-from lightning_tasks.cli.groups import run_subcommand
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute, read_text
 from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 
 _MAX_TEXT_BYTES = 1_000_000
-
-
-def run(command: str, args: list[str]) -> None:
-    subcommands = {
-        "write": (write, "draw a text as SVG or PNG"),
-        "record": (record, "open a page that records your handwriting, word by word"),
-    }
-    run_subcommand(command, args, subcommands)
 
 
 def word_numbers(text: str) -> list[int]:
@@ -52,7 +43,7 @@ def write(args: list[str]) -> None:
     file = given.pop("file")
     given.update(source=given["source"] or "handwriting.yaml", redo=given["redo"] or ())
 
-    from lightning_tasks.api.handwriting import write_file
+    from lightning_tasks.handwriting.commands.writing import write_file
 
     with naming_flags():
         write_file(text, file or "text", **given, overrides=dict(settings))
@@ -80,3 +71,9 @@ def _words_in(file: str) -> list[str]:
     if not (words := read_text(absolute(file), _MAX_TEXT_BYTES).split()):
         raise InputError(f"{file}: is empty. Give the words to ask for.")
     return words
+
+
+SUBCOMMANDS = {
+    "write": (write, "draw a text as SVG or PNG"),
+    "record": (record, "open a page that records your handwriting, word by word"),
+}

@@ -1,86 +1,25 @@
-"""What decides which tokens stay in a cache: the interface, and the evolved memory."""
+"""The evolved memory as a cache policy."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import PathLike
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError, suggest
+from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict
 from lightning_tasks.memory.cache.selection import with_newest
-from lightning_tasks.memory.design import Design
-from lightning_tasks.memory.features import Spectrogram, Tracker, recency_features
+from lightning_tasks.memory.design import DESIGN, Design
+from lightning_tasks.memory.features import Spectrogram, recency_features
 from lightning_tasks.memory.network import Layout, score
+from lightning_tasks.memory.original import read_memory
+from lightning_tasks.memory.spread import Spread
 from lightning_tasks.runtime import random_state
 
 _LEAST_DEVIATION = 1e-7
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """One layer's cache at an update, oldest token first.
-
-    Args:
-        layer: Its index.
-        seen: The tokens so far, evicted ones included.
-        keys: (rows, KV heads, tokens, size).
-        positions: (rows, KV heads, tokens); negative in slots that only fill a row up.
-        has_fillers: Whether there are such slots.
-        tracker: What the policy's ``tracker`` made.
-        members: Each row's member of a population, or None for the first in all.
-    """
-
-    layer: int
-    seen: int
-    keys: Tensor
-    positions: Tensor
-    has_fillers: bool
-    tracker: Any
-    members: Tensor | None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """A policy's view of the candidates.
-
-    Args:
-        scores: (rows, KV heads, tokens).
-        ranking: The same, as they count in the selection.
-        passes: The tokens that should stay; every head keeps as many as the head with the most. None: ``cache_size``.
-        features: The scorer's inputs.
-        spectrum: The part of them that is normalised, before it was.
-    """
-
-    scores: Tensor
-    ranking: Tensor
-    passes: Tensor | None = None
-    features: Tensor | None = None
-    spectrum: Tensor | None = None
-
-
-class Policy(ABC):
-    """After every ``interval`` tokens, each KV head of each layer keeps its best, and at most ``cache_size``."""
-
-    interval: int
-    cache_size: int | None
-
-    def bind(self, layers: int, heads: int) -> None:  # noqa: B027 - most need nothing
-        """Get ready for a model with so many layers and KV heads."""
-
-    def tracker(self, layer: int, members: Tensor | None, device: torch.device) -> Tracker | None:
-        """What must be remembered of the attention. With None the fused attention kernels are used."""
-        return None
-
-    @abstractmethod
-    def judge(self, candidates: Candidates) -> Verdict: ...
-
-    @property
-    def common_tokens(self) -> int:
-        """For so many tokens of a prompt all members of a population have the same cache."""
-        return 0
 
 
 class MemoryPolicy(Policy):
@@ -115,9 +54,13 @@ class MemoryPolicy(Policy):
             source: The file or folder.
             settings: These override the file's: any of ``Design``, and ``evaluate`` as mean or best.
         """
-        from lightning_tasks.memory.original import load_policy
-
-        return load_policy(source, settings)
+        for key in settings:
+            if key not in (*DESIGN, "evaluate"):
+                raise SettingError(key, f"unknown setting. {suggest(key, (*DESIGN, 'evaluate'))}")
+        saved = read_memory(absolute(source))
+        settings = {"evaluate": "mean"} | saved.settings | settings
+        design = Design.of(settings | (saved.architecture(settings) if saved.kind == "original" else {}))
+        return policy_from(saved.state, design, checks.choice("evaluate", settings["evaluate"], ("mean", "best")))
 
     def __repr__(self) -> str:
         changed = {key: value for key, value in vars(self.design).items() if value != getattr(Design, key)}
@@ -188,3 +131,19 @@ class MemoryPolicy(Policy):
                 deviation.float().to(device),
             )
         return self._on_device[device]
+
+
+def policy_from(state: Mapping[str, Any], design: Design, evaluate: str) -> MemoryPolicy:
+    """The mean, or the best member if that is asked for or has been chosen, each with its own statistics."""
+    is_best = evaluate == "best" or bool(state["has_chosen"])
+    statistics = state["best_statistics" if is_best else "statistics"]
+    return policy_with(design, state["best_member" if is_best else "mean"], statistics)
+
+
+def policy_with(design: Design, parameters: Tensor, statistics: Spread | Tensor | None) -> MemoryPolicy:
+    spread = Spread.unstacked(statistics) if isinstance(statistics, Tensor) else statistics
+    return (
+        MemoryPolicy(design, parameters)
+        if spread is None
+        else MemoryPolicy(design, parameters, spread.mean, spread.var)
+    )

@@ -156,3 +156,12 @@ class Ensemble:
         """Trajectories that have had the time to forget their common start."""
         start = self.base_state + np.random.RandomState(1).randn(members, self.sites)
         return self.trajectories(self.advanced(start, min(round(20 / self.time_step), 20_000)), snapshots)
+
+
+@dataclass(frozen=True)
+class Truth:
+    """(members, 1 + leads, sites) trajectories, states from the whole climate, and the time between snapshots."""
+
+    trajectories: np.ndarray
+    climate: np.ndarray
+    interval: float | None

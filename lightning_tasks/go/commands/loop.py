@@ -19,8 +19,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_tasks.api.go.loop_record import LoopRecord, result_of
-from lightning_tasks.api.go.networks import engine_file_of, network_to_play
 from lightning_tasks.api.identity import changes_since, is_fixed
 from lightning_tasks.api.training import train
 from lightning_tasks.core import checks
@@ -31,6 +29,8 @@ from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.datamodules.go.files import finished_children
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule
+from lightning_tasks.go.commands.loop_record import LoopRecord, result_of
+from lightning_tasks.go.commands.networks import engine_file_of, network_to_play
 from lightning_tasks.go.engine import Engine
 from lightning_tasks.go.engine_file import engine_name, why_not_exportable, write_engine_file
 from lightning_tasks.go.match import Match

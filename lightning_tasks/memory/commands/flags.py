@@ -1,13 +1,8 @@
 """``memory generate``."""
 
-from lightning_tasks.cli.groups import run_subcommand
 from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 
 _MAX_PROMPT_BYTES = 20_000_000
-
-
-def run(command: str, args: list[str]) -> None:
-    run_subcommand(command, args, {"generate": (generate, "answer a prompt while an evolved memory prunes the cache")})
 
 
 def generate(args: list[str]) -> None:
@@ -23,10 +18,13 @@ def generate(args: list[str]) -> None:
     settings: list[tuple[str, str]] = []
     given, text = flags.read_with_text(args, settings, '"What is the code?"', _MAX_PROMPT_BYTES)
 
-    from lightning_tasks.api.memory import generate as answer
+    from lightning_tasks.memory.commands.generation import generate as answer
 
     chat = None if given.chat is None else given.chat == "true"
     with naming_flags():
         answer(
             text, given.source or "memory.yaml", dict(settings), given.max_new_tokens, chat, given.picture, given.device
         )
+
+
+SUBCOMMANDS = {"generate": (generate, "answer a prompt while an evolved memory prunes the cache")}

@@ -113,8 +113,8 @@ def train(args: list[str]) -> None:
     on_top: list[tuple[str, str]] = []
     given = _read_flags(args, on_top)
 
-    from lightning_tasks.api.go.training_folder import find_folder_start
     from lightning_tasks.api.training import train as run_training
+    from lightning_tasks.go.commands.training_folder import find_folder_start
     from lightning_tasks.settings.settings import Settings
 
     initial = given.initial_checkpoint and absolute(given.initial_checkpoint)
@@ -140,11 +140,9 @@ def train(args: list[str]) -> None:
 
 
 def _read_flags(args: list[str], on_top: list[tuple[str, str]]) -> Namespace:
-    for word in args:
-        if word.startswith("-") and word.lstrip("-").partition("=")[0] in LACKING_V117_FLAGS:
-            raise InputError(f"{word}: this flag of KataGo v1.17 is not implemented. Leave it out.")
     epilog = "Flags take one dash or two. Settings such as --time_limit 11h or --checkpoint.every_minutes 1 work too."
     flags = Flags("go train", "Train in a KataGo training folder, in place of its train.py.", epilog)
+    flags.refused = dict.fromkeys(LACKING_V117_FLAGS, "this flag of KataGo v1.17 is not implemented. Leave it out.")
     for name, flag in FLAGS.items():
         flags.flag(name, flag.kind, flag.help, flag.default)
     given = flags.read(args, on_top)

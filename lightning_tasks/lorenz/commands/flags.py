@@ -1,19 +1,10 @@
 """``lorenz forecast`` and ``lorenz assimilate``."""
 
-from lightning_tasks.cli.groups import run_subcommand
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 
 _SOURCE = "a run folder, a checkpoint or the original's .pth file"
 _SETTINGS = "Settings such as --data.spinup 2000 or --data.forcing 10 go on top of the run's."
-
-
-def run(command: str, args: list[str]) -> None:
-    subcommands = {
-        "forecast": (forecast, "how long a surrogate's forecasts hold; its climate and Lyapunov exponents"),
-        "assimilate": (assimilate, "recover a state from observations by 4D-Var"),
-    }
-    run_subcommand(command, args, subcommands)
 
 
 def forecast(args: list[str]) -> None:
@@ -26,7 +17,7 @@ def forecast(args: list[str]) -> None:
     settings: list[tuple[str, str]] = []
     given = vars(flags.read(args, settings))
 
-    from lightning_tasks.api.lorenz import forecasting, source
+    from lightning_tasks.lorenz.commands import forecasting, source
 
     given["out"] = given["out"] or source.InRun("forecast")
     with naming_flags():
@@ -57,8 +48,14 @@ def assimilate(args: list[str]) -> None:
     elif given["cycles"] is None:
         raise InputError("--window: is the length of a cycle. Give --cycles too, or leave it out.")
 
-    from lightning_tasks.api.lorenz import assimilation, source
+    from lightning_tasks.lorenz.commands import assimilation, source
 
     given["out"] = given["out"] or source.InRun("analysis")
     with naming_flags():
         assimilation.assimilate(**given, overrides=dict(settings))
+
+
+SUBCOMMANDS = {
+    "forecast": (forecast, "how long a surrogate's forecasts hold; its climate and Lyapunov exponents"),
+    "assimilate": (assimilate, "recover a state from observations by 4D-Var"),
+}

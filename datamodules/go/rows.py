@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_tasks.go.arrays import (
+from lightning_tasks.datamodules.go.arrays import (
     BOARD_TARGETS,
     EXTRA_SCORE_RADIUS,
     GLOBAL_TARGETS,

@@ -8,11 +8,11 @@ from typing import Any, Literal
 from torch import nn
 
 from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
-from lightning_tasks.api.lorenz.source import find_source, out_folder
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import Heartbeat, say, shown, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute, writing
+from lightning_tasks.lorenz.commands.source import find_source, out_folder
 from lightning_tasks.lorenz.cycling import CycledAnalysis, cycle
 from lightning_tasks.lorenz.fourdvar import Analysis, Minimiser, minimise
 from lightning_tasks.lorenz.network import Surrogate
@@ -104,12 +104,10 @@ def _is_among_results(problem: Path, folder: Path) -> bool:
 def _write_analysis(
     folder: Path, result: Analysis | CycledAnalysis, twin: Problem | None, updated: LorenzTask | None
 ) -> None:
-    from lightning_tasks.lorenz.plots import analysis_figure
-
     with writing(folder):
         written = [
             write_arrays(folder / "analysis.npz", result.arrays()),
-            save_figure(analysis_figure(result), folder / "analysis.png"),
+            save_figure(result.plot(), folder / "analysis.png"),
         ]
         if twin is not None and twin.b_inverse is not None:
             written.append(write_arrays(folder / "twin-problem.npz", twin.arrays()))

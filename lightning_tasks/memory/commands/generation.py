@@ -11,10 +11,10 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.console import aside, say, shown, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute, writing
+from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
 from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.design import OPERATION
 from lightning_tasks.memory.original import read_memory
-from lightning_tasks.memory.prompts import Prompt, Scoring
 from lightning_tasks.memory.task import MemoryTask
 from lightning_tasks.settings.options import Request
 

@@ -1,0 +1,94 @@
+"""``fit``, ``validate``, ``test``, ``predict`` and ``export``: their flags, and the settings among them."""
+
+from argparse import SUPPRESS
+from typing import Any
+
+from lightning_tasks.core.console import aside
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.settings.flags import Flags, path
+from lightning_tasks.settings.options import Request
+
+_EVALUATING = ("validate", "test", "predict", "export")
+_ALL = ("fit", *_EVALUATING)
+# For each flag: the commands that take it, its kind, its help, and what else argparse is told.
+_FLAGS: dict[str, tuple[tuple[str, ...], Any, str, dict[str, Any]]] = {
+    "config": (
+        _ALL,
+        path,
+        "a YAML file, else a preset; of several, later ones win",
+        {"short": "c", "action": "append"},
+    ),
+    "from": (_EVALUATING, path, "a run folder (its best checkpoint, else its last) or a checkpoint", {}),
+    "weights": (_ALL, str, "which of a checkpoint's weights to take", {"choices": ["auto", "live", "averaged"]}),
+    "out": (("predict", "export"), path, "the file to write; default: in the run folder", {}),
+    "fresh": (("fit",), bool, "move the old run aside and start over", {}),
+    "print_config": (_ALL, bool, "print all settings and stop", {}),
+}
+_SETTINGS_HELP = """
+  --name NAME           use the folder runs/NAME
+  --time_limit TIME     save and exit 0 after this long: seconds, 90m, 12h or HH:MM:SS
+  --seed_everything N   the seed; default: 0
+  --ckpt_path FILE      go on from, or evaluate, this checkpoint; also last or best
+  --stages LIST         stages as YAML, or the names of those of the config's to run, or null for none
+  --logger wandb        also log to Weights & Biases; --logger.offline true needs no account
+  --SECTION.KEY VALUE   a setting from the sections below; --SECTION null switches a callback off
+"""
+
+
+def run(command: str, args: list[str]) -> None:
+    """Read the configs, and only then pay for importing torch."""
+    flags, overrides = _flags(command), list[tuple[str, str]]()
+    given = vars(flags.read(args, overrides))
+    for word in given["words"]:
+        raise InputError(f"{word}: is no option. Write each as --key VALUE, and a config as --config {word}.")
+    if command == "fit" and given["weights"]:
+        overrides.append(("model.init_weights", given["weights"]))
+    request, source = Request.of(given["config"] or [], overrides), given.get("from")
+    weights: Any = given["weights"] or "auto"
+    if given["help"]:
+        from lightning_tasks.settings.section import settings_help
+
+        print(f"{flags.format_help().rstrip()}{_SETTINGS_HELP}\n{settings_help(request.options)}")
+    elif not request.options and source is None:
+        also = "" if command == "fit" else ", or a run as --from"
+        raise InputError(f"{command} needs a config. Give one as in --config go.yaml{also}.")
+    elif given["print_config"]:
+        from lightning_tasks.api.subject import settings_with
+        from lightning_tasks.api.training import settings_to_train_with
+
+        with aside():
+            is_fit = command == "fit"
+            settings = (settings_to_train_with(request, given["fresh"]) if is_fit else settings_with(request, source))[
+                0
+            ]
+        print(settings.as_yaml(), end="")
+    elif command == "fit":
+        from lightning_tasks.api.training import train
+
+        train(request, given["fresh"], ["lightning-tasks", command, *args])
+    elif command == "predict":
+        from lightning_tasks.api.evaluation import predict_request
+
+        predict_request(request, source, weights, given["out"])
+    elif command == "export":
+        from lightning_tasks.api.exporting import export_request
+
+        export_request(request, source, weights, given["out"])
+    else:
+        from lightning_tasks.api.evaluation import evaluate
+
+        evaluate(command, request, source, weights)
+
+
+def _flags(command: str) -> Flags:
+    flags = Flags(command, None, own_help=True)
+    source = "--config FILE" if command == "fit" else "(--from RUN | --config FILE)"
+    flags.usage = f"%(prog)s {source} [--section.key VALUE ...]"
+    flags.add_argument("words", nargs="*", help=SUPPRESS)
+    for name, (commands, kind, about, settings) in _FLAGS.items():
+        if command in commands:
+            flags.flag(name, kind, about, **settings)
+        else:
+            hint = " To start from a checkpoint, use --model.init_from or --ckpt_path." * (name == "from")
+            flags.refused[name] = f"is not an option of {command}, only of {', '.join(commands)}.{hint}"
+    return flags

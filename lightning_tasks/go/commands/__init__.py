@@ -1,0 +1,1 @@
+"""KataGo's pipeline around training: shuffling, its training folders, exports, matches and the self-play loop."""
