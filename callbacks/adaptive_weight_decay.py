@@ -12,6 +12,7 @@ from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinat
 from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
 from lightning_tasks.callbacks.phases import Refresh
 from lightning_tasks.core import checks
+from lightning_tasks.runtime.hooks import task_hooks
 
 # What is left of the running mean's weight when it starts a new stretch.
 _KEPT_WEIGHT = 0.001
@@ -100,7 +101,7 @@ class AdaptiveWeightDecay(CooperatingCallback):
 
     def start(self, loop: Coordinator) -> None:
         self._configured.reassert(loop.optimizer(self))
-        declared = getattr(loop.module, "weight_norm_baselines", {}) | self.baselines
+        declared = {**task_hooks(loop.module).weight_norm_baselines, **self.baselines}
         for name, parameters in self._watched.items():
             if name in declared:
                 self.norm_baselines[name] = declared[name]

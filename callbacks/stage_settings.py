@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_tasks.core.errors import SettingError, suggest
+from lightning_tasks.runtime.hooks import data_hooks, task_hooks
 
 
 class Overridable:
-    """Sets attributes and ``hparams`` entries, then calls the target's ``settings_changed()`` if it has one.
-
-    A target may limit the names in ``staged_settings``.
+    """Sets attributes and ``hparams`` entries among the target's ``staged_settings``, and calls ``settings_changed``.
 
     Args:
         section: data or model.
@@ -19,7 +18,8 @@ class Overridable:
 
     def __init__(self, section: str, target: Any, overrides: Iterable[Mapping[str, Any]]) -> None:
         self.section, self.target, self.overrides = section, target, list(overrides)
-        self._hparams = getattr(target, "hparams", {})
+        self._hooks = task_hooks(target) if section == "model" else data_hooks(target)
+        self._hparams = {} if target is None else target.hparams
         self._configured: dict[str, Any] = {}
         for index, names in enumerate(self.overrides):
             for name in names:
@@ -37,14 +37,14 @@ class Overridable:
             if hasattr(self.target, name):
                 setattr(self.target, name, value)
         try:
-            getattr(self.target, "settings_changed", lambda: None)()
+            self._hooks.settings_changed()
         except SettingError as error:
             raise SettingError(f"stages[{index}].{self.section}.{error.key}", error.problem) from error
 
     def _refuse_unknown(self, key: str, name: str) -> None:
         if self.target is None:
             raise SettingError(key, "there is no DataModule to set it on. Pass one to fit instead of loaders.")
-        known = getattr(self.target, "staged_settings", None)
+        known = self._hooks.staged_settings
         if known is None:
             known = [*self._hparams, *(own for own in vars(self.target) if not own.startswith("_"))]
             known += [name] if hasattr(self.target, name) else []

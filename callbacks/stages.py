@@ -89,7 +89,7 @@ class Stages(Helper):
         self.put_first(trainer)
         if trainer.global_step == 0:
             self._reset()
-        self.rehearse(pl_module, getattr(trainer, "datamodule", None))
+        self.rehearse(pl_module, internals.datamodule_of(trainer))
         self._apply(self.index)
         unlimited = trainer.max_epochs in (None, -1) and trainer.max_steps < 0
         self._epoch_limit = trainer.max_epochs if unlimited or trainer.max_epochs == self.epochs else None

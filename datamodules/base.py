@@ -6,6 +6,7 @@ from lightning.pytorch import LightningDataModule
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.files import PathLike
+from lightning_tasks.runtime.hooks import DataModuleHooks
 from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, workers_for
 from lightning_tasks.runtime.random_state import run_seed
 
@@ -18,7 +19,7 @@ SPLIT_OF_NAME = {
 }
 
 
-class DataModule(LightningDataModule):
+class DataModule(DataModuleHooks, LightningDataModule):
     """Each subclass describes these arguments in its own terms."""
 
     _most_default_workers = 0  # beside a CUDA device

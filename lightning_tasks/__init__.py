@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning_tasks.api.exporting import export as export
     from lightning_tasks.api.loading import load as load
     from lightning_tasks.api.training import fit as fit
+    from lightning_tasks.components.task import Task as Task
     from lightning_tasks.core.errors import InputError as InputError
     from lightning_tasks.core.errors import RunFailed as RunFailed
     from lightning_tasks.go.task import GoTask as GoTask
@@ -30,11 +31,19 @@ if TYPE_CHECKING:
     from lightning_tasks.reports.comparison import Report as Report
     from lightning_tasks.reports.comparison import report as report
     from lightning_tasks.reports.run import Run as Run
+    from lightning_tasks.runtime.hooks import DataModuleHooks as DataModuleHooks
+    from lightning_tasks.runtime.hooks import Exportable as Exportable
+    from lightning_tasks.runtime.hooks import TaskHooks as TaskHooks
+    from lightning_tasks.runtime.loader import Batches as Batches
     from lightning_tasks.runtime.loader import ResumableLoader as ResumableLoader
+    from lightning_tasks.runtime.loader import Slot as Slot
     from lightning_tasks.vision.task import VisionTask as VisionTask
 
 __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
+    Batches="runtime.loader",
+    DataModuleHooks="runtime.hooks",
+    Exportable="runtime.hooks",
     GoTask="go.task",
     HandwritingTask="handwriting.task",
     InputError="core.errors",
@@ -44,6 +53,9 @@ __all__, __getattr__, __dir__ = lazy_exports(
     ResumableLoader="runtime.loader",
     Run="reports.run",
     RunFailed="core.errors",
+    Slot="runtime.loader",
+    Task="components.task",
+    TaskHooks="runtime.hooks",
     VisionTask="vision.task",
     assimilate="lorenz.commands.assimilation",
     export="api.exporting",

@@ -79,7 +79,7 @@ class GoDataModule(DataModule):
         *("num_workers", "test_path", "val_batch_size"),
         *("max_training_samples", "sleep_seconds_per_epoch", "poll_seconds"),
     )
-    common_names: ClassVar = {"val_size": "val_max_rows"}  # what the other workloads call it
+    common_names: ClassVar = {"val_size": "val_max_rows"}
     staged_settings = ("random_symmetry", "history_masking")
 
     def __init__(
@@ -154,7 +154,7 @@ class GoDataModule(DataModule):
         return self._window if self._live is None else self._live.ledger.window
 
     @property
-    def wants_checkpoint(self) -> bool:
+    def wants_checkpoint(self) -> bool:  # type: ignore[override]
         """Whether the next batch may have to be waited for."""
         if self._live is None or self.trainer is None:
             return False

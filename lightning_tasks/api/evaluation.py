@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
+from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning, running
 from lightning_tasks.api.subject import Subject, find_subject, request_for
 from lightning_tasks.api.trainers import evaluation_trainer
 from lightning_tasks.core.console import say, shown, warn
@@ -18,9 +18,9 @@ from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import PathLike, absolute, make_parent, writing
 from lightning_tasks.loggers.progress import EvaluationProgress
 from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.hooks import is_default, task_hooks
 from lightning_tasks.settings.options import Request
 from lightning_tasks.storage.checkpoint_format import Weights
-from lightning_tasks.storage.headlines import format_table
 from lightning_tasks.storage.metrics_file import COMMAND
 from lightning_tasks.storage.run_folder import RunFolder
 
@@ -59,14 +59,14 @@ def evaluate(command: str, request: Request, source: str | None, weights: Weight
     """Run ``validate`` or ``test``, print the figures, and append them to the run's metrics."""
     with quiet_lightning():
         subject, started = find_subject(request, source, weights, loads_late=True), time.monotonic()
-        settings = subject.settings
+        settings, hooks = subject.settings, task_hooks(subject.task)
         trainer = evaluation_trainer(settings, _callbacks(subject, weights), one_device=False)
         data = subject.build_data(command, trainer)
-        with settings.explaining(), running(trainer), threads_for(subject.task):
+        with settings.explaining(), running(trainer), limited_threads(hooks.useful_threads):
             results = getattr(trainer, command)(subject.task, datamodule=data, verbose=False)
         figures = {name: value for result in results for name, value in result.items()}
         if trainer.is_global_zero:
-            say(getattr(subject.task, "format_results", format_table)(figures))
+            say(hooks.format_results(figures))
             _record(subject, command, figures, time.monotonic() - started)
         return figures
 
@@ -75,12 +75,12 @@ def predict_request(request: Request, source: str | None, weights: Weights, out:
     """Write the task's predictions for all of ``data.path``, in order, on one device."""
     with quiet_lightning():
         subject = find_subject(request, source, weights, loads_late=True)
-        task: Any = subject.task
-        if not hasattr(task, "writing_predictions"):
+        task, hooks = subject.task, task_hooks(subject.task)
+        if is_default(hooks.writing_predictions):
             raise InputError(
                 f"model: {type(task).__name__} does not say how to write predictions. Use Trainer.predict."
             )
-        path = subject.folder / task.predictions_name if out is None else _output_path(out, task.predictions_name)
+        path = subject.folder / hooks.predictions_name if out is None else _output_path(out, hooks.predictions_name)
         read = subject.settings.sections["data"].values.get("path") if "data" in subject.settings.sections else None
         # A table is never among a folder's pictures.
         is_read = read and path.resolve().is_relative_to(Path(read).resolve()) and path.suffix.lower() != ".csv"
@@ -92,7 +92,7 @@ def predict_request(request: Request, source: str | None, weights: Weights, out:
         make_parent(path)
         with (
             writing(path),
-            task.writing_predictions(path) as writer.write,
+            hooks.writing_predictions(path) as writer.write,
             subject.settings.explaining(),
             running(trainer),
         ):

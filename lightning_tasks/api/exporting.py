@@ -19,7 +19,7 @@ from lightning_tasks.core.console import say, shown
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.files import PathLike, absolute, make_parent, replacing, write_text, writing
-from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.hooks import Exportable, is_default, task_hooks
 from lightning_tasks.settings.options import Request
 from lightning_tasks.storage.checkpoint_format import Weights
 
@@ -42,11 +42,11 @@ def export_request(request: Request, source: str | None, weights: Weights, out: 
     path = None if out is None else _checked_target(out)
     with quiet_lightning():
         subject = find_subject(request, source, weights)
-        task: Any = subject.task.float().eval()
-        if not hasattr(task, "exportable"):
+        task = subject.task.float().eval()
+        if is_default(task_hooks(task).exportable):
             raise InputError(f"model: {type(task).__name__} has nothing to export. Use its checkpoint's state_dict.")
         path = path or subject.folder / "exports" / "model.safetensors"
-        exportable = task.exportable()
+        exportable = task_hooks(task).exportable()
         description = _description(exportable, type(task).__name__, subject.weights)
         _refuse_other_export(path, description)
         make_parent(path)

@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
+from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.settings.options import Request, flat
 from lightning_tasks.settings.settings import Settings
 
@@ -29,18 +30,15 @@ def is_neutral(key: str, settings: Settings) -> bool:
     name, _, argument = key.partition(".")
     if name == "trainer":
         return argument in ("", *_NEUTRAL_TRAINER_SETTINGS)
-    is_about_records = name in ("checkpoint", "logger", "time_limit", "name")
-    return is_about_records or argument in _declared(settings, name, "neutral_settings")
+    is_declared = name in settings.sections and argument in settings.sections[name].hooks.neutral_settings
+    return is_declared or name in ("checkpoint", "logger", "time_limit", "name")
 
 
 def is_fixed(key: str, settings: Settings) -> bool:
     """Whether a saved state means nothing under another value of this setting."""
     name, _, argument = key.partition(".")
-    return key in ("seed_everything", "model", "data") or argument in _declared(settings, name, "fixed_settings")
-
-
-def _declared(settings: Settings, name: str, attribute: str) -> tuple[str, ...]:
-    return getattr(settings.sections[name].cls, attribute, ()) if name in settings.sections else ()
+    is_declared = name in settings.sections and argument in settings.sections[name].hooks.fixed_settings
+    return is_declared or key in ("seed_everything", "model", "data")
 
 
 def chosen_folder(settings: Settings) -> Path | None:
@@ -105,7 +103,7 @@ def changes_since(saved_config: Mapping[str, Any], settings: Settings) -> list[C
     """Settings that only one side knows, as after an upgrade, are no change, unless they have an ``implied`` value."""
     before, now = flat(saved_config), flat(settings.config())
     if before.get("model") == now["model"]:
-        implied = getattr(settings.sections["model"].cls, "implied_settings", {})
+        implied = task_hooks(settings.sections["model"].cls).implied_settings
         before = {f"model.{key}": value for key, value in implied.items()} | before
     return [Change(key, before[key], now[key]) for key in now if key in before and before[key] != now[key]]
 

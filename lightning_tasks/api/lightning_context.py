@@ -54,12 +54,12 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 @contextmanager
-def threads_for(task: Any) -> Iterator[None]:
-    """Keep to the task's ``useful_threads``, unless the user has chosen with OMP_NUM_THREADS.
+def limited_threads(useful: int | None) -> Iterator[None]:
+    """Keep to a task's ``useful_threads``, unless the user has chosen with OMP_NUM_THREADS.
 
     Threads that have too little to do gain nothing, and on a busy machine they make each step several times slower.
     """
-    before, useful = torch.get_num_threads(), getattr(task, "useful_threads", None)
+    before = torch.get_num_threads()
     if useful is None or useful >= before or "OMP_NUM_THREADS" in os.environ:
         yield
         return

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule
 from lightning_tasks.core.console import say, shown
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.settings.classes import our_class
 from lightning_tasks.storage.checkpoint_format import (
     ENTRY,
@@ -107,16 +108,15 @@ class SavedRun:
     def fixed_arguments(self, cls: type) -> dict[str, Any]:
         """The arguments that rebuild the saved network, so that a file given as ``init_from`` is not needed again."""
         taken = inspect.signature(cls).parameters  # a subclass may have fewer
-        saved = getattr(cls, "implied_settings", {}) | self.checkpoint.get("hyper_parameters", {})
+        saved = {**task_hooks(cls).implied_settings, **self.checkpoint.get("hyper_parameters", {})}
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
             saved = {key: value for key, value in saved.items() if key in taken}
-        return {key: saved[key] for key in getattr(cls, "fixed_settings", ()) if key in saved}
+        return {key: saved[key] for key in task_hooks(cls).fixed_settings if key in saved}
 
     def load_into(self, task: LightningModule, weights: Weights) -> str:
         """Give a task the chosen weights, and say which they are."""
         state, name = chosen_weights(self.checkpoint, weights, self.path)
-        if callable(take_results := getattr(task, "take_results", None)):
-            take_results(self.entry)
+        task_hooks(task).take_results(self.entry)
         try:
             task.load_state_dict(state)
         except RuntimeError as error:

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_tasks.api.identity import Change, changes_since, chosen_folder, refuse_changes
 from lightning_tasks.api.loading import SavedRun
-from lightning_tasks.components.task import Task
+from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.console import say, shown
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.settings.options import Request, chooses_validation_data, flat
@@ -49,7 +49,7 @@ class Start:
         changes = [str(change) for change in self.changes if change.key.startswith("model.")]
         if not changes and type(task).__module__ == "__main__":  # in a notebook, whose cells are edited and run again
             changes = [f"{type(task).__name__} has changed"]
-        if self.saved is None or not changes or isinstance(task, Task):
+        if self.saved is None or not changes or is_built_in(type(task)):
             return
         saved, own = self.saved.checkpoint["state_dict"], task.state_dict()
         # It may make further weights in setup, so those that only the checkpoint has prove nothing.

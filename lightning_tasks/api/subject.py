@@ -11,11 +11,12 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_tasks.api import identity
 from lightning_tasks.api.loading import SavedRun
-from lightning_tasks.api.workload import check_data, describe_task
-from lightning_tasks.components.task import Task
+from lightning_tasks.api.preflight import check_data, describe_task
+from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.console import say, shown
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.runtime.hooks import data_hooks, task_hooks
 from lightning_tasks.settings.options import Option, Request, flat, flatten
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import Weights, chosen_weights, read_checkpoint
@@ -39,7 +40,7 @@ class Subject:
 
     def late_loading(self, weights: Weights) -> list[Callback]:
         """A module that is not ours may make its layers only in ``setup`` or ``configure_model``."""
-        if (saved := self.saved) is None or isinstance(self.task, Task):
+        if (saved := self.saved) is None or is_built_in(type(self.task)):
             return []
         hooks: Any = dict.fromkeys(
             ("on_validation_start", "on_test_start", "on_predict_start"),
@@ -74,9 +75,10 @@ def settings_with(request: Request, source: str | None) -> tuple[Settings, Saved
         stored = [option for option in stored if option.key not in ("data.val_path", "data.test_path")]
         settings = Settings([*stored, *request.options])
         data = settings.sections.get("data")
-        if stored and data and hasattr(data.cls, "settings_of_path") and data.values["path"] not in (None, *trained_on):
+        of_path = data_hooks(data and data.cls).settings_of_path
+        if stored and data and of_path is not None and data.values["path"] not in (None, *trained_on):
             # None of this data was trained on, so none is held back, and how the other was stored does not apply.
-            dropped = [f"data.{key}" for key in data.cls.settings_of_path]
+            dropped = [f"data.{key}" for key in of_path]
             stored = [option for option in stored if option.setting not in dropped]
             stored.append(Option("data.val_path", data.values["path"], None, layer=-1))
     return Settings([*stored, *request.options]), saved
@@ -95,10 +97,10 @@ def find_subject(request: Request, source: str | None, weights: Weights, loads_l
     if saved is None:
         task = settings.build("model", **({} if weights == "auto" else {"init_weights": weights}))
         say(f"Model:  {describe_task(task, settings)}")
-        return Subject(settings, task, None, getattr(task, "initial_weights", "live"), folder)
+        return Subject(settings, task, None, task_hooks(task).initial_weights or "live", folder)
     _refuse_other_network(settings, saved)
     task = settings.build("model", **saved.fixed_arguments(settings.sections["model"].cls))
-    is_late = loads_late and not isinstance(task, Task)
+    is_late = loads_late and not is_built_in(type(task))
     name = chosen_weights(saved.checkpoint, weights, saved.path)[1] if is_late else saved.load_into(task, weights)
     say(f"Model:  {describe_task(task, settings)}; {name} weights from {shown(saved.path)} (step {saved.step:,})")
     return Subject(settings, task, saved, name, identity.chosen_folder(settings) or saved.folder or folder)

@@ -12,6 +12,7 @@ from lightning_tasks.core.console import say, shown
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import writing
 from lightning_tasks.reports.run import Run
+from lightning_tasks.runtime.hooks import is_default, task_hooks
 from lightning_tasks.storage.checkpoint_format import UnsafeCheckpoint
 from lightning_tasks.storage.headlines import format_figures, headline_keys
 from lightning_tasks.storage.run_folder import RunFolder
@@ -32,9 +33,9 @@ def say_already_finished(saved: SavedRun, place: Path) -> None:
 
 def close_run(run: Run, task: LightningModule, data: LightningDataModule | None) -> None:
     """Print the main figures and the paths, and draw the workload's pictures with the weights that ``load`` gives."""
-    folder, latest = RunFolder(run.path), run.latest
+    folder, latest, hooks = RunFolder(run.path), run.latest, task_hooks(task)
     for split in ("", "train", "val_live", "val"):
-        if figures := format_figures(latest, headline_keys(latest, getattr(task, "headline_metrics", None), split)):
+        if figures := format_figures(latest, headline_keys(latest, hooks.headline_metrics, split)):
             say(f"  {figures}")
     say(f"Metrics:    {shown(folder.metrics.path)}")
     saved = None
@@ -42,18 +43,17 @@ def close_run(run: Run, task: LightningModule, data: LightningDataModule | None)
         saved = SavedRun.find(run.path) if folder.checkpoints.candidates() else None
     if saved is not None:
         say(f"Checkpoint: {shown(saved.path)} (step {saved.step:,})")
-    if data is not None and callable(draw := getattr(task, "draw_figures", None)):
+    if data is not None and not is_default(hooks.draw_figures):
         if saved is not None:
             saved.load_into(task, "auto")
         task.float().eval()
         with writing(folder.figures):
             folder.figures.mkdir(exist_ok=True)
-            draw(data, folder.figures)
+            hooks.draw_figures(data, folder.figures)
     for picture in folder.pictures():
         say(f"Picture:    {shown(picture)}")
     if saved is not None and type(task).__module__ != "__main__":  # which no command could import
-        command = getattr(task, "next_command", "validate")
-        say(f"Next:       lightning-tasks {command} {_pointing_to(saved, folder)}")
+        say(f"Next:       lightning-tasks {hooks.next_command} {_pointing_to(saved, folder)}")
 
 
 def _pointing_to(saved: SavedRun, folder: RunFolder) -> str:

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.components.optimizers import ChangedOptimizerSettings
-from lightning_tasks.components.task import Task
+from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
 from lightning_tasks.loggers.progress import Progress
@@ -27,7 +27,7 @@ def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, e
         if isinstance(given[key], int | float) and given[key] <= 0:
             raise settings.sections["trainer"].error(key, f"got {given[key]}; give a number above 0.")
     callbacks = [*settings.build_callbacks(), *_as_list(given["callbacks"]), *extra]
-    if not issubclass(settings.sections["model"].cls, Task):
+    if not is_built_in(settings.sections["model"].cls):
         callbacks.append(ChangedOptimizerSettings())
     if stages := next((callback for callback in callbacks if isinstance(callback, Stages)), None):
         logger.stages = stages

@@ -9,12 +9,12 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 
 from lightning_tasks.api.allocator import keeping_freed_memory
 from lightning_tasks.api.identity import folder_for
-from lightning_tasks.api.lightning_context import quiet_lightning, running, threads_for
+from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning, running
+from lightning_tasks.api.preflight import check_data, describe_task
 from lightning_tasks.api.provenance import describe_invocation
 from lightning_tasks.api.resuming import Start, as_run_began, find_start, means_fresh
 from lightning_tasks.api.summary import close_run, say_already_finished, say_reached_end
 from lightning_tasks.api.trainers import training_trainer
-from lightning_tasks.api.workload import check_data, describe_task
 from lightning_tasks.core.console import Transcript, is_first_process, say, shown
 from lightning_tasks.core.errors import Interrupted, Stopped
 from lightning_tasks.core.files import PathLike, remove_partial_files, writing
@@ -22,6 +22,7 @@ from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.loggers.metrics_log import RunLogger
 from lightning_tasks.reports.run import Run
 from lightning_tasks.runtime.helpers import callbacks_of
+from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
 from lightning_tasks.runtime.stop_requests import StopReason
 from lightning_tasks.settings.options import Request
@@ -91,7 +92,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         task = settings.build("model", **({} if start.saved is None else start.saved.fixed_arguments(task_class)))
         start.refuse_other_weights(task)
         run = Run(folder.path)
-        headlines = list(task.headline_metrics) if hasattr(task, "headline_metrics") else None
+        headlines = None if (declared := task_hooks(task).headline_metrics) is None else list(declared)
         if start.saved is not None and start.is_finished(trainer):
             say_already_finished(start.saved, folder.path if start.is_own else start.saved.path)
             if writes and start.is_own:
@@ -105,7 +106,7 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         data = settings.build("data")
         about_data = check_data(settings, task, data, "fit", trainer)  # first, as the data may shape the network
         say("\n".join([f"Model:  {describe_task(task, settings)}", *about_data]))
-        held.enter_context(threads_for(task))
+        held.enter_context(limited_threads(task_hooks(task).useful_threads))
         held.enter_context(keeping_freed_memory(trainer.strategy.root_device.type == "cpu"))
         if writes:
             if not existed:

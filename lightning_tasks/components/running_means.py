@@ -1,51 +1,61 @@
-"""Means of many figures, kept in one tensor on the device so that a step costs no read from it."""
+"""Means of many metrics, kept in one tensor on the device so that a step costs no read from it."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_tasks.runtime import ranks
 
 
-class RunningMeans:
-    """Sums and weights on one rank. Reading them adds up all ranks, which must read together."""
+class RunningMeans(Metric):
+    """Sums and weights on one rank. Reading them adds up all ranks, which must read together.
+
+    They follow the device of what is added. Keep it out of a module's children, where ``to(dtype)`` would round them.
+    """
+
+    update_called = True  # or a rank that has only loaded its state, or has had no item, would be warned
+    state: Tensor  # (2, names): the sums, and their weights
 
     def __init__(self, names: Sequence[str], skip_non_finite: bool = True) -> None:
-        self.names = list(names)
-        self.skip_non_finite = skip_non_finite
-        self._totals = torch.zeros(2, len(self.names), dtype=torch.float64, device="cpu")
+        # A rank that answered from its cache would leave the others waiting.
+        super().__init__(compute_with_cache=False, dist_sync_fn=_gather_on_cpu)
+        self.names, self.skip_non_finite = list(names), skip_non_finite
+        self.add_state("state", torch.zeros(2, len(self.names), dtype=torch.float64, device="cpu"), "sum")
 
-    def add(self, sums: Tensor, weight: float, decay: float = 1.0) -> None:
+    def update(self, sums: Tensor, weight: float, decay: float = 1.0) -> None:
         """Multiply what is there by ``decay``, then add a vector of sums that each stand for ``weight`` items."""
         sums = sums.detach().to(torch.float32 if sums.device.type == "mps" else torch.float64)
-        totals = torch.stack([sums, torch.full_like(sums, weight)])
+        new = torch.stack([sums, torch.full_like(sums, weight)])
         if self.skip_non_finite:
-            totals.masked_fill_((sums - sums).isnan(), 0.0)  # isfinite is four operations
-        self._totals = totals.add_(self._totals.to(totals), alpha=decay)
+            new.masked_fill_((sums - sums).isnan(), 0.0)  # isfinite is four operations
+        self.state = new.add_(self.state.to(new), alpha=decay)
 
-    def fade(self, factor: float) -> None:
-        """Make the past count less."""
-        self._totals = self._totals * factor
+    def compute(self) -> Tensor:
+        return self.state
 
     def totals(self) -> dict[str, tuple[float, float]]:
-        """Each figure's sum and weight."""
-        sums, weights = torch.stack(ranks.gather(self.state_dict()["totals"])).sum(dim=0).tolist()
-        return dict(zip(self.names, zip(sums, weights, strict=True), strict=True))
+        """Each metric's sum and weight."""
+        return dict(zip(self.names, zip(*self.compute().tolist(), strict=True), strict=True))
 
     def means(self) -> dict[str, float]:
-        """The figures that have any weight."""
+        """The metrics that have any weight."""
         return {name: total / weight for name, (total, weight) in self.totals().items() if weight > 0}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"names": self.names, "totals": self._totals.cpu().double()}
+    def saved(self) -> dict[str, Any]:
+        return {"names": self.names, "totals": self.state.cpu().double()}
 
     def load_states(self, states: Sequence[dict[str, Any]]) -> None:
-        """Take over the states of any number of ranks. Figures are matched by name, and new ones start empty."""
-        self._totals = torch.zeros(2, len(self.names), dtype=torch.float64, device="cpu")
+        """Take over what any number of ranks saved. Metrics are matched by name, and new ones start empty."""
+        self.state = torch.zeros(2, len(self.names), dtype=torch.float64, device="cpu")
         positions = {name: index for index, name in enumerate(self.names)}
         for state in states:
             for name, column in zip(state["names"], state["totals"].cpu().T, strict=True):
                 if name in positions:
-                    self._totals[:, positions[name]] += column
+                    self.state[:, positions[name]] += column
+
+
+def _gather_on_cpu(state: Tensor, group: Any = None) -> list[Tensor]:
+    return ranks.gather(state.cpu().double())

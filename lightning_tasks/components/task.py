@@ -1,44 +1,92 @@
-"""What the five tasks have in common. A user's own module need not derive from it."""
+"""The base class of a workload's LightningModule. A user's own module need not derive from it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
 
+import torch
 from lightning.pytorch import LightningModule
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_tasks.components.optimizers import ConfiguredGroups
+from lightning_tasks.callbacks.coordinator import weights_to_score
+from lightning_tasks.components.optimizers import ConfiguredGroups, take_over_state
 from lightning_tasks.components.running_means import RunningMeans
+from lightning_tasks.components.step_schedule import chosen_schedule
+from lightning_tasks.components.training_means import TrainingMeans
+from lightning_tasks.core import checks
+from lightning_tasks.core.files import PathLike
 from lightning_tasks.loggers.metrics_log import log_agreed
+from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.hooks import TaskHooks
+from lightning_tasks.storage.arrays import writing_arrays
+from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
+
+Saved = TypeVar("Saved")
+Scores = tuple[Mapping[str, Tensor], float]
 
 
-def parameter_count(module: LightningModule) -> int:
-    return sum(weight.numel() for weight in module.parameters() if not is_lazy(weight))
+class Task(TaskHooks, LightningModule):
+    """Owns the evaluation loop and the checkpoint entry.
 
+    A subclass writes ``training_step``, ``create_optimizer`` and ``score_batch``, and the other methods if it needs to.
+    """
 
-class Task(LightningModule):
-    """Checks its data before any work, keeps a changed optimiser setting over a resume, and tests as it validates."""
+    predictions_name = "predictions.npz"
+    writing_predictions: Any = staticmethod(writing_arrays)
+    _workload: ClassVar[str | None] = None  # of a built-in task; checkpoints hold it, so it never changes
 
     def __init__(self) -> None:
         super().__init__()
-        self.initial_weights: str | None = None  # which set of a file's weights it began from
+        self.scored_split = "val"  # while it is scored: val, test or train_eval, or one of them with _live
         self._scores: dict[str, RunningMeans] = {}
+        self._means: TrainingMeans | None = None  # if there are any, they are logged and saved
+        self._configured: ConfiguredGroups | None = None
+        self._optimizer_source: Any = None
 
-    def check_data(self, datamodule: Any, stage: str) -> None:
-        """Raise if this task cannot work on that data."""
+    def create_optimizer(self) -> Optimizer:
+        """Its learning rate, weight decay and momentum win over a checkpoint's, so that a change takes effect."""
+        raise NotImplementedError(f"{type(self).__name__} must define create_optimizer.")
+
+    def score_batch(self, batch: Any) -> Scores:
+        """Each score summed over the items of a validation or test batch, and the number of those items."""
+        raise NotImplementedError(f"{type(self).__name__} must define score_batch to be validated or tested.")
+
+    def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
+        """What to log, given the totals of ``score_batch`` over all batches and ranks."""
+        return {name: total / count for name, total in sums.items()}
+
+    def is_empty(self, batch: Any) -> bool:
+        """Whether it only keeps this rank in step, as other ranks have the last items. It is not scored."""
+        first = batch[0] if isinstance(batch, list | tuple) else batch
+        return isinstance(first, Tensor) and not len(first)
+
+    def training_state(self) -> dict[str, Any]:
+        """What steers training besides the weights, as tensors and plain values. Rank 0's is saved."""
+        return {}
+
+    def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
+        """Take that back, before the weights are loaded. ``settings`` are the checkpoint's hyperparameters."""
 
     def setup(self, stage: str) -> None:
         Counters.of(self.trainer)
-        self.check_data(self._datamodule, stage)
+        self.check_data(internals.datamodule_of(self.trainer), stage)
 
     def configure_optimizers(self) -> Optimizer:
-        optimizer = self._new_optimizer()
+        optimizer = self.create_optimizer()
+        if (saved := self._optimizer_source) is not None:
+            take_over_state(optimizer, saved.optimizer, saved.path)
         self._configured = ConfiguredGroups(optimizer)
         return optimizer
 
     def on_train_start(self) -> None:
-        self._configured.reassert()
+        if self._configured is not None:
+            self._configured.reassert()
+
+    def after_optimizer_step(self) -> None:
+        if self._means is not None:
+            self._means.after_optimizer_step(self.trainer)
 
     def on_validation_epoch_start(self) -> None:
         self._start_evaluation()
@@ -56,31 +104,56 @@ class Task(LightningModule):
     on_test_epoch_start = on_validation_epoch_start
     on_test_epoch_end = on_validation_epoch_end
 
-    @property
-    def _datamodule(self) -> Any:
-        """None if the Trainer was given bare loaders."""
-        return getattr(self.trainer, "datamodule", None)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        state = self.training_state() | ({} if self._means is None else {"ranks": self._means.gathered()})
+        our_entry(checkpoint)[self._workload or "training_state"] = state
+        if self._workload:
+            checkpoint[ENTRY]["task"] = f"{self._workload.title()}Task"
 
-    def _new_optimizer(self) -> Optimizer:
-        raise NotImplementedError
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint.get(ENTRY, {}).get(self._workload or "training_state"):
+            self.load_training_state(state, checkpoint.get("hyper_parameters", {}))
+            if self._means is not None:
+                self._means.take_own(state["ranks"])
+
+    def _read_start(
+        self, file: PathLike | None, weights: Weights, read: Callable[[Path, Weights], Saved]
+    ) -> Saved | None:
+        """Read ``init_from``, and drop it from the hyperparameters: a checkpoint must do without that file."""
+        settings, path = self.hparams, checks.optional_path("init_from", file)
+        switches = [key for key in ("init_optimizer", "init_schedule") if key in settings]
+        checks.needs_file(settings, *switches)
+        saved: Any = None if path is None else read(path, weights)
+        self.initial_weights = None if saved is None else saved.weights_name
+        self._optimizer_source = saved if settings.get("init_optimizer") else None
+        if "init_schedule" in settings:
+            settings["schedule"] = chosen_schedule(settings, saved)
+        settings.update(dict.fromkeys(switches, False), init_from=None)
+        return saved
 
     def _start_evaluation(self) -> None:
         self._scores = {}
 
     def _evaluate(self, batch: Any, split: str) -> None:
-        raise NotImplementedError
-
-    def _scores_of(self, split: str, names: Sequence[str]) -> RunningMeans:
-        """A rank whose share of a batch is empty must call this too, since all ranks read the sums together."""
-        if split not in self._scores:
-            self._scores[split] = RunningMeans(names, skip_non_finite=False)
-        return self._scores[split]
+        if self.is_empty(batch):
+            return
+        for name, weights_in_place in weights_to_score(self.trainer, split).items():
+            self.scored_split = name
+            with weights_in_place:
+                sums, count = self.score_batch(batch)
+            if name not in self._scores:
+                self._scores[name] = RunningMeans(list(sums), skip_non_finite=False)
+            self._scores[name].update(torch.stack([sums[key] for key in self._scores[name].names]), count)
 
     def _end_evaluation(self) -> None:
-        for split, scores in self._scores.items():
-            if means := scores.means():
-                log_agreed(self, {f"{split}/{name}": value for name, value in self._figures_of(means).items()})
+        # All ranks add up each split together, also one that has had no item of it and so knows no names.
+        seen = ranks.gather({split: scores.names for split, scores in self._scores.items()})
+        for split, names in {split: names for own in seen for split, names in own.items()}.items():
+            self.scored_split, totals = split, self._scores.get(split, RunningMeans(names)).totals()
+            metrics = self.compute_metrics({name: total for name, (total, _) in totals.items()}, totals[names[0]][1])
+            log_agreed(self, {f"{split}/{name}": value for name, value in metrics.items()})
 
-    def _figures_of(self, means: dict[str, float]) -> dict[str, float]:
-        """What to log of an evaluation's means."""
-        return means
+
+def is_built_in(cls: type) -> bool:
+    """Whether it is one of the five tasks or derives from one, and so has its layers from the start."""
+    return issubclass(cls, Task) and cls._workload is not None

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.network import GoNetwork
-from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.hooks import Exportable
 
 PREDICTED = ("policy", "value", "misc", "moremisc", "ownership")
 _EXAMPLE_EDGE = 19

@@ -12,10 +12,13 @@ from lightning_tasks.callbacks.adaptive_weight_decay import AdaptiveWeightDecay
 from lightning_tasks.callbacks.batch_renorm_schedule import BatchRenormSchedule
 from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.callbacks.swa_snapshots import SWASnapshots
+from lightning_tasks.datamodules.go.module import GoDataModule
+from lightning_tasks.go.katago_exports import KataGoExports
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import is_from_v117, plain_weight_names
 from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
 from lightning_tasks.runtime.helpers import callbacks_of
+from lightning_tasks.runtime.internals import datamodule_of
 
 
 def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> list[str]:
@@ -34,7 +37,7 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
 
     average = dict(checkpoint.get("swa_model") or {})
     updates = int(average.pop("n_averaged", 0))
-    for callback in [*callbacks_of(trainer), getattr(trainer, "datamodule", None)]:
+    for callback in [*callbacks_of(trainer), datamodule_of(trainer)]:
         if isinstance(callback, SWASnapshots):
             weights = {f"network.{name}": tensor.clone() for name, tensor in plain_weight_names(average).items()}
             counts = {"steps_since_update": 0, "samples_since_update": int(state.get("swa_sample_accum", 0))}
@@ -50,8 +53,8 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
             mean = {"mean_norms": {"normal": torch.tensor(total / weight)}, "mean_weight": weight}
             callback.restore(callback.state_dict() | mean)
             callback.start(Coordinator.of(trainer))
-        elif take_over_state := getattr(callback, "take_over_katago_state", None):
-            take_over_state(state)
+        elif isinstance(callback, KataGoExports | GoDataModule):
+            callback.take_over_katago_state(state)
     return found
 
 

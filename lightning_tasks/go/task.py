@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
-from lightning_tasks.callbacks.coordinator import Coordinator, weights_to_score
+from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.components.compiling import compiled_if
-from lightning_tasks.components.task import Task, parameter_count
+from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBALS, METADATA
+from lightning_tasks.datamodules.go.module import GoDataModule
 from lightning_tasks.go import gradients, recipe
 from lightning_tasks.go.exportable import PREDICTED, exportable_network
 from lightning_tasks.go.heads import HeadOutputs
@@ -26,12 +27,11 @@ from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import read_saved_network
 from lightning_tasks.go.training_figures import NORM_NAMES, DivergenceWatch, TrainingFigures
-from lightning_tasks.loggers.metrics_log import log_agreed, log_now
+from lightning_tasks.loggers.metrics_log import log_now
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters, is_last_step
-from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.storage.arrays import writing_arrays
-from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.hooks import Exportable, parameter_count
+from lightning_tasks.storage.checkpoint_format import Weights
 
 Batch = Mapping[str, Any]
 _EXAMPLE_POSITIONS = 5
@@ -69,15 +69,13 @@ class GoTask(Task):
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
 
-    # What the command line needs to know of a task.
     fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters", "optimizer")
-    implied_settings: ClassVar = {"optimizer": "sgd"}  # by a checkpoint that does not name them
+    implied_settings: ClassVar = {"optimizer": "sgd"}
     neutral_settings = ("gradient_stats", "train_metrics_decay", "compile")
     staged_settings = ("gnorm_clip_scale",)
-    common_names: ClassVar = {"name": "kind"}  # what the other workloads call it
+    common_names: ClassVar = {"name": "kind"}
     headline_metrics = ("p0loss", "vloss", "pacc1")
-    predictions_name = "predictions.npz"
-    writing_predictions = staticmethod(writing_arrays)
+    _workload = "go"
 
     def __init__(
         self,
@@ -118,8 +116,7 @@ class GoTask(Task):
         decay = checks.number("train_metrics_decay", train_metrics_decay, at_least=0, at_most=1)
         options = LossOptions(**{field.name: self.hparams[field.name] for field in fields(LossOptions)})
 
-        path = checks.optional_path("init_from", init_from)
-        saved = None if path is None else read_saved_network(path, init_weights)
+        saved = self._read_start(init_from, init_weights, read_saved_network)
         self.network = _named_network(kind, architecture) if saved is None else saved.fresh_network()
         baseline = float(half_squared_norm(recipe.parameter_groups(self.network)["normal"].values()))
         inputs = recipe.v117_parameter_groups(self.network)["input"].values()
@@ -127,14 +124,13 @@ class GoTask(Task):
         self.initial_samples, self.seki = 0, SekiScale()
         if saved is not None:
             saved.load_into(self.network)
-            baseline, self.initial_weights = saved.norm_baseline or baseline, saved.weights_name
+            baseline = saved.norm_baseline or baseline
             if init_counters:
                 self.initial_samples, self.seki = saved.samples, SekiScale(*saved.seki_average)
         self.weight_norm_baselines = {"normal": baseline}
         if optimizer != "sgd":  # these steer the layers that read the inputs apart
             self.weight_norm_baselines = {"normal": (1 - input_share) * baseline, "input": input_share * baseline}
-        # A checkpoint must rebuild the network without the file that it began from.
-        self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config, init_from=None)
+        self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config)
 
         self.loss = GoLoss(self.network.arch, options)
         self.figures = TrainingFigures(self.network, self.loss.names, decay, gradient_stats)
@@ -150,12 +146,11 @@ class GoTask(Task):
         return self.network(planes, global_inputs, metadata)
 
     @property
-    def useful_threads(self) -> int | None:
+    def useful_threads(self) -> int | None:  # type: ignore[override]
         """On a CPU, the smallest networks' operations are too short to be shared out."""
         return 1 if self.network.arch.trunk_num_channels <= _ONE_THREAD_CHANNELS else None
 
     def describe(self) -> str:
-        """One line for the start of a run."""
         arch = self.network.arch
         shape = f"{len(arch.block_kind)} blocks of {arch.trunk_num_channels} channels, {arch.norm_kind}"
         return f"{self.hparams['kind'] or shape}, {parameter_count(self):,} parameters"
@@ -163,8 +158,11 @@ class GoTask(Task):
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Refuse rows that lack what this network or loss reads."""
         needs_metadata = self.network.metadata_encoder is not None or self.loss.options.meta_kata_only_soft_policy
-        can_tell = hasattr(datamodule, "file_without")
-        if needs_metadata and can_tell and (path := datamodule.file_without(METADATA, stage)):
+        if (
+            needs_metadata
+            and isinstance(datamodule, GoDataModule)
+            and (path := datamodule.file_without(METADATA, stage))
+        ):
             raise InputError(
                 f"{path}: lacks {METADATA}, which a -meta model.kind and model.meta_kata_only_soft_policy "
                 "need. Give rows that have it as data.path, or do without them."
@@ -176,6 +174,13 @@ class GoTask(Task):
             raise InputError(f"trainer.precision: {precision} loses the targets' digits. Use {precision[:-4]}mixed.")
         if stage == "fit" and self.trainer.gradient_clip_val:
             raise InputError("trainer.gradient_clip_val: GoTask clips by itself. Use model.gnorm_clip_scale instead.")
+
+    def create_optimizer(self) -> Optimizer:
+        batch_size = internals.configured_batch_size(self.trainer)
+        if batch_size is None:
+            raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
+        self._global_batch_size = batch_size * self._batches_per_step
+        return recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size, *self._lr_factors)
 
     def on_train_start(self) -> None:
         if self._optimizer != "sgd":  # whose rates no setting of this task changes
@@ -223,15 +228,29 @@ class GoTask(Task):
 
     def training_line(self) -> dict[str, float]:
         """The training figures as they stand. All ranks must call this together."""
-        window = getattr(self._datamodule, "window", None)
-        return self.figures.line() | (
-            {"window_start_batch": window[0], "window_end_batch": window[1]} if window else {}
-        )
+        window = data.window if isinstance(data := internals.datamodule_of(self.trainer), GoDataModule) else None
+        return self.figures.line() | dict(zip(("window_start_batch", "window_end_batch"), window or (), strict=False))
+
+    def is_empty(self, batch: Batch) -> bool:
+        return bool(batch.get(rows.IS_PADDING))
+
+    def score_batch(self, batch: Batch) -> Scores:
+        sums = self._score(*self._unpack(batch), EVALUATION_SEKI_SCALE)[1]
+        return dict(zip(self.loss.names, sums, strict=True)), self.count_samples(batch)
+
+    def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
+        line = super().compute_metrics(sums, count) | {"wsum": sums["wsum"], "nsamp": count}
+        if not self.scored_split.endswith("_live"):
+            line |= zip(NORM_NAMES, self.figures.weight_norms().tolist(), strict=True)
+            if self.trainer.state.fn == "fit":
+                line |= {f"{name}_train": value for name, value in self.figures.totals().items()}
+        self.last_validation = self.last_validation or line
+        return line
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> dict[str, Tensor]:
         """The raw outputs of the main heads."""
         main = self(*rows.unpack_inputs(batch))[0]
-        kept = 0 if batch.get(rows.IS_PADDING) else None
+        kept = 0 if self.is_empty(batch) else None
         return {name: getattr(main, name)[:kept].float() for name in PREDICTED}
 
     @torch.no_grad()
@@ -239,7 +258,7 @@ class GoTask(Task):
         """Draw the policy and the ownership for a few validation positions."""
         from lightning_tasks.go.plots import draw_positions
 
-        batch = datamodule.example_batch(_EXAMPLE_POSITIONS) if hasattr(datamodule, "example_batch") else None
+        batch = datamodule.example_batch(_EXAMPLE_POSITIONS) if isinstance(datamodule, GoDataModule) else None
         if batch is None:
             return []
         inputs, targets = self._unpack(self.transfer_batch_to_device(batch, self.device, 0))
@@ -248,9 +267,9 @@ class GoTask(Task):
     def exportable(self) -> Exportable:
         return exportable_network(self.network)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def training_state(self) -> dict[str, Any]:
         self._check_divergence()
-        state = {
+        return {
             "samples": Counters.of(self.trainer).samples,
             "norm_baseline": self.weight_norm_baselines["normal"] + self.weight_norm_baselines.get("input", 0),
             "norm_baselines": dict(self.weight_norm_baselines),
@@ -258,12 +277,8 @@ class GoTask(Task):
             "non_finite_streak": int(self.divergence.streak),
             "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.figures.state_dict()}),
         }
-        our_entry(checkpoint).update(task="GoTask", go=state)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        state = checkpoint.get(ENTRY, {}).get("go")
-        if state is None:
-            return
+    def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         rank, world_size = ranks.rank_and_world_size()
         self.weight_norm_baselines = dict(state.get("norm_baselines", {"normal": state["norm_baseline"]}))
         self.last_validation = state.get("last_validation", {})
@@ -292,35 +307,8 @@ class GoTask(Task):
         with torch.autocast(self.device.type, enabled=False):
             return self.loss(heads, inputs, targets, seki_scale)
 
-    def _new_optimizer(self) -> Optimizer:
-        batch_size = internals.configured_batch_size(self.trainer)
-        if batch_size is None:
-            raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
-        self._global_batch_size = batch_size * self._batches_per_step
-        return recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size, *self._lr_factors)
-
     def _start_evaluation(self) -> None:
         self._scores, self.last_validation = {}, {}
-
-    def _evaluate(self, batch: Batch, split: str) -> None:
-        unpacked = self._unpack(batch)
-        for name, in_place in weights_to_score(self.trainer, split).items():
-            scores = self._scores_of(name, self.loss.names)
-            if not batch.get(rows.IS_PADDING):
-                with in_place:
-                    scores.add(self._score(*unpacked, EVALUATION_SEKI_SCALE)[1], self.count_samples(batch))
-
-    def _end_evaluation(self) -> None:
-        beside = dict(zip(NORM_NAMES, self.figures.weight_norms().tolist(), strict=True))
-        if self.trainer.state.fn == "fit":
-            beside |= {f"{name}_train": value for name, value in self.figures.totals().items()}
-        for split, scores in self._scores.items():
-            totals = scores.totals()
-            weight, count = totals["wsum"]
-            line = {name: total / count for name, (total, _) in totals.items()} | {"wsum": weight, "nsamp": count}
-            line |= {} if split.endswith("_live") else beside
-            self.last_validation = self.last_validation or line
-            log_agreed(self, {f"{split}/{name}": value for name, value in line.items()})
 
 
 def _named_network(kind: str | None, architecture: Mapping[str, Any] | None) -> GoNetwork:

@@ -39,9 +39,9 @@ class TrainingFigures:
 
     def add_batch(self, figures: Tensor, rows: int, measured: bool) -> None:
         """Take in what ``GoLoss`` gave for one batch."""
-        self._means["totals"].add(figures[self._weight_index, None], rows)
+        self._means["totals"].update(figures[self._weight_index, None], rows)
         if measured:
-            self._means["losses"].add(figures, rows, self.decay ** (self._steps_unmeasured + 1))
+            self._means["losses"].update(figures, rows, self.decay ** (self._steps_unmeasured + 1))
 
     @torch.no_grad()
     def add_step(
@@ -52,10 +52,10 @@ class TrainingFigures:
             self._steps_unmeasured += 1
             return
         figures = torch.cat([gradient_norm[None], self.weight_norms()])
-        self._means["steps"].add(figures if statistics is None else torch.cat([figures, statistics]), 1)
-        self._means["settings"].add(torch.tensor(settings, dtype=torch.float64, device="cpu"), 1)
+        self._means["steps"].update(figures if statistics is None else torch.cat([figures, statistics]), 1)
+        self._means["settings"].update(torch.tensor(settings, dtype=torch.float64, device="cpu"), 1)
         excess = (gradient_norm - settings[-1]).clamp(min=0)
-        self._means["excess"].add(excess[None], 1, self.decay ** (self._steps_unmeasured + 1))
+        self._means["excess"].update(excess[None], 1, self.decay ** (self._steps_unmeasured + 1))
         self._steps_unmeasured = 0
 
     @torch.no_grad()
@@ -77,11 +77,11 @@ class TrainingFigures:
         return figures | self.totals() | _renorm_figures(self.network)
 
     def start_next_line(self) -> None:
-        self._means["steps"].fade(_KEPT_AFTER_LINE)
-        self._means["settings"].fade(_KEPT_AFTER_LINE)
+        for means in (self._means["steps"], self._means["settings"]):
+            means.state = means.state * _KEPT_AFTER_LINE
 
     def state_dict(self) -> dict[str, Any]:
-        return {"unmeasured": self._steps_unmeasured} | {name: m.state_dict() for name, m in self._means.items()}
+        return {"unmeasured": self._steps_unmeasured} | {name: m.saved() for name, m in self._means.items()}
 
     def take_over(self, katagos: Mapping[str, tuple[float, float]]) -> None:
         """Go on from KataGo's running sums and weights, by its keys."""

@@ -1,24 +1,23 @@
 """The LightningModule that learns a hand from pen strokes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.callbacks.staged_lr import StagedLR
 from lightning_tasks.components.compiling import compiled_if
-from lightning_tasks.components.optimizers import take_over_state
 from lightning_tasks.components.state_dicts import load_strictly
-from lightning_tasks.components.step_schedule import chosen_schedule, scheduled_rate
-from lightning_tasks.components.task import Task, parameter_count
+from lightning_tasks.components.step_schedule import scheduled_rate
+from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.handwriting import hand
+from lightning_tasks.datamodules.handwriting.module import HandwritingDataModule
 from lightning_tasks.handwriting import recipe
 from lightning_tasks.handwriting.drawing import Page
 from lightning_tasks.handwriting.losses import SCORES, mean_loss, score_sums
@@ -28,9 +27,9 @@ from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.predictions import writing_pages
 from lightning_tasks.handwriting.writer import Writer
 from lightning_tasks.loggers.media_log import log_picture
-from lightning_tasks.runtime.exportable import Exportable
 from lightning_tasks.runtime.helpers import callbacks_of
-from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.hooks import Exportable, parameter_count
+from lightning_tasks.storage.checkpoint_format import Weights
 
 Batch = Sequence[Tensor]  # tokens, text ids and targets
 
@@ -76,6 +75,8 @@ class HandwritingTask(Task):
     headline_metrics = ("exact",)
     predictions_name = "predictions"
     writing_predictions = staticmethod(writing_pages)
+    _workload = "handwriting"
+    _means: TrainingMeans
 
     def __init__(
         self,
@@ -106,15 +107,13 @@ class HandwritingTask(Task):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
-        settings, path = self.hparams, checks.optional_path("init_from", init_from)
         checks.choice("optimizer", optimizer, recipe.OPTIMIZERS)
         checks.number("lr", lr, above=0)
         checks.number("weight_decay", weight_decay, at_least=0)
         checks.number("lr_decay", lr_decay, above=0, at_most=1)
         checks.count("lr_decay_every_n_steps", lr_decay_every_n_steps)
         checks.count("sample_pictures", sample_pictures, at_least=0, at_most=40)
-        checks.needs_file(settings, "init_optimizer", "init_schedule")
-        saved = None if path is None else read_saved_hand(path, init_weights)
+        settings, saved = self.hparams, self._read_start(init_from, init_weights, read_saved_hand)
         if saved is not None:
             settings.update(saved.settings)
         self._alphabet_is_provisional = settings["alphabet"] is None and saved is None
@@ -124,11 +123,6 @@ class HandwritingTask(Task):
         if saved is not None:
             remedy = "If it was trained with other characters than the original's, give them as model.alphabet."
             load_strictly(self.network, saved.network, saved.path, "the handwriting transformer", remedy)
-        self.initial_weights = None if saved is None else saved.weights_name
-        self._saved_optimizer = saved if init_optimizer else None
-        settings["schedule"] = chosen_schedule(settings, saved)
-        # A checkpoint must rebuild the network without the file that it began from.
-        settings.update(init_from=None, init_optimizer=False, init_schedule=False)
         self._means = TrainingMeans(["loss"])
         self._data: Any = None
 
@@ -138,7 +132,7 @@ class HandwritingTask(Task):
         return "".join(self.hparams["alphabet"])
 
     @property
-    def next_command(self) -> str:
+    def next_command(self) -> str:  # type: ignore[override]
         words = [word for word in ("the", "quick", "brown", "fox") if set(word) <= set(self.alphabet)]
         text = " ".join(words) or "".join(filter(str.isalnum, self.alphabet))[:5]
         return f'handwriting write "{text}" --out page.svg'
@@ -156,14 +150,13 @@ class HandwritingTask(Task):
         return write_pages(self.writer, [text], "text", redo, **options)[0]
 
     def describe(self) -> str:
-        """One line for the start of a run."""
         shape = self.network.shape
         size = f"{shape.num_layers} layers of {shape.width} with {shape.num_heads} heads"
         return f"{size}, {parameter_count(self):,} parameters, {len(self.alphabet)} characters"
 
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Learn the training data's characters and habits, and tell the data what the network takes."""
-        if not hasattr(datamodule, "serve"):
+        if not isinstance(datamodule, HandwritingDataModule):
             return
         self._data = datamodule
         datamodule.serve(self._form())
@@ -171,6 +164,19 @@ class HandwritingTask(Task):
             known = dict.fromkeys(HAND) if self._alphabet_is_provisional else self.hparams
             self._take_hand(hand.merged(known, datamodule.hand()))
             datamodule.serve(self._form())
+
+    def create_optimizer(self) -> Optimizer:
+        settings = self.hparams
+        optimizer = recipe.create_optimizer(
+            self.network, settings["optimizer"], settings["lr"], settings["weight_decay"]
+        )
+        saved, characters = self._optimizer_source, self.network.transformer.wce.weight
+        if saved is not None and saved.network["transformer.wce.weight"].shape != characters.shape:
+            raise SettingError(
+                "init_optimizer", "the data has new characters, for which it has no state. Leave it out."
+            )
+        self._relative_rates = [group["lr"] / settings["lr"] for group in optimizer.param_groups]
+        return optimizer
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -190,8 +196,13 @@ class HandwritingTask(Task):
         self._means.add(loss.detach()[None] * targets.numel(), targets.numel())
         return loss
 
-    def after_optimizer_step(self) -> None:
-        self._means.after_optimizer_step(self.trainer)
+    def score_batch(self, batch: Batch) -> Scores:
+        tokens, text_ids, targets = batch
+        sums = score_sums(self(tokens, text_ids), targets, self.hparams["loss_on_padding"])
+        return dict(zip(SCORES, sums, strict=True)), len(tokens)
+
+    def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
+        return {"loss": sums["loss"] / sums["tokens"], "exact": sums["exact"] / sums["examples"]}
 
     def predict_step(self, batch: Sequence[str], batch_idx: int = 0) -> list[Page]:
         """A page for each text."""
@@ -210,16 +221,11 @@ class HandwritingTask(Task):
         weights = self.network.state_dict()
         return Exportable(self.network, inputs, ("logits",), weights, description, {"tokens": {1: "length"}})
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        our_entry(checkpoint).update(task="HandwritingTask", handwriting={"ranks": self._means.gathered()})
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint.get(ENTRY, {}).get("handwriting"):
-            self._means.take_own(state["ranks"])
-            self._take_hand({key: checkpoint["hyper_parameters"][key] for key in HAND})
-            self.hparams["schedule"] = checkpoint["hyper_parameters"]["schedule"]
-            if self._data is not None:
-                self._data.serve(self._form())
+    def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
+        self._take_hand({key: settings[key] for key in HAND})
+        self.hparams["schedule"] = settings["schedule"]
+        if self._data is not None:
+            self._data.serve(self._form())
 
     def _loss(self, tokens: Tensor, text_ids: Tensor, targets: Tensor) -> Tensor:
         return mean_loss(self(tokens, text_ids), targets, self.hparams["loss_on_padding"])
@@ -238,31 +244,6 @@ class HandwritingTask(Task):
         from lightning_tasks.handwriting.samples import draw_examples
 
         draw_examples(self.writer, self._data.shown_examples(self.hparams["sample_pictures"]), path)
-
-    def _new_optimizer(self) -> Optimizer:
-        settings = self.hparams
-        optimizer = recipe.create_optimizer(
-            self.network, settings["optimizer"], settings["lr"], settings["weight_decay"]
-        )
-        if (saved := self._saved_optimizer) is not None:
-            if saved.network["transformer.wce.weight"].shape != self.network.transformer.wce.weight.shape:
-                raise SettingError(
-                    "init_optimizer", "the data has new characters, for which it has no state. Leave it out."
-                )
-            take_over_state(optimizer, saved.optimizer, saved.path)
-        self._relative_rates = [group["lr"] / settings["lr"] for group in optimizer.param_groups]
-        return optimizer
-
-    def _evaluate(self, batch: Batch, split: str) -> None:
-        tokens, text_ids, targets = batch
-        for name, in_place in weights_to_score(self.trainer, split).items():
-            scores = self._scores_of(name, SCORES)
-            if len(tokens):  # or another rank has the last ones
-                with in_place:
-                    scores.add(score_sums(self(tokens, text_ids), targets, self.hparams["loss_on_padding"]), 1)
-
-    def _figures_of(self, means: dict[str, float]) -> dict[str, float]:
-        return {"loss": means["loss"] / means["tokens"], "exact": means["exact"] / means["examples"]}
 
     def _end_evaluation(self) -> None:
         super()._end_evaluation()

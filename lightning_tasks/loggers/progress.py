@@ -13,6 +13,7 @@ from tqdm import tqdm
 from lightning_tasks.core.console import say
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.counters import Counters
+from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.storage.headlines import format_figures, headline_keys
 
 _SECONDS_BETWEEN_LINES = 30
@@ -21,7 +22,7 @@ _SECONDS_BETWEEN_VALIDATION_LINES = 1
 
 def _figures(trainer: Trainer, splits: Sequence[str], most: int | None = None) -> str:
     """The main figures of the first split that has any."""
-    values, declared = trainer.callback_metrics, getattr(trainer.lightning_module, "headline_metrics", None)
+    values, declared = trainer.callback_metrics, task_hooks(trainer.lightning_module).headline_metrics
     keys = next(filter(None, (headline_keys(values, declared, split) for split in splits)), [])
     return format_figures(values, keys[:most])
 

@@ -10,23 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.components.compiling import compiled_if
-from lightning_tasks.components.optimizers import take_over_state
 from lightning_tasks.components.state_dicts import load_strictly
-from lightning_tasks.components.step_schedule import chosen_schedule, scheduled_rate
-from lightning_tasks.components.task import Task, parameter_count
+from lightning_tasks.components.step_schedule import scheduled_rate
+from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
+from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.lorenz.losses import lead_errors
 from lightning_tasks.lorenz.network import Scaling, Surrogate, create_network, set_training_modes, stepper
 from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
-from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.storage.arrays import writing_arrays
-from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.hooks import Exportable, parameter_count
+from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.pictures import save_figure
 
 _PICTURED_MEMBERS, _PICTURED_LEADS = 32, 200
@@ -65,8 +63,8 @@ class LorenzTask(Task):
     staged_settings = ("clamp", "gradient_clip", "batch_statistics", "dropout")
     headline_metrics = ("mse_lead_1",)
     next_command = "lorenz forecast"
-    predictions_name = "predictions.npz"
-    writing_predictions = staticmethod(writing_arrays)
+    _workload = "lorenz"
+    _means: TrainingMeans
 
     def __init__(
         self,
@@ -91,11 +89,9 @@ class LorenzTask(Task):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["network"], logger=False)
-        settings, path = self.hparams, checks.optional_path("init_from", init_from)
         checks.number("lr", lr, above=0)
         checks.optional_count("sites", sites)
-        checks.needs_file(settings, "init_optimizer", "init_schedule")
-        saved = None if path is None else read_saved_surrogate(path, init_weights)
+        settings, saved = self.hparams, self._read_start(init_from, init_weights, read_saved_surrogate)
         if saved is not None:
             own_arguments = (network_args or {}) if saved.settings.get("name") == name else {}
             settings.update(saved.settings)
@@ -109,12 +105,8 @@ class LorenzTask(Task):
         if saved is not None:
             remedy = "Give the network that it was trained with, as model.name or model.network."
             load_strictly(self.network, saved.network, saved.path, self._network_name, remedy)
-        self.initial_weights = None if saved is None else saved.weights_name
-        self._saved_optimizer = saved if init_optimizer else None
-        settings["schedule"] = chosen_schedule(settings, saved)
-        # A checkpoint must rebuild the network, and go on as it began, without the file that it began from.
-        settings.update(init_from=None, init_optimizer=False, init_schedule=False)
         self._began_from_file, self._has_blown_up = saved is not None, False
+        self._checked_sites = set[int]()
         self._start_means(0)
         self.settings_changed()
 
@@ -124,7 +116,7 @@ class LorenzTask(Task):
         return Surrogate(self.network, self.scaling)
 
     @property
-    def useful_threads(self) -> int | None:
+    def useful_threads(self) -> int | None:  # type: ignore[override]
         return 1 if self.hparams["name"] == "bilinear" else None
 
     @property
@@ -140,11 +132,9 @@ class LorenzTask(Task):
         return self.surrogate.rollout(states.to(self.dtype), checks.count("leads", leads))
 
     def describe(self) -> str:
-        """One line for the start of a run."""
         return f"{self._network_name}, {parameter_count(self):,} parameters"
 
     def settings_changed(self) -> None:
-        """Check the settings that a stage may change."""
         for key in ("clamp", "gradient_clip"):
             checks.optional_positive(key, self.hparams[key])
         for key in ("batch_statistics", "dropout"):
@@ -153,7 +143,7 @@ class LorenzTask(Task):
 
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Take the data's scaling if there is none yet, and see that the network fits its sites."""
-        if not hasattr(datamodule, "trajectories"):
+        if not isinstance(datamodule, LorenzDataModule):
             return
         data = datamodule.trajectories(stage)
         if stage == "fit" and datamodule.standardize and not self.scaling.is_on:
@@ -165,6 +155,9 @@ class LorenzTask(Task):
             self.hparams["sites"] = data.sites
         if stage == "fit":
             self.hparams["system"] = datamodule.system and asdict(datamodule.system)
+
+    def create_optimizer(self) -> Optimizer:
+        return torch.optim.Adam(self.network.parameters(), self.hparams["lr"], foreach=True)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -202,12 +195,18 @@ class LorenzTask(Task):
         self._means.add(nn.functional.pad(norm[None], (len(self._means.names) - 1, 0), value=math.nan), 1)
         super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
-    def after_optimizer_step(self) -> None:
-        self._means.after_optimizer_step(self.trainer)
+    def score_batch(self, batch: Tensor) -> Scores:
+        errors = lead_errors(stepper(self.network), windows := self._windows(batch))
+        sums = torch.cat([errors.mean()[None], errors]) * len(windows)
+        return dict(zip(_error_names(len(errors)), sums, strict=True)), len(windows)
 
     def predict_step(self, batch: Mapping[str, Any] | Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """The (N, leads, sites) ``forecast`` from each state, with its ``member`` and ``snapshot`` if known."""
-        given: Mapping[str, Any] = {"states": batch, "leads": 1} if isinstance(batch, Tensor) else batch
+        given: Mapping[str, Any] = (
+            batch
+            if isinstance(batch, Mapping) and "states" in batch
+            else {"states": self._tensor_of(batch, 2, "(N, sites)"), "leads": 1}
+        )
         places = {key: given[key] for key in ("member", "snapshot") if key in given}
         forecast = self.rollout(given["states"], given["leads"])
         if not self._has_blown_up and not forecast.isfinite().all():
@@ -219,7 +218,7 @@ class LorenzTask(Task):
         """Draw one forecast beside the truth."""
         from lightning_tasks.lorenz.forecast import Skill
 
-        if not hasattr(datamodule, "truth"):
+        if not isinstance(datamodule, LorenzDataModule):
             return []
         skill = Skill.of(self.surrogate.cpu(), datamodule.truth(_PICTURED_MEMBERS, _PICTURED_LEADS))
         return [save_figure(skill.plot(), folder / "hovmoller.png")]
@@ -231,16 +230,13 @@ class LorenzTask(Task):
         inputs = {"states": torch.zeros(2, self.hparams["sites"])}
         return Exportable(self.surrogate, inputs, ("next_states",), self.network.state_dict(), description)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        state = {"leads": self._leads, "ranks": self._means.gathered(), "began_from_file": self._began_from_file}
-        our_entry(checkpoint).update(task="LorenzTask", lorenz=state | {"float64": self.dtype == torch.float64})
+    def training_state(self) -> dict[str, Any]:
+        return {"leads": self._leads, "began_from_file": self._began_from_file, "float64": self.dtype == torch.float64}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint.get(ENTRY, {}).get("lorenz"):
-            self._start_means(state["leads"])
-            self._means.take_own(state["ranks"])
-            self._began_from_file = state["began_from_file"]
-            self._set_scaling(checkpoint["hyper_parameters"]["mean"], checkpoint["hyper_parameters"]["std"])
+    def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
+        self._start_means(state["leads"])
+        self._began_from_file = state["began_from_file"]
+        self._set_scaling(settings["mean"], settings["std"])
 
     def take_results(self, entry: dict[str, Any]) -> None:
         """Before a checkpoint's weights are loaded: make room for their precision."""
@@ -255,25 +251,16 @@ class LorenzTask(Task):
         self._leads, self._means = leads, TrainingMeans([*_error_names(leads), "clamp_share", "grad_norm"])
 
     def _windows(self, batch: Tensor) -> Tensor:
-        windows = batch[0] if isinstance(batch, list | tuple) and len(batch) == 1 else batch  # from a TensorDataset
-        if not isinstance(windows, Tensor) or windows.dim() != 3 or windows.shape[1] < 2:
-            raise InputError("LorenzTask takes batches of shape (N, 1 + leads, sites). Serve one such tensor.")
-        return self.scaling(windows.to(self.dtype))
+        return self.scaling(self._tensor_of(batch, 3, "(N, 1 + leads, sites)").to(self.dtype))
 
-    def _new_optimizer(self) -> Optimizer:
-        optimizer = torch.optim.Adam(self.network.parameters(), self.hparams["lr"], foreach=True)
-        if (saved := self._saved_optimizer) is not None:
-            take_over_state(optimizer, saved.optimizer, saved.path)
-        return optimizer
-
-    def _evaluate(self, batch: Tensor, split: str) -> None:
-        windows = self._windows(batch)
-        for name, in_place in weights_to_score(self.trainer, split).items():
-            scores = self._scores_of(name, _error_names(windows.shape[1] - 1))
-            if len(windows):  # or another rank has the last ones
-                with in_place:
-                    errors = lead_errors(stepper(self.network), windows)
-                scores.add(torch.cat([errors.mean()[None], errors]) * len(windows), len(windows))
+    def _tensor_of(self, batch: Any, dimensions: int, shape: str) -> Tensor:
+        found = batch[0] if isinstance(batch, list | tuple) and len(batch) == 1 else batch  # from a TensorDataset
+        if not isinstance(found, Tensor) or found.dim() != dimensions or found.shape[1] < 2:
+            raise InputError(f"LorenzTask takes batches of shape {shape}. Serve one such tensor.")
+        if found.shape[-1] not in self._checked_sites:  # a user's own data has not been through ``check_data``
+            self.surrogate.check_sites(found.shape[-1], "data")
+            self._checked_sites.add(found.shape[-1])
+        return found
 
 
 def _rollout_errors(network: nn.Module, windows: Tensor, clamp: float | None) -> Tensor:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from lightning_tasks.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_tasks.datamodules.memory.prompts import Prompt as Prompt
+    from lightning_tasks.datamodules.memory.prompts import Scoring as Scoring
     from lightning_tasks.memory.cache.attention import evicting as evicting
     from lightning_tasks.memory.cache.baselines import H2O as H2O
     from lightning_tasks.memory.cache.baselines import L2 as L2
@@ -24,6 +26,8 @@ __all__, __getattr__, __dir__ = lazy_exports(
     L2="cache.baselines",
     MemoryPolicy="evolved",
     MemoryTask="task",
+    Prompt=".datamodules.memory.prompts",
     Recency="cache.baselines",
+    Scoring=".datamodules.memory.prompts",
     evicting="cache.attention",
 )

@@ -6,7 +6,7 @@ import torch
 
 from lightning_tasks.memory.evolved import MemoryPolicy
 from lightning_tasks.memory.network import Layout, Scorer
-from lightning_tasks.runtime.exportable import Exportable
+from lightning_tasks.runtime.hooks import Exportable
 
 
 def exportable_memory(layout: Layout, policy: MemoryPolicy, description: dict[str, Any]) -> Exportable:

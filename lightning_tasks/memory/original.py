@@ -48,6 +48,7 @@ class SavedMemory:
     state: dict[str, Tensor]
     settings: dict[str, Any]
     kind: Literal["run", "export", "original"]
+    weights_name = "live"
 
     def architecture(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The original's files do not say: the given one if it fits, else the usual one of that size."""

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
 from lightning_tasks.components.task import Task
-from lightning_tasks.core import checks
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
+from lightning_tasks.datamodules.memory.module import MemoryDataModule
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.loggers.metrics_log import log_agreed, log_now
 from lightning_tasks.memory import figures, recipe
@@ -33,9 +33,10 @@ from lightning_tasks.memory.original import DESCRIBED, read_memory
 from lightning_tasks.memory.predictions import prediction, writing_lines
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.sharding import check_population
+from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.exact_resume import ValidateLastStep
-from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime.hooks import Exportable
+from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.headlines import format_table
 
 Batch = Sequence[Prompt]
@@ -122,6 +123,7 @@ class MemoryTask(Task):
     next_command = "test"
     predictions_name = "predictions.jsonl"
     writing_predictions = staticmethod(writing_lines)
+    _workload = "memory"
 
     def __init__(
         self,
@@ -192,14 +194,11 @@ class MemoryTask(Task):
         super().__init__()
         self.save_hyperparameters(logger=False)
         self.automatic_optimization = False
-        given, path = self.hparams, checks.optional_path("init_from", init_from)
-        saved = None if path is None else read_memory(path, init_weights)
+        given, saved = self.hparams, self._read_start(init_from, init_weights, read_memory)
         if saved is not None:
             given["inherited"] = {key: saved.settings[key] for key in recipe.INHERITED if key in saved.settings}
             given.update(saved.architecture(recipe.resolved(given)))
-        # A checkpoint must rebuild the task without the file that it began from, and hold plain values alone.
-        given.update(init_from=None, language_model=None if language_model is None else str(language_model))
-        self.initial_weights = None if saved is None else "live"
+        given["language_model"] = None if language_model is None else str(language_model)  # a checkpoint holds no Path
         self.settings = recipe.resolved(given)
         self.language_model = LanguageModel(*(self.settings[key] for key in recipe.INHERITED[:3]))
         self.search = Search(recipe.first_mean(self._layout(), self.settings), sigma)
@@ -212,7 +211,6 @@ class MemoryTask(Task):
         self._evaluations: dict[str, Evaluation] = {}
 
     def settings_changed(self) -> None:
-        """Check the settings that a stage may change."""
         self.settings = recipe.resolved(self.hparams)
         self.layout = self._layout()
         if self.layout.size != len(self.search.cma.mean):
@@ -232,7 +230,7 @@ class MemoryTask(Task):
         """It scores greedy answers by the task's metric."""
         settings, dtype = self.settings, self.settings["dtype"]
         if dtype == "auto":
-            is_mixed = self._trainer is not None and self.trainer.precision == "bf16-mixed"
+            is_mixed = (trainer := internals.trainer_of(self)) is not None and trainer.precision == "bf16-mixed"
             dtype = "bfloat16" if is_mixed or self.device.type == "cuda" else "float32"
         options = CacheOptions(settings["chunk_size"])
         return Examiner(self.language_model, self.device, getattr(torch, dtype), settings["batch_tokens"], options)
@@ -242,7 +240,6 @@ class MemoryTask(Task):
         return Scorer(self.layout, self.policy.parameters).to(features.device)(features)
 
     def describe(self) -> str:
-        """One line for the start of a run."""
         design, (layers, heads) = self.layout.design, cache_shape(self.language_model.config)
         name = "the tiny demonstration model" if self.language_model.is_demo else self.language_model.name
         limit = "" if design.cache_size is None else f" to {design.cache_size:,}"
@@ -254,7 +251,7 @@ class MemoryTask(Task):
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Find the language model, and see that it can take the data's prompts."""
         self.language_model.tokenizer  # noqa: B018 - it is read, or raises
-        for prompt in datamodule.examples(stage) if hasattr(datamodule, "examples") else ():
+        for prompt in datamodule.examples(stage) if isinstance(datamodule, MemoryDataModule) else ():
             self.language_model.request(prompt)
             if self.language_model.is_demo and prompt.task != DEMO:
                 self._warn_once("the demonstration model knows 113 words. Name a real one as --model.language_model.")
@@ -271,6 +268,10 @@ class MemoryTask(Task):
         if stage == "fit":
             self.check_ranks(self.trainer.world_size)
 
+    def create_optimizer(self) -> Optimizer:
+        kind = Adam if self.settings["adapt_optimizer"] == "adam" else SGD
+        return kind(self.coefficients.parameters(), lr=self.settings["adapt_lr"])
+
     def count_samples(self, batch: Batch) -> int:
         """A sample is one member on one prompt. All ranks have the same batch, so this is a share of them."""
         members = (
@@ -281,6 +282,10 @@ class MemoryTask(Task):
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         settings, optimizer = self.settings, self.optimizers()
         assert not isinstance(optimizer, list)
+        if any(other != batch for other in ranks.gather(_prompts(batch))):
+            raise InputError(
+                "MemoryTask needs the same prompts on all ranks. Set trainer.use_distributed_sampler false."
+            )
         evolution = self._evolution(replace(self.examiner, measure=settings["measure"]), is_steered=True)
         optimizer.zero_grad()
         with torch.autocast(self.device.type, enabled=False):
@@ -310,7 +315,7 @@ class MemoryTask(Task):
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, Any]]:
         """For each prompt its answer, score and cache size."""
-        return list(map(prediction, batch, self.examiner.run(self.policy, batch)[0]))
+        return list(map(prediction, batch, self.examiner.run(self.policy, _prompts(batch))[0]))
 
     def format_results(self, results: Mapping[str, float]) -> str:
         """The details of each layer are left to metrics.jsonl."""
@@ -322,6 +327,8 @@ class MemoryTask(Task):
         """Which tokens of a validation prompt the solution and the baselines keep."""
         from lightning_tasks.memory.plots import draw_kept_tokens
 
+        if not isinstance(datamodule, MemoryDataModule):
+            return []
         prompts = datamodule.examples("validate")[:1]
         others = rivals(self.policy, self.examiner.run(self.policy, prompts)[0], prompts)
         policies = {"evolved": self.policy} | {TITLES[name]: others[name] for name in ("recency", "h2o", "l2")}
@@ -330,18 +337,12 @@ class MemoryTask(Task):
     def exportable(self) -> Exportable:
         return exportable_memory(self.layout, self.policy, {key: self._described()[key] for key in DESCRIBED})
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        state = {
-            "settings": self._described(),
-            "references": dict(self._known_references),
-            "patience": vars(self._patience).copy(),
-        }
-        our_entry(checkpoint).update(task="MemoryTask", memory=state)
+    def training_state(self) -> dict[str, Any]:
+        references, patience = dict(self._known_references), vars(self._patience).copy()
+        return {"settings": self._described(), "references": references, "patience": patience}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint.get(ENTRY, {}).get("memory"):
-            self.take_results(checkpoint[ENTRY])
-            self._patience = Patience(**state["patience"])
+    def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
+        self._known_references, self._patience = dict(state["references"]), Patience(**state["patience"])
 
     def take_results(self, entry: Mapping[str, Any]) -> None:
         """The full cache's scores that a run has computed."""
@@ -362,17 +363,13 @@ class MemoryTask(Task):
         weights = self.coefficients.weights(self.settings) if is_steered else given_weights(self.settings)
         return Evolution(self.search, self.layout, examiner, self.settings, weights, self._known_references)
 
-    def _new_optimizer(self) -> Optimizer:
-        kind = Adam if self.settings["adapt_optimizer"] == "adam" else SGD
-        return kind(self.coefficients.parameters(), lr=self.settings["adapt_lr"])
-
     def _start_evaluation(self) -> None:
         self._evaluations, self._solution = {}, self._evolution(self.examiner).solution()
 
     def _evaluate(self, batch: Batch, split: str) -> None:
         has_details = self.settings["cache_details"] or self.settings["cache_details_per_task"]
         examiner = self.examiner.gathering(*(figures.DETAILS if has_details else ()))
-        self._evaluations.setdefault(split, Evaluation()).add(examiner, self._solution, batch)
+        self._evaluations.setdefault(split, Evaluation()).add(examiner, self._solution, _prompts(batch))
 
     def _end_evaluation(self) -> None:
         evolution, extra = self._evolution(self.examiner), ValidateLastStep.find(self.trainer)
@@ -391,3 +388,9 @@ class MemoryTask(Task):
         if text not in self._warnings:
             self._warnings.add(text)
             warn(text)
+
+
+def _prompts(batch: Any) -> Batch:
+    if not isinstance(batch, list | tuple) or not all(isinstance(prompt, Prompt) for prompt in batch):
+        raise InputError("MemoryTask takes lists of lightning_tasks.memory.Prompt. Serve them with collate_fn=list.")
+    return batch

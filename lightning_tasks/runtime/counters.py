@@ -1,35 +1,12 @@
 """How far a run has come, in the units that Lightning does not count: samples and seconds."""
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_tasks.runtime.helpers import Helper
-
-
-def samples_in(batch: Any) -> int:
-    """The first dimension of the first array in a batch; failing that the length of its first list, or 1."""
-    return _first_dimension(batch) or _first_length(batch) or 1
-
-
-def _first_dimension(batch: Any) -> int:
-    if shape := getattr(batch, "shape", None):
-        return int(shape[0])
-    return next((size for part in _parts(batch) if (size := _first_dimension(part))), 0)
-
-
-def _first_length(batch: Any) -> int:
-    if isinstance(batch, list | tuple) and batch and not _parts(batch[0]):
-        return len(batch)
-    return next((size for part in _parts(batch) if (size := _first_length(part))), 0)
-
-
-def _parts(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return batch.values()
-    return batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()
+from lightning_tasks.runtime.hooks import task_hooks
 
 
 def is_last_step(trainer: Trainer) -> bool:
@@ -39,11 +16,7 @@ def is_last_step(trainer: Trainer) -> bool:
 
 
 class Counters(Helper):
-    """Counts the samples of all ranks as Python ints, and tells optimiser steps from accumulating batches.
-
-    A module may define ``count_samples(batch)``, ``initial_samples`` and ``after_optimizer_step()``. The last is called
-    once the step is counted and, unlike the module's ``on_train_batch_end``, before a checkpoint is written.
-    """
+    """Counts the samples of all ranks as Python ints, and tells optimiser steps from accumulating batches."""
 
     position = 0
 
@@ -64,7 +37,7 @@ class Counters(Helper):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:
-            self.samples = getattr(pl_module, "initial_samples", 0)
+            self.samples = task_hooks(pl_module).initial_samples
         self.pending_samples, self._started = 0, time.monotonic()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -72,7 +45,7 @@ class Counters(Helper):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._global_step = trainer.global_step
-        self.pending_samples += getattr(pl_module, "count_samples", samples_in)(batch) * trainer.world_size
+        self.pending_samples += task_hooks(pl_module).count_samples(batch) * trainer.world_size
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -82,8 +55,7 @@ class Counters(Helper):
             self.step_samples, self.pending_samples = self.pending_samples, 0
             self.samples += self.step_samples
             self.steps += 1
-            if hook := getattr(pl_module, "after_optimizer_step", None):
-                hook()
+            task_hooks(pl_module).after_optimizer_step()
 
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self.samples, "steps": self.steps, "seconds": self.seconds}

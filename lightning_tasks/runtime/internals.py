@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 from torch.nn.parallel import DistributedDataParallel
+
+from lightning_tasks.runtime.hooks import data_hooks
 
 PAUSED_RANK = 75  # EX_TEMPFAIL
 
@@ -31,6 +33,16 @@ def is_logging_step(trainer: Trainer) -> bool:
     """Whether the steps taken are a multiple of ``log_every_n_steps``, which is not declared either."""
     interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
     return interval > 0 and trainer.global_step % interval == 0
+
+
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    """None for bare loaders. It is not declared either."""
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    """``module.trainer`` raises if there is none."""
+    return module._trainer
 
 
 def may_stop_early(trainer: Trainer) -> bool:
@@ -124,7 +136,7 @@ def align_logging_step(trainer: Trainer, optimizer_steps: int) -> None:
 
 def configured_batch_size(trainer: Trainer) -> int | None:
     """``batch_size`` of the DataModule or loader given to ``fit``; no public name has the loader this early."""
-    size = getattr(trainer.fit_loop._data_source.instance, "batch_size", None)
+    size = data_hooks(trainer.fit_loop._data_source.instance).batch_size
     return size if isinstance(size, int) else None
 
 

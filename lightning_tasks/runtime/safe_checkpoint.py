@@ -23,6 +23,7 @@ from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.exact_resume import ExactResume
 from lightning_tasks.runtime.helpers import callbacks_of, set_callbacks
+from lightning_tasks.runtime.hooks import data_hooks
 from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
 from lightning_tasks.storage.checkpoint_format import (
     UnsafeCheckpoint,
@@ -117,7 +118,7 @@ class SafeCheckpoint(Checkpoint):
 
     def amend_data_state(self, trainer: Trainer) -> None:
         """For a wait between two batches: put what the DataModule has since learned into a current last.ckpt."""
-        data = getattr(trainer, "datamodule", None)
+        data = internals.datamodule_of(trainer)
         if data is None or not trainer.is_global_zero or self._step_in_last_file != trainer.global_step:
             return
         with suppress(UnsafeCheckpoint):
@@ -246,8 +247,7 @@ class SafeCheckpoint(Checkpoint):
             self._saved_seconds / 3600, seconds / 3600, self.longterm_every_hours
         )
         overdue = self.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.every_minutes
-        # A DataModule that may wait for data next asks for this, so that a stop during the wait loses nothing.
-        overdue |= getattr(getattr(trainer, "datamodule", None), "wants_checkpoint", False)
+        overdue |= data_hooks(internals.datamodule_of(trainer)).wants_checkpoint
         # Clocks and signals differ between the ranks, which must all decide alike.
         stop, due, keep_longterm = ranks.largest(
             self.stop_requests.reason,

@@ -14,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_tasks.core.errors import InputError, suggest
 from lightning_tasks.core.files import absolute
+from lightning_tasks.runtime.hooks import data_hooks, task_hooks
 from lightning_tasks.settings.classes import BASE_CLASSES, find_class, our_class
 from lightning_tasks.settings.options import NULL, SECTION_ON, SECTIONS, Option
 
@@ -45,7 +46,7 @@ class Section:
     """
 
     def __init__(self, name: str, cls: type, options: Sequence[Option], for_other_class: Sequence[Option] = ()) -> None:
-        self.name, self.cls = name, cls
+        self.name, self.cls, self.hooks = name, cls, task_hooks(cls) if name == "model" else data_hooks(cls)
         self._parser = new_parser()
         known = list(dict.fromkeys(".".join(key.split(".")[:2]) for key in add_section(self._parser, name, cls)))
         for option in options:

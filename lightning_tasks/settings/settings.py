@@ -15,6 +15,7 @@ from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.core.console import shown
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import absolute
+from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.stop_requests import seconds_in
 from lightning_tasks.settings.classes import BASE_CLASSES, find_class, our_class, path_of
 from lightning_tasks.settings.options import CALLBACK_SECTIONS, NULL, SECTION_ON, SECTIONS, Option
@@ -118,7 +119,7 @@ def _in_own_words(options: Sequence[Option]) -> list[Option]:
     own_keys = {
         f"{section}.{common}": f"{section}.{own}"
         for section, cls in classes.items()
-        for common, own in getattr(cls, "common_names", {}).items()
+        for common, own in task_hooks(cls).common_names.items()
     }
     return [replace(option, key=own_keys.get(option.key, option.key)) for option in options]
 

@@ -11,14 +11,12 @@ from lightning_tasks.components.state_dicts import load_strictly
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import say, shown, warn
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
-from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.storage.checkpoint_format import Weights
+from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.vision import network as networks
 from lightning_tasks.vision import surgery
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, MarginCriterion, create_criterion
-from lightning_tasks.vision.original import SavedClassifier, read_saved_classifier
+from lightning_tasks.vision.original import SavedClassifier
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,6 @@ class Blueprint:
     network: nn.Module | None
     classes: list[str] | None
     num_classes: int | None
-    init_from: PathLike | None
-    init_weights: Weights
     mean: list[float] | None
     std: list[float] | None
     preprocessing: dict[str, Any] | None
@@ -71,9 +67,8 @@ class Classifier:
     _head_is_trained: bool
     _trained_classes: list[str] | None  # what that head was trained for, if its file says
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        path = checks.optional_path("init_from", blueprint.init_from)
-        self.saved = None if path is None else read_saved_classifier(path, blueprint.init_weights)
+    def __init__(self, blueprint: Blueprint, saved: SavedClassifier | None) -> None:
+        self.saved = saved
         self.blueprint = plan = blueprint if self.saved is None else blueprint.following(self.saved)
         self.gamma = checks.optional_positive("init_gamma", plan.init_gamma)
         self.name = str(plan.name) if plan.network is None else type(plan.network).__name__

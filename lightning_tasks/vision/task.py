@@ -1,6 +1,6 @@
 """The LightningModule that connects an image classifier, its criterion and its optimiser."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,24 +9,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.components.compiling import compiled_if
-from lightning_tasks.components.optimizers import take_over_state
-from lightning_tasks.components.task import Task, parameter_count
+from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.files import PathLike
+from lightning_tasks.datamodules.vision.module import VisionDataModule
 from lightning_tasks.loggers.media_log import log_histograms, log_picture
-from lightning_tasks.runtime import random_state
-from lightning_tasks.runtime.exportable import Exportable
-from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, our_entry
+from lightning_tasks.runtime import internals, random_state
+from lightning_tasks.runtime.hooks import Exportable, parameter_count
+from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.vision import recipe
 from lightning_tasks.vision.classifier import Blueprint, Classifier
 from lightning_tasks.vision.losses import as_rows, top_hits
 from lightning_tasks.vision.mistakes import Mistakes
 from lightning_tasks.vision.mixing import Mixing
+from lightning_tasks.vision.original import read_saved_classifier
 from lightning_tasks.vision.predictions import writing_table
 
 Batch = Sequence[Any]  # pictures, and labels or for predict paths
@@ -85,6 +85,8 @@ class VisionTask(Task):
     headline_metrics = ("top1", "top5")
     predictions_name = "predictions.csv"
     writing_predictions = staticmethod(writing_table)
+    _workload = "vision"
+    _means: TrainingMeans
 
     def __init__(
         self,
@@ -130,16 +132,15 @@ class VisionTask(Task):
         checks.number("lr", lr, above=0)  # the groups' rates are kept relative to it
         for key in ("momentum", "weight_decay", "backbone_lr_scale"):
             checks.number(key, self.hparams[key], at_least=0)
-        self._optimizer, self._takes_optimizer_state = optimizer, init_optimizer
-        checks.needs_file(self.hparams, "init_optimizer")
+        self._optimizer, saved = optimizer, self._read_start(init_from, init_weights, read_saved_classifier)
 
         layout = {"channels_last": False} if "lbfgs" in str(optimizer).lower() else {}  # it views its gradients as flat
-        self._classifier = Classifier(Blueprint.of({**self.hparams, **objects, **layout}))
+        self._classifier = Classifier(Blueprint.of({**self.hparams, **objects, **layout}), saved)
         self.network, self.criterion = self._classifier.network, self._classifier.criterion
         self.normalize = self._classifier.normalize
         self.initial_weights = self._classifier.weights_name
-        # A checkpoint must rebuild the network without the file or the download that it began from.
-        self.hparams.update(self._classifier.settings(), init_from=None, init_optimizer=False, pretrained=False)
+        # A checkpoint must rebuild the network without the download that it began from.
+        self.hparams.update(self._classifier.settings(), pretrained=False)
         self._trainable = {key for key, weight in self.network.named_parameters() if weight.requires_grad}
         self._means = TrainingMeans(["loss", "top1", "top5"])
         self._mistakes = Mistakes()
@@ -162,11 +163,9 @@ class VisionTask(Task):
             return self.criterion.logits(_precise(outputs))
 
     def describe(self) -> str:
-        """One line for the start of a run."""
         return f"{self._classifier.name}, {parameter_count(self):,} parameters, {len(self.classes):,} classes"
 
     def settings_changed(self) -> None:
-        """Check and apply the settings that a stage may change."""
         settings = self.hparams
         self._mixing = Mixing(settings["mixup_alpha"], settings["cutmix_alpha"], settings["mix_prob"])
         self._classifier.set_smoothing(settings["label_smoothing"])
@@ -178,10 +177,18 @@ class VisionTask(Task):
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Try the optimiser's settings, and settle the classes and the preprocessing with the data."""
         if stage == "fit" and isinstance(self._optimizer, str):
-            self._create_optimizer([{"params": [nn.Parameter(torch.zeros(2, 2))]}])
-        if hasattr(datamodule, "serve"):
+            self._optimizer_over([{"params": [nn.Parameter(torch.zeros(2, 2))]}])
+        if isinstance(datamodule, VisionDataModule):
             self._classifier.meet(datamodule, stage)
             self.hparams.update(self._classifier.settings())
+
+    def create_optimizer(self) -> Optimizer:
+        settings, head = self.hparams, self._classifier.head_weights()
+        weights = {key: w for key, w in self.network.named_parameters() if key in self._trainable or w.requires_grad}
+        backbone = weights.keys() - head if settings["backbone_lr_scale"] != 1 else ()
+        backbone_lr, own = settings["lr"] * settings["backbone_lr_scale"], list(self.criterion.parameters())
+        groups = recipe.parameter_groups(weights, own, settings["filter_from_wd"], backbone, backbone_lr)
+        return self._optimizer_over(groups)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -204,8 +211,16 @@ class VisionTask(Task):
         self._means.add(torch.cat([loss.detach()[None] * len(images), top_hits(logits, _labels(targets))]), len(images))
         return loss
 
-    def after_optimizer_step(self) -> None:
-        self._means.after_optimizer_step(self.trainer)
+    def score_batch(self, batch: Batch) -> Scores:
+        images, labels = batch[0], _labels(batch[1])
+        loss, logits = self._score(images, batch[1])
+        if self.scored_split in ("val", "test"):
+            self._mistakes.add(self.normalize.undo(images), labels, self.criterion.probabilities(logits))
+        mass, (top1, top5) = torch.ones_like(loss) * self.criterion.mass(labels), top_hits(logits, labels)
+        return {"loss": loss * mass, "mass": mass, "top1": top1, "top5": top5}, len(labels)
+
+    def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
+        return {"loss": sums["loss"] / sums["mass"], "top1": sums["top1"] / count, "top5": sums["top5"] / count}
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> dict[str, Any]:
         """Each picture's most likely ``label`` with its ``probability``, and its ``path`` if the batch has them."""
@@ -230,30 +245,27 @@ class VisionTask(Task):
     def exportable(self) -> Exportable:
         return self._classifier.exportable()
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        state = {"last_validation": self.last_validation, "ranks": self._means.gathered()}
-        our_entry(checkpoint).update(task="VisionTask", vision=state)
+    def training_state(self) -> dict[str, Any]:
+        return {"last_validation": self.last_validation}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint.get(ENTRY, {}).get("vision"):
-            self._means.take_own(state["ranks"])
-            self.take_results(checkpoint[ENTRY])
-            self._classifier.resume(checkpoint["hyper_parameters"])
-            self.hparams.update(self._classifier.settings())
+    def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
+        self.last_validation = state.get("last_validation", {})
+        self._classifier.resume(settings)
+        self.hparams.update(self._classifier.settings())
 
     def take_results(self, entry: dict[str, Any]) -> None:
         """What a checkpoint's weights scored, for ``draw_figures``."""
         self.last_validation = entry.get("vision", {}).get("last_validation", {})
 
-    def _create_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
+    def _optimizer_over(self, groups: list[dict[str, Any]]) -> Optimizer:
         factory = recipe.find_optimizer(self._optimizer) if isinstance(self._optimizer, str) else self._optimizer
         common = {key: self.hparams[key] for key in ("lr", "momentum", "weight_decay")}
         return recipe.create_optimizer(factory, groups, common, self.hparams["optimizer_args"] or {})
 
     def _note_preprocessing(self) -> None:
-        if preprocessing := getattr(self._datamodule, "preprocessing", None):
-            self._classifier.preprocessing = preprocessing
-            self.hparams["preprocessing"] = asdict(preprocessing)
+        if isinstance(data := internals.datamodule_of(self.trainer), VisionDataModule):
+            self._classifier.preprocessing = data.preprocessing
+            self.hparams["preprocessing"] = asdict(data.preprocessing)
 
     def _rows(self, targets: Tensor) -> Tensor:
         return as_rows(targets, self.normalize.scale.new_empty(len(targets), self._classifier.class_count))
@@ -265,35 +277,8 @@ class VisionTask(Task):
             outputs = _precise(outputs)
             return self.criterion(outputs, targets), self.criterion.logits(outputs.detach()).detach()
 
-    def _new_optimizer(self) -> Optimizer:
-        settings, head = self.hparams, self._classifier.head_weights()
-        weights = {key: w for key, w in self.network.named_parameters() if key in self._trainable or w.requires_grad}
-        backbone = weights.keys() - head if settings["backbone_lr_scale"] != 1 else ()
-        backbone_lr, own = settings["lr"] * settings["backbone_lr_scale"], list(self.criterion.parameters())
-        groups = recipe.parameter_groups(weights, own, settings["filter_from_wd"], backbone, backbone_lr)
-        optimizer = self._create_optimizer(groups)
-        if self._takes_optimizer_state and (saved := self._classifier.saved) is not None:
-            take_over_state(optimizer, saved.optimizer, saved.path)
-        return optimizer
-
     def _start_evaluation(self) -> None:
         self._scores, self._mistakes = {}, Mistakes()
-
-    def _evaluate(self, batch: Batch, split: str) -> None:
-        images, targets, labels = batch[0], batch[1], _labels(batch[1])
-        for name, in_place in weights_to_score(self.trainer, split).items():
-            scores = self._scores_of(name, ["loss", "mass", "top1", "top5"])
-            if not len(labels):  # another rank has the last pictures
-                continue
-            with in_place:
-                loss, logits = self._score(images, targets)
-            weighed = torch.stack([loss, torch.ones_like(loss)]) * self.criterion.mass(labels)
-            scores.add(torch.cat([weighed, top_hits(logits, labels)]), len(labels))
-            if name in ("val", "test"):
-                self._mistakes.add(self.normalize.undo(images), labels, self.criterion.probabilities(logits))
-
-    def _figures_of(self, means: dict[str, float]) -> dict[str, float]:
-        return {"loss": means["loss"] / means["mass"], "top1": means["top1"], "top5": means["top5"]}
 
     def _end_evaluation(self) -> None:
         super()._end_evaluation()

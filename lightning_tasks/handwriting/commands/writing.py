@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
+from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.api.subject import find_named_subject
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import say, shown, warn
@@ -37,7 +37,7 @@ def write_file(
         raise InputError(f"{source}: is a run of {type(task).__name__}. Give one of handwriting.yaml.")
     task.to(checks.usable_device("device", device)).eval()
     started = time.monotonic()
-    with threads_for(task):
+    with limited_threads(task.useful_threads):
         page = write_pages(task.writer, [text], origin, redo, **options)[0]
     path = page.save(target, dpi)
     size = f"{len(page.words):,} word{'s' * (len(page.words) != 1)} on {page.width:.0f} x {page.height:.0f} mm"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
+from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import Heartbeat, say, shown, warn
 from lightning_tasks.core.errors import InputError, SettingError
@@ -86,7 +86,7 @@ def assimilate(
         model: Any = physical if found.task is None else found.task.double().surrogate
         if isinstance(model, Surrogate):
             model.check_sites(len(posed.background), origin)
-        with threads_for(found):
+        with limited_threads(1):  # for vectors of a few dozen numbers
             if cycles is None:
                 result: Analysis | CycledAnalysis = minimise(posed, model, minimiser, physical)
             else:

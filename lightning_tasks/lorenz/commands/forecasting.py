@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lightning_tasks.api.lightning_context import quiet_lightning, threads_for
+from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import say, shown
 from lightning_tasks.core.errors import InputError
@@ -51,7 +51,7 @@ def forecast(
             found.task.check_data(found.data, "predict")
             truth = found.data.truth(members, leads)
         true_climate = Climate(float(truth.climate.mean()), float(truth.climate.std()))
-        with threads_for(found.task):
+        with limited_threads(found.task.useful_threads):
             if system is not None:
                 true_climate = Climate.of(Physical(system), truth, climate_steps)
             result = Forecast(Skill.of(model, truth), Climate.of(model, truth, climate_steps), true_climate)

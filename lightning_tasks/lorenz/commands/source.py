@@ -28,7 +28,6 @@ class Source:
     data: LorenzDataModule
     settings: Settings
     folder: Path | None = None
-    useful_threads = 1  # for vectors of a few dozen numbers
 
 
 class InRun:
@@ -52,7 +51,7 @@ def find_source(source: PathLike | nn.Module | None, weights: Weights, overrides
         settings = _settings_of(task, overrides)
     data = settings.build("data") if isinstance(task, LorenzTask) else None
     if not isinstance(task, LorenzTask) or not isinstance(data, LorenzDataModule):
-        raise InputError(f"{source}: is a run of {type(task).__name__}. Give one of lorenz.yaml.")
+        raise InputError(f"{source}: is a run of {type(data or task).__name__}. Give one of lorenz.yaml.")
     return Source(_frozen_copy(task), data, settings, subject.folder if subject.saved else None)
 
 

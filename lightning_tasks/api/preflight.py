@@ -1,20 +1,19 @@
-"""The optional methods through which a task and its data explain themselves before any work starts."""
+"""What a task and its data check and say before any work starts."""
 
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_tasks.callbacks.stages import Stages
-from lightning_tasks.components.task import parameter_count
 from lightning_tasks.core.console import shown
+from lightning_tasks.runtime.hooks import data_hooks, task_hooks
 from lightning_tasks.settings.settings import Settings
 
 
 def describe_task(task: Any, settings: Settings) -> str:
     """The task's own ``describe()``, and the file whose weights it has just been given, if any."""
-    size = f", {count:,} parameters" if (count := parameter_count(task)) else ""  # it may make them later
-    text = task.describe() if hasattr(task, "describe") else type(task).__name__ + size
-    if weights := getattr(task, "initial_weights", None):
+    text = task_hooks(task).describe()
+    if weights := task_hooks(task).initial_weights:
         values = settings.sections["model"].values
         source = f"{weights} weights from {shown(values['init_from'])}" if values.get("init_from") else None
         text += f"; architecture and {source}" if source else f"; {weights} weights"
@@ -26,12 +25,11 @@ def check_data(settings: Settings, task: Any, data: Any, stage: str, trainer: Tr
     descriptions, world_size = [], trainer.num_devices * trainer.num_nodes
 
     def check() -> None:
-        if stage == "fit" and hasattr(task, "check_ranks"):
-            task.check_ranks(world_size)
-        if hasattr(task, "check_data"):
-            task.check_data(data, stage)
-        if hasattr(data, "check_input"):
-            descriptions.append(f"Data:   {data.check_input(stage, world_size)}")
+        if stage == "fit":
+            task_hooks(task).check_ranks(world_size)
+        task_hooks(task).check_data(data, stage)
+        if description := data_hooks(data).check_input(stage, world_size):
+            descriptions.append(f"Data:   {description}")
 
     with settings.explaining(), settings.explaining("data"):
         if stages := Stages.find(trainer):

@@ -1,0 +1,167 @@
+"""All that the runtime and the callbacks ask of a LightningModule or a DataModule besides what Lightning does.
+
+Every member has a default. A user's class defines those that it wants, with or without deriving from these classes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from inspect import isfunction
+from pathlib import Path
+from types import MappingProxyType, MethodType
+from typing import Any, ClassVar, cast
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_tasks.storage.headlines import format_table
+
+
+@dataclass(frozen=True)
+class Exportable:
+    """A network that runs without this package once it is traced.
+
+    Args:
+        module: Takes the inputs in order, and returns one tensor or a tuple of them.
+        inputs: Examples by name. Their first dimension is the batch, of at least two, and stays free in the export.
+        outputs: The outputs' names.
+        weights: The bare weights, under the names that the network's own state dict gives them.
+        description: Plain values that a user of the export needs, such as class names and preprocessing.
+        free_axes: For an input, the names of further dimensions that stay free.
+    """
+
+    module: nn.Module
+    inputs: dict[str, Tensor]
+    outputs: tuple[str, ...]
+    weights: dict[str, Tensor]
+    description: dict[str, Any]
+    free_axes: dict[str, dict[int, str]] = field(default_factory=dict)
+
+    def axes(self, name: str) -> dict[int, str]:
+        """An input's free dimensions, with their names."""
+        return {0: "batch"} | self.free_axes.get(name, {})
+
+
+class _SettingsHooks:
+    """A setting is an argument of the constructor."""
+
+    fixed_settings: ClassVar[Sequence[str]] = ()  # under another value, a saved state means nothing
+    neutral_settings: ClassVar[Sequence[str]] = ()  # another value makes no new experiment, and no new folder
+    staged_settings: ClassVar[Sequence[str] | None] = None  # a stage may change these; None: any attribute
+    common_names: ClassVar[Mapping[str, str]] = MappingProxyType({})  # the other workloads' names for a setting
+
+    def settings_changed(self) -> None:
+        """A stage has set attributes and ``hparams`` entries. Check and apply them."""
+
+
+class TaskHooks(_SettingsHooks):
+    """What a LightningModule may offer."""
+
+    implied_settings: ClassVar[Mapping[str, Any]] = MappingProxyType({})  # by a checkpoint that does not name them
+    useful_threads: int | None = None  # the most CPU threads that make it faster
+    initial_weights: str | None = None  # which weights it began from: live, averaged or pretrained
+    initial_samples = 0  # what those had been trained on, from where the count goes on
+    weight_norm_baselines: Mapping[str, float] = MappingProxyType({})  # AdaptiveWeightDecay's aim, by parameter group
+    headline_metrics: Sequence[str] | None = None  # to print and plot besides the loss; None: the first few
+    next_command = "validate"  # what the end of a run suggests
+    predictions_name = "predictions"  # in the run folder; without an ending it is a folder
+
+    def check_data(self, datamodule: Any, stage: str) -> None:
+        """Before any work, raise if the module cannot use this DataModule, which is None for bare loaders."""
+
+    def check_ranks(self, world_size: int) -> None:
+        """The same if it cannot train on so many ranks."""
+
+    def describe(self) -> str:
+        """One line for the start of a run."""
+        count = parameter_count(cast(nn.Module, self))
+        return type(self).__name__ + (f", {count:,} parameters" if count else "")  # it may make them later
+
+    def count_samples(self, batch: Any) -> int:
+        """On this rank. Default: the first dimension of the first array; else the length of the first list, or 1."""
+        return _first_dimension(batch) or _first_length(batch) or 1
+
+    def after_optimizer_step(self) -> None:
+        """The step has been counted and, unlike in ``on_train_batch_end``, no checkpoint of it is written yet."""
+
+    def take_results(self, entry: dict[str, Any]) -> None:
+        """A checkpoint's weights are about to be loaded for use. This is its ``lightning_tasks`` entry."""
+
+    def format_results(self, results: Mapping[str, float]) -> str:
+        """What ``validate`` and ``test`` print."""
+        return format_table(results)
+
+    def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
+        """Write PNG files into the folder when a run ends, with its best weights and in evaluation mode."""
+        return []
+
+    def writing_predictions(self, path: Path) -> AbstractContextManager[Callable[[Any], None]]:
+        """Yield a function that takes each result of ``predict_step``. By default ``predict`` is refused."""
+        raise NotImplementedError
+
+    def exportable(self) -> Exportable:
+        """What ``export`` writes. By default it is refused."""
+        raise NotImplementedError
+
+
+class DataModuleHooks(_SettingsHooks):
+    """What a LightningDataModule may offer."""
+
+    # Those that say how ``path`` is stored. If given, ``--from`` with another path drops them and evaluates all of it.
+    settings_of_path: ClassVar[Sequence[str] | None] = None
+    batch_size: Any = None  # per device, for learning rates and weight decays that follow it
+    wants_checkpoint = False  # the next batch may have to be waited for, and a stop in that wait must lose nothing
+
+    def check_input(self, stage: str, world_size: int = 1) -> str | None:
+        """Raise now what fit, validate, test or predict would raise later, and otherwise say what it will read."""
+        return None
+
+
+def task_hooks(module: object) -> TaskHooks:
+    """The hooks of any module, or the settings hooks of its class."""
+    return module if isinstance(module, TaskHooks) else cast(TaskHooks, _WithDefaults(module, TaskHooks))
+
+
+def data_hooks(data: object) -> DataModuleHooks:
+    """The same for a DataModule, a bare loader or None."""
+    return data if isinstance(data, DataModuleHooks) else cast(DataModuleHooks, _WithDefaults(data, DataModuleHooks))
+
+
+def is_default(hook: Callable[..., Any]) -> bool:
+    """Whether a module has left this method as ``TaskHooks`` has it."""
+    return isinstance(hook, MethodType) and hook.__func__ in vars(TaskHooks).values()
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if not is_lazy(weight))
+
+
+@dataclass
+class _WithDefaults:
+    _target: object
+    _defaults: type
+
+    def __getattr__(self, name: str) -> Any:
+        default = getattr(self._defaults, name)
+        own = getattr(self._target, name, default)
+        # A plain attribute of the user's may happen to have a method's name.
+        is_lacking = isfunction(default) and (own is default or not callable(own))
+        return MethodType(default, self if self._target is None else self._target) if is_lacking else own
+
+
+def _first_dimension(batch: Any) -> int:
+    if shape := getattr(batch, "shape", None):
+        return int(shape[0])
+    return next((size for part in _parts(batch) if (size := _first_dimension(part))), 0)
+
+
+def _first_length(batch: Any) -> int:
+    if isinstance(batch, list | tuple) and batch and not _parts(batch[0]):
+        return len(batch)
+    return next((size for part in _parts(batch) if (size := _first_length(part))), 0)
+
+
+def _parts(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return batch.values()
+    return batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()
