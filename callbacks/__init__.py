@@ -18,18 +18,4 @@ if TYPE_CHECKING:
     from lightning_tasks.callbacks.swa_snapshots import SWASnapshots as SWASnapshots
     from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint as SafeCheckpoint
 
-__all__, __getattr__, __dir__ = lazy_exports(
-    __name__,
-    AdaptiveWeightDecay="adaptive_weight_decay",
-    BatchRenorm="renorm_layers",
-    BatchRenormSchedule="batch_renorm_schedule",
-    EMA="ema",
-    Lookahead="lookahead",
-    SWASnapshots="swa_snapshots",
-    SafeCheckpoint=".runtime.safe_checkpoint",
-    StagedLR="staged_lr",
-    Stages="stages",
-    convert_batch_norm="renorm_layers",
-    load_averaged_weights="averaged_weights",
-    recompute_batch_norm="averaged_weights",
-)
+__all__, __getattr__, __dir__ = lazy_exports(__name__)

@@ -11,11 +11,4 @@ if TYPE_CHECKING:
     from lightning_tasks.datamodules.memory.module import MemoryDataModule as MemoryDataModule
     from lightning_tasks.datamodules.vision.module import VisionDataModule as VisionDataModule
 
-__all__, __getattr__, __dir__ = lazy_exports(
-    __name__,
-    GoDataModule="go.module",
-    HandwritingDataModule="handwriting.module",
-    LorenzDataModule="lorenz.module",
-    MemoryDataModule="memory.module",
-    VisionDataModule="vision.module",
-)
+__all__, __getattr__, __dir__ = lazy_exports(__name__)

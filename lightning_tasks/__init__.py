@@ -39,31 +39,4 @@ if TYPE_CHECKING:
     from lightning_tasks.runtime.loader import Slot as Slot
     from lightning_tasks.vision.task import VisionTask as VisionTask
 
-__all__, __getattr__, __dir__ = lazy_exports(
-    __name__,
-    Batches="runtime.loader",
-    DataModuleHooks="runtime.hooks",
-    Exportable="runtime.hooks",
-    GoTask="go.task",
-    HandwritingTask="handwriting.task",
-    InputError="core.errors",
-    LorenzTask="lorenz.task",
-    MemoryTask="memory.task",
-    Report="reports.comparison",
-    ResumableLoader="runtime.loader",
-    Run="reports.run",
-    RunFailed="core.errors",
-    Slot="runtime.loader",
-    Task="components.task",
-    TaskHooks="runtime.hooks",
-    VisionTask="vision.task",
-    assimilate="lorenz.commands.assimilation",
-    export="api.exporting",
-    fit="api.training",
-    forecast="lorenz.commands.forecasting",
-    load="api.loading",
-    predict="api.evaluation",
-    report="reports.comparison",
-    test="api.evaluation",
-    validate="api.evaluation",
-)
+__all__, __getattr__, __dir__ = lazy_exports(__name__)

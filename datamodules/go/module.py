@@ -181,7 +181,6 @@ class GoDataModule(DataModule):
             self._split_main_path()
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
-        """Raise now what a stage would raise later, and otherwise say what it will read."""
         self.setup(stage)
         if stage == "fit" and self._live is not None:
             self._live.look(world_size)

@@ -92,7 +92,6 @@ class HandwritingDataModule(DataModule):
         self.settings_changed()
 
     def settings_changed(self) -> None:
-        """Check the settings that a stage may change."""
         self.batch_size = checks.count("batch_size", self.batch_size, at_most=100_000)
         self.num_words = checks.count("num_words", self.num_words, at_most=1000)
         self.train_size = checks.count("train_size", self.train_size)
@@ -120,7 +119,6 @@ class HandwritingDataModule(DataModule):
         return shown
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
-        """Raise now what a stage would raise later, and otherwise say what it will read."""
         if stage == "predict":
             origin = "the held-out words of the font" if self.path is None else shown(self.path)
             if alphabet := self._form.alphabet:

@@ -102,7 +102,6 @@ class LorenzDataModule(DataModule):
         return self._ensemble if self.path is None else None
 
     def settings_changed(self) -> None:
-        """Check the settings that a stage may change."""
         self.batch_size = checks.count("batch_size", self.batch_size)
         self.rollout = checks.count("rollout", self.rollout, at_most=10_000)
 
@@ -144,7 +143,6 @@ class LorenzDataModule(DataModule):
         self._load()
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
-        """Raise now what a stage would raise later, and otherwise say what it will read."""
         data = self.trajectories(stage)
         if stage == "predict":
             return data.describe()

@@ -103,7 +103,6 @@ class MemoryDataModule(DataModule):
         self.settings_changed()
 
     def settings_changed(self) -> None:
-        """Check the settings that a stage may change."""
         for key in ("context_words", "batch_size", "tasks_per_generation", "max_tokens"):
             setattr(self, key, checks.optional_count(key, getattr(self, key)))
         self.generations_per_epoch = checks.count("generations_per_epoch", self.generations_per_epoch)
@@ -123,7 +122,6 @@ class MemoryDataModule(DataModule):
         return [prompts[places[0]] for places in by_task(prompts).values()]
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
-        """Raise now what a stage would raise later, and otherwise say what it will read."""
         if stage != "fit":
             return self._describe(SPLIT_OF_STAGE[stage])
         sources = self._sources("train")

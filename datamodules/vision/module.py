@@ -190,7 +190,6 @@ class VisionDataModule(DataModule):
             self._reader.cache.prepare()
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
-        """Raise now what a stage would raise later, and otherwise say what it will read."""
         self.setup(stage)
         splits = self._splits(stage)
         if stage != "fit":

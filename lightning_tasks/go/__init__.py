@@ -9,6 +9,4 @@ if TYPE_CHECKING:
     from lightning_tasks.go.katago_folder import KataGoFolder as KataGoFolder
     from lightning_tasks.go.task import GoTask as GoTask
 
-__all__, __getattr__, __dir__ = lazy_exports(
-    __name__, GoTask="task", KataGoExports="katago_exports", KataGoFolder="katago_folder"
-)
+__all__, __getattr__, __dir__ = lazy_exports(__name__)

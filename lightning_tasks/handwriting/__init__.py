@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from lightning_tasks.handwriting.drawing import Page as Page
     from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
 
-__all__, __getattr__, __dir__ = lazy_exports(__name__, HandwritingTask="task", Page="drawing")
+__all__, __getattr__, __dir__ = lazy_exports(__name__)

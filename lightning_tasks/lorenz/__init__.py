@@ -9,6 +9,4 @@ if TYPE_CHECKING:
     from lightning_tasks.lorenz.problem import Problem as Problem
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
 
-__all__, __getattr__, __dir__ = lazy_exports(
-    __name__, Ensemble=".datamodules.lorenz.dynamics", LorenzTask="task", Problem="problem"
-)
+__all__, __getattr__, __dir__ = lazy_exports(__name__)

@@ -17,17 +17,4 @@ if TYPE_CHECKING:
     from lightning_tasks.memory.evolved import MemoryPolicy as MemoryPolicy
     from lightning_tasks.memory.task import MemoryTask as MemoryTask
 
-__all__, __getattr__, __dir__ = lazy_exports(
-    __name__,
-    DEMO_MODEL="demo",
-    Design="design",
-    FullCache="cache.baselines",
-    H2O="cache.baselines",
-    L2="cache.baselines",
-    MemoryPolicy="evolved",
-    MemoryTask="task",
-    Prompt=".datamodules.memory.prompts",
-    Recency="cache.baselines",
-    Scoring=".datamodules.memory.prompts",
-    evicting="cache.attention",
-)
+__all__, __getattr__, __dir__ = lazy_exports(__name__)

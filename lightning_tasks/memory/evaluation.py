@@ -44,15 +44,15 @@ class Evaluation:
 
     def figures(self, evolution: Evolution, policy: MemoryPolicy, full_scores: np.ndarray | None = None) -> Figures:
         """``full_scores`` are the full cache's on these prompts, if they are at hand."""
-        settings, prompts = evolution.settings, self.prompts
+        recipe, prompts = evolution.recipe, self.prompts
         assert policy.parameters is not None
-        needs_none = full_scores is None or not settings["normalize"] or prompts[0].reference is not None
+        needs_none = full_scores is None or not recipe.normalize or prompts[0].reference is not None
         references = evolution.references(prompts) if needs_none else full_scores
         figures = evaluation_figures(evolution.marks([self.outcomes], policy.parameters, prompts, references), prompts)
-        if settings["cache_details"]:
+        if recipe.cache_details:
             figures |= cache_details(self.outcomes)
             figures |= below("parameters", parameter_details(evolution.layout, policy.parameters))
-        for task, places in by_task(prompts).items() if settings["cache_details_per_task"] else ():
+        for task, places in by_task(prompts).items() if recipe.cache_details_per_task else ():
             figures |= below(task, cache_details([self.outcomes[place] for place in places]))
         return figures
 

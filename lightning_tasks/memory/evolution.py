@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from lightning_tasks.memory.evolved import MemoryPolicy, policy_with
 from lightning_tasks.memory.examiner import Examiner, Outcome
 from lightning_tasks.memory.losses import auxiliary_losses, over_tasks, scores_of, task_fitness
 from lightning_tasks.memory.network import Layout
+from lightning_tasks.memory.recipe import Recipe
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.spread import Spread
 from lightning_tasks.runtime import random_state, ranks
@@ -44,7 +45,7 @@ class Evolution:
         search: It is changed in place.
         layout: Of a member.
         examiner: Scores members.
-        settings: ``MemoryTask``'s.
+        recipe: How they are drawn and scored.
         weights: Of the auxiliary losses in use.
         known_references: The full cache's scores so far, which are added to.
     """
@@ -52,35 +53,35 @@ class Evolution:
     search: Search
     layout: Layout
     examiner: Examiner
-    settings: Mapping[str, Any]
+    recipe: Recipe
     weights: Mapping[str, float]
     known_references: dict[str, float]
 
     def solution(self) -> MemoryPolicy:
         """Rank 0's, since machines of different make may round their copies differently."""
-        return ranks.gather(self.search.policy(self.layout.design, self.settings["evaluate"]))[0]
+        return ranks.gather(self.search.policy(self.layout.design, self.recipe.evaluate))[0]
 
     def references(self, prompts: Sequence[Prompt]) -> np.ndarray | None:
-        return self.examiner.references(prompts, self.known_references) if self.settings["normalize"] else None
+        return self.examiner.references(prompts, self.known_references) if self.recipe.normalize else None
 
     def marks(
         self, outcomes: list[list[Outcome]], members: Tensor, prompts: Sequence[Prompt], references: np.ndarray | None
     ) -> Marks:
         scorers = self.layout.part_of(torch.atleast_2d(members), "scorer")
-        losses = auxiliary_losses(outcomes, scorers, self.settings["sparsity_per_head"])
+        losses = auxiliary_losses(outcomes, scorers, self.recipe.sparsity_per_head)
         penalty = sum((weight * losses[name] for name, weight in self.weights.items()), np.zeros(len(outcomes)))
         return Marks(outcomes, task_fitness(scores_of(outcomes), prompts, references), losses, penalty)
 
     def generation(self, prompts: Sequence[Prompt]) -> Marks:
-        search, settings, cma = self.search, self.settings, self.search.cma
+        search, recipe, cma = self.search, self.recipe, self.search.cma
         self._gather_from_solution(prompts)
-        steps, members = self._draw(settings["population"])
+        steps, members = self._draw(recipe.population)
 
         gathers = self._gathers_from("population")
         references = self.references(prompts)
         examiner = self.examiner.gathering("spectrum") if gathers else self.examiner
         population = policy_with(self.layout.design, members, search.statistics)
-        outcomes = examiner.run_on_all_ranks(population, prompts, len(members), settings["population_slices"])
+        outcomes = examiner.run_on_all_ranks(population, prompts, len(members), recipe.population_slices)
         marks = self.marks(outcomes, members, prompts, references)
         fitness = torch.from_numpy(marks.fitness)
         if not fitness.isfinite().all():
@@ -88,19 +89,19 @@ class Evolution:
 
         search.note_best(members, fitness, self._holders_fitness(prompts, references))
         if gathers:
-            self._merge([outcomes[int(fitness.argmax())]] if settings["statistics_merge"] == "best" else outcomes)
+            self._merge([outcomes[int(fitness.argmax())]] if recipe.statistics_merge == "best" else outcomes)
         cma.tell(steps, fitness, self._constants)
         search.has_chosen = False
         return marks
 
-    def round_of_candidates(self, prompts: Sequence[Prompt], step: int) -> Marks:
+    def round_of_candidates(self, prompts: Sequence[Prompt], count: int, step: int) -> Marks:
         """Candidate 0 is the solution, and the others are drawn round it. The winner is the solution from now on."""
-        search, settings = self.search, self.settings
+        search, recipe = self.search, self.recipe
         if search.statistics is None:
             self._gather_from_solution(prompts)
-        solution = search.policy(self.layout.design, settings["evaluate"])
+        solution = search.policy(self.layout.design, recipe.evaluate)
         assert solution.parameters is not None
-        drawn = self._draw(settings["candidates"], settings["candidate_temperature"], step)[1]
+        drawn = self._draw(count, recipe.candidate_temperature, step)[1]
         members = torch.cat([ranks.gather(solution.parameters)[0][None], drawn])
         outcomes = self.examiner.run_on_all_ranks(
             policy_with(self.layout.design, members, search.statistics), prompts, len(members)
@@ -112,41 +113,39 @@ class Evolution:
 
     @property
     def _constants(self) -> Constants:
-        return Constants.of(
-            self.layout.size, *(self.settings[key] for key in ("population", "elite_ratio", "cma_rates"))
-        )
+        return Constants.of(self.layout.size, self.recipe.population, self.recipe.elite_ratio, self.recipe.cma_rates)
 
     def _draw(self, count: int, temperature: float = 1.0, *key: int) -> tuple[Tensor, Tensor]:
         """Rank 0's steps and members. A member that is clipped has taken a shorter step."""
         cma = self.search.cma
-        every = self._constants.decomposition_interval(self.layout.size, self.settings["decompose_every"])
+        every = self._constants.decomposition_interval(self.layout.size, self.recipe.decompose_every)
         draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation, *key)
         steps = temperature * cma.ask(count, draws, every)
         members = cma.mean + cma.sigma * steps
-        if self.settings["clip"] is not None:
-            members = members.clamp(*self.settings["clip"])
+        if self.recipe.clip is not None:
+            members = members.clamp(*self.recipe.clip)
             steps = (members - cma.mean) / cma.sigma
         return ranks.gather((steps, members))[0]
 
     def _holders_fitness(self, prompts: Sequence[Prompt], references: np.ndarray | None) -> float:
         """Fitness on other prompts says nothing, so where the best member matters it is scored again on these."""
-        if self.settings["evaluate"] != "best" or self.search.best_fitness == -np.inf:
+        if self.recipe.evaluate != "best" or self.search.best_fitness == -np.inf:
             return -np.inf
         outcomes = self.examiner.run_on_all_ranks(self.solution(), prompts)
         return float(self.marks(outcomes, self.search.best_member, prompts, references).fitness[0])
 
     def _gathers_from(self, source: str) -> bool:
-        freeze_after = self.settings["statistics_freeze_after"]
+        freeze_after = self.recipe.statistics_freeze_after
         is_frozen = freeze_after is not None and self.search.cma.generation >= freeze_after
-        return not is_frozen and self.settings["statistics_from"] in (source, "both")
+        return not is_frozen and self.recipe.statistics_from in (source, "both")
 
     def _gather_from_solution(self, prompts: Sequence[Prompt]) -> None:
         """The first statistics are the full cache's, so that no features depend on the order of the prompts."""
         design, generation = self.layout.design, self.search.cma.generation
-        if self.search.statistics is None and self.settings["statistics_from"] != "none":
+        if self.search.statistics is None and self.recipe.statistics_from != "none":
             features = {key: getattr(design, key) for key in ("interval", "window", "hop", "ema")}
             policy = MemoryPolicy(Design(**features, scorer="mlp", mlp_depth=1))
-        elif self._gathers_from("solution") and generation and generation % self.settings["statistics_every"] == 0:
+        elif self._gathers_from("solution") and generation and generation % self.recipe.statistics_every == 0:
             policy = self.solution()
         else:
             return

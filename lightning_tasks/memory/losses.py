@@ -1,7 +1,6 @@
 """Fitness: the tasks' scores against the full cache's, less the auxiliary losses."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +9,7 @@ from torch import Tensor, nn
 from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.examiner import Outcome
-
-AUXILIARY = ("sparsity", "l2")
+from lightning_tasks.memory.recipe import AUXILIARY, Recipe
 
 
 def scores_of(outcomes: Sequence[Sequence[Outcome]]) -> np.ndarray:
@@ -42,11 +40,6 @@ def auxiliary_losses(outcomes: Sequence[Sequence[Outcome]], scorers: Tensor, per
     return {"sparsity": sparsity, "l2": scorers.double().square().mean(1).numpy()}
 
 
-def given_weights(settings: Mapping[str, Any]) -> dict[str, float]:
-    """Evaluations use these and not the steered ones, so that their losses can be compared."""
-    return {name: weight for name in AUXILIARY if (weight := settings[f"{name}_weight"])}
-
-
 class Coefficients(nn.Module):
     """How far the auxiliary losses' weights have moved, by gradient steps towards their targets.
 
@@ -57,18 +50,18 @@ class Coefficients(nn.Module):
         super().__init__()
         self.shifts = nn.ParameterDict({name: torch.zeros(()) for name in AUXILIARY})
 
-    def weights(self, settings: Mapping[str, Any]) -> dict[str, float]:
-        """Of the losses that are in use."""
-        weights = given_weights(settings)
-        for name, start in weights.items():
+    def weights(self, recipe: Recipe) -> dict[str, float]:
+        """Of the losses that are in use. Evaluations take the recipe's own, so that their losses can be compared."""
+        weights = {}
+        for name, start in recipe.weights.items():
             shift = self.shifts[name].detach()
-            weights[name] = max(float(start * shift.exp() if settings["adapt_logarithm"] else start + shift), 0)
+            weights[name] = max(float(start * shift.exp() if recipe.adapt_logarithm else start + shift), 0)
         return weights
 
-    def set_gradients(self, losses: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> None:
+    def set_gradients(self, losses: Mapping[str, np.ndarray], recipe: Recipe) -> None:
         """A loss above its target gains weight."""
-        for name, shift in self.shifts.items():
-            if (target := settings[f"{name}_target"]) is not None:
-                if not settings["adapt_logarithm"]:  # or it would have to climb back from below zero
-                    shift.data.clamp_(min=-settings[f"{name}_weight"])
-                shift.grad = torch.full_like(shift, target - float(losses[name].mean()))
+        for name, target in recipe.targets.items():
+            shift = self.shifts[name]
+            if not recipe.adapt_logarithm:  # or it would have to climb back from below zero
+                shift.data.clamp_(min=-recipe.weights[name])
+            shift.grad = torch.full_like(shift, target - float(losses[name].mean()))

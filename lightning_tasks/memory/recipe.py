@@ -1,7 +1,8 @@
 """The checks on ``MemoryTask``'s settings, and the defaults that depend on one another."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,11 +12,11 @@ from lightning_tasks.core.errors import SettingError
 from lightning_tasks.memory.cma import RATES
 from lightning_tasks.memory.design import OPERATION, Design
 from lightning_tasks.memory.language_model import DEMO, DTYPES
-from lightning_tasks.memory.losses import AUXILIARY
 from lightning_tasks.memory.network import Layout
 
 # Left out, these are what the file of init_from says.
 INHERITED = ("language_model", "rope_theta", "max_positions", *OPERATION)
+AUXILIARY = ("sparsity", "l2")  # losses
 MAX_PARAMETERS = 40_000  # whose covariance takes 6.4 GB
 _DEMO_INTERVAL = 32
 _CHOICES = {
@@ -26,6 +27,39 @@ _CHOICES = {
     "statistics_merge": ("mean", "best"),
     "adapt_optimizer": ("adam", "sgd"),
 }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How members are drawn and scored. ``MemoryTask`` says what each setting means."""
+
+    population: int
+    population_slices: int
+    elite_ratio: float
+    cma_rates: Mapping[str, float] | None
+    decompose_every: int | None
+    clip: tuple[float, float] | None
+    normalize: bool
+    evaluate: str
+    statistics_from: str
+    statistics_freeze_after: int | None
+    statistics_every: int
+    statistics_merge: str
+    sparsity_per_head: bool
+    adapt_logarithm: bool
+    candidate_temperature: float
+    cache_details: bool
+    cache_details_per_task: bool
+    weights: Mapping[str, float]  # of the auxiliary losses in use, as they were given
+    targets: Mapping[str, float]  # of those whose weight is steered
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        weights, targets = (
+            {name: value for name in AUXILIARY if (value := settings[f"{name}_{key}"])} for key in ("weight", "target")
+        )
+        values = {**settings, "weights": weights, "targets": targets}
+        return cls(**{field.name: values[field.name] for field in fields(cls)})
 
 
 def resolved(given: Mapping[str, Any]) -> dict[str, Any]:

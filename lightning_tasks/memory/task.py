@@ -27,7 +27,7 @@ from lightning_tasks.memory.evolved import MemoryPolicy
 from lightning_tasks.memory.examiner import Examiner
 from lightning_tasks.memory.exportable import exportable_memory
 from lightning_tasks.memory.language_model import DEMO, LanguageModel
-from lightning_tasks.memory.losses import Coefficients, given_weights, scores_of
+from lightning_tasks.memory.losses import Coefficients, scores_of
 from lightning_tasks.memory.network import Layout, Scorer
 from lightning_tasks.memory.original import DESCRIBED, read_memory
 from lightning_tasks.memory.predictions import prediction, writing_lines
@@ -212,7 +212,7 @@ class MemoryTask(Task):
 
     def settings_changed(self) -> None:
         self.settings = recipe.resolved(self.hparams)
-        self.layout = self._layout()
+        self.layout, self._recipe = self._layout(), recipe.Recipe.of(self.settings)
         if self.layout.size != len(self.search.cma.mean):
             raise SettingError(
                 "selection",
@@ -292,9 +292,9 @@ class MemoryTask(Task):
             if settings["candidates"] is None:
                 marks, self._figures = evolution.generation(batch), {}
                 if self.search.cma.generation % settings["adapt_every"] == 0:
-                    self.coefficients.set_gradients(marks.losses, settings)
+                    self.coefficients.set_gradients(marks.losses, self._recipe)
             else:
-                marks = evolution.round_of_candidates(batch, self.global_step)
+                marks = evolution.round_of_candidates(batch, settings["candidates"], self.global_step)
                 self._figures = figures.below("candidates", figures.candidate_figures(marks))
         optimizer.step()
         steered = {f"{name}_weight": weight for name, weight in evolution.weights.items()}
@@ -360,8 +360,8 @@ class MemoryTask(Task):
         )
 
     def _evolution(self, examiner: Examiner, is_steered: bool = False) -> Evolution:
-        weights = self.coefficients.weights(self.settings) if is_steered else given_weights(self.settings)
-        return Evolution(self.search, self.layout, examiner, self.settings, weights, self._known_references)
+        weights = self.coefficients.weights(self._recipe) if is_steered else self._recipe.weights
+        return Evolution(self.search, self.layout, examiner, self._recipe, weights, self._known_references)
 
     def _start_evaluation(self) -> None:
         self._evaluations, self._solution = {}, self._evolution(self.examiner).solution()

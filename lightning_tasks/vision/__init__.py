@@ -7,4 +7,4 @@ from lightning_tasks.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from lightning_tasks.vision.task import VisionTask as VisionTask
 
-__all__, __getattr__, __dir__ = lazy_exports(__name__, VisionTask="task")
+__all__, __getattr__, __dir__ = lazy_exports(__name__)
