@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing files so that a kill never leaves half of one."""
 
-import codecs
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,10 +7,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import chardet
+
 from lightning_tasks.core.errors import InputError, RunFailed
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def absolute(path: PathLike) -> Path:
@@ -33,22 +35,13 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def decode_text(raw: bytes, path: Path | str) -> str:
     """The same for bytes that have been read from ``path``."""
-    for encoding in _likely_encodings(raw):
-        with suppress(UnicodeError):
-            text = raw.decode(encoding)
-            if "\0" not in text:
-                return text.replace("\r\n", "\n").replace("\r", "\n")
+    # charset_normalizer would take some short UTF-8 texts, such as "°C", for UTF-16. chardet names no encoding for text
+    # with many control characters, such as a coloured log.
+    encoding = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)["encoding"] or "utf-8"
+    with suppress(UnicodeError):
+        if "\0" not in (text := raw.decode(encoding)):
+            return text.replace("\r\n", "\n").replace("\r", "\n")
     raise InputError(f"{path}: not a text file. Check that this is the right file, and save it as UTF-8.")
-
-
-def _likely_encodings(raw: bytes) -> list[str]:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return ["utf-32"]
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["utf-16"]
-    if b"\0" in raw[:2]:
-        return ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    return ["utf-8-sig", "cp1252"]
 
 
 @contextmanager
