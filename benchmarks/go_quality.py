@@ -3,7 +3,7 @@
     python benchmarks/go_quality.py [--original CHECKOUT] [--lr-scale 64] [--rounds 3]
 
 Each round has another seed. Both sides train and validate on the same games, are validated after each pass,
-and are timed without validation and checkpoints. CHECKOUT is a copy of KataGo, whose b2c16 trains at that rate scale.
+and are timed without validation and checkpoints. CHECKOUT is a copy of KataGo, whose b2c16 trains at that lr scale.
 A side that has not got there after 16 passes stops, so look at p0loss too. Each round is printed on stderr.
 """
 
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from lightning.pytorch.callbacks import EarlyStopping
-from side_by_side import Figures, compare, original, start_on_one_thread
+from side_by_side import Metrics, compare, original, start_on_one_thread
 from timed_fit import Stopwatch
 
 import lightning_tasks as lt
@@ -25,7 +25,7 @@ from lightning_tasks.datamodules import GoDataModule
 TARGET, MOST_EPOCHS = 2.05, 16
 
 
-def ours(seeds: count) -> Figures:
+def ours(seeds: count) -> Metrics:
     stopwatch, stop = Stopwatch(0), EarlyStopping("val/p0loss", patience=MOST_EPOCHS, stopping_threshold=TARGET)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         settings = {"trainer.default_root_dir": folder, "trainer.accelerator": "cpu", "seed_everything": next(seeds)}
@@ -36,7 +36,7 @@ def ours(seeds: count) -> Figures:
     }
 
 
-def theirs(checkout: Path, lr_scale: float) -> Figures:
+def theirs(checkout: Path, lr_scale: float) -> Metrics:
     data = GoDataModule(val_fraction=0.1)
     with tempfile.TemporaryDirectory() as folder:
         for split, loader in (("train", data.train_dataloader()), ("val", data.val_dataloader())):

@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from side_by_side import Figures, compare, original, start_on_one_thread
+from side_by_side import Metrics, compare, original, start_on_one_thread
 from timed_fit import timed_fit
 
 BATCH, WARMUP = 32, 3
 
 
-def ours(options) -> Figures:
+def ours(options) -> Metrics:
     settings = {"model.kind": options.kind, "model.compile": options.compile, "data.batch_size": BATCH}
     settings |= {"staged_lr.scale": 1, "brenorm": None, "adaptive_weight_decay": None, "trainer.accelerator": "cpu"}
     settings |= {"trainer.max_steps": WARMUP + options.steps, "trainer.limit_val_batches": 0}
@@ -34,7 +34,7 @@ def ours(options) -> Figures:
     return {key: figures[key] for key in ("step_ms", "forward_backward_percent", "data_percent")}
 
 
-def theirs(options) -> Figures:
+def theirs(options) -> Metrics:
     flags = [
         "--data",
         options.rows,

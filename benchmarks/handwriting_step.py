@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from side_by_side import Figures, compare, original, start_on_one_thread, step_seconds
+from side_by_side import Metrics, compare, original, start_on_one_thread, step_seconds
 
 from lightning_tasks import HandwritingTask
 from lightning_tasks.datamodules import HandwritingDataModule
@@ -22,7 +22,7 @@ BATCH, PROMPT, LENGTH = 4, 50, 1499
 STEPS = 32  # one whole pool of batches, from the shortest to the longest
 
 
-def measure(bank: Path | None) -> Figures:
+def measure(bank: Path | None) -> Metrics:
     task, data = HandwritingTask(), HandwritingDataModule(bank, batch_size=BATCH, seed=0)
     seconds = sum(step_seconds(task, data, STEPS, warmup=STEPS))
     tokens, text_ids, _ = next(iter(data.train_dataloader()))

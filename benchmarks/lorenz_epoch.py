@@ -8,7 +8,7 @@
 import time
 from functools import partial
 
-from side_by_side import Figures, compare, original, start_on_one_thread, step_seconds
+from side_by_side import Metrics, compare, original, start_on_one_thread, step_seconds
 
 from lightning_tasks import LorenzTask
 from lightning_tasks.datamodules import LorenzDataModule
@@ -21,7 +21,7 @@ def epoch_seconds(task: LorenzTask, data: LorenzDataModule) -> float:
     return sum(step_seconds(task, data, EPOCHS * steps, warmup=steps)) / EPOCHS
 
 
-def measure() -> Figures:
+def measure() -> Metrics:
     start = time.process_time()
     (data := LorenzDataModule()).train_dataloader()
     return {

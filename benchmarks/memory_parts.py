@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from side_by_side import Figures, compare, original, start_on_one_thread
+from side_by_side import Metrics, compare, original, start_on_one_thread
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_tasks.memory import Design, MemoryPolicy
@@ -71,11 +71,11 @@ def cma_generation() -> float:
     return (time.process_time() - start) / GENERATIONS
 
 
-def ours() -> Figures:
+def ours() -> Metrics:
     return {"policy_seconds": policy_update(), "generate_seconds": generation(), "cma_seconds": cma_generation()}
 
 
-def theirs(checkout: Path) -> Figures:
+def theirs(checkout: Path) -> Metrics:
     parts = ("policy", "generate", "cma")
     return {f"{part}_seconds": original("memory.py", checkout, "--workload", part)["cpu_seconds"] for part in parts}
 

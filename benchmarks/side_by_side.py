@@ -18,7 +18,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning_tasks.api.allocator import keeping_freed_memory
 from lightning_tasks.api.lightning_context import quiet_lightning
 
-Figures = Mapping[str, float]
+Metrics = Mapping[str, float]
 
 
 class Clock(Callback):
@@ -49,7 +49,7 @@ def start_on_one_thread(description: str | None, **defaults: Any) -> argparse.Na
     return parser.parse_args()
 
 
-def report(name: str, figures: Figures) -> None:
+def report(name: str, figures: Metrics) -> None:
     print(json.dumps({"figure": name} | {key: float(f"{value:.3g}") for key, value in figures.items()}), flush=True)
 
 
@@ -62,7 +62,7 @@ def step_seconds(task: Any, data: Any, steps: int, warmup: int, callbacks: Any =
     return [end - start for start, end in pairwise(clock.times[warmup - 1 :])]
 
 
-def original(script: str, *options: object) -> Figures:
+def original(script: str, *options: object) -> Metrics:
     """What a script in originals/ measures, in a process of its own."""
     command = [sys.executable, Path(__file__).parent / "originals" / script, *options]
     # Lightning sets this on import, and it changes how an original finds its devices.
@@ -75,7 +75,7 @@ def original(script: str, *options: object) -> Figures:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def compare(ours: Callable[[], Figures], theirs: Callable[[], Figures] | None, rounds: int) -> None:
+def compare(ours: Callable[[], Metrics], theirs: Callable[[], Metrics] | None, rounds: int) -> None:
     """Print a line for each of our figures. The two take turns, because a machine's speed drifts.
 
     A figure whose name ends in ``per_s`` is a speed, and any other a cost, so that a ratio above 1 is in our favour.

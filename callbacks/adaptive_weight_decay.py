@@ -31,18 +31,18 @@ def half_squared_norm(parameters: Iterable[Tensor]) -> Tensor:
 
 
 class AdaptiveWeightDecay(CooperatingCallback):
-    """Sets ``weight_decay = configured decay * steering_factor(norm / baseline) * (scale * warmup) ** lr_exponent``.
+    """Sets ``weight_decay = configured value * steering_factor(norm / baseline) * (scale * warmup) ** lr_exponent``.
 
     The norm is half the group's sum of squares, and scale and warm-up are StagedLR's. A parameter group may carry its
     own rule: ``decay_steered_by`` (the group whose norm steers it, or None) and ``decay_lr_exponent``.
 
     Args:
-        groups: Names or indices of the groups to steer, each by its own norm. Default: all that have a decay.
+        groups: Names or indices of the groups to steer, each by its own norm. Default: all that have a weight decay.
         baselines: The norm to aim for, by group. Default: the module's ``weight_norm_baselines``, else the norm when
             training starts.
-        strength: The decay moves by at most 2 to this power either way.
+        strength: The weight decay moves by at most 2 to this power either way.
         sensitivity: How quickly it gets there as the norm leaves the baseline.
-        lr_exponent: How the decay follows the learning rate's factors.
+        lr_exponent: How the weight decay follows the learning rate's factors.
         refresh_every_n_batches: Steer at every so many batches of an epoch. Each time reads from the device.
         refresh_until_samples: After so many samples, steer only when an epoch starts.
         average_over_batches: Steer by the norm's mean over all steps, begun anew every so many batches of an epoch,
@@ -85,12 +85,12 @@ class AdaptiveWeightDecay(CooperatingCallback):
     def read_optimizer(self, loop: Coordinator) -> None:
         optimizer = loop.optimizer(self)
         self._configured.read(optimizer)
-        names, decays = group_names(optimizer), self._configured.values(optimizer)
+        names, weight_decays = group_names(optimizer), self._configured.values(optimizer)
         chosen = None if self.groups is None else {find_group("groups", group, names) for group in self.groups}
         self.baselines = {find_group("baselines", group, names): norm for group, norm in self.baselines.items()}
         self._rules = {}
         for index, (name, group) in enumerate(zip(names, optimizer.param_groups, strict=True)):
-            if decays[index] > 0 and group["params"] and (chosen is None or name in chosen):
+            if weight_decays[index] > 0 and group["params"] and (chosen is None or name in chosen):
                 steerer = group.get("decay_steered_by", name)
                 steerer = None if steerer is None else find_group("decay_steered_by", str(steerer), names)
                 self._rules[index] = (steerer, group.get("decay_lr_exponent", self.lr_exponent))
@@ -121,10 +121,10 @@ class AdaptiveWeightDecay(CooperatingCallback):
                 if self.norm_baselines[name] > 0 and math.isfinite(ratio := float(norm) / self.norm_baselines[name])
             }
         optimizer = loop.optimizer(self)
-        decays = self._configured.values(optimizer)
+        weight_decays = self._configured.values(optimizer)
         for index, (steerer, exponent) in self._rules.items():
             factor = 1.0 if steerer is None else self.factors.get(steerer, 1.0)
-            optimizer.param_groups[index]["weight_decay"] = decays[index] * loop.lr_factor**exponent * factor
+            optimizer.param_groups[index]["weight_decay"] = weight_decays[index] * loop.lr_factor**exponent * factor
 
     def before_step(self, loop: Coordinator) -> None:
         if not self.average_over_batches:

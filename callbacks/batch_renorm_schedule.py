@@ -11,7 +11,7 @@ from lightning_tasks.core import checks
 
 
 def approach(value: float, target: float, samples: int, adjustment_samples: float) -> float:
-    """``value`` after closing the share ``1 - exp(-samples / adjustment_samples)`` of its distance to the target."""
+    """``value`` after closing the fraction ``1 - exp(-samples / adjustment_samples)`` of its distance to the target."""
     return value + (1 - math.exp(-samples / adjustment_samples)) * (target - value)
 
 

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.shadow_weights import ShadowWeights, checksum
 from lightning_tasks.callbacks.weight_swap import WeightSwap
-from lightning_tasks.core.console import say
+from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.helpers import Helper, callbacks_of
+from lightning_tasks.runtime.singleton import SingletonCallback, callbacks_of
 from lightning_tasks.storage.checkpoint_format import our_entry
 
 
@@ -74,7 +74,7 @@ class CooperatingCallback(Callback):
         return None
 
 
-class Coordinator(Helper):
+class Coordinator(SingletonCallback):
     """Runs the cooperating callbacks, holds what they tell each other, and owns the one swap of weights."""
 
     position = 3
@@ -145,7 +145,7 @@ class Coordinator(Helper):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for member in self.members:
             if trainer.ckpt_path is not None and not member.restored:
-                say(f"{type(member).__name__} is new to this run and starts afresh at step {trainer.global_step:,}.")
+                echo(f"{type(member).__name__} is new to this run and starts afresh at step {trainer.global_step:,}.")
                 member.reset()
             member.module_id = id(pl_module)
             member.start(self)

@@ -16,11 +16,11 @@ class Lookahead(CooperatingCallback):
     Args:
         k: Optimiser steps between synchronisations.
         alpha: How far the slow weights move. 1 switches lookahead off.
-        scale_lr: Divide the learning rate by alpha, so that the slow weights move at the scheduled rate, as in KataGo.
+        scale_lr: Divide the learning rate by alpha, so that the slow weights move at the scheduled one, as in KataGo.
         reset_at_epoch_end: End each epoch by going back to the slow weights and discarding the steps since, as in
             KataGo. An epoch of fewer than k steps, which would be discarded whole, is synchronised instead.
         measure_slow_only: Let only the first step of each cycle, which runs on the slow weights, into Go's training
-            figures and into AdaptiveWeightDecay's mean norm.
+            metrics and into AdaptiveWeightDecay's mean norm.
         validate: Evaluate the slow weights rather than the fast ones, unless an average is evaluated.
     """
 
@@ -43,7 +43,7 @@ class Lookahead(CooperatingCallback):
         self.measure_slow_only = measure_slow_only
         self.validate = validate and self.alpha < 1
         self._hooks: list[RemovableHandle] = []
-        self._scheduled_rates: list[tuple[dict[str, Any], Any]] = []
+        self._scheduled_lrs: list[tuple[dict[str, Any], Any]] = []
 
     def reset(self) -> None:
         self.slow = ShadowWeights(with_buffers=False)
@@ -58,10 +58,10 @@ class Lookahead(CooperatingCallback):
             return
         self.slow.bind(loop.module, add_missing=not self.slow.tensors)
         if self.scale_lr:
-            # Only for the length of the step, so that schedulers and checkpoints see the scheduled rate.
+            # Only for the length of the step, so that schedulers and checkpoints see the scheduled learning rate.
             self._hooks = [
-                optimizer.register_step_pre_hook(self._raise_rates),
-                optimizer.register_step_post_hook(self._restore_rates),
+                optimizer.register_step_pre_hook(self._raise_lrs),
+                optimizer.register_step_post_hook(self._restore_lrs),
             ]
 
     def before_batch(self, loop: Coordinator) -> None:
@@ -85,7 +85,7 @@ class Lookahead(CooperatingCallback):
             self.steps_since_sync = 0
 
     def finish(self) -> None:
-        self._restore_rates()
+        self._restore_lrs()
         for hook in self._hooks:
             hook.remove()
         self._hooks = []
@@ -94,16 +94,16 @@ class Lookahead(CooperatingCallback):
         # Until the first synchronisation the slow weights are the untrained ones.
         return self.slow if self._has_synced else None
 
-    def _raise_rates(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._scheduled_rates:  # an optimiser's step may call that of its base class
-            self._scheduled_rates = [(group, group["lr"]) for group in optimizer.param_groups]
-            for group, rate in self._scheduled_rates:
-                group["lr"] = rate / self.alpha
+    def _raise_lrs(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._scheduled_lrs:  # an optimiser's step may call that of its base class
+            self._scheduled_lrs = [(group, group["lr"]) for group in optimizer.param_groups]
+            for group, lr in self._scheduled_lrs:
+                group["lr"] = lr / self.alpha
 
-    def _restore_rates(self, *_: Any) -> None:
-        for group, rate in self._scheduled_rates:
-            group["lr"] = rate
-        self._scheduled_rates = []
+    def _restore_lrs(self, *_: Any) -> None:
+        for group, lr in self._scheduled_lrs:
+            group["lr"] = lr
+        self._scheduled_lrs = []
 
     def state_dict(self) -> dict[str, Any]:
         return {

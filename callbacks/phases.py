@@ -30,14 +30,14 @@ class Phase:
         if self.mode == "step":
             drops = elapsed // self.every if elapsed < length else math.ceil(length / self.every) - 1
             return self.first * self.gamma**drops
-        share = elapsed / length
+        fraction = elapsed / length
         if self.first == self.last:
             return self.first
         if self.mode == "cos":
-            return self.last + (self.first - self.last) * (1 + math.cos(math.pi * share)) / 2
+            return self.last + (self.first - self.last) * (1 + math.cos(math.pi * fraction)) / 2
         if self.mode == "poly":
-            return self.first * (self.last / self.first) ** share
-        return self.first + (self.last - self.first) * share
+            return self.first * (self.last / self.first) ** fraction
+        return self.first + (self.last - self.first) * fraction
 
 
 class Piecewise:

@@ -67,17 +67,17 @@ class ShadowWeights:
                 raise InputError(f"The saved copy of {name} does not fit this module. Use the module that was trained.")
 
     @torch.no_grad()
-    def move_towards_live(self, share: float, average_buffers: bool = False) -> None:
-        """``copy += share * (live - copy)``. Buffers are copied instead, unless they are floats to be averaged."""
+    def move_towards_live(self, fraction: float, average_buffers: bool = False) -> None:
+        """``copy += fraction * (live - copy)``. Buffers are copied instead, unless they are floats to be averaged."""
         if self._module is not None:
             # A module may replace a buffer rather than update it, so these are looked up afresh.
             self._live |= {name: self._module.get_buffer(name) for name in self._buffers}
         averaged_buffers = [name for name in self._buffers if average_buffers and self._live[name].is_floating_point()]
-        moved = [] if share == 1 else self._parameters + averaged_buffers
+        moved = [] if fraction == 1 else self._parameters + averaged_buffers
         copied = list(self.tensors.keys() - set(moved))
         if moved:
             live = [self._live[name].to(self.tensors[name].dtype) for name in moved]
-            torch._foreach_lerp_([self.tensors[name] for name in moved], live, share)
+            torch._foreach_lerp_([self.tensors[name] for name in moved], live, fraction)
         copy_all([self.tensors[name] for name in copied], [self._live[name] for name in copied])
 
     def copy_to_live(self) -> None:

@@ -10,9 +10,9 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 
 SECTIONS = ("data", "model")
-_RATE_KEYS = ("lr", "mode", "gamma", "every")
+_LR_KEYS = ("lr", "mode", "gamma", "every")
 _SWITCHES = ("fresh_optimizer", "fresh_best", "from_best")
-_KEYS = ("name", "start", "end", "epochs", *_RATE_KEYS, *SECTIONS, *_SWITCHES, "stop")
+_KEYS = ("name", "start", "end", "epochs", *_LR_KEYS, *SECTIONS, *_SWITCHES, "stop")
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Stage:
     name: str | None
     start: int
     end: int
-    rate: Phase | None
+    lr: Phase | None
     data: Mapping[str, Any]
     model: Mapping[str, Any]
     stop: StopRule
@@ -82,7 +82,7 @@ def read_stages(stages: Sequence[Mapping[str, Any]]) -> list[Stage]:
     result: list[Stage] = []
     for index, stage in enumerate(stages):
         result.append(_read_stage(f"stages[{index}]", stage, result[-1] if result else None))
-    if not result[0].rate and (later := next((stage for stage in result if stage.rate), None)):
+    if not result[0].lr and (later := next((stage for stage in result if stage.lr), None)):
         raise SettingError("stages[0].lr", f"is missing, and stages[{result.index(later)}] has one. Give it a rate.")
     return result
 
@@ -98,18 +98,18 @@ def _read_stage(key: str, stage: Any, previous: Stage | None) -> Stage:
         raise SettingError(key, "has no length. Give it epochs, or an end.")
     end = checks.count(f"{key}.end", read_span(key, given, start)[1])
 
-    rate = None
-    if any(name in given for name in _RATE_KEYS):
-        rate = read_phase(key, {name: given[name] for name in (*_RATE_KEYS, "end") if name in given}, "lr", start)
-    elif previous and previous.rate:
-        rate = Phase(start, end, previous.rate.at(start), previous.rate.at(start))
+    lr = None
+    if any(name in given for name in _LR_KEYS):
+        lr = read_phase(key, {name: given[name] for name in (*_LR_KEYS, "end") if name in given}, "lr", start)
+    elif previous and previous.lr:
+        lr = Phase(start, end, previous.lr.at(start), previous.lr.at(start))
     data, model = (
         checks.mapping(f"{key}.{name}", given[name]) if name in given else getattr(previous, name, {})
         for name in SECTIONS
     )
     switches = {name: checks.flag(f"{key}.{name}", given.get(name, False)) for name in _SWITCHES}
     name = str(given["name"]) if "name" in given else None
-    return Stage(name, start, end, rate, data, model, _read_rule(f"{key}.stop", given.get("stop", {})), **switches)
+    return Stage(name, start, end, lr, data, model, _read_rule(f"{key}.stop", given.get("stop", {})), **switches)
 
 
 def _read_rule(key: str, given: Any) -> StopRule:
@@ -125,6 +125,6 @@ def _read_rule(key: str, given: Any) -> StopRule:
     )
 
 
-def highest_rate(stages: Sequence[Stage]) -> float:
+def highest_lr(stages: Sequence[Stage]) -> float:
     """0 if none of them has one."""
-    return max((max(stage.rate.first, stage.rate.last) for stage in stages if stage.rate), default=0)
+    return max((max(stage.lr.first, stage.lr.last) for stage in stages if stage.lr), default=0)

@@ -15,19 +15,19 @@ from lightning_tasks.runtime import internals
 
 
 class StagedLR(CooperatingCallback):
-    """Sets ``lr = phase(t) * scale(t) * warmup(t) * the group's relative rate`` at every batch.
+    """Sets ``lr = phase(t) * scale(t) * warmup(t) * the group's relative learning rate`` at every batch.
 
     Args:
-        phases: The first parameter group's rate, as phases like ``{start: 0, end: 8, lr: [0.001, 1.0], mode: linear}``.
-            The other groups keep their rate relative to it. Without phases the optimiser's own rates are the base.
+        phases: The first parameter group's lr, as phases like ``{start: 0, end: 8, lr: [0.001, 1.0], mode: linear}``.
+            The other groups keep their lr relative to it. Without phases the optimiser's own values are the base.
         unit: What t counts: epoch (with fractions), step or sample.
-        scale: A factor on the rate, or phases that give a ``factor``. Adaptive decay and Go's gradient cap follow it.
-        warmup: A second factor: the length of a linear ramp from 0, or phases. Adaptive decay follows it too.
+        scale: A factor on the lr, or phases of a ``factor``. Adaptive weight decay and Go's gradient cap follow it.
+        warmup: A second factor: the length of a linear ramp from 0, or phases. Adaptive weight decay follows it too.
         group_factors: Further factors, by parameter group name or index.
         refresh_every_n_batches: Hold t between every so many batches of an epoch, as KataGo does.
         refresh_until_samples: After so many samples, refresh t only when an epoch starts.
-        reference_batch_size: The rates are meant for so many samples in a step, over all devices and accumulated
-            batches, and are scaled in proportion to the actual number.
+        reference_batch_size: The learning rates are meant for so many samples in a step, over all devices and
+            accumulated batches, and are scaled in proportion to the actual number.
     """
 
     order = 0
@@ -60,10 +60,10 @@ class StagedLR(CooperatingCallback):
         self.refresh = Refresh(refresh_every_n_batches, refresh_until_samples)
         self.reference_batch_size = checks.optional_count("reference_batch_size", reference_batch_size)
         self._configured = ConfiguredValues("lr")
-        self.rate_of_stages: Callable[[float], float] | None = None  # by epoch; Stages sets it in place of phases
+        self.lr_of_stages: Callable[[float], float] | None = None  # by epoch; Stages sets it in place of phases
 
     def reset(self) -> None:
-        # The position is held rather than the rate, so that a setting changed on resume takes effect at once.
+        # The position is held rather than the learning rate, so that a setting changed on resume takes effect at once.
         self._held: dict[str, float] | None = None
 
     def read_optimizer(self, loop: Coordinator) -> None:
@@ -89,15 +89,15 @@ class StagedLR(CooperatingCallback):
         loop.lr_factor = self.scale.at(position) * self.warmup.at(position)
 
         optimizer = loop.optimizer(self)
-        rates = self._configured.values(optimizer)
-        rate = None if self.rate_of_stages is None else self.rate_of_stages(self._held["epoch"])
+        lrs = self._configured.values(optimizer)
+        lr = None if self.lr_of_stages is None else self.lr_of_stages(self._held["epoch"])
         if self.phases is not None:
-            rate = self.phases.at(position)
-        if rate is not None:
-            reference = next(filter(None, rates), None)
-            rates = [rate if reference is None else rate * (own / reference) for own in rates]
-        for name, group, rate in zip(group_names(optimizer), optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate * loop.lr_factor * self.group_factors.get(name, 1.0) * self._batch_factor(loop.trainer)
+            lr = self.phases.at(position)
+        if lr is not None:
+            reference = next(filter(None, lrs), None)
+            lrs = [lr if reference is None else lr * (own / reference) for own in lrs]
+        for name, group, lr in zip(group_names(optimizer), optimizer.param_groups, lrs, strict=True):
+            group["lr"] = lr * loop.lr_factor * self.group_factors.get(name, 1.0) * self._batch_factor(loop.trainer)
 
     def _batch_factor(self, trainer: Trainer) -> float:
         if self.reference_batch_size is None:

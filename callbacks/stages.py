@@ -1,4 +1,4 @@
-"""Training in stages, each with its own length, rate and settings."""
+"""Training in stages, each with its own length, learning rate and settings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -11,19 +11,19 @@ from lightning_tasks.callbacks.lookahead import Lookahead
 from lightning_tasks.callbacks.stage_plan import SECTIONS, Scores, Stage, StopRule, read_stages
 from lightning_tasks.callbacks.stage_settings import Overridable
 from lightning_tasks.callbacks.staged_lr import StagedLR
-from lightning_tasks.core.console import say, warn
+from lightning_tasks.core.console import echo, warn
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime import internals, random_state, ranks
 from lightning_tasks.runtime.exact_resume import ExactResume, ValidateLastStep
-from lightning_tasks.runtime.helpers import Helper, callbacks_of, set_callbacks
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
+from lightning_tasks.runtime.singleton import SingletonCallback, callbacks_of, set_callbacks
 from lightning_tasks.storage.checkpoint_format import our_entry
 
 
-class Stages(Helper):
-    """Changes the rate, and settings of the module and the DataModule, between epochs.
+class Stages(SingletonCallback):
+    """Changes the learning rate, and settings of the module and the DataModule, between epochs.
 
-    Give the Trainer ``max_epochs=stages.epochs``. A higher limit prolongs the last stage at its final rate.
+    Give the Trainer ``max_epochs=stages.epochs``. A higher limit prolongs the last stage at its final learning rate.
 
     Args:
         stages: Mappings such as ``{"epochs": 8, "lr": [0.1, 0], "mode": "cos", "data": {"image_size": 128}}``.
@@ -58,9 +58,9 @@ class Stages(Helper):
         return sum(self._lengths.get(n, stage.end - stage.start) for n, stage in enumerate(self.plan[:index]))
 
     def rate_at(self, epoch: float) -> float:
-        """The rate of the stage in force."""
-        rate = self.stage.rate
-        return 0.0 if rate is None else rate.at(max(epoch - self.first_epoch(self.index), 0) + self.stage.start)
+        """The learning rate of the stage in force."""
+        lr = self.stage.lr
+        return 0.0 if lr is None else lr.at(max(epoch - self.first_epoch(self.index), 0) + self.stage.start)
 
     def rehearse(self, module: Any, data: Any, check: Callable[[], object] = lambda: None) -> None:
         """Try each stage's settings now, so that a mistake does not show hours into the run."""
@@ -85,7 +85,7 @@ class Stages(Helper):
             return
         if sum(isinstance(callback, Stages) for callback in callbacks_of(trainer)) > 1:
             raise InputError("Stages is among the callbacks twice. Give all stages in one list.")
-        self._drive_rate(trainer, pl_module)
+        self._drive_lr(trainer, pl_module)
         self.put_first(trainer)
         if trainer.global_step == 0:
             self._reset()
@@ -104,7 +104,7 @@ class Stages(Helper):
             self._enter(trainer, index)
         if epoch == self.first_epoch(index):
             self._announce(trainer)
-        if epoch == self.first_epoch(len(self.plan)) and self.stage.rate is not None and self.rate_at(epoch) == 0:
+        if epoch == self.first_epoch(len(self.plan)) and self.stage.lr is not None and self.rate_at(epoch) == 0:
             warn("The stages are over and their rate has reached 0, so these epochs learn nothing. Add a stage.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -128,7 +128,7 @@ class Stages(Helper):
         rule, done = self.stage.stop, trainer.current_epoch + 1 - self.first_epoch(self.index)
         if not trainer.is_last_batch or done % rule.block_epochs or not (reason := rule.end_block(self._scores, done)):
             return
-        say(f"Stage {self.index + 1} ends after {done:,} epochs: {reason}.")
+        echo(f"Stage {self.index + 1} ends after {done:,} epochs: {reason}.")
         self._lengths[self.index] = min(done, self.stage.end - self.stage.start)
         self._end_run_with_stages(trainer)
         if self.stage is self.plan[-1] and self._epoch_limit is None:
@@ -165,17 +165,17 @@ class Stages(Helper):
         for target in self._targets:
             target.apply(index)
 
-    def _drive_rate(self, trainer: Trainer, module: LightningModule) -> None:
+    def _drive_lr(self, trainer: Trainer, module: LightningModule) -> None:
         schedule = _schedule_of(trainer)
         if schedule is not None and schedule.phases is not None:
             raise InputError("stages and staged_lr.phases both give the rate. Put the phases into the stages.")
-        if self.plan[0].rate is None:
+        if self.plan[0].lr is None:
             return
         if schedule is None:
             schedule = StagedLR()
             set_callbacks(trainer, [schedule, *callbacks_of(trainer)])
             schedule.setup(trainer, module, "fit")
-        schedule.rate_of_stages = self.rate_at
+        schedule.lr_of_stages = self.rate_at
 
     def _end_run_with_stages(self, trainer: Trainer) -> None:
         if self._epoch_limit is not None:
@@ -209,15 +209,17 @@ class Stages(Helper):
             random_state.restore(state, module.device)
 
     def _announce(self, trainer: Trainer) -> None:
-        stage, rate = self.stage, self.stage.rate
+        stage, lr = self.stage, self.stage.lr
         parts = [f"{stage.end - stage.start:,} epoch{'s' * (stage.end - stage.start > 1)}"]
-        if rate is not None:
-            parts.append(f"rate {rate.first:.3g}" + ("" if rate.first == rate.last else f" to {rate.last:.3g}"))
+        if lr is not None:
+            parts.append(f"rate {lr.first:.3g}" + ("" if lr.first == lr.last else f" to {lr.last:.3g}"))
             schedule = _schedule_of(trainer)
             if schedule is not None and schedule.reference_batch_size:
                 parts[-1] += f" for a batch of {schedule.reference_batch_size:,}"
         parts += [f"{name} {value}" for name, value in (*stage.data.items(), *stage.model.items())]
-        say(f"Stage {self.index + 1} of {len(self.plan)}{f' ({stage.name})' if stage.name else ''}: {', '.join(parts)}")
+        echo(
+            f"Stage {self.index + 1} of {len(self.plan)}{f' ({stage.name})' if stage.name else ''}: {', '.join(parts)}"
+        )
 
 
 def _schedule_of(trainer: Trainer) -> StagedLR | None:

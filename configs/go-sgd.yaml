@@ -25,7 +25,7 @@ trainer:
 
 staged_lr:
   unit: sample
-  scale: 48  # times KataGo's per-sample rate of 3e-5
+  scale: 48  # times KataGo's per-sample learning rate of 3e-5
   warmup: 6400
 
 adaptive_weight_decay:

@@ -1,6 +1,6 @@
 # A small KataGo network learns from 348 built-in 9x9 self-play games in about two minutes on a CPU.
 #
-# For your own rows add --data.path FOLDER. docs/go.md explains the logged figures.
+# For your own rows add --data.path FOLDER. docs/go.md explains the logged metrics.
 seed_everything: 0
 
 model:
@@ -11,7 +11,7 @@ model:
     architecture:
       bnorm_running_avg_momentum: 0.02
     optimizer: muon
-    # A short run of so small a network gains from far larger steps than KataGo's, but not from more decay.
+    # A short run of so small a network gains from far larger steps than KataGo's, but not from more weight decay.
     adaptive_lr_factor: 7
     muon_adam_lr_factor: 2.5
     train_metrics_decay: 0.98
@@ -29,7 +29,7 @@ trainer:
 
 staged_lr:
   unit: sample
-  scale:  # times KataGo's rate. For a longer run move the ends, or give one number
+  scale:  # times KataGo's learning rate. For a longer run move the ends, or give one number
     - {end: 20_000, factor: 48}
     - {end: 230_000, factor: [48, 2]}
     - {factor: 2}

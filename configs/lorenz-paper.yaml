@@ -18,7 +18,7 @@ trainer:
   check_val_every_n_epoch: 10
   num_sanity_val_steps: 0
 
-# The rates below are for 1,000 windows over all devices, and follow the batch size.
+# The learning rates below are for 1,000 windows over all devices, and follow the batch size.
 staged_lr:
   reference_batch_size: 1000
 

@@ -1,7 +1,7 @@
 # sota_imagenet's ResNet-50 baseline for ImageNet, given as --data.path FOLDER. We have not run it.
 #
 # Its author reports a top-1 of 77.1 to 77.4%, the latter in 10 h 42 min on four V100s (the README and
-# 1.r50_baseline.yaml of github.com/bonlime/sota_imagenet). The rate is not scaled by the number of devices.
+# 1.r50_baseline.yaml of github.com/bonlime/sota_imagenet). The learning rate is not scaled by the number of devices.
 # docs/vision.md adds progressive resizing, EMA, mixup and cutmix to it.
 seed_everything: 0
 

@@ -1,6 +1,6 @@
-# A small network learns to tell ten kinds of clothing from 6,500 built-in pictures in about two minutes on a CPU.
+# A small network learns to tell ten kinds of clothing from 6,500 built-in images in about two minutes on a CPU.
 #
-# The pictures are part of Fashion-MNIST. For your own photos, vision-finetune.yaml is the better start.
+# The images are part of Fashion-MNIST. For your own photos, vision-finetune.yaml is the better start.
 seed_everything: 0
 
 model:
@@ -17,13 +17,13 @@ data:
     batch_size: 64
     image_size: 28
     full_crop: true
-    min_area: 1  # the pictures are centred and fill their frame, so they are only mirrored
+    min_area: 1  # the images are centred and fill their frame, so they are only mirrored
 
 trainer:
   log_every_n_steps: 50
   num_sanity_val_steps: 0
 
-# The rate rises and falls once, while the pictures grow. A stage without data keeps that of the one before.
+# The learning rate rises and falls once, while the images grow. A stage without data keeps that of the one before.
 stages:
   - {name: warmup, epochs: 2, lr: [0.001, 0.1], data: {image_size: 16}}
   - {name: small, epochs: 3, lr: [0.1, 0.07]}

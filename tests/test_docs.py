@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_tasks.cli.training import _flags
 from lightning_tasks.go.commands.train import FLAGS
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from tests.callbacks import stranger
 from tests.callbacks.test_battery import CLASSES
@@ -86,7 +86,7 @@ def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
         elif arguments[0] in ("fit", "test"):
             overrides = []
             configs = _flags(arguments[0]).read(arguments[1:], overrides).config
-            assert Settings(Request.of(configs or ["memory.yaml"], overrides).options).build("data")
+            assert Settings(ConfigSources.of(configs or ["memory.yaml"], overrides).options).build("data")
         else:
             flags = [word.lstrip("-") for word in arguments if word.startswith("-")]
             assert all(f"--{flag} " in command(*arguments[:2], "--help").out for flag in flags)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_tasks.settings.options import CALLBACK_SECTIONS, Request, flat
+from lightning_tasks.settings.options import CALLBACK_SECTIONS, ConfigSources, flat
 from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
 from tests.handwriting.support import quick_handwriting, write_bank
@@ -39,7 +39,7 @@ def short_run(workload):
 
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_parses_and_has_the_shared_options(preset):
-    settings = Settings(Request.of([preset]).options)
+    settings = Settings(ConfigSources.of([preset]).options)
     assert set(SHARED) <= flat(settings.config()).keys()
     assert len(settings.build_callbacks()) == len(settings.sections.keys() & CALLBACK_SECTIONS) + bool(settings.stages)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.datamodules.go.shuffles import Shuffle
 from lightning_tasks.runtime.random_state import generator
 from lightning_tasks.runtime.waiting import NotYet
@@ -60,7 +60,9 @@ class Ledger:
         """Take notice of a shuffle, if it is a new one."""
         if shuffle.identity != self.shuffle:
             start, end = shuffle.window
-            say(f"Data:   {shuffle.rows:,} rows in {shown(shuffle.folder)}, drawn from rows {start:,} to {end:,}")
+            echo(
+                f"Data:   {shuffle.rows:,} rows in {display_path(shuffle.folder)}, drawn from rows {start:,} to {end:,}"
+            )
             self.shuffle, self.window, self.samples_since_reload, self.current = (
                 shuffle.identity,
                 shuffle.window,
@@ -97,7 +99,7 @@ class Ledger:
                 else "Shuffle more rows, or shorten the epoch."
             )
             return NotYet(
-                f"{rows:,} rows are needed without repeating a file, and {shown(shuffle.folder)} has {left:,} "
+                f"{rows:,} rows are needed without repeating a file, and {display_path(shuffle.folder)} has {left:,} "
                 f"unused ones. {remedy}",
                 rules.quit_if_no_data,
             )

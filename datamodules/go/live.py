@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from lightning.pytorch import Trainer
 
-from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.go.arrays import GLOBALS
 from lightning_tasks.datamodules.go.batches import Augmentation, as_tensors, evaluation_batch
@@ -121,7 +121,9 @@ class LiveBatches(Batches):
     def _reload(self) -> Shuffle | NotYet:
         self._shuffle = self.look(self.trainer.world_size)
         if self._shuffle is None:
-            return NotYet(f"{shown(self.watcher.path)} holds no finished shuffle yet.", self.rules.quit_if_no_data)
+            return NotYet(
+                f"{display_path(self.watcher.path)} holds no finished shuffle yet.", self.rules.quit_if_no_data
+            )
         self.ledger.reload(self._shuffle, self.rules, self.augmentation.seed)
         return self._shuffle
 
@@ -138,7 +140,7 @@ class LiveBatches(Batches):
         if isinstance(shuffle, NotYet):
             return shuffle
         if self._unreadable.issuperset(shuffle.train.values()):
-            raise InputError(f"{shown(shuffle.folder)}: none of its training files can be used. Shuffle again.")
+            raise InputError(f"{display_path(shuffle.folder)}: none of its training files can be used. Shuffle again.")
         while name := self.ledger.draw(shuffle, self.rules, self.augmentation.seed):
             if shuffle.train[name] not in self._unreadable:
                 upcoming = [_Reading(shuffle.train[next_name], shuffle.arrays) for next_name in self.ledger.queue[-1:]]
@@ -146,7 +148,8 @@ class LiveBatches(Batches):
             self.ledger.current = None
         self._shuffle = None
         return NotYet(
-            f"every file of {shown(shuffle.folder)} is used up. A new shuffle is needed.", self.rules.quit_if_no_data
+            f"every file of {display_path(shuffle.folder)} is used up. A new shuffle is needed.",
+            self.rules.quit_if_no_data,
         )
 
     def _validation_files(self) -> list[_Reading]:
@@ -155,7 +158,7 @@ class LiveBatches(Batches):
         return [] if shuffle is None else [_Reading(file, shuffle.arrays) for file in shuffle.val]
 
     def _take(self, size: int, own: range) -> Arrays:
-        """This rank's share of the next ``size`` rows."""
+        """This rank's shard of the next ``size`` rows."""
         pieces: list[Arrays] = []
         filled = 0
         while filled < size:
@@ -165,8 +168,8 @@ class LiveBatches(Batches):
                 if self.ledger.shuffle != shuffle:  # its rows may have another form
                     pieces, filled = [], 0
             chosen = self._order[self.ledger.offset :][: size - filled]
-            share = chosen[max(own.start - filled, 0) : max(own.stop - filled, 0)]
-            pieces.append({name: array[share] for name, array in self._rows.items()})
+            shard = chosen[max(own.start - filled, 0) : max(own.stop - filled, 0)]
+            pieces.append({name: array[shard] for name, array in self._rows.items()})
             self.ledger.offset += len(chosen)
             filled += len(chosen)
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in self._rows}

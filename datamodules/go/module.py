@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import DataModule
@@ -49,7 +49,7 @@ class GoDataModule(DataModule):
         test_path: Rows for ``test``. Default: the validation rows.
         batch_size: Training rows per device.
         val_batch_size: The same for evaluation. Default: ``batch_size``.
-        val_fraction: The share of games to hold out when there are no validation rows. 0 trains on all.
+        val_fraction: The fraction of games to hold out when there are no validation rows. 0 trains on all.
         val_max_rows: Validate on no more than the first so many rows.
         samples_per_epoch: The length of an epoch, over all devices. Default: one pass over the rows.
         shuffle: Draw a new order of files and rows for each pass. Otherwise they are served as stored.
@@ -184,7 +184,7 @@ class GoDataModule(DataModule):
         self.setup(stage)
         if stage == "fit" and self._live is not None:
             self._live.look(world_size)
-            return f"the shuffles at {shown(self._live.watcher.path)}, as they come"
+            return f"the shuffles at {display_path(self._live.watcher.path)}, as they come"
         source = self._required(stage)
         limit = "" if self.val_max_rows is None else f", up to {self.val_max_rows:,} of them"
         if stage != "fit":
@@ -259,7 +259,7 @@ class GoDataModule(DataModule):
             self._live.ledger = Ledger(**state_dict.get("ledger", {}))
         before, now = state_dict.get("training_rows"), self.state_dict().get("training_rows")
         if before and now and before != now:
-            say(f"The training data has changed, from {before:,} rows to {now:,}.")
+            echo(f"The training data has changed, from {before:,} rows to {now:,}.")
 
     def take_over_katago_state(self, train_state: Mapping[str, Any]) -> None:
         """Go on with the train bucket and the used files of KataGo's trainer."""
@@ -294,7 +294,7 @@ class GoDataModule(DataModule):
             kept, held_out = train.rows.split_by_game(self.val_fraction)
             train = _Source(kept, train.origin)
             if held_out is None:
-                say(f"All rows from {train.origin} are of one game, so none can be held out for validation.")
+                echo(f"All rows from {train.origin} are of one game, so none can be held out for validation.")
             else:
                 val = _Source(held_out, f"held-out games of {train.origin}")
         if val is not None:
@@ -308,7 +308,7 @@ class GoDataModule(DataModule):
     def _source(self, files: list[Path], origin: Path, with_targets: bool = True) -> _Source:
         rows = RowSet.of(files, with_targets)
         refuse_other_edge(rows.files[0], self.pos_len)
-        return _Source(rows, "the built-in sample" if origin == SAMPLES / "go" else shown(origin))
+        return _Source(rows, "the built-in sample" if origin == SAMPLES / "go" else display_path(origin))
 
     def _required(self, stage: str) -> _Source:
         self.setup(stage)

@@ -22,7 +22,7 @@ from numpy.lib import format as npy
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import replacing, write_text, writing
+from lightning_tasks.core.files import atomic_write, reporting_write_errors, write_text
 from lightning_tasks.core.locking import LOCK_NAME, FolderLock
 from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, Layout, RowFile, layouts
@@ -40,7 +40,7 @@ class Shuffler:
 
     Args:
         hash_bounds: Take only the files whose name's hash lies within these.
-        val_fraction: Write ``train/`` and ``val/`` below the output folder, with this share of the games in ``val/``.
+        val_fraction: Write ``train/`` and ``val/`` in the output folder, with this fraction of the games in ``val/``.
         seed: The same seed and files give the same output, with any number of threads.
     """
 
@@ -63,7 +63,7 @@ class Shuffler:
         checks.number("--val-fraction", self.val_fraction or 0, at_least=0, at_most=0.9)
         checks.count("--seed", self.seed, at_least=0)
 
-    def kept_share(self, window_rows: int) -> float:
+    def kept_fraction(self, window_rows: int) -> float:
         return min(1.0, (self.keep_target_rows or window_rows) / window_rows)
 
     def write(self, window: Window, out: Path, warn: Callable[[str], None]) -> dict[Path, int]:
@@ -77,7 +77,7 @@ class Shuffler:
                 "With few files, split by game with --val-fraction instead."
             )
         staging = out.with_name(f".{out.name}.shuffling.tmp")  # nobody else's name, and one that trainers pass over
-        with ExitStack() as stack, writing(out):
+        with ExitStack() as stack, reporting_write_errors(out):
             stack.callback(FolderLock(staging, "shuffling").close)
             stack.callback(shutil.rmtree, staging, ignore_errors=True)
             for leftover in (path for path in staging.iterdir() if path.name != LOCK_NAME):
@@ -106,7 +106,7 @@ class _Job:
         self, options: Shuffler, window: Window, scratch: Path, folders: list[Path], warn: Callable[[str], None]
     ) -> None:
         self.options, self.scratch, self.folders, self.warn = options, scratch, folders, warn
-        self.share = options.kept_share(window.end - window.start)
+        self.shard = options.kept_fraction(window.end - window.start)
         self.key = (options.seed, window.total_rows)
         self.names = [*INPUT_ARRAYS, *TARGET_ARRAYS, *[Q_TARGETS] * (not options.exclude_qvalues)]
         self.names += [METADATA] * options.include_meta
@@ -122,7 +122,7 @@ class _Job:
         files = self._describe(listed)
         self.layout = {name: layouts(files[0].edge)[name] for name in self.names}
         self.layout[GLOBAL_TARGETS] = Layout(np.float32, (NEWEST_GLOBAL_TARGET_COLUMNS,))
-        rows, held_out = self.share * sum(file.rows for file in files), self.options.val_fraction or 0
+        rows, held_out = self.shard * sum(file.rows for file in files), self.options.val_fraction or 0
         bucket_rows = self.files_per_bucket * self.options.approx_rows_per_out_file
         self.bucket_counts = [
             max(1, round(rows * part / bucket_rows)) for part in (1 - held_out, held_out)[: len(self.folders)]
@@ -162,12 +162,12 @@ class _Job:
                 groups.append([])
                 kept_before_group = kept
             seen += files[index].rows
-            groups[-1].append((files[index], round(seen * self.share) - kept))
+            groups[-1].append((files[index], round(seen * self.shard) - kept))
             kept += groups[-1][-1][1]
         return groups
 
     def _deal(self, number: int, group: list[tuple[RowFile, int]]) -> int:
-        """Write a group's rows into one scratch file: a table of offsets, then a compressed share for each bucket."""
+        """Write a group's rows into one scratch file: a table of offsets, then a compressed shard for each bucket."""
         random, arrays, rows = self._random(_DEALING, number), self._empty(sum(count for _, count in group)), 0
         for file, count in group:
             try:
@@ -197,20 +197,20 @@ class _Job:
         return rows
 
     def _mix(self, bucket: int, folder: Path, index: int, groups: int) -> int:
-        """Gather a bucket's shares, each row straight into a random place, and write its files."""
+        """Gather a bucket's shards, each row straight into a random place, and write its files."""
         entry = 3 * _OFFSET.itemsize
-        shares = [np.fromfile(self.scratch / str(g), _OFFSET, 3, offset=bucket * entry).tolist() for g in range(groups)]
-        total = sum(rows for rows, _, _ in shares)
+        shards = [np.fromfile(self.scratch / str(g), _OFFSET, 3, offset=bucket * entry).tolist() for g in range(groups)]
+        total = sum(rows for rows, _, _ in shards)
         arrays, places, filled = self._empty(total), self._random(_MIXING, bucket).permutation(total), 0
-        for group, (rows, position, size) in enumerate(shares):
+        for group, (rows, position, size) in enumerate(shards):
             data, offset = (
                 zlib.decompress(np.fromfile(self.scratch / str(group), np.uint8, size, offset=position).data),
                 0,
             )
             for array in arrays.values() if rows else ():
-                share = np.frombuffer(data, array.dtype, rows * array[0].size, offset).reshape(rows, *array.shape[1:])
-                array[places[filled : filled + rows]] = share
-                offset += share.nbytes
+                shard = np.frombuffer(data, array.dtype, rows * array[0].size, offset).reshape(rows, *array.shape[1:])
+                array[places[filled : filled + rows]] = shard
+                offset += shard.nbytes
             filled += rows
         ends = np.linspace(0, total, self.files_per_bucket + 1).astype(int).tolist()
         for part, (start, end) in enumerate(pairwise(ends)):
@@ -234,7 +234,7 @@ class _Job:
 
 def _write_rows(path: Path, arrays: Arrays) -> None:
     with (
-        replacing(path) as file,
+        atomic_write(path) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=_OUTPUT_COMPRESSION) as archive,
     ):
         for name, array in arrays.items():

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.go.files import finished_children, newest_first, npz_files_below
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, RowFile
@@ -94,7 +94,7 @@ class ShuffleWatcher:
         paths = [npz_files_below(place) if place and place.is_dir() else [] for place in places]
         train, val = ([file for path in part if (file := self._describe(path, known)) and file.rows] for part in paths)
         if paths[0] and not train:
-            raise InputError(f"{shown(folder)}: none of its training files can be read. Shuffle again.")
+            raise InputError(f"{display_path(folder)}: none of its training files can be read. Shuffle again.")
         if not train:
             return None
         refuse_mixed_sizes([*train, *val])

@@ -29,7 +29,7 @@ class Augmentation:
             raise SettingError("downsample_mean", "with half of downsample_width it would remove all points. Lower it.")
 
     def __call__(self, words: Sequence[np.ndarray], generator: np.random.Generator) -> list[np.ndarray]:
-        """An example's words share their slant, their size and the share of points that they lose."""
+        """An example's words share their slant, their size and the fraction of points that they lose."""
         shear, wider, taller = (generator.uniform(low, high) for low, high in (self.shear, self.stretch, self.stretch))
         removed = max(self.downsample_mean + self.downsample_width * (generator.random() - 0.5), 0)
         matrix = np.array([[wider, 0, 0], [shear * wider, taller, 0], [0, 0, 1]])
@@ -45,7 +45,7 @@ class Augmentation:
 def thinned(
     word: np.ndarray, removed: float, drop_probability: float = 0.0, generator: np.random.Generator | None = None
 ) -> np.ndarray:
-    """Each stroke without that share of its points, evenly, and without some more at random. Its ends stay."""
+    """Each stroke without that fraction of its points, evenly, and without some more at random. Its ends stay."""
     starts, ends = stroke_spans(word)
     counts = _kept(ends - starts, removed)
     stroke = np.repeat(np.arange(len(counts)), counts)

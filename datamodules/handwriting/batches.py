@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_tasks.datamodules.handwriting.alphabet import text_ids
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
 from lightning_tasks.datamodules.handwriting.bank import Bank
-from lightning_tasks.datamodules.handwriting.hand import Form
+from lightning_tasks.datamodules.handwriting.hand import TokenSpec
 from lightning_tasks.datamodules.handwriting.tokens import encode_words, inputs_and_targets
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
@@ -32,7 +32,7 @@ class Composer:
     """Makes examples of a bank whose words each fit the form."""
 
     bank: Bank
-    form: Form
+    spec: TokenSpec
     num_words: int
     augmentation: Augmentation | None
 
@@ -44,8 +44,8 @@ class Composer:
         """Of so many of these words as fit, from the first on. None is ever cut."""
         words, texts = [self.bank.words[index] for index in chosen], [self.bank.texts[index] for index in chosen]
         pieces = encode_words(words if self.augmentation is None else self.augmentation(words, generator))
-        fits = np.cumsum([len(piece) for piece in pieces]) < self.form.max_length
-        fits &= np.cumsum([len(text) + 1 for text in texts]) - 1 <= self.form.max_text_length
+        fits = np.cumsum([len(piece) for piece in pieces]) < self.spec.max_length
+        fits &= np.cumsum([len(text) + 1 for text in texts]) - 1 <= self.spec.max_text_length
         count = int(fits.sum())
         return Example(np.concatenate(pieces[:count]).astype(np.int16), " ".join(texts[:count]), count)
 
@@ -69,12 +69,12 @@ class Composer:
 
     def collate(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, text ids and targets."""
-        form = self.form
+        spec = self.spec
         tokens, targets = inputs_and_targets(
-            [e.tokens for e in examples], form.max_length if form.full_length else None
+            [e.tokens for e in examples], spec.max_length if spec.full_length else None
         )
         ids = text_ids(
-            [example.text for example in examples], form.alphabet or self.bank.alphabet, form.max_text_length
+            [example.text for example in examples], spec.alphabet or self.bank.alphabet, spec.max_text_length
         )
         return torch.from_numpy(tokens), torch.from_numpy(ids), torch.from_numpy(targets)
 

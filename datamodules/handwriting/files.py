@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import decode_text, read_text
 from lightning_tasks.datamodules.handwriting.alphabet import listed, tidied
@@ -47,7 +47,7 @@ def read_bank(path: Path, scale: float | None = None) -> Bank:
     if off_canvas:
         _bring_to_size(off_canvas, scale)
     _warn_of_mistakes(words, path)
-    return Bank(texts, words, shown(path))
+    return Bank(texts, words, display_path(path))
 
 
 def read_texts(path: Path) -> list[str]:
@@ -169,6 +169,8 @@ def _bring_to_size(words: list[np.ndarray], scale: float | None) -> None:
 def _warn_of_mistakes(words: list[np.ndarray], path: Path) -> None:
     low, high = np.quantile([np.ptp(word[:, 1]) for word in words], (0.25, 0.75))
     if high > _MOST_HEIGHT_RATIO * low > 0:
-        warn(f"{shown(path)}: many words are {high / low:.0f} times as tall as others. Give them all in one unit.")
+        warn(
+            f"{display_path(path)}: many words are {high / low:.0f} times as tall as others. Give them all in one unit."
+        )
     if np.median([word[:, 2].mean() for word in words]) < 0.5:
-        warn(f"{shown(path)}: the pen is up at most points. Give 1 while it is down, and 0 at a stroke's end.")
+        warn(f"{display_path(path)}: the pen is up at most points. Give 1 while it is down, and 0 at a stroke's end.")

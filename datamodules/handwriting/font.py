@@ -12,14 +12,14 @@ from lightning_tasks.runtime import random_state
 WORDS, LONGEST_WORD = 10_000, 5
 _BASELINE, _UNITS = 9, 70  # so many of the font's make a word as large as a recorded one
 _MARKS = "..,,''!?\"()-:;"
-# The share of each kind of word, and the characters of its first place and of the others.
+# The fraction of each kind of word, and the characters of its first place and of the others.
 _KINDS = (
     (0.52, string.ascii_lowercase, string.ascii_lowercase),
     (0.14, string.ascii_uppercase, string.ascii_lowercase),
     (0.06, string.digits, string.digits * 3 + ".,!?"),
     (0.28, string.ascii_lowercase + string.ascii_letters + '((""', string.ascii_lowercase * 2 + _MARKS * 2),
 )
-_LENGTH_SHARES = (0.03, 0.12, 0.25, 0.3, 0.3)
+_LENGTH_FRACTIONS = (0.03, 0.12, 0.25, 0.3, 0.3)
 
 
 @cache
@@ -55,8 +55,8 @@ def set_word(text: str) -> np.ndarray:
 @cache
 def font_bank() -> Bank:
     generator = random_state.generator(0)
-    kinds = generator.choice(len(_KINDS), WORDS, p=[share for share, *_ in _KINDS])
-    lengths = 1 + generator.choice(LONGEST_WORD, WORDS, p=_LENGTH_SHARES)
+    kinds = generator.choice(len(_KINDS), WORDS, p=[fraction for fraction, *_ in _KINDS])
+    lengths = 1 + generator.choice(LONGEST_WORD, WORDS, p=_LENGTH_FRACTIONS)
     texts = []
     for kind, length, draws in zip(kinds, lengths, generator.random((WORDS, LONGEST_WORD)).tolist(), strict=True):
         choices = [_KINDS[kind][1], *[_KINDS[kind][2]] * (length - 1)]

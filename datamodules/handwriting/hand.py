@@ -21,7 +21,7 @@ _ORIGINAL_WORDS, _TOKENS_PER_WORD = 4, 250
 
 
 @dataclass(frozen=True)
-class Form:
+class TokenSpec:
     """What a network takes. With ``full_length`` every row is padded to ``max_length``, as in the original."""
 
     alphabet: Sequence[str] | None = None

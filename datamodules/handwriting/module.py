@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
@@ -24,7 +24,7 @@ from lightning_tasks.datamodules.handwriting.batches import (
 )
 from lightning_tasks.datamodules.handwriting.files import read_bank, read_texts
 from lightning_tasks.datamodules.handwriting.font import font_bank
-from lightning_tasks.datamodules.handwriting.hand import Form
+from lightning_tasks.datamodules.handwriting.hand import TokenSpec
 from lightning_tasks.runtime.loader import ResumableLoader, training_batches
 
 
@@ -41,13 +41,13 @@ class HandwritingDataModule(DataModule):
         num_words: In an example. It has fewer where they would not fit the model.
         train_size: The examples in an epoch. They are made as they are needed.
         val_size: The examples in an evaluation. Default: so many as hold each word once.
-        val_fraction: The share of the words that is held out: at most 1,000, and 10 or more up to a fifth.
+        val_fraction: The fraction of the words that is held out: at most 1,000, and 10 or more up to a fifth.
         scale: Multiplies the points of items without an aspectRatio. Default: what makes a word 0.3 high.
         augment: Slant, stretch and thin the words; for evaluation, always alike. Default: unless they are the font's.
         shear: The range of s in x += s * y.
         stretch: The range of the factors on the width and the height.
-        downsample_mean: The share of each stroke's points that is removed.
-        downsample_width: The width of the range round that share.
+        downsample_mean: The fraction of each stroke's points that is removed.
+        downsample_width: The width of the range round that fraction.
         drop_probability: With which each point that is left is dropped too.
         num_workers: Processes that make batches ahead. Default: on Linux with CUDA the spare cores, up to 2; else 0.
         seed: For the examples and their augmentation. Default: that of ``seed_everything``.
@@ -88,7 +88,7 @@ class HandwritingDataModule(DataModule):
         augmentation = Augmentation(shear, stretch, downsample_mean, downsample_width, drop_probability)
         is_augmented = path is not None if augment is None else checks.flag("augment", augment)
         self._augmentation = augmentation if is_augmented else None
-        self._form, self._fitting, self._fixed = Form(), dict[Any, Bank](), dict[Any, list[Example]]()
+        self._spec, self._fitting, self._fixed = TokenSpec(), dict[Any, Bank](), dict[Any, list[Example]]()
         self.settings_changed()
 
     def settings_changed(self) -> None:
@@ -96,9 +96,9 @@ class HandwritingDataModule(DataModule):
         self.num_words = checks.count("num_words", self.num_words, at_most=1000)
         self.train_size = checks.count("train_size", self.train_size)
 
-    def serve(self, form: Form) -> None:
+    def serve(self, form: TokenSpec) -> None:
         """Make examples for a network that takes this form."""
-        self._form = form
+        self._spec = form
 
     def hand(self) -> dict[str, Any]:
         """What a model learns from the training words besides their strokes."""
@@ -120,8 +120,8 @@ class HandwritingDataModule(DataModule):
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
         if stage == "predict":
-            origin = "the held-out words of the font" if self.path is None else shown(self.path)
-            if alphabet := self._form.alphabet:
+            origin = "the held-out words of the font" if self.path is None else display_path(self.path)
+            if alphabet := self._spec.alphabet:
                 refuse_unknown([with_known_marks(text, alphabet) for text in self._texts], alphabet, origin)
             return f"{len(self._texts):,} texts from {origin}"
         if stage != "fit":
@@ -162,18 +162,18 @@ class HandwritingDataModule(DataModule):
     def _bank(self, split: str) -> Bank:
         """The split's words that fit the network, and have no character that only longer training words have."""
         bank, whole = self._short_enough(split), self._banks["train"]
-        lost = set(whole.alphabet) - {*self._short_enough("train").alphabet, *(self._form.alphabet or ())}
+        lost = set(whole.alphabet) - {*self._short_enough("train").alphabet, *(self._spec.alphabet or ())}
         bank = bank.where([lost.isdisjoint(text) for text in bank.texts]) if lost else bank
         if not len(bank):
             raise InputError(
-                f"{bank.origin}: none of its {split} words fits {self._form.max_length:,} tokens and "
-                f"{self._form.max_text_length:,} characters. Raise data.downsample_mean, or model.max_length and "
+                f"{bank.origin}: none of its {split} words fits {self._spec.max_length:,} tokens and "
+                f"{self._spec.max_text_length:,} characters. Raise data.downsample_mean, or model.max_length and "
                 "model.max_text_length unless the model comes from a file."
             )
         return bank
 
     def _short_enough(self, split: str) -> Bank:
-        key = (split, self._form.max_length, self._form.max_text_length)
+        key = (split, self._spec.max_length, self._spec.max_text_length)
         if key not in self._fitting:
             whole, points = self._banks[split], self._augmentation.most_points if self._augmentation else len
             pairs = zip(whole.texts, whole.words, strict=True)
@@ -182,12 +182,12 @@ class HandwritingDataModule(DataModule):
         return self._fitting[key]
 
     def _composer(self, split: str) -> Composer:
-        bank, alphabet = self._bank(split), self._form.alphabet or self._bank("train").alphabet
+        bank, alphabet = self._bank(split), self._spec.alphabet or self._bank("train").alphabet
         refuse_unknown(bank.texts, alphabet, bank.origin)
-        return Composer(bank, replace(self._form, alphabet=alphabet), self.num_words, self._augmentation)
+        return Composer(bank, replace(self._spec, alphabet=alphabet), self.num_words, self._augmentation)
 
     def _examples(self, split: str) -> list[Example]:
-        key = (split, self.num_words, self._form.max_length, self._form.max_text_length)
+        key = (split, self.num_words, self._spec.max_length, self._spec.max_text_length)
         if key not in self._fixed:
             self._fixed[key] = self._composer(split).fixed(
                 len(self._examples("val")) if split == "train" else self.val_size

@@ -36,7 +36,7 @@ class EvaluationWindows(Batches):
 
 
 class TrainingWindows(EvaluationWindows):
-    """Each rank owns an equal, contiguous share of the windows, and shuffles within it. The last batch may be short."""
+    """Each rank owns an equal, contiguous shard of the windows, and shuffles within it. The last batch may be short."""
 
     def __init__(self, states: Tensor, leads: int, batch_size: int, seed: int | None) -> None:
         super().__init__(states, leads, batch_size)
@@ -49,11 +49,11 @@ class TrainingWindows(EvaluationWindows):
 
     def _numbers(self, slot: Slot) -> Tensor:
         if self._order_of != (key := (slot.epoch, slot.rank, slot.world_size)):
-            share = self.total // slot.world_size
+            shard = self.total // slot.world_size
             order = (
-                np.arange(share) if self._seed is None else random_state.generator(self._seed, *key).permutation(share)
+                np.arange(shard) if self._seed is None else random_state.generator(self._seed, *key).permutation(shard)
             )
-            self._order_of, self._order = key, torch.from_numpy(order + slot.rank * share).to(self._rows.device)
+            self._order_of, self._order = key, torch.from_numpy(order + slot.rank * shard).to(self._rows.device)
         return self._order[slot.index * self.batch_size :][: self.batch_size]
 
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.lorenz.dynamics import MAX_VALUES
@@ -35,7 +35,7 @@ class Trajectories:
         return f"{series} {source}, with {snapshots:,} snapshots of {sites:,} sites"
 
     def split(self, val_fraction: float) -> tuple[Self, Self]:
-        """Hold out the last members, or where that share is less than one member, the end of each."""
+        """Hold out the last members, or where that fraction is less than one member, the end of each."""
         members, snapshots, _ = self.states.shape
         if members * val_fraction >= 1:
             edge = min(members - 1, max(round(members * (1 - val_fraction)), 1))
@@ -49,18 +49,18 @@ class Trajectories:
 def read_trajectories(path: Path, time_column: bool | None) -> dict[str, Trajectories]:
     """A file's ``train`` and, if it has them, its ``val`` and ``test`` trajectories."""
     if path.suffix.lower() not in (".npy", ".npz"):
-        return {"train": _checked(read_table(path, time_column), shown(path))}
+        return {"train": _checked(read_table(path, time_column), display_path(path))}
     arrays = read_arrays(path, MAX_VALUES)
     named = {SPLIT_OF_NAME[name.lower()]: array for name, array in arrays.items() if name.lower() in SPLIT_OF_NAME}
     if "train" in named and path.suffix.lower() == ".npz":
-        return {name: _checked(array, f"{shown(path)}[{name}]") for name, array in named.items()}
+        return {name: _checked(array, f"{display_path(path)}[{name}]") for name, array in named.items()}
     candidates = [name for name, array in arrays.items() if array.ndim > 1 or len(arrays) == 1]
     if len(candidates) != 1:
         raise InputError(
             f"{path}: holds {', '.join(arrays) or 'nothing'}, and does not say which are the trajectories. "
             "Save one array, or name them train and val."
         )
-    return {"train": _checked(arrays[candidates[0]], shown(path))}
+    return {"train": _checked(arrays[candidates[0]], display_path(path))}
 
 
 def _checked(array: np.ndarray, origin: str) -> Trajectories:

@@ -14,7 +14,7 @@ from lightning_tasks.datamodules.lorenz.dynamics import MAX_VALUES, Ensemble, Tr
 from lightning_tasks.datamodules.lorenz.files import Trajectories, read_trajectories
 from lightning_tasks.runtime.loader import ResumableLoader
 
-_USUAL_SIZES = (0.05, 20)  # of values that the presets' rates and clamp suit
+_USUAL_SIZES = (0.05, 20)  # of values that the presets' learning rates and clamp suit
 _FRESH_MEMBERS_SEED = 2**31
 
 
@@ -29,7 +29,7 @@ class LorenzDataModule(DataModule):
         batch_size: Training windows per device.
         val_batch_size: The same for evaluation.
         rollout: The leads in a window, and in a prediction.
-        val_fraction: The share of a file that is held out: its last members, or if they are few, the end of each.
+        val_fraction: The fraction of a file that is held out: its last members, or if they are few, the end of each.
         standardize: Scale the data to the training part's mean 0 and deviation 1, together or per_site. The model keeps
             the scaling, and takes and gives the data's own units.
         time_column: Whether a CSV file's first column is the time. Default: found out from its name or its values.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
@@ -36,7 +36,7 @@ class MemoryDataModule(DataModule):
         generations_per_epoch: A validation follows each epoch.
         val_size: Prompts of each task in an evaluation, the same each time; null for all.
         val_batch_size: Prompts in a batch of an evaluation.
-        val_fraction: The share of the contexts that is held out.
+        val_fraction: The fraction of the contexts that is held out.
         train_eval_size: Also validate on so many training prompts of each task, as train_eval.
         templates_path: A JSON file from task to template, as LongBench's dataset2prompt.json. Default: plain ones.
         chat_template: Put each prompt into the model's chat template.
@@ -131,7 +131,7 @@ class MemoryDataModule(DataModule):
                 remedy = suggest(task, known) if known else "It is for the files of data.path; give that too."
                 raise SettingError(f"{key}.{task}", f"there is no such task. {remedy}")
         total = sum(len(source.prompts) for source in sources.values() if isinstance(source, Listed))
-        origin = "new generated prompts" if self.path is None else f"{total:,} prompts from {shown(self.path)}"
+        origin = "new generated prompts" if self.path is None else f"{total:,} prompts from {display_path(self.path)}"
         return f"{origin} ({', '.join(sources)}); validation on {self._describe('val')}"
 
     def train_dataloader(self) -> ResumableLoader:
@@ -189,10 +189,10 @@ class MemoryDataModule(DataModule):
         tasks = _names(key, getattr(self, key)) if is_named else list(files)
         for task in tasks:
             if task not in files:
-                raise SettingError(key, f"{shown(path)} has no {task}.jsonl. {suggest(task, files)}")
-        return {task: Listed(self._share(files[task], task, split, path)) for task in tasks}
+                raise SettingError(key, f"{display_path(path)} has no {task}.jsonl. {suggest(task, files)}")
+        return {task: Listed(self._prompts_of_split(files[task], task, split, path)) for task in tasks}
 
-    def _share(self, file: Path, task: str, split: str, path: Path) -> list[Prompt]:
+    def _prompts_of_split(self, file: Path, task: str, split: str, path: Path) -> list[Prompt]:
         """The file's prompts that belong to the split."""
         items = self._items(file, task, needs_answers=split != "predict")
         prompts = [item.prompt for item in items]
@@ -235,7 +235,7 @@ class MemoryDataModule(DataModule):
 
     def _describe(self, split: str) -> str:
         prompts, path = self._prompts(split), self._path_of(split)
-        origin = "generated prompts" if path is None else f"prompts from {shown(path)}"
+        origin = "generated prompts" if path is None else f"prompts from {display_path(path)}"
         return f"{len(prompts):,} {origin} ({', '.join(by_task(prompts))})"
 
 

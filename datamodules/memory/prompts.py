@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Scoring(NamedTuple):
-    """How a task's answers are made and marked.
+    """How a task's answers are made and scored.
 
     Args:
         metric: One of ``metrics.METRICS``.

@@ -54,7 +54,7 @@ class Generated:
 
 
 def held_out(items: Sequence[Item], fraction: float) -> set[str]:
-    """About that share of the contexts, by their hash, so that a document is on the same side in every task's file.
+    """About that fraction of the contexts, by their hash, so that a document is on the same side in every task's file.
 
     Only in a file so small that one side would be empty does a context change sides.
     """

@@ -1,1 +1,1 @@
-"""Pictures from class folders, TFRecord shards and IDX files."""
+"""Images from class folders, TFRecord shards and IDX files."""

@@ -1,4 +1,4 @@
-"""sota_imagenet's training augmentation, drawn for each picture, in uint8, and computed only where it is drawn."""
+"""sota_imagenet's training augmentation, drawn for each image, in uint8, and computed only where it is drawn."""
 
 import math
 from collections.abc import Sequence
@@ -74,8 +74,8 @@ class Augmentation:
         low, high = self.aspect_range
         box_height, box_width = max(min(height, round(width / low)), 1), max(min(width, round(height * high)), 1)
         for _ in range(_CROP_ATTEMPTS if self.min_area < 1 else 0):
-            share, shape = random.random(2).tolist()
-            area, aspect = height * width * (1 - share * (1 - self.min_area)), low * (high / low) ** shape
+            fraction, shape = random.random(2).tolist()
+            area, aspect = height * width * (1 - fraction * (1 - self.min_area)), low * (high / low) ** shape
             tall, wide = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < tall <= height and 0 < wide <= width:
                 box_height, box_width = tall, wide

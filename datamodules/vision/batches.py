@@ -1,4 +1,4 @@
-"""Batches of uint8 pictures."""
+"""Batches of uint8 images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ _MOST_SUBSTITUTES = 100
 
 @dataclass
 class BadFiles:
-    """What happens to a picture that cannot be used."""
+    """What happens to an image that cannot be used."""
 
     skip: bool
     _reported: set[str] = field(default_factory=set)
@@ -42,7 +42,7 @@ class BadFiles:
 
 @dataclass
 class TrainingBatches(Batches):
-    """Full batches of (pictures, labels). A picture that turns out bad gives its place to another."""
+    """Full batches of (images, labels). An image that turns out bad gives its place to another."""
 
     split: Split
     reader: Reader
@@ -82,7 +82,7 @@ class TrainingBatches(Batches):
 
 @dataclass
 class EvaluationBatches(Batches):
-    """Each good picture once, in order, with its label or its name. A rank's last batch may be empty."""
+    """Each good image once, in order, with its label or its name. A rank's last batch may be empty."""
 
     splits: Sequence[Split]
     reader: Reader

@@ -1,4 +1,4 @@
-"""Decoded pictures on disk, a file for each, so that workers and ranks can fill the cache together without a lock."""
+"""Decoded images on disk, a file for each, so that workers and ranks can fill the cache together without a lock."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.vision.decoding import Decoder
 
-# The source's size, modification time and change time, then the picture's height and width. RGB bytes follow.
+# The source's size, modification time and change time, then the image's height and width. RGB bytes follow.
 _HEADER = struct.Struct("<3q2I")
 _FORMAT = 1
 
@@ -36,9 +36,9 @@ class ImageCache:
             ) from error
 
     def get(self, source: str, offset: int, decode: Callable[[], Tensor]) -> Tensor:
-        """The picture at an offset within a file, from the cache or else from ``decode``."""
+        """The image at an offset within a file, from the cache or else from ``decode``."""
         # The change time gives away a replacement that kept the size and the modification time.
-        status = os.stat(source)  # noqa: PTH116 - a Path for each picture costs as much as this call
+        status = os.stat(source)  # noqa: PTH116 - a Path for each image costs as much as this call
         stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         key = hashlib.blake2b(repr((_FORMAT, source, offset, self._decoder)).encode(), digest_size=16).hexdigest()
         entry = self.folder / f"{key[:2]}/{key[2:]}.rgb"

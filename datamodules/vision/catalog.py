@@ -1,4 +1,4 @@
-"""Which pictures each of training, validation, testing and prediction reads, and what their classes are."""
+"""Which images each of training, validation, testing and prediction reads, and what their classes are."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.batches import BadFiles
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
@@ -41,7 +41,7 @@ class Catalog:
     _training: dict[Path, Split] = field(default_factory=dict)
 
     def training(self, path: Path) -> Split:
-        """At ``path``, or at a stage's folder. In either, the pictures that validation has are left out."""
+        """At ``path``, or at a stage's folder. In either, the images that validation has are left out."""
         if path not in self._training:
             place = (self._layout if path == self.path else find_layout("path", path, self.use_tfrecords)).train
             if place is None:
@@ -65,7 +65,7 @@ class Catalog:
             return None
         held_out = self._open(self._layout.train).held_out(self.val_fraction or _DEFAULT_VAL_FRACTION)
         if not len(held_out):
-            say("No class has two different pictures, so none can be held out for validation.")
+            echo("No class has two different pictures, so none can be held out for validation.")
         return held_out if len(held_out) else None
 
     @cached_property
@@ -82,7 +82,7 @@ class Catalog:
 
     @cached_property
     def holds_out(self) -> bool:
-        """Whether validation takes its pictures from the training split."""
+        """Whether validation takes its images from the training split."""
         if self.val_path is not None or self._layout.val is not None or self._layout.train is None:
             return False
         return self.val_fraction is not None or not self._has_labelled_test
@@ -109,7 +109,7 @@ class Catalog:
 
     @property
     def _has_labelled_test(self) -> bool:
-        """A competition's test/ holds bare pictures."""
+        """A competition's test/ holds bare images."""
         test = self._layout.test
         if test is None or not test.is_dir() or test.name.lower().endswith("_records"):
             return test is not None
@@ -134,7 +134,7 @@ class Catalog:
         if images.native_size is None or not (names := self.names_of(images)):
             return
         source, highest = "data.class_names" if self.class_names else "classes.txt", int(images.labels().max())
-        problem = f"{shown(images.origin)}: has labels up to {highest}, and {source} names {len(names)} classes."
+        problem = f"{display_path(images.origin)}: has labels up to {highest}, and {source} names {len(names)} classes."
         if highest >= len(names):
             raise InputError(f"{problem} Give a name for each label from 0.")
         if highest + 1 < len(names) and is_training:

@@ -1,4 +1,4 @@
-"""A picture's bytes as upright 8-bit RGB, judged by their content and not by the file's name."""
+"""An image's bytes as upright 8-bit RGB, judged by their content and not by the file's name."""
 
 import io
 import struct
@@ -27,16 +27,16 @@ _RANGES = {"F": (1, 255, 65535), "I": (255, 65535)}  # what may mean white where
 
 
 class BadImage(InputError):
-    """One picture cannot be used. The message is its name and the reason."""
+    """One image cannot be used. The message is its name and the reason."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Reads a picture from an open file.
+    """Reads an image from an open file.
 
     Args:
-        max_pixels: Larger pictures are refused from their header.
-        max_side: Pictures with a longer side are shrunk to it.
+        max_pixels: Larger images are refused from their header.
+        max_side: Images with a longer side are shrunk to it.
     """
 
     max_pixels: int

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
@@ -53,9 +53,12 @@ def find_layout(key: str, path: Path, use_tfrecords: bool) -> Layout:
     others = [entry.name for entry in entries if entry.is_dir() and Path(entry.path) not in folders.values()]
     if set(folders) == {"train"} and others and not records:
         if any(entry.is_dir() for entry in visible_entries(folders["train"])):
-            warn(f"{shown(folders['train'])} is taken as the training split, so {', '.join(others[:5])} are ignored.")
+            warn(
+                f"{display_path(folders['train'])} is taken as the training split, "
+                f"so {', '.join(others[:5])} are ignored."
+            )
         else:
-            folders = {}  # it holds pictures of trains
+            folders = {}  # it holds images of trains
     if use_tfrecords and not records and not _shards(path):
         raise SettingError("use_tfrecords", f"{path} has no train_records folder. Leave it out, or give another path.")
     return Layout(**(records if use_tfrecords else folders or records or idx) or {"train": path})
@@ -73,7 +76,7 @@ def open_images(path: Path, labelled: bool) -> ImageSet:
 
 
 def open_everything(path: Path, use_tfrecords: bool) -> list[ImageSet]:
-    """All pictures at a path, without labels."""
+    """All images at a path, without labels."""
     layout = find_layout("path", path, use_tfrecords)
     places = [place for place in (layout.train, layout.val, layout.test) if place is not None]
     are_folders = all(place.is_dir() and not _shards(place) for place in places)

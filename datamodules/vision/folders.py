@@ -1,4 +1,4 @@
-"""Pictures in a tree of folders, of which the top ones are the classes."""
+"""Images in a tree of folders, of which the top ones are the classes."""
 
 import hashlib
 import io
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.decoding import SUFFIXES, UNSUPPORTED_SUFFIXES, BadImage, Decoder
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
@@ -41,8 +41,8 @@ class FolderImages(ImageSet):
     """Only the names are listed. No file is opened until it is wanted.
 
     Args:
-        origin: A folder, or one picture.
-        labelled: Take each top folder as a class. Otherwise every picture counts, and has the label 0.
+        origin: A folder, or one image.
+        labelled: Take each top folder as a class. Otherwise every image counts, and has the label 0.
     """
 
     def __init__(self, origin: Path, labelled: bool) -> None:
@@ -50,7 +50,8 @@ class FolderImages(ImageSet):
         found = list(_walk(self._root, "", {origin.resolve()})) if origin.is_dir() else [origin.name]
         if others := [name for name in found if suffix_of(name) in UNSUPPORTED_SUFFIXES]:
             warn(
-                f"{shown(origin)}: {len(others):,} files such as {others[0]} are ignored. Convert them to JPEG or PNG."
+                f"{display_path(origin)}: {len(others):,} files such as {others[0]} are ignored. "
+                "Convert them to JPEG or PNG."
             )
         names = [name for name in found if suffix_of(name) not in UNSUPPORTED_SUFFIXES]
         if not names:
@@ -73,7 +74,7 @@ class FolderImages(ImageSet):
         return self._labels
 
     def name(self, index: int) -> str:
-        return shown(self._path(index))
+        return display_path(self._path(index))
 
     def key(self, index: int) -> str:
         return unicodedata.normalize("NFC", os.fsdecode(self._names[index]).rpartition(".")[0])
@@ -100,7 +101,8 @@ class FolderImages(ImageSet):
             )
         if loose := [name for name in names if "/" not in name]:
             warn(
-                f"{shown(self.origin)}: {len(loose):,} pictures such as {loose[0]} are in no class folder, and ignored."
+                f"{display_path(self.origin)}: {len(loose):,} pictures such as {loose[0]} "
+                "are in no class folder, and ignored."
             )
         # macOS writes an accent as a letter of its own.
         folders = [unicodedata.normalize("NFC", name.partition("/")[0]) for name in inside]
@@ -125,9 +127,9 @@ def _walk(folder: str, prefix: str, above: set[Path]) -> Iterator[str]:
 def _examine(path: Path, decoder: Decoder) -> bytes | BadImage:
     try:
         data = path.read_bytes()
-        decoder(io.BytesIO(data), shown(path))
+        decoder(io.BytesIO(data), display_path(path))
     except OSError as error:
-        return BadImage(f"{shown(path)}: cannot be read ({error.strerror})")
+        return BadImage(f"{display_path(path)}: cannot be read ({error.strerror})")
     except BadImage as error:
         return error
     return hashlib.blake2b(data, digest_size=16).digest()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
@@ -67,7 +67,7 @@ class IdxImages(ImageSet):
         return self._labels
 
     def name(self, index: int) -> str:
-        return f"{shown(self.origin)}#{index}"
+        return f"{display_path(self.origin)}#{index}"
 
     def contents(self, decoder: Decoder) -> list[bytes | BadImage]:
         return [hashlib.blake2b(picture.data, digest_size=16).digest() for picture in self._pixels]

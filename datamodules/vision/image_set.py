@@ -1,4 +1,4 @@
-"""What the three formats have in common: numbered pictures, each with a name and a label."""
+"""What the three formats have in common: numbered images, each with a name and a label."""
 
 import io
 from abc import ABC, abstractmethod
@@ -8,20 +8,20 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.datamodules.vision.cache import ImageCache
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Decodes pictures, through the cache if there is one."""
+    """Decodes images, through the cache if there is one."""
 
     decoder: Decoder
     cache: ImageCache | None = None
 
     def __call__(self, source: str, offset: int = 0, data: bytes | None = None) -> Tensor:
-        """The picture in a file, or the one whose ``data`` was found at an offset within it."""
+        """The image in a file, or the one whose ``data`` was found at an offset within it."""
 
         def decode() -> Tensor:
             with Path(source).open("rb") if data is None else io.BytesIO(data) as file:
@@ -30,7 +30,7 @@ class Reader:
         try:
             return decode() if self.cache is None else self.cache.get(source, offset, decode)
         except (BadImage, OSError) as error:
-            place = shown(source) + ("" if data is None else f", the record at byte {offset:,}")
+            place = display_path(source) + ("" if data is None else f", the record at byte {offset:,}")
             problem = str(error) if isinstance(error, BadImage) else f": cannot be read ({error.strerror})"
             raise BadImage(place + problem) from error
 
@@ -40,7 +40,7 @@ class ImageSet(ABC):
 
     origin: Path
     classes: list[str] | None = None
-    native_size: int | None = None  # if all pictures are small and of one size
+    native_size: int | None = None  # if all images are small and of one size
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -51,16 +51,16 @@ class ImageSet(ABC):
 
     @abstractmethod
     def labels(self) -> np.ndarray:
-        """Every picture's label."""
+        """Every image's label."""
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """How a user finds the picture."""
+        """How a user finds the image."""
 
     def key(self, index: int) -> str:
-        """What identifies the picture wherever the set is moved, and in a shrunk copy of it."""
+        """What identifies the image wherever the set is moved, and in a shrunk copy of it."""
         return str(index)
 
     def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
-        """A digest of each picture or what is wrong with it, if the set is small enough to be read through at once."""
+        """A digest of each image or what is wrong with it, if the set is small enough to be read through at once."""
         return None

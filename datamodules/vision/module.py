@@ -1,11 +1,11 @@
-"""The LightningDataModule over labelled pictures."""
+"""The LightningDataModule over labelled images."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any, Literal
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.files import PathLike
@@ -26,40 +26,40 @@ _AUGMENTATION_SETTINGS = tuple(field.name for field in fields(Augmentation))
 
 
 class VisionDataModule(DataModule):
-    """Class folders, TFRecord shards or IDX files. A batch is uint8 (N, C, H, W) pictures and (N,) labels.
+    """Class folders, TFRecord shards or IDX files. A batch is uint8 (N, C, H, W) images and (N,) labels.
 
     Args:
         path: A folder of class folders, or one with train/ and val/, with train_records/ and val_records/, or with IDX
-            files. For predict, any folder or one picture. Default: the built-in part of Fashion-MNIST.
-        val_path: Validation pictures. Default: the val split of ``path``, else its test split, else ``val_fraction``.
-        test_path: Pictures for ``test``. Default: the test split of ``path``, else the validation pictures.
-        batch_size: Training pictures per device.
+            files. For predict, any folder or one image. Default: the built-in part of Fashion-MNIST.
+        val_path: Validation images. Default: the val split of ``path``, else its test split, else ``val_fraction``.
+        test_path: Images for ``test``. Default: the test split of ``path``, else the validation images.
+        batch_size: Training images per device.
         val_batch_size: The same for evaluation. Default: ``batch_size``.
-        val_fraction: Where there is no val split, hold out this share of each class, and leave a test split alone.
+        val_fraction: Where there is no val split, hold out this fraction of each class, and leave a test split alone.
             0 trains on all. Default: 0.1 if there is no test split either.
-        image_size: The edge of the network's input. Default: that of the weights, else of IDX pictures, else 224.
-        crop_fraction: The share of the shorter side that evaluation keeps. Default: that of the model's weights, else
-            all of an IDX picture, else about 0.875.
+        image_size: The edge of the network's input. Default: that of the weights, else of IDX images, else 224.
+        crop_fraction: The fraction of the shorter side that evaluation keeps. Default: that of the model's weights,
+            else all of an IDX image, else about 0.875.
         full_crop: Keep the whole shorter side, whatever ``crop_fraction`` is.
         interpolation: bilinear or bicubic. Default: that of the model's weights, else bilinear.
-        min_area: A training crop has from this share of the picture to all of it.
+        min_area: A training crop has from this fraction of the image to all of it.
         aspect_range: Its width over its height.
-        random_interpolation: Resize half of the training pictures bilinearly and half bicubically.
-        blur_prob: The share of pictures that get a Gaussian blur with a sigma from 0.5 to 1.1.
-        color_twist_prob: The share whose contrast, brightness, saturation and hue are changed.
+        random_interpolation: Resize half of the training images bilinearly and half bicubically.
+        blur_prob: The fraction of images that get a Gaussian blur with a sigma from 0.5 to 1.1.
+        color_twist_prob: The fraction whose contrast, brightness, saturation and hue are changed.
         contrast_range: The factor of that change.
         brightness_range: The same for brightness.
         saturation_range: The same for saturation.
         hue_degrees: The largest turn of the hue.
-        gray_prob: The share that is made grey.
-        re_prob: The share in which rectangles are erased.
+        gray_prob: The fraction that is made grey.
+        re_prob: The fraction in which rectangles are erased.
         re_count: How many rectangles.
-        flip_prob: The share that is mirrored.
+        flip_prob: The fraction that is mirrored.
         shuffle: Draw a new order for each epoch.
         bad_files: error ends the run at a file that cannot be decoded; skip names it and leaves it out.
-        max_pixels: A larger picture is a bad file.
-        max_side: Shrink pictures to this longest side as they are decoded, which is much faster for large photos.
-        cache_path: Keep decoded pictures in this folder, at three bytes a pixel. The batches stay the same.
+        max_pixels: A larger image is a bad file.
+        max_side: Shrink images to this longest side as they are decoded, which is much faster for large photos.
+        cache_path: Keep decoded images in this folder, at three bytes a pixel. The batches stay the same.
         use_tfrecords: Take the shards even where the class folders lie beside them.
         class_names: What the labels of IDX files or shards mean. Default: the lines of a classes.txt beside them.
         num_classes: The number of such labels, which saves reading all shards for the highest.
@@ -165,7 +165,7 @@ class VisionDataModule(DataModule):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """How evaluation prepares a picture, and the size of the training crops."""
+        """How evaluation prepares an image, and the size of the training crops."""
         defaults = self._model_preprocessing
         if defaults is None:
             size = self._splits(self._stage)[0].images.native_size
@@ -173,7 +173,7 @@ class VisionDataModule(DataModule):
         return Preprocessing(**asdict(defaults) | self._given)
 
     def own_classes(self, stage: str) -> list[str]:
-        """Those of the training pictures. Evaluating other pictures needs no training pictures, and takes theirs."""
+        """Those of the training images. Evaluating other images needs no training images, and takes theirs."""
         catalog = self._catalog
         is_elsewhere = catalog.val_path is not None or (stage == "test" and catalog.test_path is not None)
         if stage == "fit" or (catalog.has_training_split and not (is_elsewhere and catalog.path == _SAMPLE)):
@@ -230,7 +230,7 @@ class VisionDataModule(DataModule):
         defaults = state_dict["default_preprocessing"]
         self._model_preprocessing = None if defaults is None else Preprocessing(**defaults)
         if (before := state_dict["training_images"]) != (now := self.state_dict()["training_images"]):
-            say(f"The training data has changed, from {before:,} pictures to {now:,}.")
+            echo(f"The training data has changed, from {before:,} pictures to {now:,}.")
 
     def _splits(self, stage: str) -> list[Split]:
         catalog = self._catalog
@@ -245,7 +245,7 @@ class VisionDataModule(DataModule):
 
     def _describe(self, split: Split) -> str:
         origin = split.images.origin
-        place = "the built-in sample" if origin.parent == _SAMPLE else shown(origin)
+        place = "the built-in sample" if origin.parent == _SAMPLE else display_path(origin)
         text = f"{len(split):,} {'held-out ' * split.is_held_out}pictures from {place}"
         if split.images.classes is not None and split.labels is not None:
             present = {split.labels[label] for label in set(split.images.labels()[split.indices].tolist())}

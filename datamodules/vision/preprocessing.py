@@ -1,4 +1,4 @@
-"""From a decoded picture to a network's input: the same for validation, prediction and the users of an export."""
+"""From a decoded image to a network's input: the same for validation, prediction and the users of an export."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Preprocessing:
 
     Args:
         image_size: The square's edge.
-        crop_fraction: Its share of the shorter side. None is sota_imagenet's rule, 224 of 256.
+        crop_fraction: Its fraction of the shorter side. None is sota_imagenet's rule, 224 of 256.
         interpolation: bilinear or bicubic, both antialiased.
     """
 
@@ -96,7 +96,7 @@ class Normalize(nn.Module):
         return pixels.permute(0, 3, 1, 2)
 
     def undo(self, images: Tensor) -> Tensor:
-        """Back to uint8, for a picture."""
+        """Back to uint8, for an image."""
         if not images.is_floating_point():
             return images
         if images.shape[1] != len(self.mean):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
@@ -43,19 +43,19 @@ class RecordImages(ImageSet):
         return self._all_labels
 
     def name(self, index: int) -> str:
-        return f"{shown(self._shards[self._shard_of[index]])}#{self._record(index)[2] or index}"
+        return f"{display_path(self._shards[self._shard_of[index]])}#{self._record(index)[2] or index}"
 
     @cached_property
     def _all_labels(self) -> np.ndarray:
         labels = np.zeros(len(self), np.int64)
         for index in range(len(self)):
-            with suppress(BadImage):  # reported when its picture is wanted
+            with suppress(BadImage):  # reported when its image is wanted
                 labels[index] = self._record(index)[1]
         return labels
 
     def _record(self, index: int) -> tuple[bytes, int, str]:
         shard, offset = self._shards[self._shard_of[index]], int(self._offsets[index])
-        place = f"{shown(shard)}, the record at byte {offset:,}"
+        place = f"{display_path(shard)}, the record at byte {offset:,}"
         try:
             with shard.open("rb") as file:
                 file.seek(offset)

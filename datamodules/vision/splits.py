@@ -1,4 +1,4 @@
-"""The pictures of a set that training or validation uses, under one numbering of the classes."""
+"""The images of a set that training or validation uses, under one numbering of the classes."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -15,12 +15,12 @@ from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
 
 @dataclass(frozen=True)
 class Split:
-    """Some of a set's pictures.
+    """Some of a set's images.
 
     Args:
         images: The set.
-        indices: Those of its pictures that belong to the split.
-        digests: Of every picture of the set, if it has been read through.
+        indices: Those of its images that belong to the split.
+        digests: Of every image of the set, if it has been read through.
         labels: What each of the set's own labels becomes. None leaves them as they are.
         is_held_out: Whether the rest of the set is trained on.
     """
@@ -50,9 +50,9 @@ class Split:
         return replace(self, indices=self.indices[[self.images.key(i) not in keys for i in self.indices.tolist()]])
 
     def held_out(self, fraction: float) -> Self:
-        """That share of each class, chosen by a hash of the names, so that it depends on no seed and no order.
+        """That fraction of each class, chosen by a hash of the names, so that it depends on no seed and no order.
 
-        Pictures that are known to be copies of one another stay together, and each class keeps one to train on.
+        Images that are known to be copies of one another stay together, and each class keeps one to train on.
         """
         copies: dict[object, list[int]] = {}
         for index in self.indices.tolist():

@@ -11,15 +11,15 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning, running
-from lightning_tasks.api.subject import Subject, find_subject, request_for
+from lightning_tasks.api.loaded_model import LoadedModel, load_model, sources_for
 from lightning_tasks.api.trainers import evaluation_trainer
-from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, RunFailed
-from lightning_tasks.core.files import PathLike, absolute, make_parent, writing
+from lightning_tasks.core.files import PathLike, absolute, make_parent, reporting_write_errors
 from lightning_tasks.loggers.progress import EvaluationProgress
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.hooks import is_default, task_hooks
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.metrics_file import COMMAND
 from lightning_tasks.storage.run_folder import RunFolder
@@ -28,21 +28,21 @@ from lightning_tasks.storage.run_folder import RunFolder
 def validate(
     source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, weights: Weights = "auto"
 ) -> dict[str, float]:
-    """Do what ``lightning-tasks validate`` does, and return the figures.
+    """Do what ``lightning-tasks validate`` does, and return the metrics.
 
     Args:
         source: A run, its folder or a checkpoint, as ``--from``; or a YAML file, a preset or settings, as for ``fit``.
         overrides: Settings on top, such as ``{"data.val_path": "other"}``.
         weights: live, averaged, or auto for those that the run validated.
     """
-    return evaluate("validate", *request_for(source, overrides), weights)
+    return evaluate("validate", *sources_for(source, overrides), weights)
 
 
 def test(
     source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, weights: Weights = "auto"
 ) -> dict[str, float]:
     """The same on the test data."""
-    return evaluate("test", *request_for(source, overrides), weights)
+    return evaluate("test", *sources_for(source, overrides), weights)
 
 
 def predict(
@@ -52,57 +52,57 @@ def predict(
     out: PathLike | None = None,
 ) -> Path:
     """The same for ``predict``. Returns what it wrote, which lies in the run's folder unless ``out`` is given."""
-    return predict_request(*request_for(source, overrides), weights, None if out is None else os.fspath(out))
+    return predict_from(*sources_for(source, overrides), weights, None if out is None else os.fspath(out))
 
 
-def evaluate(command: str, request: Request, source: str | None, weights: Weights) -> dict[str, float]:
-    """Run ``validate`` or ``test``, print the figures, and append them to the run's metrics."""
+def evaluate(command: str, sources: ConfigSources, source: str | None, weights: Weights) -> dict[str, float]:
+    """Run ``validate`` or ``test``, print the metrics, and append them to the run's metrics."""
     with quiet_lightning():
-        subject, started = find_subject(request, source, weights, loads_late=True), time.monotonic()
-        settings, hooks = subject.settings, task_hooks(subject.task)
-        trainer = evaluation_trainer(settings, _callbacks(subject, weights), one_device=False)
-        data = subject.build_data(command, trainer)
+        loaded, started = load_model(sources, source, weights, loads_late=True), time.monotonic()
+        settings, hooks = loaded.settings, task_hooks(loaded.task)
+        trainer = evaluation_trainer(settings, _callbacks(loaded, weights), one_device=False)
+        data = loaded.build_data(command, trainer)
         with settings.explaining(), running(trainer), limited_threads(hooks.useful_threads):
-            results = getattr(trainer, command)(subject.task, datamodule=data, verbose=False)
-        figures = {name: value for result in results for name, value in result.items()}
+            results = getattr(trainer, command)(loaded.task, datamodule=data, verbose=False)
+        metrics = {name: value for result in results for name, value in result.items()}
         if trainer.is_global_zero:
-            say(hooks.format_results(figures))
-            _record(subject, command, figures, time.monotonic() - started)
-        return figures
+            echo(hooks.format_results(metrics))
+            _record(loaded, command, metrics, time.monotonic() - started)
+        return metrics
 
 
-def predict_request(request: Request, source: str | None, weights: Weights, out: str | None) -> Path:
+def predict_from(sources: ConfigSources, source: str | None, weights: Weights, out: str | None) -> Path:
     """Write the task's predictions for all of ``data.path``, in order, on one device."""
     with quiet_lightning():
-        subject = find_subject(request, source, weights, loads_late=True)
-        task, hooks = subject.task, task_hooks(subject.task)
+        loaded = load_model(sources, source, weights, loads_late=True)
+        task, hooks = loaded.task, task_hooks(loaded.task)
         if is_default(hooks.writing_predictions):
             raise InputError(
                 f"model: {type(task).__name__} does not say how to write predictions. Use Trainer.predict."
             )
-        path = subject.folder / hooks.predictions_name if out is None else _output_path(out, hooks.predictions_name)
-        read = subject.settings.sections["data"].values.get("path") if "data" in subject.settings.sections else None
-        # A table is never among a folder's pictures.
+        path = loaded.folder / hooks.predictions_name if out is None else _output_path(out, hooks.predictions_name)
+        read = loaded.settings.sections["data"].values.get("path") if "data" in loaded.settings.sections else None
+        # A table is never among a folder's images.
         is_read = read and path.resolve().is_relative_to(Path(read).resolve()) and path.suffix.lower() != ".csv"
         if out is not None and is_read and path.is_file():
-            raise InputError(f"--out: {shown(path)} is among the data that is to be read. Give another file.")
+            raise InputError(f"--out: {display_path(path)} is among the data that is to be read. Give another file.")
         writer = _PredictionWriter()
-        trainer = evaluation_trainer(subject.settings, [*_callbacks(subject, weights), writer], one_device=True)
-        data = subject.build_data("predict", trainer)
+        trainer = evaluation_trainer(loaded.settings, [*_callbacks(loaded, weights), writer], one_device=True)
+        data = loaded.build_data("predict", trainer)
         make_parent(path)
         with (
-            writing(path),
+            reporting_write_errors(path),
             hooks.writing_predictions(path) as writer.write,
-            subject.settings.explaining(),
+            loaded.settings.explaining(),
             running(trainer),
         ):
             trainer.predict(task, datamodule=data, return_predictions=False)
-        say(f"Wrote {shown(path)}")
+        echo(f"Wrote {display_path(path)}")
         return path
 
 
-def _callbacks(subject: Subject, weights: Weights) -> list[Callback]:
-    return [*subject.late_loading(weights), EvaluationProgress(), _DieOnSigterm()]
+def _callbacks(loaded: LoadedModel, weights: Weights) -> list[Callback]:
+    return [*loaded.late_loading(weights), EvaluationProgress(), _DieOnSigterm()]
 
 
 def _output_path(out: str, default_name: str) -> Path:
@@ -116,28 +116,28 @@ def _output_path(out: str, default_name: str) -> Path:
     return path
 
 
-def _record(subject: Subject, command: str, figures: dict[str, float], seconds: float) -> None:
-    checkpoint = {} if subject.saved is None else subject.saved.checkpoint
-    data = subject.settings.sections["data"].values if "data" in subject.settings.sections else {}
+def _record(loaded: LoadedModel, command: str, metrics: dict[str, float], seconds: float) -> None:
+    checkpoint = {} if loaded.saved is None else loaded.saved.checkpoint
+    data = loaded.settings.sections["data"].values if "data" in loaded.settings.sections else {}
     line = {
         "step": checkpoint.get("global_step", 0),
         "epoch": checkpoint.get("epoch", 0),
         "samples": checkpoint.get("callbacks", {}).get(Counters().state_key, {}).get("samples", 0),
         "seconds": round(seconds, 3),
         COMMAND: command,
-        "weights": subject.weights,
-        "checkpoint": subject.weights_path,
+        "weights": loaded.weights,
+        "checkpoint": loaded.weights_path,
         "data": (data.get("test_path") if command == "test" else None) or data.get("val_path") or data.get("path"),
     }
-    metrics = RunFolder(subject.folder).metrics
+    file = RunFolder(loaded.folder).metrics
     try:
-        with writing(subject.folder):
-            subject.folder.mkdir(parents=True, exist_ok=True)
-        metrics.append(line | figures)
+        with reporting_write_errors(loaded.folder):
+            loaded.folder.mkdir(parents=True, exist_ok=True)
+        file.append(line | metrics)
     except RunFailed as error:
         warn(f"The figures were not recorded. {error}")
     else:
-        say(f"Appended to {shown(metrics.path)}")
+        echo(f"Appended to {display_path(file.path)}")
 
 
 class _PredictionWriter(Callback):

@@ -14,13 +14,13 @@ from safetensors.torch import save
 
 from lightning_tasks import __version__
 from lightning_tasks.api.lightning_context import quiet_lightning
-from lightning_tasks.api.subject import find_subject, request_for
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.api.loaded_model import load_model, sources_for
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.extras import require_extra
-from lightning_tasks.core.files import PathLike, absolute, make_parent, replacing, write_text, writing
+from lightning_tasks.core.files import PathLike, absolute, atomic_write, make_parent, reporting_write_errors, write_text
 from lightning_tasks.runtime.hooks import Exportable, is_default, task_hooks
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import Weights
 
 _SIGNATURE = "exported_by"
@@ -34,27 +34,27 @@ def export(source: PathLike, out: PathLike, weights: Weights = "auto") -> Path:
         out: A .safetensors file for the bare weights, .pt2 for ``torch.export.load``, or .onnx.
         weights: live, averaged, or auto for those that the run validated.
     """
-    return export_request(*request_for(source, None), weights, os.fspath(out))
+    return export_from(*sources_for(source, None), weights, os.fspath(out))
 
 
-def export_request(request: Request, source: str | None, weights: Weights, out: str | None) -> Path:
+def export_from(sources: ConfigSources, source: str | None, weights: Weights, out: str | None) -> Path:
     """The same for weights that are found as ``validate`` finds them."""
     path = None if out is None else _checked_target(out)
     with quiet_lightning():
-        subject = find_subject(request, source, weights)
-        task = subject.task.float().eval()
+        loaded = load_model(sources, source, weights)
+        task = loaded.task.float().eval()
         if is_default(task_hooks(task).exportable):
             raise InputError(f"model: {type(task).__name__} has nothing to export. Use its checkpoint's state_dict.")
-        path = path or subject.folder / "exports" / "model.safetensors"
+        path = path or loaded.folder / "exports" / "model.safetensors"
         exportable = task_hooks(task).exportable()
-        description = _description(exportable, type(task).__name__, subject.weights)
+        description = _description(exportable, type(task).__name__, loaded.weights)
         _refuse_other_export(path, description)
         make_parent(path)
-        with writing(path):
-            with replacing(path) as file:
+        with reporting_write_errors(path):
+            with atomic_write(path) as file:
                 _WRITERS[path.suffix.lower()](exportable, file)
             write_text(path.with_suffix(".json"), description)
-        say(f"Wrote {shown(path)} and {shown(path.with_suffix('.json'))}")
+        echo(f"Wrote {display_path(path)} and {display_path(path.with_suffix('.json'))}")
     return path
 
 
@@ -68,7 +68,7 @@ def _checked_target(out: str) -> Path:
         with suppress(OSError, ValueError, TypeError):
             if _SIGNATURE in json.loads(beside.read_bytes()):
                 return path
-        raise InputError(f"--out: the export's description would overwrite {shown(beside)}. Give another name.")
+        raise InputError(f"--out: the export's description would overwrite {display_path(beside)}. Give another name.")
     return path
 
 
@@ -77,7 +77,9 @@ def _refuse_other_export(path: Path, description: str) -> None:
     beside = path.with_suffix(".json")
     for other in (path.with_suffix(suffix) for suffix in _WRITERS if suffix != path.suffix.lower()):
         if other.exists() and beside.exists() and beside.read_bytes() != description.encode(errors="backslashreplace"):
-            raise InputError(f"--out: {shown(beside)} describes {shown(other)}, another network. Give another name.")
+            raise InputError(
+                f"--out: {display_path(beside)} describes {display_path(other)}, another network. Give another name."
+            )
 
 
 def _description(exportable: Exportable, task: str, weights: str) -> str:

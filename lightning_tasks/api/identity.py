@@ -11,7 +11,7 @@ from typing import Any
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.runtime.hooks import task_hooks
-from lightning_tasks.settings.options import Request, flat
+from lightning_tasks.settings.options import ConfigSources, flat
 from lightning_tasks.settings.settings import Settings
 
 RUNS = Path("runs")
@@ -53,16 +53,16 @@ def chosen_folder(settings: Settings) -> Path | None:
     return absolute(RUNS / settings.name) if name_layer > root_layer else Path(root)
 
 
-def plain_folder(request: Request, settings: Settings) -> Path:
+def plain_folder(sources: ConfigSources, settings: Settings) -> Path:
     """The default folder of the first config with nothing on top of it."""
-    return absolute(RUNS / (request.configs[0].stem if request.configs else settings.sections["model"].cls.__name__))
+    return absolute(RUNS / (sources.configs[0].stem if sources.configs else settings.sections["model"].cls.__name__))
 
 
-def folder_for(request: Request, settings: Settings) -> Path:
+def folder_for(sources: ConfigSources, settings: Settings) -> Path:
     """The chosen folder, else the plain one with a suffix for the settings given on top of the first config."""
     if chosen := chosen_folder(settings):
         return chosen
-    values, plain = flat(settings.config()), plain_folder(request, settings)
+    values, plain = flat(settings.config()), plain_folder(sources, settings)
     keys = {o.section if o.key.endswith(".class_path") else o.setting for o in settings.options if o.layer > 0}
     given = {key: values[key] for key in sorted(keys) if key in values and not is_neutral(key, settings)}
     start = given.pop("ckpt_path", None)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.runtime.hooks import task_hooks
@@ -28,7 +28,7 @@ _LISTS_OF_NAMES = ("classes", "class_names", "alphabet")  # the user's text, whi
 
 
 @dataclass(frozen=True)
-class SavedRun:
+class LoadedCheckpoint:
     """A checkpoint that has been read."""
 
     path: Path
@@ -47,7 +47,7 @@ class SavedRun:
             try:
                 return cls(store.best, read_checkpoint(store.best))
             except DamagedCheckpoint:
-                say(f"{shown(store.best)} is damaged; using the last checkpoint instead.")
+                echo(f"{display_path(store.best)} is damaged; using the last checkpoint instead.")
         newest = store.newest()
         if newest is None:
             raise InputError(f"{source}: holds no checkpoint. Give a run folder in which fit has saved one.")
@@ -158,7 +158,7 @@ def load(source: PathLike, weights: Weights = "auto", into: LightningModule | No
         weights: live, averaged, or auto for those that the run validated.
         into: A module of your own, which gets the weights. No class is imported on a checkpoint's word.
     """
-    saved = SavedRun.find(source)
+    saved = LoadedCheckpoint.find(source)
     if into is not None:
         saved.load_into(into, weights)
         return into.eval()

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_tasks.callbacks.stages import Stages
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.runtime.hooks import data_hooks, task_hooks
 from lightning_tasks.settings.settings import Settings
 
@@ -15,7 +15,7 @@ def describe_task(task: Any, settings: Settings) -> str:
     text = task_hooks(task).describe()
     if weights := task_hooks(task).initial_weights:
         values = settings.sections["model"].values
-        source = f"{weights} weights from {shown(values['init_from'])}" if values.get("init_from") else None
+        source = f"{weights} weights from {display_path(values['init_from'])}" if values.get("init_from") else None
         text += f"; architecture and {source}" if source else f"; {weights} weights"
     return text
 

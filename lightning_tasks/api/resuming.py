@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_tasks.api.identity import Change, changes_since, chosen_folder, refuse_changes
-from lightning_tasks.api.loading import SavedRun
+from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.components.task import is_built_in
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.settings.options import Request, chooses_validation_data, flat
+from lightning_tasks.settings.options import ConfigSources, chooses_validation_data, flat
 from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import ENTRY, read_checkpoint
@@ -30,7 +30,7 @@ _EARLIER = {"go.yaml": ("go-sgd.yaml", "model.optimizer", "sgd")}
 class Start:
     """``is_own`` says that the checkpoint is this folder's, so that the folder's log leads up to it."""
 
-    saved: SavedRun | None = None
+    saved: LoadedCheckpoint | None = None
     is_own: bool = False
     changes: list[Change] = field(default_factory=list)
     goes_back: bool = False  # to an earlier checkpoint of this folder than its newest
@@ -55,7 +55,7 @@ class Start:
         # It may make further weights in setup, so those that only the checkpoint has prove nothing.
         if any(key not in saved or _has_other_shape(weight, saved[key]) for key, weight in own.items()):
             raise InputError(
-                f"{' and '.join(changes)}, which the weights in {shown(self.saved.path)} do not fit. "
+                f"{' and '.join(changes)}, which the weights in {display_path(self.saved.path)} do not fit. "
                 "Start over with --fresh, which keeps the old run, or choose another folder with --name."
             )
 
@@ -82,14 +82,14 @@ def means_fresh(fresh: bool) -> bool:
     """A scheduler that restarts a job repeats its command line, which must not discard the job's own progress."""
     restarted = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     if fresh and restarted:
-        say("This job was restarted, so --fresh is ignored.")
+        echo("This job was restarted, so --fresh is ignored.")
     return fresh and not restarted
 
 
 def find_start(folder: RunFolder, settings: Settings, fresh: bool) -> Start:
     """Read the checkpoint to go on from, and check the settings against it. Nothing is written."""
     newest = None if fresh else folder.checkpoints.newest()
-    own = None if newest is None else SavedRun(*newest)
+    own = None if newest is None else LoadedCheckpoint(*newest)
     saved = _checkpoint(folder, own, settings.ckpt_path, fresh)
     if saved is None:
         return Start()
@@ -100,11 +100,13 @@ def find_start(folder: RunFolder, settings: Settings, fresh: bool) -> Start:
     is_own = saved.path.is_relative_to(folder.path)
     changes = [c for c in changes_since(saved.entry.get("config", {}), settings) if c.key != "ckpt_path"]
     is_default_folder = is_own and chosen_folder(settings) is None
-    refuse_changes(changes, settings, shown(folder.path if is_own else saved.path), is_default_folder)
+    refuse_changes(changes, settings, display_path(folder.path if is_own else saved.path), is_default_folder)
     return Start(saved, is_own, changes, goes_back=is_own and own is not None and saved.step < own.step)
 
 
-def _checkpoint(folder: RunFolder, own: SavedRun | None, ckpt_path: str | None, fresh: bool) -> SavedRun | None:
+def _checkpoint(
+    folder: RunFolder, own: LoadedCheckpoint | None, ckpt_path: str | None, fresh: bool
+) -> LoadedCheckpoint | None:
     named = (
         None
         if ckpt_path in (None, "last")
@@ -115,31 +117,31 @@ def _checkpoint(folder: RunFolder, own: SavedRun | None, ckpt_path: str | None, 
     if fresh and ckpt_path is not None and (named is None or named.is_relative_to(folder.path)):
         raise InputError("ckpt_path: names a checkpoint of the run that --fresh would move aside. Give one of them.")
     if own is None and ckpt_path == "last":
-        raise InputError(f"ckpt_path: {shown(folder.path)} holds no checkpoint. Leave it out to start the run.")
+        raise InputError(f"ckpt_path: {display_path(folder.path)} holds no checkpoint. Leave it out to start the run.")
     # A command that names a checkpoint resumes too when it is run again.
     if named is None or (own is not None and own.entry.get("config", {}).get("ckpt_path") == ckpt_path):
         return own
     if own is not None and not named.is_relative_to(folder.path):
         raise InputError(
-            f"ckpt_path: {shown(folder.path)} holds a run that did not start from {shown(named)}. "
+            f"ckpt_path: {display_path(folder.path)} holds a run that did not start from {display_path(named)}. "
             "Start over with --fresh, which keeps the old run, or choose another folder with --name."
         )
-    return SavedRun(named, read_checkpoint(named))
+    return LoadedCheckpoint(named, read_checkpoint(named))
 
 
-def as_run_began(request: Request, settings: Settings, folder: RunFolder) -> Settings:
+def as_run_began(sources: ConfigSources, settings: Settings, folder: RunFolder) -> Settings:
     """The request's settings, or those on the earlier recipe if the run that is to go on has that."""
-    first = request.configs[0] if request.configs else None
+    first = sources.configs[0] if sources.configs else None
     if first is None or first.name not in _EARLIER or first != presets()[first.name]:
         return settings
     earlier, key, value = _EARLIER[first.name]
-    on_top = [option for option in request.options if option.layer > 0]
+    on_top = [option for option in sources.options if option.layer > 0]
     if key not in flat(settings.config()) or any(option.key == key for option in on_top):
         return settings
     if not (stored := _stored_settings(folder, settings.ckpt_path)) or stored.get(key, value) != value:
         return settings
-    say(f"This run has the recipe of {earlier}, and goes on with it. A new one gets that of {first.name}.")
-    return Settings([*Request.of([earlier]).options, *on_top])
+    echo(f"This run has the recipe of {earlier}, and goes on with it. A new one gets that of {first.name}.")
+    return Settings([*ConfigSources.of([earlier]).options, *on_top])
 
 
 def _stored_settings(folder: RunFolder, ckpt_path: str | None) -> dict[str, Any]:

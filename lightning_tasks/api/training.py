@@ -13,19 +13,19 @@ from lightning_tasks.api.lightning_context import limited_threads, quiet_lightni
 from lightning_tasks.api.preflight import check_data, describe_task
 from lightning_tasks.api.provenance import describe_invocation
 from lightning_tasks.api.resuming import Start, as_run_began, find_start, means_fresh
-from lightning_tasks.api.summary import close_run, say_already_finished, say_reached_end
+from lightning_tasks.api.summary import close_run, echo_already_finished, echo_reached_end
 from lightning_tasks.api.trainers import training_trainer
-from lightning_tasks.core.console import Transcript, is_first_process, say, shown
+from lightning_tasks.core.console import Transcript, display_path, echo, is_first_process
 from lightning_tasks.core.errors import Interrupted, Stopped
-from lightning_tasks.core.files import PathLike, remove_partial_files, writing
+from lightning_tasks.core.files import PathLike, remove_partial_files, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.loggers.metrics_log import RunLogger
 from lightning_tasks.reports.run import Run
-from lightning_tasks.runtime.helpers import callbacks_of
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
+from lightning_tasks.runtime.singleton import callbacks_of
 from lightning_tasks.runtime.stop_requests import StopReason
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.run_folder import RunFolder
 
@@ -49,43 +49,43 @@ def fit(
     """
     typed = [*(overrides or {}).items(), *([] if name is None else [("name", name)])]
     if isinstance(config, Mapping):
-        request = Request.of([], [*config.items(), *typed])
+        sources = ConfigSources.of([], [*config.items(), *typed])
     else:
-        request = Request.of(
+        sources = ConfigSources.of(
             config if isinstance(config, Sequence) and not isinstance(config, str) else [config], typed
         )
     try:
-        return train(request, fresh, sys.argv, callbacks)
+        return train(sources, fresh, sys.argv, callbacks)
     except Stopped as stop:
         if stop.code == StopReason.SIGINT.exit_status:
             raise Interrupted(f"the same call{' without fresh' * fresh} goes on from the last checkpoint.") from None
         raise
 
 
-def settings_to_train_with(request: Request, fresh: bool) -> tuple[Settings, RunFolder]:
+def settings_to_train_with(sources: ConfigSources, fresh: bool) -> tuple[Settings, RunFolder]:
     """And the folder to train in."""
-    settings = Settings(request.options)
-    folder = RunFolder(folder_for(request, settings))
-    return settings if fresh else as_run_began(request, settings, folder), folder
+    settings = Settings(sources.options)
+    folder = RunFolder(folder_for(sources, settings))
+    return settings if fresh else as_run_began(sources, settings, folder), folder
 
 
-def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequence[Callback] = ()) -> Run:
+def train(sources: ConfigSources, fresh: bool, command: Sequence[str], callbacks: Sequence[Callback] = ()) -> Run:
     """Run a request. All of its input is checked before its folder is changed."""
     with quiet_lightning() as record, ExitStack() as held:
         fresh = means_fresh(fresh)
-        settings, folder = settings_to_train_with(request, fresh)
+        settings, folder = settings_to_train_with(sources, fresh)
         trainer_values = settings.sections["trainer"].values
         logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
         if (wandb := settings.build("logger")) is not None:
             wandb.follow(folder, settings.config())
             callbacks = [*callbacks, wandb]
         trainer = training_trainer(settings, folder, logger, callbacks)
-        is_trial = bool(trainer_values["fast_dev_run"])
-        writes, existed = is_first_process() and not is_trial, folder.path.exists()
+        is_fast_dev_run = bool(trainer_values["fast_dev_run"])
+        writes, existed = is_first_process() and not is_fast_dev_run, folder.path.exists()
         if writes and existed:
             folder.refuse_foreign_files()
             held.callback(FolderLock(folder.path).close)
-        start = Start() if is_trial else find_start(folder, settings, fresh)
+        start = Start() if is_fast_dev_run else find_start(folder, settings, fresh)
 
         settings.seed_everything()
         task_class = settings.sections["model"].cls
@@ -94,18 +94,18 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
         run = Run(folder.path)
         headlines = None if (declared := task_hooks(task).headline_metrics) is None else list(declared)
         if start.saved is not None and start.is_finished(trainer):
-            say_already_finished(start.saved, folder.path if start.is_own else start.saved.path)
+            echo_already_finished(start.saved, folder.path if start.is_own else start.saved.path)
             if writes and start.is_own:
                 folder.note(outcome="finished", error=None, headline_metrics=headlines)
-                # A kill may have come between the last checkpoint and the pictures.
-                close_run(run, task, None if folder.has_final_pictures() else settings.build("data"))
+                # A kill may have come between the last checkpoint and the figures.
+                close_run(run, task, None if folder.has_final_figures() else settings.build("data"))
             return run
 
-        if request.configs:
-            say(f"Config: {request.describe()}")
+        if sources.configs:
+            echo(f"Config: {sources.describe()}")
         data = settings.build("data")
         about_data = check_data(settings, task, data, "fit", trainer)  # first, as the data may shape the network
-        say("\n".join([f"Model:  {describe_task(task, settings)}", *about_data]))
+        echo("\n".join([f"Model:  {describe_task(task, settings)}", *about_data]))
         held.enter_context(limited_threads(task_hooks(task).useful_threads))
         held.enter_context(keeping_freed_memory(trainer.strategy.root_device.type == "cpu"))
         if writes:
@@ -116,14 +116,14 @@ def train(request: Request, fresh: bool, command: Sequence[str], callbacks: Sequ
             held.push(lambda _, ending, __: _note_early_end(folder, ending))
             logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
         if wandb is not None:
-            held.push(lambda kind, *_: wandb.finish(folder.pictures(), failed=kind not in (None, Stopped)))
+            held.push(lambda kind, *_: wandb.finish(folder.figure_files(), failed=kind not in (None, Stopped)))
         reached_end = _fit(trainer, task, data, settings, start, fresh and "--fresh" in command)
         if writes:
             folder.note(outcome="finished" if reached_end else "stopped")
-        if is_trial:
-            say("The trial passed, and wrote nothing.")
+        if is_fast_dev_run:
+            echo("The trial passed, and wrote nothing.")
         elif reached_end and writes:
-            say_reached_end(run, trainer.global_step)
+            echo_reached_end(run, trainer.global_step)
             close_run(run, task, data)
         return run
 
@@ -143,23 +143,23 @@ def _open_folder(
     record: Transcript,
     provenance: tuple[dict[str, Any], str],
 ) -> None:
-    with writing(folder.path):
+    with reporting_write_errors(folder.path):
         # Without a checkpoint, what an earlier attempt logged is about to be overwritten.
         unsaved_attempt = start.saved is None and settings.sections["trainer"].values["enable_checkpointing"] is False
         if (fresh or unsaved_attempt) and (old := folder.move_aside()):
-            say(f"Moved the old run to {shown(old)}.")
+            echo(f"Moved the old run to {display_path(old)}.")
         if start.goes_back and start.saved is not None:
             kept = folder.go_back_to(start.saved.path, start.saved.step)
-            say(f"Going back. The run as it was is kept in {shown(kept)}.")
+            echo(f"Going back. The run as it was is kept in {display_path(kept)}.")
         remove_partial_files(folder.path)
         record.write_to(folder.log)
         folder.write_provenance(*provenance, resumed=start.is_own)
         folder.write_config(settings.as_yaml())
-    say(f"Folder: {shown(folder.path)}")
+    echo(f"Folder: {display_path(folder.path)}")
     if start.saved is not None:
-        say(f"Resuming from {shown(start.saved.path)} at step {start.saved.step:,}.")
+        echo(f"Resuming from {display_path(start.saved.path)} at step {start.saved.step:,}.")
     for change in start.changes:
-        say(f"Changed: {change}.")
+        echo(f"Changed: {change}.")
 
 
 def _fit(
@@ -181,7 +181,7 @@ def _fit(
         with settings.explaining(), running(trainer):
             trainer.fit(task, datamodule=data, ckpt_path=path, weights_only=True)
     except Stopped as stop:
-        say(f"Run the same command again{', without --fresh,' if fresh else ''} to go on.")
+        echo(f"Run the same command again{', without --fresh,' if fresh else ''} to go on.")
         if stop.code:
             raise
         return False

@@ -10,7 +10,7 @@ def run(command: str, args: list[str]) -> None:
     flags.add_argument("runs", nargs="*", type=path, metavar="RUN", help="a run's folder, or a folder of runs")
     flags.flag("out", path, "an .html page, a .png of the curves, or a .csv with a row for each run", "report.html")
     flags.flag("x", str, "what the curves are drawn against", "step", choices=AXES)
-    flags.flag("metrics", str, "the figures to show, as in loss,val/top1 (default: each workload's main ones)")
+    flags.flag("metrics", str, "the metrics to show, as in loss,val/top1 (default: each workload's main ones)")
     given = flags.read(args)
     if not given.runs:
         raise InputError("report needs a run. Give one or more, as in `lightning-tasks report runs/go`.")

@@ -6,7 +6,7 @@ from typing import Any
 from lightning_tasks.core.console import aside
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.settings.flags import Flags, path
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 
 _EVALUATING = ("validate", "test", "predict", "export")
 _ALL = ("fit", *_EVALUATING)
@@ -43,41 +43,41 @@ def run(command: str, args: list[str]) -> None:
         raise InputError(f"{word}: is no option. Write each as --key VALUE, and a config as --config {word}.")
     if command == "fit" and given["weights"]:
         overrides.append(("model.init_weights", given["weights"]))
-    request, source = Request.of(given["config"] or [], overrides), given.get("from")
+    sources, source = ConfigSources.of(given["config"] or [], overrides), given.get("from")
     weights: Any = given["weights"] or "auto"
     if given["help"]:
         from lightning_tasks.settings.section import settings_help
 
-        print(f"{flags.format_help().rstrip()}{_SETTINGS_HELP}\n{settings_help(request.options)}")
-    elif not request.options and source is None:
+        print(f"{flags.format_help().rstrip()}{_SETTINGS_HELP}\n{settings_help(sources.options)}")
+    elif not sources.options and source is None:
         also = "" if command == "fit" else ", or a run as --from"
         raise InputError(f"{command} needs a config. Give one as in --config go.yaml{also}.")
     elif given["print_config"]:
-        from lightning_tasks.api.subject import settings_with
+        from lightning_tasks.api.loaded_model import settings_with
         from lightning_tasks.api.training import settings_to_train_with
 
         with aside():
             is_fit = command == "fit"
-            settings = (settings_to_train_with(request, given["fresh"]) if is_fit else settings_with(request, source))[
+            settings = (settings_to_train_with(sources, given["fresh"]) if is_fit else settings_with(sources, source))[
                 0
             ]
         print(settings.as_yaml(), end="")
     elif command == "fit":
         from lightning_tasks.api.training import train
 
-        train(request, given["fresh"], ["lightning-tasks", command, *args])
+        train(sources, given["fresh"], ["lightning-tasks", command, *args])
     elif command == "predict":
-        from lightning_tasks.api.evaluation import predict_request
+        from lightning_tasks.api.evaluation import predict_from
 
-        predict_request(request, source, weights, given["out"])
+        predict_from(sources, source, weights, given["out"])
     elif command == "export":
-        from lightning_tasks.api.exporting import export_request
+        from lightning_tasks.api.exporting import export_from
 
-        export_request(request, source, weights, given["out"])
+        export_from(sources, source, weights, given["out"])
     else:
         from lightning_tasks.api.evaluation import evaluate
 
-        evaluate(command, request, source, weights)
+        evaluate(command, sources, source, weights)
 
 
 def _flags(command: str) -> Flags:

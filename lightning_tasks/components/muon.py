@@ -17,7 +17,7 @@ _ADAM_RMS = 0.2  # of a typical AdamW update
 
 
 class MuonAdamW(Optimizer):
-    """Groups with ``muon: True`` take Nesterov steps made orthogonal, as large as AdamW's, so one rate suits both.
+    """Groups with ``muon: True`` take Nesterov steps made orthogonal, as large as AdamW's, so one lr suits both.
 
     A convolution counts as a matrix with a row for each output channel.
     """
@@ -58,16 +58,16 @@ class MuonAdamW(Optimizer):
         adamw(weights, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **settings)
 
     def _muon(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
-        momenta = self._states(weights, "momentum_buffer", torch.zeros_like)
-        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        buffers = self._states(weights, "momentum_buffer", torch.zeros_like)
+        torch._foreach_lerp_(buffers, gradients, 1 - group["momentum"])
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
         by_shape = defaultdict(list)
-        for weight, direction in zip(weights, torch._foreach_lerp(gradients, momenta, group["momentum"]), strict=True):
+        for weight, direction in zip(weights, torch._foreach_lerp(gradients, buffers, group["momentum"]), strict=True):
             by_shape[weight.shape].append((weight, direction.flatten(1)))
         for shape, pairs in by_shape.items():
             updates = _orthogonalised(torch.stack([direction for _, direction in pairs]))
-            rate = group["lr"] * _ADAM_RMS * max(updates.shape[1:]) ** 0.5
-            torch._foreach_add_([weight for weight, _ in pairs], updates.reshape(-1, *shape).unbind(), alpha=-rate)
+            lr = group["lr"] * _ADAM_RMS * max(updates.shape[1:]) ** 0.5
+            torch._foreach_add_([weight for weight, _ in pairs], updates.reshape(-1, *shape).unbind(), alpha=-lr)
 
 
 def _can_fuse(weights: list[Tensor], states: list[Tensor]) -> bool:

@@ -13,7 +13,7 @@ from lightning_tasks.storage.checkpoint_format import plain_arguments
 
 
 def take_over_state(optimizer: Optimizer, saved: Any, path: Path) -> None:
-    """Load the momenta of another run's optimiser, which must be of this kind and have the weights in this order."""
+    """Load the state of another run's optimiser, which must be of this kind and have the weights in this order."""
     if not isinstance(saved, dict) or not saved.get("param_groups"):
         raise InputError(f"{path}: holds no optimiser state. Leave out model.init_optimizer.")
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -36,7 +36,7 @@ def take_over_state(optimizer: Optimizer, saved: Any, path: Path) -> None:
 
 
 class ConfiguredGroups:
-    """Loading a checkpoint overwrites each group's rate, decay and momentum, though the user may have changed them."""
+    """Loading a checkpoint overwrites each group's lr, weight decay and momentum, which the user may have changed."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -49,7 +49,7 @@ class ConfiguredGroups:
 
 
 class ChangedOptimizerSettings(Callback):
-    """The same for a module that is not ours, and may move its rate by itself: only what was changed is put back."""
+    """The same for a user-defined module, which may move its lr by itself: only what was changed is put back."""
 
     def __init__(self) -> None:
         self._before: list[list[dict[str, Any]]] = []

@@ -29,7 +29,7 @@ def saved_schedule(state: Any, path: Path) -> dict[str, float]:
         raise InputError(f"{path}: holds no schedule of the original's. Leave out model.init_schedule.") from error
 
 
-def scheduled_rate(schedule: Mapping[str, float], since: int) -> float:
+def scheduled_lr(schedule: Mapping[str, float], since: int) -> float:
     return schedule["lr"] * schedule["gamma"] ** ((schedule["done"] + since) // schedule["every"])
 
 

@@ -1,4 +1,4 @@
-"""A task's ``train/...`` figures: means over the batches since the last logged line."""
+"""A task's ``train/...`` metrics: means over the batches since the last logged line."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +46,7 @@ class TrainingMeans:
         return ranks.gather(self._running.saved())
 
     def take_own(self, states: Sequence[dict[str, Any]]) -> None:
-        """Take this rank's share of what ``gathered`` returned, on any number of ranks."""
+        """Take this rank's shard of what ``gathered`` returned, on any number of ranks."""
         rank, world_size = ranks.rank_and_world_size()
         self._running.load_states(states[rank::world_size])
 

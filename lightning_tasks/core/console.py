@@ -52,7 +52,7 @@ _open_transcripts: list[Transcript] = []
 
 @contextmanager
 def transcript() -> Iterator[Transcript]:
-    """Record what ``say`` prints, and the error that ends the block."""
+    """Record what ``echo`` prints, and the error that ends the block."""
     record = Transcript()
     _open_transcripts.append(record)
     try:
@@ -70,13 +70,13 @@ def also_record_in(path: Path) -> None:
         record.write_to(path)
 
 
-def say(text: str) -> None:
+def echo(text: str) -> None:
     """Print a line on rank 0, above the progress bar if there is one."""
     _print(text, sys.stdout)
 
 
 def aside() -> redirect_stdout[TextIO]:
-    """For a command whose stdout is its result: within this block ``say`` goes to stderr."""
+    """For a command whose stdout is its result: within this block ``echo`` goes to stderr."""
     return redirect_stdout(sys.stderr)
 
 
@@ -97,7 +97,7 @@ def _print(text: str, stream: TextIO, on_any_rank: bool = False) -> None:
         record.add(text)
 
 
-def shown(path: Path | str) -> str:
+def display_path(path: Path | str) -> str:
     """A path as it is best printed: relative if it lies below the working folder."""
     path = Path(path)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
@@ -107,9 +107,9 @@ class Heartbeat:
     """Called with the count so far, it says that now and then during a long job."""
 
     def __init__(self, unit: str, total: int) -> None:
-        self.unit, self.total, self._said_at = unit, total, time.monotonic()
+        self.unit, self.total, self._echoed_at = unit, total, time.monotonic()
 
     def __call__(self, done: int) -> None:
-        if time.monotonic() - self._said_at >= _SECONDS_BETWEEN_HEARTBEATS:
-            self._said_at = time.monotonic()
-            say(f"{self.unit} {done:,}/{self.total:,}")
+        if time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_HEARTBEATS:
+            self._echoed_at = time.monotonic()
+            echo(f"{self.unit} {done:,}/{self.total:,}")

@@ -45,7 +45,7 @@ def decode_text(raw: bytes, path: Path | str) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write a file that takes the place of ``path`` only once all of it is on the disk.
 
     The partial file lies beside its target, because a rename is atomic only within one file system.
@@ -64,7 +64,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     """Report a full disk or a missing permission in a block as a failed run, without a traceback."""
     try:
         yield
@@ -85,7 +85,7 @@ def make_parent(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replace a file with UTF-8 text, atomically."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 
@@ -95,7 +95,7 @@ def keep_copy(path: Path, target: Path) -> None:
     try:
         os.link(path, target)
     except OSError:
-        with path.open("rb") as source, replacing(target) as copy:
+        with path.open("rb") as source, atomic_write(target) as copy:
             shutil.copyfileobj(source, copy)
 
 

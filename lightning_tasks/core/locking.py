@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import replacing
+from lightning_tasks.core.files import atomic_write
 
 LOCK_NAME = ".lock"
 _PATIENCE_SECONDS = 0.2  # for ``is_locked``, which holds the lock for an instant
@@ -35,7 +35,7 @@ class FolderLock:
             folder.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
             probe = folder / f".probe-{os.getpid()}"
-            with replacing(probe) as file:
+            with atomic_write(probe) as file:
                 file.write(b"writable")
             probe.unlink()
         except Timeout as error:

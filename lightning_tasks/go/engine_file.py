@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import replacing
+from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.architecture import POOLING_SUFFIX, Architecture
 from lightning_tasks.go.blocks import GlobalPoolConv, NestedBlock, Unit
@@ -68,7 +68,7 @@ def engine_bytes(network: GoNetwork, name: str, as_version: int | None = None) -
 
 def write_engine_file(contents: bytes, path: Path) -> None:
     """Atomically, and compressed if the name ends in ``.gz``. The engine ignores the name of the unfinished file."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(gzip.compress(contents, compresslevel=6, mtime=0) if path.suffix.lower() == ".gz" else contents)
 
 

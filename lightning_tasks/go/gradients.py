@@ -30,7 +30,7 @@ def clip_gradients(gradients: list[Tensor], cap: float) -> Tensor:
 
 
 def statistic_names(network: GoNetwork) -> list[str]:
-    """The names of the figures in ``gradient_statistics``."""
+    """The names of the metrics in ``gradient_statistics``."""
     return [f"{name}.{kind}_batch" for name in _watched(network) for kind in ("SCALE", "GRADSC", "OGRADSC")]
 
 
@@ -40,13 +40,13 @@ def gradient_statistics(network: GoNetwork) -> Tensor:
 
     Sizes are root mean squares over ``gain / sqrt(channels)``.
     """
-    gain, figures = math.sqrt(SQUARED_GAINS[network.arch.activation]), []
+    gain, metrics = math.sqrt(SQUARED_GAINS[network.arch.activation]), []
     for weight in _watched(network).values():
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
         turning = gradient - weight * ((gradient * weight).sum() / (weight.square().sum() + 1e-20))
         sizes = torch.stack([weight, gradient, turning]).flatten(1).square().mean(dim=1).sqrt()
-        figures.append(sizes * (math.sqrt(weight.shape[1]) / gain))
-    return torch.cat(figures)
+        metrics.append(sizes * (math.sqrt(weight.shape[1]) / gain))
+    return torch.cat(metrics)
 
 
 def _watched(network: GoNetwork) -> dict[str, Tensor]:

@@ -152,8 +152,12 @@ class ValueHead(nn.Module):
         parity = 0.5 - (scores - 0.5).remainder(2)
         # Each hidden unit is a mix of three curves over the bins, so one product makes them all, with bins innermost.
         curves = torch.stack([torch.ones_like(scores), 0.05 * scores, parity]).to(pooled.dtype)
-        shares = (self.linear_s2(pooled), self.linear_s2off.weight.T, komi_parity[:, None] * self.linear_s2par.weight.T)
-        mixes = torch.stack(torch.broadcast_tensors(*shares), dim=2)
+        fractions = (
+            self.linear_s2(pooled),
+            self.linear_s2off.weight.T,
+            komi_parity[:, None] * self.linear_s2par.weight.T,
+        )
+        mixes = torch.stack(torch.broadcast_tensors(*fractions), dim=2)
         hidden = self.act(mixes.flatten(0, 1) @ curves).unflatten(0, mixes.shape[:2])
         output = self.linear_s3
         components = torch.baddbmm(output.bias[:, None], output.weight.expand(hidden.shape[0], -1, -1), hidden)

@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.core.files import PathLike, writing
+from lightning_tasks.core.files import PathLike, reporting_write_errors
 from lightning_tasks.go.katago_checkpoint import as_katago_checkpoint, write_katago_checkpoint
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.random_state import generator, run_seed
@@ -43,7 +43,7 @@ class KataGoExports(Callback):
         self.epochs_since_export = 0
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.is_last_batch or internals.is_trial(trainer):
+        if not trainer.is_last_batch or internals.is_fast_dev_run(trainer):
             return
         self.epochs_since_export += 1
         if self.epochs_since_export < self.every_n_epochs:
@@ -63,9 +63,9 @@ class KataGoExports(Callback):
         staging = target.with_name(f"{name}.tmp")  # which the export script passes over
         shutil.rmtree(staging, ignore_errors=True)
         write_katago_checkpoint(checkpoint, staging / "model.ckpt")
-        with writing(target):
+        with reporting_write_errors(target):
             staging.rename(target)
-        say(f"Exported {shown(target)}")
+        echo(f"Exported {display_path(target)}")
 
     def take_over_katago_state(self, train_state: Mapping[str, Any]) -> None:
         self.epochs_since_export = int(train_state.get("export_cycle_counter", 0))

@@ -11,8 +11,8 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import also_record_in, say, shown
-from lightning_tasks.core.files import PathLike, keep_copy, writing
+from lightning_tasks.core.console import also_record_in, display_path, echo
+from lightning_tasks.core.files import PathLike, keep_copy, reporting_write_errors
 from lightning_tasks.go.katago_checkpoint import WRITER, as_katago_checkpoint, write_katago_checkpoint
 from lightning_tasks.go.original import read_go_checkpoint
 from lightning_tasks.go.takeover import take_over
@@ -60,7 +60,7 @@ class KataGoFolder(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._folder = Path(trainer.default_root_dir)
-        self._writes = stage == "fit" and trainer.is_global_zero and not internals.is_trial(trainer)
+        self._writes = stage == "fit" and trainer.is_global_zero and not internals.is_fast_dev_run(trainer)
         if self._writes:
             self._folder.mkdir(parents=True, exist_ok=True)
             also_record_in(self._folder / "train0.log")
@@ -72,13 +72,13 @@ class KataGoFolder(Callback):
         if trainer.global_step == 0 and self.continue_from is not None:
             saved = read_go_checkpoint(self.continue_from)
             found = take_over(trainer, pl_module, as_katago_checkpoint(saved) if ENTRY in saved else saved)
-            say(
-                f"Going on from {shown(self.continue_from)} at {pl_module.initial_samples:,} samples, "
+            echo(
+                f"Going on from {display_path(self.continue_from)} at {pl_module.initial_samples:,} samples, "
                 f"with its {', '.join(found)}."
             )
         for name in _METRICS_FILES.values() if self._writes else ():
             path = self._folder / name
-            with writing(path):
+            with reporting_write_errors(path):
                 path.touch()
                 # What was logged after the checkpoint is about to be logged again.
                 os.truncate(path, min(path.stat().st_size, self._state["sizes"].get(name, path.stat().st_size)))
@@ -113,7 +113,7 @@ class KataGoFolder(Callback):
         path, staged = self._folder / CHECKPOINT, self._folder / f"{CHECKPOINT}.tmp"
         previous = [self._folder / f"checkpoint_prev{age}.ckpt" for age in range(_PREVIOUS_CHECKPOINTS)]
         write_katago_checkpoint(checkpoint, staged)
-        with writing(path):
+        with reporting_write_errors(path):
             if path.exists():
                 for older, newer in zip(previous[:0:-1], previous[-2::-1], strict=True):
                     if newer.exists():

@@ -75,7 +75,7 @@ def _row_weights(columns: Tensor) -> _RowWeights:
 
 
 def _factors(arch: Architecture, options: LossOptions) -> dict[str, tuple[float, float]]:
-    """For each name, the constant inside the logged figure and that figure's factor in the total loss."""
+    """For each name, the constant inside the logged metric and that metric's factor in the total loss."""
     soft = options.soft_policy_weight_scale
     table = {
         "p0loss": (1.0, 1.0 if arch.version <= 11 else 0.93),
@@ -121,7 +121,7 @@ def _head_scales(arch: Architecture, options: LossOptions) -> list[float]:
 
 
 class GoLoss(nn.Module):
-    """Gives the total loss and one vector of figures, in the order of ``names``, without reading from the device."""
+    """Gives the total loss and one vector of metrics, in the order of ``names``, without reading from the device."""
 
     constants: Tensor
     factors: Tensor
@@ -152,14 +152,14 @@ class GoLoss(nn.Module):
         policies = _policy_targets(targets.visits, board)
         misses = _shortterm_misses(estimated, targets.columns)
         optimism = self._optimism(estimated, targets.columns, misses, weights)
-        soft_share = weights.one
+        soft_fraction = weights.one
         if self.options.meta_kata_only_soft_policy:
             if inputs.metadata is None:
                 raise SettingError("meta_kata_only_soft_policy", "needs rows with metadataInputNC. Switch it off.")
-            soft_share = inputs.metadata[:, _KATAGO_SOURCE_METADATA]
+            soft_fraction = inputs.metadata[:, _KATAGO_SOURCE_METADATA]
 
         per_row = (
-            _policy_terms(outputs.policy, policies, weights, soft_share, optimism)
+            _policy_terms(outputs.policy, policies, weights, soft_fraction, optimism)
             | _result_terms(outputs, estimated, targets.columns, misses, weights)
             | _board_terms(outputs, targets.board, board, weights, seki_scale)
             | _belief_terms(outputs, estimated, targets, weights)
@@ -175,8 +175,8 @@ class GoLoss(nn.Module):
             own_policies = policies[:, ::2]
             entropies = -(own_policies * (own_policies + 1e-30).log()).sum(dim=2).T @ (weights.row * weights.policy)
             weight_sum = weights.row.sum()[None]
-            figures = torch.cat([total[None], sums.flatten(), entropies, seki_scale * weight_sum, weight_sum])
-        return total, figures
+            metrics = torch.cat([total[None], sums.flatten(), entropies, seki_scale * weight_sum, weight_sum])
+        return total, metrics
 
     @torch.no_grad()
     def _optimism(
@@ -217,9 +217,9 @@ def _win_minus_loss(logits: Tensor) -> Tensor:
 
 def _policy_targets(visits: Tensor, board: Board) -> Tensor:
     """(N, 4, moves): the move, the reply, and their soft forms. A row without visits gives zeros, not NaN."""
-    shares = visits / visits.sum(dim=2, keepdim=True).clamp(min=1e-30)
-    soft = ((shares + 1e-7) * F.pad(board.mask.flatten(2), (0, 1), value=1.0)).sqrt().sqrt()
-    return torch.cat([shares, soft / soft.sum(dim=2, keepdim=True)], dim=1)
+    fractions = visits / visits.sum(dim=2, keepdim=True).clamp(min=1e-30)
+    soft = ((fractions + 1e-7) * F.pad(board.mask.flatten(2), (0, 1), value=1.0)).sqrt().sqrt()
+    return torch.cat([fractions, soft / soft.sum(dim=2, keepdim=True)], dim=1)
 
 
 def _shortterm_misses(estimated: Estimates, columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -229,7 +229,7 @@ def _shortterm_misses(estimated: Estimates, columns: Tensor) -> tuple[Tensor, Te
 
 
 def _policy_terms(
-    logits: Tensor, policies: Tensor, weights: _RowWeights, soft_share: Tensor, optimism: tuple[Tensor, Tensor]
+    logits: Tensor, policies: Tensor, weights: _RowWeights, soft_fraction: Tensor, optimism: tuple[Tensor, Tensor]
 ) -> _PerRow:
     channels = min(logits.shape[2], 6)
     targets = torch.cat([policies, policies[:, :1].expand(-1, channels - 4, -1)], dim=1)
@@ -241,8 +241,8 @@ def _policy_terms(
     return {
         "p0loss": (move, weights.policy),
         "p1loss": (reply, weights.reply),
-        "p0softloss": (soft_move, weights.policy * soft_share),
-        "p1softloss": (soft_reply, weights.reply * soft_share),
+        "p0softloss": (soft_move, weights.policy * soft_fraction),
+        "p1softloss": (soft_reply, weights.reply * soft_fraction),
         "p0lopt": (long_term, optimism[0]),
         "p0loptw": (optimism[0], weights.one),
         "p0sopt": (short_term, optimism[1]),
@@ -275,10 +275,10 @@ def _board_terms(
     outputs: HeadOutputs, targets: Tensor, board: Board, weights: _RowWeights, seki_scale: Tensor | float
 ) -> _PerRow:
     ownership, seki, future, scoring = targets.split_with_sizes([1, 1, 2, 1], dim=1)
-    share = board.mask / board.area[:, :, None, None]
+    fraction = board.mask / board.area[:, :, None, None]
 
     def board_mean(values: Tensor) -> Tensor:
-        return (values * share).sum((2, 3, 4))
+        return (values * fraction).sum((2, 3, 4))
 
     scoring_error = board_mean(_squared_error(outputs.scoring, scoring / 120))
     near_future, far_future = _squared_error(outputs.futurepos.tanh(), future).chunk(2, dim=2)
@@ -333,8 +333,8 @@ class SekiScale:
         """Take in a batch and return the factor for it."""
         mask = at_least_float32(inputs.planes[:, 0])
         unowned = ((1 - targets.board[:, 0].square()) * mask).sum((1, 2)) / (1 + mask.sum((1, 2)))
-        share = (unowned * _row_weights(targets.columns).finished).mean()
-        self.total = self.DECAY * self.total.to(share) + share
+        fraction = (unowned * _row_weights(targets.columns).finished).mean()
+        self.total = self.DECAY * self.total.to(fraction) + fraction
         self.weight = self.DECAY * self.weight + 1
         return 0.04 / (0.005 + self.total / self.weight)
 

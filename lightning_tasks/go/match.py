@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import RunFailed
-from lightning_tasks.core.files import write_text, writing
+from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.go.engine import Engine, thread_settings
 
 _Z_95 = 1.96
@@ -32,7 +32,7 @@ def fair_komi(board_size: int) -> float:
 
 
 def elo_of(score: float) -> float:
-    """The rating difference at which a player expects this share of the points."""
+    """The rating difference at which a player expects this fraction of the points."""
     return math.copysign(math.inf, score - 0.5) if score in (0, 1) else 400 * math.log10(score / (1 - score))
 
 
@@ -104,7 +104,7 @@ class Match:
             ]
         if len(games) != self.games:
             raise RunFailed(f"The engine played {len(games)} of {self.games} games. Run the command again.")
-        with writing(records):
+        with reporting_write_errors(records):
             records.parent.mkdir(parents=True, exist_ok=True)
             write_text(records, "".join(f"{game}\n" for game in games))
         winners = [_winner(game) for game in games]

@@ -10,7 +10,7 @@ from matplotlib.patches import Circle
 
 from lightning_tasks.datamodules.go.rows import Inputs, Targets
 from lightning_tasks.go.heads import POINTS_PER_UNIT, HeadOutputs
-from lightning_tasks.storage.pictures import save_figure
+from lightning_tasks.storage.figures import save_figure
 
 _WOOD, _POLICY, _SEARCH = "#e3c17f", "#0b7a75", "#d1261a"
 _SMALLEST_SHOWN_PROBABILITY = 0.01

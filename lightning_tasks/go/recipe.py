@@ -17,7 +17,7 @@ PER_SAMPLE_LR = 3e-5
 MOMENTUM = 0.9
 OPTIMIZERS = ("sgd", "adamw", "muon")
 GROUP_NAMES = ("normal", "normal_gamma", "output", "noreg", "output_noreg")
-_DECAY_BATCH_SIZE = 256
+_WEIGHT_DECAY_BATCH_SIZE = 256
 _ADAPTIVE_LR = 1.33 * PER_SAMPLE_LR
 _INPUT_LAYERS = ("conv_spatial.", "linear_global.", "metadata_encoder.")
 
@@ -55,9 +55,9 @@ def _group_of(name: str) -> str:
 
 
 def optimizer_groups(network: GoNetwork, global_batch_size: int) -> list[dict[str, Any]]:
-    """Parameter groups for SGD at rate scale 1, each with the rule that ``AdaptiveWeightDecay`` is to apply to it.
+    """Parameter groups for SGD at lr scale 1, each with the rule that ``AdaptiveWeightDecay`` is to apply to it.
 
-    The loss is a sum over rows and the decay is coupled, so the decay grows with the batch.
+    The loss is a sum over rows and the weight decay is coupled, so the weight decay grows with the batch.
     """
     fixed = {"decay_steered_by": None, "decay_lr_exponent": 0.0}
     steered = {"decay_steered_by": "normal", "decay_lr_exponent": 0.75}
@@ -75,7 +75,7 @@ def optimizer_groups(network: GoNetwork, global_batch_size: int) -> list[dict[st
             "name": name,
             "params": list(members.values()),
             "lr": PER_SAMPLE_LR * (0.5 if name.startswith("output") else 1.0),
-            "weight_decay": decays[name][0] * global_batch_size / _DECAY_BATCH_SIZE,
+            "weight_decay": decays[name][0] * global_batch_size / _WEIGHT_DECAY_BATCH_SIZE,
             **decays[name][1],
         }
         for name, members in parameter_groups(network).items()
@@ -84,9 +84,9 @@ def optimizer_groups(network: GoNetwork, global_batch_size: int) -> list[dict[st
 
 
 def adaptive_groups(network: GoNetwork, optimizer: str, global_batch_size: int) -> list[dict[str, Any]]:
-    """The same for AdamW or Muon. They ignore the gradient's size, so rate and decay follow the batch's root."""
-    is_muon, root = optimizer == "muon", math.sqrt(global_batch_size / _DECAY_BATCH_SIZE)
-    # For each group: its decay, the group whose norm steers that, and the power with which it follows the rate.
+    """The same for AdamW or Muon. They ignore the gradient's size, so lr and weight decay follow the batch's root."""
+    is_muon, root = optimizer == "muon", math.sqrt(global_batch_size / _WEIGHT_DECAY_BATCH_SIZE)
+    # For each group: its weight decay, the group whose norm steers that, and the power with which it follows the lr.
     decays: dict[str, tuple[float, str | None, float]]
     if network.arch.norm_kind in ("fixup", "fixscale"):
         decays = dict.fromkeys(("normal", "input", "normal_gamma", "output"), (0.005, None, 0.0))
@@ -101,7 +101,7 @@ def adaptive_groups(network: GoNetwork, optimizer: str, global_batch_size: int) 
             **dict.fromkeys(("noreg", "input_noreg"), (1e-6, None, 0.75)),
             "output_noreg": (1e-6, None, 0.0),
         }
-    members, rates = (
+    members, lrs = (
         v117_parameter_groups(network),
         {"normal": 2.0 if is_muon else 1.0, "output": 0.5, "output_noreg": 0.5},
     )
@@ -109,7 +109,7 @@ def adaptive_groups(network: GoNetwork, optimizer: str, global_batch_size: int) 
         {
             "name": name,
             "params": list(members[name].values()),
-            "lr": _ADAPTIVE_LR * root * rates.get(name, 1.0),
+            "lr": _ADAPTIVE_LR * root * lrs.get(name, 1.0),
             "weight_decay": decay * root,
             "decay_steered_by": steerer,
             "decay_lr_exponent": power,
@@ -123,7 +123,7 @@ def adaptive_groups(network: GoNetwork, optimizer: str, global_batch_size: int) 
 def create_optimizer(
     network: GoNetwork, optimizer: str, global_batch_size: int, lr_factor: float = 1, muon_adam_lr_factor: float = 1
 ) -> Optimizer:
-    """At rate scale 1. The first group is ``normal``. The factors are not for SGD."""
+    """At lr scale 1. The first group is ``normal``. The factors are not for SGD."""
     if optimizer == "sgd":
         return SGD(optimizer_groups(network, global_batch_size), momentum=MOMENTUM, foreach=True)
     groups = adaptive_groups(network, optimizer, global_batch_size)
@@ -140,7 +140,7 @@ def gradient_cap(
     """The largest gradient norm that is applied unclipped."""
     cap: float = 5500 if arch.normalises_blocks else 2500
     if optimizer != "sgd":
-        cap = 11_000 * math.sqrt(global_batch_size / _DECAY_BATCH_SIZE)
+        cap = 11_000 * math.sqrt(global_batch_size / _WEIGHT_DECAY_BATCH_SIZE)
     return cap * clip_scale / math.sqrt(max(1e-7, lr_scale))
 
 

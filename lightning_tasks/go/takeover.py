@@ -17,8 +17,8 @@ from lightning_tasks.go.katago_exports import KataGoExports
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import is_from_v117, plain_weight_names
 from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
-from lightning_tasks.runtime.helpers import callbacks_of
 from lightning_tasks.runtime.internals import datamodule_of
+from lightning_tasks.runtime.singleton import callbacks_of
 
 
 def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> list[str]:
@@ -28,7 +28,7 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
     if is_from_v117(checkpoint):  # which measures other norms
         pairs = {name: pair for name, pair in pairs.items() if not name.startswith("norm_")}
     if trainer.is_global_zero:
-        task.figures.take_over(pairs)
+        task.train_metrics.take_over(pairs)
     found = ["weights", *(["counters"] if state else [])]
 
     if states := _optimizer_states(task.network, trainer.optimizers[0], checkpoint.get("optimizer") or {}):

@@ -26,7 +26,7 @@ from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions, SekiScale
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import read_saved_network
-from lightning_tasks.go.training_figures import NORM_NAMES, DivergenceWatch, TrainingFigures
+from lightning_tasks.go.training_metrics import NORM_NAMES, DivergenceWatch, TrainingMetrics
 from lightning_tasks.loggers.metrics_log import log_now
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters, is_last_step
@@ -41,7 +41,7 @@ _ONE_THREAD_CHANNELS = 16
 class GoTask(Task):
     """KataGo's convolutional Go network with its December 2024 losses and SGD, or the AdamW or Muon of v1.17.
 
-    The rate is KataGo's at scale 1. Warm-up, adaptive decay, renorm limits, lookahead and averaging are callbacks.
+    The lr is KataGo's at scale 1. Warm-up, adaptive weight decay, renorm limits, lookahead and averaging are callbacks.
 
     Args:
         kind: A model name such as b6c96 or b18c384nbt-fson-mish-rvgl-bnh.
@@ -64,7 +64,7 @@ class GoTask(Task):
         gradient_stats: Log the size of every weight tensor and of its gradient.
         train_metrics_decay: What the logged training losses keep of their past at each batch.
         optimizer: sgd, adamw, or muon for the blocks' weights with AdamW for the rest, each with KataGo's settings.
-        adaptive_lr_factor: Multiplies the rates of adamw and muon. Unlike staged_lr.scale it leaves the decay alone.
+        adaptive_lr_factor: Multiplies the lr of adamw and muon. Unlike staged_lr.scale it leaves weight decay alone.
         muon_adam_lr_factor: With muon, a further factor for the weights that AdamW takes.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
@@ -120,7 +120,7 @@ class GoTask(Task):
         self.network = _named_network(kind, architecture) if saved is None else saved.fresh_network()
         baseline = float(half_squared_norm(recipe.parameter_groups(self.network)["normal"].values()))
         inputs = recipe.v117_parameter_groups(self.network)["input"].values()
-        input_share = float(half_squared_norm(inputs)) / baseline
+        input_fraction = float(half_squared_norm(inputs)) / baseline
         self.initial_samples, self.seki = 0, SekiScale()
         if saved is not None:
             saved.load_into(self.network)
@@ -129,13 +129,13 @@ class GoTask(Task):
                 self.initial_samples, self.seki = saved.samples, SekiScale(*saved.seki_average)
         self.weight_norm_baselines = {"normal": baseline}
         if optimizer != "sgd":  # these steer the layers that read the inputs apart
-            self.weight_norm_baselines = {"normal": (1 - input_share) * baseline, "input": input_share * baseline}
+            self.weight_norm_baselines = {"normal": (1 - input_fraction) * baseline, "input": input_fraction * baseline}
         self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config)
 
         self.loss = GoLoss(self.network.arch, options)
-        self.figures = TrainingFigures(self.network, self.loss.names, decay, gradient_stats)
+        self.train_metrics = TrainingMetrics(self.network, self.loss.names, decay, gradient_stats)
         self.divergence = DivergenceWatch()
-        self._rate_and_decay = (0.0, 0.0)
+        self._lr_and_weight_decay = (0.0, 0.0)
         self.last_validation: dict[str, float] = {}
 
     def settings_changed(self) -> None:
@@ -183,23 +183,23 @@ class GoTask(Task):
         return recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size, *self._lr_factors)
 
     def on_train_start(self) -> None:
-        if self._optimizer != "sgd":  # whose rates no setting of this task changes
+        if self._optimizer != "sgd":  # whose learning rates no setting of this task changes
             super().on_train_start()
 
     def count_samples(self, batch: Batch) -> int:
         return len(batch[GLOBALS])
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        # Read now: during the step, lookahead may have raised the rate.
+        # Read now: during the step, lookahead may have raised the learning rate.
         normal = self.trainer.optimizers[0].param_groups[0]
-        self._rate_and_decay = (normal["lr"], normal["weight_decay"])
+        self._lr_and_weight_decay = (normal["lr"], normal["weight_decay"])
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs, targets = self._unpack(batch)
         score = compiled_if(self.hparams["compile"], GoTask._score)
-        total, figures = score(self, inputs, targets, self.seki.update(inputs, targets))
-        self.figures.add_batch(figures, len(inputs.planes), self._loop.measuring)
-        # The rate is per sample, so the gradient must be the sum over all rows, which DDP and Lightning would average.
+        total, metrics = score(self, inputs, targets, self.seki.update(inputs, targets))
+        self.train_metrics.add_batch(metrics, len(inputs.planes), self._loop.measuring)
+        # The lr is per sample, so the gradient must be the sum over all rows, which DDP and Lightning would average.
         return total * self._batches_per_step
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -213,7 +213,7 @@ class GoTask(Task):
         found = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
         norm = gradients.clip_gradients([gradient for gradient in found if gradient is not None], cap)
         self.divergence.note(norm)
-        self.figures.add_step(norm, (*self._rate_and_decay, cap), statistics, loop.measuring)
+        self.train_metrics.add_step(norm, (*self._lr_and_weight_decay, cap), statistics, loop.measuring)
 
     def after_optimizer_step(self) -> None:
         trainer = self.trainer
@@ -224,12 +224,14 @@ class GoTask(Task):
             line = {f"train/{name}": value for name, value in self.training_line().items()}
             (log_now if logs else internals.show_to_callbacks)(trainer, line)
         if is_due:
-            self.figures.start_next_line()
+            self.train_metrics.start_next_line()
 
     def training_line(self) -> dict[str, float]:
-        """The training figures as they stand. All ranks must call this together."""
+        """The training metrics as they stand. All ranks must call this together."""
         window = data.window if isinstance(data := internals.datamodule_of(self.trainer), GoDataModule) else None
-        return self.figures.line() | dict(zip(("window_start_batch", "window_end_batch"), window or (), strict=False))
+        return self.train_metrics.line() | dict(
+            zip(("window_start_batch", "window_end_batch"), window or (), strict=False)
+        )
 
     def is_empty(self, batch: Batch) -> bool:
         return bool(batch.get(rows.IS_PADDING))
@@ -241,9 +243,9 @@ class GoTask(Task):
     def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
         line = super().compute_metrics(sums, count) | {"wsum": sums["wsum"], "nsamp": count}
         if not self.scored_split.endswith("_live"):
-            line |= zip(NORM_NAMES, self.figures.weight_norms().tolist(), strict=True)
+            line |= zip(NORM_NAMES, self.train_metrics.weight_norms().tolist(), strict=True)
             if self.trainer.state.fn == "fit":
-                line |= {f"{name}_train": value for name, value in self.figures.totals().items()}
+                line |= {f"{name}_train": value for name, value in self.train_metrics.totals().items()}
         self.last_validation = self.last_validation or line
         return line
 
@@ -275,7 +277,7 @@ class GoTask(Task):
             "norm_baselines": dict(self.weight_norm_baselines),
             "last_validation": self.last_validation,
             "non_finite_streak": int(self.divergence.streak),
-            "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.figures.state_dict()}),
+            "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.train_metrics.state_dict()}),
         }
 
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
@@ -284,7 +286,7 @@ class GoTask(Task):
         self.last_validation = state.get("last_validation", {})
         self.divergence = DivergenceWatch(state["non_finite_streak"])
         self.seki.load_state_dict(state["ranks"][rank % len(state["ranks"])]["seki"])
-        self.figures.load_states([saved["figures"] for saved in state["ranks"][rank::world_size]])
+        self.train_metrics.load_states([saved["figures"] for saved in state["ranks"][rank::world_size]])
 
     @property
     def _loop(self) -> Coordinator:

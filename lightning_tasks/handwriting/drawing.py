@@ -12,11 +12,11 @@ import numpy as np
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.core.files import PathLike, absolute, write_text, writing
+from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
 from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.layout import LINE_HEIGHT, lay_out, lay_out_as_original
 from lightning_tasks.handwriting.writer import Word
-from lightning_tasks.storage.pictures import save_figure
+from lightning_tasks.storage.figures import save_figure
 
 SUFFIXES = (".svg", ".png")
 _COLOR = re.compile(r"#[0-9a-f]{3}|#[0-9a-f]{6}|[a-z]+", re.IGNORECASE)
@@ -119,7 +119,7 @@ class Page:
     def save(self, out: PathLike, dpi: float = 200) -> Path:
         """As .svg or .png."""
         path = checked_target(out)
-        with writing(path):
+        with reporting_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.suffix.lower() == ".svg":
                 write_text(path, self.svg())

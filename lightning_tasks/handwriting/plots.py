@@ -1,4 +1,4 @@
-"""Pictures of written pages, and of samples during training."""
+"""Figures of written pages, and of samples during training."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from matplotlib.path import Path as Outline
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.layout import lay_out
-from lightning_tasks.storage.pictures import as_label, save_figure
+from lightning_tasks.storage.figures import as_label, save_figure
 
 MAX_PIXELS, _MAX_SIDE = 150_000_000, 60_000
 _MM_PER_INCH, _POINTS_PER_MM = 25.4, 72 / 25.4

@@ -8,11 +8,11 @@ from lightning_tasks.handwriting.network import PenTransformer
 
 OPTIMIZERS = ("adamw", "muon")
 _BETAS = (0.9, 0.99)
-_EMBEDDING_RATE = 5.0  # times the others', since embeddings start some ten times as large
+_EMBEDDING_LR = 5.0  # times the others', since embeddings start some ten times as large
 
 
 def create_optimizer(network: PenTransformer, name: str, lr: float, weight_decay: float) -> Optimizer:
-    """adamw is the original's, with decay on every weight. muon decays only the blocks' matrices."""
+    """adamw is the original's, with weight decay on every weight. muon decays only the blocks' matrices."""
     if name == "adamw":
         return AdamW(network.parameters(), lr, _BETAS, weight_decay=weight_decay, foreach=True)
     matrices = [weight for weight in network.transformer.h.parameters() if weight.dim() == 2]
@@ -20,7 +20,7 @@ def create_optimizer(network: PenTransformer, name: str, lr: float, weight_decay
     others = set(network.parameters()) - {*matrices, *embeddings}
     groups = [
         {"name": "matrices", "params": matrices, "muon": True, "weight_decay": weight_decay},
-        {"name": "embeddings", "params": embeddings, "lr": lr * _EMBEDDING_RATE},
+        {"name": "embeddings", "params": embeddings, "lr": lr * _EMBEDDING_LR},
         {"name": "others", "params": [weight for weight in network.parameters() if weight in others]},
     ]
     return MuonAdamW(groups, lr, betas=_BETAS)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.core.files import PathLike, absolute, write_text, writing
+from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
 
 _VOWELS = "aaaeeeeiiioooouuy"
 _CONSONANTS = "bbccdddffgghhhjkklllmmnnnnppqrrrrsssstttttvvwwxyz"
@@ -38,7 +38,7 @@ def write_recording_page(words: Sequence[str], out: PathLike) -> Path:
         raise SettingError("out", f"got {path.name!r}; give a file that ends in .html.")
     # Within a script element, only "<" can end the data early.
     data = json.dumps(list(words)).replace("<", "\\u003c")
-    with writing(path):
+    with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, files(__package__).joinpath("record.html").read_text("utf-8").replace('["WORDS"]', data))
     return path

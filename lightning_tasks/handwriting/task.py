@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_tasks.callbacks.staged_lr import StagedLR
 from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.components.state_dicts import load_strictly
-from lightning_tasks.components.step_schedule import scheduled_rate
+from lightning_tasks.components.step_schedule import scheduled_lr
 from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
@@ -26,9 +26,9 @@ from lightning_tasks.handwriting.original import ARCHITECTURE, HAND, read_saved_
 from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.predictions import writing_pages
 from lightning_tasks.handwriting.writer import Writer
-from lightning_tasks.loggers.media_log import log_picture
-from lightning_tasks.runtime.helpers import callbacks_of
+from lightning_tasks.loggers.media_log import log_figure
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
+from lightning_tasks.runtime.singleton import callbacks_of
 from lightning_tasks.storage.checkpoint_format import Weights
 
 Batch = Sequence[Tensor]  # tokens, text ids and targets
@@ -49,11 +49,11 @@ class HandwritingTask(Task):
             tells of the architecture wins over the arguments above.
         init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
         init_optimizer: Also take over its optimiser's state.
-        init_schedule: Also go on with the original's rate steps from the step that it had reached.
+        init_schedule: Also go on with the original's StepLR schedule from the step that it had reached.
         optimizer: adamw, the original's, or muon.
-        lr: The rate. Given on top of a config with stages, it becomes their highest rate.
+        lr: The learning rate. Given on top of a config with stages, it becomes their highest learning rate.
         weight_decay: Decoupled from the gradient.
-        lr_decay: Multiplies the rate after every ``lr_decay_every_n_steps``, unless stages or StagedLR set it.
+        lr_decay: Multiplies the learning rate after every ``lr_decay_every_n_steps``, unless stages or StagedLR set it.
         lr_decay_every_n_steps: See ``lr_decay``.
         loss_on_padding: Count PAD targets too, as the original does. It is for comparison, and flatters a model.
         sample_pictures: At each validation, write so many of its examples and half as many of the training ones.
@@ -61,7 +61,7 @@ class HandwritingTask(Task):
         start_heights: For each of them, the height at which a word that begins with it starts. The data fills it in.
         words_per_example: What the model was trained on. The data fills it in.
         longest_word: A longer one is written in parts. The data fills it in.
-        schedule: The lr, gamma, every and done of rate steps. ``init_schedule`` fills it in.
+        schedule: The lr, gamma, every and done of a StepLR. ``init_schedule`` fills it in.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
 
@@ -159,11 +159,11 @@ class HandwritingTask(Task):
         if not isinstance(datamodule, HandwritingDataModule):
             return
         self._data = datamodule
-        datamodule.serve(self._form())
+        datamodule.serve(self._spec())
         if stage == "fit" or self._alphabet_is_provisional:
             known = dict.fromkeys(HAND) if self._alphabet_is_provisional else self.hparams
             self._take_hand(hand.merged(known, datamodule.hand()))
-            datamodule.serve(self._form())
+            datamodule.serve(self._spec())
 
     def create_optimizer(self) -> Optimizer:
         settings = self.hparams
@@ -175,7 +175,7 @@ class HandwritingTask(Task):
             raise SettingError(
                 "init_optimizer", "the data has new characters, for which it has no state. Leave it out."
             )
-        self._relative_rates = [group["lr"] / settings["lr"] for group in optimizer.param_groups]
+        self._relative_lrs = [group["lr"] / settings["lr"] for group in optimizer.param_groups]
         return optimizer
 
     def on_train_start(self) -> None:
@@ -187,8 +187,8 @@ class HandwritingTask(Task):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if self._schedule is not None:
-            for group, relative in zip(self.trainer.optimizers[0].param_groups, self._relative_rates, strict=True):
-                group["lr"] = scheduled_rate(self._schedule, self.global_step) * relative
+            for group, relative in zip(self.trainer.optimizers[0].param_groups, self._relative_lrs, strict=True):
+                group["lr"] = scheduled_lr(self._schedule, self.global_step) * relative
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         tokens, text_ids, targets = batch
@@ -225,13 +225,13 @@ class HandwritingTask(Task):
         self._take_hand({key: settings[key] for key in HAND})
         self.hparams["schedule"] = settings["schedule"]
         if self._data is not None:
-            self._data.serve(self._form())
+            self._data.serve(self._spec())
 
     def _loss(self, tokens: Tensor, text_ids: Tensor, targets: Tensor) -> Tensor:
         return mean_loss(self(tokens, text_ids), targets, self.hparams["loss_on_padding"])
 
-    def _form(self) -> hand.Form:
-        return hand.Form(
+    def _spec(self) -> hand.TokenSpec:
+        return hand.TokenSpec(
             *(self.hparams[key] for key in ("alphabet", "max_length", "max_text_length", "loss_on_padding"))
         )
 
@@ -248,4 +248,4 @@ class HandwritingTask(Task):
     def _end_evaluation(self) -> None:
         super()._end_evaluation()
         if self.hparams["sample_pictures"] and self._data is not None and not self.trainer.sanity_checking:
-            log_picture(self.trainer, "samples", self._draw_samples)
+            log_figure(self.trainer, "samples", self._draw_samples)

@@ -1,4 +1,4 @@
-"""Pictures and histograms during training, for whichever loggers can take them."""
+"""Figures and histograms during training, for whichever loggers can take them."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,22 +10,22 @@ from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 from torch import Tensor
 
-from lightning_tasks.core.files import writing
+from lightning_tasks.core.files import reporting_write_errors
 from lightning_tasks.loggers.metrics_log import RunLogger
 from lightning_tasks.storage.run_folder import RunFolder
 
 
-def log_picture(trainer: Trainer, name: str, draw: Callable[[Path], object]) -> None:
+def log_figure(trainer: Trainer, name: str, draw: Callable[[Path], object]) -> None:
     """In a run, have ``draw`` write ``figures/NAME.png``, and show that in TensorBoard and W&B. Only rank 0 draws."""
     run_logger = next((logger for logger in trainer.loggers if isinstance(logger, RunLogger)), None)
     if run_logger is None or not trainer.is_global_zero:
         return
     path = RunFolder(Path(run_logger.save_dir)).figures / f"{name}.png"
-    with writing(path):
+    with reporting_write_errors(path):
         draw(path)
     for writer in _writers(trainer):
-        with Image.open(path) as picture:
-            writer.add_image(name, np.asarray(picture.convert("RGB")), trainer.global_step, dataformats="HWC")
+        with Image.open(path) as image:
+            writer.add_image(name, np.asarray(image.convert("RGB")), trainer.global_step, dataformats="HWC")
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
             logger.log_image(name, [str(path)], trainer.global_step)

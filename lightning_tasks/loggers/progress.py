@@ -10,21 +10,21 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
-from lightning_tasks.core.console import say
+from lightning_tasks.core.console import echo
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.hooks import task_hooks
-from lightning_tasks.storage.headlines import format_figures, headline_keys
+from lightning_tasks.storage.headlines import format_metrics, headline_keys
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_VALIDATION_LINES = 1
 
 
-def _figures(trainer: Trainer, splits: Sequence[str], most: int | None = None) -> str:
-    """The main figures of the first split that has any."""
+def _metrics(trainer: Trainer, splits: Sequence[str], most: int | None = None) -> str:
+    """The main metrics of the first split that has any."""
     values, declared = trainer.callback_metrics, task_hooks(trainer.lightning_module).headline_metrics
     keys = next(filter(None, (headline_keys(values, declared, split) for split in splits)), [])
-    return format_figures(values, keys[:most])
+    return format_metrics(values, keys[:most])
 
 
 class Progress(Callback):
@@ -34,12 +34,12 @@ class Progress(Callback):
         self.show_bar = show_bar
         self._bar: Any = None
         self._total: int | None = None
-        self._said_at = self._validation_said_at = -math.inf
+        self._echoed_at = self._validation_echoed_at = -math.inf
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.estimated_stepping_batches
         self._total = int(total) if 0 < total < math.inf else None
-        self._said_at = time.monotonic()
+        self._echoed_at = time.monotonic()
         if self.show_bar and trainer.is_global_zero and (sys.stdout.isatty() or in_notebook()):
             place: Any = {"file": sys.stdout, "dynamic_ncols": True}
             if in_notebook():
@@ -65,22 +65,22 @@ class Progress(Callback):
     ) -> None:
         if self._bar is not None:
             if internals.is_logging_step(trainer):
-                self._bar.set_postfix_str(_figures(trainer, ("train", ""), most=1), refresh=False)
+                self._bar.set_postfix_str(_metrics(trainer, ("train", ""), most=1), refresh=False)
             self._bar.update(trainer.global_step - self._bar.n)
-        elif time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
-            self._say(trainer, ("train", ""))
+        elif time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_LINES:
+            self._echo(trainer, ("train", ""))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        recent = time.monotonic() - self._validation_said_at < _SECONDS_BETWEEN_VALIDATION_LINES
+        recent = time.monotonic() - self._validation_echoed_at < _SECONDS_BETWEEN_VALIDATION_LINES
         if not trainer.sanity_checking and not recent:
-            self._validation_said_at = time.monotonic()
-            self._say(trainer, ("val", "train", ""))
+            self._validation_echoed_at = time.monotonic()
+            self._echo(trainer, ("val", "train", ""))
 
-    def _say(self, trainer: Trainer, splits: Sequence[str]) -> None:
-        self._said_at = time.monotonic()
+    def _echo(self, trainer: Trainer, splits: Sequence[str]) -> None:
+        self._echoed_at = time.monotonic()
         steps = f"{trainer.global_step:,}" + (f"/{self._total:,}" if self._total else "")
         clock = tqdm.format_interval(Counters.of(trainer).seconds)
-        say(f"step {steps}  {clock}  {_figures(trainer, splits)}")
+        echo(f"step {steps}  {clock}  {_metrics(trainer, splits)}")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
@@ -98,7 +98,7 @@ class EvaluationProgress(Callback):
     """An occasional line during a long ``validate``, ``test`` or ``predict``."""
 
     def __init__(self) -> None:
-        self._said_at = time.monotonic()
+        self._echoed_at = time.monotonic()
 
     def _report(
         self,
@@ -109,9 +109,9 @@ class EvaluationProgress(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
-            self._said_at = time.monotonic()
-            say(f"batch {batch_idx + 1:,}")
+        if time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_LINES:
+            self._echoed_at = time.monotonic()
+            echo(f"batch {batch_idx + 1:,}")
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _report
 

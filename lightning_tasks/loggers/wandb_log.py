@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.extras import require_extra
-from lightning_tasks.core.files import write_text, writing
+from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.loggers.media_log import finite_values
 from lightning_tasks.storage.run_folder import RunFolder
 
@@ -79,14 +79,14 @@ class WandbLog(Callback):
         if os.getpid() != self._home_process:  # a spawned rank, which ends here
             self.finish()
 
-    def finish(self, pictures: Sequence[Path] = (), failed: bool = False) -> None:
-        """Add the run's last pictures and its checkpoint, and wait until all is sent."""
+    def finish(self, figures: Sequence[Path] = (), failed: bool = False) -> None:
+        """Add the run's last figures and its checkpoint, and wait until all is sent."""
         if (logger := self._logger) is None:
             return
         self._logger, run, store = None, logger.experiment, self._folder.checkpoints
-        for picture in pictures:
-            if picture.stem not in logger.picture_names:
-                logger.log_image(picture.stem, [str(picture)])
+        for figure in figures:
+            if figure.stem not in logger.figure_names:
+                logger.log_image(figure.stem, [str(figure)])
         best = next((path for path in (store.best, store.last) if path.is_file()), None)
         if self._artifact and best is not None:
             run.log_artifact(str(best), name=f"model-{run.id}", type="model", aliases=[best.stem])
@@ -116,7 +116,7 @@ class WandbLog(Callback):
 
     def _run_id(self) -> str:
         path = self._folder.path / "wandb" / "run-id.txt"
-        with writing(path):
+        with reporting_write_errors(path):
             if not path.is_file():
                 path.parent.mkdir(exist_ok=True)
                 write_text(path, secrets.token_hex(6))
@@ -128,10 +128,10 @@ class _LoggerByOptimizerStep(WandbLogger):
 
     def __init__(self, trainer: Trainer, run: Any) -> None:
         super().__init__(experiment=run)
-        self._trainer, self.picture_names = trainer, set[str]()
+        self._trainer, self.figure_names = trainer, set[str]()
 
     def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
-        self.picture_names.add(key)
+        self.figure_names.add(key)
         super().log_image(key, images, step, **kwargs)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

@@ -14,10 +14,10 @@ from lightning_tasks.lorenz.fourdvar import Minimiser, minimise, rms
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.plots import analysis_figure
 from lightning_tasks.lorenz.problem import Problem
-from lightning_tasks.storage.pictures import as_png
+from lightning_tasks.storage.figures import as_png
 
 _TOLERANCE = 1e-3  # of a cost whose noise is several units
-_SETTLING_SHARE = 0.1
+_SETTLING_FRACTION = 0.1
 
 
 @dataclass
@@ -41,7 +41,7 @@ class CycledAnalysis:
     @property
     def settled_from(self) -> int:
         """The first cycle that counts towards ``mean_error``."""
-        return int(_SETTLING_SHARE * len(self.x))
+        return int(_SETTLING_FRACTION * len(self.x))
 
     @property
     def mean_error(self) -> float | None:

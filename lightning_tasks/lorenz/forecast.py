@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_tasks.datamodules.lorenz.dynamics import Truth
 from lightning_tasks.lorenz.physical import Model
 from lightning_tasks.lorenz.plots import forecast_figure, hovmoller_figure
-from lightning_tasks.storage.pictures import as_png
+from lightning_tasks.storage.figures import as_png
 
 MOST_LYAPUNOV_SITES = 128
 _LONG_RUNS, _SETTLING_STEPS = 8, 100

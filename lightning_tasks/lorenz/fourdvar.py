@@ -16,7 +16,7 @@ from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.plots import analysis_figure
 from lightning_tasks.lorenz.problem import Problem
-from lightning_tasks.storage.pictures import as_png
+from lightning_tasks.storage.figures import as_png
 
 METHODS = ("lbfgs", "line-search")
 _BLOWN_UP = 1e30  # what L-BFGS is told where the model overflows, since its line search cannot back away from NaN
@@ -33,7 +33,7 @@ class Minimiser:
             without a background term, whose minimum is 0.
         update_every: After every so many iterations, take one SGD step on the surrogate towards the physical model's
             trajectory from the present state.
-        update_lr: The rate of that step.
+        update_lr: The learning rate of that step.
     """
 
     method: Literal["lbfgs", "line-search"] = "lbfgs"

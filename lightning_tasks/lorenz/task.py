@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.components.state_dicts import load_strictly
-from lightning_tasks.components.step_schedule import scheduled_rate
+from lightning_tasks.components.step_schedule import scheduled_lr
 from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
@@ -25,9 +25,9 @@ from lightning_tasks.lorenz.network import Scaling, Surrogate, create_network, s
 from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
 from lightning_tasks.storage.checkpoint_format import Weights
-from lightning_tasks.storage.pictures import save_figure
+from lightning_tasks.storage.figures import save_figure
 
-_PICTURED_MEMBERS, _PICTURED_LEADS = 32, 200
+_PLOTTED_MEMBERS, _PLOTTED_LEADS = 32, 200
 
 
 class LorenzTask(Task):
@@ -40,8 +40,8 @@ class LorenzTask(Task):
         init_from: Start from this file: a checkpoint of ours, the original's .pth, or a bare state dict.
         init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
         init_optimizer: Also take over its optimiser's state.
-        init_schedule: Also go on with the original's rate steps from where they were, in place of any other rate.
-        lr: Adam's rate. Given on top of a config with stages, it becomes their highest rate.
+        init_schedule: Also go on with the original's StepLR schedule from where it was, in place of any other lr.
+        lr: Adam's learning rate. Given on top of a config with stages, it becomes their highest learning rate.
         clamp: In training, pull a batch back towards the truth after each lead whose error reaches this. Null is off.
         gradient_clip: The largest norm of a step's gradient. Null is off.
         batch_statistics: Train with each batch's statistics; otherwise batch norm's are frozen. Default: unless the
@@ -51,7 +51,7 @@ class LorenzTask(Task):
         std: The same for what it is then divided by.
         sites: The number that it was trained on, which an export takes. The data fills it in.
         system: The arguments of the ``Ensemble`` that it was trained on, if generated. The data fills it in.
-        schedule: The lr, gamma, every and done of rate steps. ``init_schedule`` fills it in.
+        schedule: The lr, gamma, every and done of a StepLR. ``init_schedule`` fills it in.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
 
@@ -170,18 +170,18 @@ class LorenzTask(Task):
 
     def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
         if (schedule := self.hparams["schedule"]) is not None:
-            self.trainer.optimizers[0].param_groups[0]["lr"] = scheduled_rate(schedule, self.current_epoch)
+            self.trainer.optimizers[0].param_groups[0]["lr"] = scheduled_lr(schedule, self.current_epoch)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         windows, clamp = self._windows(batch), self.hparams["clamp"]
         errors = compiled_if(self.hparams["compile"], _rollout_errors)(self.network, windows, clamp)
         if len(errors) != self._leads:
             self._start_means(len(errors))
-        # With one lead there is nothing to clamp. The means leave out what is NaN, as that share and the norm are here.
+        # With one lead there is nothing to clamp. The means leave out what is NaN, as ``clamped`` then is.
         seen = errors.detach()
         clamped = (seen[:-1] >= (clamp or math.inf)).to(seen.dtype).mean()
-        figures = torch.cat([seen.mean()[None], seen, clamped[None], seen.new_full((1,), math.nan)])
-        self._means.add(figures * len(windows), len(windows))
+        metrics = torch.cat([seen.mean()[None], seen, clamped[None], seen.new_full((1,), math.nan)])
+        self._means.add(metrics * len(windows), len(windows))
         return errors.sum()
 
     def configure_gradient_clipping(
@@ -220,7 +220,7 @@ class LorenzTask(Task):
 
         if not isinstance(datamodule, LorenzDataModule):
             return []
-        skill = Skill.of(self.surrogate.cpu(), datamodule.truth(_PICTURED_MEMBERS, _PICTURED_LEADS))
+        skill = Skill.of(self.surrogate.cpu(), datamodule.truth(_PLOTTED_MEMBERS, _PLOTTED_LEADS))
         return [save_figure(skill.plot(), folder / "hovmoller.png")]
 
     def exportable(self) -> Exportable:

@@ -36,7 +36,7 @@ class UNet(nn.Module):
 
     Args:
         passes: How often the state goes down the U and up again, each time with other weights.
-        dropout: The share of features that is dropped while dropout is on.
+        dropout: The fraction of features that is dropped while dropout is on.
     """
 
     def __init__(self, passes: int = 2, dropout: float = 0.5) -> None:

@@ -101,9 +101,9 @@ class CMA:
         self.covariance_path = _faded(self.covariance_path, h * step, c.c_c, c.mu_eff)
         self.sigma *= math.exp(c.c_sigma / c.d_sigma * (length / c.chi - 1))
 
-        shares = weights.where(weights > 0, weights * n / whitened.square().sum(1).clamp(min=1e-30))
+        fractions = weights.where(weights > 0, weights * n / whitened.square().sum(1).clamp(min=1e-30))
         directions = torch.cat([self.covariance_path[None], steps])
-        factors = torch.cat([shares.new_tensor([c.c_1]), c.c_mu * shares])
+        factors = torch.cat([fractions.new_tensor([c.c_1]), c.c_mu * fractions])
         kept = 1 + c.c_1 * (1 - h) * c.c_c * (2 - c.c_c) - c.c_1 - c.c_mu * float(weights.sum())
         self.covariance.addmm_(directions.T * factors, directions, beta=kept)
         return h

@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 
 from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
+from lightning_tasks.memory.evaluator import Evaluator, Outcome
 from lightning_tasks.memory.evolution import Evolution
 from lightning_tasks.memory.evolved import MemoryPolicy
-from lightning_tasks.memory.examiner import Examiner, Outcome
-from lightning_tasks.memory.figures import Figures, below, cache_details, evaluation_figures, parameter_details
+from lightning_tasks.memory.metrics import Metrics, below, cache_details, evaluation_metrics, parameter_details
 from lightning_tasks.runtime import ranks
 
 
@@ -26,35 +26,37 @@ class Evaluation:
     def tasks(self) -> list[str]:
         return list(by_task(self.prompts))
 
-    def add(self, examiner: Examiner, policy: MemoryPolicy, batch: Sequence[Prompt]) -> None:
-        examiner.language_model.model(examiner.device, examiner.dtype)  # reading it is not the policy's time
+    def add(self, evaluator: Evaluator, policy: MemoryPolicy, batch: Sequence[Prompt]) -> None:
+        evaluator.language_model.model(evaluator.device, evaluator.dtype)  # reading it is not the policy's time
         started = time.monotonic()
         self.prompts += batch
-        self.outcomes += examiner.run(policy, batch)[0]
+        self.outcomes += evaluator.run(policy, batch)[0]
         self.seconds += time.monotonic() - started
 
     def of_all_ranks(self) -> Self:
-        """Take in the other ranks' shares, in an order that does not depend on how many there are."""
-        shares = ranks.gather(self)
-        pairs = [pair for share in shares for pair in zip(share.prompts, share.outcomes, strict=True)]
+        """Take in the other ranks' shards, in an order that does not depend on how many there are."""
+        shards = ranks.gather(self)
+        pairs = [pair for shard in shards for pair in zip(shard.prompts, shard.outcomes, strict=True)]
         pairs.sort(key=lambda pair: (pair[0].task, pair[0].number))
         self.prompts, self.outcomes = [prompt for prompt, _ in pairs], [outcome for _, outcome in pairs]
-        self.seconds = max(share.seconds for share in shares)
+        self.seconds = max(shard.seconds for shard in shards)
         return self
 
-    def figures(self, evolution: Evolution, policy: MemoryPolicy, full_scores: np.ndarray | None = None) -> Figures:
+    def metrics(self, evolution: Evolution, policy: MemoryPolicy, full_scores: np.ndarray | None = None) -> Metrics:
         """``full_scores`` are the full cache's on these prompts, if they are at hand."""
         recipe, prompts = evolution.recipe, self.prompts
         assert policy.parameters is not None
         needs_none = full_scores is None or not recipe.normalize or prompts[0].reference is not None
         references = evolution.references(prompts) if needs_none else full_scores
-        figures = evaluation_figures(evolution.marks([self.outcomes], policy.parameters, prompts, references), prompts)
+        metrics = evaluation_metrics(
+            evolution.member_scores([self.outcomes], policy.parameters, prompts, references), prompts
+        )
         if recipe.cache_details:
-            figures |= cache_details(self.outcomes)
-            figures |= below("parameters", parameter_details(evolution.layout, policy.parameters))
+            metrics |= cache_details(self.outcomes)
+            metrics |= below("parameters", parameter_details(evolution.layout, policy.parameters))
         for task, places in by_task(prompts).items() if recipe.cache_details_per_task else ():
-            figures |= below(task, cache_details([self.outcomes[place] for place in places]))
-        return figures
+            metrics |= below(task, cache_details([self.outcomes[place] for place in places]))
+        return metrics
 
 
 @dataclass

@@ -12,19 +12,19 @@ from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cma import Constants
 from lightning_tasks.memory.design import Design
+from lightning_tasks.memory.evaluator import Evaluator, Outcome
 from lightning_tasks.memory.evolved import MemoryPolicy, policy_with
-from lightning_tasks.memory.examiner import Examiner, Outcome
 from lightning_tasks.memory.losses import auxiliary_losses, over_tasks, scores_of, task_fitness
 from lightning_tasks.memory.network import Layout
 from lightning_tasks.memory.recipe import Recipe
+from lightning_tasks.memory.running_stats import RunningStats
 from lightning_tasks.memory.search import Search
-from lightning_tasks.memory.spread import Spread
 from lightning_tasks.runtime import random_state, ranks
 
 _MEMBERS = 2  # tells this generator from the data's
 
 
-class Marks(NamedTuple):
+class MemberScores(NamedTuple):
     """Of some members on the same prompts. Each array has a value for each member."""
 
     outcomes: list[list[Outcome]]
@@ -44,7 +44,7 @@ class Evolution:
     Args:
         search: It is changed in place.
         layout: Of a member.
-        examiner: Scores members.
+        evaluator: Scores members.
         recipe: How they are drawn and scored.
         weights: Of the auxiliary losses in use.
         known_references: The full cache's scores so far, which are added to.
@@ -52,7 +52,7 @@ class Evolution:
 
     search: Search
     layout: Layout
-    examiner: Examiner
+    evaluator: Evaluator
     recipe: Recipe
     weights: Mapping[str, float]
     known_references: dict[str, float]
@@ -62,28 +62,28 @@ class Evolution:
         return ranks.gather(self.search.policy(self.layout.design, self.recipe.evaluate))[0]
 
     def references(self, prompts: Sequence[Prompt]) -> np.ndarray | None:
-        return self.examiner.references(prompts, self.known_references) if self.recipe.normalize else None
+        return self.evaluator.references(prompts, self.known_references) if self.recipe.normalize else None
 
-    def marks(
+    def member_scores(
         self, outcomes: list[list[Outcome]], members: Tensor, prompts: Sequence[Prompt], references: np.ndarray | None
-    ) -> Marks:
+    ) -> MemberScores:
         scorers = self.layout.part_of(torch.atleast_2d(members), "scorer")
         losses = auxiliary_losses(outcomes, scorers, self.recipe.sparsity_per_head)
         penalty = sum((weight * losses[name] for name, weight in self.weights.items()), np.zeros(len(outcomes)))
-        return Marks(outcomes, task_fitness(scores_of(outcomes), prompts, references), losses, penalty)
+        return MemberScores(outcomes, task_fitness(scores_of(outcomes), prompts, references), losses, penalty)
 
-    def generation(self, prompts: Sequence[Prompt]) -> Marks:
+    def generation(self, prompts: Sequence[Prompt]) -> MemberScores:
         search, recipe, cma = self.search, self.recipe, self.search.cma
         self._gather_from_solution(prompts)
         steps, members = self._draw(recipe.population)
 
         gathers = self._gathers_from("population")
         references = self.references(prompts)
-        examiner = self.examiner.gathering("spectrum") if gathers else self.examiner
+        evaluator = self.evaluator.gathering("spectrum") if gathers else self.evaluator
         population = policy_with(self.layout.design, members, search.statistics)
-        outcomes = examiner.run_on_all_ranks(population, prompts, len(members), recipe.population_slices)
-        marks = self.marks(outcomes, members, prompts, references)
-        fitness = torch.from_numpy(marks.fitness)
+        outcomes = evaluator.run_on_all_ranks(population, prompts, len(members), recipe.population_slices)
+        scored = self.member_scores(outcomes, members, prompts, references)
+        fitness = torch.from_numpy(scored.fitness)
         if not fitness.isfinite().all():
             raise RunFailed("A member's fitness is not finite. Try --model.dtype float32, or a lower --model.sigma.")
 
@@ -92,9 +92,9 @@ class Evolution:
             self._merge([outcomes[int(fitness.argmax())]] if recipe.statistics_merge == "best" else outcomes)
         cma.tell(steps, fitness, self._constants)
         search.has_chosen = False
-        return marks
+        return scored
 
-    def round_of_candidates(self, prompts: Sequence[Prompt], count: int, step: int) -> Marks:
+    def round_of_candidates(self, prompts: Sequence[Prompt], count: int, step: int) -> MemberScores:
         """Candidate 0 is the solution, and the others are drawn round it. The winner is the solution from now on."""
         search, recipe = self.search, self.recipe
         if search.statistics is None:
@@ -103,13 +103,13 @@ class Evolution:
         assert solution.parameters is not None
         drawn = self._draw(count, recipe.candidate_temperature, step)[1]
         members = torch.cat([ranks.gather(solution.parameters)[0][None], drawn])
-        outcomes = self.examiner.run_on_all_ranks(
+        outcomes = self.evaluator.run_on_all_ranks(
             policy_with(self.layout.design, members, search.statistics), prompts, len(members)
         )
-        marks = self.marks(outcomes, members, prompts, self.references(prompts))
-        search.note_best(members, torch.from_numpy(marks.fitness))
+        scored = self.member_scores(outcomes, members, prompts, self.references(prompts))
+        search.note_best(members, torch.from_numpy(scored.fitness))
         search.has_chosen = True
-        return marks
+        return scored
 
     @property
     def _constants(self) -> Constants:
@@ -131,8 +131,8 @@ class Evolution:
         """Fitness on other prompts says nothing, so where the best member matters it is scored again on these."""
         if self.recipe.evaluate != "best" or self.search.best_fitness == -np.inf:
             return -np.inf
-        outcomes = self.examiner.run_on_all_ranks(self.solution(), prompts)
-        return float(self.marks(outcomes, self.search.best_member, prompts, references).fitness[0])
+        outcomes = self.evaluator.run_on_all_ranks(self.solution(), prompts)
+        return float(self.member_scores(outcomes, self.search.best_member, prompts, references).fitness[0])
 
     def _gathers_from(self, source: str) -> bool:
         freeze_after = self.recipe.statistics_freeze_after
@@ -149,13 +149,13 @@ class Evolution:
             policy = self.solution()
         else:
             return
-        self._merge(self.examiner.gathering("spectrum").run_on_all_ranks(policy, prompts))
+        self._merge(self.evaluator.gathering("spectrum").run_on_all_ranks(policy, prompts))
 
     def _merge(self, outcomes: Sequence[Sequence[Outcome]]) -> None:
         """In the order of members and prompts, whichever rank scored them."""
-        found = [one.spreads["spectrum"] for member in outcomes for one in member if "spectrum" in one.spreads]
+        found = [one.stats["spectrum"] for member in outcomes for one in member if "spectrum" in one.stats]
         if found:
             earlier = self.search.statistics
-            self.search.statistics = Spread.merged(
-                [*([] if earlier is None else [earlier]), *Spread.merged(found).parts()]
+            self.search.statistics = RunningStats.merged(
+                [*([] if earlier is None else [earlier]), *RunningStats.merged(found).parts()]
             )

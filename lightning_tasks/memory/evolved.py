@@ -16,7 +16,7 @@ from lightning_tasks.memory.design import DESIGN, Design
 from lightning_tasks.memory.features import Spectrogram, recency_features
 from lightning_tasks.memory.network import Layout, score
 from lightning_tasks.memory.original import read_memory
-from lightning_tasks.memory.spread import Spread
+from lightning_tasks.memory.running_stats import RunningStats
 from lightning_tasks.runtime import random_state
 
 _LEAST_DEVIATION = 1e-7
@@ -140,10 +140,8 @@ def policy_from(state: Mapping[str, Any], design: Design, evaluate: str) -> Memo
     return policy_with(design, state["best_member" if is_best else "mean"], statistics)
 
 
-def policy_with(design: Design, parameters: Tensor, statistics: Spread | Tensor | None) -> MemoryPolicy:
-    spread = Spread.unstacked(statistics) if isinstance(statistics, Tensor) else statistics
+def policy_with(design: Design, parameters: Tensor, statistics: RunningStats | Tensor | None) -> MemoryPolicy:
+    stats = RunningStats.unstacked(statistics) if isinstance(statistics, Tensor) else statistics
     return (
-        MemoryPolicy(design, parameters)
-        if spread is None
-        else MemoryPolicy(design, parameters, spread.mean, spread.var)
+        MemoryPolicy(design, parameters) if stats is None else MemoryPolicy(design, parameters, stats.mean, stats.var)
     )

@@ -40,7 +40,7 @@ class Spectrogram:
     """
 
     def __init__(self, window: int, hop: int, ema: float | Tensor) -> None:
-        self.window, self.hop, self.new_share = window, hop, 1 - ema**hop
+        self.window, self.hop, self.new_fraction = window, hop, 1 - ema**hop
         self.floats_per_token = window // 2 + 1 + window - hop
         self._average = torch.empty(0)  # (frequencies, rows, heads, tokens)
         self._unfolded: list[Tensor] = []  # each (queries, rows, heads, tokens at that time)
@@ -67,8 +67,8 @@ class Spectrogram:
         other = copy(self)
         if self._unfolded:
             other._average, other._unfolded = self._average[:, rows], [part[:, rows] for part in self._unfolded]
-        if isinstance(self.new_share, Tensor) and len(self.new_share) > 1:
-            other.new_share = self.new_share[rows]
+        if isinstance(self.new_fraction, Tensor) and len(self.new_fraction) > 1:
+            other.new_fraction = self.new_fraction[rows]
         return other
 
     def _fold(self, queries: int) -> None:
@@ -81,7 +81,7 @@ class Spectrogram:
         transform, starts = _windowed_dft(self.window, signal.device), range(0, queries - self.window + 1, self.hop)
         for start in starts:
             real, imaginary = (transform @ signal[start : start + self.window].flatten(1)).chunk(2)
-            average.lerp_(real.square_().addcmul_(imaginary, imaginary).sqrt_().view_as(average), self.new_share)
+            average.lerp_(real.square_().addcmul_(imaginary, imaginary).sqrt_().view_as(average), self.new_fraction)
         self._average, self._unfolded = average, [signal[starts[-1] + self.hop :].clone()]
 
 

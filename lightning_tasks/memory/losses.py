@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.cache.usage import over_layers
-from lightning_tasks.memory.examiner import Outcome
+from lightning_tasks.memory.evaluator import Outcome
 from lightning_tasks.memory.recipe import AUXILIARY, Recipe
 
 

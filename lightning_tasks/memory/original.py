@@ -114,7 +114,7 @@ def _statistics(theirs: Mapping[str, Tensor], prefix: str) -> Tensor:
 
 
 def _stacked(found: Mapping[str, Tensor]) -> Tensor:
-    """As the parts of a ``Spread``. These files note no range, and perhaps no count."""
+    """As the parts of a ``RunningStats``. These files note no range, and perhaps no count."""
     if "mean" not in found:
         return torch.empty(0)
     mean, var = found["mean"].flatten().double(), found["var"].flatten().double()

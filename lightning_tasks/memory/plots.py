@@ -1,4 +1,4 @@
-"""The picture of which tokens were kept."""
+"""The figure of which tokens were kept."""
 
 import re
 from collections.abc import Mapping
@@ -14,15 +14,15 @@ from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.layer_cache import Update
 from lightning_tasks.memory.cache.policy import Policy
-from lightning_tasks.memory.examiner import Examiner
-from lightning_tasks.storage.pictures import as_label, save_figure
+from lightning_tasks.memory.evaluator import Evaluator
+from lightning_tasks.storage.figures import as_label, save_figure
 
 _DROPPED, _KEPT, _UNJUDGED, _EVIDENCE = "#f1f1ee", "#1f4e8c", "#a9c3e3", "#d9480f"
 
 
-def draw_kept_tokens(examiner: Examiner, policies: Mapping[str, Policy], prompt: Prompt, path: Path) -> Path:
+def draw_kept_tokens(evaluator: Evaluator, policies: Mapping[str, Policy], prompt: Prompt, path: Path) -> Path:
     """A panel for each policy, with a row for each layer and KV head and a column for each token of the prompt."""
-    language = examiner.language_model
+    language = evaluator.language_model
     pieces = [language.decode([token]) for token in language.request(prompt).tokens]
     layers, heads = cache_shape(language.config)
     evidence, height = _places_of(prompt.evidence or "".join(prompt.answers[:1]), pieces), 1.2 + min(layers / 20, 1.2)
@@ -30,8 +30,8 @@ def draw_kept_tokens(examiner: Examiner, policies: Mapping[str, Policy], prompt:
     panels = figure.subplots(len(policies), sharex=True, squeeze=False)[:, 0]
     for axes, (title, policy) in zip(panels, policies.items(), strict=True):
         last: dict[int, Update] = {}
-        options = replace(examiner.options, on_update=lambda update, last=last: last.update({update.layer: update}))  # type: ignore[misc]
-        outcome = replace(examiner, options=options).run(policy, [prompt])[0][0]
+        options = replace(evaluator.options, on_update=lambda update, last=last: last.update({update.layer: update}))  # type: ignore[misc]
+        outcome = replace(evaluator, options=options).run(policy, [prompt])[0][0]
         states = np.full((layers, heads, len(pieces)), 2)
         for layer, update in last.items():
             states[layer, :, : update.seen] = 0

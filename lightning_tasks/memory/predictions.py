@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.core.files import replacing
+from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.usage import over_layers
-from lightning_tasks.memory.examiner import Outcome
+from lightning_tasks.memory.evaluator import Outcome
 
 
 def prediction(prompt: Prompt, outcome: Outcome) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def prediction(prompt: Prompt, outcome: Outcome) -> dict[str, Any]:
 @contextmanager
 def writing_lines(path: Path) -> Iterator[Callable[[Sequence[dict[str, Any]]], None]]:
     """Yield a function that takes a batch's predictions. The file appears once it is whole."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
 
         def write(lines: Sequence[dict[str, Any]]) -> None:
             text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)

@@ -16,7 +16,7 @@ from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cache.policy import Policy
-from lightning_tasks.memory.spread import Spread
+from lightning_tasks.memory.running_stats import RunningStats
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Rollout:
     tokens: list[int] = field(default_factory=list)
     likelihood: float = 0.0
     usage: np.ndarray = field(default_factory=lambda: np.empty(0))
-    spreads: dict[str, Spread] = field(default_factory=dict)
+    stats: dict[str, RunningStats] = field(default_factory=dict)
 
 
 Row = tuple[Request, Rollout]
@@ -117,8 +117,8 @@ class Runner:
         tokens = torch.tensor([[*request.tokens, *request.forced[:-1]] for request in requests], device=device)
         own = torch.tensor(members * len(requests), device=device)
         # What is gathered may differ between members even while their caches do not.
-        shares = len(members) > 1 and set(self.options.gathers) <= {"spectrum"}
-        common = min(self.policy.common_tokens, len(requests[0].tokens) - 1) if shares else 0
+        fractions = len(members) > 1 and set(self.options.gathers) <= {"spectrum"}
+        common = min(self.policy.common_tokens, len(requests[0].tokens) - 1) if fractions else 0
         cache = BatchCache(self.policy, len(requests), self.options, horizon=horizon)
         if common:
             self._feed(cache, tokens[:, :common], 1)
@@ -169,6 +169,6 @@ class Runner:
 
 
 def _take_records(cache: BatchCache, rows: list[Row], finished: Collection[int]) -> None:
-    usage, spreads = cache.usage(), cache.spreads()
+    usage, stats = cache.usage(), cache.stats()
     for row in finished:
-        rows[row][1].usage, rows[row][1].spreads = usage[row], spreads[row]
+        rows[row][1].usage, rows[row][1].stats = usage[row], stats[row]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_tasks.memory.cma import CMA
 from lightning_tasks.memory.design import Design
 from lightning_tasks.memory.evolved import MemoryPolicy, policy_from
-from lightning_tasks.memory.spread import Spread
+from lightning_tasks.memory.running_stats import RunningStats
 
 
 class Search(nn.Module):
@@ -18,9 +18,9 @@ class Search(nn.Module):
     def __init__(self, mean: Tensor, sigma: float) -> None:
         super().__init__()
         self.cma = CMA(mean, sigma)
-        self.statistics: Spread | None = None
+        self.statistics: RunningStats | None = None
         self.best_member, self.best_fitness = self.cma.mean, -torch.inf
-        self.best_statistics: Spread | None = None  # those with which it was scored
+        self.best_statistics: RunningStats | None = None  # those with which it was scored
         self.has_chosen = False  # whether the best member has won a round of candidates since the mean last moved
 
     def policy(self, design: Design, evaluate: str = "mean") -> MemoryPolicy:
@@ -49,8 +49,8 @@ class Search(nn.Module):
         else:
             self.cma = CMA(state["mean"], self.cma.sigma)
         self.statistics, self.best_statistics = (
-            Spread.unstacked(state["statistics"]),
-            Spread.unstacked(state["best_statistics"]),
+            RunningStats.unstacked(state["statistics"]),
+            RunningStats.unstacked(state["best_statistics"]),
         )
         self.best_member, self.best_fitness = state["best_member"].cpu().float(), float(state["best_fitness"])
         self.has_chosen = bool(state["has_chosen"])
@@ -66,5 +66,5 @@ class Search(nn.Module):
             missing_keys.append(prefix + error.args[0])
 
 
-def _stacked(spread: Spread | None) -> Tensor:
-    return torch.empty(0, dtype=torch.float64) if spread is None else torch.stack(list(spread))
+def _stacked(stats: RunningStats | None) -> Tensor:
+    return torch.empty(0, dtype=torch.float64) if stats is None else torch.stack(list(stats))

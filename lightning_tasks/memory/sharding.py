@@ -23,7 +23,7 @@ def check_population(population: int, slices: int, world_size: int) -> None:
         )
 
 
-def share_of(
+def shard_of(
     members: int, prompts: Sequence[Prompt], rank: int, world_size: int, slices: int = 1
 ) -> tuple[list[list[int]], list[int]]:
     """A rank's members, pass by pass, and the places of its prompts. Over the ranks each pair comes up once."""

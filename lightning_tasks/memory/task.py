@@ -16,15 +16,15 @@ from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.memory.module import MemoryDataModule
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.loggers.metrics_log import log_agreed, log_now
-from lightning_tasks.memory import figures, recipe
+from lightning_tasks.memory import metrics, recipe
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
-from lightning_tasks.memory.comparison import TITLES, baseline_figures, format_comparison, rivals
+from lightning_tasks.memory.comparison import TITLES, baseline_metrics, format_comparison, matched_baselines
 from lightning_tasks.memory.design import ARCHITECTURE, OPERATION, Design
 from lightning_tasks.memory.evaluation import Evaluation, Patience
+from lightning_tasks.memory.evaluator import Evaluator
 from lightning_tasks.memory.evolution import Evolution
 from lightning_tasks.memory.evolved import MemoryPolicy
-from lightning_tasks.memory.examiner import Examiner
 from lightning_tasks.memory.exportable import exportable_memory
 from lightning_tasks.memory.language_model import DEMO, LanguageModel
 from lightning_tasks.memory.losses import Coefficients, scores_of
@@ -78,7 +78,7 @@ class MemoryTask(Task):
         population: Members in a generation, over all ranks.
         population_slices: Score them in so many slices, over all ranks. It does not change the results.
         sigma: The first step size.
-        elite_ratio: The share of the members that moves the mean.
+        elite_ratio: The fraction of the members that moves the mean.
         cma_rates: Any of c_m, c_1, c_mu, c_sigma, d_sigma and c_c, in place of the usual values.
         decompose_every: The most generations between decompositions of the covariance. Default: the usual lazy rule.
         clip: The lowest and highest value of a member's parameters.
@@ -97,7 +97,7 @@ class MemoryTask(Task):
         l2_target: Steer the weight towards this mean square.
         adapt_every: Generations between two steps of a steered weight.
         adapt_optimizer: adam or sgd, for those steps.
-        adapt_lr: Their rate.
+        adapt_lr: Their learning rate.
         adapt_logarithm: Step the weight's logarithm, and not the weight.
         candidates: In place of a generation, let the solution compete with so many drawn members, and keep the winner.
         candidate_temperature: Multiplies the step size for them.
@@ -226,14 +226,16 @@ class MemoryTask(Task):
         return self.search.policy(self.layout.design, self.settings["evaluate"])
 
     @property
-    def examiner(self) -> Examiner:
+    def evaluator(self) -> Evaluator:
         """It scores greedy answers by the task's metric."""
         settings, dtype = self.settings, self.settings["dtype"]
         if dtype == "auto":
             is_mixed = (trainer := internals.trainer_of(self)) is not None and trainer.precision == "bf16-mixed"
             dtype = "bfloat16" if is_mixed or self.device.type == "cuda" else "float32"
         options = CacheOptions(settings["chunk_size"])
-        return Examiner(self.language_model, self.device, getattr(torch, dtype), settings["batch_tokens"], options)
+        return Evaluator(self.language_model, self.device, getattr(torch, dtype), settings["batch_tokens"], options)
+
+    examiner = evaluator  # its released name
 
     def forward(self, features: Tensor) -> Tensor:
         """The solution's scores for (N, tokens, 25) features; unshared, for (N, layers, KV heads, tokens, 25)."""
@@ -273,7 +275,7 @@ class MemoryTask(Task):
         return kind(self.coefficients.parameters(), lr=self.settings["adapt_lr"])
 
     def count_samples(self, batch: Batch) -> int:
-        """A sample is one member on one prompt. All ranks have the same batch, so this is a share of them."""
+        """A sample is one member on one prompt. All ranks have the same batch, so this is a shard of them."""
         members = (
             self.settings["population"] if self.settings["candidates"] is None else self.settings["candidates"] + 1
         )
@@ -286,36 +288,36 @@ class MemoryTask(Task):
             raise InputError(
                 "MemoryTask needs the same prompts on all ranks. Set trainer.use_distributed_sampler false."
             )
-        evolution = self._evolution(replace(self.examiner, measure=settings["measure"]), is_steered=True)
+        evolution = self._evolution(replace(self.evaluator, measure=settings["measure"]), is_steered=True)
         optimizer.zero_grad()
         with torch.autocast(self.device.type, enabled=False):
             if settings["candidates"] is None:
-                marks, self._figures = evolution.generation(batch), {}
+                scored, self._metrics = evolution.generation(batch), {}
                 if self.search.cma.generation % settings["adapt_every"] == 0:
-                    self.coefficients.set_gradients(marks.losses, self._recipe)
+                    self.coefficients.set_gradients(scored.losses, self._recipe)
             else:
-                marks = evolution.round_of_candidates(batch, settings["candidates"], self.global_step)
-                self._figures = figures.below("candidates", figures.candidate_figures(marks))
+                scored = evolution.round_of_candidates(batch, settings["candidates"], self.global_step)
+                self._metrics = metrics.below("candidates", metrics.candidate_metrics(scored))
         optimizer.step()
         steered = {f"{name}_weight": weight for name, weight in evolution.weights.items()}
-        steered |= {name: float(marks.losses[name].mean()) for name in evolution.weights}
-        self._figures |= figures.below("train", figures.population_figures(marks, batch) | steered)
-        self._figures |= figures.below("search", figures.search_figures(self.search))
+        steered |= {name: float(scored.losses[name].mean()) for name in evolution.weights}
+        self._metrics |= metrics.below("train", metrics.population_metrics(scored, batch) | steered)
+        self._metrics |= metrics.below("search", metrics.search_metrics(self.search))
         if self.search.statistics is None and settings["statistics_from"] != "none":
             self._warn_once(f"no prompt is as long as model.interval, {settings['interval']:,}, so nothing is evicted.")
 
     def after_optimizer_step(self) -> None:
-        log_now(self.trainer, self._figures)
+        log_now(self.trainer, self._metrics)
 
     def on_test_epoch_end(self) -> None:
         test = self._evaluations["test"].of_all_ranks()
-        theirs, full = baseline_figures(self.examiner, self._solution, test.outcomes, test.prompts)
-        own = test.figures(self._evolution(self.examiner), self._solution, scores_of([full])[0])
-        log_agreed(self, figures.below("test", own | {"seconds": test.seconds} | theirs))
+        theirs, full = baseline_metrics(self.evaluator, self._solution, test.outcomes, test.prompts)
+        own = test.metrics(self._evolution(self.evaluator), self._solution, scores_of([full])[0])
+        log_agreed(self, metrics.below("test", own | {"seconds": test.seconds} | theirs))
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, Any]]:
         """For each prompt its answer, score and cache size."""
-        return list(map(prediction, batch, self.examiner.run(self.policy, _prompts(batch))[0]))
+        return list(map(prediction, batch, self.evaluator.run(self.policy, _prompts(batch))[0]))
 
     def format_results(self, results: Mapping[str, float]) -> str:
         """The details of each layer are left to metrics.jsonl."""
@@ -330,9 +332,9 @@ class MemoryTask(Task):
         if not isinstance(datamodule, MemoryDataModule):
             return []
         prompts = datamodule.examples("validate")[:1]
-        others = rivals(self.policy, self.examiner.run(self.policy, prompts)[0], prompts)
+        others = matched_baselines(self.policy, self.evaluator.run(self.policy, prompts)[0], prompts)
         policies = {"evolved": self.policy} | {TITLES[name]: others[name] for name in ("recency", "h2o", "l2")}
-        return [draw_kept_tokens(self.examiner, policies, prompts[0], folder / "kept.png")]
+        return [draw_kept_tokens(self.evaluator, policies, prompts[0], folder / "kept.png")]
 
     def exportable(self) -> Exportable:
         return exportable_memory(self.layout, self.policy, {key: self._described()[key] for key in DESCRIBED})
@@ -359,23 +361,23 @@ class MemoryTask(Task):
             Layout(design) if design.sharing == "shared" else Layout(design, *cache_shape(self.language_model.config))
         )
 
-    def _evolution(self, examiner: Examiner, is_steered: bool = False) -> Evolution:
+    def _evolution(self, evaluator: Evaluator, is_steered: bool = False) -> Evolution:
         weights = self.coefficients.weights(self._recipe) if is_steered else self._recipe.weights
-        return Evolution(self.search, self.layout, examiner, self._recipe, weights, self._known_references)
+        return Evolution(self.search, self.layout, evaluator, self._recipe, weights, self._known_references)
 
     def _start_evaluation(self) -> None:
-        self._evaluations, self._solution = {}, self._evolution(self.examiner).solution()
+        self._evaluations, self._solution = {}, self._evolution(self.evaluator).solution()
 
     def _evaluate(self, batch: Batch, split: str) -> None:
         has_details = self.settings["cache_details"] or self.settings["cache_details_per_task"]
-        examiner = self.examiner.gathering(*(figures.DETAILS if has_details else ()))
-        self._evaluations.setdefault(split, Evaluation()).add(examiner, self._solution, _prompts(batch))
+        evaluator = self.evaluator.gathering(*(metrics.DETAILS if has_details else ()))
+        self._evaluations.setdefault(split, Evaluation()).add(evaluator, self._solution, _prompts(batch))
 
     def _end_evaluation(self) -> None:
-        evolution, extra = self._evolution(self.examiner), ValidateLastStep.find(self.trainer)
+        evolution, extra = self._evolution(self.evaluator), ValidateLastStep.find(self.trainer)
         for split, evaluation in self._evaluations.items():
-            found = evaluation.of_all_ranks().figures(evolution, self._solution)
-            log_agreed(self, figures.below(split, found))
+            found = evaluation.of_all_ranks().metrics(evolution, self._solution)
+            log_agreed(self, metrics.below(split, found))
             is_regular = self.trainer.state.fn == "fit" and not (
                 self.trainer.sanity_checking or (extra and extra.is_validating)
             )

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError, suggest
-from lightning_tasks.core.files import PathLike, absolute, make_parent, replacing, writing
+from lightning_tasks.core.files import PathLike, absolute, atomic_write, make_parent, reporting_write_errors
 from lightning_tasks.reports import pages, tables
 from lightning_tasks.reports.curves import draw_curves
 from lightning_tasks.reports.finding import find_runs
 from lightning_tasks.reports.snapshot import Snapshot
+from lightning_tasks.storage.figures import as_png
 from lightning_tasks.storage.metrics_file import AXES
-from lightning_tasks.storage.pictures import as_png
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +35,7 @@ def report(
         runs: Runs, their folders or folders of them. A mapping gives each run its label.
         out: An .html page, a .png of the curves, or a .csv with a row for each run. Default: nothing is written.
         x: What the curves are drawn against: step, epoch, samples or seconds.
-        metrics: The figures to show: ``p0loss`` for all splits, ``val/p0loss`` for one. Default: the main ones.
+        metrics: The metrics to show: ``p0loss`` for all splits, ``val/p0loss`` for one. Default: the main ones.
     """
     if isinstance(runs, Mapping):
         folders = {str(label): _one_run(run) for label, run in runs.items()}
@@ -44,14 +44,16 @@ def report(
     result = Report({label: Snapshot(folder) for label, folder in folders.items()}, x, metrics)
     if out is not None:
         path = result.save(out)
-        say(f"{result}\nWrote {shown(path)}")
+        echo(f"{result}\nWrote {display_path(path)}")
     return result
 
 
 def _one_run(place: PathLike) -> Path:
     first, *others = find_runs([place]).values()
     if others:
-        raise InputError(f"{shown(absolute(place))}: holds several runs, and a label is for one. Give them as a list.")
+        raise InputError(
+            f"{display_path(absolute(place))}: holds several runs, and a label is for one. Give them as a list."
+        )
     return first
 
 
@@ -88,13 +90,13 @@ class Report:
         """The file's ending chooses its form."""
         path = absolute(out)
         if (ending := path.suffix.lower()) not in _ENDINGS or path.is_dir():
-            raise SettingError("out", f"got {shown(path)}; give a file that ends in .html, .png or .csv.")
+            raise SettingError("out", f"got {display_path(path)}; give a file that ends in .html, .png or .csv.")
         if ending == ".csv":
             contents = tables.as_csv(self.rows)
         else:
             contents = self._png() if ending == ".png" else pages.page(self._runs, self._names, self._x)
         make_parent(path)
-        with writing(path), replacing(path) as file:
+        with reporting_write_errors(path), atomic_write(path) as file:
             file.write(contents)
         return path
 

@@ -6,9 +6,9 @@ from colorsys import hls_to_rgb
 from typing import TYPE_CHECKING, Any
 
 from lightning_tasks.reports.snapshot import Snapshot
+from lightning_tasks.storage.figures import as_label
 from lightning_tasks.storage.headlines import names_of, split_and_name
 from lightning_tasks.storage.metrics_file import AXES
-from lightning_tasks.storage.pictures import as_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,7 +72,7 @@ def _spans_decades(values: Sequence[float]) -> bool:
 
 
 def curve_data(run: Snapshot) -> list[dict[str, Any]]:
-    """Groups of figures that were logged together, with their axes. A long curve keeps evenly spaced points."""
+    """Groups of metrics that were logged together, with their axes. A long curve keeps evenly spaced points."""
     places: dict[str, list[int]] = {key: [] for key in run.keys}
     for place, line in enumerate(run.lines):
         for key in line.keys() & places.keys():

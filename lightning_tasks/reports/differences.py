@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 
 
 def differing_settings(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
@@ -40,8 +40,8 @@ def _leaves(key: str, value: Any) -> dict[str, str]:
 
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
-        return shown(value) if Path(value).is_absolute() else value
+        return display_path(value) if Path(value).is_absolute() else value
     if isinstance(value, list):
         return f"[{', '.join(map(_as_text, value))}]"
-    # Twelve digits hide the rounding of a rate that was scaled, and make 8 and 8.0 alike.
+    # Twelve digits hide the rounding of a learning rate that was scaled, and make 8 and 8.0 alike.
     return f"{value:.12g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)

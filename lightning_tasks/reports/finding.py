@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.storage.run_folder import RunFolder
@@ -20,24 +20,24 @@ def find_runs(places: Iterable[PathLike]) -> dict[str, Path]:
     found = {path: _runs_at(path) for place in places for path in _matches(place)}
     runs = list(dict.fromkeys(run for own in found.values() for run in own))
     if not runs:
-        named = shown(next(iter(found))) if found else "runs"
+        named = display_path(next(iter(found))) if found else "runs"
         raise InputError(f"{named}: is no run, and holds none. Give the folder that fit printed.")
     if len(runs) > MAX_RUNS:
         raise InputError(f"{len(runs):,} runs are more than the {MAX_RUNS} that a report takes. Give fewer.")
     for path in (path for path, own in found.items() if not own):
-        warn(f"{shown(path)} is no run, and is left out.")
+        warn(f"{display_path(path)} is no run, and is left out.")
     names = Counter(run.name for run in runs)
-    return {run.name if names[run.name] == 1 else shown(run): run for run in runs}
+    return {run.name if names[run.name] == 1 else display_path(run): run for run in runs}
 
 
 def _matches(place: PathLike) -> list[Path]:
     path = absolute(place)
     try:
-        paths = [path] if path.exists() else sorted(map(absolute, glob.glob(shown(path))))  # noqa: PTH207 - it may be absolute
+        paths = [path] if path.exists() else sorted(map(absolute, glob.glob(display_path(path))))  # noqa: PTH207 - it may be absolute
     except OSError as error:
-        raise InputError(f"{shown(path)}: cannot be read ({error.strerror}). Check the path.") from error
+        raise InputError(f"{display_path(path)}: cannot be read ({error.strerror}). Check the path.") from error
     if not paths:
-        raise InputError(f"{shown(path)}: no such run folder. Check the path.")
+        raise InputError(f"{display_path(path)}: no such run folder. Check the path.")
     return paths
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.reports.comparison import Report
 from lightning_tasks.reports.snapshot import Snapshot
@@ -26,7 +26,7 @@ class Run:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return f"Run({shown(self.path)!r})"
+        return f"Run({display_path(self.path)!r})"
 
     def _repr_html_(self) -> str:
         return self._report()._repr_html_()
@@ -43,9 +43,9 @@ class Run:
 
     @property
     def best(self) -> dict[str, float]:
-        """The figures at the best checkpoint's ``step``, or without one the latest."""
+        """The metrics at the best checkpoint's ``step``, or without one the latest."""
         run = Snapshot(self.path)
-        return {"step": run.progress["step"] if run.best_step is None else run.best_step} | run.figures
+        return {"step": run.progress["step"] if run.best_step is None else run.best_step} | run.metrics
 
     @property
     def status(self) -> str:
@@ -55,7 +55,7 @@ class Run:
     def plot(self, *names: str, x: str = "step") -> "Figure":
         """Curves against step, epoch, samples or seconds, with a panel for each name.
 
-        A name such as ``p0loss`` shows all splits, and ``val/p0loss`` one. The default is the workload's main figures.
+        A name such as ``p0loss`` shows all splits, and ``val/p0loss`` one. The default is the workload's main metrics.
         """
         return self._report().plot(*names, x=x)
 

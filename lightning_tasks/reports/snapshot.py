@@ -10,8 +10,8 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.callbacks.stage_plan import highest_rate, read_stages
-from lightning_tasks.core.console import shown, warn
+from lightning_tasks.callbacks.stage_plan import highest_lr, read_stages
+from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.locking import is_locked
 from lightning_tasks.settings.config_file import read_config
@@ -21,20 +21,20 @@ from lightning_tasks.storage.metrics_file import AXES, COMMAND, STAGE
 from lightning_tasks.storage.run_folder import RunFolder
 
 MAX_METRICS_BYTES = 500_000_000
-_PICTURE_FOLDERS = ("figures", "forecast", "analysis")
+_FIGURE_FOLDERS = ("figures", "forecast", "analysis")
 
 
 class Snapshot:
-    """Nothing is locked and no code of the run's is imported, so the run may be going on, and may be a stranger's.
+    """Nothing is locked and no code of the run's is imported, so the run may be going on, and may be untrusted.
 
     Args:
         path: The run's folder.
-        headline_metrics: Its main figures besides the loss. Default: those that it has recorded.
+        headline_metrics: Its main metrics besides the loss. Default: those that it has recorded.
     """
 
     def __init__(self, path: Path, headline_metrics: Sequence[str] | None = None) -> None:
         if not path.is_dir():
-            raise InputError(f"{shown(path)}: no such run folder. Check the path.")
+            raise InputError(f"{display_path(path)}: no such run folder. Check the path.")
         self.path, self._folder = path, RunFolder(path)
         # In this order: a run writes a line, then its checkpoint, and last of all its outcome.
         self._provenance = self._folder.read_provenance()
@@ -54,14 +54,14 @@ class Snapshot:
         return {axis: self.lines[-1][axis] if self.lines else 0 for axis in AXES}
 
     @cached_property
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Those of the best checkpoint's step, or without one the latest; and those of the last ``test``."""
-        figures = self._at_best | (self._tests[-1] if self._tests else {})
-        return {key: value for key, value in figures.items() if key not in (*AXES, STAGE)}
+        metrics = self._at_best | (self._tests[-1] if self._tests else {})
+        return {key: value for key, value in metrics.items() if key not in (*AXES, STAGE)}
 
     @property
     def best_stage(self) -> float | None:
-        """The stage in which those figures were logged."""
+        """The stage in which those metrics were logged."""
         return self._at_best.get(STAGE)
 
     @property
@@ -82,9 +82,9 @@ class Snapshot:
             settings = flat(read_config(self._folder.config, text_levels=-1))
             stages = read_stages(settings["stages"]) if settings.get("stages") else []
         except (AttributeError, InputError):
-            warn(f"{shown(self._folder.config)} is not as fit wrote it, so the run's settings are left out.")
+            warn(f"{display_path(self._folder.config)} is not as fit wrote it, so the run's settings are left out.")
             return {}
-        if "model.lr" in settings and (highest := highest_rate(stages)):
+        if "model.lr" in settings and (highest := highest_lr(stages)):
             settings["model.lr"] = highest  # the one in the config has given way to the stages
         return settings
 
@@ -93,8 +93,8 @@ class Snapshot:
         return str(self.settings.get("model", "")).rpartition(".")[2]
 
     @property
-    def pictures(self) -> list[Path]:
-        return [picture for name in _PICTURE_FOLDERS for picture in sorted((self.path / name).glob("[!.]*.png"))]
+    def figures(self) -> list[Path]:
+        return [figure for name in _FIGURE_FOLDERS for figure in sorted((self.path / name).glob("[!.]*.png"))]
 
     def keys_of(self, name: str) -> list[str]:
         return [key for key in self.keys if name in names_of(key)]
@@ -113,17 +113,17 @@ class Snapshot:
         try:
             if metrics.path.is_file() and metrics.path.stat().st_size > MAX_METRICS_BYTES:
                 raise InputError(
-                    f"{shown(metrics.path)}: larger than the {MAX_METRICS_BYTES:,} bytes that a report reads. "
+                    f"{display_path(metrics.path)}: larger than the {MAX_METRICS_BYTES:,} bytes that a report reads. "
                     "Use TensorBoard."
                 )
             lines = metrics.read()
         except OSError as error:
             raise InputError(
-                f"{shown(metrics.path)}: cannot be read ({error.strerror}). Check its permissions."
+                f"{display_path(metrics.path)}: cannot be read ({error.strerror}). Check its permissions."
             ) from error
         usable = [line for line in lines if all(_is_number(line.get(axis)) for axis in AXES)]
         if len(usable) < len(lines):
-            warn(f"{shown(metrics.path)}: lines that lack {', '.join(AXES)} as numbers are left out.")
+            warn(f"{display_path(metrics.path)}: lines that lack {', '.join(AXES)} as numbers are left out.")
         return usable
 
 

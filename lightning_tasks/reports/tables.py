@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.reports.differences import differing_settings
 from lightning_tasks.reports.snapshot import Snapshot
 from lightning_tasks.settings.options import chooses_validation_data
@@ -32,7 +32,7 @@ class Table:
 
 
 def overview(runs: Mapping[str, Snapshot], names: Sequence[str]) -> Table:
-    """How far each run is, and the named figures of its best checkpoint."""
+    """How far each run is, and the named metrics of its best checkpoint."""
     keys = list(dict.fromkeys(key for name in names for run in runs.values() for key in _scored_keys(run, name)))
     columns = {
         "run": list(runs),
@@ -45,7 +45,7 @@ def overview(runs: Mapping[str, Snapshot], names: Sequence[str]) -> Table:
         "its stage": [_count(run.best_stage) for run in runs.values()],
         "tested step": [_count(run.tested_step) for run in runs.values()],
     }
-    columns |= {key: [f"{run.figures[key]:.4g}" if key in run.figures else "" for run in runs.values()] for key in keys}
+    columns |= {key: [f"{run.metrics[key]:.4g}" if key in run.metrics else "" for run in runs.values()] for key in keys}
     header = [name for name, cells in columns.items() if any(cells) or name not in ("its stage", "tested step")]
     body = [list(cells) for cells in zip(*(columns[name] for name in header), strict=True)]
     notes = [f"{label}: {run.error}" for label, run in runs.items() if run.error]
@@ -57,19 +57,19 @@ def _count(value: float | None) -> str:
 
 
 def _scored_keys(run: Snapshot, name: str) -> list[str]:
-    """A figure that is never validated is shown as it was in training."""
-    scored = [key for key in run.figures if split_and_name(key)[0] in _SCORED_SPLITS and name in names_of(key)]
+    """A metric that is never validated is shown as it was in training."""
+    scored = [key for key in run.metrics if split_and_name(key)[0] in _SCORED_SPLITS and name in names_of(key)]
     return scored or run.keys_of(name)
 
 
 def _winners(runs: Mapping[str, Snapshot]) -> list[tuple[int, str]]:
-    """Only the monitored figure is known to be better one way, and only for one model, stage and validation set."""
+    """Only the monitored metric is known to be better one way, and only for one model, stage and validation set."""
     contests: dict[tuple[Any, ...], dict[int, float]] = {}
     for row, run in enumerate(runs.values()):
         monitor, mode = (str(run.settings.get(f"checkpoint.{name}")) for name in ("monitor", "mode"))
-        key = next((key for key in run.figures if split_and_name(key) == split_and_name(monitor)), "")
+        key = next((key for key in run.metrics if split_and_name(key) == split_and_name(monitor)), "")
         data = str({name: value for name, value in sorted(run.settings.items()) if chooses_validation_data(name)})
-        if math.isfinite(score := run.figures.get(key, math.nan)):
+        if math.isfinite(score := run.metrics.get(key, math.nan)):
             contests.setdefault((key, mode, run.workload, run.best_stage, data), {})[row] = score * (-1) ** (
                 mode != "min"
             )
@@ -91,18 +91,18 @@ def differences(runs: Mapping[str, Snapshot]) -> Table | None:
 
 
 def rows(runs: Mapping[str, Snapshot]) -> list[dict[str, Any]]:
-    """With the settings that differ, and every figure. What a run lacks, or is not finite, is None."""
+    """With the settings that differ, and every metric. What a run lacks, or is not finite, is None."""
     settings = differing_settings([run.settings for run in runs.values()])
-    keys = list(dict.fromkeys(key for run in runs.values() for key in run.figures))
+    keys = list(dict.fromkeys(key for run in runs.values() for key in run.metrics))
     keys.sort(key=lambda key: split_and_name(key)[0] not in _SCORED_SPLITS)
     found = []
     for number, (label, run) in enumerate(runs.items()):
-        row = {"run": label, "folder": shown(run.path), "workload": run.workload, "status": run.status}
+        row = {"run": label, "folder": display_path(run.path), "workload": run.workload, "status": run.status}
         steps = {"best_step": run.best_step, "best_stage": run.best_stage, "tested_step": run.tested_step}
         own = {key: _as_value(values[number]) for key, values in settings.items()}
-        figures = {key: value if math.isfinite(value := run.figures.get(key, math.nan)) else None for key in keys}
+        metrics = {key: value if math.isfinite(value := run.metrics.get(key, math.nan)) else None for key in keys}
         known: dict[str, Any] = {**row, **run.progress, **steps, **own}
-        found.append(known | {key: value for key, value in figures.items() if key not in known})
+        found.append(known | {key: value for key, value in metrics.items() if key not in known})
     return found
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_tasks.runtime.helpers import Helper
 from lightning_tasks.runtime.hooks import task_hooks
+from lightning_tasks.runtime.singleton import SingletonCallback
 
 
 def is_last_step(trainer: Trainer) -> bool:
@@ -15,7 +15,7 @@ def is_last_step(trainer: Trainer) -> bool:
     return 0 < trainer.max_steps <= trainer.global_step or (in_last_epoch and trainer.is_last_batch)
 
 
-class Counters(Helper):
+class Counters(SingletonCallback):
     """Counts the samples of all ranks as Python ints, and tells optimiser steps from accumulating batches."""
 
     position = 0

@@ -8,15 +8,15 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_tasks.core.console import say
+from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.runtime import internals, random_state, ranks
 from lightning_tasks.runtime.counters import Counters, is_last_step
-from lightning_tasks.runtime.helpers import Helper
 from lightning_tasks.runtime.loader import ResumableLoader
+from lightning_tasks.runtime.singleton import SingletonCallback
 
 
-class ExactResume(Helper):
+class ExactResume(SingletonCallback):
     """Saves and restores each rank's random state, mends Lightning's loop on resume, and says when it is not exact."""
 
     position = 1
@@ -73,7 +73,7 @@ class ExactResume(Helper):
         self._restart_loaders = saved["at_epoch_end"] and not resumable
         self._align_logging = pl_module.automatic_optimization
         for reason in self._reasons_for_inexactness(trainer, saved, resumable):
-            say(f"This resume is not exact: {reason}.")
+            echo(f"This resume is not exact: {reason}.")
 
     def _reasons_for_inexactness(self, trainer: Trainer, saved: dict[str, Any], resumable: bool) -> list[str]:
         reasons = []
@@ -134,7 +134,7 @@ class ExactResume(Helper):
         self.at_epoch_end = state_dict["at_epoch_end"]
 
 
-class ValidateLastStep(Helper):
+class ValidateLastStep(SingletonCallback):
     """Lightning does not validate a run that ends between two validations, as ``max_steps`` can make it.
 
     This has it do so, leaving no trace in the random state, so that the run can still be extended exactly.

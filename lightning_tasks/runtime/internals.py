@@ -24,7 +24,7 @@ def validation_is_due(trainer: Trainer) -> bool:
     return fetcher is not None and not has_no_batches and epoch_loop._should_check_val_fx(fetcher)
 
 
-def is_trial(trainer: Trainer) -> bool:
+def is_fast_dev_run(trainer: Trainer) -> bool:
     """Whether ``fast_dev_run`` is set, which the Trainer holds but does not declare."""
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 

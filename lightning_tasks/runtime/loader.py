@@ -27,7 +27,7 @@ _ORDER, _AUGMENTATION = 0, 1
 
 @dataclass(frozen=True)
 class Slot:
-    """One rank's share of one global batch."""
+    """One rank's shard of one global batch."""
 
     epoch: int
     index: int
@@ -35,7 +35,7 @@ class Slot:
     world_size: int
 
     def items(self, batch_size: int, total: int | None = None) -> range:
-        """This share's positions within the epoch. Past ``total`` items it is short or empty, never padded."""
+        """This shard's positions within the epoch. Past ``total`` items it is short or empty, never padded."""
         start = (self.index * self.world_size + self.rank) * batch_size
         return range(start, start + batch_size if total is None else min(start + batch_size, total))
 

@@ -43,14 +43,14 @@ def average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures
     that follows the layout. A resumed run's first step would round differently. The price is that every rank receives
     every gradient.
     """
-    share = bucket.buffer().div_(dist.get_world_size())
-    shares = [torch.empty_like(share) for _ in range(dist.get_world_size())]
+    shard = bucket.buffer().div_(dist.get_world_size())
+    shards = [torch.empty_like(shard) for _ in range(dist.get_world_size())]
 
     def add_up(gathered: torch.futures.Future[Any]) -> torch.Tensor:
         gathered.wait()  # raises if a rank has gone
-        return reduce(torch.Tensor.add_, shares)
+        return reduce(torch.Tensor.add_, shards)
 
-    return dist.all_gather(shares, share, async_op=True).get_future().then(add_up)
+    return dist.all_gather(shards, shard, async_op=True).get_future().then(add_up)
 
 
 def _cpu_group() -> Any:

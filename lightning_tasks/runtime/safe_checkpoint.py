@@ -15,15 +15,15 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, RunFailed, SettingError, Stopped, suggest
-from lightning_tasks.core.files import PathLike, absolute, keep_copy, remove_partial_files, writing
+from lightning_tasks.core.files import PathLike, absolute, keep_copy, remove_partial_files, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.exact_resume import ExactResume
-from lightning_tasks.runtime.helpers import callbacks_of, set_callbacks
 from lightning_tasks.runtime.hooks import data_hooks
+from lightning_tasks.runtime.singleton import callbacks_of, set_callbacks
 from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
 from lightning_tasks.storage.checkpoint_format import (
     UnsafeCheckpoint,
@@ -129,7 +129,7 @@ class SafeCheckpoint(Checkpoint):
     def start_new_best(self, trainer: Trainer, old_name: str) -> None:
         """From here on scores mean something else. The best checkpoint so far stays as ``best-OLD_NAME.ckpt``."""
         if trainer.is_global_zero and self.best_step is not None:
-            with suppress(InputError), writing(self.store.folder):
+            with suppress(InputError), reporting_write_errors(self.store.folder):
                 # After a kill, best.ckpt may already be a later one.
                 if read_checkpoint(self.store.best)["global_step"] == self.best_step:
                     keep_copy(self.store.best, self.store.folder / f"best-{old_name}.ckpt")
@@ -142,7 +142,7 @@ class SafeCheckpoint(Checkpoint):
         set_callbacks(trainer, [*(other for other in callbacks_of(trainer) if other is not self), self])
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        if stage == "fit" and not internals.is_trial(trainer):
+        if stage == "fit" and not internals.is_fast_dev_run(trainer):
             self.stop_requests.start_clock()
             if trainer.is_global_zero:
                 self._lock = FolderLock(self.store.folder)
@@ -152,7 +152,7 @@ class SafeCheckpoint(Checkpoint):
         self.stop_requests.listen(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if internals.is_trial(trainer):
+        if internals.is_fast_dev_run(trainer):
             return
         if trainer.global_step == 0 and self.store.candidates():
             raise InputError(
@@ -177,7 +177,7 @@ class SafeCheckpoint(Checkpoint):
             self._at_safe_point(trainer, epochs_done=trainer.current_epoch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or internals.is_trial(trainer):
+        if trainer.state.fn != "fit" or trainer.sanity_checking or internals.is_fast_dev_run(trainer):
             return
         self._note_score(trainer)
         if self._may_save(trainer) and not trainer.is_last_batch:
@@ -187,7 +187,7 @@ class SafeCheckpoint(Checkpoint):
             self._write(trainer, last=False)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if internals.is_trial(trainer) or not trainer.is_last_batch:
+        if internals.is_fast_dev_run(trainer) or not trainer.is_last_batch:
             return
         if not trainer.enable_validation and self.monitor in trainer.callback_metrics:
             self._note_score(trainer)
@@ -195,7 +195,7 @@ class SafeCheckpoint(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only when a loader ended before its length, or the module cut the epoch short.
-        if trainer.global_step != self._saved_step and not internals.is_trial(trainer):
+        if trainer.global_step != self._saved_step and not internals.is_fast_dev_run(trainer):
             self._write(trainer)
         self.stop_requests.stop_listening()
 
@@ -213,7 +213,7 @@ class SafeCheckpoint(Checkpoint):
 
     def _may_save(self, trainer: Trainer) -> bool:
         """Gradients are not saved, so not within an accumulation group; a stop asked for there waits for its end."""
-        if internals.is_trial(trainer):
+        if internals.is_fast_dev_run(trainer):
             return False
         stepped = Counters.of(trainer).stepped
         wants_to_stop = trainer.should_stop or self._stop_is_deferred
@@ -297,15 +297,15 @@ class SafeCheckpoint(Checkpoint):
         apply_to_collection(states, torch.Tensor, moments.append)
         bad += ["the optimiser's state" for tensor in moments if not tensor.is_sparse and not tensor.isfinite().all()]
         if bad:
-            kept = f"{shown(self.store.last)} is untouched" if self.store.last.is_file() else "Nothing was saved"
+            kept = f"{display_path(self.store.last)} is untouched" if self.store.last.is_file() else "Nothing was saved"
             raise RunFailed(
                 f"Training diverged: {bad[0]} is not finite at step {checkpoint['global_step']:,}. {kept}. "
                 "Lower the learning rate, or look for bad values in the data."
             )
 
     def _stop(self, trainer: Trainer, reason: StopReason) -> None:
-        saved = f" at step {self._saved_step:,}; saved {shown(self.store.last)}" if self._saved_step else ""
-        say(f"Stopped by {reason.description}{saved}.")
+        saved = f" at step {self._saved_step:,}; saved {display_path(self.store.last)}" if self._saved_step else ""
+        echo(f"Stopped by {reason.description}{saved}.")
         if reason == StopReason.REQUEUE and trainer.is_global_zero:
             requeue_slurm_job()
         processes = internals.release_rank_processes(trainer)

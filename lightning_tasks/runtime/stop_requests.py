@@ -14,7 +14,7 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch import Trainer
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say
+from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import SettingError, Stopped
 
 # Launchers pass on a signal that the whole process group has had already. That is one request, not two.
@@ -109,6 +109,6 @@ def requeue_slurm_job() -> None:
     try:
         subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
-        say(f"Could not requeue SLURM job {job} ({error}). Submit it again to go on.")
+        echo(f"Could not requeue SLURM job {job} ({error}). Submit it again to go on.")
     else:
-        say(f"Requeued SLURM job {job}.")
+        echo(f"Requeued SLURM job {job}.")

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from lightning.pytorch import Trainer
 
-from lightning_tasks.core.console import say
+from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError, Stopped
 from lightning_tasks.runtime import internals, ranks
-from lightning_tasks.runtime.helpers import callbacks_of
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
+from lightning_tasks.runtime.singleton import callbacks_of
 from lightning_tasks.runtime.stop_requests import StopReason
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class NotYet:
 
 def decide_together(trainer: Trainer, decide: Callable[[], T | NotYet], poll_seconds: float) -> T:
     """Rank 0 decides, again and again if need be, and all ranks get the outcome or the error."""
-    said, said_at = "", 0.0
+    echoed, echoed_at = "", 0.0
     while True:
         outcome: T | NotYet | InputError | None = None
         if trainer.is_global_zero:
@@ -43,14 +43,14 @@ def decide_together(trainer: Trainer, decide: Callable[[], T | NotYet], poll_sec
             raise shared
         if not isinstance(shared, NotYet):
             return shared  # type: ignore[return-value]
-        if shared.reason != said and (checkpoint := _checkpoint_of(trainer)):
+        if shared.reason != echoed and (checkpoint := _checkpoint_of(trainer)):
             checkpoint.amend_data_state(trainer)
         if shared.ends_fit:
-            say(f"Stopping: {shared.reason}")
+            echo(f"Stopping: {shared.reason}")
             internals.end_fit(trainer)
-        if shared.reason != said or time.monotonic() - said_at > _REMINDER_SECONDS:
-            say(f"Waiting: {shared.reason}")
-            said, said_at = shared.reason, time.monotonic()
+        if shared.reason != echoed or time.monotonic() - echoed_at > _REMINDER_SECONDS:
+            echo(f"Waiting: {shared.reason}")
+            echoed, echoed_at = shared.reason, time.monotonic()
         pause_together(trainer, poll_seconds)
 
 

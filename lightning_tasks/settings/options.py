@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, suggest
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.settings.config_file import parse_yaml, read_config
@@ -48,7 +48,7 @@ class Option:
 
 
 @dataclass
-class Request:
+class ConfigSources:
     """What the user asked for. The first config is layer 0, and the overrides come after all configs."""
 
     configs: list[Path] = field(default_factory=list)
@@ -67,7 +67,7 @@ class Request:
 
     def describe(self) -> str:
         """Which files and presets were used."""
-        return ", ".join(f"{p.name} (preset)" if p.parent == PRESET_FOLDER else shown(p) for p in self.configs)
+        return ", ".join(f"{p.name} (preset)" if p.parent == PRESET_FOLDER else display_path(p) for p in self.configs)
 
 
 def flat(config: Mapping[str, Any]) -> dict[str, Any]:

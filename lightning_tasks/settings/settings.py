@@ -12,7 +12,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_tasks.callbacks.stages import Stages
-from lightning_tasks.core.console import shown
+from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import absolute
 from lightning_tasks.runtime.hooks import task_hooks
@@ -30,7 +30,7 @@ class Settings:
 
     def __init__(self, options: Sequence[Option]) -> None:
         self.options = _in_own_words(options)
-        options = _without_rivals(self.options)
+        options = _without_conflicts(self.options)
         found = {name: _section(name, [option for option in options if option.section == name]) for name in SECTIONS}
         self.sections = {name: section for name, section in found.items() if section is not None}
         if "model" not in self.sections:
@@ -109,7 +109,9 @@ class Settings:
                 raise
             frame, place = traceback.extract_tb(error.__traceback__)[-1], ""
             if name in ("model", "data") and our_class(path_of(self.sections[name].cls)) is None:
-                place = f" (in {shown(frame.filename)}, line {frame.lineno})"  # it may be a bug in the user's class
+                place = (
+                    f" (in {display_path(frame.filename)}, line {frame.lineno})"  # it may be a bug in the user's class
+                )
             raise InputError(f"{name or 'trainer'}: {' '.join(str(error).split())}{place}") from error
 
 
@@ -124,17 +126,19 @@ def _in_own_words(options: Sequence[Option]) -> list[Option]:
     return [replace(option, key=own_keys.get(option.key, option.key)) for option in options]
 
 
-def _without_rivals(options: Sequence[Option]) -> list[Option]:
+def _without_conflicts(options: Sequence[Option]) -> list[Option]:
     """Undo what an earlier config set where it would defeat a later option."""
     result: list[Option] = []
     for option in options:
-        rivals = _rivals(option)
-        result = [replace(o, text=rivals[o.key]) if o.key in rivals and o.layer < option.layer else o for o in result]
+        conflicts = _conflicts(option)
+        result = [
+            replace(o, text=conflicts[o.key]) if o.key in conflicts and o.layer < option.layer else o for o in result
+        ]
         result.append(option)
     return result
 
 
-def _rivals(option: Option) -> dict[str, str]:
+def _conflicts(option: Option) -> dict[str, str]:
     if option.text.lower() in ("-1", "false", NULL):
         return {}
     if option.key in ("trainer.max_steps", "trainer.max_epochs"):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_tasks.callbacks.stage_plan import SECTIONS, highest_rate, read_stages
+from lightning_tasks.callbacks.stage_plan import SECTIONS, highest_lr, read_stages
 from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.core.files import absolute
 from lightning_tasks.settings.config_file import parse_yaml
@@ -14,11 +14,11 @@ from lightning_tasks.settings.options import NULL, Option
 StageList = list[dict[str, Any]]
 
 
-def resolve_stages(options: Sequence[Option], rate: Any) -> StageList | None:
+def resolve_stages(options: Sequence[Option], lr: Any) -> StageList | None:
     """The last list of stages that was given, or those of it that a later option picks by name.
 
-    A setting that comes after the list beats each stage's override. So does ``model.lr``, whose value is ``rate``: it
-    becomes the highest rate of the stages, which keep their shape.
+    A setting that comes after the list beats each stage's override. So does ``model.lr``, whose value is ``lr``: it
+    becomes the highest learning rate of the stages, which keep their shape.
     """
     stages: StageList | None = None
     layer = 0
@@ -39,7 +39,7 @@ def resolve_stages(options: Sequence[Option], rate: Any) -> StageList | None:
         return None
     later = {option.setting for option in options if option.layer > layer}
     stages = [_with_plain_overrides(stage, later) for stage in stages]
-    return _rescaled(stages, rate) if "model.lr" in later and isinstance(rate, int | float) else stages
+    return _rescaled(stages, lr) if "model.lr" in later and isinstance(lr, int | float) else stages
 
 
 def _names(value: Any) -> list[str]:
@@ -58,8 +58,8 @@ def _picked(stages: StageList, names: list[str]) -> StageList:
             raise SettingError("stages", f"no stage is called {name}. {hint}")
         stage, read = by_name[name]
         own = {key: value for key, value in stage.items() if key not in ("start", "end")}
-        held_rate = {"lr": read.rate.first} if read.rate and own.get("lr") is None else {}
-        picked.append(own | held_rate | {"epochs": read.end - read.start, "data": read.data, "model": read.model})
+        held_lr = {"lr": read.lr.first} if read.lr and own.get("lr") is None else {}
+        picked.append(own | held_lr | {"epochs": read.end - read.start, "data": read.data, "model": read.model})
     return json.loads(json.dumps(picked))  # without shared parts, which YAML would write as aliases
 
 
@@ -75,10 +75,10 @@ def _with_plain_overrides(stage: Mapping[str, Any], beaten: set[str]) -> dict[st
     return result
 
 
-def _rescaled(stages: StageList, rate: float) -> StageList:
-    peak = highest_rate(read_stages(stages))
+def _rescaled(stages: StageList, lr: float) -> StageList:
+    peak = highest_lr(read_stages(stages))
 
     def scaled(value: Any) -> Any:
-        return [scaled(part) for part in value] if isinstance(value, list) else rate * (value / peak)
+        return [scaled(part) for part in value] if isinstance(value, list) else lr * (value / peak)
 
     return [stage | {"lr": scaled(stage["lr"])} if peak and stage.get("lr") is not None else stage for stage in stages]

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import replacing
+from lightning_tasks.core.files import atomic_write
 
 if TYPE_CHECKING:
     from torch import Tensor  # the shuffler reads arrays without torch
@@ -70,7 +70,7 @@ def _read_numbers(file: IO[bytes], place: str, max_values: int) -> np.ndarray:
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> Path:
     """Replace a file with arrays that are all at hand."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         np.savez(file, **arrays)
     return path
 
@@ -93,7 +93,7 @@ def writing_arrays(path: Path) -> Iterator[Callable[[Mapping[str, "Tensor"]], No
                 spools[name].write(array.tobytes())
 
         yield append
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, spool in spools.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     npy.write_array_header_1_0(member, headers[name])

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import shown, warn
+from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, RunFailed
-from lightning_tasks.core.files import replacing
+from lightning_tasks.core.files import atomic_write
 
 FORMAT_VERSION = 1
 ENTRY = "lightning_tasks"
@@ -82,7 +82,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     """Replace ``path`` atomically. On failure the old file is untouched and RunFailed gives the reason."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             torch.save(checkpoint, file)
     except (OSError, RuntimeError) as error:
         # torch reports a failed write as a RuntimeError that follows the OSError.
@@ -99,7 +99,7 @@ def warn_if_unsafe(path: Path) -> None:
     """For a run's first checkpoint, so that its user does not learn of it only when it is needed."""
     if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
         warn(
-            f"{shown(path)} holds {', '.join(sorted(classes))}, so it cannot be loaded safely to resume. "
+            f"{display_path(path)} holds {', '.join(sorted(classes))}, so it cannot be loaded safely to resume. "
             "Keep the state of your module, DataModule and callbacks to tensors and plain values."
         )
 

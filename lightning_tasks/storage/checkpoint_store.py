@@ -8,9 +8,9 @@ from typing import Any
 
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import keep_copy, replacing
+from lightning_tasks.core.files import atomic_write, keep_copy
 from lightning_tasks.storage.checkpoint_format import DamagedCheckpoint, read_checkpoint, write_checkpoint
 
 _NUMBERED = re.compile(r"(earlier|longterm)-step-(\d+)\.ckpt")
@@ -52,7 +52,9 @@ class CheckpointStore:
                 continue
             if path != self.last:
                 problem = "is damaged" if self.last in damaged else "is missing"
-                say(f"{shown(self.last)} {problem}; using {path.name}, from step {checkpoint['global_step']:,}.")
+                echo(
+                    f"{display_path(self.last)} {problem}; using {path.name}, from step {checkpoint['global_step']:,}."
+                )
             return path, checkpoint
         if damaged:
             raise InputError(
@@ -75,7 +77,7 @@ class CheckpointStore:
 
     def go_back_to(self, checkpoint: Path, step: int) -> None:
         """Make a checkpoint of that step the last one, and delete all later ones."""
-        with checkpoint.open("rb") as source, replacing(self.last) as last:
+        with checkpoint.open("rb") as source, atomic_write(self.last) as last:
             shutil.copyfileobj(source, last)
         later = [path for path in self._newest_first("earlier", "longterm") if _step_of(path) > step]
         with suppress(InputError):

@@ -1,4 +1,4 @@
-"""Which of the logged figures are the main ones, and how they are written. No torch is imported."""
+"""Which of the logged metrics are the main ones, and how they are written. No torch is imported."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,7 +24,7 @@ def names_of(key: str) -> list[str]:
 
 
 def headline_names(keys: Iterable[str], declared: Sequence[str] | None) -> list[str]:
-    """The loss and a module's ``headline_metrics``. Without those, its first few validated figures, or else others."""
+    """The loss and a module's ``headline_metrics``. Without those, its first few validated metrics, or else others."""
     found = [split_and_name(key) for key in keys if key not in (*AXES, STAGE)]
     logged = [name for _, name in found]
     guessed = [name for split, name in found if split == "val"] or [name for split, name in found if split]
@@ -35,18 +35,18 @@ def headline_names(keys: Iterable[str], declared: Sequence[str] | None) -> list[
 
 
 def headline_keys(keys: Iterable[str], declared: Sequence[str] | None, split: str) -> list[str]:
-    """The keys under which one split has those figures."""
+    """The keys under which one split has those metrics."""
     by_parts = {split_and_name(key): key for key in keys}
     return [by_parts[split, name] for name in headline_names(by_parts.values(), declared) if (split, name) in by_parts]
 
 
-def format_figures(values: Mapping[str, Any], keys: Sequence[str]) -> str:
+def format_metrics(values: Mapping[str, Any], keys: Sequence[str]) -> str:
     """``key value`` for those of the keys that have a value."""
     return "  ".join(f"{key} {float(values[key]):.4g}" for key in keys if values.get(key) is not None)
 
 
 def format_table(values: Mapping[str, float], columns: int = 3) -> str:
-    """All figures, aligned in columns that read downwards."""
+    """All metrics, aligned in columns that read downwards."""
     width = max(map(len, values), default=0)
     cells = [f"{name:<{width}} {value:>12.6g}" for name, value in values.items()]
     rows = -(-len(cells) // columns)

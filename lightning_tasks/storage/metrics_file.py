@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.core.files import write_text, writing
+from lightning_tasks.core.files import reporting_write_errors, write_text
 
 AXES = ("step", "epoch", "samples", "seconds")
 # Marks a line that validate or test appended, as opposed to one of the training curve.
@@ -38,13 +38,13 @@ class MetricsFile:
     def append(self, line: Mapping[str, Any]) -> None:
         """Add a line, with null for what is not finite, since JSON has no NaN."""
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-        with writing(self.path), self.path.open("ab+") as file:
+        with reporting_write_errors(self.path), self.path.open("ab+") as file:
             file.seek(max(file.tell() - 1, 0))
             torn = file.read(1) not in (b"", b"\n")
             file.write(b"\n" * torn + json.dumps(plain).encode() + b"\n")
 
     def sync(self) -> None:
-        with writing(self.path), self.path.open("ab") as file:
+        with reporting_write_errors(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def cut_back(self, training_lines: int) -> int:
@@ -57,6 +57,6 @@ class MetricsFile:
             seen += COMMAND not in line
             if COMMAND in line or seen <= training_lines:
                 kept.append(json.dumps(line) + "\n")
-        with writing(self.path):
+        with reporting_write_errors(self.path):
             write_text(self.path, "".join(kept))
         return min(seen, training_lines)

@@ -55,13 +55,13 @@ class RunFolder:
 
         return CheckpointStore(self.path / "checkpoints")
 
-    def pictures(self) -> list[Path]:
+    def figure_files(self) -> list[Path]:
         return sorted(self.figures.glob("[!.]*"))
 
-    def has_final_pictures(self) -> bool:
+    def has_final_figures(self) -> bool:
         """Whether any was drawn after the last checkpoint, and not just along the way."""
         saved = max((path.stat().st_mtime for path in self.checkpoints.candidates()), default=0)
-        return any(path.stat().st_mtime >= saved for path in self.pictures())
+        return any(path.stat().st_mtime >= saved for path in self.figure_files())
 
     def refuse_foreign_files(self) -> None:
         """A chosen folder may hold the user's own files, but none that we would overwrite."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_tasks.components.state_dicts import load_strictly
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.runtime.hooks import Exportable
@@ -20,7 +20,7 @@ from lightning_tasks.vision.original import SavedClassifier
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ClassifierConfig:
     """The arguments of VisionTask that make the classifier."""
 
     name: str | None
@@ -51,7 +51,7 @@ class Blueprint:
         keys = ["name", "network_args", "weight_standardization"]
         for key in keys[1:]:
             if getattr(self, key) and getattr(self, key) != saved.settings[key]:
-                warn(f"model.{key} is ignored, as the architecture comes from {shown(saved.path)}.")
+                warn(f"model.{key} is ignored, as the architecture comes from {display_path(saved.path)}.")
         keys += [key for key in ("mean", "std", "preprocessing") if getattr(self, key) is None]
         # A margin criterion's weights are the real head, without which the network gives no classes.
         keys += (
@@ -67,43 +67,43 @@ class Classifier:
     _head_is_trained: bool
     _trained_classes: list[str] | None  # what that head was trained for, if its file says
 
-    def __init__(self, blueprint: Blueprint, saved: SavedClassifier | None) -> None:
+    def __init__(self, config: ClassifierConfig, saved: SavedClassifier | None) -> None:
         self.saved = saved
-        self.blueprint = plan = blueprint if self.saved is None else blueprint.following(self.saved)
-        self.gamma = checks.optional_positive("init_gamma", plan.init_gamma)
-        self.name = str(plan.name) if plan.network is None else type(plan.network).__name__
-        self.weights_name = self.saved.weights_name if self.saved else "pretrained" if plan.pretrained else None
+        self.config = config = config if self.saved is None else config.following(self.saved)
+        self.gamma = checks.optional_positive("init_gamma", config.init_gamma)
+        self.name = str(config.name) if config.network is None else type(config.network).__name__
+        self.weights_name = self.saved.weights_name if self.saved else "pretrained" if config.pretrained else None
         self.network, self.criterion = self._build_network(), self._build_criterion()
         self._kept_in_eval = [layer for layer in self.network.modules() if self.network.training and not layer.training]
         self._checked_sizes: set[int] = set()
 
-        expected = networks.expectations_of(self.network, plan.pretrained)
+        expected = networks.expectations_of(self.network, config.pretrained)
         channels = networks.input_channels(self.network)
-        self.normalize = Normalize(plan.mean or expected.mean, plan.std or expected.std, channels)
+        self.normalize = Normalize(config.mean or expected.mean, config.std or expected.std, channels)
         self.preprocessing = expected.preprocessing
-        if plan.preprocessing is not None:
+        if config.preprocessing is not None:
             known = [field.name for field in fields(Preprocessing)]
-            self.preprocessing = Preprocessing(**checks.mapping("preprocessing", plan.preprocessing, known))
+            self.preprocessing = Preprocessing(**checks.mapping("preprocessing", config.preprocessing, known))
 
-        self.classes = None if plan.classes is None else [str(name) for name in plan.classes]
-        self.fixed_count = checks.optional_count("num_classes", plan.num_classes)
+        self.classes = None if config.classes is None else [str(name) for name in config.classes]
+        self.fixed_count = checks.optional_count("num_classes", config.num_classes)
         self._start_head()
         self._lay_out()
 
     def settings(self) -> dict[str, Any]:
         """The task's arguments that rebuild all of this, but for the weights."""
-        plan = self.blueprint
+        config = self.config
         return {
-            "name": plan.name if plan.network is None else None,
-            "network_args": plan.network_args,
-            "weight_standardization": plan.weight_standardization,
+            "name": config.name if config.network is None else None,
+            "network_args": config.network_args,
+            "weight_standardization": config.weight_standardization,
             "classes": self.classes,
             "num_classes": self.class_count or None,
             "mean": self.normalize.mean,
             "std": self.normalize.std,
             "preprocessing": None if self.preprocessing is None else asdict(self.preprocessing),
-            **({"criterion": plan.criterion} if isinstance(plan.criterion, str) else {}),
-            "criterion_args": plan.criterion_args,
+            **({"criterion": config.criterion} if isinstance(config.criterion, str) else {}),
+            "criterion_args": config.criterion_args,
         }
 
     def resume(self, settings: Mapping[str, Any]) -> None:
@@ -137,7 +137,7 @@ class Classifier:
 
     def prepare(self, images: Tensor) -> Tensor:
         images = self.normalize(images)
-        is_batch = images.dim() == 4 and self.blueprint.channels_last
+        is_batch = images.dim() == 4 and self.config.channels_last
         return images.contiguous(memory_format=torch.channels_last) if is_batch else images
 
     def head_weights(self) -> set[str]:
@@ -146,7 +146,7 @@ class Classifier:
 
     def set_smoothing(self, smoothing: float) -> None:
         self.criterion.smoothing = checks.probability("label_smoothing", smoothing)
-        if smoothing and not isinstance(self.blueprint.criterion, str):
+        if smoothing and not isinstance(self.config.criterion, str):
             raise SettingError(
                 "label_smoothing", "does not reach a loss module. Set it to 0, and smooth in that module."
             )
@@ -164,7 +164,7 @@ class Classifier:
         weights = surgery.plain_weights(self.network) | self.criterion.state_dict(prefix="criterion.")
         description = {
             "model": self.name,
-            "network_args": self.blueprint.network_args or {},
+            "network_args": self.config.network_args or {},
             "classes": self.class_names(),
             "probabilities": "sigmoid" if isinstance(self.criterion, BinaryCrossEntropy) else "softmax",
             "preprocessing": {
@@ -181,29 +181,33 @@ class Classifier:
         return Exportable(module, {"images": torch.zeros(2, channels, size, size)}, ("logits",), weights, description)
 
     def _build_network(self) -> nn.Module:
-        plan = self.blueprint
-        if plan.network is not None:
-            network = plan.network
-        elif plan.name is not None:
-            network = networks.create_network(plan.name, plan.pretrained and not self.saved, plan.network_args or {})
+        config = self.config
+        if config.network is not None:
+            network = config.network
+        elif config.name is not None:
+            network = networks.create_network(
+                config.name, config.pretrained and not self.saved, config.network_args or {}
+            )
         else:
             raise SettingError("name", "give a model's name, or as network the module that was trained.")
         if self.saved is not None:
             self.saved.load_into(network, self.name)
-        elif self.gamma is not None and not plan.pretrained:
+        elif self.gamma is not None and not config.pretrained:
             surgery.initialize(network, self.gamma)
-        if plan.bn_momentum is not None:
-            surgery.set_batch_norm_momentum(network, checks.probability("bn_momentum", plan.bn_momentum))
+        if config.bn_momentum is not None:
+            surgery.set_batch_norm_momentum(network, checks.probability("bn_momentum", config.bn_momentum))
         return network
 
     def _build_criterion(self) -> Criterion:
-        plan = self.blueprint
-        if isinstance(plan.criterion, str):
-            return create_criterion(plan.criterion, plan.criterion_args or {})
-        if plan.criterion_args:
+        config = self.config
+        if isinstance(config.criterion, str):
+            return create_criterion(config.criterion, config.criterion_args or {})
+        if config.criterion_args:
             raise SettingError("criterion_args", "are for the named criteria. Give a module its own init_args.")
         return (
-            plan.criterion if isinstance(plan.criterion, Criterion) else Criterion(plan.criterion, plan.one_hot_targets)
+            config.criterion
+            if isinstance(config.criterion, Criterion)
+            else Criterion(config.criterion, config.one_hot_targets)
         )
 
     def _start_head(self) -> None:
@@ -212,7 +216,7 @@ class Classifier:
         self._trained_classes = settings.get("classes")
         self.class_count = settings.get("num_classes") or networks.output_width(self.network) or 0
         # A module that the user built may hold trained weights, for all we know.
-        self._head_is_trained = bool(self.weights_name or self.blueprint.network) and not is_margin
+        self._head_is_trained = bool(self.weights_name or self.config.network) and not is_margin
         if saved is not None and saved.criterion:
             self._head_is_trained = settings.get("criterion") == self.settings()["criterion"] if is_margin else False
             if self._head_is_trained or not settings.get("criterion"):
@@ -242,7 +246,7 @@ class Classifier:
                 f"({_listed(classes)}). Train a head for them with fit, or give the data that they were trained for."
             )
         self._fit_head(count, keep=is_same and self._head_is_trained, quietly=quietly)
-        self.classes = list(trained if is_same and trained and self.blueprint.classes is None else classes)
+        self.classes = list(trained if is_same and trained and self.config.classes is None else classes)
 
     def _fit_head(self, count: int, keep: bool, quietly: bool) -> None:
         has_own_classes = isinstance(self.criterion, MarginCriterion)
@@ -255,15 +259,15 @@ class Classifier:
                 surgery.initialize(layer, self.gamma or 1)
             self._lay_out()
         if self._head_is_trained and not keep and not quietly and not takes_embeddings:
-            say(f"The head was for {self.class_count:,} other classes, and is replaced by a new one for {count:,}.")
+            echo(f"The head was for {self.class_count:,} other classes, and is replaced by a new one for {count:,}.")
         if not keep:
             self._head_is_trained, self._trained_classes = False, None
         self.class_count = count
 
     def _lay_out(self) -> None:
-        if self.blueprint.weight_standardization:
+        if self.config.weight_standardization:
             surgery.standardize_convolutions(self.network)
-        if self.blueprint.channels_last:
+        if self.config.channels_last:
             for weight in self.network.parameters():
                 if weight.dim() == 4:
                     weight.data = weight.data.contiguous(memory_format=torch.channels_last)

@@ -121,7 +121,7 @@ class BinaryCrossEntropy(CrossEntropy):
 class MarginCriterion(Criterion):
     """Cross-entropy of ``scale`` times the cosines between an embedding and a learned direction for each class.
 
-    A subclass makes the true class's cosine harder to get. For mixed targets each class gets its share of that margin.
+    A subclass makes the true class's cosine harder to get. For mixed targets each class gets a part of that margin.
     """
 
     scale: Any

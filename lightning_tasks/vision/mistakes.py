@@ -1,4 +1,4 @@
-"""What a validation got wrong, gathered on the device so that the pictures need no second pass."""
+"""What a validation got wrong, gathered on the device so that the figures need no second pass."""
 
 from collections import Counter
 from typing import Any
@@ -21,7 +21,7 @@ class Mistakes:
         self._worst: dict[str, Tensor] = {}
 
     def add(self, images: Tensor, labels: Tensor, probabilities: Tensor) -> None:
-        """uint8 (N, C, H, W) pictures, (N,) labels and (N, classes) probabilities."""
+        """uint8 (N, C, H, W) images, (N,) labels and (N, classes) probabilities."""
         probability, predicted = probabilities.max(dim=1)
         self._pairs.append(torch.stack([labels, predicted], dim=1))
         sureness, chosen = probability.masked_fill(predicted == labels, -1).topk(min(WORST_KEPT, len(labels)))
@@ -46,7 +46,7 @@ def _surest(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     parts = [part for part in parts if part]
     if not parts:
         return {}
-    # Somebody else's loader may change the pictures' size from batch to batch.
+    # A user's loader may change the images' size from batch to batch.
     parts = [part for part in parts if part["images"].shape[1:] == parts[0]["images"].shape[1:]]
     joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     order = joined["sureness"].argsort(descending=True, stable=True)[:WORST_KEPT]

@@ -12,7 +12,7 @@ from lightning_tasks.core import checks
 
 @dataclass(frozen=True)
 class Mixing:
-    """One draw for a batch, in which each picture's partner is another of the same batch.
+    """One draw for a batch, in which each image's partner is another of the same batch.
 
     An alpha of 0 switches a method off. With both on, a fair coin picks one.
     """
@@ -31,7 +31,7 @@ class Mixing:
         return bool(self.mix_prob and (self.mixup_alpha or self.cutmix_alpha))
 
     def __call__(self, images: Tensor, rows: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """Float (N, C, H, W) pictures and their (N, classes) targets, mixed. All draws are made on the host."""
+        """Float (N, C, H, W) images and their (N, classes) targets, mixed. All draws are made on the host."""
         if len(images) < 2 or not self.is_on or random.random() >= self.mix_prob:
             return images, rows
         shift = int(random.integers(1, len(images)))
@@ -40,11 +40,11 @@ class Mixing:
             down, across = (_span(side, min(area, 1 - area), random) for side in images.shape[2:])
             patches, images = images[..., down, across].roll(shift, dims=0), images.clone()
             images[..., down, across] = patches
-            share = patches[0].numel() / images[0].numel()
+            fraction = patches[0].numel() / images[0].numel()
         else:
-            share = float(random.beta(self.mixup_alpha, self.mixup_alpha))
-            images = torch.lerp(images, images.roll(shift, dims=0), share)
-        return images, torch.lerp(rows, rows.roll(shift, dims=0), share)
+            fraction = float(random.beta(self.mixup_alpha, self.mixup_alpha))
+            images = torch.lerp(images, images.roll(shift, dims=0), fraction)
+        return images, torch.lerp(rows, rows.roll(shift, dims=0), fraction)
 
 
 def _span(side: int, area: float, random: np.random.Generator) -> slice:

@@ -14,9 +14,9 @@ SMALL_WIDTHS = {"small16": 16, "small32": 32}
 
 
 class SmallNet(nn.Sequential):
-    """Three pairs of 3x3 convolutions with batch norm, for pictures of about 16 to 64 pixels.
+    """Three pairs of 3x3 convolutions with batch norm, for images of about 16 to 64 pixels.
 
-    ImageNet models shrink their input fourfold before anything else, which leaves little of such a picture.
+    ImageNet models shrink their input fourfold before anything else, which leaves little of such an image.
     """
 
     def __init__(self, width: int = 32, num_classes: int = 1000, in_chans: int = 3) -> None:
@@ -94,7 +94,7 @@ def expectations_of(network: nn.Module, pretrained: bool) -> Expectations:
 
 
 def input_channels(network: nn.Module) -> int:
-    """One if the first convolution takes grey pictures, else three."""
+    """One if the first convolution takes grey images, else three."""
     first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
     return 1 if first is not None and first.in_channels == 1 else 3
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lightning_tasks.storage.pictures import as_label, save_figure
+from lightning_tasks.storage.figures import as_label, save_figure
 
 BATCH_SHOWN = 24
 _MOST_CLASSES = 25
@@ -23,17 +23,17 @@ def draw_confusion(counts: Tensor, classes: Sequence[str], path: Path) -> Path:
     inside = np.isin(labels, shown) & np.isin(predicted, shown)
     matrix = np.zeros((len(shown), len(shown)), int)
     matrix[np.searchsorted(shown, labels[inside]), np.searchsorted(shown, predicted[inside])] = times[inside]
-    shares = matrix / np.maximum(np.bincount(labels, times, len(classes))[shown, None], 1)
+    fractions = matrix / np.maximum(np.bincount(labels, times, len(classes))[shown, None], 1)
 
     inches = 3.5 + 0.36 * len(shown)
     figure = Figure(figsize=(inches, inches - 0.2), layout="constrained")
     axes = figure.add_subplot(xlabel="predicted", ylabel="true")
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
     names = [_numbered(classes, index) for index in shown]
     axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", size=8)
     axes.set_yticks(range(len(shown)), names, size=8)
     for row, column in np.argwhere(matrix):
-        colour = "white" if shares[row, column] > 0.5 else "black"
+        colour = "white" if fractions[row, column] > 0.5 else "black"
         axes.text(column, row, matrix[row, column], ha="center", va="center", size=8, color=colour)
     part = f"\nthe {len(shown)} most confused of {len(classes):,} classes" if len(shown) < len(classes) else ""
     axes.set_title(f"{times.sum() - wrong.sum():,} of {times.sum():,} validation images are right{part}", size=10)
@@ -50,15 +50,15 @@ def draw_mistakes(worst: Mapping[str, Tensor], classes: Sequence[str], path: Pat
 
 
 def draw_batch(images: Tensor, rows: Tensor, classes: Sequence[str], title: str, path: Path) -> Path:
-    """uint8 pictures with their (N, classes) targets, which may be mixed."""
-    shares, labels = (part.tolist() for part in rows.topk(min(2, rows.shape[1])))
+    """uint8 images with their (N, classes) targets, which may be mixed."""
+    fractions, labels = (part.tolist() for part in rows.topk(min(2, rows.shape[1])))
     captions = [
         "\n".join(
-            _numbered(classes, label) + (f" {share:.0%}" if share < 0.995 else "")
-            for share, label in zip(*pair, strict=True)
-            if share >= 0.005
+            _numbered(classes, label) + (f" {fraction:.0%}" if fraction < 0.995 else "")
+            for fraction, label in zip(*pair, strict=True)
+            if fraction >= 0.005
         )
-        for pair in zip(shares, labels, strict=True)
+        for pair in zip(fractions, labels, strict=True)
     ]
     return _draw_grid(images, captions, f"{title}, {images.shape[-1]} pixels", path)
 
@@ -70,7 +70,7 @@ def _numbered(classes: Sequence[str], index: int) -> str:
 
 
 def _draw_grid(images: Tensor, captions: Sequence[str], title: str, path: Path) -> Path:
-    # One picture on one pair of axes: a pair for each would take a second.
+    # One image on one pair of axes: a pair for each would take a second.
     rows, (height, width) = max(-(-len(captions) // _COLUMNS), 1), images.shape[2:]
     step_y, step_x = round(1.4 * height) + 1, round(1.1 * width) + 1
     sheet = np.full((rows * step_y, _COLUMNS * step_x, 3), 255, np.uint8)

@@ -17,30 +17,30 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.vision.module import VisionDataModule
-from lightning_tasks.loggers.media_log import log_histograms, log_picture
+from lightning_tasks.loggers.media_log import log_figure, log_histograms
 from lightning_tasks.runtime import internals, random_state
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.vision import recipe
-from lightning_tasks.vision.classifier import Blueprint, Classifier
+from lightning_tasks.vision.classifier import Classifier, ClassifierConfig
 from lightning_tasks.vision.losses import as_rows, top_hits
 from lightning_tasks.vision.mistakes import Mistakes
 from lightning_tasks.vision.mixing import Mixing
 from lightning_tasks.vision.original import read_saved_classifier
 from lightning_tasks.vision.predictions import writing_table
 
-Batch = Sequence[Any]  # pictures, and labels or for predict paths
+Batch = Sequence[Any]  # images, and labels or for predict paths
 _MIXING = 7  # among the purposes that random draws are keyed by
 
 
 class VisionTask(Task):
-    """An image classifier. A batch is uint8 or normalised float (N, C, H, W) pictures, and (N,) labels.
+    """An image classifier. A batch is uint8 or normalised float (N, C, H, W) images, and (N,) labels.
 
     Args:
-        name: A timm model such as resnet50 or resnet18.a1_in1k, or small16 or small32 for pictures under 64 pixels.
+        name: A timm model such as resnet50 or resnet18.a1_in1k, or small16 or small32 for images under 64 pixels.
         pretrained: Start from timm's weights, and take their statistics and preprocessing as the defaults.
         network_args: For timm.create_model, such as drop_path_rate.
-        network: Any module from pictures to logits, in place of a name.
+        network: Any module from images to logits, in place of a name.
         classes: The class names in label order. Default: the data's.
         num_classes: The number of outputs. Default: one for each of the data's classes.
         init_from: Start from this file: a checkpoint of ours or of sota_imagenet, or a bare state dict. Ours brings its
@@ -54,11 +54,11 @@ class VisionTask(Task):
         weight_standardization: Standardise the weights of each convolution that is not grouped.
         init_gamma: Draw new convolutions from N(0, gamma^2 / fan_in). Loaded weights are never overwritten.
         bn_momentum: The weight of each new batch in batch norm's statistics. Default: the model's own.
-        channels_last: Keep weights and pictures in that memory layout, which is faster on most devices.
+        channels_last: Keep weights and images in that memory layout, which is faster on most devices.
         freeze_backbone: Train the head alone, with the rest in evaluation mode. A later stage may thaw it.
-        backbone_lr_scale: The rate of all but the head, relative to the head's.
+        backbone_lr_scale: The learning rate of all but the head, relative to the head's.
         optimizer: A name from torch.optim or timm.optim, an import path, or in Python a class or function.
-        lr: The rate. Given on top of a config with stages, it becomes their highest rate.
+        lr: The learning rate. Given on top of a config with stages, it becomes their highest learning rate.
         momentum: For the optimisers that have one.
         weight_decay: As the optimiser understands it.
         optimizer_args: Its other arguments, such as betas or nesterov.
@@ -70,7 +70,7 @@ class VisionTask(Task):
         one_hot_targets: Give a loss module one-hot rows. Otherwise it gets labels, and rows only when mixing is on.
         mixup_alpha: Mixup's Beta parameter, usually 0.2. 0 is off.
         cutmix_alpha: Cutmix's, usually 1.
-        mix_prob: The share of batches that are mixed.
+        mix_prob: The fraction of batches that are mixed.
         histograms: Log a histogram of each weight tensor to TensorBoard when an epoch starts.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
     """
@@ -129,13 +129,13 @@ class VisionTask(Task):
         objects = {"network": network, "criterion": criterion, "optimizer": optimizer}
         objects = {key: value for key, value in objects.items() if not isinstance(value, str)}
         self.save_hyperparameters(ignore=list(objects), logger=False)
-        checks.number("lr", lr, above=0)  # the groups' rates are kept relative to it
+        checks.number("lr", lr, above=0)  # the groups' learning rates are kept relative to it
         for key in ("momentum", "weight_decay", "backbone_lr_scale"):
             checks.number(key, self.hparams[key], at_least=0)
         self._optimizer, saved = optimizer, self._read_start(init_from, init_weights, read_saved_classifier)
 
         layout = {"channels_last": False} if "lbfgs" in str(optimizer).lower() else {}  # it views its gradients as flat
-        self._classifier = Classifier(Blueprint.of({**self.hparams, **objects, **layout}), saved)
+        self._classifier = Classifier(ClassifierConfig.of({**self.hparams, **objects, **layout}), saved)
         self.network, self.criterion = self._classifier.network, self._classifier.criterion
         self.normalize = self._classifier.normalize
         self.initial_weights = self._classifier.weights_name
@@ -223,7 +223,7 @@ class VisionTask(Task):
         return {"loss": sums["loss"] / sums["mass"], "top1": sums["top1"] / count, "top5": sums["top5"] / count}
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> dict[str, Any]:
-        """Each picture's most likely ``label`` with its ``probability``, and its ``path`` if the batch has them."""
+        """Each image's most likely ``label`` with its ``probability``, and its ``path`` if the batch has them."""
         images, *rest = [batch] if isinstance(batch, Tensor) else batch
         logits = self.logits(images) if len(images) else torch.empty(0, 1)
         probability, predicted = self.criterion.probabilities(logits).max(dim=1)
@@ -297,7 +297,7 @@ class VisionTask(Task):
             shown = self.normalize.undo(images[:BATCH_SHOWN]).cpu(), self._rows(targets[:BATCH_SHOWN]).cpu()
             draw_batch(*shown, self.classes, f"The first training batch of stage {number}", path)
 
-        log_picture(self.trainer, f"batch-stage-{number}", draw)
+        log_figure(self.trainer, f"batch-stage-{number}", draw)
 
 
 def _labels(targets: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from lightning_tasks.go import recipe
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.settings.config_file import MAX_CONFIG_BYTES
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
 
@@ -24,7 +24,7 @@ TEXT = (
 
 
 def resolve(*configs, **overrides):
-    return Settings(Request.of(configs, [(key.replace("__", "."), v) for key, v in overrides.items()]).options)
+    return Settings(ConfigSources.of(configs, [(key.replace("__", "."), v) for key, v in overrides.items()]).options)
 
 
 def on_top_of_go(text):
@@ -166,4 +166,4 @@ def test_no_break_spaces_from_a_web_page():
 
 def test_a_json_config_may_be_indented_with_tabs():
     Path("mine.JSON").write_text(json.dumps({"model": {"kind": "b4c32"}}, indent="\t"), encoding="utf-16")
-    assert Settings(Request.of(["go.yaml", "mine.JSON"]).options).sections["model"].values["kind"] == "b4c32"
+    assert Settings(ConfigSources.of(["go.yaml", "mine.JSON"]).options).sections["model"].values["kind"] == "b4c32"

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 import lightning_tasks as lt
 from lightning_tasks.api.identity import folder_for
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
 from tests.callbacks import stranger
@@ -31,8 +31,8 @@ TRAINED = DATA / "go/export/trained-b2c16-swa/model.ckpt"
 
 
 def folder(overrides):
-    request = Request.of(["go.yaml"], list(overrides.items()))
-    return folder_for(request, Settings(request.options)).relative_to(Path.cwd())
+    sources = ConfigSources.of(["go.yaml"], list(overrides.items()))
+    return folder_for(sources, Settings(sources.options)).relative_to(Path.cwd())
 
 
 def files_in(path):

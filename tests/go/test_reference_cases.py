@@ -13,7 +13,7 @@ from lightning_tasks.go.heads import estimates
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE
 from lightning_tasks.go.norms import BatchRenorm
 from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
-from lightning_tasks.go.training_figures import NORM_NAMES
+from lightning_tasks.go.training_metrics import NORM_NAMES
 from tests.support import metric_lines
 
 pytestmark = pytest.mark.reference

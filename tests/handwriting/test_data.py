@@ -16,14 +16,14 @@ from lightning_tasks.datamodules.handwriting.augmentation import Augmentation, t
 from lightning_tasks.datamodules.handwriting.bank import Bank
 from lightning_tasks.datamodules.handwriting.files import read_bank
 from lightning_tasks.datamodules.handwriting.font import font_bank
-from lightning_tasks.datamodules.handwriting.hand import Form
+from lightning_tasks.datamodules.handwriting.hand import TokenSpec
 from tests.handwriting.support import WORDS, item, stroke, write_bank
 from tests.support import assert_identical
 
 
 def served(max_length=1500, max_text_length=50, **settings):
     data = HandwritingDataModule(write_bank(), **{"batch_size": 4, "train_size": 128, "seed": 0} | settings)
-    data.serve(Form(data.hand()["alphabet"], max_length, max_text_length))
+    data.serve(TokenSpec(data.hand()["alphabet"], max_length, max_text_length))
     return data
 
 
@@ -144,7 +144,7 @@ def test_recordings_in_val_path_leave_training():
 def test_a_character_that_only_too_long_words_have_is_not_known():
     bank = write_bank(words=[*WORDS, "anaconda"])
     data = HandwritingDataModule(bank, write_bank("val.json", ["nan", "and"]))
-    data.serve(Form(max_text_length=5))
+    data.serve(TokenSpec(max_text_length=5))
     assert data.hand()["alphabet"] == list(" aceno")
     assert data.check_input("fit").count("(1 more are too long") == 2
 

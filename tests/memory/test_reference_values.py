@@ -18,8 +18,8 @@ from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
 from lightning_tasks.memory.cma import Constants
 from lightning_tasks.memory.losses import over_tasks, task_fitness
 from lightning_tasks.memory.rollout import Request, Runner
+from lightning_tasks.memory.running_stats import RunningStats
 from lightning_tasks.memory.search import Search
-from lightning_tasks.memory.spread import Spread
 from tests.memory.support import REFERENCE, arrays, tiny_llama
 
 METRICS = json.loads((REFERENCE / "metrics.json").read_text(encoding="utf-8"))
@@ -39,10 +39,10 @@ def updates_for(case, policy, chunk, **options):
     return cache, updates
 
 
-def assert_statistics(spread, case):
-    assert_close(spread.mean.float(), case["mean"].flatten().float(), rtol=1e-5, atol=0)
-    assert_close(spread.var.float(), case["var"].flatten().float(), rtol=1e-5, atol=0)
-    assert set(spread.size.tolist()) == set(case["count"].flatten().tolist())
+def assert_statistics(stats, case):
+    assert_close(stats.mean.float(), case["mean"].flatten().float(), rtol=1e-5, atol=0)
+    assert_close(stats.var.float(), case["var"].flatten().float(), rtol=1e-5, atol=0)
+    assert set(stats.size.tolist()) == set(case["count"].flatten().tolist())
 
 
 @pytest.mark.parametrize("chunk", [48, 1, 20])
@@ -75,7 +75,7 @@ def test_statistics():
     interval = case["u0_attention"].shape[1]
     cache, updates = updates_for(case, MemoryPolicy(Design(interval=interval)), interval, gathers=("spectrum",))
     assert_close(updates[1].verdict.spectrum[0], case["u1_ema"], rtol=0, atol=1e-6)
-    assert_statistics(cache.spreads["spectrum"].at(0), case)
+    assert_statistics(cache.stats["spectrum"].at(0), case)
 
 
 def policy_of(case):
@@ -113,7 +113,7 @@ def test_generation_as_evolution_runs_it(name):
     policy.parameters = torch.stack([case["params"], torch.zeros_like(case["params"])])
     (evicted,), (full,) = Runner(model, policy, CacheOptions(gathers=("spectrum",))).run([request], [0, 1])
     assert (evicted.tokens, full.tokens) == (case["tokens"].tolist(), case["full_tokens"].tolist())
-    assert_statistics(Spread.merged(full.spreads["spectrum"].at(layer) for layer in range(2)), case)
+    assert_statistics(RunningStats.merged(full.stats["spectrum"].at(layer) for layer in range(2)), case)
 
 
 @pytest.mark.parametrize("name", ["cma_a", "cma_b", "cma_stall"])

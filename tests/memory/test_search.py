@@ -16,8 +16,8 @@ from lightning_tasks.memory.cma import CMA, Constants
 from lightning_tasks.memory.features import recency_features
 from lightning_tasks.memory.network import Layout, Scorer
 from lightning_tasks.memory.rollout import Request, Runner
-from lightning_tasks.memory.sharding import share_of
-from lightning_tasks.memory.spread import Spread
+from lightning_tasks.memory.running_stats import RunningStats
+from lightning_tasks.memory.sharding import shard_of
 from tests.memory.support import random_model, random_policy, random_tokens
 
 
@@ -144,22 +144,22 @@ def test_a_memory_of_another_size_is_refused():
 def test_each_member_meets_each_prompt_on_one_rank(members, world_size, tasks):
     prompts, pairs = [Prompt(task, 0, "", (), None) for task in tasks], []
     for rank in range(world_size):
-        passes, places = share_of(members, prompts, rank, world_size)
+        passes, places = shard_of(members, prompts, rank, world_size)
         pairs += [(member, place) for block in passes for member in block for place in places]
     assert sorted(pairs) == [(member, place) for member in range(members) for place in range(len(tasks))]
 
 
 def test_slices_are_passes_of_each_rank():
-    assert share_of(8, [], 1, 2, slices=4)[0] == [[4, 5], [6, 7]]
+    assert shard_of(8, [], 1, 2, slices=4)[0] == [[4, 5], [6, 7]]
 
 
 @given(st.lists(st.lists(st.floats(-9, 9, width=32), min_size=1, max_size=5), min_size=1, max_size=5))
 def test_merged_spreads_are_that_of_all_values(groups):
-    def spread(values):
-        return Spread.of(torch.tensor(values).view(1, 1, -1, 1), torch.ones(1, 1, len(values), dtype=torch.bool))
+    def stats(values):
+        return RunningStats.of(torch.tensor(values).view(1, 1, -1, 1), torch.ones(1, 1, len(values), dtype=torch.bool))
 
     assert_close(
-        Spread.merged(map(spread, groups)), spread([x for group in groups for x in group]), atol=1e-4, rtol=1e-5
+        RunningStats.merged(map(stats, groups)), stats([x for group in groups for x in group]), atol=1e-4, rtol=1e-5
     )
 
 

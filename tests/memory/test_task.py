@@ -18,7 +18,7 @@ from lightning_tasks.datamodules import MemoryDataModule
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory import DEMO_MODEL, FullCache, MemoryPolicy, evicting
 from lightning_tasks.memory.demo import train_demo_model
-from lightning_tasks.memory.examiner import Examiner
+from lightning_tasks.memory.evaluator import Evaluator
 from lightning_tasks.memory.losses import task_fitness
 from tests.memory.support import arrays, own_tasks, quick, tiny_llama
 from tests.processes import Job, ddp_options
@@ -115,13 +115,13 @@ def test_patience_stops_after_more_than_so_many_stale_validations(ranks):
 
 
 def test_references_are_computed_once_or_taken_from_the_file(command, monkeypatch):
-    asked, run = [], Examiner.run
+    asked, run = [], Evaluator.run
 
     def spy(self, policy, prompts, *members):
         asked.extend(prompts if isinstance(policy, FullCache) else ())
         return run(self, policy, prompts, *members)
 
-    monkeypatch.setattr(Examiner, "run", spy)
+    monkeypatch.setattr(Evaluator, "run", spy)
     options = [*own_tasks("own"), "--data.batch_size=null"]
     for steps in (2, 4):
         command("fit", *quick(*options, "--name=computed", steps=steps))

@@ -22,9 +22,9 @@ from tqdm import tqdm
 from lightning_tasks.api.identity import changes_since, is_fixed
 from lightning_tasks.api.training import train
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown, transcript, warn
+from lightning_tasks.core.console import display_path, echo, transcript, warn
 from lightning_tasks.core.errors import InputError, Stopped
-from lightning_tasks.core.files import write_text, writing
+from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.datamodules.go.files import finished_children
 from lightning_tasks.datamodules.go.shuffler import Shuffler
@@ -36,7 +36,7 @@ from lightning_tasks.go.engine_file import engine_name, why_not_exportable, writ
 from lightning_tasks.go.match import Match
 from lightning_tasks.go.selfplay import SelfPlay
 from lightning_tasks.runtime.stop_requests import StopReason
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import ENTRY
 from lightning_tasks.storage.run_folder import RunFolder
@@ -84,15 +84,18 @@ class Loop:
         with closing(FolderLock(self.base, "running a loop")), transcript() as log, _stopping_on_sigterm():
             self._read_record()  # again, now that nobody else can write it
             log.write_to(self.base / "log.txt")
-            with writing(self.base):
+            with reporting_write_errors(self.base):
                 for name in (*_MODEL_FOLDERS, "selfplay", "shuffleddata", "torchmodels_toexport"):
                     (self.base / name).mkdir(exist_ok=True)
             self._save()
             if self.record.generation <= self.plan.generations:
-                say(f"{shown(self.base)}: starting at generation {self.record.generation}, stage {self.record.stage}.")
+                echo(
+                    f"{display_path(self.base)}: starting at generation {self.record.generation}, "
+                    f"stage {self.record.stage}."
+                )
             while self.record.generation <= self.plan.generations:
                 if self.plan.time_limit is not None and time.monotonic() - started >= self.plan.time_limit:
-                    say("Stopped by the time limit. Run the same command again to go on.")
+                    echo("Stopped by the time limit. Run the same command again to go on.")
                     return self.record
                 self._do_stage()
             self._finish()
@@ -140,14 +143,14 @@ class Loop:
             return "shuffle"
         # Its own lines go to its own log.
         with redirect_stdout(io.StringIO()):
-            train(self._training_request(), False, self.command)
+            train(self._training_sources(), False, self.command)
         return None
 
     def _export(self) -> None:
         for source in sorted(finished_children(self.base / "torchmodels_toexport"), key=lambda p: p.stat().st_mtime):
             if not any((self.base / folder / source.name).exists() for folder in _MODEL_FOLDERS):
                 saved = network_to_play(source)
-                with writing(source):
+                with reporting_write_errors(source):
                     write_engine_file(engine_file_of(saved, engine_name(source.name)), source / "model.bin.gz")
                     write_text(source / "metadata.json", json.dumps({"global_step_samples": saved.samples}))
                     source.rename(self.base / "modelstobetested" / source.name)
@@ -161,7 +164,7 @@ class Loop:
                 self.record.networks.append(entry)
                 self._save()
                 self.record.draw(self.base / "elo.png")
-            with writing(candidate):
+            with reporting_write_errors(candidate):
                 candidate.rename(self.base / ("models" if entry["accepted"] else "rejectedmodels") / candidate.name)
 
     def _judge(self, candidate: Path) -> dict[str, Any]:
@@ -176,7 +179,7 @@ class Loop:
             verdict = f"scores {result.score:.0%} against the best, {outcome}, Elo {entry['elo']:+.0f}"
         entry["seconds"] = self.record.seconds + time.monotonic() - self._clock
         clock = tqdm.format_interval(entry["seconds"])
-        say(f"generation {self.record.generation}/{self.plan.generations}  {clock}  {candidate.name}: {verdict}")
+        echo(f"generation {self.record.generation}/{self.plan.generations}  {clock}  {candidate.name}: {verdict}")
         return entry
 
     def _finish(self) -> None:
@@ -193,12 +196,12 @@ class Loop:
                 self._save()
                 record.final_match = pairing | asdict(result) | {"elo": result.elo, "seconds": record.seconds}
                 self._save()
-            say(f"The best network against the first: {result_of(record.final_match)}")
+            echo(f"The best network against the first: {result_of(record.final_match)}")
         record.draw(self.base / "elo.png")
         clock = tqdm.format_interval(record.seconds)
-        say(f"Finished {record.generation - 1} generations in {clock}. Raise --generations to go on.")
-        say(f"Network: {shown(best / 'model.bin.gz')}")
-        say(f"Picture: {shown(self.base / 'elo.png')}")
+        echo(f"Finished {record.generation - 1} generations in {clock}. Raise --generations to go on.")
+        echo(f"Network: {display_path(best / 'model.bin.gz')}")
+        echo(f"Picture: {display_path(self.base / 'elo.png')}")
 
     def _models_in(self, folder: str) -> list[Path]:
         """Oldest first. Networks that were there before the loop come first, in the order of their files' times."""
@@ -206,7 +209,7 @@ class Loop:
         models = [path for path in finished_children(self.base / folder) if (path / "model.bin.gz").is_file()]
         return sorted(models, key=lambda path: (places.get(path.name, -1), (path / "model.bin.gz").stat().st_mtime))
 
-    def _training_request(self) -> Request:
+    def _training_sources(self) -> ConfigSources:
         exports = {"folder": self.base / "torchmodels_toexport", "prefix": _TRAINING_NAME}
         settings = {
             "data": {
@@ -223,7 +226,7 @@ class Loop:
             ],
             "checkpoint.monitor": None,
         }
-        return Request.of(["go-sgd.yaml"], [*settings.items(), *self.record.settings.items()])
+        return ConfigSources.of(["go-sgd.yaml"], [*settings.items(), *self.record.settings.items()])
 
     def _check_training(self) -> None:
         """Refuse now what training or the export would refuse only after games have been played."""
@@ -232,7 +235,7 @@ class Loop:
                 ("trainer.max_", "trainer.dev", "trainer.default_root", "name", "ckpt_path", "data.path")
             ):
                 raise InputError(f"--{key}: the loop sets this itself. Leave it out.")
-        settings = Settings(self._training_request().options)
+        settings = Settings(self._training_sources().options)
         settings.build_callbacks()
         batch_size = settings.build("data").batch_size
         if batch_size > min(self.plan.window.min_rows, self.plan.samples_per_generation):
@@ -262,7 +265,7 @@ def _stopping_on_sigterm() -> Iterator[None]:
     try:
         yield
     except (Stopped, KeyboardInterrupt):
-        say("Stopped. Run the same command again to go on.")
+        echo("Stopped. Run the same command again to go on.")
         raise
     finally:
         signal.signal(signal.SIGTERM, previous)

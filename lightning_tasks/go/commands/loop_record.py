@@ -1,4 +1,4 @@
-"""What the self-play loop has done so far, and its picture."""
+"""What the self-play loop has done so far, and its figure."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import read_text, replacing, write_text, writing
+from lightning_tasks.core.files import atomic_write, read_text, reporting_write_errors, write_text
 from lightning_tasks.go.match import Result
 
 _MAX_BYTES = 100_000_000
@@ -41,7 +41,7 @@ class LoopRecord:
             raise InputError(f"{path}: is not the record of a loop of this release. Choose another folder.") from error
 
     def write(self, path: Path) -> None:
-        with writing(path):
+        with reporting_write_errors(path):
             write_text(path, json.dumps(asdict(self), indent=1) + "\n")
 
     @property
@@ -70,7 +70,7 @@ class LoopRecord:
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
         axes.legend(loc="upper left", fontsize=9)
-        with writing(path), replacing(path) as file:
+        with reporting_write_errors(path), atomic_write(path) as file:
             figure.savefig(file, format="png", dpi=110)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from lightning_tasks.api.loading import SavedRun
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.api.loading import LoadedCheckpoint
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import PathLike, absolute, writing
+from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors
 from lightning_tasks.go.engine import Engine
 from lightning_tasks.go.engine_file import engine_bytes, engine_name, write_engine_file
 from lightning_tasks.go.katago_checkpoint import (
@@ -32,7 +32,7 @@ def checkpoint_in(source: PathLike) -> Path:
     if not path.is_dir():
         return path
     own = next((file for name in ("checkpoint.ckpt", "model.ckpt") if (file := path / name).is_file()), None)
-    return own or SavedRun.find(source).path
+    return own or LoadedCheckpoint.find(source).path
 
 
 def network_to_play(source: PathLike, weights: Any = None) -> SavedNetwork:
@@ -67,10 +67,10 @@ def export_network(
     contents = engine_file_of(
         saved, engine_name(path.parent.name if stem == "model" else stem) if name is None else name, as_version
     )
-    with writing(path):
+    with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_engine_file(contents, path)
-    say(f"Wrote {shown(path)} with the {saved.weights_name} weights of {shown(saved.path)}.")
+    echo(f"Wrote {display_path(path)} with the {saved.weights_name} weights of {display_path(saved.path)}.")
     return path
 
 
@@ -93,7 +93,7 @@ def convert_checkpoint(source: PathLike, out: PathLike) -> Path:
     if not readers:
         raise InputError(f"{path}: no version of KataGo implements this architecture. Keep it in our form.")
     write_katago_checkpoint(with_plain_gammas(converted) if "December 2024" in readers else converted, target)
-    say(f"Wrote {shown(target)} from {shown(path)}, for KataGo's scripts of {' and of '.join(readers)}.")
+    echo(f"Wrote {display_path(target)} from {display_path(path)}, for KataGo's scripts of {' and of '.join(readers)}.")
     return target
 
 
@@ -105,10 +105,10 @@ def play_match(engine: Engine, match: Match, first: PathLike, second: PathLike, 
             _model_file(source, other, Path(scratch), name)
             for source, other, name in ((first, second, "A"), (second, first, "B"))
         ]
-        say(f"Playing {match.games} games on {match.board_size}x{match.board_size} at {match.visits} visits.")
+        echo(f"Playing {match.games} games on {match.board_size}x{match.board_size} at {match.visits} visits.")
         result = match.play(engine, models[0], models[1], records)
-    say(f"A against B: {result}")
-    say(f"Games: {shown(records)}")
+    echo(f"A against B: {result}")
+    echo(f"Games: {display_path(records)}")
     return result
 
 
@@ -118,12 +118,12 @@ def _model_file(source: PathLike, opponent: PathLike, scratch: Path, player: str
     if is_engine_file(path) and not path.is_dir():
         if not path.is_file():
             raise InputError(f"{source}: no such model file. Check the path.")
-        say(f"{player}: {shown(path)}")
+        echo(f"{player}: {display_path(path)}")
         return path
     is_untrained = str(source) == UNTRAINED and not path.exists()
     if is_untrained and is_engine_file(absolute(opponent)):
         raise InputError(f"{UNTRAINED}: takes its architecture from the other player. Give that one as a checkpoint.")
     saved = network_to_play(opponent if is_untrained else source)
     write_engine_file(engine_file_of(saved, player, trained=not is_untrained), scratch / f"{player}.bin.gz")
-    say(f"{player}: the {'initial' if is_untrained else saved.weights_name} weights of {shown(saved.path)}")
+    echo(f"{player}: the {'initial' if is_untrained else saved.weights_name} weights of {display_path(saved.path)}")
     return scratch / f"{player}.bin.gz"

@@ -32,7 +32,7 @@ def _flags() -> Flags:
     add("add-to-window-size", float, "an older name of --add-to-data-rows")
     add("keep-target-rows", rows_or_all, "keep a random sample of so many rows of the window, or all", 20_000_000)
     add("approx-rows-per-out-file", whole_number, "the size of each file", 70_000)
-    add("val-fraction", float, "write OUT/train and OUT/val, with this share of the games in val")
+    add("val-fraction", float, "write OUT/train and OUT/val, with this fraction of the games in val")
     add("only-include-md5-path-prop-lbound", float, "take only files whose name's hash is at least this", 0.0)
     add("only-include-md5-path-prop-ubound", float, "take only files whose name's hash is below this", 1.0)
     add("include-meta", bool, "keep the metadata array, which every file must then have")
@@ -108,7 +108,7 @@ def _filled(cls: Any, given: Namespace) -> Any:
 
 def _cost(rule: WindowRule, shuffler: Shuffler, total_rows: int) -> str:
     window = max(min(rule.size(total_rows), total_rows), 1)
-    kept = round(window * shuffler.kept_share(window))
+    kept = round(window * shuffler.kept_fraction(window))
     held = min(
         kept, max(shuffler.worker_group_size, shuffler.approx_rows_per_bucket or shuffler.approx_rows_per_out_file)
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.settings.flags import Flags, path, whole_number
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 
 
 def numbers(text: str) -> list[float]:
@@ -118,21 +118,21 @@ def train(args: list[str]) -> None:
     from lightning_tasks.settings.settings import Settings
 
     initial = given.initial_checkpoint and absolute(given.initial_checkpoint)
-    typed = {option.key: option.text for option in Request.of([], on_top).options}
+    typed = {option.key: option.text for option in ConfigSources.of([], on_top).options}
     optimizer = typed.get("model.optimizer", "muon" if given.use_muon else "adamw" if given.use_adamw else "sgd")
     start = find_folder_start(absolute(given.traindir), given.model_kind, initial, optimizer)
     values = {name: getattr(given, name.replace("-", "_")) for name in FLAGS}
     direct = {flag.key: values[name] for name, flag in FLAGS.items() if flag.key and values[name] is not None}
     settings = _RECIPE | direct | start.settings | _derived_settings(given, start) | {"model.optimizer": optimizer}
-    request = Request.of([], [*settings.items(), *on_top])
+    sources = ConfigSources.of([], [*settings.items(), *on_top])
     try:
         if given.print_config:
             print(
-                f"# Run with --trainer.default_root_dir {given.traindir}\n{Settings(request.options).as_yaml()}", end=""
+                f"# Run with --trainer.default_root_dir {given.traindir}\n{Settings(sources.options).as_yaml()}", end=""
             )
         else:
-            _say_what_is_ignored(given, start)
-            run_training(request, start.fresh, ["lightning-tasks", "go", "train", *args])
+            _warn_of_ignored_flags(given, start)
+            run_training(sources, start.fresh, ["lightning-tasks", "go", "train", *args])
     except InputError as error:
         key = str(error).partition(":")[0]
         flag = next((name for name, flag in FLAGS.items() if flag.key == key and values[name] is not None), None)
@@ -198,7 +198,7 @@ def _callbacks(given: Namespace, start: Any) -> list[dict[str, Any]]:
     return [{"class_path": f"lightning_tasks.go.{name}", "init_args": own} for name, own in arguments.items()]
 
 
-def _say_what_is_ignored(given: Namespace, start: Any) -> None:
+def _warn_of_ignored_flags(given: Namespace, start: Any) -> None:
     from lightning_tasks.core.console import warn
     from lightning_tasks.go.kinds import config_for_kind
 

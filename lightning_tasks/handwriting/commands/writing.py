@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
-from lightning_tasks.api.subject import find_named_subject
+from lightning_tasks.api.loaded_model import load_named_model
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown, warn
+from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.handwriting.drawing import checked_target
@@ -32,7 +32,7 @@ def write_file(
     """``origin`` names the text in a message, and the options are the arguments of ``Style`` and ``Paper``."""
     target = checked_target(out)
     with quiet_lightning():
-        task = find_named_subject(source, "handwriting-paper.yaml", weights, overrides).task
+        task = load_named_model(source, "handwriting-paper.yaml", weights, overrides).task
     if not isinstance(task, HandwritingTask):
         raise InputError(f"{source}: is a run of {type(task).__name__}. Give one of handwriting.yaml.")
     task.to(checks.usable_device("device", device)).eval()
@@ -41,7 +41,7 @@ def write_file(
         page = write_pages(task.writer, [text], origin, redo, **options)[0]
     path = page.save(target, dpi)
     size = f"{len(page.words):,} word{'s' * (len(page.words) != 1)} on {page.width:.0f} x {page.height:.0f} mm"
-    say(f"Wrote {shown(path)}: {size}, in {time.monotonic() - started:.1f} s")
+    echo(f"Wrote {display_path(path)}: {size}, in {time.monotonic() - started:.1f} s")
     if page.unfinished:
         numbers = ",".join(map(str, page.unfinished))
         warn(f"the model ran out of length in some words. Add --redo {numbers} for another attempt at them.")

@@ -9,9 +9,9 @@ from torch import nn
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import Heartbeat, say, shown, warn
+from lightning_tasks.core.console import Heartbeat, display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.files import PathLike, absolute, writing
+from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors
 from lightning_tasks.lorenz.commands.source import find_source, out_folder
 from lightning_tasks.lorenz.cycling import CycledAnalysis, cycle
 from lightning_tasks.lorenz.fourdvar import Analysis, Minimiser, minimise
@@ -22,7 +22,7 @@ from lightning_tasks.lorenz.problem import Problem
 from lightning_tasks.lorenz.task import LorenzTask
 from lightning_tasks.storage.arrays import write_arrays
 from lightning_tasks.storage.checkpoint_format import Weights, write_checkpoint
-from lightning_tasks.storage.pictures import save_figure
+from lightning_tasks.storage.figures import save_figure
 
 
 def assimilate(
@@ -48,14 +48,14 @@ def assimilate(
         source: A run folder, a checkpoint, the original's .pth file, a task, or any one-step module, which is left
             unchanged. Default: the physical model.
         problem: An .npz file, its arrays by name, or a ``Problem``. Default: a twin experiment.
-        out: The folder for analysis.npz and a picture. Default: nothing is written.
+        out: The folder for analysis.npz and a figure. Default: nothing is written.
         cycles: Assimilate so many observation times, window after window.
         window: The observation intervals that a cycle spans.
         method: Whitened lbfgs, or the original's line-search.
         iterations: At most so many for each window.
         tolerance: Stop when an iteration changes the cost by less than this.
         update_every: After every so many iterations, move the surrogate towards the physical model by one SGD step.
-        update_lr: The rate of that step.
+        update_lr: The learning rate of that step.
         noise_free: The twin experiment with exact observations of all sites, and no background term.
         seed: For the twin experiment's background, or with ``cycles`` for its noise.
         weights: live, averaged, or auto for those that the run validated.
@@ -71,9 +71,9 @@ def assimilate(
         found = find_source(source, weights, overrides)
         folder, system = out_folder(out, found), found.data.system
         if folder and isinstance(problem, str | os.PathLike) and _is_among_results(absolute(problem), folder):
-            raise SettingError("out", f"would overwrite {shown(absolute(problem))}. Give another folder.")
+            raise SettingError("out", f"would overwrite {display_path(absolute(problem))}. Give another folder.")
         if system is not None:
-            say(f"System: {system.sites} sites, forcing {system.forcing:g}, snapshots {system.interval:g} apart")
+            echo(f"System: {system.sites} sites, forcing {system.forcing:g}, snapshots {system.interval:g} apart")
         if system is None and (found.task is None or given is None):
             raise InputError("data.path: the equations behind this data are not known. Give a surrogate and a problem.")
         checks.optional_count("cycles", cycles)
@@ -91,7 +91,7 @@ def assimilate(
                 result: Analysis | CycledAnalysis = minimise(posed, model, minimiser, physical)
             else:
                 result = cycle(posed, model, minimiser, cycles, window, physical, Heartbeat("cycle", cycles))
-        _say_analysis(result)
+        _echo_analysis(result)
         if folder is not None:
             _write_analysis(folder, result, None if given else posed, found.task if update_every else None)
         return result
@@ -104,7 +104,7 @@ def _is_among_results(problem: Path, folder: Path) -> bool:
 def _write_analysis(
     folder: Path, result: Analysis | CycledAnalysis, twin: Problem | None, updated: LorenzTask | None
 ) -> None:
-    with writing(folder):
+    with reporting_write_errors(folder):
         written = [
             write_arrays(folder / "analysis.npz", result.arrays()),
             save_figure(result.plot(), folder / "analysis.png"),
@@ -115,19 +115,19 @@ def _write_analysis(
         settings = {key: updated.hparams[key] for key in ARCHITECTURE}
         write_checkpoint({"net": updated.network.state_dict(), "settings": settings}, folder / "updated.pth")
         written.append(folder / "updated.pth")
-    say(f"Wrote {', '.join(map(shown, written))}")
+    echo(f"Wrote {', '.join(map(display_path, written))}")
 
 
-def _say_analysis(result: Analysis | CycledAnalysis) -> None:
+def _echo_analysis(result: Analysis | CycledAnalysis) -> None:
     if isinstance(result, CycledAnalysis):
-        say(f"{len(result.x):,} cycles took {result.evaluations:,} evaluations.")
+        echo(f"{len(result.x):,} cycles took {result.evaluations:,} evaluations.")
         if result.mean_error is not None:
-            say(f"Analysis RMSE {result.mean_error:.3f}, as the mean from cycle {result.settled_from + 1:,} on.")
+            echo(f"Analysis RMSE {result.mean_error:.3f}, as the mean from cycle {result.settled_from + 1:,} on.")
         return
-    say(f"J went from {result.cost[0]:.5g} to {result.cost[-1]:.5g} in {result.evaluations:,} evaluations.")
+    echo(f"J went from {result.cost[0]:.5g} to {result.cost[-1]:.5g} in {result.evaluations:,} evaluations.")
     if result.physical_cost is not None:
-        say(f"The physical model's J there is {result.physical_cost[-1]:.5g}.")
+        echo(f"The physical model's J there is {result.physical_cost[-1]:.5g}.")
     if result.error is not None:
-        say(f"Analysis RMSE {result.error[-1]:.4g}; the background's is {result.error[0]:.4g}.")
+        echo(f"Analysis RMSE {result.error[-1]:.4g}; the background's is {result.error[0]:.4g}.")
     if len(losses := result.update_loss) and not losses[-1] <= 2 * losses[0]:
         warn(f"the updates raised the surrogate's loss from {losses[0]:.3g} to {losses[-1]:.3g}. Lower --update-lr.")

@@ -10,7 +10,7 @@ _SETTINGS = "Settings such as --data.spinup 2000 or --data.forcing 10 go on top 
 def forecast(args: list[str]) -> None:
     flags = Flags("lorenz forecast", "Run a surrogate freely, beside the truth.", _SETTINGS)
     flags.flags_for_weights(_SOURCE)
-    flags.flag("out", path, "the folder for the figures and pictures (default: forecast, in the run's folder)")
+    flags.flag("out", path, "the folder for the results and figures (default: forecast, in the run's folder)")
     flags.flag("leads", whole_number, "the length of each forecast, in snapshots", 200)
     flags.flag("members", whole_number, "the number of forecasts", 1000)
     flags.flag("climate-steps", whole_number, "the snapshots for the climate and the exponents", 30_000)
@@ -36,7 +36,7 @@ def assimilate(args: list[str]) -> None:
     flags.flag("iterations", whole_number, "at most so many for each window", 1000)
     flags.flag("tolerance", float, "stop at this change of the cost (default: 1e-7; 1e-3 in cycles; 1e-14 noise-free)")
     flags.flag("update-every", whole_number, "move the surrogate towards the physical model after so many iterations")
-    flags.flag("update-lr", float, "the rate of that SGD step", 1e-4)
+    flags.flag("update-lr", float, "the learning rate of that SGD step", 1e-4)
     flags.flag("noise-free", bool, "the twin with exact observations of all sites, and no background term")
     flags.flag("seed", whole_number, "for the twin's background, or with --cycles for its noise", 100)
     settings: list[tuple[str, str]] = []

@@ -8,15 +8,15 @@ from torch import nn
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import PathLike, writing
+from lightning_tasks.core.files import PathLike, reporting_write_errors
 from lightning_tasks.lorenz.commands.source import find_source, out_folder
 from lightning_tasks.lorenz.forecast import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
 from lightning_tasks.lorenz.physical import Physical
 from lightning_tasks.storage.arrays import write_arrays
 from lightning_tasks.storage.checkpoint_format import Weights
-from lightning_tasks.storage.pictures import save_figure
+from lightning_tasks.storage.figures import save_figure
 
 
 def forecast(
@@ -33,7 +33,7 @@ def forecast(
 
     Args:
         source: A run folder, a checkpoint, the original's .pth file, a task, or any one-step module.
-        out: The folder for forecast.npz and two pictures. Default: nothing is written.
+        out: The folder for forecast.npz and two figures. Default: nothing is written.
         leads: The length of each forecast, in snapshots.
         members: The number of forecasts.
         climate_steps: The snapshots over which the climate and the exponents are taken.
@@ -55,32 +55,32 @@ def forecast(
             if system is not None:
                 true_climate = Climate.of(Physical(system), truth, climate_steps)
             result = Forecast(Skill.of(model, truth), Climate.of(model, truth, climate_steps), true_climate)
-        _say_forecast(result, len(truth.trajectories))
+        _echo_forecast(result, len(truth.trajectories))
         if folder is not None:
-            with writing(folder):
+            with reporting_write_errors(folder):
                 written = [
                     write_arrays(folder / "forecast.npz", result.arrays()),
                     save_figure(result.plot(), folder / "forecast.png"),
                     save_figure(result.skill.plot(), folder / "hovmoller.png"),
                 ]
-            say(f"Wrote {', '.join(map(shown, written))}")
+            echo(f"Wrote {', '.join(map(display_path, written))}")
         return result
 
 
-def _say_forecast(result: Forecast, members: int) -> None:
+def _echo_forecast(result: Forecast, members: int) -> None:
     skill, leads = result.skill, len(result.skill.mse)
-    say(f"RMSE of {members:,} forecasts:\n{'lead':>8}{'surrogate':>13}{'persistence':>13}{'climatology':>13}")
+    echo(f"RMSE of {members:,} forecasts:\n{'lead':>8}{'surrogate':>13}{'persistence':>13}{'climatology':>13}")
     for lead in sorted({lead for lead in (1, 10, 20, 50, 100, leads) if lead <= leads}):
         errors = (mse[lead - 1] ** 0.5 for mse in (skill.mse, skill.persistence_mse, skill.climatology_mse))
-        say(f"{lead:>8}{''.join(f'{error:>13.3g}' for error in errors)}")
+        echo(f"{lead:>8}{''.join(f'{error:>13.3g}' for error in errors)}")
     useful = f"{'all ' * (skill.useful_leads == leads)}{skill.useful_leads} leads"
     duration = "" if skill.interval is None else f", or {skill.useful_leads * skill.interval:.3g} time units"
-    say(f"It stays below half of climatology's for {useful}{duration}.")
+    echo(f"It stays below half of climatology's for {useful}{duration}.")
     unit = "" if skill.interval else ", per snapshot"
-    say(f"Long runs:\n{'':>10}{'mean':>9}{'std':>9}   leading Lyapunov exponents{unit}")
+    echo(f"Long runs:\n{'':>10}{'mean':>9}{'std':>9}   leading Lyapunov exponents{unit}")
     for name, climate in (("surrogate", result.climate), ("true", result.true_climate)):
         exponents = "" if climate.lyapunov is None else "  ".join(f"{value:.3f}" for value in climate.lyapunov[:4])
-        figures = f"{climate.mean:>9.4g}{climate.std:>9.4g}   {exponents}"
-        say(f"{name:>10}{figures if np.isfinite(climate.std) else '   blows up'}".rstrip())
+        numbers = f"{climate.mean:>9.4g}{climate.std:>9.4g}   {exponents}"
+        echo(f"{name:>10}{numbers if np.isfinite(climate.std) else '   blows up'}".rstrip())
     if skill.truth.shape[1] > MOST_LYAPUNOV_SITES:
-        say(f"The exponents are computed for up to {MOST_LYAPUNOV_SITES} sites.")
+        echo(f"The exponents are computed for up to {MOST_LYAPUNOV_SITES} sites.")

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_tasks.api.subject import find_named_subject
+from lightning_tasks.api.loaded_model import load_named_model
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute, make_parent
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.lorenz.original import ARCHITECTURE
 from lightning_tasks.lorenz.task import LorenzTask
-from lightning_tasks.settings.options import Request
+from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import Weights
 
@@ -45,21 +45,21 @@ def find_source(source: PathLike | nn.Module | None, weights: Weights, overrides
         task: Any = source if source is None or isinstance(source, LorenzTask) else LorenzTask(network=source)
         settings = _settings_of(task, overrides)
         return Source(None if task is None else _frozen_copy(task), settings.build("data"), settings)
-    subject = find_named_subject(source, "lorenz.yaml", weights, overrides)
-    task, settings = subject.task, subject.settings
-    if isinstance(task, LorenzTask) and subject.weights_path == str(absolute(source)) and subject.saved is None:
+    loaded = load_named_model(source, "lorenz.yaml", weights, overrides)
+    task, settings = loaded.task, loaded.settings
+    if isinstance(task, LorenzTask) and loaded.weights_path == str(absolute(source)) and loaded.saved is None:
         settings = _settings_of(task, overrides)
     data = settings.build("data") if isinstance(task, LorenzTask) else None
     if not isinstance(task, LorenzTask) or not isinstance(data, LorenzDataModule):
         raise InputError(f"{source}: is a run of {type(data or task).__name__}. Give one of lorenz.yaml.")
-    return Source(_frozen_copy(task), data, settings, subject.folder if subject.saved else None)
+    return Source(_frozen_copy(task), data, settings, loaded.folder if loaded.saved else None)
 
 
 def _settings_of(task: LorenzTask | None, overrides: Mapping[str, Any] | None) -> Settings:
     """For weights without a config: the system that they were trained on, as far as they tell."""
     system = {} if task is None else task.hparams["system"] or {}
     told = [(f"data.{'ensemble_seed' if key == 'seed' else key}", value) for key, value in system.items()]
-    return Settings(Request.of(["lorenz.yaml"], [*told, *(overrides or {}).items()]).options)
+    return Settings(ConfigSources.of(["lorenz.yaml"], [*told, *(overrides or {}).items()]).options)
 
 
 def out_folder(out: PathLike | None, found: Source) -> Path | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
 from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.cache.usage import layer_usage
-from lightning_tasks.memory.spread import Spread
+from lightning_tasks.memory.running_stats import RunningStats
 
 
 @dataclass
@@ -127,15 +127,15 @@ class BatchCache:
             found.update(zip(cohort.rows, np.stack(list(map(_usage, cohort.layers.values())), 1), strict=True))
         return np.stack([found[row] for row in range(len(found))])
 
-    def spreads(self) -> list[dict[str, Spread]]:
+    def stats(self) -> list[dict[str, RunningStats]]:
         """For each row, what has been gathered, as (layers, k)."""
-        found: list[dict[str, Spread]] = [{} for _ in range(len(self))]
+        found: list[dict[str, RunningStats]] = [{} for _ in range(len(self))]
         for cohort in self._cohorts:
-            for name in next(iter(cohort.layers.values())).spreads:
-                layers = [cache.spreads[name].on_host() for cache in cohort.layers.values()]
-                stacked = Spread(*(torch.stack(parts, 1) for parts in zip(*layers, strict=True)))
+            for name in next(iter(cohort.layers.values())).stats:
+                layers = [cache.stats[name].on_host() for cache in cohort.layers.values()]
+                stacked = RunningStats(*(torch.stack(parts, 1) for parts in zip(*layers, strict=True)))
                 for place, row in enumerate(cohort.rows):
-                    found[row][name] = Spread(*(part[place].clone() for part in stacked))
+                    found[row][name] = RunningStats(*(part[place].clone() for part in stacked))
         return found
 
     def _layer(self, cohort: _Cohort, layer: int) -> LayerCache:

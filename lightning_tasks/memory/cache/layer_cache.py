@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict
 from lightning_tasks.memory.cache.selection import FILLER, best_slots
-from lightning_tasks.memory.cache.usage import UPDATE_FIGURES
+from lightning_tasks.memory.cache.usage import UPDATE_METRICS
 from lightning_tasks.memory.features import Tracker
-from lightning_tasks.memory.spread import Spread
+from lightning_tasks.memory.running_stats import RunningStats
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class LayerCache:
         self.keys = self.values = torch.empty(0)  # (rows, KV heads, tokens, size)
         self.positions = torch.empty(0)  # (rows, KV heads, tokens)
         self.history = torch.empty(0)  # (rows, updates, UPDATE_FIGURES)
-        self.spreads: dict[str, Spread] = {}
+        self.stats: dict[str, RunningStats] = {}
         self.tracker: Tracker | None = None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -128,7 +128,7 @@ class LayerCache:
         other.members, rows = members, rows.to(self.keys.device)
         other.keys, other.values = self.keys[rows], self.values[rows]
         other.positions, other.history = self.positions[rows], self.history[rows]
-        other.spreads = {name: spread.at(rows) for name, spread in self.spreads.items()}
+        other.stats = {name: stats.at(rows) for name, stats in self.stats.items()}
         other.tracker = None if self.tracker is None else self.tracker.of_rows(rows)
         return other
 
@@ -138,7 +138,7 @@ class LayerCache:
             return
         self.keys = self.values = key.new_empty(*key.shape[:2], 0, key.shape[3])
         self.positions = key.new_empty(*key.shape[:2], 0, dtype=torch.int32)
-        self.history = key.new_empty(len(key), 0, len(UPDATE_FIGURES), dtype=torch.float32)
+        self.history = key.new_empty(len(key), 0, len(UPDATE_METRICS), dtype=torch.float32)
         self.tracker = self.policy.tracker(self.layer, self.members, key.device)
 
     def _attend_tracked(self, query: Tensor, scale: float, window: int | None) -> Tensor:
@@ -187,15 +187,15 @@ class LayerCache:
     def _record(self, update: Update, was_token: Tensor) -> None:
         is_kept, passing = update.kept >= 0, update.passing.float()
         age = (self.seen - 1 - self.positions).where(is_kept, 0).float().sum((1, 2)) / is_kept.sum((1, 2))
-        figures = torch.stack([passing.amax(1), passing.mean(1), age], 1)
-        self.history = torch.cat([self.history, figures[:, None]], 1)
+        metrics = torch.stack([passing.amax(1), passing.mean(1), age], 1)
+        self.history = torch.cat([self.history, metrics[:, None]], 1)
         for name in self.options.gathers:
             values = update.kept if name == "kept_indices" else getattr(update.verdict, name)
             if values is not None:
-                spread = Spread.of(
+                stats = RunningStats.of(
                     values.reshape(*values.shape[:3], -1), is_kept if name == "kept_indices" else was_token
                 )
-                self.spreads[name] = self.spreads[name].merged_with(spread) if name in self.spreads else spread
+                self.stats[name] = self.stats[name].merged_with(stats) if name in self.stats else stats
         if self.options.on_update is not None:
             self.options.on_update(update)
 

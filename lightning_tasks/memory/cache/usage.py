@@ -3,7 +3,7 @@
 import numpy as np
 
 # Noted at each update. A layer keeps as many tokens as pass in its most generous head.
-UPDATE_FIGURES = ("kept", "passing_per_head", "age")
+UPDATE_METRICS = ("kept", "passing_per_head", "age")
 USAGE = (
     "cache_size",  # tokens kept after the last update; without an update, all
     "mean_cache_size",  # the same, averaged over the updates

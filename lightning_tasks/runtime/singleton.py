@@ -15,28 +15,30 @@ def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
 
 
-class Helper(Callback):
-    """Helpers run before all other callbacks, in the order of ``position``."""
+class SingletonCallback(Callback):
+    """They run before all other callbacks, in the order of ``position``."""
 
     position: ClassVar[int]
 
     @classmethod
     def find(cls, trainer: Trainer) -> Self | None:
-        """The Trainer's helper of this kind, if it has one."""
+        """The Trainer's one of this kind, if it has one."""
         return next((callback for callback in callbacks_of(trainer) if isinstance(callback, cls)), None)
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
-        """The Trainer's helper of this kind, added if need be. Call it first in ``setup``, before state is loaded."""
-        helper = cls.find(trainer)
-        if helper is None:
-            helper = cls()
-            set_callbacks(trainer, [helper, *callbacks_of(trainer)])
+        """The Trainer's one of this kind, added if need be. Call it first in ``setup``, before state is loaded."""
+        found = cls.find(trainer)
+        if found is None:
+            found = cls()
+            set_callbacks(trainer, [found, *callbacks_of(trainer)])
             cls.put_first(trainer)
-        return helper
+        return found
 
     @staticmethod
     def put_first(trainer: Trainer) -> None:
-        """Move the helpers to the front, wherever they were listed."""
+        """Move them to the front, wherever they were listed."""
         callbacks = callbacks_of(trainer)
-        set_callbacks(trainer, sorted(callbacks, key=lambda c: c.position if isinstance(c, Helper) else 1000))
+        set_callbacks(
+            trainer, sorted(callbacks, key=lambda c: c.position if isinstance(c, SingletonCallback) else 1000)
+        )

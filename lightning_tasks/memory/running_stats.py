@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Spread(NamedTuple):
+class RunningStats(NamedTuple):
     """Tensors of one shape, each element of which describes a set of values. The variance is the biased one."""
 
     size: Tensor
@@ -18,7 +18,7 @@ class Spread(NamedTuple):
     high: Tensor
 
     @classmethod
-    def of(cls, values: Tensor, counts: Tensor) -> "Spread":
+    def of(cls, values: Tensor, counts: Tensor) -> "RunningStats":
         """(rows, heads, tokens, k) values to (rows, k), of the tokens for which the mask ``counts`` is true."""
         values, mask = values.flatten(1, 2).float(), counts.flatten(1)[..., None]
         size = mask.sum(1).expand(-1, values.shape[-1]).float()
@@ -27,28 +27,32 @@ class Spread(NamedTuple):
         return cls(size, mean, var, values.where(mask, torch.inf).amin(1), values.where(mask, -torch.inf).amax(1))
 
     @classmethod
-    def unstacked(cls, stacked: Tensor) -> "Spread | None":
+    def unstacked(cls, stacked: Tensor) -> "RunningStats | None":
         """As a state dict holds it: its parts stacked, or an empty tensor for none."""
         return cls(*stacked).on_host() if stacked.numel() else None
 
     @staticmethod
-    def merged(spreads: Iterable["Spread"]) -> "Spread":
-        return reduce(Spread.merged_with, spreads)
+    def merged(stats: Iterable["RunningStats"]) -> "RunningStats":
+        return reduce(RunningStats.merged_with, stats)
 
-    def merged_with(self, other: "Spread") -> "Spread":
+    def merged_with(self, other: "RunningStats") -> "RunningStats":
         size = self.size + other.size
-        share = self.size / size
-        mean = share * self.mean + (1 - share) * other.mean
-        var = share * self.var + (1 - share) * other.var + share * (1 - share) * (self.mean - other.mean).square()
-        return Spread(size, mean, var, self.low.minimum(other.low), self.high.maximum(other.high))
+        fraction = self.size / size
+        mean = fraction * self.mean + (1 - fraction) * other.mean
+        var = (
+            fraction * self.var
+            + (1 - fraction) * other.var
+            + fraction * (1 - fraction) * (self.mean - other.mean).square()
+        )
+        return RunningStats(size, mean, var, self.low.minimum(other.low), self.high.maximum(other.high))
 
-    def at(self, index: Any) -> "Spread":
-        return Spread(*(part[index] for part in self))
+    def at(self, index: Any) -> "RunningStats":
+        return RunningStats(*(part[index] for part in self))
 
-    def parts(self) -> list["Spread"]:
+    def parts(self) -> list["RunningStats"]:
         """Along the first axis."""
         return [self.at(index) for index in range(len(self.size))]
 
-    def on_host(self) -> "Spread":
+    def on_host(self) -> "RunningStats":
         """In float64, since counts soon outgrow float32's whole numbers."""
-        return Spread(*(part.cpu().double() for part in self))
+        return RunningStats(*(part.cpu().double() for part in self))

@@ -1,4 +1,4 @@
-"""Putting prompts to the language model under a policy, and marking its answers."""
+"""Putting prompts to the language model under a policy, and scoring its answers."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.rollout import Runner
-from lightning_tasks.memory.sharding import share_of
-from lightning_tasks.memory.spread import Spread
+from lightning_tasks.memory.running_stats import RunningStats
+from lightning_tasks.memory.sharding import shard_of
 from lightning_tasks.runtime import ranks
 
 
@@ -26,11 +26,11 @@ class Outcome(NamedTuple):
     score: float
     text: str
     usage: np.ndarray
-    spreads: dict[str, Spread]
+    stats: dict[str, RunningStats]
 
 
 @dataclass(frozen=True)
-class Examiner:
+class Evaluator:
     """``measure`` is metric, for the task's own on a greedy answer, or likelihood, for that of the right answer."""
 
     language_model: LanguageModel
@@ -40,7 +40,7 @@ class Examiner:
     options: CacheOptions = field(default_factory=CacheOptions)
     measure: str = "metric"
 
-    def gathering(self, *names: str) -> "Examiner":
+    def gathering(self, *names: str) -> "Evaluator":
         return replace(self, options=replace(self.options, gathers=names))
 
     def run(self, policy: Policy, prompts: Sequence[Prompt], members: Sequence[int] = (0,)) -> list[list[Outcome]]:
@@ -58,19 +58,19 @@ class Examiner:
                     score = (
                         score_answer(text, prompt.answers, prompt.scoring, prompt.classes) if prompt.answers else np.nan
                     )
-                outcomes[-1].append(Outcome(score, text, rollout.usage, rollout.spreads))
+                outcomes[-1].append(Outcome(score, text, rollout.usage, rollout.stats))
         return outcomes
 
     def run_on_all_ranks(
         self, policy: Policy, prompts: Sequence[Prompt], members: int = 1, slices: int = 1
     ) -> list[list[Outcome]]:
         """The same for the first so many members. All ranks give the same arguments, and get the whole result."""
-        passes, places = share_of(members, prompts, *ranks.rank_and_world_size(), slices)
+        passes, places = shard_of(members, prompts, *ranks.rank_and_world_size(), slices)
         own: dict[tuple[int, int], Outcome] = {}
         for block in passes:
             for member, outcomes in zip(block, self.run(policy, [prompts[n] for n in places], block), strict=True):
                 own |= {(member, place): outcome for place, outcome in zip(places, outcomes, strict=True)}
-        found = {pair: outcome for share in ranks.gather(own) for pair, outcome in share.items()}
+        found = {pair: outcome for shard in ranks.gather(own) for pair, outcome in shard.items()}
         return [[found[member, place] for place in range(len(prompts))] for member in range(members)]
 
     def references(self, prompts: Sequence[Prompt], known: dict[str, float]) -> np.ndarray:

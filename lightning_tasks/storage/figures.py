@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_tasks.core.files import replacing
+from lightning_tasks.core.files import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def save_figure(figure: "Figure", path: Path, dpi: float = 100) -> Path:
     """Replace a PNG file atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(as_png(figure, dpi))
     return path
 

@@ -10,26 +10,26 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_tasks.api import identity
-from lightning_tasks.api.loading import SavedRun
+from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.api.preflight import check_data, describe_task
 from lightning_tasks.components.task import is_built_in
-from lightning_tasks.core.console import say, shown
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.runtime.hooks import data_hooks, task_hooks
-from lightning_tasks.settings.options import Option, Request, flat, flatten
+from lightning_tasks.settings.options import ConfigSources, Option, flat, flatten
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import Weights, chosen_weights, read_checkpoint
 from lightning_tasks.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Subject:
+class LoadedModel:
     """A task with the weights to evaluate, where they came from, and the folder that gets the result."""
 
     settings: Settings
     task: LightningModule
-    saved: SavedRun | None
+    saved: LoadedCheckpoint | None
     weights: str
     folder: Path
 
@@ -39,7 +39,7 @@ class Subject:
         return self.settings.sections["model"].values.get("init_from") if self.saved is None else str(self.saved.path)
 
     def late_loading(self, weights: Weights) -> list[Callback]:
-        """A module that is not ours may make its layers only in ``setup`` or ``configure_model``."""
+        """A user-defined module may make its layers only in ``setup`` or ``configure_model``."""
         if (saved := self.saved) is None or is_built_in(type(self.task)):
             return []
         hooks: Any = dict.fromkeys(
@@ -51,29 +51,29 @@ class Subject:
     def build_data(self, stage: str, trainer: Trainer) -> LightningDataModule | None:
         data = self.settings.build("data")
         for line in check_data(self.settings, self.task, data, stage, trainer):
-            say(line)
+            echo(line)
         return data
 
 
-def request_for(
+def sources_for(
     source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None
-) -> tuple[Request, str | None]:
+) -> tuple[ConfigSources, str | None]:
     """A request and its ``--from``, where one argument stands for a config or for a run."""
     typed = list((overrides or {}).items())
     if isinstance(source, Mapping):
-        return Request.of([], [*source.items(), *typed]), None
+        return ConfigSources.of([], [*source.items(), *typed]), None
     is_config = Path(source).suffix.lower() in (".yaml", ".yml")
-    return (Request.of([source], typed), None) if is_config else (Request.of([], typed), os.fspath(source))
+    return (ConfigSources.of([source], typed), None) if is_config else (ConfigSources.of([], typed), os.fspath(source))
 
 
-def settings_with(request: Request, source: str | None) -> tuple[Settings, SavedRun | None]:
+def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings, LoadedCheckpoint | None]:
     """The request on top of the config that ``--from`` brings, and that checkpoint."""
-    saved = None if source is None else SavedRun.find(source)
-    stored = [] if saved is None else flatten(saved.evaluation_config(), shown(saved.path), layer=-1)
-    if any(option.key == "data.path" for option in request.options):  # it would lose to these
+    saved = None if source is None else LoadedCheckpoint.find(source)
+    stored = [] if saved is None else flatten(saved.evaluation_config(), display_path(saved.path), layer=-1)
+    if any(option.key == "data.path" for option in sources.options):  # it would lose to these
         trained_on = [option.text for option in stored if option.key == "data.path"]
         stored = [option for option in stored if option.key not in ("data.val_path", "data.test_path")]
-        settings = Settings([*stored, *request.options])
+        settings = Settings([*stored, *sources.options])
         data = settings.sections.get("data")
         of_path = data_hooks(data and data.cls).settings_of_path
         if stored and data and of_path is not None and data.values["path"] not in (None, *trained_on):
@@ -81,75 +81,79 @@ def settings_with(request: Request, source: str | None) -> tuple[Settings, Saved
             dropped = [f"data.{key}" for key in of_path]
             stored = [option for option in stored if option.setting not in dropped]
             stored.append(Option("data.val_path", data.values["path"], None, layer=-1))
-    return Settings([*stored, *request.options]), saved
+    return Settings([*stored, *sources.options]), saved
 
 
-def find_subject(request: Request, source: str | None, weights: Weights, loads_late: bool = False) -> Subject:
-    """With ``loads_late`` a module that is not ours gets its weights from ``late_loading``."""
-    settings, saved = settings_with(request, source)
+def load_model(sources: ConfigSources, source: str | None, weights: Weights, loads_late: bool = False) -> LoadedModel:
+    """With ``loads_late`` a user-defined module gets its weights from ``late_loading``."""
+    settings, saved = settings_with(sources, source)
     if saved is not None and settings.ckpt_path is not None:
         raise InputError("ckpt_path: --from names the weights too. Give one of them.")
-    folder = identity.folder_for(request, settings)
-    if saved is None and (saved := _find_weights(request, settings, folder)) is not None:
-        settings = _in_stage_of(saved, request, settings)
+    folder = identity.folder_for(sources, settings)
+    if saved is None and (saved := _find_weights(sources, settings, folder)) is not None:
+        settings = _in_stage_of(saved, sources, settings)
 
     settings.seed_everything()
     if saved is None:
         task = settings.build("model", **({} if weights == "auto" else {"init_weights": weights}))
-        say(f"Model:  {describe_task(task, settings)}")
-        return Subject(settings, task, None, task_hooks(task).initial_weights or "live", folder)
+        echo(f"Model:  {describe_task(task, settings)}")
+        return LoadedModel(settings, task, None, task_hooks(task).initial_weights or "live", folder)
     _refuse_other_network(settings, saved)
     task = settings.build("model", **saved.fixed_arguments(settings.sections["model"].cls))
     is_late = loads_late and not is_built_in(type(task))
     name = chosen_weights(saved.checkpoint, weights, saved.path)[1] if is_late else saved.load_into(task, weights)
-    say(f"Model:  {describe_task(task, settings)}; {name} weights from {shown(saved.path)} (step {saved.step:,})")
-    return Subject(settings, task, saved, name, identity.chosen_folder(settings) or saved.folder or folder)
+    echo(
+        f"Model:  {describe_task(task, settings)}; {name} weights from {display_path(saved.path)} (step {saved.step:,})"
+    )
+    return LoadedModel(settings, task, saved, name, identity.chosen_folder(settings) or saved.folder or folder)
 
 
-def find_named_subject(source: PathLike, preset: str, weights: Weights, overrides: Mapping[str, Any] | None) -> Subject:
+def load_named_model(
+    source: PathLike, preset: str, weights: Weights, overrides: Mapping[str, Any] | None
+) -> LoadedModel:
     """For a workload's own command: from a config, a run, or a file of weights alone, which goes into ``preset``."""
-    (request, run), path = request_for(source, overrides), absolute(source)
+    (sources, run), path = sources_for(source, overrides), absolute(source)
     if run and path.is_file() and (path.suffix.lower() == ".safetensors" or "state_dict" not in read_checkpoint(path)):
-        request, run = request_for(preset, {"model.init_from": str(path), **(overrides or {})})
-    return find_subject(request, run, weights)
+        sources, run = sources_for(preset, {"model.init_from": str(path), **(overrides or {})})
+    return load_model(sources, run, weights)
 
 
-def _find_weights(request: Request, settings: Settings, folder: Path) -> SavedRun | None:
+def _find_weights(sources: ConfigSources, settings: Settings, folder: Path) -> LoadedCheckpoint | None:
     """The checkpoint to evaluate, or None for the file given as ``init_from`` or the pretrained weights."""
     if settings.ckpt_path not in (None, "last", "best"):
-        return SavedRun.find(str(settings.ckpt_path))
+        return LoadedCheckpoint.find(str(settings.ckpt_path))
     init_from = settings.sections["model"].values.get("init_from")
     places = [folder]
     if init_from is None and identity.chosen_folder(settings) is None:
-        places.append(identity.plain_folder(request, settings))
-        places += [path.parent for path in request.configs[:1] if path == RunFolder(path.parent).config]
+        places.append(identity.plain_folder(sources, settings))
+        places += [path.parent for path in sources.configs[:1] if path == RunFolder(path.parent).config]
     for place in places:
         store = RunFolder(place).checkpoints
         if not store.candidates():
             continue
         if settings.ckpt_path is not None:
-            return SavedRun.find(store.last if settings.ckpt_path == "last" else store.best)
-        saved = SavedRun.find(place)
+            return LoadedCheckpoint.find(store.last if settings.ckpt_path == "last" else store.best)
+        saved = LoadedCheckpoint.find(place)
         if init_from in (None, flat(saved.entry.get("config", {})).get("model.init_from")):
             return saved
     if (init_from is not None or settings.sections["model"].values.get("pretrained")) and settings.ckpt_path is None:
         return None
     raise InputError(
-        f"No weights to evaluate: {' and '.join(dict.fromkeys(map(shown, places)))} has no checkpoint. "
+        f"No weights to evaluate: {' and '.join(dict.fromkeys(map(display_path, places)))} has no checkpoint. "
         "Run fit first, or give --from, --ckpt_path or --model.init_from."
     )
 
 
-def _in_stage_of(saved: SavedRun, request: Request, settings: Settings) -> Settings:
+def _in_stage_of(saved: LoadedCheckpoint, sources: ConfigSources, settings: Settings) -> Settings:
     """With the settings of the stage that the checkpoint was written in, below those given on top of the config."""
-    stage = flatten(saved.stage_config(), shown(saved.path), layer=0)
+    stage = flatten(saved.stage_config(), display_path(saved.path), layer=0)
     if not stage:
         return settings
-    first, later = ([option for option in request.options if (option.layer > 0) == on_top] for on_top in (False, True))
+    first, later = ([option for option in sources.options if (option.layer > 0) == on_top] for on_top in (False, True))
     return Settings([*first, *stage, *later])
 
 
-def _refuse_other_network(settings: Settings, saved: SavedRun) -> None:
+def _refuse_other_network(settings: Settings, saved: LoadedCheckpoint) -> None:
     """A config's network gives way to the checkpoint's, but one that was asked for on top of it must not be ignored."""
     typed = {option.setting for option in settings.options if option.layer > 0}
     for change in identity.changes_since(saved.entry.get("config", {}), settings):
@@ -157,5 +161,6 @@ def _refuse_other_network(settings: Settings, saved: SavedRun) -> None:
             change.key in typed and change.key.startswith("model.") and identity.is_fixed(change.key, settings)
         ):
             raise InputError(
-                f"{change}, which does not fit {shown(saved.path)}. Leave it out, or give other weights with --from."
+                f"{change}, which does not fit {display_path(saved.path)}. "
+                "Leave it out, or give other weights with --from."
             )

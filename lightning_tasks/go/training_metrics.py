@@ -1,4 +1,4 @@
-"""The figures of a training line, under KataGo's names, and the watch for divergence."""
+"""The metrics of a training line, under KataGo's names, and the watch for divergence."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,12 @@ from lightning_tasks.go.recipe import GROUP_NAMES, parameter_groups
 
 NORM_NAMES = tuple(f"norm_{group}_batch" for group in GROUP_NAMES)
 SETTING_NAMES = ("pslr_batch", "wdnormal_batch", "gnorm_cap_batch")
-# What is left of the weight of the _batch figures after a line has been logged.
+# What is left of the weight of the _batch metrics after a line has been logged.
 _KEPT_AFTER_LINE = 0.001
 
 
-class TrainingFigures:
-    """Loss terms are moving means per row; ``_batch`` figures are means per step since the last line."""
+class TrainingMetrics:
+    """Loss terms are moving means per row; ``_batch`` metrics are means per step since the last line."""
 
     def __init__(self, network: GoNetwork, loss_names: Sequence[str], decay: float, with_statistics: bool) -> None:
         self.network, self.decay = network, decay
@@ -37,11 +37,11 @@ class TrainingFigures:
         self._groups = [list(group.values()) for group in parameter_groups(network).values()]
         self._steps_unmeasured = 0
 
-    def add_batch(self, figures: Tensor, rows: int, measured: bool) -> None:
+    def add_batch(self, metrics: Tensor, rows: int, measured: bool) -> None:
         """Take in what ``GoLoss`` gave for one batch."""
-        self._means["totals"].update(figures[self._weight_index, None], rows)
+        self._means["totals"].update(metrics[self._weight_index, None], rows)
         if measured:
-            self._means["losses"].update(figures, rows, self.decay ** (self._steps_unmeasured + 1))
+            self._means["losses"].update(metrics, rows, self.decay ** (self._steps_unmeasured + 1))
 
     @torch.no_grad()
     def add_step(
@@ -51,8 +51,8 @@ class TrainingFigures:
         if not measured:
             self._steps_unmeasured += 1
             return
-        figures = torch.cat([gradient_norm[None], self.weight_norms()])
-        self._means["steps"].update(figures if statistics is None else torch.cat([figures, statistics]), 1)
+        metrics = torch.cat([gradient_norm[None], self.weight_norms()])
+        self._means["steps"].update(metrics if statistics is None else torch.cat([metrics, statistics]), 1)
         self._means["settings"].update(torch.tensor(settings, dtype=torch.float64, device="cpu"), 1)
         excess = (gradient_norm - settings[-1]).clamp(min=0)
         self._means["excess"].update(excess[None], 1, self.decay ** (self._steps_unmeasured + 1))
@@ -70,11 +70,11 @@ class TrainingFigures:
         return {"wsum": weight, "nsamp": rows}
 
     def line(self) -> dict[str, float]:
-        """Every figure, over all ranks, which must call this together."""
-        figures: dict[str, float] = {}
+        """Every metric, over all ranks, which must call this together."""
+        metrics: dict[str, float] = {}
         for name in ("losses", "excess", "steps", "settings"):
-            figures |= self._means[name].means()
-        return figures | self.totals() | _renorm_figures(self.network)
+            metrics |= self._means[name].means()
+        return metrics | self.totals() | _renorm_metrics(self.network)
 
     def start_next_line(self) -> None:
         for means in (self._means["steps"], self._means["settings"]):
@@ -98,7 +98,7 @@ class TrainingFigures:
             means.load_states([state[name] for state in states])
 
 
-def _renorm_figures(network: GoNetwork) -> dict[str, float]:
+def _renorm_metrics(network: GoNetwork) -> dict[str, float]:
     layers = [layer for layer in network.modules() if isinstance(layer, BatchRenorm)]
     if not layers:
         return {}
