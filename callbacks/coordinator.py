@@ -95,15 +95,14 @@ class Coordinator(SingletonCallback):
     def gather_members(self, trainer: Trainer) -> None:
         """Find the callbacks, and refuse combinations that would silently go wrong."""
         self.trainer, self.counters = trainer, Counters.of(trainer)
-        callbacks = callbacks_of(trainer)
-        self.members = sorted((c for c in callbacks if isinstance(c, CooperatingCallback)), key=lambda c: c.order)
+        self.members = sorted(callbacks_of(trainer, CooperatingCallback), key=lambda member: member.order)
         for order, times in Counter(member.order for member in self.members).items():
             if times > 1:
                 name = next(type(member).__name__ for member in self.members if member.order == order)
                 raise InputError(f"{name} is among the callbacks {times} times. List it once.")
         validated = [member for member in self.members if member.validate]
         swappers: list[Callback] = [m for m in validated if m.weights_name == "averaged"] or [*validated]
-        swappers += [callback for callback in callbacks if isinstance(callback, WeightAveraging)]
+        swappers += callbacks_of(trainer, WeightAveraging)
         if validated and len(swappers) > 1:
             first, second = (type(callback).__name__ for callback in swappers[:2])
             raise InputError(

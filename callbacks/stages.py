@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_tasks.callbacks.lookahead import Lookahead
@@ -83,7 +83,7 @@ class Stages(SingletonCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if sum(isinstance(callback, Stages) for callback in callbacks_of(trainer)) > 1:
+        if len(callbacks_of(trainer, Stages)) > 1:
             raise InputError("Stages is among the callbacks twice. Give all stages in one list.")
         self._drive_lr(trainer, pl_module)
         self.put_first(trainer)
@@ -166,14 +166,14 @@ class Stages(SingletonCallback):
             target.apply(index)
 
     def _drive_lr(self, trainer: Trainer, module: LightningModule) -> None:
-        schedule = _schedule_of(trainer)
+        schedule = next(iter(callbacks_of(trainer, StagedLR)), None)
         if schedule is not None and schedule.phases is not None:
             raise InputError("stages and staged_lr.phases both give the rate. Put the phases into the stages.")
         if self.plan[0].lr is None:
             return
         if schedule is None:
             schedule = StagedLR()
-            set_callbacks(trainer, [schedule, *callbacks_of(trainer)])
+            set_callbacks(trainer, [schedule, *callbacks_of(trainer, Callback)])
             schedule.setup(trainer, module, "fit")
         schedule.lr_of_stages = self.rate_at
 
@@ -187,17 +187,15 @@ class Stages(SingletonCallback):
         self._apply(index)
         if self.stage.from_best and self._best_weights:
             module.load_state_dict(self._best_weights)
-            for callback in callbacks_of(trainer):
-                if isinstance(callback, Lookahead):
-                    callback.reset()  # its slow weights would pull the module back
+            for lookahead in callbacks_of(trainer, Lookahead):
+                lookahead.reset()  # its slow weights would pull the module back
         self._scores, self._best_weights = Scores(), {}
         if self.stage.fresh_optimizer:
             for optimizer in trainer.optimizers:
                 optimizer.state.clear()
         if self.stage.fresh_best:
-            for callback in callbacks_of(trainer):
-                if isinstance(callback, SafeCheckpoint):
-                    callback.start_new_best(trainer, f"stage-{previous + 1}")
+            for checkpoint in callbacks_of(trainer, SafeCheckpoint):
+                checkpoint.start_new_best(trainer, f"stage-{previous + 1}")
         if trainable != [weight.requires_grad for weight in module.parameters()]:
             internals.wrap_in_ddp_again(trainer)
             if resume := ExactResume.find(trainer):
@@ -213,14 +211,9 @@ class Stages(SingletonCallback):
         parts = [f"{stage.end - stage.start:,} epoch{'s' * (stage.end - stage.start > 1)}"]
         if lr is not None:
             parts.append(f"rate {lr.first:.3g}" + ("" if lr.first == lr.last else f" to {lr.last:.3g}"))
-            schedule = _schedule_of(trainer)
-            if schedule is not None and schedule.reference_batch_size:
-                parts[-1] += f" for a batch of {schedule.reference_batch_size:,}"
+            if size := callbacks_of(trainer, StagedLR)[0].reference_batch_size:
+                parts[-1] += f" for a batch of {size:,}"
         parts += [f"{name} {value}" for name, value in (*stage.data.items(), *stage.model.items())]
         echo(
             f"Stage {self.index + 1} of {len(self.plan)}{f' ({stage.name})' if stage.name else ''}: {', '.join(parts)}"
         )
-
-
-def _schedule_of(trainer: Trainer) -> StagedLR | None:
-    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, StagedLR)), None)

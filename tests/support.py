@@ -14,6 +14,7 @@ from lightning_tasks.go import task as go_task
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"
+WORKLOADS = ("go", "memory", "vision", "lorenz", "handwriting")
 SAMPLE_FILES = sorted((SAMPLES / "go").glob("*.npz"))
 
 # The default preset, cut down to a few rows and a tiny network with all five callbacks at work.

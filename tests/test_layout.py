@@ -1,44 +1,59 @@
-"""The package's shape: what it installs, and which part may import which."""
+"""The package's shape: what it installs, which part may import which, and how the parts know of each other."""
 
 import ast
 import configparser
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
 
 import pytest
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from tests.support import ROOT
+from tests.layout import SOURCES
+from tests.support import ROOT, WORKLOADS
 
-FOLDERS = ("lightning_tasks", "callbacks", "configs", "datamodules")
-WORKLOADS = ("go", "memory", "vision", "lorenz", "handwriting")
-LEVELS = {
-    "runtime": 0,
-    "configs": 0,
-    "callbacks": 1,
-    **dict.fromkeys(WORKLOADS, 2),
-    "datamodules": 3,
-    "api": 4,
-    "cli": 5,
+# From the bottom. A folder imports only from earlier rows.
+ROWS = (
+    ("core", "configs"),
+    ("storage",),
+    ("runtime",),
+    ("callbacks", "loggers"),
+    ("settings", "components", "datamodules"),
+    ("reports",),
+    ("api",),
+    WORKLOADS,
+    ("cli",),
+)
+ROW_OF = {folder: number for number, row in enumerate(ROWS) for folder in row}
+TREES = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in SOURCES.items()}
+# The files of a workload that tie it to Lightning, besides its commands.
+CONNECTORS = ("task", "katago_exports", "katago_folder", "takeover", "training_metrics")
+# What may be asked for an attribute by name, as it comes from another library or is a user's network, loss or loader.
+FOREIGN_OBJECTS = {
+    *("os", "stream", "error", "value", "other", "origin", "config", "logger", "experiment", "loader", "layer"),
+    *("network", "getattr(network, 'patch_embed', None)", "self.loss", "self.criterion.loss"),
+    *("trainer.strategy", "trainer.strategy.launcher", "self.trainer.precision_plugin"),
 }
 
-# The files of a workload that tie it to Lightning.
-CONNECTORS = ("task", "katago_exports", "katago_folder", "takeover")
+
+def imports_of(module):
+    """The files of ours that it imports, also within functions and for type checkers."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert getattr(node, "level", 0) == 0, module
+            for alias in node.names:
+                named = (*getattr(node, "module", "").split("."), *alias.name.split("."))
+                named = tuple(filter(None, named))
+                yield from [found for found in (named, named[:-1]) if found in SOURCES][:1]
 
 
-def module_of(path):
-    parts = path.relative_to(ROOT).with_suffix("").parts
-    return ("lightning_tasks", *parts[parts[0] == "lightning_tasks" :])
+IMPORTS = {module: set(imports_of(module)) for module in SOURCES}
+CROSSINGS = [(m, i) for m, imported in IMPORTS.items() for i in imported if m[1] != i[1] and m[1][0] != "_"]
 
 
-SOURCES = {module_of(path): path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")}
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+def nodes_of(kind):
+    return [(module, node) for module, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, kind)]
 
 
 def modules_after(statement):
@@ -53,18 +68,60 @@ def test_setup_cfg_lists_every_package():
 
 
 def test_imports_run_one_way():
-    crossings = [
-        (module, imported)
-        for module, path in SOURCES.items()
-        for imported in imports_of(path)
-        if module[1] in LEVELS and imported[0] == "lightning_tasks" and len(imported) > 1 and imported[1] in LEVELS
-    ]
-    assert len(crossings) > 100
-    assert [(m, i) for m, i in crossings if m[1] != i[1] and LEVELS[i[1]] >= LEVELS[m[1]]] == []
+    assert len(CROSSINGS) > 100
+    assert [(m, i) for m, i in CROSSINGS if ROW_OF[i[1]] >= ROW_OF[m[1]]] == []
+
+
+def test_of_a_workload_only_the_commands_import_the_api_and_the_settings():
+    reaching = [m for m, i in CROSSINGS if m[1] in WORKLOADS and i[1] in ("api", "reports", "settings")]
+    assert {module[2] for module in reaching} == {"commands"}
+
+
+def test_no_workload_imports_anothers_data():
+    owners = {module: {*module[1:3]} & {*WORKLOADS} for module in SOURCES}
+    assert [(m, i) for m in SOURCES for i in IMPORTS[m] if owners[m] and owners[i] - owners[m]] == []
+
+
+def test_files_form_no_circle():
+    assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(SOURCES)
+
+
+def test_no_folder_is_a_drawer():
+    sizes = Counter(module[:-1] for module in SOURCES if module[-1] != "__init__")
+    assert {folder: size for folder, size in sizes.items() if size > 25} == {}
+
+
+def test_only_the_hooks_probe_a_task_or_a_datamodule_by_name():
+    probed = {
+        ast.unparse(call.args[0])
+        for module, call in nodes_of(ast.Call)
+        if ast.unparse(call.func) in ("getattr", "hasattr") and isinstance(call.args[1], ast.Constant)
+        if module[1:] != ("runtime", "hooks")
+    }
+    assert probed == FOREIGN_OBJECTS
+
+
+def test_lightnings_private_attributes_are_used_in_one_file():
+    trainer = Trainer(accelerator="cpu", logger=False)
+    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.validate_loop)
+    owners = (trainer, trainer.strategy, *loops, LightningModule(), LightningDataModule())
+    private = {name for owner in owners for name in dir(owner) if name[0] == "_" and name[1] != "_"}
+    attributes = nodes_of(ast.Attribute)
+    # A class of ours may have a member of such a name too, unless it derives from one of Lightning's modules.
+    own = {
+        (m, node.attr) for m, node in attributes if isinstance(node.ctx, ast.Store) and m[-1] not in ("task", "module")
+    }
+    own |= {(module, node.name) for module, node in nodes_of(ast.FunctionDef)}
+    users = {
+        module[-1]
+        for module, node in attributes
+        if node.attr in private and (ast.unparse(node.value) != "self" or (module, node.attr) not in own)
+    }
+    assert users == {"internals"}
 
 
 def test_networks_losses_and_formats_import_no_lightning():
-    plain = [module for module in SOURCES if module[1] in WORKLOADS and module[-1] not in CONNECTORS]
+    plain = [module for module in SOURCES if module[1] in WORKLOADS and module[2] not in (*CONNECTORS, "commands")]
     plain.append(("lightning_tasks", "callbacks", "phases"))
     assert "lightning" not in modules_after(f"import {', '.join('.'.join(module) for module in plain)}")
 
@@ -76,8 +133,9 @@ def test_each_workload_has_the_same_files(workload):
     assert own <= SOURCES.keys()
 
 
-def test_the_shuffler_imports_no_torch():
-    assert "torch" not in modules_after("import lightning_tasks.cli.main, lightning_tasks.go.commands.shuffle")
+def test_the_core_the_reports_and_all_flags_import_no_torch():
+    light = [module for module in SOURCES if module[1] in ("core", "reports", "cli") or module[-1] == "flags"]
+    assert "torch" not in modules_after(f"import {', '.join('.'.join(module) for module in light)}")
 
 
 def test_importing_the_callbacks_imports_no_workload():
@@ -86,10 +144,4 @@ def test_importing_the_callbacks_imports_no_workload():
         for name in modules_after("from lightning_tasks.callbacks import *")
         if name.startswith("lightning_tasks.")
     }
-    assert loaded == {"callbacks", "runtime"}
-
-
-@pytest.mark.parametrize("name", ["trainer", "fit_loop", "epoch_loop"])
-def test_lightnings_private_attributes_are_used_in_one_file(name):
-    users = {path.name for path in SOURCES.values() if f"{name}._" in path.read_text()}
-    assert users == {"internals.py"}
+    assert loaded == {"callbacks", "core", "runtime", "storage"}

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from lightning_tasks.core.extras import _PACKAGES
-from tests.support import ROOT
-from tests.test_layout import FOLDERS, WORKLOADS, module_of
+from tests.layout import FOLDERS, module_of
+from tests.support import ROOT, WORKLOADS
 
 TRIAL = """
 import io, json, socket, sys, warnings

@@ -11,8 +11,7 @@ from lightning_tasks.settings.settings import Settings
 from tests.handwriting.support import quick_handwriting, write_bank
 from tests.lorenz.support import quick_lorenz
 from tests.memory.support import own_tasks, quick
-from tests.support import SAMPLE_FILES, assert_identical, checkpoint_of, quick_go
-from tests.test_layout import WORKLOADS
+from tests.support import SAMPLE_FILES, WORKLOADS, assert_identical, checkpoint_of, quick_go
 from tests.vision.support import folder_run, write_pictures
 
 SHARED = (

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.errors import SettingError
+from lightning_tasks.core.files import reporting_read_errors
 
 _ARCHIVE_ENDINGS = (".tgz", ".tar.gz", ".tar", ".zip")
 
@@ -22,7 +23,7 @@ class FoundFiles:
 
 def find_files(key: str, path: Path) -> FoundFiles:
     """Search a path. ``key`` is the setting that gave it, for messages."""
-    try:
+    with reporting_read_errors(path):
         if path.is_file() and path.name.lower().endswith(_ARCHIVE_ENDINGS):
             raise SettingError(key, f"{path} is an archive. Unpack it and give the folder.")
         if path.is_file():
@@ -30,8 +31,6 @@ def find_files(key: str, path: Path) -> FoundFiles:
         if not path.is_dir():
             raise SettingError(key, f"{path} does not exist. Give an npz file of KataGo's rows, or a folder of them.")
         found = _search_folder(path)
-    except OSError as error:
-        raise InputError(f"{error.filename}: cannot be read ({error.strerror}). Check its permissions.") from error
     if not found.train:
         raise SettingError(key, f"{path} holds no .npz files. Give a self-play folder or a shuffler's output.")
     return found

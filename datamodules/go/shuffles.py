@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import reporting_read_errors
 from lightning_tasks.datamodules.go.files import finished_children, newest_first, npz_files_below
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, RowFile
 from lightning_tasks.datamodules.go.row_set import refuse_mixed_sizes, shared_arrays
@@ -63,12 +65,9 @@ class ShuffleWatcher:
 
     def look(self) -> Shuffle | None:
         """The newest finished shuffle, if there is one."""
-        try:
+        with reporting_read_errors(self.path), suppress(FileNotFoundError):  # it may be being replaced at this moment
             return self._newest()
-        except FileNotFoundError:  # it is being replaced at this moment
-            return None
-        except OSError as error:
-            raise InputError(f"{error.filename}: cannot be read ({error.strerror}). Check its permissions.") from error
+        return None
 
     def _newest(self) -> Shuffle | None:
         if not self.path.is_dir():

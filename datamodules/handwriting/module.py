@@ -15,13 +15,7 @@ from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
 from lightning_tasks.datamodules.handwriting.alphabet import refuse_unknown, with_known_marks
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
 from lightning_tasks.datamodules.handwriting.bank import Bank
-from lightning_tasks.datamodules.handwriting.batches import (
-    Composer,
-    Example,
-    FixedExamples,
-    Texts,
-    TrainingExamples,
-)
+from lightning_tasks.datamodules.handwriting.batches import Composer, Example, FixedExamples, Texts, TrainingExamples
 from lightning_tasks.datamodules.handwriting.files import read_bank, read_texts
 from lightning_tasks.datamodules.handwriting.font import font_bank
 from lightning_tasks.datamodules.handwriting.hand import TokenSpec

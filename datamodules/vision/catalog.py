@@ -10,13 +10,7 @@ from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.batches import BadFiles
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
-from lightning_tasks.datamodules.vision.files import (
-    Layout,
-    find_layout,
-    names_of_labels,
-    open_everything,
-    open_images,
-)
+from lightning_tasks.datamodules.vision.files import Layout, find_layout, names_of_labels, open_everything, open_images
 from lightning_tasks.datamodules.vision.image_set import ImageSet
 from lightning_tasks.datamodules.vision.splits import Split
 

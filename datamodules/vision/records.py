@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import reporting_read_errors
 from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
 
@@ -129,19 +130,16 @@ def _indexed_offsets(shard: Path) -> list[int] | None:
 
 def _scanned_offsets(shard: Path) -> list[int]:
     offsets, position = [], 0
-    try:
-        with shard.open("rb", buffering=0) as file:
-            size = file.seek(0, 2)
-            while position < size:
-                file.seek(position)
-                length = int.from_bytes(file.read(8), "little")
-                if not 0 < length <= min(size - position - _HEAD - _TAIL, MAX_RECORD_BYTES):
-                    raise InputError(
-                        f"{shard}: at byte {position:,} it is cut short, or no uncompressed TFRecord file. "
-                        "Copy it again, or move it out of the folder."
-                    )
-                offsets.append(position)
-                position += _HEAD + length + _TAIL
-    except OSError as error:
-        raise InputError(f"{shard}: cannot be read ({error.strerror}). Check its permissions.") from error
+    with reporting_read_errors(shard), shard.open("rb", buffering=0) as file:
+        size = file.seek(0, 2)
+        while position < size:
+            file.seek(position)
+            length = int.from_bytes(file.read(8), "little")
+            if not 0 < length <= min(size - position - _HEAD - _TAIL, MAX_RECORD_BYTES):
+                raise InputError(
+                    f"{shard}: at byte {position:,} it is cut short, or no uncompressed TFRecord file. "
+                    "Copy it again, or move it out of the folder."
+                )
+            offsets.append(position)
+            position += _HEAD + length + _TAIL
     return offsets

@@ -4,15 +4,17 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning, running
 from lightning_tasks.api.loaded_model import LoadedModel, load_model, sources_for
 from lightning_tasks.api.trainers import evaluation_trainer
+from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import PathLike, absolute, make_parent, reporting_write_errors
@@ -86,13 +88,13 @@ def predict_from(sources: ConfigSources, source: str | None, weights: Weights, o
         is_read = read and path.resolve().is_relative_to(Path(read).resolve()) and path.suffix.lower() != ".csv"
         if out is not None and is_read and path.is_file():
             raise InputError(f"--out: {display_path(path)} is among the data that is to be read. Give another file.")
-        writer = _PredictionWriter()
+        writer = LambdaCallback(on_predict_batch_end=lambda _, __, outputs, *___: write(outputs))
         trainer = evaluation_trainer(loaded.settings, [*_callbacks(loaded, weights), writer], one_device=True)
         data = loaded.build_data("predict", trainer)
         make_parent(path)
         with (
             reporting_write_errors(path),
-            hooks.writing_predictions(path) as writer.write,
+            hooks.writing_predictions(path) as write,
             loaded.settings.explaining(),
             running(trainer),
         ):
@@ -102,7 +104,12 @@ def predict_from(sources: ConfigSources, source: str | None, weights: Weights, o
 
 
 def _callbacks(loaded: LoadedModel, weights: Weights) -> list[Callback]:
-    return [*loaded.late_loading(weights), EvaluationProgress(), _DieOnSigterm()]
+    at_start: list[Any] = [_die_on_sigterm]
+    if (saved := loaded.saved) is not None and not is_built_in(type(loaded.task)):
+        # A user-defined module may make its layers only in ``setup`` or ``configure_model``.
+        at_start.append(lambda _, module: saved.load_into(module, weights))
+    starts = ("on_validation_start", "on_test_start", "on_predict_start")
+    return [*(LambdaCallback(**dict.fromkeys(starts, hook)) for hook in at_start), EvaluationProgress()]
 
 
 def _output_path(out: str, default_name: str) -> Path:
@@ -140,20 +147,7 @@ def _record(loaded: LoadedModel, command: str, metrics: dict[str, float], second
         echo(f"Appended to {display_path(file.path)}")
 
 
-class _PredictionWriter(Callback):
-    write: Callable[[Any], None]
-
-    def on_predict_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
-    ) -> None:
-        self.write(outputs)
-
-
-class _DieOnSigterm(Callback):
+def _die_on_sigterm(*_: Any) -> None:
     """Lightning only notes the signal and evaluates on. There is nothing to save, so it may as well end the process."""
-
-    def _restore_default(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    on_validation_start = on_test_start = on_predict_start = _restore_default
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

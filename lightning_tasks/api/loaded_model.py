@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from lightning_tasks.api import identity
 from lightning_tasks.api.loading import LoadedCheckpoint
@@ -37,16 +36,6 @@ class LoadedModel:
     def weights_path(self) -> str | None:
         """None for pretrained weights."""
         return self.settings.sections["model"].values.get("init_from") if self.saved is None else str(self.saved.path)
-
-    def late_loading(self, weights: Weights) -> list[Callback]:
-        """A user-defined module may make its layers only in ``setup`` or ``configure_model``."""
-        if (saved := self.saved) is None or is_built_in(type(self.task)):
-            return []
-        hooks: Any = dict.fromkeys(
-            ("on_validation_start", "on_test_start", "on_predict_start"),
-            lambda _, module: saved.load_into(module, weights),
-        )
-        return [LambdaCallback(**hooks)]
 
     def build_data(self, stage: str, trainer: Trainer) -> LightningDataModule | None:
         data = self.settings.build("data")
@@ -85,7 +74,7 @@ def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings,
 
 
 def load_model(sources: ConfigSources, source: str | None, weights: Weights, loads_late: bool = False) -> LoadedModel:
-    """With ``loads_late`` a user-defined module gets its weights from ``late_loading``."""
+    """With ``loads_late`` a user-defined module is left for the caller to load."""
     settings, saved = settings_with(sources, source)
     if saved is not None and settings.ckpt_path is not None:
         raise InputError("ckpt_path: --from names the weights too. Give one of them.")

@@ -15,13 +15,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.settings.classes import our_class
-from lightning_tasks.storage.checkpoint_format import (
-    ENTRY,
-    DamagedCheckpoint,
-    Weights,
-    chosen_weights,
-    read_checkpoint,
-)
+from lightning_tasks.storage.checkpoint_format import ENTRY, DamagedCheckpoint, Weights, chosen_weights, read_checkpoint
 from lightning_tasks.storage.run_folder import RunFolder
 
 _LISTS_OF_NAMES = ("classes", "class_names", "alphabet")  # the user's text, which is typed as such and never parsed

@@ -107,13 +107,8 @@ def find_start(folder: RunFolder, settings: Settings, fresh: bool) -> Start:
 def _checkpoint(
     folder: RunFolder, own: LoadedCheckpoint | None, ckpt_path: str | None, fresh: bool
 ) -> LoadedCheckpoint | None:
-    named = (
-        None
-        if ckpt_path in (None, "last")
-        else folder.checkpoints.best
-        if ckpt_path == "best"
-        else Path(str(ckpt_path))
-    )
+    named = None if ckpt_path is None or ckpt_path == "last" else Path(ckpt_path)
+    named = folder.checkpoints.best if ckpt_path == "best" else named
     if fresh and ckpt_path is not None and (named is None or named.is_relative_to(folder.path)):
         raise InputError("ckpt_path: names a checkpoint of the run that --fresh would move aside. Give one of them.")
     if own is None and ckpt_path == "last":

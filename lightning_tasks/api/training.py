@@ -171,9 +171,8 @@ def _fit(
     fresh: bool,
 ) -> bool:
     """Whether the run reached its end, and not just the time limit."""
-    for callback in callbacks_of(trainer):
-        if isinstance(callback, SafeCheckpoint):
-            callback.keeps_saved_best = start.keeps_best_score
+    for checkpoint in callbacks_of(trainer, SafeCheckpoint):
+        checkpoint.keeps_saved_best = start.keeps_best_score
     path = None if start.saved is None else start.saved.path
     if start.saved is not None:
         start.saved.checkpoint.clear()  # Lightning reads its own copy, and a large model's need not be held twice

@@ -35,21 +35,8 @@ def take_over_state(optimizer: Optimizer, saved: Any, path: Path) -> None:
     optimizer.load_state_dict(optimizer.state_dict() | {"state": {n: state for n, state in enumerate(states) if state}})
 
 
-class ConfiguredGroups:
-    """Loading a checkpoint overwrites each group's lr, weight decay and momentum, which the user may have changed."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self._settings = _settings_of(optimizer)
-
-    def reassert(self) -> None:
-        """In ``on_train_start``."""
-        for group, settings in zip(self._optimizer.param_groups, self._settings, strict=False):
-            group.update(settings)
-
-
 class ChangedOptimizerSettings(Callback):
-    """The same for a user-defined module, which may move its lr by itself: only what was changed is put back."""
+    """Puts back the settings that the user has changed, and no others, as a module may move its lr by itself."""
 
     def __init__(self) -> None:
         self._before: list[list[dict[str, Any]]] = []
@@ -57,7 +44,7 @@ class ChangedOptimizerSettings(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._configured = [
-            [plain_arguments(own) for own in _settings_of(optimizer)] for optimizer in trainer.optimizers
+            [plain_arguments(own) for own in group_settings(optimizer)] for optimizer in trainer.optimizers
         ]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -76,7 +63,8 @@ class ChangedOptimizerSettings(Callback):
         self._before = state_dict["configured"]
 
 
-def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Loading a checkpoint overwrites these, though the user may have changed them."""
     return [
         {key: value for key, value in group.items() if key in ("lr", "weight_decay", "momentum", "betas", "eps")}
         for group in optimizer.param_groups

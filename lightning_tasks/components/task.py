@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.coordinator import weights_to_score
-from lightning_tasks.components.optimizers import ConfiguredGroups, take_over_state
-from lightning_tasks.components.running_means import RunningMeans
+from lightning_tasks.components.means import RunningMeans, TrainingMeans
+from lightning_tasks.components.optimizers import group_settings, take_over_state
 from lightning_tasks.components.step_schedule import chosen_schedule
-from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.loggers.metrics_log import log_agreed
 from lightning_tasks.runtime import internals, ranks
@@ -42,7 +42,7 @@ class Task(TaskHooks, LightningModule):
         self.scored_split = "val"  # while it is scored: val, test or train_eval, or one of them with _live
         self._scores: dict[str, RunningMeans] = {}
         self._means: TrainingMeans | None = None  # if there are any, they are logged and saved
-        self._configured: ConfiguredGroups | None = None
+        self._configured: list[dict[str, Any]] = []
         self._optimizer_source: Any = None
 
     def create_optimizer(self) -> Optimizer:
@@ -77,12 +77,12 @@ class Task(TaskHooks, LightningModule):
         optimizer = self.create_optimizer()
         if (saved := self._optimizer_source) is not None:
             take_over_state(optimizer, saved.optimizer, saved.path)
-        self._configured = ConfiguredGroups(optimizer)
+        self._configured = group_settings(optimizer)
         return optimizer
 
     def on_train_start(self) -> None:
-        if self._configured is not None:
-            self._configured.reassert()
+        for index, settings in enumerate(self._configured):
+            self.trainer.optimizers[0].param_groups[index].update(settings)
 
     def after_optimizer_step(self) -> None:
         if self._means is not None:
@@ -121,11 +121,12 @@ class Task(TaskHooks, LightningModule):
     ) -> Saved | None:
         """Read ``init_from``, and drop it from the hyperparameters: a checkpoint must do without that file."""
         settings, path = self.hparams, checks.optional_path("init_from", file)
-        switches = [key for key in ("init_optimizer", "init_schedule") if key in settings]
-        checks.needs_file(settings, *switches)
+        switches = [key for key in ("init_optimizer", "init_schedule") if settings.get(key)]
+        if switches and path is None:
+            raise SettingError(switches[0], "there is no file to take it from. Give init_from too.")
         saved: Any = None if path is None else read(path, weights)
         self.initial_weights = None if saved is None else saved.weights_name
-        self._optimizer_source = saved if settings.get("init_optimizer") else None
+        self._optimizer_source = saved if "init_optimizer" in switches else None
         if "init_schedule" in settings:
             settings["schedule"] = chosen_schedule(settings, saved)
         settings.update(dict.fromkeys(switches, False), init_from=None)

@@ -97,13 +97,6 @@ def mapping(key: str, value: Any, known: Collection[str] | None = None) -> dict[
     return {str(name): part for name, part in value.items()}
 
 
-def needs_file(settings: Mapping[str, Any], *keys: str) -> None:
-    """These switches take something from the file that ``init_from`` names."""
-    for key in keys:
-        if settings[key] and settings["init_from"] is None:
-            raise SettingError(key, "there is no file to take it from. Give init_from too.")
-
-
 def usable_device(key: str, name: str) -> "torch.device":
     """One that this machine has."""
     import torch

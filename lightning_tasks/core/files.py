@@ -23,11 +23,8 @@ def absolute(path: PathLike) -> Path:
 
 def read_text(path: Path, max_bytes: int) -> str:
     """Read UTF-8, UTF-16, UTF-32 or Windows-1252 text with any line ending, with or without a byte-order mark."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+    with reporting_read_errors(path), path.open("rb") as file:
+        raw = file.read(max_bytes + 1)
     if len(raw) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {max_bytes:,} bytes. Check that this is the right file.")
     return decode_text(raw, path)
@@ -73,6 +70,16 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
             f"{path}: cannot be written ({error.strerror or error}). Free some space or make the folder writable, "
             "then run the same command again."
         ) from error
+
+
+@contextmanager
+def reporting_read_errors(path: PathLike) -> Iterator[None]:
+    """Report a file in a block that is missing or closed to the user as bad input."""
+    try:
+        yield
+    except OSError as error:
+        problem = f"{error.filename or path}: cannot be read ({error.strerror})"
+        raise InputError(f"{problem}. Check the path and its permissions.") from error
 
 
 def make_parent(path: Path) -> None:

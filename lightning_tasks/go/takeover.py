@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -37,7 +37,7 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
 
     average = dict(checkpoint.get("swa_model") or {})
     updates = int(average.pop("n_averaged", 0))
-    for callback in [*callbacks_of(trainer), datamodule_of(trainer)]:
+    for callback in [*callbacks_of(trainer, Callback), datamodule_of(trainer)]:
         if isinstance(callback, SWASnapshots):
             weights = {f"network.{name}": tensor.clone() for name, tensor in plain_weight_names(average).items()}
             counts = {"steps_since_update": 0, "samples_since_update": int(state.get("swa_sample_accum", 0))}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_tasks.components.running_means import RunningMeans
+from lightning_tasks.components.means import RunningMeans
 from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.go.gradients import statistic_names
 from lightning_tasks.go.network import GoNetwork

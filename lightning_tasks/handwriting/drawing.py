@@ -14,13 +14,12 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
 from lightning_tasks.handwriting.curves import curves_of
-from lightning_tasks.handwriting.layout import LINE_HEIGHT, lay_out, lay_out_as_original
+from lightning_tasks.handwriting.layout import LABEL_MM, LINE_HEIGHT, lay_out, lay_out_as_original
 from lightning_tasks.handwriting.writer import Word
 from lightning_tasks.storage.figures import save_figure
 
 SUFFIXES = (".svg", ".png")
 _COLOR = re.compile(r"#[0-9a-f]{3}|#[0-9a-f]{6}|[a-z]+", re.IGNORECASE)
-_LABEL_MM = 2.5
 
 
 @dataclass(frozen=True)
@@ -79,10 +78,10 @@ class Page:
         placed = self._placed(lines)
         caption = self._caption() if paper.caption else []
         ink = np.vstack(placed)[:, :2]
-        top = (1.4 * len(caption) + bool(caption) + paper.numbers) * _LABEL_MM
+        top = (1.4 * len(caption) + bool(caption) + paper.numbers) * LABEL_MM
         placed = [word + np.array([*(paper.margin - ink.min(axis=0) + [0, top]), 0]) for word in placed]
         self.strokes = [curves_of(word) for word in placed]
-        self.labels = [(paper.margin, paper.margin + (1 + 1.4 * n) * _LABEL_MM, line) for n, line in enumerate(caption)]
+        self.labels = [(paper.margin, paper.margin + (1 + 1.4 * n) * LABEL_MM, line) for n, line in enumerate(caption)]
         if paper.numbers:
             self.labels += [(word[:, 0].min(), word[:, 1].min() - 0.5, str(n)) for n, word in enumerate(placed)]
         extent = np.maximum(np.ptp(ink, axis=0), [paper.width if caption else paper.pen_width, paper.pen_width])
@@ -107,7 +106,7 @@ class Page:
             lines += [f'<g id="word-{number}">', *(f'<path d="{_path_data(curve)}"/>' for curve in curves), "</g>"]
         lines.append("</g>")
         if self.labels:
-            lines.append(f'<g id="labels" font-family="monospace" font-size="{_LABEL_MM}" fill="gray">')
+            lines.append(f'<g id="labels" font-family="monospace" font-size="{LABEL_MM}" fill="gray">')
             lines += [*(f'<text x="{x:.2f}" y="{y:.2f}">{escape(text)}</text>' for x, y, text in self.labels), "</g>"]
         return "\n".join([*lines, "</svg>\n"])
 
@@ -124,11 +123,13 @@ class Page:
             if path.suffix.lower() == ".svg":
                 write_text(path, self.svg())
             else:
-                from lightning_tasks.handwriting.plots import add_labels, page_figure
+                from lightning_tasks.handwriting.plots import page_figure
 
-                dpi, paper = checks.number("dpi", dpi, at_least=10, at_most=2400), self.paper
-                figure = page_figure((self.width, self.height), self.strokes, paper.color, paper.pen_width, dpi)
-                save_figure(add_labels(figure, self.labels, _LABEL_MM), path, dpi)
+                dpi, pen = (
+                    checks.number("dpi", dpi, at_least=10, at_most=2400),
+                    (self.paper.color, self.paper.pen_width),
+                )
+                save_figure(page_figure((self.width, self.height), self.strokes, self.labels, *pen, dpi), path, dpi)
         return path
 
     def _placed(self, lines: Sequence[Sequence[Word]]) -> list[np.ndarray]:
@@ -142,7 +143,7 @@ class Page:
         return [word * [scale, scale, 1] for word in placed]
 
     def _caption(self) -> list[str]:
-        return textwrap.wrap(self.text, max(int(self.paper.width / (0.62 * _LABEL_MM)), 1))
+        return textwrap.wrap(self.text, max(int(self.paper.width / (0.62 * LABEL_MM)), 1))
 
 
 def checked_target(out: PathLike) -> Path:

@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_tasks.handwriting.original import original_start_height
 
+LABEL_MM = 2.5
 LINE_HEIGHT, SPACE = 0.55, 0.16
 _ORIGINAL_HALF_HEIGHT = 0.35
 

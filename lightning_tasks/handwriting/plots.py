@@ -10,18 +10,20 @@ from matplotlib.path import Path as Outline
 
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.handwriting.curves import curves_of
-from lightning_tasks.handwriting.layout import lay_out
+from lightning_tasks.handwriting.layout import LABEL_MM, lay_out
 from lightning_tasks.storage.figures import as_label, save_figure
 
+Curves = Iterable[Sequence[np.ndarray]]
+Labels = Iterable[tuple[float, float, str]]
 MAX_PIXELS, _MAX_SIDE = 150_000_000, 60_000
 _MM_PER_INCH, _POINTS_PER_MM = 25.4, 72 / 25.4
 _SAMPLE_ROW, _SAMPLE_INCHES = 0.8, 0.8  # a row's height in the tokens' units, and inches to such a unit
 
 
 def page_figure(
-    size_mm: tuple[float, float], words: Iterable[Sequence[np.ndarray]], color: str, pen_mm: float, dpi: float
+    size_mm: Sequence[float], words: Curves, labels: Labels, color: str, pen_mm: float, dpi: float
 ) -> Figure:
-    """Each word's curves on axes that count millimetres from the top left."""
+    """Each word's curves, and each text after its x and y, in millimetres from the top left."""
     inches = np.maximum(np.divide(size_mm, _MM_PER_INCH), 1 / dpi)
     if (inches * dpi).prod() > MAX_PIXELS or (inches * dpi).max() > _MAX_SIDE:
         raise SettingError("dpi", "this page would have too many pixels. Give fewer, or write an .svg file.")
@@ -30,14 +32,9 @@ def page_figure(
     axes.axis("off")
     for curves in filter(None, words):
         axes.add_artist(_ink(curves, color, pen_mm * _POINTS_PER_MM))
-    return figure
-
-
-def add_labels(page: Figure, labels: Iterable[tuple[float, float, str]], size_mm: float) -> Figure:
     for x, y, text in labels:
-        label = as_label(text, len(text))
-        page.axes[0].text(x, y, label, size=size_mm * _POINTS_PER_MM, family="monospace", color="gray")
-    return page
+        axes.text(x, y, as_label(text, len(text)), size=LABEL_MM * _POINTS_PER_MM, family="monospace", color="gray")
+    return figure
 
 
 def draw_samples(labels: Sequence[str], columns: Mapping[str, Sequence[Sequence[np.ndarray]]], path: Path) -> Path:

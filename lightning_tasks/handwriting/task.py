@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.staged_lr import StagedLR
 from lightning_tasks.components.compiling import compiled_if
+from lightning_tasks.components.means import TrainingMeans
 from lightning_tasks.components.state_dicts import load_strictly
 from lightning_tasks.components.step_schedule import scheduled_lr
 from lightning_tasks.components.task import Scores, Task
-from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import PathLike
@@ -181,7 +181,7 @@ class HandwritingTask(Task):
     def on_train_start(self) -> None:
         super().on_train_start()
         settings, self._schedule = self.hparams, self.hparams["schedule"]
-        if self._schedule is None and not any(isinstance(other, StagedLR) for other in callbacks_of(self.trainer)):
+        if self._schedule is None and not callbacks_of(self.trainer, StagedLR):
             every = settings["lr_decay_every_n_steps"]
             self._schedule = {"lr": settings["lr"], "gamma": settings["lr_decay"], "every": every, "done": 0}
 

@@ -44,13 +44,7 @@ class Progress(Callback):
             place: Any = {"file": sys.stdout, "dynamic_ncols": True}
             if in_notebook():
                 place = {"file": CellLine(), "ncols": 100, "mininterval": 1, "ascii": False}
-            self._bar = tqdm(
-                total=self._total,
-                initial=trainer.global_step,
-                unit="step",
-                leave=False,
-                **place,
-            )
+            self._bar = tqdm(total=self._total, initial=trainer.global_step, unit="step", leave=False, **place)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A stage may have changed the length of an epoch, or of the run.

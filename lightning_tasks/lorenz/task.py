@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_tasks.components.compiling import compiled_if
+from lightning_tasks.components.means import TrainingMeans
 from lightning_tasks.components.state_dicts import load_strictly
 from lightning_tasks.components.step_schedule import scheduled_lr
 from lightning_tasks.components.task import Scores, Task
-from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError

@@ -8,6 +8,7 @@ from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.baselines import baselines
 from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.evaluator import Evaluator, Outcome
+from lightning_tasks.memory.evolved import MemoryPolicy
 from lightning_tasks.memory.losses import scores_of
 from lightning_tasks.memory.metrics import Metrics, below, score_metrics, standard_error
 
@@ -17,7 +18,7 @@ _SECONDS_WORTH_A_LINE = 5
 
 def matched_baselines(policy: Policy, outcomes: Sequence[Outcome], prompts: Sequence[Prompt]) -> dict[str, Policy]:
     """The baselines with as many tokens as the policy has kept: its limit if it is top-k, and otherwise its mean."""
-    is_top_k = getattr(getattr(policy, "design", None), "selection", None) == "top_k"
+    is_top_k = isinstance(policy, MemoryPolicy) and policy.design.selection == "top_k"
     size = policy.cache_size if is_top_k else round(score_metrics(outcomes, prompts)["cache_size"])
     return baselines(max(size or 0, 1), policy.interval)
 

@@ -1,4 +1,4 @@
-"""The evolved memory as a cache policy."""
+"""The evolved memory as a cache policy, and what ``export`` writes of it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +10,14 @@ from torch import Tensor
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import PathLike, absolute
-from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict
-from lightning_tasks.memory.cache.selection import with_newest
+from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, with_newest
 from lightning_tasks.memory.design import DESIGN, Design
 from lightning_tasks.memory.features import Spectrogram, recency_features
-from lightning_tasks.memory.network import Layout, score
+from lightning_tasks.memory.network import Layout, Scorer, score
 from lightning_tasks.memory.original import read_memory
 from lightning_tasks.memory.running_stats import RunningStats
 from lightning_tasks.runtime import random_state
+from lightning_tasks.runtime.hooks import Exportable
 
 _LEAST_DEVIATION = 1e-7
 
@@ -145,3 +145,15 @@ def policy_with(design: Design, parameters: Tensor, statistics: RunningStats | T
     return (
         MemoryPolicy(design, parameters) if stats is None else MemoryPolicy(design, parameters, stats.mean, stats.var)
     )
+
+
+def exportable_memory(layout: Layout, policy: MemoryPolicy, description: dict[str, Any]) -> Exportable:
+    """The traced network is the scorer alone. The bare weights are all that ``MemoryPolicy.load`` needs."""
+    scorer, design = Scorer(layout, policy.parameters), layout.design
+    features = torch.zeros(2, *(() if design.sharing == "shared" else layout.model_shape), 5, design.features)
+    weights = {"parameters": scorer.vector}
+    if policy.mean is not None and policy.var is not None:
+        weights |= {"mean": policy.mean, "var": policy.var}
+        description = description | {"spectrum_mean": policy.mean.tolist(), "spectrum_var": policy.var.tolist()}
+    free_axes = {"features": {features.dim() - 2: "tokens"}}
+    return Exportable(scorer, {"features": features}, ("scores",), weights, description, free_axes)

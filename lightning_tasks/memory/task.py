@@ -24,8 +24,7 @@ from lightning_tasks.memory.design import ARCHITECTURE, OPERATION, Design
 from lightning_tasks.memory.evaluation import Evaluation, Patience
 from lightning_tasks.memory.evaluator import Evaluator
 from lightning_tasks.memory.evolution import Evolution
-from lightning_tasks.memory.evolved import MemoryPolicy
-from lightning_tasks.memory.exportable import exportable_memory
+from lightning_tasks.memory.evolved import MemoryPolicy, exportable_memory
 from lightning_tasks.memory.language_model import DEMO, LanguageModel
 from lightning_tasks.memory.losses import Coefficients, scores_of
 from lightning_tasks.memory.network import Layout, Scorer

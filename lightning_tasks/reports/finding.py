@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.core.files import PathLike, absolute, reporting_read_errors
 from lightning_tasks.storage.run_folder import RunFolder
 
 MAX_RUNS = 200
@@ -32,10 +32,8 @@ def find_runs(places: Iterable[PathLike]) -> dict[str, Path]:
 
 def _matches(place: PathLike) -> list[Path]:
     path = absolute(place)
-    try:
+    with reporting_read_errors(path):
         paths = [path] if path.exists() else sorted(map(absolute, glob.glob(display_path(path))))  # noqa: PTH207 - it may be absolute
-    except OSError as error:
-        raise InputError(f"{display_path(path)}: cannot be read ({error.strerror}). Check the path.") from error
     if not paths:
         raise InputError(f"{display_path(path)}: no such run folder. Check the path.")
     return paths

@@ -13,6 +13,7 @@ from typing import Any
 from lightning_tasks.callbacks.stage_plan import highest_lr, read_stages
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import reporting_read_errors
 from lightning_tasks.core.locking import is_locked
 from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.options import flat
@@ -110,17 +111,13 @@ class Snapshot:
 
     def _read_lines(self) -> list[dict[str, Any]]:
         metrics = self._folder.metrics
-        try:
+        with reporting_read_errors(metrics.path):
             if metrics.path.is_file() and metrics.path.stat().st_size > MAX_METRICS_BYTES:
                 raise InputError(
                     f"{display_path(metrics.path)}: larger than the {MAX_METRICS_BYTES:,} bytes that a report reads. "
                     "Use TensorBoard."
                 )
             lines = metrics.read()
-        except OSError as error:
-            raise InputError(
-                f"{display_path(metrics.path)}: cannot be read ({error.strerror}). Check its permissions."
-            ) from error
         usable = [line for line in lines if all(_is_number(line.get(axis)) for axis in AXES)]
         if len(usable) < len(lines):
             warn(f"{display_path(metrics.path)}: lines that lack {', '.join(AXES)} as numbers are left out.")

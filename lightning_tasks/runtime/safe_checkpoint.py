@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
@@ -139,7 +139,7 @@ class SafeCheckpoint(Checkpoint):
         Counters.of(trainer)
         ExactResume.of(trainer)
         # Last of all, so that the other callbacks' state is up to date when it is saved.
-        set_callbacks(trainer, [*(other for other in callbacks_of(trainer) if other is not self), self])
+        set_callbacks(trainer, [*(other for other in callbacks_of(trainer, Callback) if other is not self), self])
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         if stage == "fit" and not internals.is_fast_dev_run(trainer):

@@ -1,13 +1,15 @@
 """Callbacks of which a Trainer has one of a kind. Users need not list them: whatever needs one first makes it."""
 
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 from lightning.pytorch import Callback, Trainer
 
+C = TypeVar("C", bound=Callback)
 
-def callbacks_of(trainer: Trainer) -> list[Callback]:
-    """The Trainer's callbacks, which Lightning documents but does not declare."""
-    return trainer.callbacks  # type: ignore[attr-defined]
+
+def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
+    """The Trainer's callbacks of a class. Lightning documents the list but does not declare it."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
 def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
@@ -23,7 +25,7 @@ class SingletonCallback(Callback):
     @classmethod
     def find(cls, trainer: Trainer) -> Self | None:
         """The Trainer's one of this kind, if it has one."""
-        return next((callback for callback in callbacks_of(trainer) if isinstance(callback, cls)), None)
+        return next(iter(callbacks_of(trainer, cls)), None)
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
@@ -31,14 +33,12 @@ class SingletonCallback(Callback):
         found = cls.find(trainer)
         if found is None:
             found = cls()
-            set_callbacks(trainer, [found, *callbacks_of(trainer)])
+            set_callbacks(trainer, [found, *callbacks_of(trainer, Callback)])
             cls.put_first(trainer)
         return found
 
     @staticmethod
     def put_first(trainer: Trainer) -> None:
         """Move them to the front, wherever they were listed."""
-        callbacks = callbacks_of(trainer)
-        set_callbacks(
-            trainer, sorted(callbacks, key=lambda c: c.position if isinstance(c, SingletonCallback) else 1000)
-        )
+        first = sorted(callbacks_of(trainer, SingletonCallback), key=lambda callback: callback.position)
+        set_callbacks(trainer, [*first, *(other for other in callbacks_of(trainer, Callback) if other not in first)])

@@ -43,7 +43,7 @@ def decide_together(trainer: Trainer, decide: Callable[[], T | NotYet], poll_sec
             raise shared
         if not isinstance(shared, NotYet):
             return shared  # type: ignore[return-value]
-        if shared.reason != echoed and (checkpoint := _checkpoint_of(trainer)):
+        for checkpoint in callbacks_of(trainer, SafeCheckpoint) if shared.reason != echoed else ():
             checkpoint.amend_data_state(trainer)
         if shared.ends_fit:
             echo(f"Stopping: {shared.reason}")
@@ -57,14 +57,10 @@ def decide_together(trainer: Trainer, decide: Callable[[], T | NotYet], poll_sec
 def pause_together(trainer: Trainer, seconds: float) -> None:
     """Sleep between two batches, ending the run if a signal or its time limit asks for that."""
     slices = math.ceil(seconds / _SLICE_SECONDS)
-    checkpoint = _checkpoint_of(trainer)
+    checkpoints = callbacks_of(trainer, SafeCheckpoint)
     for _ in range(slices):
         time.sleep(seconds / slices)
-        if checkpoint is not None:
-            checkpoint.stop_if_asked(trainer)
+        if checkpoints:
+            checkpoints[0].stop_if_asked(trainer)
         elif ranks.largest(trainer.received_sigterm)[0]:
             raise Stopped(StopReason.SIGTERM.exit_status)
-
-
-def _checkpoint_of(trainer: Trainer) -> SafeCheckpoint | None:
-    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, SafeCheckpoint)), None)

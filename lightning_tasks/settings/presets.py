@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lightning_tasks import configs
 from lightning_tasks.core.errors import InputError, suggest
-from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.core.files import PathLike, absolute, reporting_read_errors
 
 PRESET_FOLDER = Path(configs.__file__).parent
 
@@ -27,11 +27,9 @@ def find_preset(name: str) -> Path | None:
 def find_config(name: PathLike) -> Path:
     """An existing file wins over a preset of the same name."""
     path = absolute(name)
-    try:
+    with reporting_read_errors(name):
         if path.exists() and not path.is_dir():
             return path
-    except OSError as error:
-        raise InputError(f"{name}: cannot be read ({error.strerror}). Check the path.") from error
     if preset := find_preset(str(name)):
         return preset
     if (path / "config.yaml").is_file():

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.components.compiling import compiled_if
+from lightning_tasks.components.means import TrainingMeans
 from lightning_tasks.components.task import Scores, Task
-from lightning_tasks.components.training_means import TrainingMeans
 from lightning_tasks.core import checks
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.files import PathLike

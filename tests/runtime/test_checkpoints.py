@@ -150,7 +150,7 @@ def test_an_unwritable_folder_is_refused_before_training(command, monkeypatch):
     def denied(path):
         raise PermissionError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr(locking, "replacing", denied)
+    monkeypatch.setattr(locking, "atomic_write", denied)
     assert "cannot be written (Permission denied)" in command("fit", *quick_go("--name=a"), expect=2).err
 
 

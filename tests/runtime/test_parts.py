@@ -7,9 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch import LightningModule
 
 from lightning_tasks import InputError, ResumableLoader
-from lightning_tasks.runtime.counters import samples_in
+from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.loader import Slot, evaluation_batches
 from lightning_tasks.runtime.stop_requests import seconds_in
 from lightning_tasks.storage.arrays import writing_arrays
@@ -51,7 +52,7 @@ def test_a_loader_goes_on_from_its_state_and_leaves_the_global_stream_alone(epoc
     [(torch.zeros(3, 2), 3), ([torch.zeros(5), 1], 5), ({"id": 1, "x": np.zeros(4)}, 4), ({"text": ["a", "b"]}, 2)],
 )
 def test_counting_samples(batch, samples):
-    assert samples_in(batch) == samples
+    assert task_hooks(LightningModule()).count_samples(batch) == samples
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.core import checks
-from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict
-from lightning_tasks.memory.cache.selection import with_newest
+from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, with_newest
 from lightning_tasks.memory.features import AttentionSums
 
 SINKS = 4

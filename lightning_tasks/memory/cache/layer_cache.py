@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict
-from lightning_tasks.memory.cache.selection import FILLER, best_slots
+from lightning_tasks.memory.cache.policy import FILLER, Candidates, Policy, Verdict, best_slots
 from lightning_tasks.memory.cache.usage import UPDATE_METRICS
 from lightning_tasks.memory.features import Tracker
 from lightning_tasks.memory.running_stats import RunningStats

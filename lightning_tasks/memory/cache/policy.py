@@ -1,4 +1,4 @@
-"""The interface of whatever decides which tokens stay in a cache."""
+"""The interface of whatever decides which tokens stay in a cache, and the step from its scores to the kept slots."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.memory.features import Tracker
+
+FILLER = -1  # the index, and the position, of a slot that only fills a row up to the length of the batch's longest
 
 
 @dataclass(frozen=True)
@@ -72,3 +74,27 @@ class Policy(ABC):
     def common_tokens(self) -> int:
         """For so many tokens of a prompt all members of a population have the same cache."""
         return 0
+
+
+def best_slots(scores: Tensor, is_token: Tensor, counts: Tensor | int) -> tuple[Tensor, bool]:
+    """Each head's best tokens in time order, and whether rows had to be filled up. Of equal scores the newer wins.
+
+    Args:
+        scores: (rows, heads, tokens).
+        is_token: The same shape, false for fillers.
+        counts: How many each row keeps. A tensor costs the one wait for the device that the new length needs.
+    """
+    fewest, most = (counts, counts) if isinstance(counts, int) else torch.stack(counts.aminmax()).tolist()
+    lowest = torch.finfo(scores.dtype).min
+    ranked = scores.nan_to_num(lowest, torch.inf, lowest).where(is_token, -torch.inf)
+    slots = scores.shape[-1] - 1 - ranked.flip(-1).argsort(dim=-1, descending=True, stable=True)[..., :most]
+    if isinstance(counts, Tensor) and fewest < most:
+        slots = slots.where(torch.arange(most, device=slots.device) < counts[:, None, None], FILLER)
+    return slots.sort().values, fewest < most
+
+
+def with_newest(scores: Tensor, count: int = 1) -> Tensor:
+    """The same scores, with those of the newest tokens unbeatable."""
+    scores = scores.clone()
+    scores[..., max(scores.shape[-1] - count, 0) :] = torch.inf
+    return scores
