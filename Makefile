@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/lightning-tasks fit --config go.yaml
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 # With no extra, and each dependency at the lower bound that setup.cfg gives it.
 LOWEST := build/lowest
@@ -17,7 +17,7 @@ test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg > $(LOWEST)/requirements.txt
 	$(LOWEST)/bin/python -m pip install --quiet --requirement $(LOWEST)/requirements.txt --editable . hypothesis pytest pytest-xdist
-	$(LOWEST)/bin/python -m pytest -n 2 --dist worksteal --core-only $(ARGS)
+	$(LOWEST)/bin/python -m pytest -n 2 --dist loadgroup --core-only $(ARGS)
 
 # Runs them in full, in an empty folder, and stores what they show.
 notebooks: $(INSTALLED)

@@ -3,7 +3,9 @@ import os
 # Before torch is imported: test workers run side by side, and bit-equality holds at one thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "agg"
+os.environ["PYTHONPATH"] = __file__.removesuffix("conftest.py") + "startup"
 
+import gc
 import re
 import shutil
 import sys
@@ -15,7 +17,8 @@ import torch
 from hypothesis import settings
 
 from lightning_tasks.cli.main import main
-from tests.support import Outcome, spare_time
+from tests.startup import sitecustomize  # noqa: F401 - for this process too
+from tests.support import Outcome, stub_figures
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -49,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    spare_time()
+    gc.freeze()  # or each full collection walks through torch and transformers
 
 
 @pytest.hookimpl(wrapper=True)
@@ -102,6 +105,12 @@ def own_working_folder(tmp_path, monkeypatch):
     os.environ.clear()
     os.environ.update(environment)
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def figures_on_request(request, monkeypatch):
+    if not request.node.get_closest_marker("figures"):
+        stub_figures(monkeypatch.setattr)
 
 
 @pytest.fixture

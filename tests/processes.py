@@ -1,5 +1,6 @@
 """Separate processes that start at once, because they are forked from a server that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -9,24 +10,25 @@ import time
 from pathlib import Path
 
 from lightning_tasks.cli.main import main
-from tests.support import spare_time
+from tests.support import stub_figures
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "lightning_tasks.api.training",
         "lightning_tasks.go.task",
-        "lightning_tasks.go.plots",
+        "lightning_tasks.go.commands.loop",
+        "lightning_tasks.go.commands.training_folder",
         "lightning_tasks.handwriting.task",
-        "lightning_tasks.handwriting.plots",
         "lightning_tasks.lorenz.task",
-        "lightning_tasks.lorenz.plots",
         "lightning_tasks.memory.task",
         "lightning_tasks.vision.task",
         "transformers.models.llama.modeling_llama",
         "torch.utils.tensorboard",
         "torch._dynamo",
+        "timm",
         "pytest",
+        "tests.processes",
     ]
 )
 TIMEOUT = 240
@@ -40,7 +42,8 @@ def free_port():
 
 def _enter(target, args, environment, folder, log):
     multiprocessing.set_start_method("fork", force=True)
-    spare_time()
+    gc.freeze()
+    stub_figures(setattr)
     os.chdir(folder)
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)

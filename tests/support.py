@@ -1,7 +1,7 @@
 """What tests of several parts share."""
 
-import gc
 import json
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
+import lightning_tasks as lt
 from lightning_tasks.datamodules.samples import SAMPLES
-from lightning_tasks.go import task as go_task
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"
@@ -119,7 +119,9 @@ def weights_differ(first, second):
     return any(not torch.equal(first[name], second[name]) for name in first)
 
 
-def spare_time():
-    """For a process whose imports are done. Hundreds of short runs would spend a third of their time on these two."""
-    gc.freeze()  # or each full collection walks through torch and transformers
-    go_task._EXAMPLE_POSITIONS = 1  # the notebook's test draws them all
+def stub_figures(patch):
+    """Hundreds of short runs would spend a quarter of their time drawing. A test marked ``figures`` has them drawn."""
+    for workload in WORKLOADS:
+        patch(getattr(lt, f"{workload.title()}Task"), "draw_figures", lt.TaskHooks.draw_figures)
+    for workload in ("vision", "handwriting"):
+        patch(import_module(f"lightning_tasks.{workload}.task"), "log_figure", lambda *_: None)

@@ -12,8 +12,7 @@ from lightning_tasks.cli.training import _flags
 from lightning_tasks.go.commands.train import FLAGS
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
-from tests.callbacks import stranger
-from tests.callbacks.test_battery import CLASSES
+from tests.callbacks import user_module
 from tests.handwriting.support import write_bank
 from tests.manual import PAGES, blocks_of, commands_in, file_name_of, save_files_of, shorten_presets
 from tests.support import DATA, ROOT, SAMPLE_FILES, weights_differ
@@ -33,7 +32,7 @@ def blocks(language):
 
 
 def users_module():
-    module = stranger.Stranger()
+    module = user_module.UserModule()
     module.layers[1] = nn.BatchNorm1d(8)
     return module
 
@@ -51,8 +50,8 @@ def write_users_files():
 
 @pytest.mark.parametrize("code", list(blocks("python")))
 def test_python_example(code):
-    names = {"module": users_module(), "dataset": stranger.dataset()}
-    names |= {"train_loader": stranger.loader(), "val_loader": stranger.val_loader()}
+    names = {"module": users_module(), "dataset": user_module.dataset()}
+    names |= {"train_loader": user_module.loader(), "val_loader": user_module.val_loader()}
     exec(code, names)
     if "fit(module" in code:
         assert weights_differ(users_module().state_dict(), names["module"].cpu().state_dict())
@@ -109,7 +108,7 @@ def test_every_flag_of_go_train_is_in_the_manual_with_its_key():
 
 def test_every_callback_has_a_section():
     text = (ROOT / "docs/callbacks.md").read_text(encoding="utf-8")
-    assert all(f"\n## {cls.__name__}\n" in text for cls in CLASSES)
+    assert all(f"\n## {cls.__name__}\n" in text for cls in user_module.SETTINGS)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -2,6 +2,7 @@
 
 import ast
 import configparser
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -103,19 +104,13 @@ def test_only_the_hooks_probe_a_task_or_a_datamodule_by_name():
 
 def test_lightnings_private_attributes_are_used_in_one_file():
     trainer = Trainer(accelerator="cpu", logger=False)
-    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.validate_loop)
-    owners = (trainer, trainer.strategy, *loops, LightningModule(), LightningDataModule())
-    private = {name for owner in owners for name in dir(owner) if name[0] == "_" and name[1] != "_"}
-    attributes = nodes_of(ast.Attribute)
-    # A class of ours may have a member of such a name too, unless it derives from one of Lightning's modules.
-    own = {
-        (m, node.attr) for m, node in attributes if isinstance(node.ctx, ast.Store) and m[-1] not in ("task", "module")
-    }
-    own |= {(module, node.name) for module, node in nodes_of(ast.FunctionDef)}
+    inherited = {*dir(LightningModule()), *dir(LightningDataModule())}
+    parts = (trainer, trainer.strategy, trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.validate_loop)
     users = {
         module[-1]
-        for module, node in attributes
-        if node.attr in private and (ast.unparse(node.value) != "self" or (module, node.attr) not in own)
+        for module, node in nodes_of(ast.Attribute)
+        if re.match("_[^_]", node.attr)
+        if node.attr in inherited or (ast.unparse(node.value) != "self" and any(node.attr in dir(p) for p in parts))
     }
     assert users == {"internals"}
 
@@ -136,12 +131,3 @@ def test_each_workload_has_the_same_files(workload):
 def test_the_core_the_reports_and_all_flags_import_no_torch():
     light = [module for module in SOURCES if module[1] in ("core", "reports", "cli") or module[-1] == "flags"]
     assert "torch" not in modules_after(f"import {', '.join('.'.join(module) for module in light)}")
-
-
-def test_importing_the_callbacks_imports_no_workload():
-    loaded = {
-        name.split(".")[1]
-        for name in modules_after("from lightning_tasks.callbacks import *")
-        if name.startswith("lightning_tasks.")
-    }
-    assert loaded == {"callbacks", "core", "runtime", "storage"}

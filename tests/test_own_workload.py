@@ -1,4 +1,4 @@
-"""A stranger's LightningModule and DataModule under ``fit``: the manual's example, and one that takes no care."""
+"""A user's LightningModule and DataModule under ``fit``: the manual's example, and one that takes no care."""
 
 import sys
 from pathlib import Path

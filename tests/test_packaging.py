@@ -16,6 +16,7 @@ from lightning_tasks.core.extras import _PACKAGES
 from tests.layout import FOLDERS, module_of
 from tests.support import ROOT, WORKLOADS
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wheel")]  # so that it is built once
 TRIAL = """
 import io, json, socket, sys, warnings
 from contextlib import redirect_stderr, redirect_stdout
@@ -77,7 +78,7 @@ def without_extras():
 
 def try_out(site, packages=None):
     command = [sys.executable, *(["-S"] if packages else []), "-c", TRIAL, " ".join(WORKLOADS)]
-    path = os.pathsep.join(map(str, filter(None, (site, packages))))
+    path = os.pathsep.join(map(str, filter(None, (site, packages, os.environ["PYTHONPATH"]))))
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)

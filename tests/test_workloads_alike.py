@@ -5,19 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from lightning_tasks.settings.options import CALLBACK_SECTIONS, ConfigSources, flat
-from lightning_tasks.settings.presets import presets
-from lightning_tasks.settings.settings import Settings
 from tests.handwriting.support import quick_handwriting, write_bank
 from tests.lorenz.support import quick_lorenz
 from tests.memory.support import own_tasks, quick
 from tests.support import SAMPLE_FILES, WORKLOADS, assert_identical, checkpoint_of, quick_go
 from tests.vision.support import folder_run, write_pictures
-
-SHARED = (
-    *(f"data.{name}" for name in ("path", "val_path", "test_path", "val_fraction", "batch_size", "val_batch_size")),
-    *("data.num_workers", "data.seed", "model.init_from", "model.init_weights"),
-)
 
 
 def short_run(workload):
@@ -34,13 +26,6 @@ def short_run(workload):
         Path("series.csv").write_text("\n".join(rows))
         return quick_lorenz("--trainer.max_steps=3", "--data.time_column=false"), Path("series.csv")
     return quick_handwriting("--trainer.max_steps=2"), write_bank()
-
-
-@pytest.mark.parametrize("preset", presets())
-def test_every_preset_parses_and_has_the_shared_options(preset):
-    settings = Settings(ConfigSources.of([preset]).options)
-    assert set(SHARED) <= flat(settings.config()).keys()
-    assert len(settings.build_callbacks()) == len(settings.sections.keys() & CALLBACK_SECTIONS) + bool(settings.stages)
 
 
 def test_go_takes_the_other_workloads_names_for_its_own(command):
@@ -68,6 +53,7 @@ def test_the_same_mistake_gets_the_same_answer(command, workload, option, patter
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.figures
 def test_awkward_paths_and_workers_change_nothing_and_the_run_ends_alike(command, workload, monkeypatch):
     arguments, path = short_run(workload)
     printed = command("fit", *arguments, f"--data.path={path}", "--name=clean").out

@@ -134,6 +134,7 @@ class GoTask(Task):
 
         self.loss = GoLoss(self.network.arch, options)
         self.train_metrics = TrainingMetrics(self.network, self.loss.names, decay, gradient_stats)
+        self.figures = self.train_metrics  # its released name
         self.divergence = DivergenceWatch()
         self._lr_and_weight_decay = (0.0, 0.0)
         self.last_validation: dict[str, float] = {}

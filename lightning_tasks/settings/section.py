@@ -7,6 +7,7 @@ import re
 from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -24,15 +25,22 @@ _WHOLE_FLOAT = re.compile(r"\d[\d_]*(\.\d*)?[eE]\+?\d{1,2}|([2-9]|[1-9][\d_]+)\.
 _TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
 
 
-def new_parser() -> LightningArgumentParser:
+def _new_parser() -> LightningArgumentParser:
     return LightningArgumentParser(exit_on_error=False, allow_abbrev=False, add_help=False)
 
 
-def add_section(parser: LightningArgumentParser, name: str, cls: type) -> list[str]:
+def _add_section(parser: LightningArgumentParser, name: str, cls: type) -> list[str]:
     """Give a parser the options of a class, and return their keys."""
     return parser.add_class_arguments(
         cls, name, fail_untyped=False, instantiate=False, skip=_NOT_CONFIGURABLE.get(name)
     )
+
+
+@lru_cache(maxsize=64)
+def _parser_of(name: str, cls: type) -> tuple[LightningArgumentParser, list[str]]:
+    """And the settings that it knows. Reading a class's signature and docstrings takes longer than the parsing."""
+    parser = _new_parser()
+    return parser, list(dict.fromkeys(".".join(key.split(".")[:2]) for key in _add_section(parser, name, cls)))
 
 
 class Section:
@@ -47,16 +55,13 @@ class Section:
 
     def __init__(self, name: str, cls: type, options: Sequence[Option], for_other_class: Sequence[Option] = ()) -> None:
         self.name, self.cls, self.hooks = name, cls, task_hooks(cls) if name == "model" else data_hooks(cls)
-        self._parser = new_parser()
-        known = list(dict.fromkeys(".".join(key.split(".")[:2]) for key in add_section(self._parser, name, cls)))
+        self._parser, known = _parser_of(name, cls)
         for option in options:
             if option.setting not in known:
                 nearest = suggest(option.setting.partition(".")[2], [k.partition(".")[2] for k in known], listed=False)
                 raise option.error(f"unknown key. {nearest.replace('mean ', f'mean {name}.')}", option.setting)
-        self.options = [*(option for option in for_other_class if option.setting in known), *options]
-        self.options = [
-            _anchored(option) if option.key == "model.language_model" else option for option in self.options
-        ]
+        kept = [*(option for option in for_other_class if option.setting in known), *options]
+        self.options = [_anchored(option) if option.key == "model.language_model" else option for option in kept]
         # Paths bypass the parser, which would read one that holds ": " as YAML.
         paths = {option.key.partition(".")[2]: _path(option) for option in self.options if self._is_path(option)}
         try:
@@ -148,9 +153,9 @@ def settings_help(options: Sequence[Option]) -> str:
         names_class = option.key.removesuffix(".class_path") in ("model", "data")
         if names_class and option.text not in (NULL, SECTION_ON):
             classes[option.section] = find_class(option)
-    parser = new_parser()
+    parser = _new_parser()
     parser.usage, parser.description = "", None
     for name in sorted(classes, key=lambda name: (name == "trainer", SECTIONS.index(name))):
-        add_section(parser, name, classes[name])
+        _add_section(parser, name, classes[name])
     text = parser.format_help().removeprefix("usage:").strip()
     return text if "model" in classes else f"{text}\n\nAdd --config go.yaml to see the model's and the data's settings."

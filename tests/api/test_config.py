@@ -14,7 +14,7 @@ from lightning_tasks.go import recipe
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.settings.config_file import MAX_CONFIG_BYTES
-from lightning_tasks.settings.options import ConfigSources
+from lightning_tasks.settings.options import CALLBACK_SECTIONS, ConfigSources, flat
 from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
 
@@ -58,10 +58,17 @@ def test_any_path_comes_back_from_the_written_config(tmp_path_factory, name):
     assert again.sections["data"].values["path"] == f"/data/a{name.replace('/', '')}"
 
 
+SHARED = (
+    *(f"data.{name}" for name in ("path", "val_path", "test_path", "val_fraction", "batch_size", "val_batch_size")),
+    *("data.num_workers", "data.seed", "model.init_from", "model.init_weights"),
+)
+
+
 @pytest.mark.parametrize("name", presets())
-def test_every_preset_builds_and_its_written_config_is_the_same(name):
+def test_every_preset_builds_has_the_shared_options_and_its_written_config_is_the_same(name):
     settings = resolve(name)
-    assert settings.build("data")
+    assert settings.build("data") and set(SHARED) <= flat(settings.config()).keys()
+    assert len(settings.build_callbacks()) == len(settings.sections.keys() & CALLBACK_SECTIONS) + bool(settings.stages)
     needs_none = name == "handwriting-paper.yaml" or name.startswith("memory")  # their tasks set their own steps
     assert bool(settings.build_callbacks()) != needs_none
     Path("config.yaml").write_text(settings.as_yaml())

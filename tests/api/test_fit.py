@@ -16,7 +16,7 @@ from lightning_tasks.api.identity import folder_for
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
-from tests.callbacks import stranger
+from tests.callbacks import user_module
 from tests.support import (
     DATA,
     QUICK_GO,
@@ -59,6 +59,7 @@ def test_a_chosen_folder_has_no_suffix():
     assert folder({"trainer.default_root_dir": "a b/ü", "staged_lr.scale": 8}) == Path("a b/ü")
 
 
+@pytest.mark.figures
 def test_what_a_run_leaves(command):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     Path("notes.txt").write_text("before\n")
@@ -232,12 +233,12 @@ def test_a_module_of_the_users_own(command):
     assert scored["val/loss"] == min(line["val/loss"] for line in trained)
 
 
-class WithOwnLoaders(stranger.Stranger):
+class WithOwnLoaders(user_module.UserModule):
     def train_dataloader(self):
-        return stranger.loader()
+        return user_module.loader()
 
     def val_dataloader(self):
-        return stranger.val_loader()
+        return user_module.val_loader()
 
 
 def test_going_back_to_an_earlier_checkpoint_keeps_the_run_as_it_was(command):

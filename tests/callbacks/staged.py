@@ -5,7 +5,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.callbacks.stranger import dataset
+from tests.callbacks.user_module import dataset
 
 
 class Counting(LightningModule):

@@ -11,12 +11,13 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_tasks import InputError, callbacks
 from lightning_tasks.callbacks import EMA, SafeCheckpoint, StagedLR, SWASnapshots
-from lightning_tasks.callbacks.coordinator import CooperatingCallback
-from tests.callbacks.stranger import (
+from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
+from lightning_tasks.runtime.counters import Counters
+from tests.callbacks.user_module import (
     EPOCHS,
     SETTINGS,
     SameDropout,
-    Stranger,
+    UserModule,
     loader,
     make_callbacks,
     plain_loop,
@@ -53,7 +54,7 @@ def trainer_for(members, accumulate=1, fp16=False, ranks=1, **settings):
 
 
 def train(classes, scheduler=False, **settings):
-    module, members = Stranger(scheduler), make_callbacks(classes)
+    module, members = UserModule(scheduler), make_callbacks(classes)
     trainer_for([*members, SameDropout()], **settings).fit(module, loader())
     averages = {type(m): m.averaged_state_dict(module) for m in members if isinstance(m, SWASnapshots | EMA)}
     return module.state_dict(), averages
@@ -75,7 +76,7 @@ def assert_resumes_from_every_safe_point(classes, folder, scheduler=False, **set
     def fit(name, start=None):
         checkpoint = SafeCheckpoint(Path(folder, name), longterm_every_n_steps=None if start else 1, monitor=None)
         trainer = trainer_for([*make_callbacks(classes), checkpoint], enable_checkpointing=True, **settings)
-        trainer.fit(Stranger(scheduler), loader(), val_loader(), ckpt_path=start, weights_only=True)
+        trainer.fit(UserModule(scheduler), loader(), val_loader(), ckpt_path=start, weights_only=True)
         return training_state(torch.load(checkpoint.store.last, weights_only=True))
 
     expected = fit("unbroken")
@@ -107,9 +108,16 @@ def test_works_beside_a_scheduler_or_refuses_it(classes):
 
 
 def test_the_order_of_the_list_does_not_matter():
+    members, trainer = make_callbacks(CLASSES), quiet_trainer()
+    for order in itertools.permutations(members):
+        trainer.callbacks = list(order)
+        for member in order:
+            member.setup(trainer, None, "fit")
+        assert Coordinator.of(trainer).members == members
+        assert [type(callback) for callback in trainer.callbacks[:2]] == [Counters, Coordinator]
     expected = train(CLASSES, accumulate=2)
-    # A seventh of the 720 orders, among which each callback stands in each place and on each side of every other.
-    for order in list(itertools.permutations(CLASSES))[::7]:
+    # Each stands in each place, and on each side of every other.
+    for order in [CLASSES[::-1], *(CLASSES[first:] + CLASSES[:first] for first in range(1, len(CLASSES)))]:
         assert_identical(train(order, accumulate=2), expected)
 
 

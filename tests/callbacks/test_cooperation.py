@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
 
@@ -19,32 +18,8 @@ from lightning_tasks.callbacks import (
     load_averaged_weights,
     recompute_batch_norm,
 )
-from tests.callbacks.stranger import Stranger, dataset, loader, val_loader
+from tests.callbacks.user_module import UserModule, copy_of, dataset, fit, loader, val_loader
 from tests.support import assert_identical, quiet_trainer, weights_differ
-
-
-def copy_of(module):
-    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
-
-
-class Watch(Callback):
-    """The weights in the module after each training batch and during each validation."""
-
-    def __init__(self):
-        self.live, self.validated = {}, {}
-
-    def on_train_batch_end(self, trainer, module, *_):
-        self.live[trainer.global_step] = copy_of(module)
-
-    def on_validation_batch_start(self, trainer, module, *_):
-        self.validated[trainer.global_step] = copy_of(module)
-
-
-def fit(*callbacks, module=None, ckpt_path=None, **settings):
-    module, watch = module or Stranger(), Watch()
-    trainer = quiet_trainer(callbacks=[*callbacks, watch], **{"max_epochs": 1} | settings)
-    trainer.fit(module, loader(), val_loader(), ckpt_path=ckpt_path)
-    return module, watch, trainer
 
 
 def test_validation_sees_the_average_and_training_goes_on_from_the_live_weights():
@@ -62,7 +37,7 @@ def test_validation_sees_the_slow_weights():
 
 
 def test_an_error_in_validation_leaves_the_live_weights():
-    class Failing(Stranger):
+    class Failing(UserModule):
         def validation_step(self, batch, batch_idx):
             raise ZeroDivisionError
 
@@ -77,7 +52,7 @@ def test_the_average_from_a_checkpoint_is_the_callbacks():
     module, _, trainer = fit(swa)
     trainer.save_checkpoint("a.ckpt")
     assert_identical(load_averaged_weights("a.ckpt"), swa.averaged_state_dict(module))
-    other = Stranger()
+    other = UserModule()
     swa.copy_to(other)
     assert_identical(copy_of(other), swa.averaged_state_dict(module))
 
@@ -85,7 +60,7 @@ def test_the_average_from_a_checkpoint_is_the_callbacks():
 def test_validating_a_checkpoint_gives_the_logged_score():
     best = ModelCheckpoint("best", monitor="val/loss")
     fit(EMA(0.9), best, enable_checkpointing=True)
-    (scores,) = quiet_trainer(callbacks=[EMA(0.9)]).validate(Stranger(), val_loader(), best.best_model_path, False)
+    (scores,) = quiet_trainer(callbacks=[EMA(0.9)]).validate(UserModule(), val_loader(), best.best_model_path, False)
     assert scores["val/loss"] == float(best.best_model_score)
 
 
@@ -99,7 +74,7 @@ def test_no_average_yet_is_an_error():
 
 
 def test_an_average_of_half_precision_weights_still_moves():
-    ema, module = EMA(0.999), Stranger()
+    ema, module = EMA(0.999), UserModule()
     start = module.layers[0].weight.detach().bfloat16().float()
     fit(ema, module=module, precision="bf16-true")
     assert (ema.average.tensors["layers.0.weight"] != start).float().mean() > 0.9
@@ -141,14 +116,14 @@ def test_refused(callbacks, message):
 
 
 def test_a_callback_listed_twice_by_the_module_is_refused():
-    module = Stranger()
+    module = UserModule()
     module.configure_callbacks = lambda: [Lookahead(), Lookahead(k=2)]
     with pytest.raises(InputError, match="List it once"):
         fit(module=module)
 
 
 def test_several_optimisers_are_refused():
-    module = Stranger()
+    module = UserModule()
     module.automatic_optimization = False
     module.configure_optimizers = lambda: [torch.optim.SGD([parameter], 0.1) for parameter in module.parameters()]
     with pytest.raises(InputError, match="one optimiser"):
@@ -158,7 +133,7 @@ def test_several_optimisers_are_refused():
 @pytest.mark.parametrize("callback", [BatchRenormSchedule, lambda: AdaptiveWeightDecay(groups=[1])])
 def test_with_nothing_to_act_on_a_callback_says_so_and_stands_aside(callback):
     def plain():
-        module = Stranger()
+        module = UserModule()
         module.layers[1] = nn.BatchNorm1d(8)
         return module
 
@@ -186,13 +161,13 @@ def test_after_fit_the_average_is_validated_until_the_user_loads_other_weights()
     averaged = watch.validated.pop(10)
     trainer.validate(module, val_loader(), verbose=False)
     assert_identical(watch.validated[10], averaged)
-    module.load_state_dict(Stranger().state_dict())
+    module.load_state_dict(UserModule().state_dict())
     trainer.validate(module, val_loader(), verbose=False)
-    assert_identical(watch.validated[10], copy_of(Stranger()))
+    assert_identical(watch.validated[10], copy_of(UserModule()))
 
 
 def test_a_lazy_layer_is_averaged_from_the_second_epoch():
-    module, ema = Stranger(), EMA(0.9)
+    module, ema = UserModule(), EMA(0.9)
     module.layers[4] = nn.LazyLinear(1)
     module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0.01)
     quiet_trainer(max_epochs=2, callbacks=[ema]).fit(module, loader(), val_loader())

@@ -7,7 +7,7 @@ from lightning_tasks import InputError
 from lightning_tasks.callbacks import StagedLR
 from lightning_tasks.callbacks.adaptive_weight_decay import steering_factor
 from lightning_tasks.callbacks.phases import Piecewise
-from tests.callbacks.stranger import Stranger, loader, val_loader
+from tests.callbacks.user_module import UserModule, loader, val_loader
 from tests.support import quiet_trainer
 
 rates = st.floats(1e-6, 10)
@@ -78,5 +78,5 @@ def test_the_rate_is_set_at_every_batch_in_any_unit_and_groups_keep_their_ratio(
             seen.extend(group["lr"] for group in optimizer.param_groups)
 
     seen, schedule = [], StagedLR([{"end": length, "lr": [0, 0.02]}], unit)
-    quiet_trainer(max_epochs=2, callbacks=[schedule, Rates()]).fit(Stranger(), loader(), val_loader())
+    quiet_trainer(max_epochs=2, callbacks=[schedule, Rates()]).fit(UserModule(), loader(), val_loader())
     assert seen == pytest.approx([0.001 * step * ratio for step in range(20) for ratio in (1, 0.5)])

@@ -12,7 +12,7 @@ import lightning_tasks
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules.go.arrays import GLOBALS, POLICY_TARGETS
 from lightning_tasks.settings.presets import presets
-from tests.datamodules.test_go import blank_rows
+from tests.datamodules.support import blank_rows
 from tests.processes import Job
 from tests.support import SAMPLE_FILES, quick_go, sample_rows, save_rows
 

@@ -186,7 +186,8 @@ def without_times(path):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_killed_at_random_it_ends_with_the_same_files(ranks):
     def start(folder):
-        flags = f"-exportdir {folder}-exports -exportprefix a -max-training-samples 960 --checkpoint.every_n_steps=2"
+        flags = f"-exportdir {folder}-exports -exportprefix a -max-training-samples 480"
+        flags += " --checkpoint.every_n_steps=2" if folder == "killed" else ""
         flags += " -multi-gpus 0,1 --trainer.accelerator=cpu --trainer.devices=2" if ranks > 1 else ""
         return Job(main, train(flags, folder, epochs=-1, kind="b1c6nbt"), ranks=ranks)
 

@@ -12,28 +12,22 @@ from hypothesis import strategies as st
 
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.datamodules.go import row_file, row_set
+from lightning_tasks.datamodules.go import row_file, row_set, rows
+from lightning_tasks.datamodules.go.arrays import (
+    GLOBAL_TARGETS,
+    GLOBALS,
+    PLANES,
+    POLICY_TARGETS,
+    Q_TARGETS,
+    SCORE_TARGETS,
+)
 from lightning_tasks.datamodules.go.batches import Augmentation, RowStream
 from lightning_tasks.datamodules.go.files import find_files
 from lightning_tasks.datamodules.go.row_set import RowSet
 from lightning_tasks.datamodules.samples import SAMPLES
-from lightning_tasks.go import rows
-from lightning_tasks.go.arrays import GLOBAL_TARGETS, GLOBALS, PLANES, POLICY_TARGETS, Q_TARGETS, SCORE_TARGETS
 from lightning_tasks.runtime.loader import Slot
+from tests.datamodules.support import ROW_NUMBER, blank_rows, numbered_files
 from tests.support import DATA, SAMPLE_FILES, assert_identical, sample_rows, save_rows
-
-ROW_NUMBER = 50  # a column of the global targets that nothing reads
-
-
-def numbered_files(folder, counts):
-    """Files whose rows carry their number."""
-    arrays, start, paths = sample_rows(), 0, []
-    for index, count in enumerate(counts):
-        part = {name: array[:count].copy() for name, array in arrays.items()}
-        part[GLOBAL_TARGETS][:, ROW_NUMBER] = np.arange(start, start + count)
-        paths.append(save_rows(Path(folder, f"{index:03}.npz"), part))
-        start += count
-    return paths
 
 
 def column(batches, columns=ROW_NUMBER):
@@ -42,12 +36,6 @@ def column(batches, columns=ROW_NUMBER):
 
 def games(loader):
     return set(map(tuple, column(loader, slice(41, 47))))
-
-
-def blank_rows(edge, count=4):
-    arrays = {name: np.zeros((count, *shape), dtype) for name, (dtype, shape) in row_file.layouts(edge).items()}
-    arrays[PLANES][:, 0] = 128
-    return arrays
 
 
 def test_the_sample_is_small_and_split_by_game():

@@ -14,10 +14,10 @@ from lightning.pytorch import LightningModule
 from lightning_tasks import InputError
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.go.arrays import GLOBAL_TARGETS, GLOBALS
-from lightning_tasks.go.rows import IS_PADDING
+from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, GLOBALS
+from lightning_tasks.datamodules.go.rows import IS_PADDING
 from lightning_tasks.runtime import ranks, waiting
-from tests.datamodules.test_go import ROW_NUMBER, blank_rows
+from tests.datamodules.support import ROW_NUMBER, blank_rows
 from tests.processes import Job
 from tests.support import quiet_trainer, save_rows
 

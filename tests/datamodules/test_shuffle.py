@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules.go import shuffler
+from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, Q_TARGETS
 from lightning_tasks.datamodules.go.window import ListedFile, WindowRule
-from lightning_tasks.go.arrays import GLOBAL_TARGETS, METADATA, Q_TARGETS
-from tests.datamodules.test_go import ROW_NUMBER, blank_rows, numbered_files
+from tests.datamodules.support import ROW_NUMBER, blank_rows, numbered_files
 from tests.support import DATA, SAMPLE_FILES, sample_rows, save_rows
 
 WINDOW_CASES = json.loads((DATA / "go/window-cases.json").read_text())

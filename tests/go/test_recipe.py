@@ -62,7 +62,7 @@ def test_schedule(norm_kind):
         trainer.fit(task, OneBatch(int(row["batch_size"]) * int(row["world_size"])))
 
         actual = {"pslr": trainer.optimizers[0].param_groups[0]["lr"]}
-        actual["gnorm_cap"] = task.figures.line()["gnorm_cap_batch"]
+        actual["gnorm_cap"] = task.train_metrics.line()["gnorm_cap_batch"]
         for name, (rate, decay) in task.groups.items():
             actual |= {f"lr_{name}": rate, f"wd_{name}": decay}
         assert len(actual) == 12
@@ -86,13 +86,13 @@ class Recorder(Callback):
         self.steps, self.swa, self.swa_steps = [], swa, []
 
     def on_train_start(self, trainer, task):
-        add_step = task.figures.add_step
+        add_step = task.train_metrics.add_step
 
         def spy(gradient_norm, settings, *rest):
             self.steps[-1] |= {"gnorm": float(gradient_norm), "pslr": settings[0], "gnorm_cap": settings[2]}
             add_step(gradient_norm, settings, *rest)
 
-        task.figures.add_step = spy
+        task.train_metrics.add_step = spy
 
     def on_before_optimizer_step(self, trainer, task, optimizer):
         norm = (
@@ -102,7 +102,7 @@ class Recorder(Callback):
         )
         self.steps.append({key: [group[key] for group in optimizer.param_groups] for key in ("lr", "weight_decay")})
         self.steps[-1] |= {key: getattr(norm, key) for key in ("rmax", "dmax") if hasattr(norm, key)}
-        self.steps[-1]["norm_normal"] = float(task.figures.weight_norms()[0])
+        self.steps[-1]["norm_normal"] = float(task.train_metrics.weight_norms()[0])
         self.steps[-1]["seki_weight_scale"] = 0.04 / (0.005 + float(task.seki.total) / task.seki.weight)
 
     def on_train_batch_end(self, trainer, task, outputs, batch, batch_idx):

@@ -47,8 +47,8 @@ class Case:
         inputs, targets = rows.unpack_inputs(batch), rows.unpack_targets(batch, task.network.arch.has_q_values)
         self.heads = task(*inputs)
         seki_scale = task.seki.update(inputs, targets) if mode == "train" else EVALUATION_SEKI_SCALE
-        self.total, figures = task.loss(self.heads, inputs, targets, seki_scale)
-        self.figures = dict(zip(task.loss.names, figures.tolist(), strict=True))
+        self.total, metrics = task.loss(self.heads, inputs, targets, seki_scale)
+        self.metrics = dict(zip(task.loss.names, metrics.tolist(), strict=True))
 
 
 @pytest.mark.parametrize("mode", ["eval", "train"])
@@ -66,7 +66,11 @@ def test_outputs_and_every_loss_term(reference, name, mode):
     assert checked == 17 * len(case.heads)
 
     expected = {key.removesuffix("_sum"): value for key, value in case.expected[mode]["metrics"].items()}
-    actual = case.figures | dict(zip(NORM_NAMES, case.task.figures.weight_norms().tolist(), strict=True)) | {"nsamp": 6}
+    actual = (
+        case.metrics
+        | dict(zip(NORM_NAMES, case.task.train_metrics.weight_norms().tolist(), strict=True))
+        | {"nsamp": 6}
+    )
     if name not in CASES_OF_2024:
         # v1.17 measures other norms of other groups, and reports the q-value losses as 0 where there are none.
         expected = {k: v for k, v in expected.items() if not k.startswith("norm_") and (k in actual or v != 0)}

@@ -67,6 +67,7 @@ def test_a_plain_trainer_learns_words_that_are_then_written_back():
     assert lt.load("plain.ckpt").write("co").svg() == task.write("co").svg()
 
 
+@pytest.mark.figures
 def test_a_run_scores_both_splits_and_draws(command):
     out = command("fit", *quick_handwriting("--model.sample_pictures=2", "--name=a", "--trainer.max_steps=11")).out
     lines = [line for line in metric_lines("runs/a") if "val/loss" in line]

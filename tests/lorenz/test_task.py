@@ -181,6 +181,7 @@ def test_a_module_of_the_users(command):
     assert "Model:  Linear" in command(*next_command, "--members=2", "--climate-steps=8").out
 
 
+@pytest.mark.figures
 def test_the_default_preset_forecasts_and_assimilates_like_the_equations(command):
     command("fit", "--config=lorenz.yaml")
     assert lt.Run("runs/lorenz").latest["val/loss"] < 1e-5 and Path("runs/lorenz/figures/hovmoller.png").is_file()

@@ -44,6 +44,7 @@ def test_a_plain_trainer_and_default_arguments_are_enough(capsys):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.figures
 def test_the_preset_learns_and_its_result_can_be_used(command):
     ending = command("fit", "--config=memory.yaml", "--trainer.max_steps=12", "--data.val_size=128", "--name=a").out
     assert "demonstration" in ending and "kept.png" in ending and len(curve("a", "train/loss")) == 12

@@ -37,6 +37,7 @@ def takes_the_same_calls(released, now):
     return now[: len(positional)] == positional and {*released} <= {*now} and is_optional
 
 
+@pytest.mark.figures
 def test_signatures(release):
     for name, released in pinned(release, "signatures").items():
         now = surface.parameters_of(resolve_name(name))

@@ -1,7 +1,5 @@
 import errno
-import resource
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -13,8 +11,9 @@ from lightning_tasks import InputError, RunFailed
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.cli.main import main
 from lightning_tasks.core import locking
-from tests.callbacks.stranger import Stranger, loader, val_loader
+from tests.callbacks.user_module import UserModule, loader, val_loader
 from tests.processes import Job, start_command
+from tests.runtime.support import with_file_size_limit
 from tests.support import (
     DATA,
     assert_same_run,
@@ -28,7 +27,7 @@ from tests.support import (
 
 def fit(checkpoint, *others, **settings):
     trainer = quiet_trainer(**{"max_epochs": 2} | settings, callbacks=[checkpoint, *others], enable_checkpointing=True)
-    trainer.fit(Stranger(), loader(), val_loader(), ckpt_path=checkpoint.resume_path())
+    trainer.fit(UserModule(), loader(), val_loader(), ckpt_path=checkpoint.resume_path())
     return trainer
 
 
@@ -72,7 +71,7 @@ def test_a_plain_trainer_does_not_overwrite_another_run():
     fit(SafeCheckpoint("run"))
     trainer = quiet_trainer(max_epochs=1, callbacks=[SafeCheckpoint("run")], enable_checkpointing=True)
     with pytest.raises(InputError, match="resume_path"):
-        trainer.fit(Stranger(), loader(), val_loader())
+        trainer.fit(UserModule(), loader(), val_loader())
 
 
 def flip_a_byte(data):
@@ -122,12 +121,6 @@ def test_a_diverged_run_exits_with_1(ranks):
     output = start_command("fit", *options, ranks=ranks).finish(expect=1)
     assert "Training diverged" in output and "Traceback" not in output
     assert checkpoint_of("runs/a")["global_step"] == 2
-
-
-def with_file_size_limit(limit, target, *args):
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-    return target(*args)
 
 
 def test_a_full_disk_leaves_the_old_file_whole(command):
@@ -200,7 +193,7 @@ class TestFormat1:
 
 def test_a_module_whose_hyperparameters_are_not_plain_resumes_if_the_user_trusts_them():
     for steps in (2, 4):
-        module, checkpoint = Stranger(), SafeCheckpoint("run")
+        module, checkpoint = UserModule(), SafeCheckpoint("run")
         module.save_hyperparameters({"folder": Path("data")})
         trainer = quiet_trainer(max_steps=steps, callbacks=[checkpoint], enable_checkpointing=True)
         trainer.fit(module, loader(), val_loader(), ckpt_path=checkpoint.resume_path(), weights_only=False)

@@ -2,12 +2,10 @@
 
 import random
 import shutil
-import signal
 import time
 from pathlib import Path
 
 import pytest
-from lightning.pytorch import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_tasks.cli.main import main
@@ -18,6 +16,7 @@ from tests.handwriting.support import QUICK_HANDWRITING
 from tests.lorenz.support import QUICK_LORENZ
 from tests.memory.support import QUICK_MEMORY
 from tests.processes import Job, ddp_options, start_command
+from tests.runtime.support import signalling
 from tests.support import (
     QUICK_GO,
     as_options,
@@ -59,14 +58,13 @@ SHORT_RUN = {
     "trainer.limit_val_batches": 2,
     "trainer.val_check_interval": 2,
     "trainer.log_every_n_steps": 3,
-    "checkpoint.longterm_every_n_steps": 1,
 }
 
 
 def resume_from_every_safe_point(preset, world_size):
     options = ["fit", "--config", preset, *as_options(QUICK_SETTINGS.get(preset, {}) | SHORT_RUN)]
     options += ddp_options(world_size)
-    assert main([*options, "--name=unbroken"]) == 0
+    assert main([*options, "--name=unbroken", "--checkpoint.longterm_every_n_steps=1"]) == 0
     names = [f"longterm-step-{step:09d}" for step in range(1, STEPS + 1)]
     assert weights_differ(*(checkpoint_of("runs/unbroken", name)["state_dict"] for name in (names[0], "last")))
     for name in names[:-1]:
@@ -96,17 +94,17 @@ def tensorboard_curve(run, name):
     return [(event.step, event.value) for event in EventAccumulator(f"{run}/tensorboard").Reload().Scalars(name)]
 
 
-@pytest.mark.parametrize(("world_size", "workers"), [(1, 0), (1, 1), (2, 0)])
-def test_sigkill_at_random_moments(world_size, workers):
-    settings = ["--checkpoint.every_n_steps=2", "--trainer.log_every_n_steps=3", "--trainer.limit_train_batches=25"]
-    options = ["fit", *quick_go(*settings, steps=120)]
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_sigkill_at_random_moments(world_size):
+    options = ["fit", *quick_go("--trainer.log_every_n_steps=3", "--trainer.limit_train_batches=25", steps=60)]
     start_command(*options, "--name=unbroken", ranks=world_size).finish()
-    options += ["--name=killed", f"--data.num_workers={workers}"]
+    options.append("--name=killed")
     moments, last = random.Random(0), Path("runs/killed/checkpoints/last.ckpt")
-    for _ in range(4):
-        before, job = step_of("runs/killed"), start_command(*options, ranks=world_size)
+    for workers in (0, 1, 1, 0):
+        own = ["--checkpoint.every_n_steps=2", f"--data.num_workers={workers}"]
+        before, job = step_of("runs/killed"), start_command(*options, *own, ranks=world_size)
         job.wait_until(lambda before=before: last.exists() and step_of("runs/killed") > before)
-        time.sleep(moments.uniform(0, 0.15))
+        time.sleep(moments.uniform(0, 0.1))
         job.kill()
         assert before == 0 or f"last.ckpt at step {before}." in job.output
     assert "Resuming" in start_command(*options, ranks=world_size).finish()
@@ -115,27 +113,12 @@ def test_sigkill_at_random_moments(world_size, workers):
     assert not list(Path("runs/killed").rglob("*.partial"))
 
 
-class Signals(Callback):
-    """Sends a signal to one rank in the middle of a step, unless the file ``no-signal`` exists."""
-
-    def __init__(self, name: str, rank: int = 0, step: int = 2):
-        self.name, self.rank, self.step = name, rank, step
-
-    def on_before_backward(self, trainer, module, loss):
-        if (trainer.global_rank, trainer.global_step) == (self.rank, self.step) and not Path("no-signal").exists():
-            signal.raise_signal(signal.Signals[self.name])
-
-
-def signalling(name, rank=0):
-    arguments = f"{{name: {name}, rank: {rank}}}"
-    return f"--trainer.callbacks=[{{class_path: {__name__}.Signals, init_args: {arguments}}}]"
-
-
 @pytest.mark.parametrize(
     ("name", "status", "world_size", "rank"),
-    [("SIGTERM", 143, 1, 0), ("SIGINT", 130, 1, 0), ("SIGTERM", 143, 2, 1), ("SIGINT", 130, 2, 0)],
+    [("SIGTERM", 143, 1, 0), ("SIGINT", 130, 1, 0), ("SIGINT", 130, 2, 1), ("SIGTERM", 143, 2, 0)],
 )
 def test_a_signal_to_any_rank_saves_once_and_resumes_exactly(name, status, world_size, rank):
+    """On two ranks: https://github.com/Lightning-AI/pytorch-lightning/issues/20806, and pull request 21623"""
     options = ["fit", *quick_go(signalling(name, rank), "--trainer.accumulate_grad_batches=2", steps=6)]
     output = start_command(*options, "--name=stopped", ranks=world_size).finish(expect=status)
     assert f"Stopped by {name} at step 3" in output and "Traceback" not in output

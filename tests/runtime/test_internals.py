@@ -12,7 +12,7 @@ from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
 from lightning_tasks.runtime import internals
 from lightning_tasks.storage.metrics_file import MetricsFile
-from tests.callbacks.stranger import Stranger, dataset, loader, val_loader
+from tests.callbacks.user_module import UserModule, dataset, loader, val_loader
 from tests.support import assert_identical, metric_lines, quiet_trainer
 
 
@@ -36,12 +36,12 @@ def test_validation_is_due_exactly_when_one_follows(settings):
             happened.append(trainer.global_step)
 
     predicted, happened = [], []
-    quiet_trainer(max_epochs=2, callbacks=[Watch()], **settings).fit(Stranger(), loader(), val_loader())
+    quiet_trainer(max_epochs=2, callbacks=[Watch()], **settings).fit(UserModule(), loader(), val_loader())
     assert predicted == happened != []
 
 
 def test_the_batch_size_is_known_when_the_optimiser_is_made():
-    class Asks(Stranger):
+    class Asks(UserModule):
         def configure_optimizers(self):
             self.size = internals.configured_batch_size(self.trainer)
             return super().configure_optimizers()
@@ -59,7 +59,7 @@ def run_in_parts(folder, module_class, make_loader, limits):
 
 
 def test_resume_is_exact_when_the_module_asks_for_the_number_of_steps():
-    class OneCycle(Stranger):
+    class OneCycle(UserModule):
         def configure_optimizers(self):
             assert self.trainer.estimated_stepping_batches > 0
             return super().configure_optimizers()
@@ -74,18 +74,18 @@ def stock_loader():
 
 def test_with_a_stock_loader_a_resume_at_an_epochs_end_is_exact(capsys):
     limits = [{"max_epochs": 1}, {"max_epochs": 3}]
-    resumed = run_in_parts("a", Stranger, stock_loader, limits)
-    assert_identical(resumed, run_in_parts("b", Stranger, stock_loader, limits[1:]))
+    resumed = run_in_parts("a", UserModule, stock_loader, limits)
+    assert_identical(resumed, run_in_parts("b", UserModule, stock_loader, limits[1:]))
     assert "not exact" not in capsys.readouterr().out
 
 
 def test_with_a_stock_loader_a_resume_within_an_epoch_says_that_it_is_not(capsys):
-    run_in_parts("a", Stranger, stock_loader, [{"max_steps": 3}, {"max_steps": 5}])
+    run_in_parts("a", UserModule, stock_loader, [{"max_steps": 3}, {"max_steps": 5}])
     assert "not exact: the training loader restarts its epoch" in capsys.readouterr().out
 
 
 def test_what_a_module_logs_by_itself_has_no_gap_and_no_repeat(tmp_path):
-    class Logs(Stranger):
+    class Logs(UserModule):
         def training_step(self, batch, batch_idx):
             self.log("train/loss", loss := self.loss(batch))
             self.log("train/count", float(self.current_epoch), on_step=False, on_epoch=True)

@@ -14,14 +14,14 @@ from lightning.pytorch import Callback
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.cli.main import main
 from lightning_tasks.runtime.ranks import gather
-from tests.callbacks.stranger import Stranger, loader, val_loader
+from tests.callbacks.user_module import UserModule, loader, val_loader
 from tests.processes import TIMEOUT, Job, ddp_options, free_port, start_command
-from tests.runtime.test_exact_resume import signalling
+from tests.runtime.support import signalling
 from tests.support import ROOT, assert_same_run, checkpoint_of, quick_go, quiet_trainer
 
 
 def launch(*args):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([sys.executable, "-m", *args], env=environment, start_new_session=True, **output)
 
@@ -93,7 +93,7 @@ def test_nothing_hangs_when_one_rank_fails(rank):
 
 def draws_differ_between_ranks():
 
-    class Draws(Stranger):
+    class Draws(UserModule):
         def on_train_batch_start(self, batch, batch_idx):
             assert len(set(gather(float(torch.rand(()))))) == 2
 

@@ -10,14 +10,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_tasks import ResumableLoader, RunFailed
 from lightning_tasks.callbacks import EMA, Lookahead, SafeCheckpoint
-from tests.callbacks.stranger import Stranger, dataset, loader, val_loader
-from tests.callbacks.test_cooperation import copy_of, fit
+from tests.callbacks.user_module import UserModule, copy_of, dataset, fit, loader, val_loader
 from tests.processes import Job, start_command
-from tests.runtime.test_checkpoints import with_file_size_limit
-from tests.runtime.test_exact_resume import signalling
+from tests.runtime.support import with_file_size_limit
 from tests.support import (
     assert_identical,
-    assert_same_run,
     checkpoint_of,
     metric_lines,
     quick_go,
@@ -31,7 +28,7 @@ from tests.support import (
 def test_an_average_that_has_not_begun_is_not_validated():
     """https://github.com/Lightning-AI/pytorch-lightning/issues/21724"""
     module, watch, _ = fit(EMA(0.9, start_step=100), limit_train_batches=4)
-    assert weights_differ(copy_of(Stranger()), watch.live[4])
+    assert weights_differ(copy_of(UserModule()), watch.live[4])
     assert_identical(watch.validated[4], watch.live[4])
     assert_identical(copy_of(module), watch.live[4])
 
@@ -58,7 +55,7 @@ def test_lookahead_on_an_unchanged_module_with_a_scheduler_resumes_within_its_cy
     def run(folder, steps):
         checkpoint = SafeCheckpoint(folder)
         settings = {"max_steps": steps, "enable_checkpointing": True, "ckpt_path": checkpoint.resume_path()}
-        return copy_of(fit(Lookahead(k=5), checkpoint, module=Stranger(scheduler=True), **settings)[0])
+        return copy_of(fit(Lookahead(k=5), checkpoint, module=UserModule(scheduler=True), **settings)[0])
 
     within_cycle = run("resumed", 3)
     assert_identical(run("resumed", 9), expected := run("unbroken", 9))
@@ -69,7 +66,7 @@ def test_lookahead_on_an_unchanged_module_with_a_scheduler_resumes_within_its_cy
 def test_a_resume_within_an_epoch_sees_the_remaining_batches(workers):
     """https://github.com/Lightning-AI/pytorch-lightning/issues/19764, and 18780"""
 
-    class Sees(Stranger):
+    class Sees(UserModule):
         def training_step(self, batch, batch_idx):
             seen.append(batch[0])
             return super().training_step(batch, batch_idx)
@@ -92,7 +89,7 @@ def fail_to_save(trainer_saves):
     others = [ModelCheckpoint("run", "last", enable_version_counter=False)] if trainer_saves else []
     trainer = quiet_trainer(max_epochs=2, callbacks=[checkpoint, *others], enable_checkpointing=True)
     with pytest.raises(RunFailed, match=r"last\.ckpt: cannot be written"):
-        trainer.fit(Stranger(), loader(), val_loader(), ckpt_path="run/last.ckpt")
+        trainer.fit(UserModule(), loader(), val_loader(), ckpt_path="run/last.ckpt")
 
 
 @pytest.mark.parametrize("by_model_checkpoint", [False, True])
@@ -101,17 +98,6 @@ def test_a_write_that_fails_half_way_is_an_error_and_the_old_file_loads(by_model
     fit(SafeCheckpoint("run"), enable_checkpointing=True)
     Job(with_file_size_limit, Path("run/last.ckpt").stat().st_size // 2, fail_to_save, by_model_checkpoint).finish()
     assert torch.load("run/last.ckpt", weights_only=True)["global_step"] == 10
-
-
-def test_sigterm_to_one_of_two_ranks():
-    """https://github.com/Lightning-AI/pytorch-lightning/issues/20806, and pull request 21623"""
-    options = ["fit", *quick_go(signalling("SIGTERM"), steps=5)]
-    start_command(*options, "--name=stopped", ranks=2).finish(expect=143)
-    assert len(list(Path("runs/stopped/checkpoints").glob("*.ckpt"))) == 1
-    Path("no-signal").touch()
-    for name in ("stopped", "unbroken"):
-        start_command(*options, f"--name={name}", ranks=2).finish()
-    assert_same_run("runs/stopped", "runs/unbroken")
 
 
 def test_uneven_data_on_two_ranks(command):

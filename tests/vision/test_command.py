@@ -31,11 +31,12 @@ def table(path):
         return list(csv.DictReader(file))
 
 
-def figures(outcome):
+def metrics(outcome):
     words = outcome.out.partition("  val/")[2].partition("Appended")[0].split()
     return {name.removeprefix("val/"): float(value) for name, value in zip(words[::2], words[1::2], strict=True)}
 
 
+@pytest.mark.figures
 def test_from_a_folder_to_predictions_with_the_checkpoint_alone(command):
     more = ("--name=a", "--model.mixup_alpha=0.2", "--model.mix_prob=1", "--model.histograms=true")
     command("fit", *folder_run(write_pictures("pictures", 10), *more, stages=TWO_SIZES))
@@ -66,7 +67,7 @@ def test_a_checkpoint_is_evaluated_at_its_stages_size_unless_another_is_typed(co
     for source in ("--from=runs/mine", "--config=mine.yaml"):
         outcome = command("validate", source)
         assert "at 12 pixels" in outcome.out
-        assert figures(outcome)["loss"] == pytest.approx(lt.Run("runs/mine").latest["val/loss"], rel=1e-5)
+        assert metrics(outcome)["loss"] == pytest.approx(lt.Run("runs/mine").latest["val/loss"], rel=1e-5)
     assert "at 20 pixels" in command("validate", "--from=runs/mine", "--data.image_size=20").out
 
 
@@ -75,7 +76,7 @@ def test_validation_counts_each_picture_once_at_any_batch_size_and_on_two_ranks(
     write_pictures("set/val", 3, {"red": (120, 99, 99), "blue": COLOURS["blue"], "green": (99, 99, 120)})
     weighted = "--model.criterion_args={weight: [1, 2, 5]}"
     command("fit", *folder_run("set", "--name=a", weighted))
-    scores = [figures(command("validate", "--from=runs/a", f"--data.val_batch_size={size}")) for size in (9, 4)]
+    scores = [metrics(command("validate", "--from=runs/a", f"--data.val_batch_size={size}")) for size in (9, 4)]
     start_command("validate", "--from=runs/a", "--data.val_batch_size=4", ranks=2).finish()
     last = json.loads(Path("runs/a/metrics.jsonl").read_text().splitlines()[-1])
     assert 0 < scores[0]["top1"] < 1 and scores[1] == pytest.approx(scores[0], rel=1e-5)
@@ -99,7 +100,7 @@ def test_with_ema_both_are_logged_the_raw_weights_resume_and_the_sanity_check_ch
     latest = lt.Run("runs/a").latest
     assert {"val_live/top1", "val_live/top5"} <= latest.keys() and latest["val/loss"] != latest["val_live/loss"]
     live = command("validate", "--from=runs/a/checkpoints/last.ckpt", "--weights=live")
-    assert figures(live)["loss"] == pytest.approx(latest["val_live/loss"], rel=1e-5)
+    assert metrics(live)["loss"] == pytest.approx(latest["val_live/loss"], rel=1e-5)
 
 
 def test_the_logged_rate_and_samples_are_those_of_training(command):
@@ -127,7 +128,7 @@ def test_our_checkpoint_brings_its_architecture_and_other_classes_get_a_new_head
     shutil.copy("runs/a/checkpoints/last.ckpt", "start.ckpt")
     options = ["--config=vision-finetune.yaml", "--model.init_from=start.ckpt", "--data.batch_size=4"]
     outcome = command("validate", *options, "--data.path=pictures", "--data.val_fraction=0.1")
-    assert figures(outcome)["loss"] == pytest.approx(lt.Run("runs/a").latest["val/loss"], rel=1e-5)
+    assert metrics(outcome)["loss"] == pytest.approx(lt.Run("runs/a").latest["val/loss"], rel=1e-5)
 
     write_pictures("other", classes={"x": (40, 40, 40), "y": (99, 99, 99), "z": (200, 200, 200)})
     options = ["fit", *options, "--data.path=other", "--name=b"]
@@ -162,6 +163,7 @@ def test_a_checkpoint_cannot_have_code_imported(command, key, monkeypatch):
     assert not Path("imported").exists()
 
 
+@pytest.mark.figures
 def test_a_plain_trainers_checkpoint_loads_with_any_class_names(command):
     classes = {"a: [b]": COLOURS["red"], "$x^$": COLOURS["blue"], "=1+1": COLOURS["green"]}
     task, data = (

@@ -16,6 +16,7 @@ from lightning_tasks.callbacks import (
     SWASnapshots,
     convert_batch_norm,
 )
+from tests.support import quiet_trainer
 
 BATCH_SIZE, ROWS, EPOCHS = 4, 40, 2
 RATES, DECAYS = (0.02, 0.01), (0.3, 0.0)
@@ -47,7 +48,7 @@ def val_loader():
     return torch.utils.data.DataLoader(dataset(8), BATCH_SIZE)
 
 
-class Stranger(LightningModule):
+class UserModule(LightningModule):
     def __init__(self, scheduler=False):
         super().__init__()
         torch.manual_seed(0)
@@ -98,7 +99,7 @@ def blend(average, state, share, with_buffers):
 
 def plain_loop(classes, scheduler=False, accumulate=1, scaler=None):
     """The live state and each average, with the settings of ``SETTINGS``. Works on any number of ranks."""
-    module = Stranger(scheduler)
+    module = UserModule(scheduler)
     configured = module.configure_optimizers()
     optimizer = configured["optimizer"] if scheduler else configured
     groups, parameters = optimizer.param_groups, list(module.parameters())
@@ -162,3 +163,27 @@ def plain_loop(classes, scheduler=False, accumulate=1, scaler=None):
             blend(averages[EMA], module.state_dict(), 1 - 0.75 ** (step - step_at_ema), with_buffers=True)
             step_at_ema = step
     return module.state_dict(), {cls: average for cls, average in averages.items() if cls in classes}
+
+
+def copy_of(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+class Watch(Callback):
+    """The weights in the module after each training batch and during each validation."""
+
+    def __init__(self):
+        self.live, self.validated = {}, {}
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.live[trainer.global_step] = copy_of(module)
+
+    def on_validation_batch_start(self, trainer, module, *_):
+        self.validated[trainer.global_step] = copy_of(module)
+
+
+def fit(*callbacks, module=None, ckpt_path=None, **settings):
+    module, watch = module or UserModule(), Watch()
+    trainer = quiet_trainer(callbacks=[*callbacks, watch], **{"max_epochs": 1} | settings)
+    trainer.fit(module, loader(), val_loader(), ckpt_path=ckpt_path)
+    return module, watch, trainer
