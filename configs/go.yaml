@@ -1,6 +1,6 @@
 # A small KataGo network learns from 348 built-in 9x9 self-play games in about two minutes on a CPU.
 #
-# For your own rows add --data.path FOLDER. docs/go.md explains the logged metrics.
+# For your own rows add --data.path FOLDER. docs/workloads/go.md explains the logged metrics.
 seed_everything: 0
 
 model:

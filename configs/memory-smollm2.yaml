@@ -1,6 +1,6 @@
 # A memory for SmolLM2-135M-Instruct (a download of 270 MB) that keeps 64 of about 260 tokens, on a CPU.
 #
-# Each prompt hides a code in a story and then asks for it. docs/memory.md has the time and the result.
+# Each prompt hides a code in a story and then asks for it. docs/results.md has the time and the result.
 seed_everything: 0
 
 model:

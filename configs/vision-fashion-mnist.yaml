@@ -1,7 +1,7 @@
 # All of Fashion-MNIST, from Debian's dataset-fashion-mnist or --data.path, in under ten minutes on two cores.
 #
 # Validation uses 3,000 of the training images. The 10,000 test images are read by `test` alone.
-# docs/vision.md has the measured results.
+# docs/results.md has the measured results.
 seed_everything: 0
 
 model:

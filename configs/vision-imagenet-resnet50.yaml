@@ -2,7 +2,7 @@
 #
 # Its author reports a top-1 of 77.1 to 77.4%, the latter in 10 h 42 min on four V100s (the README and
 # 1.r50_baseline.yaml of github.com/bonlime/sota_imagenet). The learning rate is not scaled by the number of devices.
-# docs/vision.md adds progressive resizing, EMA, mixup and cutmix to it.
+# docs/migration/sota-imagenet.md adds progressive resizing, EMA, mixup and cutmix to it.
 seed_everything: 0
 
 model:

@@ -236,7 +236,7 @@ def test_of_many_classes_the_most_confused_are_drawn():
 
 @pytest.mark.download
 def test_untouched_pretrained_weights_give_timms_predictions(command):
-    with Image.open(ROOT / "docs/positions.png") as picture:
+    with Image.open(ROOT / "docs/images/positions.png") as picture:
         Path("photos").mkdir()
         for index, box in enumerate([(0, 60, 500, 400), (300, 100, 560, 800), (0, 0, 150, 120)]):
             picture.convert("RGB").crop(box).save(f"photos/{index}.jpg")
