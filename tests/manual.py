@@ -10,7 +10,7 @@ from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.presets import presets
 from tests.support import ROOT, SAMPLE_FILES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 _GO = {"data": {"path": str(SAMPLE_FILES[0]), "batch_size": 8, "val_max_rows": 8}, "trainer": {"max_steps": 2}}
 _LORENZ = {"data": {"members": 4, "val_members": 2}, "trainer": {"max_steps": 2}}
@@ -61,7 +61,7 @@ def commands_in(script):
         lightning-tasks() { printf '%s\0' "$@" $'\n'; }
         srun() { "$@"; }
         torchrun() { while [ "$1" != lightning_tasks ]; do shift; done; shift; lightning-tasks "$@"; }
-        make() { :; }; pip() { :; }; jupyter() { :; }
+        make() { :; }; pip() { :; }; jupyter() { :; }; python() { :; }
         SLURM_NNODES=2 SLURM_NTASKS_PER_NODE=4
     """
     printed = subprocess.run(["bash", "-euc", stand_ins + script], capture_output=True, text=True, check=True).stdout

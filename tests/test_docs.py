@@ -14,21 +14,28 @@ from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from tests.callbacks import user_module
 from tests.handwriting.support import write_bank
+from tests.lorenz.support import WEIGHTS
 from tests.manual import PAGES, blocks_of, commands_in, file_name_of, save_files_of, shorten_presets
 from tests.support import DATA, ROOT, SAMPLE_FILES, weights_differ
 from tests.vision.support import write_pictures
 
 # They run for minutes or for ever, or need a large model, an account or more processes. Only their options are checked.
-NOT_QUICK = re.compile(r"go (loop|match|train)|b18c384nbt|smollm2|--logger wandb|--trainer.devices|--cycles")
+NOT_QUICK = re.compile(
+    r"go (loop|match|train)|b18c384nbt|smollm2|llama3|imagenet|-paper|--logger wandb|--trainer.devices|--cycles"
+)
 # What a page takes for granted from an earlier one.
 TRAINED_BEFORE = {"katago": "go.yaml", "export": "vision.yaml"}
+
+
+def name_of(page):
+    return page.relative_to(ROOT).with_suffix("").as_posix()
 
 
 def blocks(language):
     for page in PAGES:
         for index, code in enumerate(blocks_of(page, language)):
             if not file_name_of(code):
-                yield pytest.param(code, id=f"{page.stem}-{index}")
+                yield pytest.param(code, id=f"{name_of(page)}-{index}")
 
 
 def users_module():
@@ -44,6 +51,7 @@ def write_users_files():
     shutil.copy(SAMPLE_FILES[1], "rows.npz")
     shutil.copy(DATA / "go/export/trained-b2c16-swa/model.ckpt", "model.ckpt")
     write_pictures("pictures"), write_pictures("new_pictures", per_class=1)
+    shutil.copy(WEIGHTS, "model.pth")
     write_bank("handwriting.json")
     Path("letter.txt").write_text("an ace can\nnone a on ocean one")
 
@@ -63,14 +71,14 @@ def test_python_example(code):
 
 
 def test_the_smoke_tests_pass(tmp_path):
-    save_files_of(ROOT / "docs/automation.md")
+    save_files_of(ROOT / "docs/guides/ci.md")
     tests = runpy.run_path("test_smoke.py")
     tests["test_one_batch"]()
     tests["test_it_learns"](tmp_path / "run")
     assert (tmp_path / "run/metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "sh")], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
     monkeypatch.setattr("webbrowser.open", lambda address: True)
     shorten_presets(), write_users_files(), save_files_of(page)
@@ -82,7 +90,7 @@ def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
     for arguments in commands:
         if not NOT_QUICK.search(" ".join(arguments)):
             command(*arguments)
-        elif arguments[0] in ("fit", "test"):
+        elif arguments[0] in ("fit", "validate", "test"):
             overrides = []
             configs = _flags(arguments[0]).read(arguments[1:], overrides).config
             assert Settings(ConfigSources.of(configs or ["memory.yaml"], overrides).options).build("data")
@@ -100,26 +108,52 @@ def test_config_example(code, command):
 
 
 def test_every_flag_of_go_train_is_in_the_manual_with_its_key():
-    text = (ROOT / "docs/katago.md").read_text(encoding="utf-8")
+    lines = (ROOT / "docs/migration/katago.md").read_text(encoding="utf-8").splitlines()
     for name, flag in FLAGS.items():
-        is_loss_setting = flag.key == f"model.{name.replace('-', '_')}"
-        assert is_loss_setting or (f"`-{name}`" in text and f"{flag.key or ''}`" in text), name
+        (row, *_) = [line for line in lines if f"`-{name}`" in line and (flag.key is None or line.startswith("|"))]
+        has_its_own_name = flag.key == f"model.{name.replace('-', '_')}" and "The same names under `model.`" in row
+        assert flag.key is None or f"`{flag.key}`" in row or has_its_own_name, name
 
 
 def test_every_callback_has_a_section():
-    text = (ROOT / "docs/callbacks.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/guides/callbacks.md").read_text(encoding="utf-8")
     assert all(f"\n## {cls.__name__}\n" in text for cls in user_module.SETTINGS)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+    for file, anchor in links_of(page):
+        assert file.exists(), file
+        assert not anchor or anchor in anchors_of(file), (file, anchor)
 
 
-def test_the_readme_leads_to_every_page_and_the_architecture_names_real_files():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def links_of(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in targets]
+
+
+def anchors_of(page):
+    """As GitHub makes them."""
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)]
+
+
+def test_the_presets_and_the_notebooks_name_real_pages():
+    texts = [
+        path.read_text(encoding="utf-8") for path in (*ROOT.glob("configs/*.yaml"), *ROOT.glob("notebooks/*.ipynb"))
+    ]
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_index_leads_to_every_page_and_each_opens_with_a_command():
+    index = ROOT / "docs/README.md"
+    assert {file for file, _ in links_of(index)} == set(PAGES[1:]) - {index} and (index, "") in links_of(PAGES[0])
+    assert [name_of(page) for page in PAGES[1:] if page.read_text(encoding="utf-8").split("\n")[2] != "```sh"] == []
+
+
+def test_the_architecture_is_short_and_names_real_files():
+    assert len((ROOT / "docs/architecture.md").read_text(encoding="utf-8").splitlines()) <= 60
     named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
     files = [
         path.as_posix()

@@ -1,4 +1,4 @@
-"""A user's LightningModule and DataModule under ``fit``: the manual's example, and one that takes no care."""
+"""A user's LightningModule and DataModule under ``fit``: the manual's examples, and one that takes no care."""
 
 import sys
 from pathlib import Path
@@ -18,9 +18,21 @@ from tests.support import ROOT, assert_identical, assert_same_run, checkpoint_of
 
 @pytest.fixture
 def example():
-    save_files_of(ROOT / "docs/own-workload.md")
+    save_files_of(ROOT / "docs/guides/own-module.md")
+    save_files_of(ROOT / "docs/guides/own-workload.md")
     yield ["fit", "--config=spirals.yaml"]
-    sys.modules.pop("spirals", None)
+    sys.modules.pop("spirals", None), sys.modules.pop("waves", None)
+
+
+def test_the_sixth_workload_is_short_and_validates_draws_and_predicts(example):
+    assert len(Path("waves.py").read_text().splitlines()) < 80
+    run = lt.fit("waves.yaml", {"trainer.max_epochs": 3, "ema.decay": 0.9})
+    assert run.best["val/gain_db"] > 5 and run.best["val_live/loss"] != run.best["val/loss"]
+    assert (run.path / "figures/waves.png").read_bytes().startswith(b"\x89PNG")
+    assert lt.validate("waves.yaml", {"ema.decay": 0.9})["val/loss"] == pytest.approx(run.best["val/loss"])
+    denoised = np.load(lt.predict("waves.yaml", {"ema.decay": 0.9}))["denoised"]
+    clean = sys.modules["waves"].Waves().val_set.tensors[1].numpy()
+    assert np.square(denoised - clean).mean() == pytest.approx(run.best["val/loss"], rel=1e-5)
 
 
 def test_the_example_learns_with_our_callbacks_and_folder(example, command):
@@ -36,8 +48,9 @@ def test_the_example_learns_with_our_callbacks_and_folder(example, command):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_example_resumes_exactly_after_a_kill(example, ranks):
-    arguments = [*example, "--trainer.max_epochs=3", "--checkpoint.every_n_steps=7"]
+@pytest.mark.parametrize("config", ["spirals.yaml", "waves.yaml"])
+def test_the_examples_resume_exactly_after_a_kill(example, config, ranks):
+    arguments = ["fit", f"--config={config}", "--trainer.max_epochs=3", "--checkpoint.every_n_steps=7"]
     job = start_command(*arguments, "--name=killed", ranks=ranks)
     job.wait_until(Path("runs/killed/checkpoints/last.ckpt").exists)
     job.kill()
