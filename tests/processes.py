@@ -56,18 +56,18 @@ class Job:
     """``target(*args)`` on each of so many DDP ranks; its result is the exit status."""
 
     def __init__(self, target, *args, ranks=1, environment=None):
-        descriptor, self._log = tempfile.mkstemp(dir=Path.cwd(), prefix="job-", suffix=".log")
+        descriptor, self.log = tempfile.mkstemp(dir=Path.cwd(), prefix="job-", suffix=".log")
         os.close(descriptor)
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
         self.processes = []
         for rank in range(ranks):
             own = (shared | {"LOCAL_RANK": str(rank), "NODE_RANK": "0"} if ranks > 1 else {}) | (environment or {})
-            self.processes.append(_CONTEXT.Process(target=_enter, args=(target, args, own, Path.cwd(), self._log)))
+            self.processes.append(_CONTEXT.Process(target=_enter, args=(target, args, own, Path.cwd(), self.log)))
             self.processes[-1].start()
 
     @property
     def output(self):
-        return Path(self._log).read_text()
+        return Path(self.log).read_text()
 
     @property
     def is_running(self):

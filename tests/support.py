@@ -110,9 +110,12 @@ def training_state(checkpoint):
     return {key: checkpoint.get(key) for key in kept} | {"callbacks": callbacks, "ours": ours}
 
 
+def results_of(run):
+    return {"state": training_state(checkpoint_of(run)), "metrics": metric_lines(run)}
+
+
 def assert_same_run(actual, expected):
-    assert_identical(training_state(checkpoint_of(actual)), training_state(checkpoint_of(expected)))
-    assert metric_lines(actual) == metric_lines(expected)
+    assert_identical(results_of(actual), results_of(expected))
 
 
 def weights_differ(first, second):

@@ -106,11 +106,14 @@ def test_lightnings_private_attributes_are_used_in_one_file():
     trainer = Trainer(accelerator="cpu", logger=False)
     inherited = {*dir(LightningModule()), *dir(LightningDataModule())}
     parts = (trainer, trainer.strategy, trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.validate_loop)
+    private = inherited.union(*map(dir, parts))
+    # Of ``self``, only a task or a DataModule has Lightning's.
+    of_self = {module: inherited if module[-1] in ("task", "module", "base") else () for module in SOURCES}
     users = {
         module[-1]
         for module, node in nodes_of(ast.Attribute)
         if re.match("_[^_]", node.attr)
-        if node.attr in inherited or (ast.unparse(node.value) != "self" and any(node.attr in dir(p) for p in parts))
+        and node.attr in (of_self[module] if ast.unparse(node.value) == "self" else private)
     }
     assert users == {"internals"}
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 
 import lightning_tasks as lt
@@ -15,6 +17,7 @@ from tests.lorenz.support import QUICK_LORENZ
 from tests.manual import shorten_presets
 from tests.support import ROOT, assert_same_run
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kernel")]
 NOTEBOOKS = {path.stem: path for path in sorted((ROOT / "notebooks").glob("*.ipynb"))}
 # In place of the values in each one's cell of parameters.
 SHORTER = {
@@ -28,7 +31,7 @@ def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-def pictures_in(notebook):
+def figures_in(notebook):
     shown = [output.data for output in outputs_of(notebook) if "data" in output]
     return sum(("image/png" in data) + data.get("text/html", "").count("<img") for data in shown)
 
@@ -39,9 +42,22 @@ def complaints_in(notebook):
     ]
 
 
-def client_for(notebook, **options):
-    del os.environ["MPLBACKEND"]  # so that the kernel chooses its own
-    return NotebookClient(notebook, timeout=300, resources={"metadata": {"path": "."}}, **options)
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all tests, so that torch is imported once."""
+    manager = AsyncKernelManager()
+    run_sync(manager.start_kernel)(env={key: value for key, value in os.environ.items() if key != "MPLBACKEND"})
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
+def execute(notebook, kernel, **options):
+    """In the test's folder, with no name left from another notebook."""
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n__import__('os').chdir({str(Path.cwd())!r})"))
+    client = NotebookClient(notebook, km=kernel, timeout=300, **options)
+    client.execute()
+    client.kc.stop_channels()
+    return notebook.cells[1:]
 
 
 def test_there_is_one_for_each_workload_and_for_the_callbacks():
@@ -53,21 +69,21 @@ def test_it_is_stored_as_it_ran(name):
     notebook = nbformat.read(NOTEBOOKS[name], 4)
     counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
     assert counts == list(range(1, len(counts) + 1)) and complaints_in(notebook) == []
-    assert pictures_in(notebook) >= 3 and NOTEBOOKS[name].stat().st_size < 1_000_000
+    assert figures_in(notebook) >= 3 and NOTEBOOKS[name].stat().st_size < 1_000_000
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_it_runs(name):
+def test_it_runs(name, kernel):
     notebook = nbformat.read(NOTEBOOKS[name], 4)
     (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
     parameters.source += "\n" + SHORTER.get(name, "")
     shorten_presets()
-    client_for(notebook).execute()
-    assert complaints_in(notebook) == [] and pictures_in(notebook) >= 3
+    execute(notebook, kernel)
+    assert complaints_in(notebook) == [] and figures_in(notebook) >= 3
 
 
-def test_an_interrupted_cell_saves_and_goes_on_when_it_is_run_again():
-    settings = QUICK_LORENZ | {"stages": "[{epochs: 40, lr: 0.001, data: {rollout: 2}}]"}
+def test_an_interrupted_cell_saves_and_goes_on_when_it_is_run_again(kernel):
+    settings = QUICK_LORENZ | {"stages": "[{epochs: 4, lr: 0.001, data: {rollout: 2}}]"}
     # The first time it waits within a step, so that the interrupt cannot come too late.
     opening = """
 import os, pathlib, time, lightning, lightning_tasks as lt
@@ -89,7 +105,7 @@ class Waits(lightning.Callback):
         waiting.with_name("sent").touch()
 
     threading.Thread(target=interrupt, daemon=True).start()
-    _, interrupted, again, mistaken = client_for(notebook, allow_errors=True, coalesce_streams=True).execute().cells
+    _, interrupted, again, mistaken = execute(notebook, kernel, allow_errors=True, coalesce_streams=True)
     assert "Stopped by SIGINT at step 10" in interrupted.outputs[0].text and "at step 10." in again.outputs[0].text
     assert interrupted.outputs[-1].traceback == ["Interrupted: the same call goes on from the last checkpoint."]
     assert mistaken.outputs[-1].traceback == ["InputError: model.lrr: unknown key. Did you mean model.lr?"]

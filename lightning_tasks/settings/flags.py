@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import absolute, read_text
 from lightning_tasks.settings.options import PLAIN_KEYS, SECTIONS
@@ -109,17 +108,15 @@ class Flags(argparse.ArgumentParser):
                 raise InputError(f"{option}: needs a value. Write {option} VALUE.")
             value = value if has_value else remaining.pop(0)
             if action is not None:
-                value = checks.choice(option, value, list(action.choices)) if action.choices else value
                 words.append(f"{action.option_strings[-1]}={value}")
             elif settings is not None:
                 settings.append((name, value))
         return self.parse_intermixed_args(words)
 
     def _unknown(self, name: str, keys: Sequence[str]) -> str:
-        known = [*(action.option_strings[-1][2:] for action in self._named.values()), *keys]
+        known = [*(action.option_strings[-1] for action in self._named.values()), *keys]
         nearest = suggest(name.partition(".")[0], known, listed=False)
-        hint = nearest.replace("mean ", "mean --") if nearest.endswith("?") else f"See `{self.prog} --help`."
-        return f"unknown option. {hint}"
+        return f"unknown option. {nearest if nearest.endswith('?') else f'See `{self.prog} --help`.'}"
 
     def error(self, message: str) -> NoReturn:
         problem = message.removeprefix("argument ").replace("_number", " number")

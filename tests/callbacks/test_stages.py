@@ -84,8 +84,8 @@ def test_stages_tile_the_run_and_rates_stay_between_their_ends(parts, share):
     plan = read_stages([{"epochs": n, "lr": [first, last], "mode": mode} for n, first, last, mode in parts])
     assert [stage.start for stage in plan] == [sum(part[0] for part in parts[:n]) for n in range(len(parts))]
     for stage, (length, first, last, _) in zip(plan, parts, strict=True):
-        assert stage.rate.at(stage.start) == pytest.approx(first)
-        rate = stage.rate.at(stage.start + share * length)
+        assert stage.lr.at(stage.start) == pytest.approx(first)
+        rate = stage.lr.at(stage.start + share * length)
         assert min(first, last) * (1 - 1e-6) <= rate <= max(first, last) * (1 + 1e-6)
 
 

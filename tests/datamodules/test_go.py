@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tracemalloc
@@ -156,7 +157,7 @@ def test_memory_does_not_grow_with_the_number_of_files(tmp_path):
         numbered_files(tmp_path / str(files), [300] * files)
         tracemalloc.start()
         for _ in GoDataModule(tmp_path / str(files), shuffle_rows=600).train_dataloader():
-            pass
+            gc.collect(0)  # which the tests otherwise put off
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.25 * peaks[0]

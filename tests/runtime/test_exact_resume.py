@@ -12,7 +12,7 @@ from lightning_tasks.cli.main import main
 from lightning_tasks.core.console import is_first_process
 from lightning_tasks.runtime import ranks
 from lightning_tasks.settings.presets import presets
-from tests.handwriting.support import QUICK_HANDWRITING
+from tests.handwriting.support import QUICK_HANDWRITING, write_bank
 from tests.lorenz.support import QUICK_LORENZ
 from tests.memory.support import QUICK_MEMORY
 from tests.processes import Job, ddp_options, start_command
@@ -25,6 +25,7 @@ from tests.support import (
     checkpoint_of,
     metric_lines,
     quick_go,
+    results_of,
     training_state,
     weights_differ,
 )
@@ -42,11 +43,15 @@ BUSY_MEMORY = {
     "model.sparsity_weight": 0.01,
     "model.sparsity_target": 8,
     "model.patience": 20,
+    "model.mlp_depth": 1,
+    "data.batch_size": 2,
+    "data.val_size": 2,
+    "data.context_words": 70,
 }
 # Optional: what makes a preset's steps quick and brings its callbacks into play within ten of them.
 QUICK_SETTINGS = {
     "go.yaml": QUICK_GO | {"model.kind": "b1c6nbt-fbrng-bnh"},
-    "handwriting.yaml": QUICK_HANDWRITING,
+    "handwriting.yaml": QUICK_HANDWRITING | {"data.path": "bank.json"},
     "lorenz.yaml": QUICK_LORENZ,
     "memory.yaml": QUICK_MEMORY | BUSY_MEMORY,
     "vision.yaml": QUICK_VISION,
@@ -55,7 +60,7 @@ STEPS = 10
 SHORT_RUN = {
     "trainer.max_steps": STEPS,
     "trainer.limit_train_batches": 4,
-    "trainer.limit_val_batches": 2,
+    "trainer.limit_val_batches": 1,
     "trainer.val_check_interval": 2,
     "trainer.log_every_n_steps": 3,
 }
@@ -67,22 +72,25 @@ def resume_from_every_safe_point(preset, world_size):
     assert main([*options, "--name=unbroken", "--checkpoint.longterm_every_n_steps=1"]) == 0
     names = [f"longterm-step-{step:09d}" for step in range(1, STEPS + 1)]
     assert weights_differ(*(checkpoint_of("runs/unbroken", name)["state_dict"] for name in (names[0], "last")))
+    expected = results_of("runs/unbroken")
     for name in names[:-1]:
         if is_first_process():
             # As a kill leaves it: the log has run on past the last checkpoint.
-            shutil.copytree("runs/unbroken", f"runs/{name}")
+            shutil.copytree("runs/unbroken", f"runs/{name}", ignore=shutil.ignore_patterns("longterm-*"))
             shutil.copy(f"runs/unbroken/checkpoints/{name}.ckpt", f"runs/{name}/checkpoints/last.ckpt")
         ranks.largest(0)
         assert main([*options, f"--name={name}"]) == 0
         ranks.largest(0)
-        assert f"last.ckpt at step {int(name[-9:])}." in Path(f"runs/{name}/log.txt").read_text()
-        assert "not exact" not in Path(f"runs/{name}/log.txt").read_text()
-        assert_same_run(f"runs/{name}", "runs/unbroken")
+        if is_first_process():
+            printed = Path(f"runs/{name}/log.txt").read_text()
+            assert f"last.ckpt at step {int(name[-9:])}." in printed and "not exact" not in printed
+            assert_identical(results_of(f"runs/{name}"), expected, name)
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize("preset", DEFAULT_PRESETS)
 def test_resume_from_every_safe_point(preset, world_size):
+    write_bank()
     Job(resume_from_every_safe_point, preset, world_size, ranks=world_size).finish()
 
 

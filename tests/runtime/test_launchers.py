@@ -1,10 +1,13 @@
 """Several ranks as users start them, each a real process with its own imports."""
 
+import fcntl
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -33,6 +36,28 @@ def finish(process):
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         raise
+
+
+def as_a_jobs_first_process(*args):
+    """As ``python -m lightning_tasks``, in a group of its own. Lightning starts the other ranks as real processes."""
+    os.setpgrp()
+    fcntl.flock(sys.stdout, fcntl.LOCK_SH)  # they inherit its output, and with it this lock
+    os.environ["PYTHONPATH"] += os.pathsep + str(ROOT)
+    sys.argv[1:] = args
+    runpy.run_module("lightning_tasks", run_name="__main__", alter_sys=True)
+
+
+def outcome_of(job):
+    """The output and status, once every process of the job has gone."""
+    (status,), deadline = job.statuses(), time.monotonic() + TIMEOUT
+    with Path(job.log).open() as log:
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return job.output, status
+            time.sleep(0.02)
+    os.killpg(job.processes[0].pid, signal.SIGKILL)
+    return pytest.fail(f"a rank hangs:\n{job.output}")
 
 
 def test_two_torchrun_nodes_train_as_two_local_ranks_do():
@@ -66,9 +91,8 @@ def test_two_slurm_tasks_train_together():
 
 
 def test_under_lightnings_launcher_a_signal_to_the_child_ends_both_with_143():
-    output, status = finish(
-        launch("lightning_tasks", "fit", *quick_go("--name=a", signalling("SIGTERM", 1)), *ddp_options(2))
-    )
+    options = quick_go("--name=a", signalling("SIGTERM", 1))
+    output, status = outcome_of(Job(as_a_jobs_first_process, "fit", *options, *ddp_options(2)))
     assert status == 143 and "Traceback" not in output, output
     assert checkpoint_of("runs/a")["global_step"] == 3
 
@@ -86,7 +110,7 @@ class Fails(Callback):
 def test_nothing_hangs_when_one_rank_fails(rank):
     failing = f"--trainer.callbacks=[{{class_path: {__name__}.Fails, init_args: {{rank: {rank}}}}}]"
     options = quick_go("--name=a", "--checkpoint.every_n_steps=1", failing)
-    output, status = finish(launch("lightning_tasks", "fit", *options, *ddp_options(2)))
+    output, status = outcome_of(Job(as_a_jobs_first_process, "fit", *options, *ddp_options(2)))
     assert status != 0 and "on purpose" in output, output
     assert checkpoint_of("runs/a")["global_step"] == 2
 
@@ -125,11 +149,10 @@ def test_a_second_signal_stops_at_once():
 
 def test_sigterm_to_every_process_of_a_job_spares_the_workers():
     options = quick_go("--name=a", "--data.num_workers=2", "--trainer.log_every_n_steps=5", steps=10**6)
-    process, metrics = launch("lightning_tasks", "fit", *options), Path("runs/a/metrics.jsonl")
-    while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
-        time.sleep(0.02)
-    os.killpg(process.pid, signal.SIGTERM)
-    output, status = finish(process)
+    job, metrics = Job(as_a_jobs_first_process, "fit", *options), Path("runs/a/metrics.jsonl")
+    job.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+    os.killpg(job.processes[0].pid, signal.SIGTERM)
+    output, status = outcome_of(job)
     assert status == 143 and "Traceback" not in output, output
     assert checkpoint_of("runs/a")["global_step"] >= 5
 

@@ -50,6 +50,7 @@ def values_of(items):
     return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.figures
 def test_a_resumed_run_goes_on_in_the_same_wandb_run(command):
     options = quick_handwriting("--model.sample_pictures=1", "--trainer.log_every_n_steps=4")
     command("fit", *options, "--name=plain", "--trainer.max_steps=16")
