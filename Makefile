@@ -3,10 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-lowest lint notebooks bench
+.PHONY: demo check test test-lowest lint notebooks bench
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-tasks fit --config go.yaml
+
+check: $(INSTALLED)
+	$(MAKE) --jobs 2 lint test ARGS='-m "not slow" $(ARGS)'
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)

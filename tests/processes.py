@@ -1,36 +1,20 @@
 """Separate processes that start at once, because they are forked from a server that has imported torch."""
 
-import gc
 import multiprocessing
 import os
 import socket
 import sys
 import tempfile
 import time
+from contextlib import chdir
+from multiprocessing import forkserver
 from pathlib import Path
 
 from lightning_tasks.cli.main import main
-from tests.support import stub_figures
+from tests.support import ROOT
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "lightning_tasks.api.training",
-        "lightning_tasks.go.task",
-        "lightning_tasks.go.commands.loop",
-        "lightning_tasks.go.commands.training_folder",
-        "lightning_tasks.handwriting.task",
-        "lightning_tasks.lorenz.task",
-        "lightning_tasks.memory.task",
-        "lightning_tasks.vision.task",
-        "transformers.models.llama.modeling_llama",
-        "torch.utils.tensorboard",
-        "torch._dynamo",
-        "timm",
-        "pytest",
-        "tests.processes",
-    ]
-)
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 TIMEOUT = 240
 
 
@@ -41,9 +25,8 @@ def free_port():
 
 
 def _enter(target, args, environment, folder, log):
+    assert "tests.preload" in sys.modules, "the server passes over an ImportError: run python -m tests.preload"
     multiprocessing.set_start_method("fork", force=True)
-    gc.freeze()
-    stub_figures(setattr)
     os.chdir(folder)
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -56,6 +39,8 @@ class Job:
     """``target(*args)`` on each of so many DDP ranks; its result is the exit status."""
 
     def __init__(self, target, *args, ranks=1, environment=None):
+        with chdir(ROOT):  # where the server finds what it preloads
+            forkserver.ensure_running()
         descriptor, self.log = tempfile.mkstemp(dir=Path.cwd(), prefix="job-", suffix=".log")
         os.close(descriptor)
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
@@ -73,13 +58,13 @@ class Job:
     def is_running(self):
         return any(process.is_alive() for process in self.processes)
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, every=0.005):
         deadline = time.monotonic() + TIMEOUT
         while not condition():
             if not self.is_running or time.monotonic() > deadline:
                 self.kill()
                 assert condition(), self.output
-            time.sleep(0.005)
+            time.sleep(every)
 
     def signal(self, number, rank=0):
         os.kill(self.processes[rank].pid, number)

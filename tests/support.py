@@ -1,16 +1,20 @@
 """What tests of several parts share."""
 
 import json
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import registry
 from lightning.pytorch import Trainer
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules.samples import SAMPLES
+
+registry.entry_points = cache(registry.entry_points)  # each Trainer would read every installed package's metadata
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"

@@ -56,6 +56,7 @@ def write_users_files():
     Path("letter.txt").write_text("an ace can\nnone a on ocean one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", list(blocks("python")))
 def test_python_example(code):
     names = {"module": users_module(), "dataset": user_module.dataset()}
@@ -70,6 +71,7 @@ def test_python_example(code):
         assert names["eviction"].cache.nbytes if "evicting" in code else not names["task"].training
 
 
+@pytest.mark.slow
 def test_the_smoke_tests_pass(tmp_path):
     save_files_of(ROOT / "docs/guides/ci.md")
     tests = runpy.run_path("test_smoke.py")
@@ -78,6 +80,7 @@ def test_the_smoke_tests_pass(tmp_path):
     assert (tmp_path / "run/metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
     monkeypatch.setattr("webbrowser.open", lambda address: True)
@@ -99,6 +102,7 @@ def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
             assert all(f"--{flag} " in command(*arguments[:2], "--help").out for flag in flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", list(blocks("yaml")))
 def test_config_example(code, command):
     Path("more.yaml").write_text(code)

@@ -118,6 +118,7 @@ def test_lightnings_private_attributes_are_used_in_one_file():
     assert users == {"internals"}
 
 
+@pytest.mark.slow
 def test_networks_losses_and_formats_import_no_lightning():
     plain = [module for module in SOURCES if module[1] in WORKLOADS and module[2] not in (*CONNECTORS, "commands")]
     plain.append(("lightning_tasks", "callbacks", "phases"))

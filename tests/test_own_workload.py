@@ -15,6 +15,8 @@ from tests.manual import save_files_of
 from tests.processes import start_command
 from tests.support import ROOT, assert_identical, assert_same_run, checkpoint_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example():

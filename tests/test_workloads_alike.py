@@ -11,6 +11,8 @@ from tests.memory.support import own_tasks, quick
 from tests.support import SAMPLE_FILES, WORKLOADS, assert_identical, checkpoint_of, quick_go
 from tests.vision.support import folder_run, write_pictures
 
+pytestmark = pytest.mark.slow
+
 
 def short_run(workload):
     """Its arguments, and the user's file or folder that it reads."""

@@ -48,6 +48,7 @@ def test_a_count_may_be_written_in_any_way(digits, exponent, form):
     assert value["period_samples"] == count and isinstance(value["period_samples"], int)
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(categories=["L", "N", "P", "S", "Zs"]), min_size=1, max_size=12))
 def test_any_path_comes_back_from_the_written_config(tmp_path_factory, name):
     folder = tmp_path_factory.mktemp("config")

@@ -13,6 +13,7 @@ from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBALS, PLANES
 from tests.support import DATA, SAMPLE_FILES, checkpoint_of, metric_lines, quick_go, quiet_trainer, sample_rows
 
+pytestmark = pytest.mark.slow
 TRAINED = DATA / "go/export/trained-b2c16-swa/model.ckpt"
 
 

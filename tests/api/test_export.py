@@ -15,6 +15,7 @@ from tests.lorenz.support import quick_lorenz
 from tests.support import quick_go
 from tests.vision.support import folder_run, write_pictures
 
+pytestmark = pytest.mark.slow
 RUN_ALL = """
 import json, sys
 sys.modules["lightning_tasks"] = sys.modules["lightning"] = None

@@ -27,6 +27,7 @@ from tests.support import (
     weights_differ,
 )
 
+pytestmark = pytest.mark.slow
 TRAINED = DATA / "go/export/trained-b2c16-swa/model.ckpt"
 
 

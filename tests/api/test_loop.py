@@ -10,7 +10,7 @@ import pytest
 from lightning_tasks.cli.main import main
 from tests.processes import Job
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.slow, pytest.mark.engine]
 SMALL = ["--board-size=5", "--games=6", "--visits=4", "--min-rows=100", "--samples-per-generation=256", "--threads=1"]
 SMALL += ["--gate-games=2", "--final-games=2"]
 

@@ -39,7 +39,10 @@ for found in pkgutil.iter_modules(callbacks.__path__):
 CLASSES = sorted(concrete_subclasses(CooperatingCallback), key=lambda cls: cls.order)
 COMBINATIONS = [*([cls] for cls in CLASSES), CLASSES]
 each_combination = pytest.mark.parametrize("classes", COMBINATIONS, ids=[*(c.__name__ for c in CLASSES), "all"])
-pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:You defined a `validation_step`")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:You defined a `validation_step`"),
+]
 
 
 def scaler():

@@ -143,6 +143,7 @@ def resume_from_every_epoch(world_size):
         assert_identical(*(training_state(checkpoint_of(name)) for name in (f"from-{step}", "unbroken")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_stock_loaders_resume_exactly_across_an_edge_and_thawed_weights_stay_in_step(world_size):
     Job(resume_from_every_epoch, world_size, ranks=world_size).finish()

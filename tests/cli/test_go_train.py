@@ -20,6 +20,7 @@ from lightning_tasks.go.original import read_go_checkpoint
 from tests.processes import Job
 from tests.support import DATA, assert_identical, checkpoint_of, weights_differ
 
+pytestmark = pytest.mark.slow
 SHUFFLE = DATA / "go/shuffled-2024"
 KATAGOS = DATA / "go/export/trained-b2c16-swa/model.ckpt"
 FLAGS_OF_2024 = """traindir datadir exportdir exportprefix initial-checkpoint pos-len batch-size samples-per-epoch

@@ -145,6 +145,7 @@ def test_the_engine_computes_what_our_network_does(command, name):
     assert_engine_agrees(export_case(command, name), task, *options)
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_and_for_a_network_that_the_preset_trained(command):
     run = lt.fit("go.yaml", {"trainer.max_steps": 40, "trainer.limit_val_batches": 1})

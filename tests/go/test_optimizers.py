@@ -10,6 +10,8 @@ from lightning_tasks import GoTask
 from lightning_tasks.go.recipe import create_optimizer, gradient_cap
 from tests.support import DATA, assert_same_run, checkpoint_of, metric_lines, quick_go
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("optimizer", "normal"), [("adamw", (1.33 * 3e-5 * 2, 0.009 * 2)), ("muon", (2 * 1.33 * 3e-5 * 2, 0.02 * 2))]

@@ -19,6 +19,7 @@ from lightning_tasks.datamodules.go.arrays import GLOBALS
 from lightning_tasks.go import recipe
 from tests.support import DATA, quiet_trainer, save_rows
 
+pytestmark = pytest.mark.slow
 SCHEDULE = list(csv.DictReader((DATA / "go/schedule.csv").read_text().splitlines()))
 KATAGOS_REFRESH = {"refresh_every_n_batches": 50, "refresh_until_samples": 50_000_000}
 

@@ -26,6 +26,7 @@ from tests.support import (
     weights_differ,
 )
 
+pytestmark = pytest.mark.slow
 EXPORT = DATA / "go/export"
 
 

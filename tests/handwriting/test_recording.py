@@ -44,6 +44,7 @@ def test_the_command_opens_one_file_that_needs_no_other(command, monkeypatch):
     assert "--out" in command("handwriting", "record", "--out=handwriting.json", expect=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_mouse_pen_and_touch_make_a_bank_that_outlasts_a_new_list_of_words(command, browser):
     Path("words.txt").write_text(f"ab skipped {HOSTILE}\nba", encoding="utf-16")

@@ -14,6 +14,7 @@ from lightning_tasks.datamodules.handwriting.tokens import PAD
 from tests.handwriting.support import WORDS, item, quick_handwriting, write_bank
 from tests.support import checkpoint_of, metric_lines, quiet_trainer
 
+pytestmark = pytest.mark.slow
 SMALL = {"num_layers": 1, "width": 16, "max_length": 200, "max_text_length": 8}
 
 

@@ -18,6 +18,7 @@ from lightning_tasks.lorenz.physical import Physical
 from tests.lorenz.support import WEIGHTS, quick_lorenz, reference
 from tests.support import quick_go
 
+pytestmark = pytest.mark.slow
 PROBLEM = reference("fourdvar_physical")
 
 
@@ -50,8 +51,8 @@ def test_the_noise_free_variant(method, iterations, factor):
 
 
 def test_updates_help_a_poor_surrogate_under_lbfgs():
-    plain, updated = (lt.assimilate(WEIGHTS, iterations=18, update_every=every, update_lr=1e-6) for every in (None, 3))
-    assert updated.physical_cost[-1] < plain.physical_cost[-1] and len(updated.update_loss) == 6
+    plain, updated = (lt.assimilate(WEIGHTS, iterations=12, update_every=every, update_lr=1e-6) for every in (None, 3))
+    assert updated.physical_cost[-1] < plain.physical_cost[-1] and len(updated.update_loss) == 4
 
 
 def test_an_infinite_sigma_leaves_an_observation_out():

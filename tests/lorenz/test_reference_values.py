@@ -24,6 +24,7 @@ from tests.lorenz.support import WEIGHTS, assert_close, reference
 from tests.processes import Job
 from tests.support import DATA, quiet_trainer
 
+pytestmark = pytest.mark.slow
 PRECISIONS = {"f32": torch.float32, "f64": torch.float64}
 PHYSICAL = DATA / "lorenz/fourdvar_physical.npz"
 

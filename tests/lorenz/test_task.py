@@ -19,6 +19,8 @@ from tests.lorenz.support import WEIGHTS, assert_close, quick_lorenz
 from tests.processes import Job, start_command
 from tests.support import DATA, checkpoint_of, metric_lines, quiet_trainer, weights_differ
 
+pytestmark = pytest.mark.slow
+
 
 def small_data(**settings):
     return LorenzDataModule(**{"members": 2, "val_members": 1, "snapshots": 5, "rollout": 2, "sites": 16} | settings)

@@ -24,6 +24,7 @@ from tests.memory.support import arrays, own_tasks, quick, tiny_llama
 from tests.processes import Job, ddp_options
 from tests.support import assert_identical, checkpoint_of, metric_lines, quiet_trainer
 
+pytestmark = pytest.mark.slow
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

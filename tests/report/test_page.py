@@ -8,6 +8,7 @@ from PIL import Image
 
 from tests.report.support import model, write_run
 
+pytestmark = pytest.mark.slow
 HOSTILE = "<img src=x onerror=alert(1)>&\"'"
 
 

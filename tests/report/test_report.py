@@ -24,6 +24,8 @@ from tests.processes import start_command
 from tests.report.support import model, write_run
 from tests.support import DATA, checkpoint_of
 
+pytestmark = pytest.mark.slow
+
 
 def table(path):
     with Path(path).open(encoding="utf-8-sig", newline="") as file:

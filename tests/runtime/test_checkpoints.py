@@ -24,6 +24,8 @@ from tests.support import (
     weights_differ,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def fit(checkpoint, *others, **settings):
     trainer = quiet_trainer(**{"max_epochs": 2} | settings, callbacks=[checkpoint, *others], enable_checkpointing=True)

@@ -31,6 +31,7 @@ from tests.support import (
 )
 from tests.vision.support import QUICK_VISION
 
+pytestmark = pytest.mark.slow
 DEFAULT_PRESETS = [name for name in presets() if "-" not in name]
 BUSY_MEMORY = {
     "data.generations_per_epoch": 4,
@@ -111,7 +112,7 @@ def test_sigkill_at_random_moments(world_size):
     for workers in (0, 1, 1, 0):
         own = ["--checkpoint.every_n_steps=2", f"--data.num_workers={workers}"]
         before, job = step_of("runs/killed"), start_command(*options, *own, ranks=world_size)
-        job.wait_until(lambda before=before: last.exists() and step_of("runs/killed") > before)
+        job.wait_until(lambda before=before: last.exists() and step_of("runs/killed") > before, every=0.05)
         time.sleep(moments.uniform(0, 0.1))
         job.kill()
         assert before == 0 or f"last.ckpt at step {before}." in job.output

@@ -22,6 +22,7 @@ from tests.processes import Job
 from tests.support import QUICK_GO, checkpoint_of, weights_differ
 from tests.vision.support import QUICK_VISION
 
+pytestmark = pytest.mark.slow
 GRADIENT_PRESETS = {
     "go.yaml": QUICK_GO,
     "go-sgd.yaml": QUICK_GO,

@@ -22,6 +22,8 @@ from tests.processes import TIMEOUT, Job, ddp_options, free_port, start_command
 from tests.runtime.support import signalling
 from tests.support import ROOT, assert_same_run, checkpoint_of, quick_go, quiet_trainer
 
+pytestmark = pytest.mark.slow
+
 
 def launch(*args):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}

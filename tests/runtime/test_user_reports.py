@@ -24,6 +24,8 @@ from tests.support import (
     weights_differ,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_average_that_has_not_begun_is_not_validated():
     """https://github.com/Lightning-AI/pytorch-lightning/issues/21724"""

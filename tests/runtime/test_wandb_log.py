@@ -11,6 +11,7 @@ from lightning_tasks.core import extras
 from tests.handwriting.support import quick_handwriting
 from tests.support import assert_same_run, metric_lines, quick_go
 
+pytestmark = pytest.mark.slow
 OFFLINE = ["--logger", "wandb", "--logger.offline=true", "--logger.histograms_every_n_steps=4"]
 BLOCK, FILE_HEADER, RECORD_HEADER = 32768, 7, 7
 

@@ -23,6 +23,7 @@ from tests.processes import start_command
 from tests.support import ROOT, checkpoint_of, metric_lines, quiet_trainer
 from tests.vision.support import COLOURS, folder_run, write_idx, write_pictures
 
+pytestmark = pytest.mark.slow
 TWO_SIZES = "[{epochs: 2, lr: 0.05, data: {image_size: 12}}, {epochs: 8, data: {image_size: 16, batch_size: 12}}]"
 
 
