@@ -133,9 +133,8 @@ class Ledger:
             return
         end = self.window[1]
         level = rules.samples_per_epoch if self.bucket_level is None else self.bucket_level
-        new_rows = (
-            0 if self.bucket_mark is None else end - self.bucket_mark
-        )  # rows that were there already earn nothing
+        # Rows that were there already earn nothing.
+        new_rows = 0 if self.bucket_mark is None else end - self.bucket_mark
         if new_rows > 0:
             capacity = max(rules.bucket_size or float("inf"), rules.samples_per_epoch)
             level = min(level + rules.bucket_per_new_row * new_rows, capacity)

@@ -29,7 +29,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Composer:
-    """Makes examples of a bank whose words each fit the form."""
+    """Makes examples of a bank whose words each fit the network."""
 
     bank: Bank
     spec: TokenSpec

@@ -91,7 +91,7 @@ class HandwritingDataModule(DataModule):
         self.train_size = checks.count("train_size", self.train_size)
 
     def serve(self, form: TokenSpec) -> None:
-        """Make examples for a network that takes this form."""
+        """Make examples for a network that takes such tokens."""
         self._spec = form
 
     def hand(self) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches
+from lightning_tasks.runtime.random_state import generator
 
 
 class EvaluationWindows(Batches):
@@ -50,9 +50,7 @@ class TrainingWindows(EvaluationWindows):
     def _numbers(self, slot: Slot) -> Tensor:
         if self._order_of != (key := (slot.epoch, slot.rank, slot.world_size)):
             shard = self.total // slot.world_size
-            order = (
-                np.arange(shard) if self._seed is None else random_state.generator(self._seed, *key).permutation(shard)
-            )
+            order = np.arange(shard) if self._seed is None else generator(self._seed, *key).permutation(shard)
             self._order_of, self._order = key, torch.from_numpy(order + slot.rank * shard).to(self._rows.device)
         return self._order[slot.index * self.batch_size :][: self.batch_size]
 

@@ -79,9 +79,8 @@ def predict_from(sources: ConfigSources, source: str | None, weights: Weights, o
         loaded = load_model(sources, source, weights, loads_late=True)
         task, hooks = loaded.task, task_hooks(loaded.task)
         if is_default(hooks.writing_predictions):
-            raise InputError(
-                f"model: {type(task).__name__} does not say how to write predictions. Use Trainer.predict."
-            )
+            name = type(task).__name__
+            raise InputError(f"model: {name} does not say how to write predictions. Use Trainer.predict.")
         path = loaded.folder / hooks.predictions_name if out is None else _output_path(out, hooks.predictions_name)
         read = loaded.settings.sections["data"].values.get("path") if "data" in loaded.settings.sections else None
         # A table is never among a folder's images.

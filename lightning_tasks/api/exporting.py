@@ -88,9 +88,8 @@ def _description(exportable: Exportable, task: str, weights: str) -> str:
         for name, example in exportable.inputs.items()
     }
     head = {_SIGNATURE: f"lightning-tasks {__version__}", "task": task, "weights": weights, "inputs": inputs}
-    return (
-        json.dumps(head | {"outputs": exportable.outputs} | exportable.description, indent=2, ensure_ascii=False) + "\n"
-    )
+    description = head | {"outputs": exportable.outputs} | exportable.description
+    return json.dumps(description, indent=2, ensure_ascii=False) + "\n"
 
 
 def _write_safetensors(exportable: Exportable, file: BinaryIO) -> None:

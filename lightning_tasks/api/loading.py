@@ -125,11 +125,8 @@ def _class_paths(value: Any) -> Iterator[Any]:
         for key, part in value.items():
             setting = str(key).rpartition(".")[2].removesuffix("+")
             # Where a module is expected, the parser takes a bare name for a class.
-            if (
-                "class_path" in str(key)
-                or setting == "_instantiator"
-                or (setting == "network" and isinstance(part, str))
-            ):
+            is_bare_name = setting == "network" and isinstance(part, str)
+            if "class_path" in str(key) or setting == "_instantiator" or is_bare_name:
                 yield part
             if setting not in _LISTS_OF_NAMES or not _is_list_of_text(part):
                 yield from _class_paths(part)

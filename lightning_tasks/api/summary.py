@@ -61,7 +61,5 @@ def _pointing_to(saved: LoadedCheckpoint, folder: RunFolder) -> str:
     try:
         saved.evaluation_config()
     except InputError:
-        return (
-            f"--config {shlex.quote(display_path(folder.config))} --ckpt_path {shlex.quote(display_path(saved.path))}"
-        )
-    return f"--from {shlex.quote(display_path(folder.path))}"
+        return shlex.join(["--config", display_path(folder.config), "--ckpt_path", display_path(saved.path)])
+    return shlex.join(["--from", display_path(folder.path)])

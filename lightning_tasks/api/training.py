@@ -51,9 +51,8 @@ def fit(
     if isinstance(config, Mapping):
         sources = ConfigSources.of([], [*config.items(), *typed])
     else:
-        sources = ConfigSources.of(
-            config if isinstance(config, Sequence) and not isinstance(config, str) else [config], typed
-        )
+        files = config if isinstance(config, Sequence) and not isinstance(config, str) else [config]
+        sources = ConfigSources.of(files, typed)
     try:
         return train(sources, fresh, sys.argv, callbacks)
     except Stopped as stop:

@@ -57,10 +57,8 @@ def run(command: str, args: list[str]) -> None:
         from lightning_tasks.api.training import settings_to_train_with
 
         with aside():
-            is_fit = command == "fit"
-            settings = (settings_to_train_with(sources, given["fresh"]) if is_fit else settings_with(sources, source))[
-                0
-            ]
+            is_fit, fresh = command == "fit", given.get("fresh", False)
+            settings, _ = settings_to_train_with(sources, fresh) if is_fit else settings_with(sources, source)
         print(settings.as_yaml(), end="")
     elif command == "fit":
         from lightning_tasks.api.training import train

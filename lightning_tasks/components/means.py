@@ -87,9 +87,8 @@ class TrainingMeans:
                 "untouched. Lower the learning rate, or look for bad values in the data."
             )
         line = means | {"lr": trainer.optimizers[0].param_groups[0]["lr"]}
-        (log_now if logs else internals.show_to_callbacks)(
-            trainer, {f"train/{name}": value for name, value in line.items()}
-        )
+        publish = log_now if logs else internals.show_to_callbacks
+        publish(trainer, {f"train/{name}": value for name, value in line.items()})
         if is_due:  # and not after a last step, so that an extended run logs what an unbroken one does
             self._running.load_states([])
 

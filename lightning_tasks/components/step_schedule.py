@@ -35,7 +35,6 @@ def scheduled_lr(schedule: Mapping[str, float], since: int) -> float:
 
 def chosen_schedule(settings: Mapping[str, Any], saved: SavedNetwork | None) -> dict[str, float] | None:
     """With ``init_schedule`` the file's, and otherwise the ``schedule`` that was given, if any."""
-    schedule = (
-        saved_schedule(saved.scheduler, saved.path) if saved and settings["init_schedule"] else settings["schedule"]
-    )
-    return None if schedule is None else checked_schedule(schedule)
+    if saved and settings["init_schedule"]:
+        return saved_schedule(saved.scheduler, saved.path)
+    return None if settings["schedule"] is None else checked_schedule(settings["schedule"])

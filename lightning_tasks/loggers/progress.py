@@ -76,16 +76,12 @@ class Progress(Callback):
         clock = tqdm.format_interval(Counters.of(trainer).seconds)
         echo(f"step {steps}  {clock}  {_metrics(trainer, splits)}")
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
-
-    def _close(self) -> None:
+    def _close(self, *args: Any, **kwargs: Any) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+    teardown = on_exception = _close
 
 
 class EvaluationProgress(Callback):
@@ -94,15 +90,7 @@ class EvaluationProgress(Callback):
     def __init__(self) -> None:
         self._echoed_at = time.monotonic()
 
-    def _report(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
+    def _report(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any) -> None:
         if time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_LINES:
             self._echoed_at = time.monotonic()
             echo(f"batch {batch_idx + 1:,}")

@@ -275,9 +275,8 @@ class MemoryTask(Task):
 
     def count_samples(self, batch: Batch) -> int:
         """A sample is one member on one prompt. All ranks have the same batch, so this is a shard of them."""
-        members = (
-            self.settings["population"] if self.settings["candidates"] is None else self.settings["candidates"] + 1
-        )
+        candidates = self.settings["candidates"]
+        members = self.settings["population"] if candidates is None else candidates + 1
         return -(-members * len(batch) // self.trainer.world_size)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:

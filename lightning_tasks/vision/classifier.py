@@ -54,9 +54,8 @@ class ClassifierConfig:
                 warn(f"model.{key} is ignored, as the architecture comes from {display_path(saved.path)}.")
         keys += [key for key in ("mean", "std", "preprocessing") if getattr(self, key) is None]
         # A margin criterion's weights are the real head, without which the network gives no classes.
-        keys += (
-            ["criterion", "criterion_args"] if "weight" in saved.criterion and self.criterion == "cross_entropy" else []
-        )
+        if "weight" in saved.criterion and self.criterion == "cross_entropy":
+            keys += ["criterion", "criterion_args"]
         return replace(self, pretrained=False, **{key: saved.settings[key] for key in keys})
 
 

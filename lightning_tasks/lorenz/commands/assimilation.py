@@ -70,8 +70,9 @@ def assimilate(
         given = problem if problem is None or isinstance(problem, Problem) else Problem.read(problem)
         found = find_source(source, weights, overrides)
         folder, system = out_folder(out, found), found.data.system
-        if folder and isinstance(problem, str | os.PathLike) and _is_among_results(absolute(problem), folder):
-            raise SettingError("out", f"would overwrite {display_path(absolute(problem))}. Give another folder.")
+        file = absolute(problem) if isinstance(problem, str | os.PathLike) else None
+        if folder and file and file.resolve() == (folder / "analysis.npz").resolve():
+            raise SettingError("out", f"would overwrite {display_path(file)}. Give another folder.")
         if system is not None:
             echo(f"System: {system.sites} sites, forcing {system.forcing:g}, snapshots {system.interval:g} apart")
         if system is None and (found.task is None or given is None):
@@ -95,10 +96,6 @@ def assimilate(
         if folder is not None:
             _write_analysis(folder, result, None if given else posed, found.task if update_every else None)
         return result
-
-
-def _is_among_results(problem: Path, folder: Path) -> bool:
-    return problem.resolve() == (folder / "analysis.npz").resolve()
 
 
 def _write_analysis(
