@@ -1,9 +1,12 @@
+"""Torch is imported late here, so that the workers need not wait while the process that starts them does it."""
+
 import os
 
 # Before torch is imported: test workers run side by side, and bit-equality holds at one thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "agg"
 os.environ["PYTHONPATH"] = __file__.removesuffix("conftest.py") + "startup"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many images set it, and each new process would compile anew
 
 import gc
 import re
@@ -13,12 +16,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
 from lightning_tasks.cli.main import main
 from tests.startup import sitecustomize  # noqa: F401 - for this process too
-from tests.support import Outcome, stub_figures
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -64,6 +65,8 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("engine") and shutil.which("katago") is None:
@@ -98,6 +101,8 @@ def reference():
 @pytest.fixture(autouse=True)
 def own_working_folder(tmp_path, monkeypatch):
     """Runs land in the test's folder, and what Lightning puts into the environment goes with the test."""
+    import torch
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     environment = dict(os.environ)
@@ -109,6 +114,8 @@ def own_working_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def figures_on_request(request, monkeypatch):
+    from tests.support import stub_figures
+
     if not request.node.get_closest_marker("figures"):
         stub_figures(monkeypatch.setattr)
 
@@ -116,6 +123,7 @@ def figures_on_request(request, monkeypatch):
 @pytest.fixture
 def command(capsys):
     """The command, in this process. ``expect`` is its exit status."""
+    from tests.support import Outcome
 
     def run(*args, expect=0):
         capsys.readouterr()

@@ -53,6 +53,7 @@ def test_the_example_learns_with_our_callbacks_and_folder(example, command):
 @pytest.mark.parametrize("config", ["spirals.yaml", "waves.yaml"])
 def test_the_examples_resume_exactly_after_a_kill(example, config, ranks):
     arguments = ["fit", f"--config={config}", "--trainer.max_epochs=3", "--checkpoint.every_n_steps=7"]
+    arguments.append("--trainer.limit_train_batches=20")
     job = start_command(*arguments, "--name=killed", ranks=ranks)
     job.wait_until(Path("runs/killed/checkpoints/last.ckpt").exists)
     job.kill()

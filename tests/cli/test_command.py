@@ -115,6 +115,7 @@ def on_a_terminal(args):
     return status
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(command):
     assert "step/s" in Job(on_a_terminal, ["fit", *quick_go("--name=terminal")]).finish()
     piped = command("fit", *quick_go("--name=pipe")).out

@@ -242,6 +242,7 @@ def share_rows_and_stop_together():
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_rows_and_stop_together():
     write_shuffle("data", 0, [3, 1, 23], [5, 1])
     Job(share_rows_and_stop_together, ranks=2).finish()

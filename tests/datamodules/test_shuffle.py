@@ -51,6 +51,7 @@ def test_the_window_is_katagos(case):
     assert actual == {key: value for key, value in case["expected"].items() if key != "range_seed"}
 
 
+@pytest.mark.slow
 @given(
     counts=st.lists(st.integers(1, 30), min_size=1, max_size=5),
     file_rows=st.integers(3, 60),
@@ -211,6 +212,7 @@ def test_files_copied_without_their_times(command):
     assert sorted(numbers_in("by-name")) == list(range(10, 20))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_window(command):
     peaks = []
     for files in (4, 40):

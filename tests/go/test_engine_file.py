@@ -137,6 +137,7 @@ def assert_engine_agrees(model, task, *options):
         np.testing.assert_allclose(engine["whiteScoreSelfplaySq"], float(square), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize("name", CASES)
 def test_the_engine_computes_what_our_network_does(command, name):

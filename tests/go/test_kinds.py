@@ -44,6 +44,7 @@ def test_the_table_covers_all_base_kinds():
     assert set(BASE_KINDS) <= {kind["name"] for kind in KINDS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind["name"])
 def test_config_and_parameter_counts_are_katagos(kind):
     config = config_for_kind(kind["name"])

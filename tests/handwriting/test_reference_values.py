@@ -47,6 +47,7 @@ def assert_within(actual, expected, tolerance):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_tokens_decoding_and_layout(folder, values, arrays):
     assert values["alphabet"] == ORIGINAL_ALPHABET and len(values["examples"]) == 10
     for number, example in enumerate(values["examples"]):
@@ -86,6 +87,7 @@ def test_a_bank_reads_alike_zipped_and_plain(folder, tmp_path):
     assert np.array_equal(np.vstack(plain.words), np.vstack(zipped.words))
 
 
+@pytest.mark.slow
 def test_bin_centres_come_closer_than_lower_edges(folder):
     def error(word, lower_edges):
         decoded = tokens.decode_words(tokens.encode_words([word])[0], lower_edges)[0]

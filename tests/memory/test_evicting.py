@@ -51,6 +51,7 @@ def test_with_nothing_evicted_the_logits_are_the_stock_models(family, settings, 
         assert_close(logits(), expected, **SAME_SUMS_IN_ANOTHER_ORDER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize(
     "policy",

@@ -158,6 +158,7 @@ def test_any_optimiser(optimizer):
     assert weights_differ(task.network.state_dict(), reference_network().state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("criterion", ["cross_entropy", "binary", "arcface", "cosface", "sphereface", "adacos", "own"])
 def test_each_criterion_learns_with_mixing_and_is_scored_on_classes(criterion, precision):
