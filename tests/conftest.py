@@ -25,7 +25,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 BEYOND_THE_CORE = (
-    *("memory", "vision", "test_export.py", "test_recording.py", "test_wandb_log.py"),
+    *("memory", "vision", "release", "test_export.py", "test_hooks.py", "test_recording.py", "test_wandb_log.py"),
     *("test_docs.py", "test_notebooks.py", "test_packaging.py"),
 )
 NAMES_AN_EXTRA = re.compile("memory|vision|language_model|import_no_lightning")

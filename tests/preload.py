@@ -1,21 +1,24 @@
 """What the server that forks the tests' processes does once, so that none of them has to."""
 
 import gc
+from contextlib import suppress
+from importlib import import_module
 
-import timm  # noqa: F401
-import torch._dynamo
-import torch.utils.tensorboard  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401
-
-import lightning_tasks.api.training
-import lightning_tasks.go.commands.loop
-import lightning_tasks.go.commands.training_folder  # noqa: F401
-import tests.processes  # noqa: F401
+from lightning_tasks import InputError
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from tests.support import WORKLOADS, stub_figures
 
-stub_figures(setattr)
+OURS = ("api.training", "go.commands.loop", "go.commands.training_folder")
+OF_EXTRAS = ("timm", "transformers.models.llama.modeling_llama")
+
+for name in ("torch._dynamo", "torch.utils.tensorboard", "pytest", *(f"lightning_tasks.{name}" for name in OURS)):
+    import_module(name)
+for name in OF_EXTRAS:
+    with suppress(ImportError):
+        import_module(name)
 for workload in WORKLOADS:
-    Settings(ConfigSources.of([f"{workload}.yaml"], []).options)  # imports its classes, and builds their parsers
+    with suppress(InputError):  # its extra is not installed
+        Settings(ConfigSources.of([f"{workload}.yaml"], []).options)  # imports its classes, and builds their parsers
+stub_figures(setattr)
 gc.freeze()

@@ -18,15 +18,25 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-lowest]
-    name: make ${{ matrix.target }}
+        include:
+          - { name: lint, target: lint }
+          - { name: tests, target: test, args: --ignore tests/test_notebooks.py --ignore tests/test_packaging.py }
+          - { name: notebooks and packaging, target: test, args: tests/test_notebooks.py tests/test_packaging.py }
+          - { name: lower bounds, target: test-lowest }
+    name: ${{ matrix.name }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
+        id: python
         with:
           python-version: "3.11"
+      - uses: actions/cache@v4
+        if: matrix.target != 'test-lowest'
+        with:
+          path: .venv
+          key: venv-${{ runner.os }}-${{ steps.python.outputs.python-version }}-${{ hashFiles('setup.cfg') }}
       - name: Install KataGo's engine
         if: matrix.target == 'test'
         run: |
@@ -34,4 +44,4 @@ jobs:
           mkdir "$RUNNER_TEMP/bin"
           ln -s "$RUNNER_TEMP/katago/bin/katago" "$RUNNER_TEMP/bin"
           echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
-      - run: make ${{ matrix.target }}
+      - run: make ${{ matrix.target }} ARGS="${{ matrix.args }}"

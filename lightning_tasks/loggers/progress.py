@@ -90,7 +90,9 @@ class EvaluationProgress(Callback):
     def __init__(self) -> None:
         self._echoed_at = time.monotonic()
 
-    def _report(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any) -> None:
+    def _report(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         if time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_LINES:
             self._echoed_at = time.monotonic()
             echo(f"batch {batch_idx + 1:,}")

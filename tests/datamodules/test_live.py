@@ -252,6 +252,7 @@ def wait_for_the_bucket():
     follow(run="run", trainer=TWO_RANKS, batch_size=2, bucket_per_new_row=1)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_waiting_rank_ends_both_with_nothing_lost():
     write_shuffle("data", 0, [50])
     job = Job(wait_for_the_bucket, ranks=2)

@@ -200,6 +200,7 @@ def train_with_margin(world_size):
         torch.save(states[0], f"on-{world_size}.pt")
 
 
+@pytest.mark.slow
 def test_a_criterions_state_and_a_lone_slope_are_trained_averaged_and_the_same_on_two_ranks():
     write_pictures("pictures")
     train_with_margin(1)
