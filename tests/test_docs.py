@@ -23,6 +23,7 @@ from tests.vision.support import write_pictures
 NOT_QUICK = re.compile(
     r"go (loop|match|train)|b18c384nbt|smollm2|llama3|imagenet|-paper|--logger wandb|--trainer.devices|--cycles"
 )
+SHORTER = {"lorenz forecast": ["--climate_steps=100"]}
 # What a page takes for granted from an earlier one.
 TRAINED_BEFORE = {"katago": "go.yaml", "export": "vision.yaml"}
 
@@ -92,7 +93,7 @@ def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
     assert len(commands) >= len(re.findall(r"lightning[-_]tasks \w", script))
     for arguments in commands:
         if not NOT_QUICK.search(" ".join(arguments)):
-            command(*arguments)
+            command(*arguments, *SHORTER.get(" ".join(arguments[:2]), []))
         elif arguments[0] in ("fit", "validate", "test"):
             overrides = []
             configs = _flags(arguments[0]).read(arguments[1:], overrides).config
@@ -108,6 +109,7 @@ def test_config_example(code, command):
     Path("more.yaml").write_text(code)
     preset = next(iter(re.findall(r"# on top of (\S+)", code)), "go.yaml")
     options = [f"--config={preset}", "--config=more.yaml", "--trainer.fast_dev_run=true"]
+    options += ["--data.batch_size=4", "--data.val_batch_size=4"]
     assert "trial passed" in command("fit", *options).out
 
 

@@ -53,7 +53,8 @@ def kernel():
 
 def execute(notebook, kernel, **options):
     """In the test's folder, with no name left from another notebook."""
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n__import__('os').chdir({str(Path.cwd())!r})"))
+    opening = f"__import__('gc').freeze()\n%reset -f\n__import__('os').chdir({str(Path.cwd())!r})"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(opening))
     client = NotebookClient(notebook, km=kernel, timeout=300, **options)
     client.execute()
     client.kc.stop_channels()

@@ -70,7 +70,8 @@ def whole_state(checkpoint):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_stopped_run_goes_on_with_the_same_command(release, name, command, state_at_start):
     with tarfile.open(release / f"{name}.tar.xz") as archive:
-        archive.extractall(filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
+        archive.extractall()
     add_shuffle(1), add_shuffle(2)
     run = run_folder()
     stored = checkpoint_of(run)
