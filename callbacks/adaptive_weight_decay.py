@@ -83,24 +83,24 @@ class AdaptiveWeightDecay(CooperatingCallback):
         self.mean_weight = 0.0
 
     def read_optimizer(self, loop: Coordinator) -> None:
-        optimizer = loop.optimizer(self)
-        self._configured.read(optimizer)
-        names, weight_decays = group_names(optimizer), self._configured.values(optimizer)
+        groups = loop.groups
+        self._configured.read(groups)
+        names, weight_decays = group_names(groups), self._configured.values(groups)
         chosen = None if self.groups is None else {find_group("groups", group, names) for group in self.groups}
         self.baselines = {find_group("baselines", group, names): norm for group, norm in self.baselines.items()}
         self._rules = {}
-        for index, (name, group) in enumerate(zip(names, optimizer.param_groups, strict=True)):
+        for index, (name, group) in enumerate(zip(names, groups, strict=True)):
             if weight_decays[index] > 0 and group["params"] and (chosen is None or name in chosen):
                 steerer = group.get("decay_steered_by", name)
                 steerer = None if steerer is None else find_group("decay_steered_by", str(steerer), names)
                 self._rules[index] = (steerer, group.get("decay_lr_exponent", self.lr_exponent))
         steerers = {steerer for steerer, _ in self._rules.values()}
-        self._watched = {n: g["params"] for n, g in zip(names, optimizer.param_groups, strict=True) if n in steerers}
+        self._watched = {n: g["params"] for n, g in zip(names, groups, strict=True) if n in steerers}
         if not self._watched:
             rank_zero_warn("AdaptiveWeightDecay stands aside: no parameter group has a weight decay for it to steer.")
 
     def start(self, loop: Coordinator) -> None:
-        self._configured.reassert(loop.optimizer(self))
+        self._configured.reassert(loop.groups)
         declared = {**task_hooks(loop.module).weight_norm_baselines, **self.baselines}
         for name, parameters in self._watched.items():
             if name in declared:
@@ -120,11 +120,11 @@ class AdaptiveWeightDecay(CooperatingCallback):
                 # A group that began as all zeros has no size to be held at.
                 if self.norm_baselines[name] > 0 and math.isfinite(ratio := float(norm) / self.norm_baselines[name])
             }
-        optimizer = loop.optimizer(self)
-        weight_decays = self._configured.values(optimizer)
+        groups = loop.groups
+        weight_decays = self._configured.values(groups)
         for index, (steerer, exponent) in self._rules.items():
             factor = 1.0 if steerer is None else self.factors.get(steerer, 1.0)
-            optimizer.param_groups[index]["weight_decay"] = weight_decays[index] * loop.lr_factor**exponent * factor
+            groups[index]["weight_decay"] = weight_decays[index] * loop.lr_factor**exponent * factor
 
     def before_step(self, loop: Coordinator) -> None:
         if not self.average_over_batches:

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
-from lightning_tasks.callbacks.shadow_weights import ShadowWeights
+from lightning_tasks.callbacks.shadow_weights import ShadowWeights, named_tensors
 from lightning_tasks.core import checks
-from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.errors import InputError, SettingError, suggest
 
 
 class AveragingCallback(CooperatingCallback):
@@ -15,14 +15,17 @@ class AveragingCallback(CooperatingCallback):
 
     weights_name = "averaged"
 
-    def __init__(self, start_step: int, average_buffers: bool, validate: bool) -> None:
+    def __init__(self, start_step: int, average_buffers: bool, validate: bool, modules: list[str] | None) -> None:
+        if modules is not None and (isinstance(modules, str) or not modules):
+            raise SettingError("modules", f"got {modules!r}; give a list of submodules, such as [generator].")
+        self.modules = modules
         super().__init__()
         self.start_step = checks.count("start_step", start_step, at_least=0)
         self.average_buffers = average_buffers
         self.validate = validate
 
     def reset(self) -> None:
-        self.average = ShadowWeights(with_buffers=True)
+        self.average = ShadowWeights(with_buffers=True, within=self.modules)
         self.updates = 0
         self.steps_since_update = 0
         self.samples_since_update = 0
@@ -30,6 +33,13 @@ class AveragingCallback(CooperatingCallback):
     def share(self) -> float | None:
         """How far to move towards the live weights now, or None to wait."""
         raise NotImplementedError
+
+    def read_optimizer(self, loop: Coordinator) -> None:
+        paths = [path for path, _ in loop.module.named_modules(remove_duplicate=False) if path]
+        for path in self.modules or ():
+            if path not in paths:
+                hint = suggest(path, [known for known in paths if known.count(".") <= path.count(".")])
+                raise SettingError("modules", f"the module has no part called {path}. {hint}")
 
     def start(self, loop: Coordinator) -> None:
         self.average.bind(loop.module, add_missing=False)
@@ -56,8 +66,8 @@ class AveragingCallback(CooperatingCallback):
         if not self.updates:
             raise InputError(f"{type(self).__name__} has not averaged anything yet. Train longer, or average sooner.")
         state = module.state_dict()
-        self.average.check_fit(state)
-        state.update({name: tensor.to(state[name], copy=True) for name, tensor in self.average.tensors.items()})
+        fitted = self.average.fitted_to(named_tensors(module))
+        state.update({name: tensor.to(state[name], copy=True) for name, tensor in fitted.items()})
         return state
 
     def copy_to(self, module: nn.Module) -> None:

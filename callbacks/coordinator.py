@@ -9,9 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, WeightAveraging
 from torch.optim import Optimizer
 
+from lightning_tasks.callbacks.group_settings import Groups
 from lightning_tasks.callbacks.shadow_weights import ShadowWeights, checksum
 from lightning_tasks.callbacks.weight_swap import WeightSwap
 from lightning_tasks.core.console import echo
@@ -89,6 +90,7 @@ class Coordinator(SingletonCallback):
         self.lr_scale = 1.0  # its scale alone, at this batch
         self.weights_settled = True  # False between lookahead's synchronisations
         self.measuring = True  # False on the steps that Lookahead(measure_slow_only=True) leaves out of statistics
+        self._has_begun_step = False  # several optimisers' steps within one batch count as one
         self._swap: WeightSwap | None = None
         self._trained_weights: int | None = None  # a checksum of what training left in the module
 
@@ -114,14 +116,10 @@ class Coordinator(SingletonCallback):
     def module(self) -> LightningModule:
         return self.trainer.lightning_module
 
-    def optimizer(self, asker: Callback) -> Optimizer:
-        """The module's one optimiser."""
-        if len(self.trainer.optimizers) != 1:
-            raise InputError(
-                f"{type(asker).__name__} works on a module with one optimiser, and this one has "
-                f"{len(self.trainer.optimizers)}. Use one optimiser with several parameter groups."
-            )
-        return self.trainer.optimizers[0]
+    @property
+    def groups(self) -> Groups:
+        """The parameter groups of all optimisers. Loading a checkpoint replaces them."""
+        return [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
 
     @property
     def validates_average(self) -> bool:
@@ -150,13 +148,14 @@ class Coordinator(SingletonCallback):
             member.start(self)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self.batch_index = batch_idx
+        self.batch_index, self._has_begun_step = batch_idx, False
         for member in self.members:
             member.before_batch(self)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        for member in self.members:
+        for member in () if self._has_begun_step else self.members:
             member.before_step(self)
+        self._has_begun_step = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -166,8 +165,14 @@ class Coordinator(SingletonCallback):
                 member.after_step(self)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follow_pruning()
         for member in self.members:
             member.finish()
+
+    def _follow_pruning(self) -> None:
+        for member in self.members:
+            if (weights := member.weights()) is not None:
+                weights.follow_pruning()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.on_train_end(trainer, pl_module)  # which a fit that ran out of data has not reached
@@ -200,12 +205,17 @@ class Coordinator(SingletonCallback):
             self._swap.undo()
             self._swap = None
 
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if callbacks_of(trainer, ModelPruning):  # it may prune in this hook, and must do so to the live weights
+            self._swap_out(trainer, pl_module)
+
     on_validation_start = on_test_start = on_predict_start = _swap_in
     on_validation_end = on_test_end = on_predict_end = _swap_out
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._swap is not None:
             checkpoint["state_dict"].update(self._swap.live)
+        self._follow_pruning()
         validated = self._validated_member(trainer, pl_module)
         holders = [member for member in self.members if member.weights() is not None]
         our_entry(checkpoint).update(

@@ -16,6 +16,7 @@ class EMA(AveragingCallback):
         validate: Evaluate the average, once it has been updated, in place of the live weights.
         count_within_epoch: Update after each epoch's first step and then every n, always by ``decay**n``, as
             sota_imagenet does.
+        modules: Average only these submodules, such as a GAN's ``["generator"]``. Default: all.
     """
 
     order = 5
@@ -28,8 +29,9 @@ class EMA(AveragingCallback):
         average_buffers: bool = True,
         validate: bool = True,
         count_within_epoch: bool = False,
+        modules: list[str] | None = None,
     ) -> None:
-        super().__init__(start_step, average_buffers, validate)
+        super().__init__(start_step, average_buffers, validate, modules)
         self.decay = checks.number("decay", decay, at_least=0, at_most=1)
         self.every_n_steps = checks.count("every_n_steps", every_n_steps)
         self.count_within_epoch = count_within_epoch

@@ -1,13 +1,15 @@
 """Parameter groups by name, and their settings as the module configured them."""
 
-from torch.optim import Optimizer
+from typing import Any
 
 from lightning_tasks.core.errors import SettingError, suggest
 
+Groups = list[dict[str, Any]]  # those of all optimisers, one after another
 
-def group_names(optimizer: Optimizer) -> list[str]:
+
+def group_names(groups: Groups) -> list[str]:
     """Each group's ``name``, or its index as text if it has none."""
-    return [str(group.get("name", index)) for index, group in enumerate(optimizer.param_groups)]
+    return [str(group.get("name", index)) for index, group in enumerate(groups)]
 
 
 def find_group(key: str, group: str, names: list[str]) -> str:
@@ -29,17 +31,17 @@ class ConfiguredValues:
         self._setting, self._key = setting, f"configured_{setting}"
         self._read: list[float] = []
 
-    def read(self, optimizer: Optimizer) -> None:
+    def read(self, groups: Groups) -> None:
         """Before a checkpoint's optimiser state replaces the groups."""
-        self._read = self.values(optimizer)
+        self._read = self.values(groups)
 
-    def reassert(self, optimizer: Optimizer) -> None:
+    def reassert(self, groups: Groups) -> None:
         """After it has, so that a value which the user has changed since takes effect."""
-        for group, value in zip(optimizer.param_groups, self._read, strict=False):
+        for group, value in zip(groups, self._read, strict=False):
             group[self._key] = value
 
-    def values(self, optimizer: Optimizer) -> list[float]:
-        for group in optimizer.param_groups:
+    def values(self, groups: Groups) -> list[float]:
+        for group in groups:
             if self._key not in group:
                 group[self._key] = float(group.get(self._setting) or 0.0)
-        return [group[self._key] for group in optimizer.param_groups]
+        return [group[self._key] for group in groups]

@@ -1,4 +1,4 @@
-"""Lookahead (Zhang, Lucas, Hinton and Ba 2019, arXiv:1907.08610) around whatever optimiser the module has."""
+"""Lookahead (Zhang, Lucas, Hinton and Ba 2019, arXiv:1907.08610) around whatever optimisers the module has."""
 
 from typing import Any
 
@@ -52,21 +52,20 @@ class Lookahead(CooperatingCallback):
         self._has_synced = False
 
     def start(self, loop: Coordinator) -> None:
-        optimizer = loop.optimizer(self)
         if self.alpha == 1:
             self.reset()
             return
         self.slow.bind(loop.module, add_missing=not self.slow.tensors)
         if self.scale_lr:
             # Only for the length of the step, so that schedulers and checkpoints see the scheduled learning rate.
-            self._hooks = [
-                optimizer.register_step_pre_hook(self._raise_lrs),
-                optimizer.register_step_post_hook(self._restore_lrs),
-            ]
+            for optimizer in loop.trainer.optimizers:
+                self._hooks.append(optimizer.register_step_pre_hook(self._raise_lrs))
+                self._hooks.append(optimizer.register_step_post_hook(self._restore_lrs))
 
     def before_batch(self, loop: Coordinator) -> None:
         if self.alpha < 1 and loop.batch_index == 0:
             self.slow.bind(loop.module, add_missing=True)
+            self.slow.take_frozen()  # or the next synchronisation would move them
             self._synced_this_epoch = False
         loop.measuring = not self.measure_slow_only or self.steps_since_sync == 0
 

@@ -1,22 +1,25 @@
 """A second copy of a module's tensors, as slow weights and averages need."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.storage.pruned_names import MASK, ORIGINAL, named_like, pruned_names
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The module's own parameters and saved buffers, under every name that its state dict gives them."""
-    return {
-        name: value
-        for name, value in module.state_dict(keep_vars=True).items()
-        if isinstance(value, Tensor) and not is_lazy(value)
-    }
+    """The module's parameters and saved buffers, under every name that its state dict gives them.
+
+    That may also hold a metric's counts and a layer's extra state, which are no weights.
+    """
+    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers()) if not is_lazy(tensor)}
+    return {name: value for name, value in module.state_dict(keep_vars=True).items() if id(value) in own}
 
 
 def checksum(module: nn.Module) -> int:
@@ -38,48 +41,92 @@ class ShadowWeights:
 
     Floats are kept in at least float32: in half precision a small step towards the live weights rounds to nothing.
     Frozen parameters need no copy; one that is thawed, or a lazy one, gets its copy when the next epoch begins.
+
+    Args:
+        with_buffers: Copy the buffers too.
+        within: Keep to the submodules at these paths.
     """
 
-    def __init__(self, with_buffers: bool) -> None:
+    def __init__(self, with_buffers: bool, within: Sequence[str] | None = None) -> None:
         self.with_buffers = with_buffers
         self.tensors: dict[str, Tensor] = {}
+        self._prefixes = ("",) if within is None else tuple(f"{path}." for path in within)
         self._parameters: list[str] = []
         self._buffers: list[str] = []
+        self._masks: set[str] = set()
         self._module: nn.Module | None = None
         self._live: dict[str, Tensor] = {}
 
     def bind(self, module: nn.Module, add_missing: bool) -> None:
         """Tie the copies to the module, on its device; with ``add_missing`` copy the tensors that have none yet."""
         self._module, self._live = module, named_tensors(module)
-        self.check_fit(self._live)
+        self._masks = {name + MASK for name in pruned_names(self._live)}
+        # In place, as a checkpoint that is being written holds this dict.
+        fitted = self.fitted_to(self._live)
+        self.tensors.clear()
         for name, live in self._live.items():
-            if name in self.tensors:
-                self.tensors[name] = self.tensors[name].to(live.device)
-            elif add_missing and (live.requires_grad or (self.with_buffers and not isinstance(live, nn.Parameter))):
-                dtype = torch.promote_types(live.dtype, torch.float32) if live.is_floating_point() else live.dtype
-                self.tensors[name] = live.detach().to(dtype, copy=True)
+            is_wanted = live.requires_grad or (self.with_buffers and not isinstance(live, nn.Parameter))
+            # The masks are needed once the pruning has been made permanent.
+            is_needed = name in self._masks and name.removesuffix(MASK) + ORIGINAL in self.tensors
+            if not name.startswith(self._prefixes):
+                continue
+            if name in fitted and not is_needed:
+                self.tensors[name] = fitted[name].to(live.device)
+            elif is_needed or (add_missing and is_wanted and name not in self._masks):
+                self.tensors[name] = _copy_of(live)
         self._parameters = [name for name in self.tensors if isinstance(self._live[name], nn.Parameter)]
         self._buffers = [name for name in self.tensors if not isinstance(self._live[name], nn.Parameter)]
 
-    def check_fit(self, live: Mapping[str, Tensor]) -> None:
-        for name, tensor in self.tensors.items():
-            if name not in live or live[name].shape != tensor.shape:
+    def follow_pruning(self) -> None:
+        """Take the module's present masks."""
+        if self._module is not None and pruned_names(named_tensors(self._module)):
+            self.bind(self._module, add_missing=False)
+
+    def fitted_to(self, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The copies under a state dict's names, which pruning changes."""
+        fitted = named_like(self.tensors, live)
+        for name, tensor in fitted.items():
+            if name not in live or (live[name].shape != tensor.shape and isinstance(live[name], nn.Parameter)):
                 raise InputError(f"The saved copy of {name} does not fit this module. Use the module that was trained.")
+        masks = {name + MASK for name in pruned_names(live)}
+        return {name: live[name] if name in masks else tensor for name, tensor in fitted.items()}
+
+    def take_frozen(self) -> None:
+        """Set the copies of parameters that have been frozen to their live values."""
+        frozen = [name for name in self._parameters if not self._live[name].requires_grad]
+        copy_all([self.tensors[name] for name in frozen], [self._live[name] for name in frozen])
 
     @torch.no_grad()
     def move_towards_live(self, fraction: float, average_buffers: bool = False) -> None:
         """``copy += fraction * (live - copy)``. Buffers are copied instead, unless they are floats to be averaged."""
-        if self._module is not None:
-            # A module may replace a buffer rather than update it, so these are looked up afresh.
-            self._live |= {name: self._module.get_buffer(name) for name in self._buffers}
+        for name in self._buffers if self._module is not None else ():
+            # A module may replace a buffer rather than update it, and give it another size, as observers do.
+            self._live[name] = cast(nn.Module, self._module).get_buffer(name)
+            if self._live[name].shape != self.tensors[name].shape:
+                self.tensors[name] = _copy_of(self._live[name])
         averaged_buffers = [name for name in self._buffers if average_buffers and self._live[name].is_floating_point()]
         moved = [] if fraction == 1 else self._parameters + averaged_buffers
         copied = list(self.tensors.keys() - set(moved))
         if moved:
             live = [self._live[name].to(self.tensors[name].dtype) for name in moved]
             torch._foreach_lerp_([self.tensors[name] for name in moved], live, fraction)
+            _mend_infinities([self.tensors[name] for name in averaged_buffers], live[len(self._parameters) :])
         copy_all([self.tensors[name] for name in copied], [self._live[name] for name in copied])
 
     def copy_to_live(self) -> None:
         """Overwrite the module's parameters with the copies."""
         copy_all([self._live[name] for name in self._parameters], [self.tensors[name] for name in self._parameters])
+
+
+def _copy_of(live: Tensor) -> Tensor:
+    dtype = torch.promote_types(live.dtype, torch.float32) if live.is_floating_point() else live.dtype
+    return live.detach().to(dtype, copy=True)
+
+
+def _mend_infinities(averages: list[Tensor], live: list[Tensor]) -> None:
+    """Nothing lies between an infinity and another value, so there the live one is taken. The host does not wait."""
+    if dense := [(own, new) for own, new in zip(averages, live, strict=True) if not own.is_sparse]:
+        averages, live = (list(part) for part in zip(*dense, strict=True))
+        flat = _flatten_dense_tensors(averages)
+        mended = torch.where(flat.isfinite(), flat, _flatten_dense_tensors(live))
+        copy_all(averages, list(_unflatten_dense_tensors(mended, averages)))

@@ -5,13 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAveraging
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
 from lightning_tasks.callbacks.phases import Piecewise, Refresh
 from lightning_tasks.core import checks
+from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.runtime import internals
+from lightning_tasks.runtime.singleton import callbacks_of
+
+_ALMOST_OVER = 1 - 1e-6  # an epoch that runs longer than expected stays within its phase
 
 
 class StagedLR(CooperatingCallback):
@@ -65,6 +71,7 @@ class StagedLR(CooperatingCallback):
     def reset(self) -> None:
         # The position is held rather than the learning rate, so that a setting changed on resume takes effect at once.
         self._held: dict[str, float] | None = None
+        self._epoch_starts: list[int] = []  # in samples, of the last two epochs of a loader without a length
 
     def read_optimizer(self, loop: Coordinator) -> None:
         if loop.trainer.lr_scheduler_configs:
@@ -72,13 +79,16 @@ class StagedLR(CooperatingCallback):
                 "StagedLR sets the learning rate, and the module's configure_optimizers also returns a scheduler. "
                 "Remove one of them."
             )
-        optimizer = loop.optimizer(self)
-        self._configured.read(optimizer)
-        names = group_names(optimizer)
+        for rival in (LearningRateFinder, StochasticWeightAveraging):
+            if callbacks_of(loop.trainer, rival):
+                rank_zero_warn(f"StagedLR sets the learning rate, so that of {rival.__name__} has no effect.")
+        groups = loop.groups
+        self._configured.read(groups)
+        names = group_names(groups)
         self.group_factors = {find_group("group_factors", g, names): factor for g, factor in self.group_factors.items()}
 
     def start(self, loop: Coordinator) -> None:
-        self._configured.reassert(loop.optimizer(self))
+        self._configured.reassert(loop.groups)
 
     def before_batch(self, loop: Coordinator) -> None:
         now = self._position(loop)
@@ -88,15 +98,15 @@ class StagedLR(CooperatingCallback):
         loop.lr_scale = self.scale.at(now[self.unit])
         loop.lr_factor = self.scale.at(position) * self.warmup.at(position)
 
-        optimizer = loop.optimizer(self)
-        lrs = self._configured.values(optimizer)
+        groups = loop.groups
+        lrs = self._configured.values(groups)
         lr = None if self.lr_of_stages is None else self.lr_of_stages(self._held["epoch"])
         if self.phases is not None:
             lr = self.phases.at(position)
         if lr is not None:
             reference = next(filter(None, lrs), None)
             lrs = [lr if reference is None else lr * (own / reference) for own in lrs]
-        for name, group, lr in zip(group_names(optimizer), optimizer.param_groups, lrs, strict=True):
+        for name, group, lr in zip(group_names(groups), groups, lrs, strict=True):
             group["lr"] = lr * loop.lr_factor * self.group_factors.get(name, 1.0) * self._batch_factor(loop.trainer)
 
     def _batch_factor(self, trainer: Trainer) -> float:
@@ -108,16 +118,29 @@ class StagedLR(CooperatingCallback):
 
     def _position(self, loop: Coordinator) -> dict[str, float]:
         trainer = loop.trainer
-        if self.unit == "epoch" and math.isinf(trainer.num_training_batches):
-            raise SettingError("unit", "the training loader has no length, so epochs have no fractions. Use step.")
+        fraction = loop.batch_index / trainer.num_training_batches
+        if math.isinf(trainer.num_training_batches):
+            fraction = self._fraction_of_stream(loop)
         return {
-            "epoch": trainer.current_epoch + loop.batch_index / trainer.num_training_batches,
+            "epoch": trainer.current_epoch + fraction,
             "step": trainer.global_step,
             "sample": loop.counters.samples,
         }
 
+    def _fraction_of_stream(self, loop: Coordinator) -> float:
+        """An epoch without a length is taken to be as long as the one before. The first counts as at its middle."""
+        samples = loop.counters.samples
+        if loop.batch_index == 0 or not self._epoch_starts:
+            self._epoch_starts = [*self._epoch_starts[-1:], samples]
+        *before, start = self._epoch_starts
+        if before and start > before[0]:
+            return min((samples - start) / (start - before[0]), _ALMOST_OVER)
+        if loop.batch_index == 0 and (self.unit == "epoch" or self.lr_of_stages is not None):
+            echo("The training loader has no length, so this epoch has the learning rate of its middle throughout.")
+        return 0.5
+
     def state_dict(self) -> dict[str, Any]:
-        return {"held": self._held}
+        return {"held": self._held} | ({"epoch_starts": self._epoch_starts} if self._epoch_starts else {})
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._held = state["held"]
+        self._held, self._epoch_starts = state["held"], state.get("epoch_starts", [])

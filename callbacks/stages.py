@@ -1,7 +1,10 @@
 """Training in stages, each with its own length, learning rate and settings."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
+from difflib import SequenceMatcher
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -91,6 +94,8 @@ class Stages(SingletonCallback):
             self._reset()
         self.rehearse(pl_module, internals.datamodule_of(trainer))
         self._apply(self.index)
+        if any(stage.stop.monitor != StopRule().monitor for stage in self.plan):
+            trainer.num_sanity_val_steps = trainer.num_sanity_val_steps or 1  # to learn the logged names now
         unlimited = trainer.max_epochs in (None, -1) and trainer.max_steps < 0
         self._epoch_limit = trainer.max_epochs if unlimited or trainer.max_epochs == self.epochs else None
 
@@ -109,11 +114,10 @@ class Stages(SingletonCallback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not self._has_validated:
-            self._has_validated = True
-            self._doubt_later_monitors(trainer)
+            self._has_validated = not trainer.sanity_checking
+            self._check_monitors(trainer)
         rule, is_wanted = self.stage.stop, any(stage.from_best for stage in self.plan[self.index + 1 :][:1])
-        watches = is_wanted or rule != StopRule()
-        if not watches or trainer.state.fn != "fit" or trainer.sanity_checking:
+        if not self._watches(self.index) or trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if (extra := ValidateLastStep.find(trainer)) and extra.is_validating:
             return  # a run that was longer from the start would not have seen this score
@@ -152,13 +156,23 @@ class Stages(SingletonCallback):
         self._scores, self._best_weights = Scores(**state_dict["scores"]), state_dict["best_weights"]
         self._apply(self.index)  # before DDP wraps the module and notes which weights are trainable
 
-    def _doubt_later_monitors(self, trainer: Trainer) -> None:
-        """Only a warning, since a later stage may log more than this one."""
-        for index, stage in enumerate(self.plan):
-            if index > self.index and stage.stop != StopRule() and stage.stop.monitor not in trainer.callback_metrics:
+    def _watches(self, index: int) -> bool:
+        """Whether a stage looks at its ``stop.monitor``."""
+        return self.plan[index].stop != StopRule() or any(stage.from_best for stage in self.plan[index + 1 :][:1])
+
+    def _check_monitors(self, trainer: Trainer) -> None:
+        """At the first validation. A later stage may log more than this one, so only a near miss is an error yet."""
+        logged = list(trainer.callback_metrics)
+        for index in filter(self._watches, range(self.index, len(self.plan))):
+            key, monitor = f"stages[{index}].stop.monitor", self.plan[index].stop.monitor
+            if monitor in logged:
+                continue
+            if any(_is_misspelling(monitor, name) for name in logged):
+                raise SettingError(key, f"{monitor} is not logged. {suggest(monitor, logged)}")
+            if index > self.index and not trainer.sanity_checking:
                 warn(
-                    f"stages[{index}].stop.monitor: {stage.stop.monitor} is not logged so far, and the run will end at "
-                    f"that stage unless it is by then. {suggest(stage.stop.monitor, trainer.callback_metrics)}"
+                    f"{key}: {monitor} is not logged so far, and the run will end at that stage unless it is by then. "
+                    f"{suggest(monitor, logged)}"
                 )
 
     def _apply(self, index: int | None) -> None:
@@ -184,7 +198,9 @@ class Stages(SingletonCallback):
     def _enter(self, trainer: Trainer, index: int) -> None:
         module, previous, self.index = trainer.lightning_module, self.index, index
         trainable = [weight.requires_grad for weight in module.parameters()]
-        self._apply(index)
+        resume = ExactResume.find(trainer)
+        with resume.attributes.unwatched() if resume and resume.attributes else nullcontext():
+            self._apply(index)
         if self.stage.from_best and self._best_weights:
             module.load_state_dict(self._best_weights)
             for lookahead in callbacks_of(trainer, Lookahead):
@@ -198,7 +214,7 @@ class Stages(SingletonCallback):
                 checkpoint.start_new_best(trainer, f"stage-{previous + 1}")
         if trainable != [weight.requires_grad for weight in module.parameters()]:
             internals.wrap_in_ddp_again(trainer)
-            if resume := ExactResume.find(trainer):
+            if resume:
                 resume.add_gradients_in_rank_order(trainer)
         if self.stage.data != self.plan[previous].data:
             # Starting a stock loader draws a random number, which it does again when its epoch begins.
@@ -217,3 +233,11 @@ class Stages(SingletonCallback):
         echo(
             f"Stage {self.index + 1} of {len(self.plan)}{f' ({stage.name})' if stage.name else ''}: {', '.join(parts)}"
         )
+
+
+def _is_misspelling(name: str, logged: str) -> bool:
+    """``val/rmse_8`` is none of ``val/rmse_1``, nor ``val/loss_fine`` of ``val/loss``."""
+    own, other = (re.sub(r"\d", "", text).casefold() for text in (name, logged))
+    if own == other:
+        return name.casefold() == logged.casefold()
+    return abs(len(own) - len(other)) <= 1 and SequenceMatcher(None, own, other).ratio() >= 0.85

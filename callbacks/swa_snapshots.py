@@ -13,6 +13,7 @@ class SWASnapshots(AveragingCallback):
         start_step: The optimiser step from which the first period counts.
         average_buffers: Average floating-point buffers, such as batch-norm statistics, instead of copying them.
         validate: Evaluate the average, once there is one, in place of the live weights.
+        modules: Average only these submodules, such as a GAN's ``["generator"]``. Default: all.
     """
 
     order = 4
@@ -24,8 +25,9 @@ class SWASnapshots(AveragingCallback):
         start_step: int = 0,
         average_buffers: bool = False,
         validate: bool = False,
+        modules: list[str] | None = None,
     ) -> None:
-        super().__init__(start_step, average_buffers, validate)
+        super().__init__(start_step, average_buffers, validate, modules)
         self.period_samples = checks.count("period_samples", period_samples)
         self.scale = checks.number("scale", scale, at_least=1)
 

@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_tasks.callbacks.shadow_weights import ShadowWeights, copy_all, named_tensors
+from lightning_tasks.runtime.pruning import apply_masks
 from lightning_tasks.runtime.ranks import rank_and_world_size
+from lightning_tasks.storage.pruned_names import pruned_names
 
 
 class WeightSwap:
@@ -16,9 +18,10 @@ class WeightSwap:
 
     def __init__(self, module: nn.Module, substitute: ShadowWeights) -> None:
         live = named_tensors(module)
-        substitute.check_fit(live)
         self._module = module
-        self._substitute = substitute.tensors
+        self._pruned = pruned_names(live)
+        # A buffer that has changed its size since the last update has no substitute.
+        self._substitute = {n: t for n, t in substitute.fitted_to(live).items() if t.shape == live[n].shape}
         # Buffers drift apart between DDP's broadcasts. Stashing each rank's own and putting them back would make the
         # next step differ from that of a run resumed here, which has rank 0's everywhere.
         _share_buffers(module)
@@ -47,7 +50,11 @@ class WeightSwap:
 
     def _load(self, tensors: dict[str, Tensor]) -> None:
         targets = named_tensors(self._module)
+        for name, tensor in tensors.items():
+            if targets[name].shape != tensor.shape:  # a buffer that the evaluation has resized
+                targets[name].data = torch.empty_like(tensor, dtype=targets[name].dtype)
         copy_all([targets[name] for name in tensors], [t.to(targets[name].device) for name, t in tensors.items()])
+        apply_masks(self._module, self._pruned)
 
 
 @torch.no_grad()

@@ -4,23 +4,29 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import LambdaCallback
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning, running
 from lightning_tasks.api.loaded_model import LoadedModel, load_model, sources_for
 from lightning_tasks.api.trainers import evaluation_trainer
-from lightning_tasks.components.task import is_built_in
+from lightning_tasks.components.task import Task, is_built_in
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, RunFailed
-from lightning_tasks.core.files import PathLike, absolute, make_parent, reporting_write_errors
+from lightning_tasks.core.files import PathLike, absolute, atomic_write, make_parent, reporting_write_errors
 from lightning_tasks.loggers.progress import EvaluationProgress
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.hooks import is_default, task_hooks
+from lightning_tasks.runtime.pruning import load_pruned_weights_too
+from lightning_tasks.runtime.singleton import callbacks_of, set_callbacks
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.metrics_file import COMMAND
@@ -37,14 +43,14 @@ def validate(
         overrides: Settings on top, such as ``{"data.val_path": "other"}``.
         weights: live, averaged, or auto for those that the run validated.
     """
-    return evaluate("validate", *sources_for(source, overrides), weights)
+    return evaluate("validate", *sources_for(source, overrides, "validate"), weights)
 
 
 def test(
     source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, weights: Weights = "auto"
 ) -> dict[str, float]:
     """The same on the test data."""
-    return evaluate("test", *sources_for(source, overrides), weights)
+    return evaluate("test", *sources_for(source, overrides, "test"), weights)
 
 
 def predict(
@@ -54,7 +60,7 @@ def predict(
     out: PathLike | None = None,
 ) -> Path:
     """The same for ``predict``. Returns what it wrote, which lies in the run's folder unless ``out`` is given."""
-    return predict_from(*sources_for(source, overrides), weights, None if out is None else os.fspath(out))
+    return predict_from(*sources_for(source, overrides, "predict"), weights, None if out is None else os.fspath(out))
 
 
 def evaluate(command: str, sources: ConfigSources, source: str | None, weights: Weights) -> dict[str, float]:
@@ -62,13 +68,14 @@ def evaluate(command: str, sources: ConfigSources, source: str | None, weights: 
     with quiet_lightning():
         loaded, started = load_model(sources, source, weights, loads_late=True), time.monotonic()
         settings, hooks = loaded.settings, task_hooks(loaded.task)
-        trainer = evaluation_trainer(settings, _callbacks(loaded, weights), one_device=False)
+        trainer = _trainer(loaded, command, weights, one_device=False)
         data = loaded.build_data(command, trainer)
         with settings.explaining(), running(trainer), limited_threads(hooks.useful_threads):
-            results = getattr(trainer, command)(loaded.task, datamodule=data, verbose=False)
+            results = getattr(trainer, command)(loaded.task, datamodule=data, verbose=False, **_checkpoint(loaded))
         metrics = {name: value for result in results for name, value in result.items()}
         if trainer.is_global_zero:
-            echo(hooks.format_results(metrics))
+            if settings.switches.get("verbose", True):
+                echo(hooks.format_results(metrics))
             _record(loaded, command, metrics, time.monotonic() - started)
         return metrics
 
@@ -77,38 +84,77 @@ def predict_from(sources: ConfigSources, source: str | None, weights: Weights, o
     """Write the task's predictions for all of ``data.path``, in order, on one device."""
     with quiet_lightning():
         loaded = load_model(sources, source, weights, loads_late=True)
-        task, hooks = loaded.task, task_hooks(loaded.task)
-        if is_default(hooks.writing_predictions):
-            name = type(task).__name__
-            raise InputError(f"model: {name} does not say how to write predictions. Use Trainer.predict.")
-        path = loaded.folder / hooks.predictions_name if out is None else _output_path(out, hooks.predictions_name)
+        hooks = task_hooks(loaded.task)
+        name, writing = hooks.predictions_name, hooks.writing_predictions
+        if is_default(writing):
+            name, writing = "predictions.pt", _saving_outputs
+            if out is None and (
+                _has_own_writer(loaded) or not loaded.settings.switches.get("return_predictions", True)
+            ):
+                _predict(loaded, _trainer(loaded, "predict", weights, one_device=False), nullcontext())
+                echo("Predicted. The outputs went to your own callbacks and hooks; --out FILE.pt saves them too.")
+                return loaded.folder
+        path = loaded.folder / name if out is None else _output_path(out, name)
         read = loaded.settings.sections["data"].values.get("path") if "data" in loaded.settings.sections else None
         # A table is never among a folder's images.
         is_read = read and path.resolve().is_relative_to(Path(read).resolve()) and path.suffix.lower() != ".csv"
         if out is not None and is_read and path.is_file():
             raise InputError(f"--out: {display_path(path)} is among the data that is to be read. Give another file.")
-        writer = LambdaCallback(on_predict_batch_end=lambda _, __, outputs, *___: write(outputs))
-        trainer = evaluation_trainer(loaded.settings, [*_callbacks(loaded, weights), writer], one_device=True)
-        data = loaded.build_data("predict", trainer)
-        make_parent(path)
-        with (
-            reporting_write_errors(path),
-            hooks.writing_predictions(path) as write,
-            loaded.settings.explaining(),
-            running(trainer),
-        ):
-            trainer.predict(task, datamodule=data, return_predictions=False)
+        trainer = _trainer(loaded, "predict", weights, one_device=True)
+        _predict(loaded, trainer, _written(trainer, path, writing))
         echo(f"Wrote {display_path(path)}")
         return path
 
 
-def _callbacks(loaded: LoadedModel, weights: Weights) -> list[Callback]:
+def _predict(loaded: LoadedModel, trainer: Trainer, writing: AbstractContextManager[None]) -> None:
+    data, settings = loaded.build_data("predict", trainer), loaded.settings
+    # A user's hooks may read them from the loop, where Lightning keeps them by default.
+    keeps = False if isinstance(loaded.task, Task) else settings.switches.get("return_predictions")
+    with writing, settings.explaining(), running(trainer):
+        trainer.predict(loaded.task, datamodule=data, return_predictions=keeps, **_checkpoint(loaded))
+
+
+@contextmanager
+def _written(trainer: Trainer, path: Path, writing: Callable[[Path], AbstractContextManager[Any]]) -> Iterator[None]:
+    make_parent(path)
+    with reporting_write_errors(path), writing(path) as write:
+        writer = LambdaCallback(on_predict_batch_end=lambda _, __, outputs, *___: write(outputs))
+        set_callbacks(trainer, [*callbacks_of(trainer, Callback), writer])
+        yield
+
+
+@contextmanager
+def _saving_outputs(path: Path) -> Iterator[Callable[[Any], None]]:
+    """For a module that has no format of its own: a list of what ``predict_step`` returned for each batch."""
+    outputs: list[Any] = []
+    yield lambda output: outputs.append(move_data_to_device(output, "cpu"))
+    with atomic_write(path) as file:
+        torch.save(outputs, file)
+
+
+def _has_own_writer(loaded: LoadedModel) -> bool:
+    given = loaded.settings.sections["trainer"].values["callbacks"] or []
+    classes = [resolve_name(own["class_path"]) for own in (given if isinstance(given, list) else [given])]
+    return any(isinstance(cls, type) and issubclass(cls, BasePredictionWriter) for cls in classes)
+
+
+def _checkpoint(loaded: LoadedModel) -> dict[str, Any]:
+    """Lightning is given that of a user's module, for its ``on_load_checkpoint`` and its DataModule's state."""
+    if loaded.saved is None or is_built_in(type(loaded.task)):
+        return {}
+    is_lightnings = "pytorch-lightning_version" in loaded.saved.checkpoint
+    return {"ckpt_path": loaded.saved.path, "weights_only": True} if is_lightnings else {}
+
+
+def _trainer(loaded: LoadedModel, command: str, weights: Weights, one_device: bool) -> Trainer:
     at_start: list[Any] = [_die_on_sigterm]
     if (saved := loaded.saved) is not None and not is_built_in(type(loaded.task)):
         # A user-defined module may make its layers only in ``setup`` or ``configure_model``.
+        loaded.task.register_load_state_dict_pre_hook(load_pruned_weights_too)
         at_start.append(lambda _, module: saved.load_into(module, weights))
     starts = ("on_validation_start", "on_test_start", "on_predict_start")
-    return [*(LambdaCallback(**dict.fromkeys(starts, hook)) for hook in at_start), EvaluationProgress()]
+    first = [*(LambdaCallback(**dict.fromkeys(starts, hook)) for hook in at_start), EvaluationProgress()]
+    return evaluation_trainer(loaded.settings, command, RunFolder(loaded.folder), first, one_device)
 
 
 def _output_path(out: str, default_name: str) -> Path:

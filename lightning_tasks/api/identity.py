@@ -11,7 +11,7 @@ from typing import Any
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.runtime.hooks import task_hooks
-from lightning_tasks.settings.options import ConfigSources, flat
+from lightning_tasks.settings.options import OPTIMIZER_SECTIONS, ConfigSources, flat
 from lightning_tasks.settings.settings import Settings
 
 RUNS = Path("runs")
@@ -38,7 +38,8 @@ def is_fixed(key: str, settings: Settings) -> bool:
     """Whether a saved state means nothing under another value of this setting."""
     name, _, argument = key.partition(".")
     is_declared = name in settings.sections and argument in settings.sections[name].hooks.fixed_settings
-    return is_declared or key in ("seed_everything", "model", "data")
+    # A scheduler's saved state holds its settings.
+    return is_declared or key in ("seed_everything", "model", "data", "optimizer") or name == "lr_scheduler"
 
 
 def chosen_folder(settings: Settings) -> Path | None:
@@ -102,6 +103,8 @@ class Change:
 def changes_since(saved_config: Mapping[str, Any], settings: Settings) -> list[Change]:
     """Settings that only one side knows, as after an upgrade, are no change, unless they have an ``implied`` value."""
     before, now = flat(saved_config), flat(settings.config())
+    if before:  # earlier releases had neither
+        before = dict.fromkeys(OPTIMIZER_SECTIONS, "off") | before
     if before.get("model") == now["model"]:
         implied = task_hooks(settings.sections["model"].cls).implied_settings
         before = {f"model.{key}": value for key, value in implied.items()} | before

@@ -9,13 +9,15 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
 from lightning.pytorch import Trainer
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from lightning_tasks.core.console import Transcript, transcript, warn
+from lightning_tasks.core.console import Transcript, echo, transcript, warn
 from lightning_tasks.core.errors import InputError, RunFailed, Stopped
 from lightning_tasks.runtime import internals
 
@@ -25,9 +27,12 @@ _IGNORED_WARNINGS = (
     r".*does not have many workers",
     r"The `srun` command is available",  # said twice, on any machine of a cluster
     r"Total length of `list` across ranks is zero",  # a run without validation data, which has said so
+    r"Attribute '.*' is an instance of `nn.Module`",  # only its config is saved among the hyperparameters
+    r"Checkpoint directory .* exists and is not empty",  # as it is at every resume
     # Those along an axis of length 1 make no difference.
     r"Grad strides do not match.*\sgrad.sizes\(\) = \[(\d+, )*1[,\]]",
 )
+_LIGHTNING = Path(lightning.__file__).parent
 _RANK_EXIT_SECONDS = 10
 
 
@@ -35,18 +40,29 @@ _RANK_EXIT_SECONDS = 10
 def quiet_lightning() -> Iterator[Transcript]:
     """Drop Lightning's tips and notices, print each warning as one line, and record what is printed."""
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
+    before = [(logger.handlers, logger.propagate) for logger in loggers]
     with warnings.catch_warnings(), transcript() as record:
         for message in _IGNORED_WARNINGS:
             warnings.filterwarnings("ignore", message=message)
         warnings.showwarning = _show_warning
         try:
             for logger in loggers:
-                logger.setLevel(logging.WARNING)
+                logger.handlers, logger.propagate = [_WhatWasAskedFor()], False
             yield record
         finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+            for logger, own in zip(loggers, before, strict=True):
+                logger.handlers, logger.propagate = own
+
+
+class _WhatWasAskedFor(logging.Handler):
+    """Passes on Lightning's warnings, and what the user's profiler, callbacks and own code have to say."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        source = Path(record.pathname)
+        if record.levelno >= logging.WARNING:
+            warn(record.getMessage(), on_any_rank=True)
+        elif not source.is_relative_to(_LIGHTNING) or source.parent.name in ("callbacks", "profilers", "tuner"):
+            echo(record.getMessage().strip("\n"))
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -99,7 +115,7 @@ def running(trainer: Trainer) -> Iterator[None]:
         if str(error).startswith("Error(s) in loading state_dict"):
             reason = " ".join(str(error).split())[:300]
             raise InputError(
-                f"model: does not fit the checkpoint ({reason}). Undo the change, or give --fresh."
+                f"model: does not fit the checkpoint ({reason}). Use its own settings, or train with --fresh."
             ) from error
         raise
     else:

@@ -12,7 +12,7 @@ from lightning_tasks.api import identity
 from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.api.preflight import check_data, describe_task
 from lightning_tasks.components.task import is_built_in
-from lightning_tasks.core.console import display_path, echo
+from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.runtime.hooks import data_hooks, task_hooks
@@ -45,14 +45,18 @@ class LoadedModel:
 
 
 def sources_for(
-    source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None
+    source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None, command: str = "predict"
 ) -> tuple[ConfigSources, str | None]:
     """A request and its ``--from``, where one argument stands for a config or for a run."""
     typed = list((overrides or {}).items())
     if isinstance(source, Mapping):
         return ConfigSources.of([], [*source.items(), *typed]), None
     is_config = Path(source).suffix.lower() in (".yaml", ".yml")
-    return (ConfigSources.of([source], typed), None) if is_config else (ConfigSources.of([], typed), os.fspath(source))
+    return (
+        (ConfigSources.of([source], typed, command), None)
+        if is_config
+        else (ConfigSources.of([], typed), os.fspath(source))
+    )
 
 
 def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings, LoadedCheckpoint | None]:
@@ -82,6 +86,8 @@ def load_model(sources: ConfigSources, source: str | None, weights: Weights, loa
     if saved is None and (saved := _find_weights(sources, settings, folder)) is not None:
         settings = _in_stage_of(saved, sources, settings)
 
+    for doubt in settings.doubts():
+        warn(doubt)
     settings.seed_everything()
     if saved is None:
         task = settings.build("model", **({} if weights == "auto" else {"init_weights": weights}))

@@ -16,6 +16,7 @@ from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.settings.classes import our_class
 from lightning_tasks.storage.checkpoint_format import ENTRY, DamagedCheckpoint, Weights, chosen_weights, read_checkpoint
+from lightning_tasks.storage.pruned_names import named_like
 from lightning_tasks.storage.run_folder import RunFolder
 
 _LISTS_OF_NAMES = ("classes", "class_names", "alphabet")  # the user's text, which is typed as such and never parsed
@@ -112,7 +113,7 @@ class LoadedCheckpoint:
         state, name = chosen_weights(self.checkpoint, weights, self.path)
         task_hooks(task).take_results(self.entry)
         try:
-            task.load_state_dict(state)
+            task.load_state_dict(named_like(state, task.state_dict()), strict=task.strict_loading)
         except RuntimeError as error:
             raise InputError(
                 f"{self.path}: its weights do not fit {type(task).__name__}. Use its own config."

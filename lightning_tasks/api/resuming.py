@@ -15,6 +15,7 @@ from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.runtime.stock_callbacks import added_epochs
 from lightning_tasks.settings.options import ConfigSources, chooses_validation_data, flat
 from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
@@ -59,7 +60,7 @@ class Start:
                 "Start over with --fresh, which keeps the old run, or choose another folder with --name."
             )
 
-    def is_finished(self, trainer: Trainer) -> bool:
+    def is_finished(self, trainer: Trainer, task: LightningModule) -> bool:
         if self.saved is None:
             return False
         max_epochs = trainer.max_epochs
@@ -68,6 +69,7 @@ class Start:
         stages = self.saved.entry.get("stages", {})
         if max_epochs == stages.get("planned_epochs"):
             max_epochs = stages["epochs"]  # fewer if a stage has ended early
+        max_epochs += added_epochs(trainer, task) if max_epochs > 0 else 0
         epochs_done = self.saved.entry.get("epochs_done", self.saved.checkpoint["epoch"])
         is_unchanged = all(change.key in ("time_limit", "data.num_workers") for change in self.changes)
         stopped_early = self.saved.entry.get("stopped_early") and is_unchanged

@@ -25,8 +25,9 @@ def echo_reached_end(run: Run, step: int) -> None:
 
 
 def echo_already_finished(saved: LoadedCheckpoint, place: Path) -> None:
+    early = ", where it stopped early" if saved.entry.get("stopped_early") else ""
     echo(
-        f"{display_path(place)} is finished, at step {saved.step:,}. "
+        f"{display_path(place)} is finished, at step {saved.step:,}{early}. "
         "Raise --trainer.max_steps or --trainer.max_epochs to extend it, or start over with --fresh."
     )
 

@@ -1,14 +1,16 @@
 """The Trainer of a run, and that of an evaluation."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ModelSummary, ProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.components.optimizers import ChangedOptimizerSettings
-from lightning_tasks.components.task import is_built_in
+from lightning_tasks.components.task import Task, is_built_in
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
 from lightning_tasks.loggers.progress import Progress
@@ -27,42 +29,73 @@ def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, e
         if isinstance(given[key], int | float) and given[key] <= 0:
             raise settings.sections["trainer"].error(key, f"got {given[key]}; give a number above 0.")
     callbacks = [*settings.build_callbacks(), *_as_list(given["callbacks"]), *extra]
-    if not is_built_in(settings.sections["model"].cls):
+    task_class = settings.sections["model"].cls
+    if not is_built_in(task_class):
         callbacks.append(ChangedOptimizerSettings())
+    # A task of ours describes itself, so there the table is shown only on request.
+    summarises = given["enable_model_summary"] or (
+        given["enable_model_summary"] is None and not issubclass(task_class, Task)
+    )
+    if summarises and not _has(callbacks, ModelSummary):
+        callbacks.append(ModelSummary())
+    for own in callbacks:
+        if isinstance(own, ModelCheckpoint) and own.dirpath is None:  # a logger's next version would lose its best
+            own.dirpath = str(folder.path / logger.version / "checkpoints")
     if stages := next((callback for callback in callbacks if isinstance(callback, Stages)), None):
         logger.stages = stages
-    has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    has_own_bar = _has(callbacks, ProgressBar)
     callbacks.append(Progress(show_bar=given["enable_progress_bar"] is not False and not has_own_bar))
     checkpoint = settings.build("checkpoint", dirpath=folder.checkpoints.folder, time_limit=settings.time_limit)
     saves = given["enable_checkpointing"] is not False
     if settings.time_limit is not None and not saves:
         raise InputError("time_limit: stops a run by saving it, but trainer.enable_checkpointing is false. Drop one.")
     callbacks += [RunRecord(logger, settings.config()), ValidateLastStep(), *([checkpoint] if saves else [])]
-    return settings.build(
-        "trainer",
+    return _built(
+        settings,
+        given,
         default_root_dir=str(folder.path),
-        logger=[logger, *_as_list(given["logger"])],
+        logger=[*_as_list(given["logger"]), logger],  # the first is self.logger
         callbacks=callbacks,
         enable_checkpointing=saves,
         enable_progress_bar=has_own_bar,
-        enable_model_summary=bool(given["enable_model_summary"]),
-        **_kernels(given),
+        enable_model_summary=False,
+        **(_kernels(given) if issubclass(task_class, Task) else {}),
         **_length(given, stages),
     )
 
 
-def evaluation_trainer(settings: Settings, callbacks: Sequence[Callback], one_device: bool) -> Trainer:
-    """The user's devices, precision and limits, and nothing that writes."""
-    single = {"devices": 1, "num_nodes": 1, "strategy": "auto"} if one_device else {}
-    return settings.build(
-        "trainer",
-        logger=False,
-        callbacks=list(callbacks),
-        enable_checkpointing=False,
-        enable_progress_bar=False,
+def evaluation_trainer(
+    settings: Settings, command: str, folder: RunFolder, first: Sequence[Callback], one_device: bool
+) -> Trainer:
+    """The user's Trainer, with its loggers, and its callbacks after those that come ``first``."""
+    with settings.explaining("trainer"):
+        given = settings.sections["trainer"].arguments()
+    callbacks, loggers = [*first, *_as_list(given["callbacks"])], _as_list(given["logger"])
+    if not loggers and given["logger"] is not False and not issubclass(settings.sections["model"].cls, Task):
+        with suppress(OSError):  # a run can be evaluated where it cannot be written
+            (folder.tensorboard / command).mkdir(parents=True, exist_ok=True)
+            loggers = [TensorBoardLogger(folder.tensorboard, name="", version=command)]
+    return _built(
+        settings,
+        given,
+        default_root_dir=str(folder.path),
+        logger=loggers or False,
+        callbacks=callbacks,
+        enable_checkpointing=_has(callbacks, Checkpoint),
+        enable_progress_bar=_has(callbacks, ProgressBar),
         enable_model_summary=False,
-        **single,
+        **({"devices": 1, "num_nodes": 1, "strategy": "auto"} if one_device else {}),
     )
+
+
+def _built(settings: Settings, given: dict[str, Any], **overrides: Any) -> Trainer:
+    """``settings.build`` would make the user's callbacks and loggers a second time."""
+    with settings.explaining("trainer"):
+        return settings.sections["trainer"].cls(**given | overrides)
+
+
+def _has(callbacks: Sequence[Callback], kind: type) -> bool:
+    return any(isinstance(callback, kind) for callback in callbacks)
 
 
 def _kernels(given: dict[str, Any]) -> dict[str, bool]:

@@ -15,7 +15,7 @@ from lightning_tasks.api.provenance import describe_invocation
 from lightning_tasks.api.resuming import Start, as_run_began, find_start, means_fresh
 from lightning_tasks.api.summary import close_run, echo_already_finished, echo_reached_end
 from lightning_tasks.api.trainers import training_trainer
-from lightning_tasks.core.console import Transcript, display_path, echo, is_first_process
+from lightning_tasks.core.console import Transcript, display_path, echo, is_first_process, warn
 from lightning_tasks.core.errors import Interrupted, Stopped
 from lightning_tasks.core.files import PathLike, remove_partial_files, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
@@ -73,6 +73,9 @@ def train(sources: ConfigSources, fresh: bool, command: Sequence[str], callbacks
     with quiet_lightning() as record, ExitStack() as held:
         fresh = means_fresh(fresh)
         settings, folder = settings_to_train_with(sources, fresh)
+        for doubt in settings.doubts():
+            warn(doubt)
+        settings.seed_everything()  # before the callbacks are made, as LightningCLI does
         trainer_values = settings.sections["trainer"].values
         logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
         if (wandb := settings.build("logger")) is not None:
@@ -86,13 +89,12 @@ def train(sources: ConfigSources, fresh: bool, command: Sequence[str], callbacks
             held.callback(FolderLock(folder.path).close)
         start = Start() if is_fast_dev_run else find_start(folder, settings, fresh)
 
-        settings.seed_everything()
         task_class = settings.sections["model"].cls
         task = settings.build("model", **({} if start.saved is None else start.saved.fixed_arguments(task_class)))
         start.refuse_other_weights(task)
         run = Run(folder.path)
         headlines = None if (declared := task_hooks(task).headline_metrics) is None else list(declared)
-        if start.saved is not None and start.is_finished(trainer):
+        if start.saved is not None and start.is_finished(trainer, task):
             echo_already_finished(start.saved, folder.path if start.is_own else start.saved.path)
             if writes and start.is_own:
                 folder.note(outcome="finished", error=None, headline_metrics=headlines)
@@ -171,7 +173,7 @@ def _fit(
 ) -> bool:
     """Whether the run reached its end, and not just the time limit."""
     for checkpoint in callbacks_of(trainer, SafeCheckpoint):
-        checkpoint.keeps_saved_best = start.keeps_best_score
+        checkpoint.keeps_saved_best, checkpoint.honours_early_stop = start.keeps_best_score, False
     path = None if start.saved is None else start.saved.path
     if start.saved is not None:
         start.saved.checkpoint.clear()  # Lightning reads its own copy, and a large model's need not be held twice

@@ -64,6 +64,10 @@ def _choose(name: str, args: list[str], commands: Mapping[str, tuple[Any, str]],
 def _dispatch(args: list[str]) -> None:
     if args[:1] == ["--version"]:
         print(f"{PROGRAM} {__version__}")
+    elif args[:1] in (["-c"], ["--config"]) and args[2:3] and args[2] in _COMMANDS:  # as LightningCLI takes it too
+        _dispatch([args[2], *args[:2], *args[3:]])
+    elif args[1:] and args[0].startswith("--config=") and args[1] in _COMMANDS:
+        _dispatch([args[1], args[0], *args[2:]])
     elif args and args[0].startswith("-") and args[0] not in ("-h", "--help"):
         raise InputError(f"{args[0]}: the command comes first, as in `{PROGRAM} fit --config go.yaml`.")
     else:

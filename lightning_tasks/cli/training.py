@@ -27,6 +27,7 @@ _FLAGS: dict[str, tuple[tuple[str, ...], Any, str, dict[str, Any]]] = {
 _SETTINGS_HELP = """
   --name NAME           use the folder runs/NAME
   --time_limit TIME     save and exit 0 after this long: seconds, 90m, 12h or HH:MM:SS
+  --model CLASS         your own LightningModule, as module.Class; likewise --data, --optimizer and --lr_scheduler
   --seed_everything N   the seed; default: 0
   --ckpt_path FILE      go on from, or evaluate, this checkpoint; also last or best
   --stages LIST         stages as YAML, or the names of those of the config's to run, or null for none
@@ -43,7 +44,7 @@ def run(command: str, args: list[str]) -> None:
         raise InputError(f"{word}: is no option. Write each as --key VALUE, and a config as --config {word}.")
     if command == "fit" and given["weights"]:
         overrides.append(("model.init_weights", given["weights"]))
-    sources, source = ConfigSources.of(given["config"] or [], overrides), given.get("from")
+    sources, source = ConfigSources.of(given["config"] or [], overrides, command), given.get("from")
     weights: Any = given["weights"] or "auto"
     if given["help"]:
         from lightning_tasks.settings.section import settings_help

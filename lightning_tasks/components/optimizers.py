@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.runtime.singleton import SingletonCallback
 from lightning_tasks.storage.checkpoint_format import plain_arguments
 
 
@@ -35,8 +36,10 @@ def take_over_state(optimizer: Optimizer, saved: Any, path: Path) -> None:
     optimizer.load_state_dict(optimizer.state_dict() | {"state": {n: state for n, state in enumerate(states) if state}})
 
 
-class ChangedOptimizerSettings(Callback):
+class ChangedOptimizerSettings(SingletonCallback):
     """Puts back the settings that the user has changed, and no others, as a module may move its lr by itself."""
+
+    position = 4  # before a LearningRateFinder, whose result is no setting
 
     def __init__(self) -> None:
         self._before: list[list[dict[str, Any]]] = []

@@ -6,7 +6,7 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_tasks.core.errors import SettingError, suggest
+from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import PathLike, absolute
 
 if TYPE_CHECKING:
@@ -58,11 +58,19 @@ def optional_positive(key: str, value: Any) -> float | None:
     return None if value is None else number(key, value, above=0)
 
 
+def local_path(key: str, value: PathLike) -> Path:
+    """An absolute path."""
+    try:
+        return absolute(value)
+    except InputError as error:
+        raise SettingError(key, str(error)) from error
+
+
 def optional_path(key: str, value: PathLike | None) -> Path | None:
-    """An absolute path, or None. An empty one, as an unset shell variable gives, is not the working folder."""
+    """The same, or None. An empty one, as an unset shell variable gives, is not the working folder."""
     if value is not None and not str(value).strip():
         raise SettingError(key, "is empty. Give a path, or leave it out.")
-    return None if value is None else absolute(value)
+    return None if value is None else local_path(key, value)
 
 
 def probability(key: str, value: Any) -> float:

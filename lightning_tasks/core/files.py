@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files so that a kill never leaves half of one."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,12 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 
 def absolute(path: PathLike) -> Path:
     """Expand ``~`` and anchor the path. Links stay, since one such as ``current`` is meant to be repointed."""
+    # Path has already made one slash of a URL's two.
+    if re.match(r"[a-zA-Z][\w+.-]+:" + ("//" if isinstance(path, str) else "/"), os.fspath(path)):
+        raise InputError(
+            f"{path} is a URL, and only local paths are supported. Mount it, or use a local copy and synchronise that; "
+            "a ModelCheckpoint among the callbacks can also write to a URL."
+        )
     return Path(os.path.normpath(Path(os.path.expanduser(path)).absolute()))  # noqa: PTH111 - Path's raises on ~name
 
 

@@ -46,4 +46,4 @@ def finite_values(tensor: Tensor) -> Tensor:
 
 def _writers(trainer: Trainer) -> list[Any]:
     experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers if trainer.is_global_zero]
-    return [experiment for experiment in experiments if hasattr(experiment, "add_histogram")]
+    return [experiment for experiment in experiments if "add_histogram" in dir(experiment)]  # a dummy has any

@@ -6,13 +6,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.loggers.logger import rank_zero_experiment
+from lightning.pytorch.loggers.logger import DummyLogger, rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.storage.checkpoint_format import our_entry, plain_arguments
 from lightning_tasks.storage.metrics_file import AXES, STAGE, MetricsFile
+
+INSTANTIATOR = "_instantiator"  # among the hyperparameters, it has load_from_checkpoint build the objects described
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 def log_now(trainer: Trainer, values: Mapping[str, float]) -> None:
@@ -62,6 +65,11 @@ class RunLogger(Logger):
         return str(self.metrics.path.parent)
 
     @property
+    def log_dir(self) -> str:
+        """Modules that were written for Lightning's default logger put their own files there."""
+        return self.save_dir
+
+    @property
     @rank_zero_experiment
     def experiment(self) -> Any:
         """TensorBoard's SummaryWriter."""
@@ -69,7 +77,7 @@ class RunLogger(Logger):
             from torch.utils.tensorboard import SummaryWriter
 
             self._writer = SummaryWriter(str(self._tensorboard), purge_step=self._resumed_step + 1)
-        return self._writer
+        return DummyLogger().experiment if self._tensorboard is None else self._writer
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml."""
@@ -88,7 +96,7 @@ class RunLogger(Logger):
         stage = {} if self.stages is None else {STAGE: self.stages.index + 1}
         self.metrics.append(dict(zip(AXES, axes, strict=True)) | stage | values)
         self.lines += 1
-        if self.experiment is not None:
+        if self._tensorboard is not None:
             for key, value in values.items():
                 self.experiment.add_scalar(key, value, trainer.global_step)
 
@@ -116,10 +124,14 @@ class RunRecord(Callback):
 
     def __init__(self, logger: RunLogger, config: dict[str, Any]) -> None:
         self.logger, self.config = logger, config
+        self._injected: dict[str, Mapping[str, Any]] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         Counters.of(trainer)
         self.logger.trainer = trainer
+        for key, owner in zip(_HYPERPARAMETERS, (pl_module, internals.datamodule_of(trainer)), strict=True):
+            initial = {} if owner is None else internals.logged_hyperparameters(owner)
+            self._injected[key] = initial if INSTANTIATOR in initial else {}
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.logger.finalize("success")  # which a fit that ran out of data has not reached
@@ -128,5 +140,5 @@ class RunRecord(Callback):
         self.logger.settle(internals.values_about_to_be_logged(trainer))
         our_entry(checkpoint).update(config=self.config, metric_lines=self.logger.lines)
         # A run is rebuilt from its config, and one Path among these would keep it from being resumed.
-        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
-            checkpoint[key] = plain_arguments(checkpoint[key])
+        for key in checkpoint.keys() & set(_HYPERPARAMETERS):
+            checkpoint[key] = {**self._injected.get(key, {}), **plain_arguments(checkpoint[key])}

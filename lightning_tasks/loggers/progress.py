@@ -38,6 +38,8 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.estimated_stepping_batches
+        if not pl_module.automatic_optimization and trainer.max_steps < 0:
+            total *= len(trainer.optimizers)
         self._total = int(total) if 0 < total < math.inf else None
         self._echoed_at = time.monotonic()
         if self.show_bar and trainer.is_global_zero and (sys.stdout.isatty() or in_notebook()):
@@ -48,8 +50,11 @@ class Progress(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A stage may have changed the length of an epoch, or of the run.
-        if self._total is not None and trainer.max_steps < 0 and trainer.max_epochs is not None:
+        is_counted = self._total is not None and math.isfinite(trainer.num_training_batches)
+        if is_counted and trainer.max_steps < 0 and trainer.max_epochs is not None:
             per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            if not pl_module.automatic_optimization:  # it takes as many steps in a batch as it likes
+                per_epoch = trainer.global_step // max(trainer.current_epoch, 1) or per_epoch * len(trainer.optimizers)
             self._total = trainer.global_step + per_epoch * (trainer.max_epochs - trainer.current_epoch)
             if self._bar is not None:
                 self._bar.total = self._total

@@ -1,23 +1,30 @@
 """What a Lightning checkpoint lacks for a resumed run to equal an unbroken one."""
 
+import operator
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.runtime import internals, random_state, ranks
+from lightning_tasks.runtime import internals, pruning, random_state, ranks, schedulers, stock_callbacks
+from lightning_tasks.runtime.changed_attributes import ChangedAttributes
 from lightning_tasks.runtime.counters import Counters, is_last_step
+from lightning_tasks.runtime.hooks import TaskHooks
 from lightning_tasks.runtime.loader import ResumableLoader
-from lightning_tasks.runtime.singleton import SingletonCallback
+from lightning_tasks.runtime.loader_positions import LoaderPositions
+from lightning_tasks.runtime.running_metrics import metric_states, restore_metric_states
+from lightning_tasks.runtime.singleton import SingletonCallback, callbacks_of
 
 
 class ExactResume(SingletonCallback):
-    """Saves and restores each rank's random state, mends Lightning's loop on resume, and says when it is not exact."""
+    """Saves and restores what Lightning leaves out, mends its loop on resume, and says when that is not exact."""
 
     position = 1
 
@@ -25,57 +32,116 @@ class ExactResume(SingletonCallback):
         self.at_epoch_end = False  # whether a checkpoint written now follows a whole epoch
         self._device = random_state.CPU
         self._saved: dict[str, Any] | None = None
+        self._undo = ExitStack()
+        self._loaders: LoaderPositions | None = None
+        self.attributes: ChangedAttributes | None = None
         self._show_max_steps: Callable[[], None] | None = None
-        self._restart_loaders = False
-        self._align_logging = False
+        self._ignores_checkpoints = self._has_finder = False
+        self._lengths: list[dict[str, Any]] = []
+        self._epoch_sums: dict[str, Any] = {}  # saved ones that Lightning has yet to take back
+        self._trainable: list[bool] = []  # when DDP wrapped the module
+        self._awaits_first_batch = False
 
     @property
     def _has_repeatable_kernels(self) -> bool:
         return self._device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
 
+    def prepare(self, trainer: Trainer, module: LightningModule) -> None:
+        """In the ``setup`` of a fit. Its own hook is not called when it is added during that of another callback."""
+        self._release()
+        self._saved, self._ignores_checkpoints, self._epoch_sums = None, False, {}
+        self._loaders, self._has_finder = LoaderPositions(trainer), stock_callbacks.has_finder(trainer)
+        self._undo.callback(self._loaders.release)
+        if callbacks_of(trainer, ModelPruning):
+            self._undo.enter_context(module.register_load_state_dict_pre_hook(pruning.load_pruned_weights_too))
+
     def add_gradients_in_rank_order(self, trainer: Trainer) -> None:
         """For each new DDP wrapper."""
-        wrapper = trainer.strategy.model
+        wrapper, self._trainable = trainer.strategy.model, _trainable(trainer)
         if isinstance(wrapper, DistributedDataParallel) and trainer.world_size > 2 and self._has_repeatable_kernels:
             with suppress(RuntimeError):  # the user's own hook stays
                 wrapper.register_comm_hook(None, ranks.average_in_rank_order)
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # A finder goes back to a checkpoint of its own, which is no resume.
+        if self._ignores_checkpoints or (self._has_finder and not checkpoint["global_step"]):
+            return
+        stock_callbacks.prepare_for_checkpoint(trainer, checkpoint.get("callbacks", {}))
+        self._saved = checkpoint.get("callbacks", {}).get(self.state_key)
+        if self._saved is not None and self._loaders is not None:
+            self.at_epoch_end, self._loaders.saved = self._saved["at_epoch_end"], self._own(trainer).get("loaders")
+
+    def _own(self, trainer: Trainer) -> dict[str, Any]:
+        """What this rank had saved, or if it is new, another."""
+        saved = (self._saved or {}).get("ranks", [{}])
+        return saved[trainer.global_rank % len(saved)]
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._device = pl_module.device
+        self._device, self._lengths = pl_module.device, schedulers.planned_lengths(trainer)
         self.add_gradients_in_rank_order(trainer)
-        if trainer.ckpt_path is None:
-            self._saved = None
-        elif self._saved is not None and self._saved["at_epoch_end"]:
+        self.attributes = ChangedAttributes(trainer, isinstance(pl_module, TaskHooks) and not self._has_finder)
+        if self._saved is None:
+            if self._has_finder:
+                self.attributes.watch()
+            return
+        self.attributes.restore(self._own(trainer).get("attributes", []))
+        if self._has_finder:  # the module may have asked for its loaders before it had the batch size that was found
+            internals.forget_loaders(trainer)
+        pruning.prune_again(trainer, self._saved.get("pruned", {}))
+        if self._saved["at_epoch_end"]:
             self._show_max_steps = internals.hide_max_steps(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._loaders is not None and self.attributes is not None
         self._restore_max_steps()
+        self.attributes.stop_watching()
+        self._ignores_checkpoints = True
         if len(set(ranks.gather(trainer.global_step))) > 1:
             raise InputError(
                 "The ranks found different checkpoints. Put the run folder on storage that all nodes share."
             )
-        saved, self._saved = self._saved, None
         if trainer.world_size > 1 and (trainer.global_step == 0 or trainer.ckpt_path is not None):
             # seed_everything gives all ranks one stream, and so the same dropout masks.
             random_state.seed_all(int(torch.randint(2**62, ())), trainer.global_step, trainer.global_rank)
-        if saved is None:
-            return
+        if self._saved is not None:
+            self._resume(trainer, self._saved, self._loaders)
+        elif doubts := self._loaders.doubts(within_epoch=True):
+            echo(f"A resume within an epoch is not exact: {'; '.join(doubts)}.")
+        self._saved = None
+
+    def _resume(self, trainer: Trainer, saved: dict[str, Any], loaders: LoaderPositions) -> None:
+        own, module = self._own(trainer), trainer.lightning_module
+        schedulers.check_lengths(trainer, self._lengths, saved.get("limits") == [trainer.max_steps, trainer.max_epochs])
+        if reasons := self._reasons_for_inexactness(trainer, saved, loaders):
+            echo(f"This resume is not exact: {'; '.join(reasons)}.")
+        if not saved["at_epoch_end"]:  # Lightning cannot tell that a stock loader goes on, and has been answered if not
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         internals.restore_loader_position(trainer)
         if not saved["at_epoch_end"] and (last := internals.rewind_to_last_batch(trainer)) is not None:
             for loader in internals.train_loaders(trainer):
                 if isinstance(loader, ResumableLoader):
                     loader.load_state_dict({"epoch": trainer.current_epoch, "served": last})
+            loaders.rewind_to(last)
+        if own.get("validation_workers"):
+            internals.start_validation_workers(trainer)
+        loaders.resume()
+        if saved["at_epoch_end"]:
+            internals.start_loaders_with_epoch(trainer)
+        if "reloaded" in saved:
+            internals.set_reload_epoch(trainer, saved["reloaded"]["epoch"])
         # Callbacks that watch a value which is logged only now and then would find it missing.
         internals.show_to_callbacks(trainer, saved.get("logged", {}))
+        schedulers.take_plateau_steps(trainer, saved.get("plateau_steps", {}))
+        restore_metric_states(trainer, own.get("metrics", {}))
+        self._epoch_sums = own.get("epoch_sums", {})
+        for name, weight in module.named_parameters():
+            if name in saved.get("gradients", {}):
+                weight.grad = saved["gradients"][name].to(weight)
         if trainer.global_rank < len(saved["random"]):
             random_state.restore(saved["random"][trainer.global_rank], self._device)
-        resumable = all(hasattr(loader, "load_state_dict") for loader in internals.train_loaders(trainer))
-        self._restart_loaders = saved["at_epoch_end"] and not resumable
-        self._align_logging = pl_module.automatic_optimization
-        for reason in self._reasons_for_inexactness(trainer, saved, resumable):
-            echo(f"This resume is not exact: {reason}.")
+        self._awaits_first_batch = True
 
-    def _reasons_for_inexactness(self, trainer: Trainer, saved: dict[str, Any], resumable: bool) -> list[str]:
+    def _reasons_for_inexactness(self, trainer: Trainer, saved: dict[str, Any], loaders: LoaderPositions) -> list[str]:
         reasons = []
         if len(saved["random"]) != trainer.world_size:
             reasons.append(f"the world size was {len(saved['random'])} and is now {trainer.world_size}")
@@ -85,31 +151,54 @@ class ExactResume(SingletonCallback):
             reasons.append(f"torch had {saved['threads']} threads and now has {torch.get_num_threads()}")
         if not self._has_repeatable_kernels:
             reasons.append("the fastest kernels are in use; trainer.deterministic chooses repeatable ones")
-        if not resumable and not saved["at_epoch_end"]:
-            reasons.append("the training loader restarts its epoch; ResumableLoader does not")
-        if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
-            reasons.append("Lightning skips one step of a plateau scheduler when it resumes")
-        return reasons
+        if not saved["at_epoch_end"] and loaders.lacks_positions():
+            reasons.append("the training loader restarts its epoch, as the checkpoint does not hold its position")
+        if "limits" not in saved and any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+            reasons.append("the checkpoint lacks a step of the plateau scheduler")
+        return reasons + loaders.doubts(within_epoch=not saved["at_epoch_end"])
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._restart_loaders:
-            self._restart_loaders = False
-            internals.restart_train_loaders(trainer)
+        if self.attributes is not None:
+            self.attributes.watch()
+        if self._awaits_first_batch:
+            stock_callbacks.catch_up_with_epoch(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self.at_epoch_end = False
-        if self._align_logging:
-            self._align_logging = False
-            internals.align_logging_step(trainer, Counters.of(trainer).steps)
+        if batch_idx and not self._awaits_first_batch:
+            return
+        if self.attributes is not None:
+            self.attributes.stop_watching()
+        if trainer.world_size > 1 and any(map(operator.gt, _trainable(trainer), self._trainable)):
+            internals.wrap_in_ddp_again(trainer)  # or each rank would train its own copy of what has been thawed
+            self.add_gradients_in_rank_order(trainer)
+        if self._awaits_first_batch:
+            self._awaits_first_batch = False
+            internals.end_restart(trainer)
+            if batch_idx:
+                stock_callbacks.catch_up_with_epoch(trainer)
+            if pl_module.automatic_optimization:
+                internals.align_logging_step(trainer, Counters.of(trainer).steps)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self._epoch_sums:
+            internals.add_epoch_sums(trainer, self._epoch_sums)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.at_epoch_end = trainer.is_last_batch
+        self.at_epoch_end, self._epoch_sums = trainer.is_last_batch, {}
+        if self.attributes is not None and self._loaders is not None and self.at_epoch_end:
+            self.attributes.watch()
+            self._loaders.end_epoch()
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restore_max_steps()
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._release()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._release()
+
+    def _release(self) -> None:
         self._restore_max_steps()
+        self._undo.close()
 
     def _restore_max_steps(self) -> None:
         if self._show_max_steps is not None:
@@ -117,21 +206,44 @@ class ExactResume(SingletonCallback):
             self._show_max_steps = None
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        checkpoint["callbacks"][self.state_key]["logged"] = logged
-
-    def state_dict(self) -> dict[str, Any]:
-        # Every rank calls this, though Lightning writes only what rank 0 returns.
-        return {
+        # Every rank calls this, though Lightning writes only what rank 0 leaves in the checkpoint.
+        own = {
+            "loaders": self._loaders and self._loaders.state(self.at_epoch_end),
+            "validation_workers": internals.has_validation_workers(trainer),
+            "attributes": self.attributes and self.attributes.state(),
+            "metrics": metric_states(trainer),
+            "epoch_sums": self._epoch_sums | internals.epoch_sums(trainer),
+        }
+        # A module that steps its optimisers itself may be collecting gradients for one while another has stepped.
+        weights = {} if pl_module.automatic_optimization else dict(pl_module.named_parameters())
+        of_ranks = ranks.gather(_without_empty(own))
+        shared = {
+            "ranks": of_ranks if any(of_ranks) else None,
+            "limits": [trainer.max_steps, trainer.max_epochs] if trainer.lr_scheduler_configs else None,
+            "plateau_steps": schedulers.plateau_steps_due(trainer),
+            "reloaded": {"epoch": internals.reload_epoch(trainer)}
+            if trainer.reload_dataloaders_every_n_epochs > 1
+            else None,
+            "pruned": pruning.pruned_weights(trainer),
+            "gradients": {name: weight.grad for name, weight in weights.items() if weight.grad is not None},
+        }
+        checkpoint["callbacks"][self.state_key] = {
             "random": ranks.gather(random_state.capture(self._device)),
             "at_epoch_end": self.at_epoch_end,
             "device": self._device.type,
             "threads": torch.get_num_threads(),
+            "logged": {name: float(value) for name, value in trainer.callback_metrics.items()},
+            **_without_empty(shared),
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict
-        self.at_epoch_end = state_dict["at_epoch_end"]
+
+def _trainable(trainer: Trainer) -> list[bool]:
+    """In an order that pruning does not change."""
+    return [weight.requires_grad for weight in sorted(trainer.lightning_module.parameters(), key=id)]
+
+
+def _without_empty(parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: part for name, part in parts.items() if part}
 
 
 class ValidateLastStep(SingletonCallback):

@@ -96,7 +96,7 @@ class TaskHooks(_SettingsHooks):
         return []
 
     def writing_predictions(self, path: Path) -> AbstractContextManager[Callable[[Any], None]]:
-        """Yield a function that takes each result of ``predict_step``. By default ``predict`` is refused."""
+        """Yield a function that takes each result of ``predict_step``. By default they are saved as a list."""
         raise NotImplementedError
 
     def exportable(self) -> Exportable:

@@ -5,12 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.fabric.utilities import AttributeDict
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, Timer
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import _TunerExitException
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import Metric
 
 from lightning_tasks.runtime.hooks import data_hooks
 
@@ -100,24 +105,107 @@ def rewind_to_last_batch(trainer: Trainer) -> int | None:
 
 
 def restart_train_loaders(trainer: Trainer) -> None:
-    """A resumed run starts its loaders, which draw random numbers, before any hook can restore the random state."""
+    """A resumed run has started them before any hook could place them."""
     if trainer.fit_loop._data_fetcher is not None:
         iter(trainer.fit_loop._data_fetcher)
 
 
-def reload_loaders(trainer: Trainer) -> None:
-    """In ``on_train_epoch_start``: ask for new loaders. Lightning can only do so at fixed intervals, and earlier."""
+def start_loaders_with_epoch(trainer: Trainer) -> None:
+    """Have the first epoch of a resumed run start its loaders, which draws random numbers, when any other would."""
+    trainer.fit_loop._resuming_from_checkpoint = False
+
+
+def announce_epoch(trainer: Trainer) -> None:
+    """Call the samplers' ``set_epoch``, which Lightning does only after it has started a resumed loader."""
+    for loader in train_loaders(trainer):
+        _set_sampler_epoch(loader, trainer.current_epoch)
+
+
+def intercept_loaders(
+    trainer: Trainer, prepare: Callable[[Any], None], replace: Callable[[list[Any]], list[Any]]
+) -> Callable[[], None]:
+    """Until the returned function is called, ``prepare`` every loader and ``replace`` the training ones.
+
+    No hook lies between the making of a loader and its start.
+    """
+    strategy, loop = trainer.strategy, trainer.fit_loop
+    process, load_states = strategy.process_dataloader, loop._load_combined_loader_states
+
+    def process_and_prepare(loader: Any) -> Any:
+        _auto_add_worker_init_fn(loader := process(loader), trainer.global_rank)  # which it skips if there is one
+        prepare(loader)
+        return loader
+
+    def replace_and_load_states() -> None:
+        if (combined := loop._combined_loader) is not None:
+            combined._flattened = replace(combined.flattened)
+        load_states()
+
+    def release() -> None:
+        vars(strategy).pop("process_dataloader", None)
+        vars(loop).pop("_load_combined_loader_states", None)
+
+    vars(strategy)["process_dataloader"] = process_and_prepare
+    vars(loop)["_load_combined_loader_states"] = replace_and_load_states
+    return release
+
+
+def prefetches(trainer: Trainer) -> bool:
+    """Whether Lightning draws a batch ahead, as it does to tell the last one of a loader without a length."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return isinstance(fetcher, _PrefetchDataFetcher) and fetcher.length is None
+
+
+def wrapped_sampler(wrapper: Any) -> Any:
+    """The user's sampler within a ``DistributedSamplerWrapper``."""
+    return wrapper.dataset._sampler
+
+
+def has_validation_workers(trainer: Trainer) -> bool:
+    """Whether persistent ones are running. Starting them draws a random number, which a later validation does not."""
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return combined is not None and any(getattr(loader, "_iterator", None) is not None for loader in combined.flattened)
+
+
+def start_validation_workers(trainer: Trainer) -> None:
+    loop = _set_up_validation(trainer)
+    for loader in [] if loop._combined_loader is None else loop._combined_loader.flattened:
+        if getattr(loader, "persistent_workers", False):
+            iter(loader)
+
+
+def forget_loaders(trainer: Trainer) -> None:
+    """Have them made anew when they are next needed."""
     loop = trainer.fit_loop
     if loop._data_fetcher is not None:
         loop._data_fetcher.teardown()
     loop._combined_loader = loop.epoch_loop.val_loop._combined_loader = None
-    loop.setup_data()
-    for loader in train_loaders(trainer):
-        _set_sampler_epoch(loader, trainer.current_epoch)
+
+
+def reload_epoch(trainer: Trainer) -> float:
+    """When the training loaders were last made. Lightning would count the epochs to a reload from a resume."""
+    return trainer.fit_loop._last_train_dl_reload_epoch
+
+
+def set_reload_epoch(trainer: Trainer, epoch: float) -> None:
+    trainer.fit_loop._last_train_dl_reload_epoch = epoch
+
+
+def reload_loaders(trainer: Trainer) -> None:
+    """In ``on_train_epoch_start``: ask for new loaders. Lightning can only do so at fixed intervals, and earlier."""
+    forget_loaders(trainer)
+    trainer.fit_loop.setup_data()
+    announce_epoch(trainer)
+    _set_up_validation(trainer)
+
+
+def _set_up_validation(trainer: Trainer) -> Any:
+    loop = trainer.fit_loop.epoch_loop.val_loop
     if trainer.enable_validation:
         trainer.validating = True
-        loop.epoch_loop.val_loop.setup_data()
+        loop.setup_data()
         trainer.training = True
+    return loop
 
 
 def wrap_in_ddp_again(trainer: Trainer) -> None:
@@ -168,3 +256,79 @@ def release_rank_processes(trainer: Trainer) -> list[subprocess.Popen[bytes]]:
     if processes:
         watched.clear()
     return processes
+
+
+def is_ending_epoch(trainer: Trainer) -> bool:
+    """Whether the hooks at an epoch's end are running."""
+    progress = trainer.fit_loop.epoch_progress.current
+    return trainer.training and progress.processed > progress.completed
+
+
+def end_restart(trainer: Trainer) -> None:
+    """Once a resumed epoch is under way. At its end Lightning would otherwise pass over the plateau schedulers."""
+    trainer.fit_loop._restarting = False
+
+
+def plateau_step_ahead(trainer: Trainer) -> tuple[str | None, int]:
+    """At a checkpoint: the interval whose plateau schedulers step next, and how many of it have passed."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    if not trainer.training or not trainer.lightning_module.automatic_optimization:
+        return None, 0
+    if is_ending_epoch(trainer):
+        return "epoch" if trainer.is_last_batch else None, trainer.current_epoch + 1
+    is_ending_step = progress.processed > progress.completed and not trainer.fit_loop._should_accumulate()
+    return "step" if is_ending_step else None, progress.ready
+
+
+def modes_before_validation(trainer: Trainer) -> dict[str, bool]:
+    """During one, whether each layer was training. Lightning puts that back only after its checkpoints."""
+    return trainer.fit_loop.epoch_loop.val_loop._module_mode.mode if trainer.validating else {}
+
+
+def metrics_about_to_be_reset(trainer: Trainer) -> list[Metric]:
+    """Those that were logged in the validation or the epoch that is ending."""
+    results = trainer._results if trainer.validating or is_ending_epoch(trainer) else None
+    return [entry.value for entry in (results or {}).values() if not entry.is_tensor]
+
+
+def epoch_sums(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
+    """What ``self.log(on_epoch=True)`` has added up in a training epoch that is not over."""
+    results = {} if is_ending_epoch(trainer) else trainer.fit_loop.epoch_loop._results
+    return {
+        key: {name: value.cpu() for name, value in entry.metric_state.items()}
+        for key, entry in results.items()
+        if entry.is_tensor and entry.meta.on_epoch and not entry.has_reset and "epoch" not in entry.meta.fx
+    }
+
+
+def add_epoch_sums(trainer: Trainer, sums: dict[str, dict[str, Tensor]]) -> None:
+    """Move into Lightning's sums those that it has begun. It would clear one that went in before its first value."""
+    results = trainer.fit_loop.epoch_loop._results
+    for key in sums.keys() & results.keys():
+        entry = results[key]
+        combine = entry.meta.reduce_fx if entry.meta.is_max_reduction or entry.meta.is_min_reduction else torch.add
+        for name, value in sums.pop(key).items():
+            setattr(entry, name, combine(value.to(entry.value.device), getattr(entry, name)))
+
+
+def has_averaged(swa: StochasticWeightAveraging) -> bool:
+    """Whether the checkpoint that it was given is from its own phase of the run."""
+    return swa._scheduler_state is not None
+
+
+def rewinds_weights(pruning: ModelPruning) -> bool:
+    return pruning._original_layers is not None
+
+
+def duration_of(timer: Timer) -> float | None:
+    return timer._duration
+
+
+def logged_hyperparameters(owner: LightningModule | LightningDataModule) -> Mapping[str, Any]:
+    """``hparams_initial``, without the copy that it makes of any network among them."""
+    return vars(owner).get("_hparams_initial", {})
+
+
+def log_hyperparameters_as(owner: LightningModule | LightningDataModule, values: Mapping[str, Any]) -> None:
+    """Set ``hparams_initial``, which the loggers are given."""
+    owner._hparams_initial = AttributeDict(values)

@@ -5,9 +5,6 @@ So a run can go on from any batch, with any number of workers, and only two inte
 
 import math
 import os
-import signal
-import sys
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +18,7 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.ranks import rank_and_world_size
+from lightning_tasks.runtime.workers import OutliveSignals
 
 _ORDER, _AUGMENTATION = 0, 1
 
@@ -121,7 +119,7 @@ class ResumableLoader:
                 collate_fn=_unchanged,
                 num_workers=self.num_workers,
                 pin_memory=self.pin_memory,
-                worker_init_fn=_outlive_sigterm,
+                worker_init_fn=OutliveSignals(),
                 generator=torch.Generator(),  # or starting it would draw from the global one
             )
         for batch in batches:
@@ -165,22 +163,6 @@ def training_batches(total: int, batch_size: int, world_size: int) -> int:
             f"Give at most {total // world_size:,}, or more data.",
         )
     return total // (batch_size * world_size)
-
-
-def _outlive_sigterm(worker: int) -> None:
-    """Schedulers signal every process of a job. A worker that died of it would crash the run before it has saved."""
-    if sys.platform == "linux":
-        parent = os.getppid()
-
-        def obey_only_parent() -> None:
-            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-                pass
-            os._exit(0)
-
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=obey_only_parent, daemon=True).start()
-    elif sys.platform == "darwin":  # which does not say who sent a signal
-        os.setpgrp()
 
 
 def _unchanged(batch: Any) -> Any:

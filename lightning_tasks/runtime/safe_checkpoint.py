@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -19,13 +19,14 @@ from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, RunFailed, SettingError, Stopped, suggest
 from lightning_tasks.core.files import PathLike, absolute, keep_copy, remove_partial_files, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
-from lightning_tasks.runtime import internals, ranks
+from lightning_tasks.runtime import internals, ranks, stock_callbacks
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.exact_resume import ExactResume
 from lightning_tasks.runtime.hooks import data_hooks
 from lightning_tasks.runtime.singleton import callbacks_of, set_callbacks
 from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
 from lightning_tasks.storage.checkpoint_format import (
+    ENTRY,
     UnsafeCheckpoint,
     our_entry,
     read_checkpoint,
@@ -48,7 +49,8 @@ class SafeCheckpoint(Checkpoint):
         dirpath: The folder for the checkpoints.
         every_minutes: Save this often.
         every_n_steps: Also save after every so many optimiser steps.
-        monitor: The logged value that chooses best.ckpt. The default also finds val_loss.
+        monitor: The logged value that chooses best.ckpt. The default also finds val_loss, and failing that what a
+            ModelCheckpoint monitors.
         mode: Whether the best value is the lowest (min) or the highest (max).
         keep_earlier: How many of the files that last.ckpt replaced to keep.
         longterm_every_hours: After every so many hours of training, write a checkpoint that is never deleted.
@@ -71,7 +73,7 @@ class SafeCheckpoint(Checkpoint):
         later_on_tie: bool = False,
     ) -> None:
         self.later_on_tie = later_on_tie
-        self.store = CheckpointStore(absolute(dirpath))
+        self.store = CheckpointStore(checks.local_path("dirpath", dirpath))
         self.every_minutes = checks.optional_positive("every_minutes", every_minutes)
         self.every_n_steps = checks.optional_count("every_n_steps", every_n_steps)
         self.monitor = monitor
@@ -88,6 +90,8 @@ class SafeCheckpoint(Checkpoint):
         self._step_in_last_file: int | None = None
         self._stop_is_deferred = False
         self._stopped_early = False
+        self.honours_early_stop = True  # False under the command, which goes on if any setting has changed
+        self._stays_stopped = False
         self._lock: FolderLock | None = None
 
     @property
@@ -137,16 +141,28 @@ class SafeCheckpoint(Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         Counters.of(trainer)
-        ExactResume.of(trainer)
+        resume = ExactResume.of(trainer)
         # Last of all, so that the other callbacks' state is up to date when it is saved.
         set_callbacks(trainer, [*(other for other in callbacks_of(trainer, Callback) if other is not self), self])
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        if stage == "fit":
+            resume.prepare(trainer, pl_module)
+            self._stays_stopped = False
         if stage == "fit" and not internals.is_fast_dev_run(trainer):
             self.stop_requests.start_clock()
             if trainer.is_global_zero:
                 self._lock = FolderLock(self.store.folder)
                 remove_partial_files(self.store.folder)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        entry, rules = checkpoint.get(ENTRY, {}), stock_callbacks.stop_rules(trainer)
+        self._stays_stopped = entry.get("stopped_early", False) and entry.get("stop_rules", rules) == rules
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._stays_stopped and self.honours_early_stop:
+            echo("This run has stopped early, and stays finished. To train on, raise its limit or its patience.")
+            trainer.should_stop = True
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stop_requests.listen(trainer)
@@ -223,9 +239,11 @@ class SafeCheckpoint(Checkpoint):
     def _note_score(self, trainer: Trainer) -> None:
         if self.monitor is None:
             return
-        is_spelt_as_usual = self.monitor == DEFAULT_MONITOR and DEFAULT_MONITOR not in trainer.callback_metrics
-        key = _LIGHTNINGS_USUAL_MONITOR if is_spelt_as_usual else self.monitor
-        if key not in trainer.callback_metrics:
+        modes = {self.monitor: self.mode}
+        if self.monitor == DEFAULT_MONITOR:
+            watched = {own.monitor: own.mode for own in callbacks_of(trainer, ModelCheckpoint) if own.monitor}
+            modes = modes | {_LIGHTNINGS_USUAL_MONITOR: self.mode} | watched
+        if (key := next((key for key in modes if key in trainer.callback_metrics), None)) is None:
             problem = f"{self.monitor} is not logged. {suggest(self.monitor, trainer.callback_metrics)}"
             if self.monitor == DEFAULT_MONITOR or self.monitor.startswith("train/"):
                 rank_zero_warn(f"No best checkpoint is kept while {problem} Choose one as checkpoint.monitor.")
@@ -233,7 +251,7 @@ class SafeCheckpoint(Checkpoint):
             raise SettingError("checkpoint.monitor", problem)
         # Rank 0's value decides, since a module may log another on each rank.
         score = ranks.gather(float(trainer.callback_metrics[key]))[0]
-        sign = 1 if self.mode == "min" else -1
+        sign = 1 if modes[key] == "min" else -1
         wins_tie = self.later_on_tie and score == self.best_score
         if math.isfinite(score) and (self.best_score is None or sign * score < sign * self.best_score or wins_tie):
             self.best_score, self.best_step, self._best_is_unsaved = score, trainer.global_step, True
@@ -256,6 +274,8 @@ class SafeCheckpoint(Checkpoint):
         )
         if stop or due or keep_longterm or finished or self._best_is_unsaved:
             self._write(trainer, longterm=bool(keep_longterm))
+        if self._stopped_early:
+            echo(f"Stopped early at step {step:,}. {stock_callbacks.why_stopped(trainer)}")
         if stop and not finished:
             self._stop(trainer, StopReason(stop))
 
@@ -289,9 +309,12 @@ class SafeCheckpoint(Checkpoint):
         self._saved_seconds = Counters.of(trainer).seconds
 
     def _refuse_non_finite(self, checkpoint: dict[str, Any], module: LightningModule) -> None:
-        bad = [name for name, parameter in module.named_parameters() if not parameter.isfinite().all()]
-        # A buffer may hold an infinity on purpose, as attention masks do.
-        bad += [name for name, buffer in module.named_buffers() if buffer.isnan().any()]
+        # What is not trained may hold an infinity on purpose, as attention masks do.
+        bad = [
+            name
+            for name, tensor in (*module.named_parameters(), *module.named_buffers())
+            if (~tensor.isfinite() if tensor.requires_grad else tensor.isnan()).any()
+        ]
         moments: list[torch.Tensor] = []
         states = [optimizer.get("state", {}) for optimizer in checkpoint["optimizer_states"]]
         apply_to_collection(states, torch.Tensor, moments.append)
@@ -318,6 +341,8 @@ class SafeCheckpoint(Checkpoint):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         epochs_done = trainer.current_epoch + ExactResume.of(trainer).at_epoch_end
         our_entry(checkpoint).update(epochs_done=epochs_done, stopped_early=self._stopped_early)
+        if self._stopped_early:
+            checkpoint[ENTRY]["stop_rules"] = stock_callbacks.stop_rules(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return {"monitor": self.monitor, "mode": self.mode, "best_score": self.best_score, "best_step": self.best_step}

@@ -3,20 +3,25 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from lightning_tasks.core.console import display_path
-from lightning_tasks.core.errors import InputError, suggest
+from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.settings.config_file import parse_yaml, read_config
+from lightning_tasks.settings.interpolation import MARK, interpolate
 from lightning_tasks.settings.presets import PRESET_FOLDER, find_config
 
 # In the order in which config.yaml has them.
 CALLBACK_SECTIONS = ("staged_lr", "adaptive_weight_decay", "brenorm", "lookahead", "swa", "ema")
-SECTIONS = ("model", "data", "trainer", *CALLBACK_SECTIONS, "checkpoint", "logger")
-PLAIN_KEYS = ("seed_everything", "stages", "name", "time_limit", "ckpt_path")
+OPTIMIZER_SECTIONS = ("optimizer", "lr_scheduler")
+SECTIONS = ("model", "data", "trainer", *OPTIMIZER_SECTIONS, *CALLBACK_SECTIONS, "checkpoint", "logger")
+SWITCHES = ("weights_only", "verbose", "return_predictions")  # the arguments of a Trainer's methods
+PLAIN_KEYS = ("seed_everything", "stages", "name", "time_limit", "ckpt_path", *SWITCHES)
+COMMANDS = ("fit", "validate", "test", "predict")  # a config may have a section for each
+DICT_KWARGS = "dict_kwargs"
 SECTION_ON, NULL = "{}", "null"
 # TensorBoard is written either way.
 _LOGGERS = {"wandb": SECTION_ON, "true": SECTION_ON, "tensorboard": NULL, "false": NULL, NULL: NULL}
@@ -55,15 +60,15 @@ class ConfigSources:
     options: list[Option] = field(default_factory=list)
 
     @classmethod
-    def of(cls, configs: Sequence[PathLike], overrides: Sequence[tuple[str, Any]] = ()) -> Self:
+    def of(cls, configs: Sequence[PathLike], overrides: Sequence[tuple[str, Any]] = (), command: str = "fit") -> Self:
         """Read the configs. An override's value is text as on the command line, or a plain Python value."""
         paths = [find_config(name) for name in configs]
         options = []
         for layer, (name, path) in enumerate(zip(configs, paths, strict=True)):
-            options += flatten(read_config(path), str(name), layer)
+            options += _for_command(read_config(path), command, str(name), layer)
         for key, value in overrides:
             options += flatten({key: value}, None, max(len(paths), 1))
-        return cls(paths, options)
+        return cls(paths, _interpolated(options))
 
     def describe(self) -> str:
         """Which files and presets were used."""
@@ -79,6 +84,8 @@ def flat(config: Mapping[str, Any]) -> dict[str, Any]:
             continue
         values[name] = "off" if value is None else value.get("class_path", "on")
         arguments = {} if value is None else value.get("init_args", value)
+        if value is not None and DICT_KWARGS in value:
+            arguments = arguments | {DICT_KWARGS: value[DICT_KWARGS]}
         values |= {f"{name}.{key}": argument for key, argument in arguments.items()}
     return values
 
@@ -104,6 +111,40 @@ def flatten(config: Mapping[str, Any], file: str | None, layer: int) -> list[Opt
     return list(options.values())
 
 
+def _for_command(config: Mapping[str, Any], command: str, file: str, layer: int) -> list[Option]:
+    """A config's options, and those of its section for the command. That of ``fit`` stands in for a missing one."""
+    sections = {}
+    for name in COMMANDS:
+        if not isinstance(section := config.get(name) or {}, Mapping):
+            raise Option(name, "", file, layer).error("is a command's section. Put model, data and trainer below it.")
+        sections[name] = flatten(section, file, layer)
+    if command != "fit":
+        # It says which run is meant. How that was trained has no bearing where the command has its own section.
+        unwanted = ("trainer", "ckpt_path") if sections.get(command) else ("ckpt_path",)
+        sections["fit"] = [o for o in sections["fit"] if o.section not in unwanted or o.key.endswith("root_dir")]
+    shared = {key: value for key, value in config.items() if key not in (*COMMANDS, "subcommand")}
+    return [*flatten(shared, file, layer), *sections["fit"], *(sections.get(command, []) if command != "fit" else [])]
+
+
+def _interpolated(options: list[Option]) -> list[Option]:
+    """References in files lead to the values that win in the end. What is typed is taken as it is."""
+    if not any(option.file and MARK in option.text for option in options):
+        return options
+    # One that appends to a list does not replace the one before.
+    keys = [option.key + str(index) * option.key.endswith("+") for index, option in enumerate(options)]
+    last = {key: option for key, option in zip(keys, options, strict=True) if key not in SECTIONS}
+    templates = {key for key, option in last.items() if option.file and MARK in option.text}
+    try:
+        values = interpolate({key: option.text for key, option in last.items()}, templates, COMMANDS)
+    except SettingError as error:
+        raise last[error.key].error(error.problem) from error
+    texts = {key: _as_text(key, values[key]) if key in values else option.text for key, option in last.items()}
+    return [
+        replace(option, text=texts.get(key, option.text)) if option.file and MARK in option.text else option
+        for key, option in zip(keys, options, strict=True)
+    ]
+
+
 def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Option]:
     section, *rest = key.split(".")
     rest = rest[1:] if rest[:1] == ["init_args"] else rest
@@ -111,7 +152,8 @@ def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Opt
         raise Option(key, "", file, layer).error("cannot be set alone. Give the whole list of stages, or their names.")
     if section not in SECTIONS and (section not in PLAIN_KEYS or rest):
         nearest = suggest(section, [*SECTIONS, *PLAIN_KEYS])
-        raise Option(key, "", file, layer).error(f"unknown key. {nearest}")
+        added = " What your LightningCLI subclass adds must move into model, data or trainer.callbacks."
+        raise Option(key, "", file, layer).error(f"unknown key. {nearest}{added * (not nearest.endswith('?'))}")
     if key == "logger" and isinstance(value, str) and not value.lstrip().startswith("{") and "." not in value:
         if value.lower() not in _LOGGERS:
             raise Option(key, "", file, layer).error(f"got {value!r}; give wandb, or others as trainer.logger.")
@@ -120,7 +162,10 @@ def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Opt
         if isinstance(value, str) and value.lstrip().startswith("{"):
             value = parse_yaml(value, f"--{key}", text_levels=1)
         elif isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json")):
-            file, value = value, read_config(absolute(value), text_levels=1)
+            # LightningCLI looks for a section's file beside the config.
+            beside = Path(file or ".").parent / value
+            file = value if absolute(value).exists() or not beside.exists() else str(beside)
+            value = read_config(absolute(file), text_levels=1)
         if isinstance(value, Mapping):
             if not value:
                 yield Option(section, SECTION_ON, file, layer)

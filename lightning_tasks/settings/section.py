@@ -6,6 +6,7 @@ import os
 import re
 from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import NoneType, UnionType
@@ -16,11 +17,24 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning_tasks.core.errors import InputError, suggest
 from lightning_tasks.core.files import absolute
 from lightning_tasks.runtime.hooks import data_hooks, task_hooks
-from lightning_tasks.settings.classes import BASE_CLASSES, find_class, our_class
-from lightning_tasks.settings.options import NULL, SECTION_ON, SECTIONS, Option
+from lightning_tasks.settings.classes import (
+    BASE_CLASSES,
+    NEEDING_A_CLASS,
+    find_class,
+    import_remedy,
+    in_users_script,
+    our_class,
+    search_working_folder,
+)
+from lightning_tasks.settings.config_file import parse_yaml
+from lightning_tasks.settings.options import DICT_KWARGS, NULL, SECTION_ON, SECTIONS, Option, flatten
 
-# Arguments that a run fills in from its folder and its top-level keys.
-_NOT_CONFIGURABLE: dict[str, set[str | int]] = {"checkpoint": {"dirpath", "time_limit"}}
+# Arguments that a run fills in.
+_NOT_CONFIGURABLE: dict[str, set[str | int]] = {
+    "checkpoint": {"dirpath", "time_limit"},
+    "optimizer": {"params"},
+    "lr_scheduler": {"optimizer"},
+}
 _WHOLE_FLOAT = re.compile(r"\d[\d_]*(\.\d*)?[eE]\+?\d{1,2}|([2-9]|[1-9][\d_]+)\.0*")  # but 1.0 can mean "all"
 _TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
 
@@ -56,6 +70,7 @@ class Section:
     def __init__(self, name: str, cls: type, options: Sequence[Option], for_other_class: Sequence[Option] = ()) -> None:
         self.name, self.cls, self.hooks = name, cls, task_hooks(cls) if name == "model" else data_hooks(cls)
         self._parser, known = _parser_of(name, cls)
+        options, self.dict_kwargs = _without_dict_kwargs(cls, options, known)
         for option in options:
             if option.setting not in known:
                 nearest = suggest(option.setting.partition(".")[2], [k.partition(".")[2] for k in known], listed=False)
@@ -64,8 +79,10 @@ class Section:
         self.options = [_anchored(option) if option.key == "model.language_model" else option for option in kept]
         # Paths bypass the parser, which would read one that holds ": " as YAML.
         paths = {option.key.partition(".")[2]: _path(option) for option in self.options if self._is_path(option)}
+        self.unset = [key for key in known if all(option.setting != key for option in self.options)]
+        search_working_folder()
         try:
-            self._parsed = self._parser.parse_args([_argument(o) for o in self.options if not self._is_path(o)])
+            self._parsed = self._parse([option for option in self.options if not self._is_path(option)])
         except ArgumentError as error:
             raise self._explained(str(error)) from error
         for key, path in paths.items():
@@ -73,9 +90,19 @@ class Section:
         dumped = json.loads(self._parser.dump(self._parsed, format="json", skip_unset=False, skip_validation=True))
         self.values: dict[str, Any] = dumped.get(name, {}) | paths
 
+    def _parse(self, options: Sequence[Option]) -> Any:
+        if self.name != "trainer" and not self.is_ours:
+            with suppress(ArgumentError):  # an argument without a type must get the 2.0 that a file gives it
+                return self._parser.parse_args([_argument(o, as_is=bool(o.file and "." in o.text)) for o in options])
+        return self._parser.parse_args([_argument(option) for option in options])
+
+    @property
+    def is_ours(self) -> bool:
+        return any(our_class(base.__name__) is base for base in self.cls.__mro__)
+
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments, with any classes among them built."""
-        return self._parser.instantiate(self._parsed).as_dict().get(self.name, {})
+        return self._parser.instantiate(self._parsed).as_dict().get(self.name, {}) | self.dict_kwargs
 
     def error(self, key: str, problem: str) -> InputError:
         """An error about an argument, naming the file that set it."""
@@ -88,8 +115,9 @@ class Section:
         return next((option for option in reversed(self.options) if option.setting == setting), None)
 
     def _is_path(self, option: Option) -> bool:
-        ours = any(our_class(base.__name__) is base for base in self.cls.__mro__)
-        return option.key == "trainer.default_root_dir" or (ours and option.key.endswith(("path", ".init_from")))
+        return option.key == "trainer.default_root_dir" or (
+            self.is_ours and option.key.endswith(("path", ".init_from"))
+        )
 
     def _explained(self, message: str) -> InputError:
         if missing := re.match(r"the following arguments are required: (.*)", message):
@@ -101,9 +129,10 @@ class Section:
         if unknown := re.search(
             r"(?:Expected a dot import path string:|No module named|has no attribute) (\S+)", message
         ):
-            return option.error(
-                f"cannot import {unknown[1]}. Name a class of Lightning's, or module.Class.", option.setting
+            remedy = (
+                import_remedy(message) if "__main__" in message else "Name a class of Lightning's, or module.Class."
             )
+            return option.error(f"cannot import {unknown[1]}. {remedy}", option.setting)
         parameter = inspect.signature(self.cls).parameters.get(option.setting.partition(".")[2])
         if parameter is None or isinstance(parameter.annotation, str):
             return option.error(" ".join(message.split())[:300])
@@ -117,8 +146,28 @@ def whole_number_text(text: str) -> str:
     return str(int(float(text))) if _WHOLE_FLOAT.fullmatch(text) and float(text).is_integer() else text
 
 
-def _argument(option: Option) -> str:
-    return f"--{option.key}={whole_number_text(option.text)}"
+def _argument(option: Option, as_is: bool = False) -> str:
+    return f"--{option.key}={option.text if as_is else whole_number_text(option.text)}"
+
+
+def _without_dict_kwargs(cls: type, options: Sequence[Option], known: list[str]) -> tuple[list[Option], dict[str, Any]]:
+    """The options that can be checked, and the arguments that are passed on as they are, to ``**kwargs``."""
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in inspect.signature(cls).parameters.values())
+    checked, passed = [], {}
+    for option in options:
+        section, *rest = option.key.split(".", 2)
+        if rest[:1] != [DICT_KWARGS]:
+            checked.append(option)
+            continue
+        value = parse_yaml(option.text, f"--{option.key}", text_levels=-1)
+        if not isinstance(arguments := {rest[1]: value} if rest[1:] else value or {}, dict):
+            raise option.error("give a mapping of arguments to their values.")
+        for name, value in arguments.items():
+            if takes_any and f"{section}.{name}" not in known:
+                passed[name] = value
+            else:
+                checked += flatten({f"{section}.{name}": value}, option.file, option.layer)
+    return checked, passed
 
 
 def _anchored(option: Option) -> Option:
@@ -130,7 +179,10 @@ def _anchored(option: Option) -> Option:
 def _path(option: Option) -> str | None:
     if not option.text.strip():
         raise option.error("is empty. Give a path, or leave it out.")
-    return None if option.text == NULL else str(absolute(option.text))
+    try:
+        return None if option.text == NULL else str(absolute(option.text))
+    except InputError as error:
+        raise option.error(str(error)) from error
 
 
 def _describe(annotation: Any) -> list[str]:
@@ -148,9 +200,9 @@ def _describe(annotation: Any) -> list[str]:
 
 def settings_help(options: Sequence[Option]) -> str:
     """The model's and the data's settings are there once the options name their classes."""
-    classes = {name: BASE_CLASSES[name] for name in SECTIONS if name not in ("model", "data")}
-    for option in options:
-        names_class = option.key.removesuffix(".class_path") in ("model", "data")
+    classes = {name: BASE_CLASSES[name] for name in SECTIONS if name not in NEEDING_A_CLASS}
+    for option in in_users_script(options):
+        names_class = option.key.removesuffix(".class_path") in NEEDING_A_CLASS
         if names_class and option.text not in (NULL, SECTION_ON):
             classes[option.section] = find_class(option)
     parser = _new_parser()

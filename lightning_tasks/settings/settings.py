@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import yaml
@@ -12,13 +13,31 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_tasks.callbacks.stages import Stages
+from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, SettingError, suggest
-from lightning_tasks.core.files import absolute
 from lightning_tasks.runtime.hooks import task_hooks
+from lightning_tasks.runtime.schedulers import PAST_ONE_CYCLE
 from lightning_tasks.runtime.stop_requests import seconds_in
-from lightning_tasks.settings.classes import BASE_CLASSES, find_class, our_class, path_of
-from lightning_tasks.settings.options import CALLBACK_SECTIONS, NULL, SECTION_ON, SECTIONS, Option
+from lightning_tasks.settings.classes import (
+    BASE_CLASSES,
+    NEEDING_A_CLASS,
+    find_class,
+    in_users_script,
+    our_class,
+    path_of,
+)
+from lightning_tasks.settings.injection import describe_injected, replace_optimizers
+from lightning_tasks.settings.interpolation import escaped
+from lightning_tasks.settings.options import (
+    CALLBACK_SECTIONS,
+    DICT_KWARGS,
+    NULL,
+    SECTION_ON,
+    SECTIONS,
+    SWITCHES,
+    Option,
+)
 from lightning_tasks.settings.section import Section, whole_number_text
 from lightning_tasks.settings.stage_options import resolve_stages
 
@@ -29,14 +48,15 @@ class Settings:
     """Every setting of a run, checked for its name and type."""
 
     def __init__(self, options: Sequence[Option]) -> None:
-        self.options = _in_own_words(options)
+        self.options = _in_own_words(in_users_script(options))
         options = _without_conflicts(self.options)
         found = {name: _section(name, [option for option in options if option.section == name]) for name in SECTIONS}
         self.sections = {name: section for name, section in found.items() if section is not None}
         if "model" not in self.sections:
-            raise InputError(
-                "model: no class is named. Give a preset first, as in --config go.yaml, or model.class_path."
-            )
+            raise InputError(f"model: no class is named. {_class_remedy('model')}")
+        if (optimizer := self.sections.get("optimizer")) and self.sections["model"].is_ours:
+            given = next(option for option in reversed(options) if option.section == optimizer.name)
+            raise given.error("this task makes its own optimiser. See the model's settings in --help.", "optimizer")
         last = {option.key: option for option in options}
         plain = {key: option for key, option in last.items() if option.text != NULL}
         self.seed = _seed(plain["seed_everything"]) if "seed_everything" in plain else 0
@@ -46,6 +66,26 @@ class Settings:
         self.name = _name(plain["name"]) if "name" in plain else None
         self.time_limit = _time_limit(plain["time_limit"]) if "time_limit" in plain else None
         self.ckpt_path = _ckpt_path(plain["ckpt_path"]) if "ckpt_path" in plain else None
+        self.switches = {key: _switch(plain[key]) for key in SWITCHES if key in plain}
+
+    def doubts(self) -> list[str]:
+        """Where a run may not be what LightningCLI would make of these settings."""
+        doubts, last = [], {option.key: option for option in self.options}
+        if "seed_everything" in last and last["seed_everything"].text.lower() == "false":
+            doubts.append("seed_everything: a run needs a seed to be resumed, so this one has 0.")
+        if self.switches.get("weights_only") is False:
+            doubts.append("weights_only: checkpoints are only ever loaded safely, so false has no effect.")
+        if "lr_scheduler" in self.sections and "optimizer" not in self.sections:
+            doubts.append("lr_scheduler: has no effect without optimizer.")
+        # LightningCLI saves weights_only, and every argument that it does not fill in itself.
+        if "weights_only" in last and "trainer.barebones" in last:
+            unset = [key for name in ("model", "data") if name in self.sections for key in self.sections[name].unset]
+            if unset:
+                doubts.append(
+                    f"{', '.join(unset)}: not in the saved config, and so left at the default. For what link_arguments "
+                    "used to set, give a value, or in the config a reference such as ${data.batch_size}."
+                )
+        return doubts
 
     def config(self) -> dict[str, Any]:
         """All settings as plain values, but for those that only choose the folder."""
@@ -56,11 +96,12 @@ class Settings:
                 config[name] = None if section is None else dict(section.values)
             else:
                 config[name] = {"class_path": path_of(section.cls), "init_args": dict(section.values)}
+                config[name] |= {DICT_KWARGS: section.dict_kwargs} if section.dict_kwargs else {}
         config["trainer"].get("init_args", config["trainer"]).pop("default_root_dir", None)
         return config | {"stages": self.stages, "time_limit": self.time_limit, "ckpt_path": self.ckpt_path}
 
     def as_yaml(self) -> str:
-        return yaml.safe_dump(self.config(), sort_keys=False, allow_unicode=True)
+        return yaml.safe_dump(escaped(self.config()), sort_keys=False, allow_unicode=True)
 
     def seed_everything(self) -> None:
         seed_everything(self.seed, workers=True, verbose=False)
@@ -71,7 +112,16 @@ class Settings:
             return None
         with self.explaining(name):
             section = self.sections[name]
-            return section.cls(**section.arguments() | overrides)
+            built = section.cls(**section.arguments() | overrides)
+            if name in ("model", "data") and not section.is_ours:
+                describe_injected(built, section)
+            if name == "model" and (optimizer := self._factory("optimizer")):
+                replace_optimizers(built, optimizer, self._factory("lr_scheduler"))
+            return built
+
+    def _factory(self, name: str) -> partial[Any] | None:
+        section = self.sections.get(name)
+        return section and partial(_built, name, section.cls, **section.arguments())
 
     def build_callbacks(self) -> list[Any]:
         callbacks = [self.build(name) for name in CALLBACK_SECTIONS if name in self.sections]
@@ -98,6 +148,8 @@ class Settings:
                 raise InputError(f"trainer.callbacks: EarlyStopping's {monitor[1]} is not logged. {nearest}") from error
             raise
         except (MisconfigurationException, ValueError) as error:
+            if cycle := re.match(r"Tried to step \d+ times.* total steps is (\d+)", str(error)):
+                raise InputError(PAST_ONE_CYCLE.format(int(cycle[1]))) from error
             if str(error).startswith("SyncBatchNorm"):
                 raise InputError("trainer.sync_batchnorm: works only on GPUs. Leave it out.") from error
             # During training, a ValueError is bad input only if it is one of Lightning's, which quote their argument.
@@ -165,19 +217,38 @@ def _section(name: str, options: Sequence[Option]) -> Section | None:
             continue
         if option.key not in (name, f"{name}.class_path"):
             kept.append(option)
+        elif cls is BASE_CLASSES[name] and name in NEEDING_A_CLASS:  # what came before was meant for this class
+            cls = find_class(option)
         elif (named := find_class(option)) is not cls:
             cls, for_other_class = named, [*for_other_class, *(o for o in kept if o.layer < option.layer)]
             kept = [o for o in kept if o.layer >= option.layer]
-    if is_on and name in ("model", "data") and cls is BASE_CLASSES[name]:
-        raise options[-1].error(
-            f"no {name} class is named. Give a preset first, as in --config go.yaml, or {name}.class_path."
-        )
+    if is_on and name in NEEDING_A_CLASS and cls is BASE_CLASSES[name]:
+        raise options[-1].error(f"no {name} class is named. {_class_remedy(name)}", name)
     return Section(name, cls, kept, for_other_class) if is_on else None
+
+
+def _class_remedy(name: str) -> str:
+    preset = ", or a preset first, as in --config go.yaml" if name in ("model", "data") else ""
+    return f"Give it as --{name} module.Class or as {name}.class_path{preset}."
+
+
+def _built(name: str, cls: type, first: Any, /, **arguments: Any) -> Any:
+    """An optimiser or a scheduler, which is made only once ``fit`` has begun."""
+    try:
+        return cls(first, **arguments)
+    except ValueError as error:
+        raise InputError(f"{name}: {cls.__name__} cannot be built ({error}). Correct its settings.") from error
+
+
+def _switch(option: Option) -> bool:
+    if option.text.lower() not in ("true", "false"):
+        raise option.error(f"got {option.text[:80]!r}; give true, false or null.")
+    return option.text.lower() == "true"
 
 
 def _seed(option: Option) -> int:
     with suppress(ValueError):
-        seed = 0 if option.text.lower() == "true" else int(whole_number_text(option.text))
+        seed = 0 if option.text.lower() in ("true", "false") else int(whole_number_text(option.text))
         if 0 <= seed <= _MAX_SEED:
             return seed
     raise option.error(f"got {option.text!r}; give a whole number from 0 to {_MAX_SEED}.")
@@ -202,4 +273,4 @@ def _time_limit(option: Option) -> float:
 def _ckpt_path(option: Option) -> str:
     if not option.text.strip():
         raise option.error("is empty. Give a checkpoint, last or best, or leave it out.")
-    return option.text if option.text in ("last", "best") else str(absolute(option.text))
+    return option.text if option.text in ("last", "best") else str(checks.local_path(option.key, option.text))

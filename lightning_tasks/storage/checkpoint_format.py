@@ -15,6 +15,7 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import atomic_write
+from lightning_tasks.storage.pruned_names import named_like
 
 FORMAT_VERSION = 1
 ENTRY = "lightning_tasks"
@@ -158,4 +159,6 @@ def chosen_weights(checkpoint: dict[str, Any], weights: Weights, path: Path) -> 
     holder = entry.get("weight_holders", {}).get(name)
     if holder is None:
         raise InputError(f"{path}: holds no averaged weights, as none had been taken yet. Use --weights live.")
-    return checkpoint["state_dict"] | checkpoint["callbacks"][holder]["weights"], name
+    return checkpoint["state_dict"] | named_like(
+        checkpoint["callbacks"][holder]["weights"], checkpoint["state_dict"]
+    ), name

@@ -67,7 +67,8 @@ class RunFolder:
         """A chosen folder may hold the user's own files, but none that we would overwrite."""
         if self.config.exists() and not self.provenance.exists() and not self.checkpoints.candidates():
             raise InputError(
-                f"{self.config}: is not a run's config, and training here would overwrite it. Choose another folder."
+                f"{self.config}: is not a run's config, and training here would overwrite it. Choose another folder "
+                "with --name."
             )
 
     def read_provenance(self) -> dict[str, Any]:

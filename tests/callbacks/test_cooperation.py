@@ -8,8 +8,6 @@ from torch import nn
 from lightning_tasks import InputError
 from lightning_tasks.callbacks import (
     EMA,
-    AdaptiveWeightDecay,
-    BatchRenormSchedule,
     Lookahead,
     SafeCheckpoint,
     StagedLR,
@@ -122,15 +120,6 @@ def test_a_callback_listed_twice_by_the_module_is_refused():
         fit(module=module)
 
 
-def test_several_optimisers_are_refused():
-    module = UserModule()
-    module.automatic_optimization = False
-    module.configure_optimizers = lambda: [torch.optim.SGD([parameter], 0.1) for parameter in module.parameters()]
-    with pytest.raises(InputError, match="one optimiser"):
-        fit(Lookahead(), module=module)
-
-
-@pytest.mark.parametrize("callback", [BatchRenormSchedule, lambda: AdaptiveWeightDecay(groups=[1])])
 def test_with_nothing_to_act_on_a_callback_says_so_and_stands_aside(callback):
     def plain():
         module = UserModule()

@@ -2,6 +2,7 @@
 
 ``hide_max_steps``, ``align_logging_step`` and ``dump_checkpoint`` are held by every resume test,
 ``release_rank_processes`` by those of the launchers, and ``reload_loaders`` and ``wrap_in_ddp_again`` by Stages'.
+Those that serve a user's loaders, metrics, schedulers and callbacks are held by tests/own_project.
 """
 
 import pytest
@@ -12,7 +13,7 @@ from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
 from lightning_tasks.runtime import internals
 from lightning_tasks.storage.metrics_file import MetricsFile
-from tests.callbacks.user_module import UserModule, dataset, loader, val_loader
+from tests.callbacks.user_module import UserModule, loader, val_loader
 from tests.support import assert_identical, metric_lines, quiet_trainer
 
 
@@ -66,22 +67,6 @@ def test_resume_is_exact_when_the_module_asks_for_the_number_of_steps():
 
     limits = [{"max_steps": 13}, {"max_epochs": 2}]
     assert_identical(run_in_parts("a", OneCycle, loader, limits), run_in_parts("b", OneCycle, loader, limits[1:]))
-
-
-def stock_loader():
-    return torch.utils.data.DataLoader(dataset(), 4, shuffle=True)
-
-
-def test_with_a_stock_loader_a_resume_at_an_epochs_end_is_exact(capsys):
-    limits = [{"max_epochs": 1}, {"max_epochs": 3}]
-    resumed = run_in_parts("a", UserModule, stock_loader, limits)
-    assert_identical(resumed, run_in_parts("b", UserModule, stock_loader, limits[1:]))
-    assert "not exact" not in capsys.readouterr().out
-
-
-def test_with_a_stock_loader_a_resume_within_an_epoch_says_that_it_is_not(capsys):
-    run_in_parts("a", UserModule, stock_loader, [{"max_steps": 3}, {"max_steps": 5}])
-    assert "not exact: the training loader restarts its epoch" in capsys.readouterr().out
 
 
 def test_what_a_module_logs_by_itself_has_no_gap_and_no_repeat(tmp_path):

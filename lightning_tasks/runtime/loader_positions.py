@@ -1,0 +1,95 @@
+"""A Trainer's loaders during one ``fit``: taken over as Lightning makes them, saved, and put back in place."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from lightning_tasks.runtime import internals
+from lightning_tasks.runtime.loader import ResumableLoader
+from lightning_tasks.runtime.stock_loaders import TakenOver, take_over
+from lightning_tasks.runtime.workers import OutliveSignals
+
+
+class LoaderPositions:
+    """Each rank has its own. A ``ResumableLoader`` needs none of this, as Lightning's own saving serves it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.saved: dict[str, Any] | None = None  # to go on from
+        self._taken: list[TakenOver] = []
+        self.release = internals.intercept_loaders(trainer, _protect_workers, self._take_over)
+
+    def _take_over(self, loaders: list[Any]) -> list[Any]:
+        # A loader that is handed over again may have persistent workers.
+        known = {id(taken.loader): taken for taken in self._taken}
+        loaders = [
+            loader
+            if isinstance(loader, ResumableLoader | TakenOver)
+            else next(found for found in (known.pop(id(loader), None), take_over(loader), loader) if found is not None)
+            for loader in loaders
+        ]
+        self._taken = [loader for loader in loaders if isinstance(loader, TakenOver)]
+        for taken in self._taken:
+            taken.awaits_resume = self._fits_saved
+        return loaders
+
+    @property
+    def _fits_saved(self) -> bool:
+        return self.saved is not None and self.saved["kinds"] == [type(taken).__name__ for taken in self._taken]
+
+    def doubts(self, within_epoch: bool) -> list[str]:
+        """Why a resume there may not be exact."""
+        positions = self.saved["positions"] if self.saved and self._fits_saved else [None] * len(self._taken)
+        doubts = [doubt for taken, at in zip(self._taken, positions, strict=True) for doubt in taken.doubts(at)]
+        kinds = ResumableLoader | TakenOver
+        if within_epoch and not all(isinstance(loader, kinds) for loader in internals.train_loaders(self.trainer)):
+            doubts.append(
+                "the training loader restarts its epoch; one with a state_dict, such as torchdata's, does not"
+            )
+        return doubts
+
+    def lacks_positions(self) -> bool:
+        """Whether the checkpoint was written by Lightning, by an earlier release, or with other loaders."""
+        return not self._fits_saved and any(not hasattr(loader, "state_dict") for loader in self._taken)
+
+    def end_epoch(self) -> None:
+        for taken in self._taken:
+            taken.end_epoch()
+
+    def state(self, at_epoch_end: bool) -> dict[str, Any] | None:
+        if not self._taken:
+            return None
+        return {
+            "kinds": [type(taken).__name__ for taken in self._taken],
+            "positions": [taken.position() for taken in self._taken],
+            "ends_epoch": at_epoch_end or self.trainer.is_last_batch,
+        }
+
+    def rewind_to(self, served: int) -> None:
+        """For an epoch that has become shorter than what was trained of it."""
+        for position in self.saved["positions"] if self.saved else ():
+            position["served"] = served
+
+    def resume(self) -> None:
+        """In ``on_train_start``, before the global generators are restored."""
+        saved, fits, self.saved = self.saved, self._fits_saved, None
+        if saved is None or not fits:
+            return
+        internals.announce_epoch(self.trainer)
+        within_epoch = self.trainer.fit_loop.restarting and not saved["ends_epoch"]
+        for taken, position in zip(self._taken, saved["positions"], strict=True):
+            taken.awaits_resume = False
+            if within_epoch:
+                taken.go_on(position, internals.prefetches(self.trainer))
+            else:
+                taken.go_on_after_epoch(position)
+        if self.trainer.fit_loop.restarting:
+            internals.restart_train_loaders(self.trainer)
+        else:
+            internals.start_loaders_with_epoch(self.trainer)
+
+
+def _protect_workers(loader: Any) -> None:
+    if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, OutliveSignals):
+        loader.worker_init_fn = OutliveSignals(loader.worker_init_fn)

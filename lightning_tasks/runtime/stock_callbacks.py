@@ -1,0 +1,75 @@
+"""What Lightning's own callbacks need in order to go on from a checkpoint as if there had been no break."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    SpikeDetection,
+    StochasticWeightAveraging,
+    Timer,
+)
+
+from lightning_tasks.runtime import internals
+from lightning_tasks.runtime.singleton import callbacks_of, set_callbacks
+
+_FINDERS = (LearningRateFinder, BatchSizeFinder)
+
+
+def has_finder(trainer: Trainer) -> bool:
+    return any(callbacks_of(trainer, kind) for kind in _FINDERS)
+
+
+def prepare_for_checkpoint(trainer: Trainer, states: dict[str, Any]) -> None:
+    """Before the callbacks are given their states."""
+    # What they found is in the checkpoint, and another search would overwrite the run with its own.
+    searches = [kind.on_fit_start for kind in _FINDERS]
+    set_callbacks(trainer, [own for own in callbacks_of(trainer, Callback) if type(own).on_fit_start not in searches])
+    for stopping in callbacks_of(trainer, EarlyStopping):
+        if stopping.state_key in states:
+            states[stopping.state_key]["patience"] = stopping.patience  # or a longer one would be ignored
+    for spikes in callbacks_of(trainer, SpikeDetection):
+        if saved := states.pop(spikes.state_key, None):  # its load_state_dict fails on a misspelt attribute
+            spikes.last_val, spikes.bad_batches = saved["last_val"], saved["bad_batches"]
+
+
+def catch_up_with_epoch(trainer: Trainer) -> None:
+    """These set themselves up when an epoch starts, which for a resume within an epoch it never does."""
+    module = trainer.lightning_module
+    for schedule in callbacks_of(trainer, GradientAccumulationScheduler):
+        schedule.on_train_epoch_start(trainer, module)
+    for swa in callbacks_of(trainer, StochasticWeightAveraging):
+        if internals.has_averaged(swa) and trainer.current_epoch <= swa.swa_end:
+            groups = trainer.optimizers[0].param_groups
+            lrs = [group["lr"] for group in groups]
+            swa.on_train_epoch_start(trainer, module)
+            for group, lr in zip(groups, lrs, strict=True):  # building its scheduler anew has moved them
+                group["lr"] = lr
+
+
+def added_epochs(trainer: Trainer, module: Any) -> int:
+    """Lightning's SWA trains an epoch beyond ``max_epochs``, to measure its batch norms."""
+    averages = bool(callbacks_of(trainer, StochasticWeightAveraging))
+    return int(averages and StochasticWeightAveraging.pl_module_contains_batch_norm(module))
+
+
+def stop_rules(trainer: Trainer) -> list[str]:
+    """All that ends a run. Under other rules a run that had stopped early goes on."""
+    return [
+        f"steps {trainer.max_steps}, epochs {trainer.max_epochs}",
+        *(f"{own.monitor} {own.mode} {own.patience}" for own in callbacks_of(trainer, EarlyStopping)),
+        *(f"seconds {internals.duration_of(timer)}" for timer in callbacks_of(trainer, Timer)),
+    ]
+
+
+def why_stopped(trainer: Trainer) -> str:
+    """For a run that ends before its limit."""
+    for stopping in callbacks_of(trainer, EarlyStopping):
+        if stopping.stopping_reason_message:
+            return stopping.stopping_reason_message.removesuffix(" Signaling Trainer to stop.")
+    if any((left := timer.time_remaining()) is not None and left <= 0 for timer in callbacks_of(trainer, Timer)):
+        return "Its max_time is over."
+    return "A callback or the module has set trainer.should_stop."

@@ -1,0 +1,321 @@
+"""A user's own loader, made to go on from any batch.
+
+It serves the batches, and draws the random numbers, that it would without us. A resume repeats the last batch that was
+drawn, from the states that were noted before it, and so leaves the loader just as it was.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch.utils import data
+
+from lightning_tasks.runtime import internals, random_state
+
+State = dict[str, Any]
+# What they serve follows from the epoch and from the generators' states when they begin it.
+_REPEATABLE_SAMPLERS = (
+    *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),
+    *(data.BatchSampler, data.DistributedSampler, DistributedSamplerWrapper, list, tuple, range),
+)
+
+
+class TakenOver(ABC):
+    """Stands in for a loader in the training loop. ``trainer.train_dataloader`` stays the user's."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.awaits_resume = False  # Lightning starts its loaders before any hook can place them
+        self._resumed: Iterator[Any] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("dataset", "sampler", "batch_sampler"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        resumed, self._resumed = self._resumed, None
+        return iter(()) if self.awaits_resume else resumed or self._start()
+
+    def go_on(self, position: State, is_prefetched: bool) -> None:
+        """Within an epoch. With ``is_prefetched`` Lightning had drawn the last batch ahead, and not trained on it."""
+        last, rest = self._repeat(position)
+        self._resumed = chain(last if is_prefetched else [], rest)
+
+    def go_on_after_epoch(self, position: State) -> None:
+        """The next epoch is about to be started."""
+        self._repeat(position)
+
+    def end_epoch(self) -> None:
+        """Before its position is saved."""
+        return
+
+    def doubts(self, position: State | None = None) -> list[str]:
+        """Why going on, from that position or any, may not be exact."""
+        return []
+
+    @abstractmethod
+    def position(self) -> State:
+        """As tensors and plain values."""
+
+    @abstractmethod
+    def _start(self) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def _repeat(self, position: State) -> tuple[list[Any], Iterator[Any]]:
+        """The last batch, if there was one, and the batches after it. It disturbs the global generators."""
+
+
+def take_over(loader: Any) -> TakenOver | None:
+    """None for a loader that can only start its epoch again."""
+    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+        return _StatefulLoader(loader)
+    is_stock = isinstance(loader, data.DataLoader) and all(
+        getattr(type(loader), name) is getattr(data.DataLoader, name) for name in ("__iter__", "_get_iterator")
+    )
+    return _MapStyleLoader(loader) if is_stock and not isinstance(loader.dataset, data.IterableDataset) else None
+
+
+class _StatefulLoader(TakenOver):
+    """Lightning would keep only rank 0's state, take it a batch too late, and drop it at an epoch's end."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._before_last: State | None = None
+
+    def state_dict(self) -> State:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self.loader.load_state_dict(state)
+
+    def position(self) -> State:
+        return self._before_last or {"state": self.loader.state_dict()}
+
+    def _start(self) -> Iterator[Any]:
+        # Until its first batch a loader may still report where the epoch before ended.
+        self._before_last, batches = None, iter(self.loader)
+        return chain(islice(batches, 1), self._serve(batches))
+
+    def _serve(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            state = copy.deepcopy(self.loader.state_dict())
+            self._before_last = {"state": state, "random": random_state.capture(random_state.CPU)}
+            if not (batch := list(islice(batches, 1))):
+                return
+            yield batch.pop()
+
+    def _repeat(self, position: State) -> tuple[list[Any], Iterator[Any]]:
+        self.loader.load_state_dict(copy.deepcopy(position["state"]))
+        batches = self._serve(iter(self.loader))
+        if "random" not in position:
+            return [], batches
+        random_state.restore(position["random"], random_state.CPU)
+        last, self._before_last = list(islice(batches, 1)), position
+        return last, batches
+
+
+class _MapStyleLoader(TakenOver):
+    """Runs a copy of the DataLoader whose sampler notes the states that it draws from, as its workers do."""
+
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
+        super().__init__(loader)
+        self._copy: Any = None
+        self._batches: Iterator[Any] = iter(())
+        self._served = 0
+        self._seed_state: torch.Tensor | None = None  # of the generator that seeded the workers
+        self._order_state: State | None = None  # of the generators, as the sampler began the epoch
+        self._worker_states: dict[int, State] = {}  # after the last batch that each has delivered
+        self._round_states: dict[int, State] = {}  # the same, before this round of one batch from each
+        self._skipped: int | None = None  # how many batches the sampler is to pass over as it repeats its order
+        self._has_ended = self._restarts_workers = False
+
+    @property
+    def _iterator(self) -> Any:
+        """By this name Lightning finds persistent workers to end them."""
+        return None if self._copy is None else self._copy._iterator
+
+    @_iterator.setter
+    def _iterator(self, _: None) -> None:
+        self._copy = None
+
+    def position(self) -> State:
+        workers = self._worker_states if self._has_ended else self._round_states
+        return {
+            "served": self._served,
+            "num_workers": self.loader.num_workers,
+            "seed": self._seed_state,
+            "order": self._order_state,
+            "workers": {worker: _with_torch_state(state, torch.tensor) for worker, state in workers.items()},
+            "generators": [generator.get_state() for generator in self._generators()],
+        }
+
+    def doubts(self, position: State | None = None) -> list[str]:
+        doubts = [
+            f"the sampler {type(sampler).__name__} may not repeat its order"
+            for sampler in self._samplers()
+            if type(sampler) not in _REPEATABLE_SAMPLERS
+        ][:1]
+        if self.loader.num_workers > 1 and not self.loader.in_order:
+            doubts.append("the training loader has in_order=False")
+        if position is not None and position["num_workers"] != self.loader.num_workers:
+            before, now = position["num_workers"], self.loader.num_workers
+            doubts.append(f"the loader had {before} workers and now has {now}, which changes any random augmentation")
+        return doubts
+
+    def end_epoch(self) -> None:
+        self._has_ended = True
+        if self.loader.persistent_workers:  # they carry on from the batches that they have made ahead
+            for _ in self._batches:
+                pass
+
+    def go_on_after_epoch(self, position: State) -> None:
+        self._load(position)
+        self._restarts_workers = self.loader.persistent_workers
+        self._set_generators(position["generators"])
+
+    def _repeat(self, position: State) -> tuple[list[Any], Iterator[Any]]:
+        self._load(position)
+        if not (served := min(position["served"], len(self))):
+            return [], self._start()
+        # From the start of a round, so that each batch falls to the same worker.
+        self._skipped = served - 1 - (served - 1) % max(self.loader.num_workers, 1)
+        self._restarts_workers = True
+        batches = self._start()
+        last = list(islice(batches, served - self._served))[-1:]
+        self._set_generators(position["generators"])
+        return last, batches
+
+    def _load(self, position: State) -> None:
+        self._seed_state, self._order_state = position["seed"], position["order"]
+        workers = position["workers"] if position["num_workers"] == self.loader.num_workers else {}
+        self._worker_states = {worker: _with_torch_state(s, torch.Tensor.numpy) for worker, s in workers.items()}
+
+    def _start(self) -> Iterator[Any]:
+        if self._copy is None or self._restarts_workers or not self.loader.persistent_workers:
+            self._copy = self._make_copy()
+        self._served, self._has_ended, self._restarts_workers = self._skipped or 0, False, False
+        self._batches = self._serve(iter(self._copy))
+        return self._batches
+
+    def _make_copy(self) -> Any:
+        loader, own = self.loader, copy.copy(self.loader)
+        seeder = loader.generator or torch.default_generator
+        if self._restarts_workers and self._seed_state is not None:
+            own.generator = torch.Generator(seeder.device).set_state(self._seed_state)
+        else:
+            self._seed_state, self._worker_states = seeder.get_state(), {}
+        if loader.num_workers:
+            own.collate_fn = _ReportingCollate(loader.collate_fn)
+            own.worker_init_fn = _RestoringInit(loader.worker_init_fn, dict(self._worker_states))
+        # A DataLoader refuses a new sampler as an attribute.
+        sampler = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        vars(own).update({sampler: _Reiterable(self._indices), "_iterator": None})
+        return own
+
+    def _serve(self, batches: Iterator[Any]) -> Iterator[Any]:
+        workers = self.loader.num_workers
+        for batch in batches:
+            if workers:
+                if self._served % workers == 0:
+                    self._round_states = dict(self._worker_states)
+                batch, report = batch
+                self._worker_states[report.worker] = report.state
+            self._served += 1
+            yield batch
+
+    def _indices(self) -> Iterator[Any]:
+        skipped, self._skipped = self._skipped, None
+        if skipped is None or self._order_state is None:
+            generators = [generator.get_state() for generator in self._generators()]
+            self._order_state = {"global": random_state.capture(random_state.CPU), "generators": generators}
+        else:
+            random_state.restore(self._order_state["global"], random_state.CPU)
+            self._set_generators(self._order_state["generators"])
+        with self._agreeing_across_ranks():
+            indices = islice(self._samplers()[0], skipped, None)
+            first = list(islice(indices, 1))
+        for index in chain(first, indices):
+            yield index
+            if self._has_ended:
+                return
+
+    def _agreeing_across_ranks(self) -> Any:
+        """Lightning shares out one permutation that each rank draws for itself, but ours have their own streams."""
+        *outer, inner = self._samplers()
+        is_independent = isinstance(inner, data.WeightedRandomSampler) and inner.replacement
+        if outer and isinstance(outer[-1], DistributedSamplerWrapper) and not is_independent:
+            return random_state.seeded_host(random_state.run_seed(), outer[-1].epoch)
+        return nullcontext()
+
+    def _samplers(self) -> list[Any]:
+        """From the one that the loader asks, inwards."""
+        samplers = [self.loader.sampler if self.loader.batch_sampler is None else self.loader.batch_sampler]
+        while (inner := _inner_sampler(samplers[-1])) is not None:
+            samplers.append(inner)
+        return samplers
+
+    def _generators(self) -> list[torch.Generator]:
+        found = [self.loader.generator, *(getattr(sampler, "generator", None) for sampler in self._samplers())]
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def _set_generators(self, states: list[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators(), states, strict=False):
+            generator.set_state(state)
+
+
+def _inner_sampler(sampler: Any) -> Any:
+    if isinstance(sampler, DistributedSamplerWrapper):
+        return internals.wrapped_sampler(sampler)
+    return sampler.sampler if type(sampler) is data.BatchSampler else None
+
+
+def _with_torch_state(state: State, convert: Callable[[Any], Any]) -> State:
+    """Workers send it as an array, since each tensor would cost a file in shared memory."""
+    return state | {"cpu": convert(state["cpu"])}
+
+
+@dataclass
+class _Reiterable:
+    start: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()
+
+
+class _WorkerReport:
+    """No dataclass or collection, so that pinning a batch does not look into it."""
+
+    def __init__(self) -> None:
+        info: Any = data.get_worker_info()
+        self.worker = info.id
+        self.state = _with_torch_state(random_state.capture(random_state.CPU), torch.Tensor.numpy)
+
+
+@dataclass
+class _ReportingCollate:
+    own: Callable[[Any], Any]
+
+    def __call__(self, items: Any) -> tuple[Any, _WorkerReport]:
+        return self.own(items), _WorkerReport()
+
+
+@dataclass
+class _RestoringInit:
+    own: Callable[[int], None] | None
+    states: dict[int, State]
+
+    def __call__(self, worker: int) -> None:
+        if self.own is not None:
+            self.own(worker)
+        if worker in self.states:
+            random_state.restore(_with_torch_state(self.states[worker], torch.tensor), random_state.CPU)

@@ -1,0 +1,38 @@
+"""Loader workers that outlive a signal to the whole job, so that the run can save before it stops."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass
+class OutliveSignals:
+    """A ``worker_init_fn`` around the loader's own. Schedulers and terminals signal every process of a job."""
+
+    own: Callable[[int], None] | None = None
+
+    def __call__(self, worker: int) -> None:
+        if sys.platform == "linux":
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            _obey_only_parent()
+        elif sys.platform == "darwin":  # which does not say who sent a signal
+            os.setpgrp()
+        if self.own is not None:
+            self.own(worker)
+
+
+def _obey_only_parent() -> None:
+    """SIGTERM cannot be ignored, as a loader ends its workers with it."""
+    parent = os.getppid()
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,24 @@
+"""torch prunes a weight ``NAME`` by replacing it with ``NAME_orig`` and ``NAME_mask``, until that is made permanent."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+ORIGINAL, MASK = "_orig", "_mask"
+
+
+def pruned_names(state: Mapping[str, Any]) -> list[str]:
+    """The weights that a state dict holds as such a pair."""
+    names = [key.removesuffix(ORIGINAL) for key in state if key.endswith(ORIGINAL)]
+    return [name for name in names if name + MASK in state]
+
+
+def named_like(tensors: Mapping[str, Any], target: Container[str]) -> dict[str, Any]:
+    """The same weights, for a state dict in which others are pruned."""
+    merged = [name for name in pruned_names(tensors) if name in target]
+    result = {name: tensors[name + ORIGINAL] * tensors[name + MASK] for name in merged}
+    parts = {name + suffix for name in merged for suffix in (ORIGINAL, MASK)}
+    return {
+        name + ORIGINAL * (name not in target and name + MASK in target): tensor
+        for name, tensor in tensors.items()
+        if name not in parts
+    } | result
