@@ -32,7 +32,7 @@ TREES = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in
 CONNECTORS = ("task", "katago_exports", "katago_folder", "takeover", "training_metrics")
 # What may be asked for an attribute by name, as it comes from another library or is a user's network, loss or loader.
 FOREIGN_OBJECTS = {
-    *("os", "stream", "error", "value", "other", "origin", "config", "logger", "sampler", "loader", "layer"),
+    *("os", "stream", "error", "value", "other", "origin", "config", "logger", "sampler", "factory", "loader", "layer"),
     *("network", "getattr(network, 'patch_embed', None)", "self.loss", "self.criterion.loss"),
     *("trainer.strategy", "trainer.strategy.launcher", "self.trainer.precision_plugin"),
 }

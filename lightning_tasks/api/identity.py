@@ -63,7 +63,7 @@ def folder_for(sources: ConfigSources, settings: Settings) -> Path:
     """The chosen folder, else the plain one with a suffix for the settings given on top of the first config."""
     if chosen := chosen_folder(settings):
         return chosen
-    values, plain = flat(settings.config()), plain_folder(sources, settings)
+    values, plain = flat(_as_json(settings.config())), plain_folder(sources, settings)
     keys = {o.section if o.key.endswith(".class_path") else o.setting for o in settings.options if o.layer > 0}
     given = {key: values[key] for key in sorted(keys) if key in values and not is_neutral(key, settings)}
     start = given.pop("ckpt_path", None)
@@ -102,7 +102,7 @@ class Change:
 
 def changes_since(saved_config: Mapping[str, Any], settings: Settings) -> list[Change]:
     """Settings that only one side knows, as after an upgrade, are no change, unless they have an ``implied`` value."""
-    before, now = flat(saved_config), flat(settings.config())
+    before, now = flat(_as_json(saved_config)), flat(_as_json(settings.config()))
     if before:  # earlier releases had neither
         before = dict.fromkeys(OPTIMIZER_SECTIONS, "off") | before
     if before.get("model") == now["model"]:
@@ -123,6 +123,11 @@ def refuse_changes(changes: list[Change], settings: Settings, folder: str, is_de
                 f"{change}, so the run in {folder} is another experiment. {ways_out}; "
                 f"to go on with the change, add --trainer.default_root_dir {folder}."
             )
+
+
+def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With all keys as text, as earlier releases stored them."""
+    return json.loads(json.dumps(config, default=str))
 
 
 def _shown(value: Any) -> str:

@@ -92,6 +92,14 @@ class _StatefulLoader(TakenOver):
         super().__init__(loader)
         self._before_last: State | None = None
 
+    @property
+    def _iterator(self) -> Any:
+        return self.loader._iterator
+
+    @_iterator.setter
+    def _iterator(self, _: None) -> None:
+        self.loader._iterator = None
+
     def state_dict(self) -> State:
         return self.loader.state_dict()
 
@@ -146,7 +154,7 @@ class _MapStyleLoader(TakenOver):
 
     @_iterator.setter
     def _iterator(self, _: None) -> None:
-        self._copy = None
+        self._copy, self._batches = None, iter(())  # or its workers would wait for the garbage collector
 
     def position(self) -> State:
         workers = self._worker_states if self._has_ended else self._round_states

@@ -81,10 +81,10 @@ class _Converter:
                 return node.value
         raise InputError(f"{self._place(node)}: the tag {node.tag} is not supported. Write a plain value.")
 
-    def _mapping(self, node: yaml.MappingNode, text_levels: int, prefix: str) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        lines: dict[str, int] = {}
+    def _mapping(self, node: yaml.MappingNode, text_levels: int, prefix: str) -> dict[Any, Any]:
+        merged: dict[Any, Any] = {}
+        own: dict[Any, Any] = {}
+        lines: dict[Any, int] = {}
         for key_node, value in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"{self._place(key_node)}: a key must be a name. Write key: value.")
@@ -94,12 +94,17 @@ class _Converter:
                         raise InputError(f"{self._place(part)}: only a mapping can be merged. Refer to one after <<.")
                     merged = self.convert(part, text_levels, prefix) | merged
                 continue
-            key = key_node.value
+            # Below the settings a key may be a number, as in a mapping from classes to their weights.
+            key = (
+                self.convert(key_node, -1, prefix)
+                if text_levels <= 0 and key_node.tag == _TAG + "int"
+                else key_node.value
+            )
             if key in own:
                 raise InputError(
                     f"{self._place(key_node)}: {prefix}{key} is already set on line {lines[key]}. Keep one."
                 )
-            depth = sum(part != "init_args" for part in key.split("."))
+            depth = sum(part != "init_args" for part in str(key).split("."))
             own[key], lines[key] = (
                 self.convert(value, text_levels - depth, f"{prefix}{key}."),
                 key_node.start_mark.line + 1,

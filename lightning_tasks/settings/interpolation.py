@@ -1,6 +1,6 @@
 """``${data.batch_size}`` and OmegaConf's other interpolations in a config. No torch is imported."""
 
-import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,7 +20,7 @@ def escaped(value: Any) -> Any:
         return {key: escaped(part) for key, part in value.items()}
     if isinstance(value, list):
         return [escaped(part) for part in value]
-    return value.replace(MARK, "\\" + MARK) if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def interpolate(texts: Mapping[str, str], templates: set[str], commands: tuple[str, ...]) -> dict[str, Any]:
@@ -90,17 +90,11 @@ def _place(config: Any, key: str, has_class: bool) -> tuple[Any, str]:
 def _value(text: str) -> Any:
     with suppress(InputError):
         value = parse_yaml(text, "", text_levels=-1)
-        is_structure = isinstance(value, list | dict) and (MARK not in text or _is_json(text))
+        # A name such as {epoch}-${model.width} is no YAML, but {epoch} is.
+        is_structure = text.startswith("[") or (text.startswith("{") and ":" in text)
         if is_structure or isinstance(value, int | float) or text == "null":
             return value
     return text
-
-
-def _is_json(text: str) -> bool:
-    """A file's lists and mappings arrive as JSON, unlike a name such as ``{epoch}-${model.width}``."""
-    with suppress(ValueError):
-        return json.loads(text) is not None
-    return False
 
 
 def _templates(node: Any, index: Any, value: Any) -> Iterator[tuple[Any, Any, str]]:

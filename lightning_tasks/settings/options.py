@@ -195,4 +195,13 @@ def _as_text(key: str, value: Any) -> str:
         return os.fspath(value)
     if isinstance(value, type):
         return plain(value)
-    return json.dumps(value, default=plain, ensure_ascii=False)
+
+    def written(part: Any) -> str:
+        """As JSON, but for keys that are numbers, which stay so."""
+        if isinstance(part, Mapping):
+            return "{" + ", ".join(f"{written(name)}: {written(own)}" for name, own in part.items()) + "}"
+        if isinstance(part, list | tuple):
+            return f"[{', '.join(map(written, part))}]"
+        return json.dumps(part, default=plain, ensure_ascii=False)
+
+    return written(value)

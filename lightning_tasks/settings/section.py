@@ -12,6 +12,7 @@ from functools import lru_cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_tasks.core.errors import InputError, suggest
@@ -87,7 +88,9 @@ class Section:
             raise self._explained(str(error)) from error
         for key, path in paths.items():
             self._parsed[f"{name}.{key}"] = path
-        dumped = json.loads(self._parser.dump(self._parsed, format="json", skip_unset=False, skip_validation=True))
+        # A user's mapping may have numbers as its keys, which JSON would turn into text.
+        form, read = ("json", json.loads) if self.is_ours or name == "trainer" else ("yaml", yaml.safe_load)
+        dumped = read(self._parser.dump(self._parsed, format=form, skip_unset=False, skip_validation=True)) or {}
         self.values: dict[str, Any] = dumped.get(name, {}) | paths
 
     def _parse(self, options: Sequence[Option]) -> Any:

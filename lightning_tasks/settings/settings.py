@@ -143,6 +143,8 @@ class Settings:
         except InputError:
             raise
         except RuntimeError as error:
+            if str(error).startswith("SparseAdam does not support dense"):
+                raise InputError("optimizer: SparseAdam takes only sparse gradients. Give Adam.") from error
             if monitor := re.match(r"Early stopping conditioned on metric `(.*?)`", str(error)):
                 nearest = suggest(monitor[1], re.findall(r"`(.*?)`", str(error).partition("following:")[2]))
                 raise InputError(f"trainer.callbacks: EarlyStopping's {monitor[1]} is not logged. {nearest}") from error

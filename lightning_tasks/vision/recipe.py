@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_tasks.core.errors import SettingError, suggest
 
+_UNMET_NEEDS = {"SparseAdam": "takes only sparse gradients", "Adahessian": "needs second derivatives"}
 OptimizerFactory = Callable[..., Optimizer]
 
 
@@ -47,17 +48,22 @@ def parameter_groups(
 
 def find_optimizer(name: str) -> OptimizerFactory:
     """By its name in torch.optim or in timm, in any letter case, or by its import path."""
-    if "." in name:
-        module, _, attribute = name.rpartition(".")
-        try:
-            return getattr(import_module(module), attribute)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise SettingError(
-                "optimizer", f"cannot import {name} ({error}). Check the name and PYTHONPATH."
-            ) from error
+    factory = _imported_optimizer(name) if "." in name else _named_optimizer(name)
+    if need := _UNMET_NEEDS.get(getattr(factory, "__name__", "")):
+        raise SettingError("optimizer", f"{name} {need}. Give adam or another.")
+    return factory
+
+
+def _imported_optimizer(name: str) -> OptimizerFactory:
+    module, _, attribute = name.rpartition(".")
+    try:
+        return getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingError("optimizer", f"cannot import {name} ({error}). Check the name and PYTHONPATH.") from error
+
+
+def _named_optimizer(name: str) -> OptimizerFactory:
     own = {key.lower(): cls for key, cls in vars(torch.optim).items() if isinstance(cls, type) and cls is not Optimizer}
-    if name.lower() == "sparseadam":
-        raise SettingError("optimizer", "SparseAdam takes only sparse gradients. Give adam.")
     if name.lower() in own:
         return own[name.lower()]
     import timm.optim
@@ -67,7 +73,10 @@ def find_optimizer(name: str) -> OptimizerFactory:
         nearest = suggest(name, [*own, *known], listed=False)
         hint = nearest if nearest.endswith("?") else "Give one of torch.optim or of timm.optim.list_optimizers()."
         raise SettingError("optimizer", f"no optimiser is called {name}. {hint}")
-    return timm.optim.get_optimizer_class(name.lower())
+    try:
+        return timm.optim.get_optimizer_class(name.lower())
+    except (AssertionError, ImportError) as error:  # those of APEX and bitsandbytes
+        raise SettingError("optimizer", f"{name} cannot be used here ({error}). Give adam or another.") from error
 
 
 def create_optimizer(

@@ -83,7 +83,7 @@ class Typed(Net):
 def test_a_module_is_given_the_values_that_lightning_cli_gives_it(arguments, monkeypatch):
     monkeypatch.setattr("sys.argv", [""])
     theirs = LightningCLI(Typed, run=False, args=[write({"model": arguments})])
-    settings = resolved(yaml.safe_load(theirs.parser.dump(theirs.config)), model=Typed)
+    settings = resolved(yaml.safe_load(theirs.parser.dump(theirs.config, skip_unset=False)), model=Typed)
     assert repr(settings.build("model").given) == repr(theirs.model.given)
     assert repr(resolved(yaml.safe_load(settings.as_yaml())).build("model").given) == repr(theirs.model.given)
 
@@ -155,7 +155,7 @@ def test_a_config_may_come_before_the_command_and_keep_its_sections_beside_it(co
         ({"optimizer": {"lr": 0.1}}, "Give it as --optimizer module.Class"),
         ({"optimizer": "Adma"}, "Did you mean Adam"),
         ({"optimizer": spec("Adam", lr=-1)}, "optimizer: Adam cannot be built"),
-        ({"optimizer": "SparseAdam"}, "SparseAdam does not support dense gradients"),
+        ({"optimizer": "SparseAdam"}, "optimizer: SparseAdam takes only sparse"),
         ({"optimizer": "Adam", "lr_scheduler": "ReduceLROnPlateau"}, "lr_scheduler.monitor: has no default"),
         (
             {"model": "LorenzTask", "data": "LorenzDataModule", "optimizer": "Adam"},

@@ -80,7 +80,7 @@ TABLE = [
     (stock.WeightAveraging, changes_weights),
     (lambda: stock.GradientAccumulationScheduler({1: 2}), lambda run, out: metric_lines(run)[-1]["step"] == 8),
     (lambda: stock.LambdaCallback(on_train_end=lambda *_: print("my hook")), prints("my hook")),
-    (lambda: stock.LearningRateFinder(1e-4, 0.1, num_training_steps=15), prints("Learning rate set to")),
+    (lambda: stock.LearningRateFinder(1e-4, 0.1, 15, early_stop_threshold=None), prints("Learning rate set to")),
     (stock.LearningRateMonitor, logs("lr-SGD")),
     (lambda: stock.ModelCheckpoint(monitor="val_loss"), lambda run, out: any(run.glob("lightning/checkpoints/*.ckpt"))),
     (pruning(), is_pruned),
@@ -121,13 +121,14 @@ def test_the_table_has_them_all():
 
 @pytest.mark.parametrize(("make", "has_worked"), TABLE, ids=[type(make()).__name__ for make, _ in TABLE])
 def test_it_works_beside_ours_and_across_a_resume(make, has_worked, capsys):
-    run = lt.fit(settings(), name="a", callbacks=beside(make())).path
+    own = settings(**{"data.batch_size": 4} if isinstance(make(), stock.LearningRateFinder) else {})  # for enough steps
+    run = lt.fit(own, name="a", callbacks=beside(make())).path
     assert has_worked(run, capsys.readouterr().out)
     steps = [int(path.stem[-9:]) for path in sorted(run.glob("checkpoints/longterm-*"))]
     # Within an epoch and at the end of one, once the callback has acted; and just before the end.
     for step in {steps[len(steps) // 2 - 1], steps[len(steps) // 3 - 1], steps[len(steps) * 2 // 3 - 1], steps[-2]}:
         go_back(run, step, f"runs/from-{step}")
-        resumed = lt.fit(settings(), name=f"from-{step}", callbacks=beside(make())).path
+        resumed = lt.fit(own, name=f"from-{step}", callbacks=beside(make())).path
         assert "not exact" not in capsys.readouterr().out
         assert_identical(results(resumed), results(run), f"from step {step}")
 

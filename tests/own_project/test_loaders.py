@@ -1,5 +1,6 @@
 """A user's loader serves what it would without us, and goes on from any batch."""
 
+import multiprocessing
 import random
 from pathlib import Path
 
@@ -127,6 +128,13 @@ def test_under_the_trainers_limits(make_loader, settings):
     last = assert_resumes(make_loader=make_loader, **settings)
     settings.pop("steps", None)
     assert_identical(last["state_dict"], fit_plainly(Net, make_loader, **settings).state_dict())
+
+
+@pytest.mark.parametrize("name", ["workers", "persistent"])
+def test_no_worker_outlives_the_fit(name):
+    before = set(multiprocessing.active_children())
+    module = fit_plainly(Net, LOADERS[name], [SafeCheckpoint("run")], max_steps=2)
+    assert module.trainer.global_step == 2 and set(multiprocessing.active_children()) <= before
 
 
 def test_several_loaders_of_which_one_goes_round():

@@ -188,7 +188,7 @@ class OneCycle(Net):
 def test_one_cycle_resumes_but_is_not_prolonged():
     assert_resumes(OneCycle, max_epochs=2)
     before = checkpoint_of(lt.fit(config(model=OneCycle)).path)
-    with pytest.raises(lt.InputError, match=r"OneCycleLR's cycle of 12 steps .* --fresh"):
+    with pytest.raises(lt.InputError, match=r"OneCycleLR's cycle of 12 steps .*--fresh"):
         lt.fit(config(model=OneCycle, **{"trainer.max_epochs": 4}))
     run = lt.fit(config(model=OneCycle))
     assert run.status == "finished" and checkpoint_of(run.path)["global_step"] == before["global_step"]

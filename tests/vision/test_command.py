@@ -309,4 +309,5 @@ def test_too_few_names_for_idx_labels(command):
 
 
 def test_an_optimiser_for_sparse_gradients_is_refused(command):
-    assert "Give adam" in command("fit", "--config=vision.yaml", "--model.optimizer=SparseAdam", expect=2).err
+    for name in ("sparseadam", "torch.optim.SparseAdam", "adahessian", "fusedlamb"):
+        assert "Give adam" in command("fit", "--config=vision.yaml", f"--model.optimizer={name}", expect=2).err
