@@ -49,6 +49,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/lorenz_epoch.py $(call beside,$(FOURDVAR))
 	$(BIN)/python benchmarks/handwriting_step.py $(call beside,$(CURSIVE))
 	$(BIN)/python benchmarks/callbacks_cost.py
+	$(BIN)/python benchmarks/lightning_cli.py
 	$(BIN)/python benchmarks/growth.py
 
 $(INSTALLED): setup.cfg

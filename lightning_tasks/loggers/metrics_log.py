@@ -47,6 +47,9 @@ class RunLogger(Logger):
         self._writer: Any = None
         self._written_early: tuple[int, dict[str, float]] = (-1, {})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_writer": None}
+
     def continue_from(self, lines: int, step: int) -> None:
         """Forget what was logged after a checkpoint that was written at ``step``, with so many training lines."""
         self.lines, self._resumed_step = self.metrics.cut_back(lines), step

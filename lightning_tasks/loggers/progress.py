@@ -36,6 +36,9 @@ class Progress(Callback):
         self._total: int | None = None
         self._echoed_at = self._validation_echoed_at = -math.inf
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_bar": None}
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.estimated_stepping_batches
         if not pl_module.automatic_optimization and trainer.max_steps < 0:

@@ -42,6 +42,9 @@ class ExactResume(SingletonCallback):
         self._trainable: list[bool] = []  # when DDP wrapped the module
         self._awaits_first_batch = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_undo": ExitStack(), "_show_max_steps": None}
+
     @property
     def _has_repeatable_kernels(self) -> bool:
         return self._device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
@@ -51,7 +54,7 @@ class ExactResume(SingletonCallback):
         self._release()
         self._saved, self._ignores_checkpoints, self._epoch_sums = None, False, {}
         self._loaders, self._has_finder = LoaderPositions(trainer), stock_callbacks.has_finder(trainer)
-        self._undo.callback(self._loaders.release)
+        self._undo.enter_context(self._loaders.interception)
         if callbacks_of(trainer, ModelPruning):
             self._undo.enter_context(module.register_load_state_dict_pre_hook(pruning.load_pruned_weights_too))
 

@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -121,33 +122,36 @@ def announce_epoch(trainer: Trainer) -> None:
         _set_sampler_epoch(loader, trainer.current_epoch)
 
 
-def intercept_loaders(
-    trainer: Trainer, prepare: Callable[[Any], None], replace: Callable[[list[Any]], list[Any]]
-) -> Callable[[], None]:
-    """Until the returned function is called, ``prepare`` every loader and ``replace`` the training ones.
+@dataclass
+class LoaderInterception:
+    """While it is entered, every loader goes through ``prepare``, and the training ones through ``replace``.
 
     No hook lies between the making of a loader and its start.
     """
-    strategy, loop = trainer.strategy, trainer.fit_loop
-    process, load_states = strategy.process_dataloader, loop._load_combined_loader_states
 
-    def process_and_prepare(loader: Any) -> Any:
-        _auto_add_worker_init_fn(loader := process(loader), trainer.global_rank)  # which it skips if there is one
-        prepare(loader)
+    trainer: Trainer
+    prepare: Callable[[Any], None]
+    replace: Callable[[list[Any]], list[Any]]
+
+    def __enter__(self) -> None:
+        vars(self.trainer.strategy)["process_dataloader"] = self.process_dataloader
+        vars(self.trainer.fit_loop)["_load_combined_loader_states"] = self.load_states
+
+    def __exit__(self, *_: Any) -> None:
+        vars(self.trainer.strategy).pop("process_dataloader", None)
+        vars(self.trainer.fit_loop).pop("_load_combined_loader_states", None)
+
+    def process_dataloader(self, loader: Any) -> Any:
+        loader = type(self.trainer.strategy).process_dataloader(self.trainer.strategy, loader)
+        _auto_add_worker_init_fn(loader, self.trainer.global_rank)  # which Lightning skips if there is one
+        self.prepare(loader)
         return loader
 
-    def replace_and_load_states() -> None:
-        if (combined := loop._combined_loader) is not None:
-            combined._flattened = replace(combined.flattened)
-        load_states()
-
-    def release() -> None:
-        vars(strategy).pop("process_dataloader", None)
-        vars(loop).pop("_load_combined_loader_states", None)
-
-    vars(strategy)["process_dataloader"] = process_and_prepare
-    vars(loop)["_load_combined_loader_states"] = replace_and_load_states
-    return release
+    def load_states(self) -> None:
+        loop = self.trainer.fit_loop
+        if loop._combined_loader is not None:
+            loop._combined_loader._flattened = self.replace(loop._combined_loader.flattened)
+        type(loop)._load_combined_loader_states(loop)
 
 
 def prefetches(trainer: Trainer) -> bool:

@@ -18,7 +18,7 @@ class LoaderPositions:
         self.trainer = trainer
         self.saved: dict[str, Any] | None = None  # to go on from
         self._taken: list[TakenOver] = []
-        self.release = internals.intercept_loaders(trainer, _protect_workers, self._take_over)
+        self.interception = internals.LoaderInterception(trainer, _protect_workers, self._take_over)
 
     def _take_over(self, loaders: list[Any]) -> list[Any]:
         # A loader that is handed over again may have persistent workers.

@@ -94,6 +94,10 @@ class SafeCheckpoint(Checkpoint):
         self._stays_stopped = False
         self._lock: FolderLock | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Where workers are spawned, a dataset that refers to its DataModule takes the whole Trainer to them."""
+        return vars(self) | {"_lock": None}
+
     @property
     def best_model_path(self) -> str:
         """As for ``ModelCheckpoint``, so that ``ckpt_path="best"`` works."""

@@ -39,6 +39,9 @@ class TakenOver(ABC):
             raise AttributeError(name)
         return getattr(self.loader, name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.loader,)
+
     def __len__(self) -> int:
         return len(self.loader)
 

@@ -64,6 +64,9 @@ class StopRequests:
         self._reasons: dict[int, StopReason] = {}
         self._replaced: dict[int, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_replaced": {}}
+
     @property
     def reason(self) -> StopReason:
         if not self._signalled and self._deadline is not None and time.monotonic() >= self._deadline:

@@ -1,6 +1,7 @@
 """A user's loader serves what it would without us, and goes on from any batch."""
 
 import multiprocessing
+import pickle
 import random
 from pathlib import Path
 
@@ -231,3 +232,13 @@ class Streams(Data):
 def test_a_stage_changes_a_streams_settings_under_the_command():
     stages = [{"epochs": 1, "lr": 0.01}, {"epochs": 1, "lr": [0.01, 0], "data": {"batch_size": 4}}]
     assert lt.fit(config(data=Streams, stages=stages, **{"trainer.max_epochs": None})).latest["step"] == 3 + 5
+
+
+class Pickled(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        self.step = pickle.loads(pickle.dumps(trainer.datamodule)).trainer.global_step
+
+
+def test_a_datamodule_can_be_sent_to_a_spawned_worker_with_its_trainer():
+    lt.fit(config(**{"ema.decay": 0.5, "lookahead.scale_lr": True}), callbacks=[pickled := Pickled()])
+    assert pickled.step == 12
