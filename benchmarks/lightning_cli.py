@@ -1,6 +1,6 @@
 """The wall time of `lightning-tasks fit` against LightningCLI's, on one project whose steps take 10 ms.
 
-    python benchmarks/lightning_cli.py [--steps 4000] [--rounds 3] [--workers 0]
+    python benchmarks/lightning_cli.py [--steps 4000] [--rounds 3] [--workers 0] [--no-bar]
 
 Each is a process of its own, timed from start to exit, with its default logger, checkpoints and progress output. Its
 `training_step` is padded to 10 ms, so that the figure does not depend on the processor's speed at arithmetic.
@@ -56,9 +56,13 @@ if __name__ == "__main__":
 COMMANDS = {"lightning_cli": ["project.py"], "ours": ["-m", "lightning_tasks"]}
 
 
-def seconds_of(program: list[str], steps: int, workers: int) -> float:
+def seconds_of(program: list[str], steps: int, workers: int, no_bar: bool) -> float:
     options = ["--model=project.Model", "--data=project.Data", f"--data.workers={workers}"]
-    options += [f"--trainer.max_steps={steps}", "--trainer.accelerator=cpu"]
+    options += [
+        f"--trainer.max_steps={steps}",
+        "--trainer.accelerator=cpu",
+        f"--trainer.enable_progress_bar={not no_bar}",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "project.py").write_text(PROJECT)
         started = time.monotonic()
@@ -67,11 +71,11 @@ def seconds_of(program: list[str], steps: int, workers: int) -> float:
 
 
 def main() -> None:
-    options = start_on_one_thread(__doc__, steps=4000, workers=0)
+    options = start_on_one_thread(__doc__, steps=4000, workers=0, no_bar=False)
     seconds: dict[str, list[float]] = {name: [] for name in COMMANDS}
     for _ in range(options.rounds):
         for name, program in COMMANDS.items():
-            seconds[name].append(seconds_of(program, options.steps, options.workers))
+            seconds[name].append(seconds_of(program, options.steps, options.workers, options.no_bar))
     added = [100 * (ours / theirs - 1) for theirs, ours in zip(*seconds.values(), strict=True)]
     figures = {f"{name}_s": statistics.median(own) for name, own in seconds.items()}
     report("fit", figures | {"added_percent": statistics.median(added), "least": min(added), "most": max(added)})

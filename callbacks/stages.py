@@ -17,7 +17,8 @@ from lightning_tasks.callbacks.staged_lr import StagedLR
 from lightning_tasks.core.console import echo, warn
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime import internals, random_state, ranks
-from lightning_tasks.runtime.exact_resume import ExactResume, ValidateLastStep
+from lightning_tasks.runtime.exact_resume import ExactResume
+from lightning_tasks.runtime.last_step import ValidateLastStep
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
 from lightning_tasks.runtime.singleton import SingletonCallback, callbacks_of, set_callbacks
 from lightning_tasks.storage.checkpoint_format import our_entry

@@ -54,13 +54,16 @@ def write_users_files():
     write_pictures("pictures"), write_pictures("new_pictures", per_class=1)
     shutil.copy(WEIGHTS, "model.pth")
     write_bank("handwriting.json")
+    Path("config.yaml").write_text(
+        "{model: tests.own_project.support.Net, data: tests.own_project.support.Data, trainer: {max_epochs: 1}}"
+    )
     Path("letter.txt").write_text("an ace can\nnone a on ocean one")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("code", list(blocks("python")))
 def test_python_example(code):
-    names = {"module": users_module(), "dataset": user_module.dataset()}
+    names = {"module": users_module()}
     names |= {"train_loader": user_module.loader(), "val_loader": user_module.val_loader()}
     exec(code, names)
     if "fit(module" in code:
@@ -156,6 +159,10 @@ def test_the_index_leads_to_every_page_and_each_opens_with_a_command():
     index = ROOT / "docs/README.md"
     assert {file for file, _ in links_of(index)} == set(PAGES[1:]) - {index} and (index, "") in links_of(PAGES[0])
     assert [name_of(page) for page in PAGES[1:] if page.read_text(encoding="utf-8").split("\n")[2] != "```sh"] == []
+
+
+def test_the_guide_for_a_lightning_project_fits_on_a_screen():
+    assert len((ROOT / "docs/guides/lightning-project.md").read_text(encoding="utf-8").splitlines()) <= 24
 
 
 def test_the_architecture_is_short_and_names_real_files():

@@ -33,8 +33,8 @@ from lightning_tasks.memory.predictions import prediction, writing_lines
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.sharding import check_population
 from lightning_tasks.runtime import internals, ranks
-from lightning_tasks.runtime.exact_resume import ValidateLastStep
 from lightning_tasks.runtime.hooks import Exportable
+from lightning_tasks.runtime.last_step import ValidateLastStep
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.headlines import format_table
 

@@ -18,7 +18,7 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.ranks import rank_and_world_size
-from lightning_tasks.runtime.workers import OutliveSignals
+from lightning_tasks.runtime.workers import LeftBehind, OutliveSignals
 
 _ORDER, _AUGMENTATION = 0, 1
 
@@ -105,6 +105,9 @@ class ResumableLoader:
         return self.batches.count(rank_and_world_size()[1])
 
     def __iter__(self) -> Iterator[Any]:
+        return LeftBehind(self._serve())
+
+    def _serve(self) -> Iterator[Any]:
         # A generator, because Lightning starts it before it announces the epoch and before state may be loaded.
         resume_at, self._resume_at = self._resume_at, None
         self._served = resume_at["served"] if resume_at and resume_at["epoch"] == self._epoch else 0

@@ -95,7 +95,6 @@ class SafeCheckpoint(Checkpoint):
         self._lock: FolderLock | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Where workers are spawned, a dataset that refers to its DataModule takes the whole Trainer to them."""
         return vars(self) | {"_lock": None}
 
     @property

@@ -17,6 +17,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils import data
 
 from lightning_tasks.runtime import internals, random_state
+from lightning_tasks.runtime.workers import LeftBehind
 
 State = dict[str, Any]
 # What they serve follows from the epoch and from the generators' states when they begin it.
@@ -47,7 +48,7 @@ class TakenOver(ABC):
 
     def __iter__(self) -> Iterator[Any]:
         resumed, self._resumed = self._resumed, None
-        return iter(()) if self.awaits_resume else resumed or self._start()
+        return iter(()) if self.awaits_resume else LeftBehind(resumed or self._start())
 
     def go_on(self, position: State, is_prefetched: bool) -> None:
         """Within an epoch. With ``is_prefetched`` Lightning had drawn the last batch ahead, and not trained on it."""

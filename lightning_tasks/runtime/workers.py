@@ -1,11 +1,12 @@
-"""Loader workers that outlive a signal to the whole job, so that the run can save before it stops."""
+"""What loader workers need: to outlive a signal to the whole job until the run has saved, and to be spawned."""
 
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, Self
 
 
 @dataclass
@@ -36,3 +37,22 @@ def _obey_only_parent() -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=wait, daemon=True).start()
+
+
+class LeftBehind:
+    """An iterator of batches that is empty once pickled.
+
+    Where workers are spawned, a dataset that refers to its DataModule takes the whole Trainer to them.
+    """
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return iter, ((),)
