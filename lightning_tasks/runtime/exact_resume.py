@@ -224,9 +224,7 @@ class ExactResume(SingletonCallback):
             "ranks": of_ranks if any(of_ranks) else None,
             "limits": [trainer.max_steps, trainer.max_epochs] if trainer.lr_scheduler_configs else None,
             "plateau_steps": schedulers.plateau_steps_due(trainer),
-            "reloaded": {"epoch": internals.reload_epoch(trainer)}
-            if trainer.reload_dataloaders_every_n_epochs > 1
-            else None,
+            "reloaded": None if (epoch := internals.reload_epoch(trainer)) is None else {"epoch": epoch},
             "pruned": pruning.pruned_weights(trainer),
             "gradients": {name: weight.grad for name, weight in weights.items() if weight.grad is not None},
         }

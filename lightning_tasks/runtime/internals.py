@@ -186,9 +186,10 @@ def forget_loaders(trainer: Trainer) -> None:
     loop._combined_loader = loop.epoch_loop.val_loop._combined_loader = None
 
 
-def reload_epoch(trainer: Trainer) -> float:
+def reload_epoch(trainer: Trainer) -> float | None:
     """When the training loaders were last made. Lightning would count the epochs to a reload from a resume."""
-    return trainer.fit_loop._last_train_dl_reload_epoch
+    skips_epochs = trainer.reload_dataloaders_every_n_epochs > 1  # type: ignore[attr-defined]
+    return trainer.fit_loop._last_train_dl_reload_epoch if skips_epochs else None
 
 
 def set_reload_epoch(trainer: Trainer, epoch: float) -> None:
@@ -264,7 +265,7 @@ def release_rank_processes(trainer: Trainer) -> list[subprocess.Popen[bytes]]:
 
 def is_ending_epoch(trainer: Trainer) -> bool:
     """Whether the hooks at an epoch's end are running."""
-    progress = trainer.fit_loop.epoch_progress.current
+    progress: Any = trainer.fit_loop.epoch_progress.current
     return trainer.training and progress.processed > progress.completed
 
 
@@ -275,7 +276,7 @@ def end_restart(trainer: Trainer) -> None:
 
 def plateau_step_ahead(trainer: Trainer) -> tuple[str | None, int]:
     """At a checkpoint: the interval whose plateau schedulers step next, and how many of it have passed."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     if not trainer.training or not trainer.lightning_module.automatic_optimization:
         return None, 0
     if is_ending_epoch(trainer):
@@ -335,4 +336,4 @@ def logged_hyperparameters(owner: LightningModule | LightningDataModule) -> Mapp
 
 def log_hyperparameters_as(owner: LightningModule | LightningDataModule, values: Mapping[str, Any]) -> None:
     """Set ``hparams_initial``, which the loggers are given."""
-    owner._hparams_initial = AttributeDict(values)
+    vars(owner)["_hparams_initial"] = AttributeDict(values)

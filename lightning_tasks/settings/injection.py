@@ -36,4 +36,4 @@ def replace_optimizers(module: LightningModule, optimizer: partial[Any], schedul
 
 def _configure_optimizers(module: LightningModule, optimizer: partial[Any], scheduler: partial[Any] | None) -> Any:
     built = optimizer(module.parameters())
-    return LightningCLI.configure_optimizers(module, built, scheduler and scheduler(built))
+    return LightningCLI.configure_optimizers(module, built, None if scheduler is None else scheduler(built))

@@ -40,7 +40,7 @@ def interpolate(texts: Mapping[str, str], templates: set[str], commands: tuple[s
         node[name] = escaped(value := _value(text))
         pending += [(key, *leaf) for leaf in _templates(node, name, value)] if key in templates else []
     for command in commands:
-        config[command] = {name: f"${{{name}}}" for name in config if name not in commands}
+        config[command] = {name: f"${{{name!s}}}" for name in config if name not in commands}
     for _, node, index, _ in pending:
         node[index] = _UNRESOLVED
 

@@ -121,7 +121,7 @@ class Settings:
 
     def _factory(self, name: str) -> partial[Any] | None:
         section = self.sections.get(name)
-        return section and partial(_built, name, section.cls, **section.arguments())
+        return None if section is None else partial(_built, name, section.cls, **section.arguments())
 
     def build_callbacks(self) -> list[Any]:
         callbacks = [self.build(name) for name in CALLBACK_SECTIONS if name in self.sections]
