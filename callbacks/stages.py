@@ -19,7 +19,7 @@ from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime import internals, random_state, ranks
 from lightning_tasks.runtime.exact_resume import ExactResume
 from lightning_tasks.runtime.last_step import ValidateLastStep
-from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
+from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint, has_new_scores
 from lightning_tasks.runtime.singleton import SingletonCallback, callbacks_of, set_callbacks
 from lightning_tasks.storage.checkpoint_format import our_entry
 
@@ -102,6 +102,10 @@ class Stages(SingletonCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_run_with_stages(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if has_new_scores(trainer):
+            self._scores = Scores()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch = trainer.current_epoch

@@ -23,6 +23,7 @@ data:
     val_fraction: 0.1  # of the games, when there is no val_path and no val/ folder
 
 trainer:
+  devices: 1
   max_steps: 1800
   log_every_n_steps: 50
   num_sanity_val_steps: 0

@@ -23,6 +23,7 @@ data:
     train_size: 4000
 
 trainer:
+  devices: 1
   log_every_n_steps: 50
   num_sanity_val_steps: 0
   gradient_clip_val: 1.0

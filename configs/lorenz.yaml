@@ -16,6 +16,7 @@ data:
     batch_size: 250
 
 trainer:
+  devices: 1
   log_every_n_steps: 50
   check_val_every_n_epoch: 10
   num_sanity_val_steps: 0

@@ -25,6 +25,7 @@ data:
     val_batch_size: 32
 
 trainer:
+  devices: 1
   max_steps: 100
   num_sanity_val_steps: 0
 

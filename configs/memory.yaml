@@ -21,6 +21,7 @@ data:
     val_batch_size: 256
 
 trainer:
+  devices: 1
   max_steps: 100
   num_sanity_val_steps: 0
 

@@ -24,6 +24,7 @@ data:
     min_area: 1
 
 trainer:
+  devices: 1
   log_every_n_steps: 50
   num_sanity_val_steps: 0
 

@@ -23,6 +23,7 @@ data:
     max_side: 1024  # a camera's full size would take longer to decode than to train on
 
 trainer:
+  devices: 1
   log_every_n_steps: 10
   num_sanity_val_steps: 0
 

@@ -20,6 +20,7 @@ data:
     min_area: 1  # the images are centred and fill their frame, so they are only mirrored
 
 trainer:
+  devices: 1
   log_every_n_steps: 50
   num_sanity_val_steps: 0
 

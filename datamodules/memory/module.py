@@ -16,8 +16,10 @@ from lightning_tasks.datamodules.memory.batches import Generations, InOrder
 from lightning_tasks.datamodules.memory.files import Item, References, read_task, read_templates, task_files
 from lightning_tasks.datamodules.memory.generated import DEFAULT_WORDS
 from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring, by_task
-from lightning_tasks.datamodules.memory.sources import Generated, Listed, Source, held_out
+from lightning_tasks.datamodules.memory.sources import GENERATED_SIZE, Generated, Listed, Source, held_out
 from lightning_tasks.runtime.loader import ResumableLoader
+
+_MAX_GENERATED_PROMPTS, _MAX_GENERATED_WORDS = 100_000, 150_000_000
 
 
 class MemoryDataModule(DataModule):
@@ -114,7 +116,17 @@ class MemoryDataModule(DataModule):
             for key in ("tasks", "reference_path"):
                 if getattr(self, key) is not None:
                     raise SettingError(key, "is about the files of data.path. Give that too.")
+        self._refuse_too_many_words()
         self._fixed: dict[str, list[Prompt]] = {}
+
+    def _refuse_too_many_words(self) -> None:
+        """Generated prompts are all held in memory. Of a file's, a large count only means all."""
+        words = self.context_words or max(DEFAULT_WORDS.values())
+        for key in ("batch_size", "val_size", "train_eval_size") if self.path is None else ():
+            checks.count(key, count := getattr(self, key) or GENERATED_SIZE, at_most=_MAX_GENERATED_PROMPTS)
+            if count * words > _MAX_GENERATED_WORDS:
+                limit = f"the limit is {_MAX_GENERATED_WORDS:,} words for each task"
+                raise SettingError(key, f"with prompts of {words:,} words that is too many, as {limit}. Give fewer.")
 
     def examples(self, stage: str) -> list[Prompt]:
         """The first prompt of each task."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 from torch import Tensor
 
@@ -60,17 +61,34 @@ class RecordImages(ImageSet):
         try:
             with shard.open("rb") as file:
                 file.seek(offset)
-                (length,) = struct.unpack("<Q4x", file.read(_HEAD))
-                features = parse_example(file.read(min(length, MAX_RECORD_BYTES)))
+                head = file.read(_HEAD)
+                _verify(head[:-_TAIL], head[-_TAIL:], place)
+                message = file.read(min(struct.unpack("<Q4x", head)[0], MAX_RECORD_BYTES))
+                _verify(message, file.read(_TAIL), place)
+            features = parse_example(message)
             data = bytes(features["image/encoded"])
             label = int(features["image/class/label"]) if self._labelled else 0
             if not 0 <= label < 2**31:
                 raise ValueError(label)
             return data, label, bytes(features.get("image/filename", b"")).decode(errors="replace")
+        except BadImage:
+            raise
         except KeyError as error:
             raise BadImage(f"{place}: lacks the feature {error.args[0]}") from error
         except (OSError, ValueError, IndexError, TypeError, struct.error) as error:
             raise BadImage(f"{place}: is damaged") from error
+
+
+def masked_checksum(data: bytes) -> bytes:
+    """CRC-32C, turned and offset as the format asks."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def _verify(data: bytes, stored: bytes, place: str) -> None:
+    # Some writers leave it at zero.
+    if stored not in (bytes(_TAIL), masked_checksum(data)):
+        raise BadImage(f"{place}: is damaged, as its checksum shows")
 
 
 def parse_example(message: bytes) -> dict[str, memoryview | int]:

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -15,6 +16,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback
 
+from lightning_tasks.api.failures import explaining_accidents
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning, running
 from lightning_tasks.api.loaded_model import LoadedModel, load_model, sources_for
 from lightning_tasks.api.trainers import evaluation_trainer
@@ -70,7 +72,12 @@ def evaluate(command: str, sources: ConfigSources, source: str | None, weights: 
         settings, hooks = loaded.settings, task_hooks(loaded.task)
         trainer = _trainer(loaded, command, weights, one_device=False)
         data = loaded.build_data(command, trainer)
-        with settings.explaining(), running(trainer), limited_threads(hooks.useful_threads):
+        with (
+            explaining_accidents(settings, is_training=False),
+            settings.explaining(),
+            running(trainer),
+            limited_threads(hooks.useful_threads),
+        ):
             results = getattr(trainer, command)(loaded.task, datamodule=data, verbose=False, **_checkpoint(loaded))
         metrics = {name: value for result in results for name, value in result.items()}
         if trainer.is_global_zero:
@@ -110,7 +117,7 @@ def _predict(loaded: LoadedModel, trainer: Trainer, writing: AbstractContextMana
     data, settings = loaded.build_data("predict", trainer), loaded.settings
     # A user's hooks may read them from the loop, where Lightning keeps them by default.
     keeps = False if isinstance(loaded.task, Task) else settings.switches.get("return_predictions")
-    with writing, settings.explaining(), running(trainer):
+    with writing, explaining_accidents(settings, is_training=False), settings.explaining(), running(trainer):
         trainer.predict(loaded.task, datamodule=data, return_predictions=keeps, **_checkpoint(loaded))
 
 
@@ -149,6 +156,8 @@ def _checkpoint(loaded: LoadedModel) -> dict[str, Any]:
 def _trainer(loaded: LoadedModel, command: str, weights: Weights, one_device: bool) -> Trainer:
     at_start: list[Any] = [_die_on_sigterm]
     if (saved := loaded.saved) is not None and not is_built_in(type(loaded.task)):
+        # Lightning would ask for the callbacks that trained it.
+        warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`|The dirpath has changed")
         # A user-defined module may make its layers only in ``setup`` or ``configure_model``.
         loaded.task.register_load_state_dict_pre_hook(load_pruned_weights_too)
         at_start.append(lambda _, module: saved.load_into(module, weights))

@@ -1,18 +1,24 @@
 """Which folder a run belongs in, and what has changed since its checkpoint was written."""
 
+import glob
 import hashlib
 import json
 import re
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_tasks.api.relocation import Relocation
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.runtime.hooks import task_hooks
+from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.options import OPTIMIZER_SECTIONS, ConfigSources, flat
 from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.run_folder import RunFolder
 
 RUNS = Path("runs")
 _NEUTRAL_TRAINER_SETTINGS = (
@@ -67,9 +73,25 @@ def folder_for(sources: ConfigSources, settings: Settings) -> Path:
     keys = {o.section if o.key.endswith(".class_path") else o.setting for o in settings.options if o.layer > 0}
     given = {key: values[key] for key in sorted(keys) if key in values and not is_neutral(key, settings)}
     start = given.pop("ckpt_path", None)
-    folder = _with_suffix(plain, given)
+    folder = _found_again(plain, given)
     if start not in (None, "last", "best") and not Path(start).is_relative_to(folder):
-        return _with_suffix(plain, given | {"ckpt_path": start})
+        return _found_again(plain, given | {"ckpt_path": start})
+    return folder
+
+
+def _found_again(plain: Path, given: Mapping[str, Any]) -> Path:
+    """The suffix is made from absolute paths, so a project that has moved has its run under another one."""
+    folder = _with_suffix(plain, given)
+    if not given or folder.exists():
+        return folder
+    for other in sorted(folder.parent.glob(f"{glob.escape(plain.name)}-*")):
+        relocation = Relocation.of(RunFolder(other))
+        for file in other.glob("config*.yaml") if set(relocation.origins) != {str(Path.cwd())} else ():
+            with suppress(InputError, AttributeError):  # one that has been edited
+                stored = flat(_as_json(read_config(file, text_levels=-1)))
+                before = {key: stored.get(key) for key in given}
+                if relocation.is_same(before, given) and _with_suffix(plain, before) == other:
+                    return other
     return folder
 
 
@@ -100,7 +122,7 @@ class Change:
         return f"{self.key} was {_shown(self.before)} and is now {_shown(self.now)}"
 
 
-def changes_since(saved_config: Mapping[str, Any], settings: Settings) -> list[Change]:
+def changes_since(saved_config: Mapping[str, Any], settings: Settings, relocation: Relocation) -> list[Change]:
     """Settings that only one side knows, as after an upgrade, are no change, unless they have an ``implied`` value."""
     before, now = flat(_as_json(saved_config)), flat(_as_json(settings.config()))
     if before:  # earlier releases had neither
@@ -108,7 +130,11 @@ def changes_since(saved_config: Mapping[str, Any], settings: Settings) -> list[C
     if before.get("model") == now["model"]:
         implied = task_hooks(settings.sections["model"].cls).implied_settings
         before = {f"model.{key}": value for key, value in implied.items()} | before
-    return [Change(key, before[key], now[key]) for key in now if key in before and before[key] != now[key]]
+    return [
+        Change(key, before[key], now[key])
+        for key in now
+        if key in before and not relocation.is_same(before[key], now[key])
+    ]
 
 
 def refuse_changes(changes: list[Change], settings: Settings, folder: str, is_default_folder: bool) -> None:
@@ -121,7 +147,7 @@ def refuse_changes(changes: list[Change], settings: Settings, folder: str, is_de
         if is_default_folder and change.key != "ckpt_path" and not is_neutral(change.key, settings):
             raise InputError(
                 f"{change}, so the run in {folder} is another experiment. {ways_out}; "
-                f"to go on with the change, add --trainer.default_root_dir {folder}."
+                f"to go on with the change, add --trainer.default_root_dir {shlex.quote(folder)}"
             )
 
 

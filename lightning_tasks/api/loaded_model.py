@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from lightning_tasks.api import identity
+from lightning_tasks.api.fingerprints import data_fingerprints, describe_replaced, replaced_data
 from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.api.preflight import check_data, describe_task
+from lightning_tasks.components.devices import describe_devices
 from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.loggers.metrics_log import FINGERPRINTS
 from lightning_tasks.runtime.hooks import data_hooks, task_hooks
-from lightning_tasks.settings.options import ConfigSources, Option, flat, flatten
+from lightning_tasks.settings.options import OPTIMIZER_SECTIONS, ConfigSources, Option, flat, flatten
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import Weights, chosen_weights, read_checkpoint
 from lightning_tasks.storage.run_folder import RunFolder
@@ -41,6 +44,14 @@ class LoadedModel:
         data = self.settings.build("data")
         for line in check_data(self.settings, self.task, data, stage, trainer):
             echo(line)
+        echo(f"Device: {describe_devices(trainer)}")
+        if self.saved is not None and stage == "validate":
+            config, prints = self.saved.entry.get("config", {}), self.saved.entry.get(FINGERPRINTS, {})
+            chosen = {change.key for change in identity.changes_since(config, self.settings, self.saved.relocation)}
+            if replaced := [
+                key for key in replaced_data(prints, data_fingerprints(self.settings)) if key not in chosen
+            ]:
+                warn(f"{describe_replaced(replaced, self.settings)} has changed since these weights were trained.")
         return data
 
 
@@ -63,6 +74,11 @@ def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings,
     """The request on top of the config that ``--from`` brings, and that checkpoint."""
     saved = None if source is None else LoadedCheckpoint.find(source)
     stored = [] if saved is None else flatten(saved.evaluation_config(), display_path(saved.path), layer=-1)
+    if saved is not None:
+        stored = [
+            replace(o, text=saved.relocation.followed(o.text)) if o.key.endswith(("path", "language_model")) else o
+            for o in stored
+        ]
     if any(option.key == "data.path" for option in sources.options):  # it would lose to these
         trained_on = [option.text for option in stored if option.key == "data.path"]
         stored = [option for option in stored if option.key not in ("data.val_path", "data.test_path")]
@@ -85,6 +101,7 @@ def load_model(sources: ConfigSources, source: str | None, weights: Weights, loa
     folder = identity.folder_for(sources, settings)
     if saved is None and (saved := _find_weights(sources, settings, folder)) is not None:
         settings = _in_stage_of(saved, sources, settings)
+        _warn_of_other_experiment(settings, saved)
 
     for doubt in settings.doubts():
         warn(doubt)
@@ -129,7 +146,8 @@ def _find_weights(sources: ConfigSources, settings: Settings, folder: Path) -> L
         if settings.ckpt_path is not None:
             return LoadedCheckpoint.find(store.last if settings.ckpt_path == "last" else store.best)
         saved = LoadedCheckpoint.find(place)
-        if init_from in (None, flat(saved.entry.get("config", {})).get("model.init_from")):
+        began_from = flat(saved.entry.get("config", {})).get("model.init_from")
+        if init_from is None or saved.relocation.is_same(began_from, init_from):
             return saved
     if (init_from is not None or settings.sections["model"].values.get("pretrained")) and settings.ckpt_path is None:
         return None
@@ -148,10 +166,20 @@ def _in_stage_of(saved: LoadedCheckpoint, sources: ConfigSources, settings: Sett
     return Settings([*first, *stage, *later])
 
 
+def _warn_of_other_experiment(settings: Settings, saved: LoadedCheckpoint) -> None:
+    """Configs of one name share a folder, and LightningCLI calls all of its own config.yaml."""
+    typed = {option.setting for option in settings.options if option.layer > 0}
+    for change in identity.changes_since(saved.entry.get("config", {}), settings, saved.relocation):
+        is_trained_by = change.key.partition(".")[0] in ("model", *OPTIMIZER_SECTIONS) and change.key != "model"
+        if is_trained_by and change.key not in typed and not settings.sections["model"].is_ours:
+            warn(f"{change}, so these weights may be another experiment's. Choose a run with --name or --ckpt_path.")
+            return
+
+
 def _refuse_other_network(settings: Settings, saved: LoadedCheckpoint) -> None:
     """A config's network gives way to the checkpoint's, but one that was asked for on top of it must not be ignored."""
     typed = {option.setting for option in settings.options if option.layer > 0}
-    for change in identity.changes_since(saved.entry.get("config", {}), settings):
+    for change in identity.changes_since(saved.entry.get("config", {}), settings, saved.relocation):
         if change.key == "model" or (
             change.key in typed and change.key.startswith("model.") and identity.is_fixed(change.key, settings)
         ):

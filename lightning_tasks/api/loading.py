@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule
 
+from lightning_tasks.api.relocation import Relocation
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
@@ -60,6 +61,10 @@ class LoadedCheckpoint:
     def folder(self) -> Path | None:
         """The run folder in which it lies, if it lies in one."""
         return self.path.parent.parent if self.path.parent.name == "checkpoints" else None
+
+    @property
+    def relocation(self) -> Relocation:
+        return Relocation() if self.folder is None else Relocation.of(RunFolder(self.folder))
 
     def evaluation_config(self) -> dict[str, Any]:
         """What evaluating it takes from its run's config. A checkpoint is data, so it may name only our own classes."""

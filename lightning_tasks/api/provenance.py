@@ -4,12 +4,14 @@ import platform
 import subprocess
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
 import lightning_tasks
+from lightning_tasks.components.devices import device_name
 
 
 def describe_invocation(command: list[str], trainer: Trainer) -> tuple[dict[str, Any], str]:
@@ -19,6 +21,7 @@ def describe_invocation(command: list[str], trainer: Trainer) -> tuple[dict[str,
     diff = _git("diff", "--no-ext-diff", "--no-textconv", "HEAD") if commit else ""
     record = {
         "command": command,
+        "working_folder": str(Path.cwd()),
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {
             "python": platform.python_version(),
@@ -28,7 +31,7 @@ def describe_invocation(command: list[str], trainer: Trainer) -> tuple[dict[str,
         "platform": platform.platform(),
         "devices": {
             "type": device.type,
-            "name": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+            "name": device_name(trainer) if device.type == "cuda" else platform.machine(),
             "per_node": trainer.num_devices,
             "nodes": trainer.num_nodes,
             "threads": torch.get_num_threads(),

@@ -10,11 +10,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_tasks.api.fingerprints import replaced_data
 from lightning_tasks.api.identity import Change, changes_since, chosen_folder, refuse_changes
 from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.loggers.metrics_log import FINGERPRINTS
 from lightning_tasks.runtime.stock_callbacks import added_epochs
 from lightning_tasks.settings.options import ConfigSources, chooses_validation_data, flat
 from lightning_tasks.settings.presets import presets
@@ -35,6 +37,7 @@ class Start:
     is_own: bool = False
     changes: list[Change] = field(default_factory=list)
     goes_back: bool = False  # to an earlier checkpoint of this folder than its newest
+    replaced: list[str] = field(default_factory=list)  # the settings whose path now holds other data
 
     @property
     def metric_lines(self) -> int:
@@ -43,7 +46,7 @@ class Start:
     @property
     def keeps_best_score(self) -> bool:
         """A score on other data cannot be compared with the saved one."""
-        return not any(chooses_validation_data(change.key) for change in self.changes)
+        return not any(map(chooses_validation_data, [*self.replaced, *(change.key for change in self.changes)]))
 
     def refuse_other_weights(self, task: LightningModule) -> None:
         """For a module that does not say in ``fixed_settings`` which of its arguments shape it."""
@@ -88,7 +91,7 @@ def means_fresh(fresh: bool) -> bool:
     return fresh and not restarted
 
 
-def find_start(folder: RunFolder, settings: Settings, fresh: bool) -> Start:
+def find_start(folder: RunFolder, settings: Settings, fresh: bool, fingerprints: dict[str, str]) -> Start:
     """Read the checkpoint to go on from, and check the settings against it. Nothing is written."""
     newest = None if fresh else folder.checkpoints.newest()
     own = None if newest is None else LoadedCheckpoint(*newest)
@@ -100,10 +103,14 @@ def find_start(folder: RunFolder, settings: Settings, fresh: bool) -> Start:
             f"{saved.path}: is no full Lightning checkpoint. To start from its weights, use --model.init_from."
         )
     is_own = saved.path.is_relative_to(folder.path)
-    changes = [c for c in changes_since(saved.entry.get("config", {}), settings) if c.key != "ckpt_path"]
+    changes = [
+        c for c in changes_since(saved.entry.get("config", {}), settings, saved.relocation) if c.key != "ckpt_path"
+    ]
     is_default_folder = is_own and chosen_folder(settings) is None
     refuse_changes(changes, settings, display_path(folder.path if is_own else saved.path), is_default_folder)
-    return Start(saved, is_own, changes, goes_back=is_own and own is not None and saved.step < own.step)
+    changed = {change.key for change in changes}
+    replaced = [key for key in replaced_data(saved.entry.get(FINGERPRINTS, {}), fingerprints) if key not in changed]
+    return Start(saved, is_own, changes, is_own and own is not None and saved.step < own.step, replaced)
 
 
 def _checkpoint(
@@ -116,7 +123,9 @@ def _checkpoint(
     if own is None and ckpt_path == "last":
         raise InputError(f"ckpt_path: {display_path(folder.path)} holds no checkpoint. Leave it out to start the run.")
     # A command that names a checkpoint resumes too when it is run again.
-    if named is None or (own is not None and own.entry.get("config", {}).get("ckpt_path") == ckpt_path):
+    if named is None or (
+        own is not None and own.relocation.is_same(own.entry.get("config", {}).get("ckpt_path"), ckpt_path)
+    ):
         return own
     if own is not None and not named.is_relative_to(folder.path):
         raise InputError(

@@ -4,10 +4,12 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from tqdm import tqdm
 
 from lightning_tasks.api.loading import LoadedCheckpoint
+from lightning_tasks.components.devices import as_trained
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_write_errors
@@ -32,7 +34,7 @@ def echo_already_finished(saved: LoadedCheckpoint, place: Path) -> None:
     )
 
 
-def close_run(run: Run, task: LightningModule, data: LightningDataModule | None) -> None:
+def close_run(run: Run, task: LightningModule, data: LightningDataModule | None, trainer: Trainer) -> None:
     """Print the main metrics and the paths, and draw the workload's figures with the weights that ``load`` gives."""
     folder, latest, hooks = RunFolder(run.path), run.latest, task_hooks(task)
     for split in ("", "train", "val_live", "val"):
@@ -48,13 +50,16 @@ def close_run(run: Run, task: LightningModule, data: LightningDataModule | None)
         if saved is not None:
             saved.load_into(task, "auto")
         task.float().eval()
-        with reporting_write_errors(folder.figures):
+        with reporting_write_errors(folder.figures), as_trained(task, trainer):
             folder.figures.mkdir(exist_ok=True)
             hooks.draw_figures(data, folder.figures)
     for figure in folder.figure_files():
         echo(f"Picture:    {display_path(figure)}")
+    command = hooks.next_command
+    if command == "validate" and not is_overridden("validation_step", task):
+        command = "test" if is_overridden("test_step", task) else "predict"
     if saved is not None and type(task).__module__ != "__main__":  # which no command could import
-        echo(f"Next:       lightning-tasks {hooks.next_command} {_pointing_to(saved, folder)}")
+        echo(f"Next:       lightning-tasks {command} {_pointing_to(saved, folder)}")
 
 
 def _pointing_to(saved: LoadedCheckpoint, folder: RunFolder) -> str:

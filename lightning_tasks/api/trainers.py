@@ -1,5 +1,6 @@
 """The Trainer of a run, and that of an evaluation."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,21 +9,24 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_tasks.callbacks.coordinator import CooperatingCallback
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.components.optimizers import ChangedOptimizerSettings
 from lightning_tasks.components.task import Task, is_built_in
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
+from lightning_tasks.loggers.metrics_log import RunRecord
 from lightning_tasks.loggers.progress import Progress
 from lightning_tasks.runtime.last_step import ValidateLastStep
+from lightning_tasks.settings.presets import PRESET_FOLDER, find_config
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.run_folder import RunFolder
 
 
-def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, extra: Sequence[Callback]) -> Trainer:
+def training_trainer(settings: Settings, folder: RunFolder, record: RunRecord, extra: Sequence[Callback]) -> Trainer:
     """The user's Trainer settings, with our logger and callbacks added to theirs."""
     with settings.explaining("trainer"):
         given = settings.sections["trainer"].arguments()
+    logger = record.logger
     if given["barebones"]:
         raise InputError("trainer.barebones: a run needs its log and checkpoints. Leave it out.")
     for key in ("accumulate_grad_batches", "check_val_every_n_epoch", "val_check_interval"):
@@ -49,7 +53,7 @@ def training_trainer(settings: Settings, folder: RunFolder, logger: RunLogger, e
     saves = given["enable_checkpointing"] is not False
     if settings.time_limit is not None and not saves:
         raise InputError("time_limit: stops a run by saving it, but trainer.enable_checkpointing is false. Drop one.")
-    callbacks += [RunRecord(logger, settings.config()), ValidateLastStep(), *([checkpoint] if saves else [])]
+    callbacks += [record, ValidateLastStep(), *([checkpoint] if saves else [])]
     return _built(
         settings,
         given,
@@ -70,7 +74,9 @@ def evaluation_trainer(
     """The user's Trainer, with its loggers, and its callbacks after those that come ``first``."""
     with settings.explaining("trainer"):
         given = settings.sections["trainer"].arguments()
-    callbacks, loggers = [*first, *_as_list(given["callbacks"])], _as_list(given["logger"])
+    # Ours would swap in other weights than those that were asked for.
+    own = [callback for callback in _as_list(given["callbacks"]) if not isinstance(callback, CooperatingCallback)]
+    callbacks, loggers = [*first, *own], _as_list(given["logger"])
     if not loggers and given["logger"] is not False and not issubclass(settings.sections["model"].cls, Task):
         with suppress(OSError):  # a run can be evaluated where it cannot be written
             (folder.tensorboard / command).mkdir(parents=True, exist_ok=True)
@@ -90,6 +96,11 @@ def evaluation_trainer(
 
 def _built(settings: Settings, given: dict[str, Any], **overrides: Any) -> Trainer:
     """``settings.build`` would make the user's callbacks and loggers a second time."""
+    # A demo preset takes one device, but not where a launcher has already started a process for each.
+    started = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE", "")
+    chosen = [option.file for option in settings.options if option.key == "trainer.devices"]
+    if started.isdigit() and chosen and chosen[-1] and find_config(chosen[-1]).parent == PRESET_FOLDER:
+        given = given | {"devices": int(started)}
     with settings.explaining("trainer"):
         return settings.sections["trainer"].cls(**given | overrides)
 

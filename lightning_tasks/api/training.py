@@ -8,6 +8,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from lightning_tasks.api.allocator import keeping_freed_memory
+from lightning_tasks.api.failures import explaining_accidents
+from lightning_tasks.api.fingerprints import data_fingerprints, describe_replaced
 from lightning_tasks.api.identity import folder_for
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning, running
 from lightning_tasks.api.preflight import check_data, describe_task
@@ -15,18 +17,21 @@ from lightning_tasks.api.provenance import describe_invocation
 from lightning_tasks.api.resuming import Start, as_run_began, find_start, means_fresh
 from lightning_tasks.api.summary import close_run, echo_already_finished, echo_reached_end
 from lightning_tasks.api.trainers import training_trainer
+from lightning_tasks.components.devices import describe_devices
+from lightning_tasks.components.task import Task
 from lightning_tasks.core.console import Transcript, display_path, echo, is_first_process, warn
 from lightning_tasks.core.errors import Interrupted, Stopped
 from lightning_tasks.core.files import PathLike, remove_partial_files, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
-from lightning_tasks.loggers.metrics_log import RunLogger
+from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
 from lightning_tasks.reports.run import Run
-from lightning_tasks.runtime.hooks import task_hooks
+from lightning_tasks.runtime.hooks import data_hooks, task_hooks
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
 from lightning_tasks.runtime.singleton import callbacks_of
 from lightning_tasks.runtime.stop_requests import StopReason
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.metrics_file import COMMAND
 from lightning_tasks.storage.run_folder import RunFolder
 
 
@@ -81,13 +86,15 @@ def train(sources: ConfigSources, fresh: bool, command: Sequence[str], callbacks
         if (wandb := settings.build("logger")) is not None:
             wandb.follow(folder, settings.config())
             callbacks = [*callbacks, wandb]
-        trainer = training_trainer(settings, folder, logger, callbacks)
+        held.enter_context(explaining_accidents(settings, is_training=True))
+        fingerprints = data_fingerprints(settings)
+        trainer = training_trainer(settings, folder, RunRecord(logger, settings.config(), fingerprints), callbacks)
         is_fast_dev_run = bool(trainer_values["fast_dev_run"])
         writes, existed = is_first_process() and not is_fast_dev_run, folder.path.exists()
         if writes and existed:
             folder.refuse_foreign_files()
             held.callback(FolderLock(folder.path).close)
-        start = Start() if is_fast_dev_run else find_start(folder, settings, fresh)
+        start = Start() if is_fast_dev_run else find_start(folder, settings, fresh, fingerprints)
 
         task_class = settings.sections["model"].cls
         task = settings.build("model", **({} if start.saved is None else start.saved.fixed_arguments(task_class)))
@@ -96,10 +103,15 @@ def train(sources: ConfigSources, fresh: bool, command: Sequence[str], callbacks
         headlines = None if (declared := task_hooks(task).headline_metrics) is None else list(declared)
         if start.saved is not None and start.is_finished(trainer, task):
             echo_already_finished(start.saved, folder.path if start.is_own else start.saved.path)
+            if start.replaced:
+                warn(
+                    f"{describe_replaced(start.replaced, settings)} has changed since then. The checkpoints and the "
+                    "scores are those of the old data; --fresh trains on the new."
+                )
             if writes and start.is_own:
                 folder.note(outcome="finished", error=None, headline_metrics=headlines)
                 # A kill may have come between the last checkpoint and the figures.
-                close_run(run, task, None if folder.has_final_figures() else settings.build("data"))
+                close_run(run, task, None if folder.has_final_figures() else settings.build("data"), trainer)
             return run
 
         if sources.configs:
@@ -107,6 +119,7 @@ def train(sources: ConfigSources, fresh: bool, command: Sequence[str], callbacks
         data = settings.build("data")
         about_data = check_data(settings, task, data, "fit", trainer)  # first, as the data may shape the network
         echo("\n".join([f"Model:  {describe_task(task, settings)}", *about_data]))
+        echo(f"Device: {describe_devices(trainer, _batch_size(task, data, settings))}")
         held.enter_context(limited_threads(task_hooks(task).useful_threads))
         held.enter_context(keeping_freed_memory(trainer.strategy.root_device.type == "cpu"))
         if writes:
@@ -125,7 +138,7 @@ def train(sources: ConfigSources, fresh: bool, command: Sequence[str], callbacks
             echo("The trial passed, and wrote nothing.")
         elif reached_end and writes:
             echo_reached_end(run, trainer.global_step)
-            close_run(run, task, data)
+            close_run(run, task, data, trainer)
         return run
 
 
@@ -145,10 +158,11 @@ def _open_folder(
     provenance: tuple[dict[str, Any], str],
 ) -> None:
     with reporting_write_errors(folder.path):
-        # Without a checkpoint, what an earlier attempt logged is about to be overwritten.
-        unsaved_attempt = start.saved is None and settings.sections["trainer"].values["enable_checkpointing"] is False
-        if (fresh or unsaved_attempt) and (old := folder.move_aside()):
-            echo(f"Moved the old run to {display_path(old)}.")
+        # Without a checkpoint, what an earlier run has logged would be overwritten.
+        is_orphaned = not start.is_own and any(COMMAND not in line for line in folder.metrics.read())
+        if (fresh or is_orphaned) and (old := folder.move_aside()):
+            reason = "" if fresh else ", as it has no checkpoint to go on from"
+            echo(f"Moved the old run to {display_path(old)}{reason}.")
         if start.goes_back and start.saved is not None:
             kept = folder.go_back_to(start.saved.path, start.saved.step)
             echo(f"Going back. The run as it was is kept in {display_path(kept)}.")
@@ -161,6 +175,19 @@ def _open_folder(
         echo(f"Resuming from {display_path(start.saved.path)} at step {start.saved.step:,}.")
     for change in start.changes:
         echo(f"Changed: {change}.")
+    if start.replaced:
+        warn(f"{describe_replaced(start.replaced, settings)} has changed since then. Training goes on with it.")
+    if not start.keeps_best_score:
+        echo("Scores from here on are of other data, and are not compared with the earlier ones.")
+
+
+def _batch_size(task: LightningModule, data: LightningDataModule | None, settings: Settings) -> int | None:
+    """That of the first stage. In evolution all ranks share one batch, which is of no use to multiply."""
+    if isinstance(task, Task) and not task.automatic_optimization:
+        return None
+    staged = (settings.stages or [{}])[0].get("data") or {}
+    given = {} if data is None else settings.sections["data"].values
+    return staged.get("batch_size") or data_hooks(data).batch_size or given.get("batch_size")
 
 
 def _fit(
@@ -178,7 +205,7 @@ def _fit(
     if start.saved is not None:
         start.saved.checkpoint.clear()  # Lightning reads its own copy, and a large model's need not be held twice
     try:
-        with settings.explaining(), running(trainer):
+        with explaining_accidents(settings, is_training=True), settings.explaining(), running(trainer):
             trainer.fit(task, datamodule=data, ckpt_path=path, weights_only=True)
     except Stopped as stop:
         echo(f"Run the same command again{', without --fresh,' if fresh else ''} to go on.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_tasks import __version__
 from lightning_tasks.cli import presets, report, training
-from lightning_tasks.core.errors import InputError, RunFailed, Stopped, suggest
+from lightning_tasks.core.errors import InputError, RunFailed, Stopped, memory_that_ran_out, suggest
 from lightning_tasks.settings.flags import HelpShown
 
 PROGRAM = "lightning-tasks"
@@ -41,6 +41,10 @@ def main(args: Sequence[str] | None = None) -> int:
         return _fail(error, 1)
     except Stopped as stop:
         return int(stop.code or 0)
+    except (MemoryError, RuntimeError) as error:
+        if (place := memory_that_ran_out(error)) is None:
+            raise
+        return _fail(RunFailed(f"Out of memory on the {place}. Give a smaller job, or another --device."), 1)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

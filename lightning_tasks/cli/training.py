@@ -1,5 +1,6 @@
 """``fit``, ``validate``, ``test``, ``predict`` and ``export``: their flags, and the settings among them."""
 
+import shlex
 from argparse import SUPPRESS
 from typing import Any
 
@@ -28,6 +29,7 @@ _SETTINGS_HELP = """
   --name NAME           use the folder runs/NAME
   --time_limit TIME     save and exit 0 after this long: seconds, 90m, 12h or HH:MM:SS
   --model CLASS         your own LightningModule, as module.Class; likewise --data, --optimizer and --lr_scheduler
+  --device DEVICE       cpu, cuda, cuda:N, mps, or auto for the best there is
   --seed_everything N   the seed; default: 0
   --ckpt_path FILE      go on from, or evaluate, this checkpoint; also last or best
   --stages LIST         stages as YAML, or the names of those of the config's to run, or null for none
@@ -41,7 +43,9 @@ def run(command: str, args: list[str]) -> None:
     flags, overrides = _flags(command), list[tuple[str, str]]()
     given = vars(flags.read(args, overrides))
     for word in given["words"]:
-        raise InputError(f"{word}: is no option. Write each as --key VALUE, and a config as --config {word}.")
+        raise InputError(
+            f"{word}: is no option. Write each as --key VALUE, and a config as --config {shlex.quote(word)}"
+        )
     if command == "fit" and given["weights"]:
         overrides.append(("model.init_weights", given["weights"]))
     sources, source = ConfigSources.of(given["config"] or [], overrides, command), given.get("from")

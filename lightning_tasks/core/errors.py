@@ -1,5 +1,6 @@
 """The ways in which a command ends other than by finishing, each with its exit status."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -47,3 +48,13 @@ def suggest(word: Any, choices: Iterable[str], listed: bool = True) -> str:
     return (
         f"Choose from {', '.join(by_folded_name.values())}." if listed else "`lightning-tasks fit --help` lists them."
     )
+
+
+def memory_that_ran_out(error: BaseException) -> str | None:
+    """host or device, if that is what an error says. torch has a class for only one of its ways to say it."""
+    text = str(error)
+    if isinstance(error, MemoryError) or re.search(
+        "(can't|cannot) allocate memory|std::bad_alloc", text, re.IGNORECASE
+    ):
+        return "host"
+    return "device" if re.search("out of memory|_ALLOC_FAILED", text) else None

@@ -1,6 +1,7 @@
 """metrics.jsonl and TensorBoard, continued over a resume with no gap and no repeat."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_tasks.storage.checkpoint_format import our_entry, plain_arguments
 from lightning_tasks.storage.metrics_file import AXES, STAGE, MetricsFile
 
 INSTANTIATOR = "_instantiator"  # among the hyperparameters, it has load_from_checkpoint build the objects described
+FINGERPRINTS = "data_fingerprints"
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
@@ -76,9 +78,10 @@ class RunLogger(Logger):
     @rank_zero_experiment
     def experiment(self) -> Any:
         """TensorBoard's SummaryWriter."""
-        if self._writer is None and self._tensorboard is not None:
+        if self._tensorboard is not None and (self._writer is None or not any(self._tensorboard.glob("events.*"))):
             from torch.utils.tensorboard import SummaryWriter
 
+            self.finalize("deleted")
             self._writer = SummaryWriter(str(self._tensorboard), purge_step=self._resumed_step + 1)
         return DummyLogger().experiment if self._tensorboard is None else self._writer
 
@@ -100,8 +103,10 @@ class RunLogger(Logger):
         self.metrics.append(dict(zip(AXES, axes, strict=True)) | stage | values)
         self.lines += 1
         if self._tensorboard is not None:
-            for key, value in values.items():
-                self.experiment.add_scalar(key, value, trainer.global_step)
+            with self._sparing_the_run():
+                writer = self.experiment
+                for key, value in values.items():
+                    writer.add_scalar(key, value, trainer.global_step)
 
     @rank_zero_only
     def settle(self, upcoming: Mapping[str, Any]) -> None:
@@ -111,7 +116,16 @@ class RunLogger(Logger):
         self._written_early = (self._position(), earlier | dict(upcoming))
         self.metrics.sync()
         if self._writer is not None:
-            self._writer.flush()
+            with self._sparing_the_run():
+                self._writer.flush()
+
+    @contextmanager
+    def _sparing_the_run(self) -> Iterator[None]:
+        """TensorBoard has only a copy of the metrics. If its folder goes, the next use makes it again."""
+        try:
+            yield
+        except OSError:
+            self._writer = None
 
     def _position(self) -> int:
         return -1 if self.trainer is None else self.trainer.fit_loop.total_batch_idx
@@ -119,14 +133,17 @@ class RunLogger(Logger):
     @rank_zero_only
     def finalize(self, status: str) -> None:
         if self._writer is not None:
-            self._writer.close()
+            with self._sparing_the_run():
+                self._writer.close()
 
 
 class RunRecord(Callback):
-    """Ties the logger to its Trainer, and puts the config and the length of the log into each checkpoint."""
+    """Ties the logger to its Trainer, and tells each checkpoint its config, its data and the length of the log."""
 
-    def __init__(self, logger: RunLogger, config: dict[str, Any]) -> None:
-        self.logger, self.config = logger, config
+    def __init__(
+        self, logger: RunLogger, config: dict[str, Any], fingerprints: Mapping[str, str] | None = None
+    ) -> None:
+        self.logger, self.config, self.fingerprints = logger, config, fingerprints
         self._injected: dict[str, Mapping[str, Any]] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -142,6 +159,8 @@ class RunRecord(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.logger.settle(internals.values_about_to_be_logged(trainer))
         our_entry(checkpoint).update(config=self.config, metric_lines=self.logger.lines)
+        if self.fingerprints:
+            our_entry(checkpoint)[FINGERPRINTS] = self.fingerprints
         # A run is rebuilt from its config, and one Path among these would keep it from being resumed.
         for key in checkpoint.keys() & set(_HYPERPARAMETERS):
             checkpoint[key] = {**self._injected.get(key, {}), **plain_arguments(checkpoint[key])}

@@ -105,7 +105,8 @@ class WandbLog(Callback):
                 reinit="create_new",
                 # Its capture of the console would take the progress bar's terminal away.
                 settings=wandb.Settings(console="off", quiet=True),
-                **dict[str, Any]({"mode": "offline"} if self._offline else {"resume": "allow"}),
+                resume="allow",  # offline too, where it has `wandb sync` go on counting from the part before
+                mode="offline" if self._offline else None,
             )
         except wandb.Error as error:
             remedy = "Check the logger's settings."

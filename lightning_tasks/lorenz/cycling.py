@@ -75,7 +75,9 @@ def cycle(
         one = replace(problem, background=background, truth=None, obs_every=length * problem.obs_every, **latest)
         analysis = minimise(one, model, minimiser, physical if minimiser.update_every else None)
         with torch.no_grad():
-            following = model.rollout(torch.from_numpy(analysis.x[None]), one.obs_every)[0].numpy()
+            following = (
+                model.rollout(torch.tensor(analysis.x[None], device=minimiser.device), one.obs_every)[0].cpu().numpy()
+            )
         background = following[problem.obs_every - 1] if length == window else analysis.x
         ends.append(following[-1])
         costs.append(analysis.cost[-1])

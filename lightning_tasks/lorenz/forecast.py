@@ -101,7 +101,7 @@ def lyapunov_exponents(model: Model, runs: np.ndarray) -> np.ndarray:
     count, _, sites = runs.shape
     basis, growth = torch.eye(sites, dtype=torch.float64).expand(count, -1, -1), []
     for part in _tensor(model, runs).split(max(_VALUES_AT_ONCE // (count * sites), 1), dim=1):
-        for jacobian in _jacobians(model, part.flatten(0, 1)).double().unflatten(0, (count, -1)).unbind(dim=1):
+        for jacobian in _jacobians(model, part.flatten(0, 1)).cpu().double().unflatten(0, (count, -1)).unbind(dim=1):
             basis, stretch = torch.linalg.qr(jacobian @ basis)
             growth.append(stretch.diagonal(dim1=1, dim2=2).abs().log().mean(dim=0))
     return torch.stack(growth[_SETTLING_STEPS:]).mean(dim=0).sort(descending=True).values.numpy()
@@ -115,9 +115,14 @@ def _jacobians(model: Model, states: Tensor) -> Tensor:
 
 def _run(model: Model, states: np.ndarray, leads: int) -> np.ndarray:
     with torch.no_grad():
-        return model.rollout(_tensor(model, states), leads).numpy()
+        start = _tensor(model, states)
+        return model.rollout(start, leads).to("cpu", start.dtype).numpy()
 
 
 def _tensor(model: Model, states: np.ndarray) -> Tensor:
     weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
-    return torch.tensor(states, dtype=torch.float64 if weight is None else weight.dtype)
+    return (
+        torch.tensor(states, dtype=torch.float64)
+        if weight is None
+        else torch.tensor(states, dtype=weight.dtype, device=weight.device)
+    )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -34,6 +35,7 @@ class Minimiser:
         update_every: After every so many iterations, take one SGD step on the surrogate towards the physical model's
             trajectory from the present state.
         update_lr: The learning rate of that step.
+        device: That of the model.
     """
 
     method: Literal["lbfgs", "line-search"] = "lbfgs"
@@ -41,6 +43,7 @@ class Minimiser:
     tolerance: float | None = None
     update_every: int | None = None
     update_lr: float = 1e-4
+    device: torch.device | str = "cpu"
 
     def __post_init__(self) -> None:
         checks.choice("method", self.method, METHODS)
@@ -91,11 +94,12 @@ class Analysis:
 class Cost:
     """J of (batch, sites) states."""
 
-    def __init__(self, problem: Problem, model: Model) -> None:
+    def __init__(self, problem: Problem, model: Model, device: torch.device | str = "cpu") -> None:
         self.problem, self.model, self.evaluations = problem, model, 0
-        self.background, self._obs = torch.tensor(problem.background), torch.tensor(problem.obs)
-        self._sites, self._weights = torch.tensor(problem.sites), torch.tensor(1 / problem.obs_sigma)
-        self.b_inverse = None if problem.b_inverse is None else torch.tensor(problem.b_inverse)
+        tensor = partial(torch.tensor, device=device)
+        self.background, self._obs = tensor(problem.background), tensor(problem.obs)
+        self._sites, self._weights = tensor(problem.sites), tensor(1 / problem.obs_sigma)
+        self.b_inverse = None if problem.b_inverse is None else tensor(problem.b_inverse)
 
     def __call__(self, states: Tensor) -> Tensor:
         self.evaluations += 1
@@ -136,7 +140,10 @@ def minimise(problem: Problem, model: Model, minimiser: Minimiser, physical: Phy
     if minimiser.update_every is not None and not (isinstance(model, Surrogate) and physical is not None):
         raise SettingError("update_every", "needs a surrogate, and the equations that it stands for. Leave it out.")
     default_tolerance = 1e-14 if problem.b_inverse is None else 1e-7
-    path = _Path(Cost(problem, model), default_tolerance if minimiser.tolerance is None else minimiser.tolerance)
+    path = _Path(
+        Cost(problem, model, minimiser.device),
+        default_tolerance if minimiser.tolerance is None else minimiser.tolerance,
+    )
     if path.costs[0] == math.inf:
         remedy = "Check its units" if minimiser.update_every is None else "Lower the updates' rate, check the units"
         raise RunFailed(f"The model blows up from the background. {remedy}, or give fewer observation times.")
@@ -148,7 +155,7 @@ def minimise(problem: Problem, model: Model, minimiser: Minimiser, physical: Phy
         if block == minimiser.update_every and isinstance(model, Surrogate) and physical is not None:
             leads = len(problem.obs) * problem.obs_every
             losses.append(_update(model, physical, path.states[-1][None], leads, minimiser.update_lr))
-    iterates = torch.stack(path.states)
+    iterates = torch.stack(path.states).cpu()
     analysis = Analysis(iterates.numpy(), np.array(path.costs), path.cost.evaluations, update_loss=np.array(losses))
     if problem.true_start is not None:
         analysis.error = rms(analysis.iterates - problem.true_start)

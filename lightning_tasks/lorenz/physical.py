@@ -17,12 +17,25 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class Physical:
-    """Autograd sees a whole rollout as one operation, since on 40 numbers torch's overhead is most of the work."""
+    """On a CPU it steps in NumPy, as one operation for autograd: on 40 numbers torch's overhead is most of the work."""
 
     system: Ensemble
 
     def rollout(self, states: Tensor, leads: int) -> Tensor:
-        return _Rollout.apply(states, leads, self.system)
+        if states.is_cpu:
+            return _Rollout.apply(states, leads, self.system)
+        following, step = [], self.system.time_step
+        for _ in range(leads):
+            for _ in range(self.system.snapshot_steps):
+                a = self._tendency(states)
+                b = self._tendency(states + step / 2 * a)
+                c = self._tendency(states + step / 2 * b)
+                states = states + step / 6 * (a + 2 * (b + c) + self._tendency(states + step * c))
+            following.append(states)
+        return torch.stack(following, dim=1)
+
+    def _tendency(self, x: Tensor) -> Tensor:
+        return x.roll(1, -1) * (x.roll(-1, -1) - x.roll(2, -1)) - x + self.system.forcing
 
 
 class _Rollout(torch.autograd.Function):
@@ -30,14 +43,14 @@ class _Rollout(torch.autograd.Function):
     def forward(context: Any, states: Tensor, leads: int, system: Ensemble) -> Tensor:
         context.time_step = system.time_step
         context.stages = [[] if context.needs_input_grad[0] else None for _ in range(leads)]
-        x, following = np.ascontiguousarray(states.detach().cpu().double().numpy().T), []
+        x, following = np.ascontiguousarray(states.detach().double().numpy().T), []
         for stages in context.stages:
             following.append(x := advance(x, system.snapshot_steps, system.forcing, system.time_step, stages))
         return torch.from_numpy(np.stack(following)).permute(2, 0, 1).to(states)
 
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
-        by_lead = np.ascontiguousarray(gradients.permute(1, 2, 0).cpu().double().numpy())
+        by_lead = np.ascontiguousarray(gradients.permute(1, 2, 0).double().numpy())
         total = np.zeros_like(by_lead[0])
         for gradient, stages in zip(by_lead[::-1], context.stages[::-1], strict=True):
             total = adjoint(total + gradient, stages, context.time_step)

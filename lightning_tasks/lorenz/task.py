@@ -220,7 +220,7 @@ class LorenzTask(Task):
 
         if not isinstance(datamodule, LorenzDataModule):
             return []
-        skill = Skill.of(self.surrogate.cpu(), datamodule.truth(_PLOTTED_MEMBERS, _PLOTTED_LEADS))
+        skill = Skill.of(self.surrogate, datamodule.truth(_PLOTTED_MEMBERS, _PLOTTED_LEADS))
         return [save_figure(skill.plot(), folder / "hovmoller.png")]
 
     def exportable(self) -> Exportable:

@@ -35,6 +35,7 @@ from lightning_tasks.memory.sharding import check_population
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.runtime.last_step import ValidateLastStep
+from lightning_tasks.runtime.safe_checkpoint import has_new_scores
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.headlines import format_table
 
@@ -306,6 +307,11 @@ class MemoryTask(Task):
 
     def after_optimizer_step(self) -> None:
         log_now(self.trainer, self._metrics)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if has_new_scores(self.trainer):
+            self._patience = Patience()
 
     def on_test_epoch_end(self) -> None:
         test = self._evaluations["test"].of_all_ranks()

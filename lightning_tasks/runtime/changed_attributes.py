@@ -18,9 +18,9 @@ _ABSENT, _OBJECT = ("absent",), "object"
 
 
 class ChangedAttributes:
-    """Flags count whenever they change. Other plain values count only if they change between epochs.
+    """Flags and the LightningModule's own numbers count whenever they change, and other values only between epochs.
 
-    Within an epoch such a value often describes a cache, which a resumed run has yet to fill.
+    Within an epoch those often describe a layer's cache, which a resumed run has yet to fill.
 
     Args:
         trainer: At the start of ``fit``.
@@ -30,6 +30,7 @@ class ChangedAttributes:
     def __init__(self, trainer: Trainer, only_weights: bool) -> None:
         self.trainer, self.only_weights = trainer, only_weights
         self._initial = self._flags()
+        self._lists = [name for name, value in self._own() if type(value) is list and not value]
         self._watched: dict[Key, Any] | None = None
 
     def watch(self) -> None:
@@ -59,6 +60,11 @@ class ChangedAttributes:
             if key in now and now[key] != initial and not _is_object(now[key])
         )
 
+    def filled_lists(self) -> list[str]:
+        """Those in which the module collects an epoch's outputs. They may be of any size, and are not saved."""
+        begun = {*self._lists, *(name for path, name in self._initial if path == "model")}
+        return [f"self.{name}" for name, value in self._own() if name in begun and type(value) is list and value]
+
     def restore(self, changes: list[tuple[Key, Any, Any]]) -> None:
         """An attribute that no longer begins with the same value has been set anew by the user, and is left."""
         now, holders = self._values() | self._flags(), dict(self._holders())
@@ -82,6 +88,10 @@ class ChangedAttributes:
             if key[0] not in rebuilt and not _is_object(initial := before.get(key, _ABSENT)):
                 self._initial.setdefault(key, initial)
 
+    def _own(self) -> list[tuple[str, Any]]:
+        own = {} if self.only_weights else vars(self.trainer.lightning_module)
+        return [(name, value) for name, value in own.items() if not name.startswith("_")]
+
     def _holders(self) -> Iterator[tuple[str, MutableMapping[str, Any]]]:
         if self.only_weights:
             return
@@ -97,6 +107,7 @@ class ChangedAttributes:
         module = self.trainer.lightning_module
         flags = {(path, "requires_grad"): weight.requires_grad for path, weight in module.named_parameters()}
         flags |= {(path, name): own[name] for path, own in self._holders() for name in _FLAGS if name in own}
+        flags |= {("model", name): value for name, value in self._own() if type(value) in (int, float)}
         for path, mode in ({} if self.only_weights else internals.modes_before_validation(self.trainer)).items():
             if (key := (f"model.{path}".removesuffix("."), "training")) in flags:
                 flags[key] = mode

@@ -30,6 +30,7 @@ class ExactResume(SingletonCallback):
 
     def __init__(self) -> None:
         self.at_epoch_end = False  # whether a checkpoint written now follows a whole epoch
+        self.has_failed = False  # whether it follows an error in a loader
         self._device = random_state.CPU
         self._saved: dict[str, Any] | None = None
         self._undo = ExitStack()
@@ -40,6 +41,7 @@ class ExactResume(SingletonCallback):
         self._lengths: list[dict[str, Any]] = []
         self._epoch_sums: dict[str, Any] = {}  # saved ones that Lightning has yet to take back
         self._trainable: list[bool] = []  # when DDP wrapped the module
+        self._late: dict[str, Any] = {}  # what is restored only after the module's on_train_start, which may reset it
         self._awaits_first_batch = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,7 +54,8 @@ class ExactResume(SingletonCallback):
     def prepare(self, trainer: Trainer, module: LightningModule) -> None:
         """In the ``setup`` of a fit. Its own hook is not called when it is added during that of another callback."""
         self._release()
-        self._saved, self._ignores_checkpoints, self._epoch_sums = None, False, {}
+        self._saved, self._epoch_sums, self._late = None, {}, {}
+        self._ignores_checkpoints = self.has_failed = False
         self._loaders, self._has_finder = LoaderPositions(trainer), stock_callbacks.has_finder(trainer)
         self._undo.enter_context(self._loaders.interception)
         if callbacks_of(trainer, ModelPruning):
@@ -135,7 +138,7 @@ class ExactResume(SingletonCallback):
         # Callbacks that watch a value which is logged only now and then would find it missing.
         internals.show_to_callbacks(trainer, saved.get("logged", {}))
         schedulers.take_plateau_steps(trainer, saved.get("plateau_steps", {}))
-        restore_metric_states(trainer, own.get("metrics", {}))
+        self._late = own
         self._epoch_sums = own.get("epoch_sums", {})
         for name, weight in module.named_parameters():
             if name in saved.get("gradients", {}):
@@ -156,11 +159,25 @@ class ExactResume(SingletonCallback):
             reasons.append("the fastest kernels are in use; trainer.deterministic chooses repeatable ones")
         if not saved["at_epoch_end"] and loaders.lacks_positions():
             reasons.append("the training loader restarts its epoch, as the checkpoint does not hold its position")
+        if unsaved := self._own(trainer).get("unsaved"):
+            reasons.append(f"what the module had collected in {' and '.join(unsaved)} was not saved")
+        if saved.get("has_failed"):
+            reasons.append("the loader that failed may have drawn random numbers")
         if "limits" not in saved and any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
             reasons.append("the checkpoint lacks a step of the plateau scheduler")
         return reasons + loaders.doubts(within_epoch=not saved["at_epoch_end"])
 
+    def _restore_late(self, trainer: Trainer, *_: Any) -> None:
+        if own := self._late:
+            assert self.attributes is not None
+            self._late = {}
+            restore_metric_states(trainer, own.get("metrics", {}))
+            self.attributes.restore(own.get("attributes", []))
+
+    on_validation_start = _restore_late
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restore_late(trainer)
         if self.attributes is not None:
             self.attributes.watch()
         if self._awaits_first_batch:
@@ -170,6 +187,7 @@ class ExactResume(SingletonCallback):
         self.at_epoch_end = False
         if batch_idx and not self._awaits_first_batch:
             return
+        self._restore_late(trainer)
         if self.attributes is not None:
             self.attributes.stop_watching()
         if trainer.world_size > 1 and any(map(operator.gt, _trainable(trainer), self._trainable)):
@@ -188,6 +206,7 @@ class ExactResume(SingletonCallback):
             internals.add_epoch_sums(trainer, self._epoch_sums)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restore_late(trainer)
         self.at_epoch_end, self._epoch_sums = trainer.is_last_batch, {}
         if self.attributes is not None and self._loaders is not None and self.at_epoch_end:
             self.attributes.watch()
@@ -214,15 +233,18 @@ class ExactResume(SingletonCallback):
             "loaders": self._loaders and self._loaders.state(self.at_epoch_end),
             "validation_workers": internals.has_validation_workers(trainer),
             "attributes": self.attributes and self.attributes.state(),
+            "unsaved": self.attributes and not self.at_epoch_end and self.attributes.filled_lists(),
             "metrics": metric_states(trainer),
             "epoch_sums": self._epoch_sums | internals.epoch_sums(trainer),
         }
         # A module that steps its optimisers itself may be collecting gradients for one while another has stepped.
         weights = {} if pl_module.automatic_optimization else dict(pl_module.named_parameters())
+        schedulers.make_plain(checkpoint)
         of_ranks = ranks.gather(_without_empty(own))
         shared = {
             "ranks": of_ranks if any(of_ranks) else None,
             "limits": [trainer.max_steps, trainer.max_epochs] if trainer.lr_scheduler_configs else None,
+            "has_failed": self.has_failed and bool(own["loaders"]),
             "plateau_steps": schedulers.plateau_steps_due(trainer),
             "reloaded": None if (epoch := internals.reload_epoch(trainer)) is None else {"epoch": epoch},
             "pruned": pruning.pruned_weights(trainer),

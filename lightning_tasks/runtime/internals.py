@@ -1,6 +1,7 @@
 """Every use of Lightning's private attributes, each with its reason. tests/runtime/test_internals.py pins them."""
 
 import subprocess
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ from lightning.fabric.utilities import AttributeDict
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, Timer
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
+from lightning.pytorch.loops import fetchers
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import _TunerExitException
@@ -71,9 +72,14 @@ def restore_loader_position(trainer: Trainer) -> None:
     trainer.fit_loop._load_combined_loader_states()
 
 
+def spawns_ranks(trainer: Trainer) -> bool:
+    """As ``ddp_spawn`` and ``ddp_notebook`` do, where this process only waits for them."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
 def exit_status_of_rank(trainer: Trainer, status: int) -> int:
     """The parent of spawned ranks would wait for ever for the result of ones that exit with 0."""
-    return status or (PAUSED_RANK if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher) else 0)
+    return status or (PAUSED_RANK if spawns_ranks(trainer) else 0)
 
 
 def end_fit(trainer: Trainer) -> NoReturn:
@@ -98,7 +104,7 @@ def rewind_to_last_batch(trainer: Trainer) -> int | None:
     Lightning would end the epoch without a batch, and so without validation or a safe point.
     """
     progress, length = trainer.fit_loop.epoch_loop.batch_progress.current, trainer.num_training_batches
-    if not 0 < length <= progress.completed:
+    if not 0 < length <= progress.completed or trainer.fit_loop.epoch_loop.val_loop.restarted_mid_evaluation:
         return None
     for name in ("ready", "started", "processed", "completed"):
         setattr(progress, name, int(length) - 1)
@@ -157,7 +163,7 @@ class LoaderInterception:
 def prefetches(trainer: Trainer) -> bool:
     """Whether Lightning draws a batch ahead, as it does to tell the last one of a loader without a length."""
     fetcher = trainer.fit_loop._data_fetcher
-    return isinstance(fetcher, _PrefetchDataFetcher) and fetcher.length is None
+    return isinstance(fetcher, fetchers._PrefetchDataFetcher) and fetcher.length is None
 
 
 def wrapped_sampler(wrapper: Any) -> Any:
@@ -249,7 +255,7 @@ def values_about_to_be_logged(trainer: Trainer) -> dict[str, Any]:
     if not trainer.training:
         return {}
     at_epoch_end = connector._first_loop_iter is None
-    if at_epoch_end or (connector.should_update_logs and not trainer.fit_loop._should_accumulate()):
+    if at_epoch_end or (_is_ending_step(trainer) and connector.should_update_logs):
         return dict(connector.metrics["log"])
     return {}
 
@@ -276,13 +282,16 @@ def end_restart(trainer: Trainer) -> None:
 
 def plateau_step_ahead(trainer: Trainer) -> tuple[str | None, int]:
     """At a checkpoint: the interval whose plateau schedulers step next, and how many of it have passed."""
-    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     if not trainer.training or not trainer.lightning_module.automatic_optimization:
         return None, 0
     if is_ending_epoch(trainer):
         return "epoch" if trainer.is_last_batch else None, trainer.current_epoch + 1
-    is_ending_step = progress.processed > progress.completed and not trainer.fit_loop._should_accumulate()
-    return "step" if is_ending_step else None, progress.ready
+    return "step" if _is_ending_step(trainer) else None, trainer.fit_loop.batch_idx + 1
+
+
+def _is_ending_step(trainer: Trainer) -> bool:
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.processed > progress.completed and not trainer.fit_loop._should_accumulate()
 
 
 def modes_before_validation(trainer: Trainer) -> dict[str, bool]:
@@ -337,3 +346,16 @@ def logged_hyperparameters(owner: LightningModule | LightningDataModule) -> Mapp
 def log_hyperparameters_as(owner: LightningModule | LightningDataModule, values: Mapping[str, Any]) -> None:
     """Set ``hparams_initial``, which the loggers are given."""
     vars(owner)["_hparams_initial"] = AttributeDict(values)
+
+
+def failed_to_fetch(error: BaseException) -> bool:
+    """Whether it came out of a loader, and so between two batches."""
+    return any(frame.f_globals is vars(fetchers) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def begin_validation_again(trainer: Trainer) -> None:
+    """Have a checkpoint that is written now stand in the first batch of the validation under way."""
+    progress: Any = trainer.fit_loop.epoch_loop.val_loop.batch_progress
+    progress.reset_on_run()
+    progress.total.ready = progress.total.started = progress.total.completed + 1
+    progress.total.processed = progress.total.completed

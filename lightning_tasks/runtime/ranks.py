@@ -1,11 +1,15 @@
 """Agreement between DDP ranks, on the CPU so that it never waits for a GPU."""
 
+import os
+import socket
 from functools import reduce
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+
+from lightning_tasks.core.errors import RunFailed
 
 T = TypeVar("T")
 _cpu_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -58,5 +62,23 @@ def _cpu_group() -> Any:
         return None
     world = dist.group.WORLD
     if world not in _cpu_groups:
-        _cpu_groups[world] = dist.new_group(backend="gloo")
+        if interface := _nccl_interface():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        try:
+            _cpu_groups[world] = dist.new_group(backend="gloo")
+        except RuntimeError as error:
+            raise RunFailed(
+                f"The ranks cannot reach each other by Gloo ({str(error).splitlines()[0][:200]}). "
+                "Set GLOO_SOCKET_IFNAME to the network interface that the nodes share, such as eth0 or ib0."
+            ) from error
     return _cpu_groups[world]
+
+
+def _nccl_interface() -> str | None:
+    """If NCCL_SOCKET_IFNAME comes down to one. It lists prefixes; = makes them whole names, and ^ excludes them."""
+    rule = os.environ.get("NCCL_SOCKET_IFNAME", "")
+    excludes, is_exact = rule.startswith("^"), rule.removeprefix("^").startswith("=")
+    names = tuple(filter(None, rule.lstrip("^=").split(",")))
+    present = [name for _, name in socket.if_nameindex()] if names else []
+    chosen = [name for name in present if (name in names if is_exact else name.startswith(names)) != excludes]
+    return chosen[0] if len(chosen) == 1 else None

@@ -33,7 +33,7 @@ from lightning_tasks.storage.checkpoint_format import (
     warn_if_unsafe,
     write_checkpoint,
 )
-from lightning_tasks.storage.checkpoint_store import AtomicCheckpointIO, CheckpointStore
+from lightning_tasks.storage.checkpoint_store import WITHIN_STEP, AtomicCheckpointIO, CheckpointStore
 
 DEFAULT_MONITOR, _LIGHTNINGS_USUAL_MONITOR = "val/loss", "val_loss"
 _RANK_EXIT_SECONDS = 30
@@ -85,10 +85,10 @@ class SafeCheckpoint(Checkpoint):
         self.best_score: float | None = None
         self.best_step: int | None = None
         self.keeps_saved_best = True  # False when the validation data has changed, so that old scores mean nothing
-        self._best_is_unsaved = False
+        self._best_is_unsaved = self._has_warned = False
         self._saved_step, self._saved_seconds, self._saved_at = 0, 0.0, 0.0
         self._step_in_last_file: int | None = None
-        self._stop_is_deferred = False
+        self._stop_is_deferred = self._is_between_steps = False
         self._stopped_early = False
         self.honours_early_stop = True  # False under the command, which goes on if any setting has changed
         self._stays_stopped = False
@@ -99,8 +99,8 @@ class SafeCheckpoint(Checkpoint):
 
     @property
     def best_model_path(self) -> str:
-        """As for ``ModelCheckpoint``, so that ``ckpt_path="best"`` works."""
-        return str(self.store.best) if self.store.best.is_file() else ""
+        """As for ``ModelCheckpoint``, so that ``ckpt_path="best"`` works. Without a score it is the last."""
+        return str(self.store.best) if self.store.best.is_file() else self.last_model_path
 
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:
@@ -151,7 +151,7 @@ class SafeCheckpoint(Checkpoint):
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         if stage == "fit":
             resume.prepare(trainer, pl_module)
-            self._stays_stopped = False
+            self._stays_stopped = self._is_between_steps = False
         if stage == "fit" and not internals.is_fast_dev_run(trainer):
             self.stop_requests.start_clock()
             if trainer.is_global_zero:
@@ -160,6 +160,8 @@ class SafeCheckpoint(Checkpoint):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         entry, rules = checkpoint.get(ENTRY, {}), stock_callbacks.stop_rules(trainer)
+        if not self.keeps_saved_best:
+            stock_callbacks.forget_scores(trainer, checkpoint)
         self._stays_stopped = entry.get("stopped_early", False) and entry.get("stop_rules", rules) == rules
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -184,15 +186,21 @@ class SafeCheckpoint(Checkpoint):
         elif trainer.ckpt_path is not None:
             from_last = absolute(trainer.ckpt_path) == self.store.last
             self._step_in_last_file = trainer.global_step if from_last else None
-        if not self.keeps_saved_best or not self.store.best.is_file():
+        if not self.keeps_saved_best:
+            self.start_new_best(trainer, f"before-step-{trainer.global_step}")
+        if not self.store.best.is_file():
             self.best_score = self.best_step = None
         self._stopped_early = False
         self._mark_saved(trainer)
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._is_between_steps = False
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._may_save(trainer) and not trainer.is_last_batch and not internals.validation_is_due(trainer):
+        self._is_between_steps = self._may_save(trainer)
+        if self._is_between_steps and not trainer.is_last_batch and not internals.validation_is_due(trainer):
             self._at_safe_point(trainer, epochs_done=trainer.current_epoch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -222,7 +230,22 @@ class SafeCheckpoint(Checkpoint):
         self._release()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._release()
+        # A checkpoint takes all ranks, and the others may be waiting for this one within their next step.
+        is_sound = self._is_between_steps and trainer.world_size == 1 and internals.failed_to_fetch(exception)
+        try:
+            if is_sound and isinstance(exception, Exception) and trainer.global_step > self._saved_step:
+                self._save_what_is_left(trainer)
+        finally:
+            self._release()
+
+    def _save_what_is_left(self, trainer: Trainer) -> None:
+        """When a loader has failed. Nothing has moved since the last step, but a validation of it must be repeated."""
+        if trainer.validating:
+            internals.begin_validation_again(trainer)
+        ExactResume.of(trainer).has_failed = True
+        with suppress(RunFailed):  # the loader's is the error to report
+            self._write(trainer)
+            echo(f"The data failed after step {trainer.global_step:,}; saved {display_path(self.store.last)}.")
 
     def _release(self) -> None:
         self.stop_requests.stop_listening()
@@ -249,7 +272,9 @@ class SafeCheckpoint(Checkpoint):
         if (key := next((key for key in modes if key in trainer.callback_metrics), None)) is None:
             problem = f"{self.monitor} is not logged. {suggest(self.monitor, trainer.callback_metrics)}"
             if self.monitor == DEFAULT_MONITOR or self.monitor.startswith("train/"):
-                rank_zero_warn(f"No best checkpoint is kept while {problem} Choose one as checkpoint.monitor.")
+                if not self._has_warned:
+                    rank_zero_warn(f"No best checkpoint is kept while {problem} Choose one as checkpoint.monitor.")
+                self._has_warned = True
                 return
             raise SettingError("checkpoint.monitor", problem)
         # Rank 0's value decides, since a module may log another on each rank.
@@ -284,6 +309,8 @@ class SafeCheckpoint(Checkpoint):
 
     def _write(self, trainer: Trainer, last: bool = True, longterm: bool = False) -> None:
         checkpoint = internals.dump_checkpoint(trainer)
+        if not last:
+            checkpoint[ENTRY][WITHIN_STEP] = True
         failure = None
         if trainer.is_global_zero:
             try:
@@ -353,6 +380,11 @@ class SafeCheckpoint(Checkpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode):
             self.best_score, self.best_step = state_dict["best_score"], state_dict["best_step"]
+
+
+def has_new_scores(trainer: Trainer) -> bool:
+    """Whether a resumed run validates on other data than its checkpoint did, so that saved scores mean nothing."""
+    return not all(checkpoint.keeps_saved_best for checkpoint in callbacks_of(trainer, SafeCheckpoint))
 
 
 def _passed_multiple(before: float, now: float, interval: float | None) -> bool:

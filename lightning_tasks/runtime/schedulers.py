@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim.lr_scheduler import OneCycleLR
 
 from lightning_tasks.core.console import warn
@@ -32,6 +34,15 @@ def take_plateau_steps(trainer: Trainer, due: dict[int, float]) -> None:
     for index, config in enumerate(trainer.lr_scheduler_configs):
         if index in due and config.reduce_on_plateau:
             trainer.lightning_module.lr_scheduler_step(config.scheduler, due[index])
+
+
+def make_plain(checkpoint: dict[str, Any]) -> None:
+    """A schedule that is written with NumPy leaves its scalars in a checkpoint, which could not be loaded safely."""
+    for optimizer in checkpoint.get("optimizer_states", []):
+        if "param_groups" in optimizer:
+            optimizer["param_groups"] = apply_to_collection(optimizer["param_groups"], np.generic, np.generic.item)
+    if "lr_schedulers" in checkpoint:
+        checkpoint["lr_schedulers"] = apply_to_collection(checkpoint["lr_schedulers"], np.generic, np.generic.item)
 
 
 def planned_lengths(trainer: Trainer) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
     LearningRateFinder,
+    ModelCheckpoint,
     SpikeDetection,
     StochasticWeightAveraging,
     Timer,
@@ -34,6 +35,15 @@ def prepare_for_checkpoint(trainer: Trainer, states: dict[str, Any]) -> None:
     for spikes in callbacks_of(trainer, SpikeDetection):
         if saved := states.pop(spikes.state_key, None):  # its load_state_dict fails on a misspelt attribute
             spikes.last_val, spikes.bad_batches = saved["last_val"], saved["bad_batches"]
+
+
+def forget_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Before a checkpoint is loaded whose scores are of other data."""
+    for callback in (*callbacks_of(trainer, EarlyStopping), *callbacks_of(trainer, ModelCheckpoint)):
+        checkpoint.get("callbacks", {}).pop(callback.state_key, None)
+    for scheduler in checkpoint.get("lr_schedulers", []):
+        if "mode_worse" in scheduler:
+            scheduler.update(best=scheduler["mode_worse"], num_bad_epochs=0)
 
 
 def catch_up_with_epoch(trainer: Trainer) -> None:

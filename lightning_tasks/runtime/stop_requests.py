@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from enum import IntEnum
@@ -12,6 +13,7 @@ from typing import Any
 
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch import Trainer
+from torch.utils.data._utils import signal_handling
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import echo
@@ -88,6 +90,10 @@ class StopRequests:
         if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal:
             self._reasons[environment.requeue_signal] = StopReason.REQUEUE
         self._replaced = {number: signal.signal(number, self._on_signal) for number in self._reasons}
+        if sys.platform != "win32":
+            # torch's handler raises in the middle of a step when a worker dies. Its loader will too, between two steps.
+            signal_handling._set_SIGCHLD_handler()
+            self._replaced[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if trainer.received_sigterm:
             self._signalled = StopReason.SIGTERM
 

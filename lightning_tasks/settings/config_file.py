@@ -10,7 +10,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 
 MAX_CONFIG_BYTES = 1_000_000
-_MAX_VALUES = 100_000  # with aliases expanded
+_MAX_VALUES, _MAX_CHARACTERS = 100_000, 4 * MAX_CONFIG_BYTES  # with aliases expanded
 # No-break spaces, as web pages give them, where YAML needs plain ones.
 _PASTED_SPACES = re.compile(r"^[ \xa0-]+|[:,][ \xa0]+|\xa0#|\xa0$", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
@@ -60,12 +60,13 @@ def parse_yaml(text: str, source: str, text_levels: int) -> Any:
 class _Converter:
     def __init__(self, loader: _Loader, source: str) -> None:
         self.loader, self.source = loader, source
-        self.values = 0
+        self.values = self.characters = 0
 
     def convert(self, node: yaml.Node, text_levels: int, prefix: str) -> Any:
         self.values += 1
         if self.values > _MAX_VALUES:
             raise InputError(f"{self.source}: holds more than {_MAX_VALUES:,} values. Use fewer aliases.")
+        self._count_text(node)
         kind = node.tag.removeprefix(_TAG)
         if kind == "map" and isinstance(node, yaml.MappingNode):
             return self._mapping(node, text_levels, prefix)
@@ -88,6 +89,7 @@ class _Converter:
         for key_node, value in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"{self._place(key_node)}: a key must be a name. Write key: value.")
+            self._count_text(key_node)
             if key_node.tag == _TAG + "merge":
                 for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(part, yaml.MappingNode):
@@ -110,6 +112,11 @@ class _Converter:
                 key_node.start_mark.line + 1,
             )
         return merged | own
+
+    def _count_text(self, node: yaml.Node) -> None:
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self.characters > _MAX_CHARACTERS:
+            raise InputError(f"{self.source}: holds more than {_MAX_CHARACTERS:,} characters. Use fewer aliases.")
 
     def _place(self, node: yaml.Node) -> str:
         return f"{self.source}, line {node.start_mark.line + 1}"

@@ -71,6 +71,11 @@ class Flags(argparse.ArgumentParser):
                 "weights", str, "auto: those that the run validated", "auto", choices=["auto", "live", "averaged"]
             )
 
+    def flag_for_device(self) -> None:
+        self.flag(
+            "device", str, "cpu, cuda, cuda:N or mps; auto is the best, unless the job is too small to gain", "auto"
+        )
+
     def flags_for_text(self, what: str) -> None:
         """For ``read_with_text``."""
         self.add_argument("text", nargs="*", help=f"{what}; after --, it may begin with a dash")

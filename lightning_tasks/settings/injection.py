@@ -1,11 +1,13 @@
 """What LightningCLI does to a user's module besides calling its constructor."""
 
 from functools import partial
+from os import PathLike
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.parsing import is_picklable
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 
 from lightning_tasks.loggers.metrics_log import INSTANTIATOR
@@ -18,7 +20,9 @@ def describe_injected(owner: LightningModule | LightningDataModule, section: Sec
     """Have the objects among its hyperparameters logged and saved as the config gave them, so that they load safely."""
     plain, given = plain_arguments(owner.hparams), {option.setting.partition(".")[2] for option in section.options}
     injected = {name: section.values[name] for name in owner.hparams if name not in plain and name in given}
-    if not injected:
+    paths: list[PathLike[str]] = []  # which are saved as text
+    apply_to_collection({name: owner.hparams[name] for name in plain}, PathLike, paths.append)
+    if not injected and not paths:
         return
     for name, description in injected.items():
         if not isinstance(owner.hparams[name], nn.Module) and not is_picklable(owner.hparams[name]):

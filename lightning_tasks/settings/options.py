@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ CALLBACK_SECTIONS = ("staged_lr", "adaptive_weight_decay", "brenorm", "lookahead
 OPTIMIZER_SECTIONS = ("optimizer", "lr_scheduler")
 SECTIONS = ("model", "data", "trainer", *OPTIMIZER_SECTIONS, *CALLBACK_SECTIONS, "checkpoint", "logger")
 SWITCHES = ("weights_only", "verbose", "return_predictions")  # the arguments of a Trainer's methods
-PLAIN_KEYS = ("seed_everything", "stages", "name", "time_limit", "ckpt_path", *SWITCHES)
+PLAIN_KEYS = ("seed_everything", "stages", "name", "time_limit", "ckpt_path", "device", *SWITCHES)
 COMMANDS = ("fit", "validate", "test", "predict")  # a config may have a section for each
 DICT_KWARGS = "dict_kwargs"
 SECTION_ON, NULL = "{}", "null"
@@ -154,6 +155,12 @@ def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Opt
         nearest = suggest(section, [*SECTIONS, *PLAIN_KEYS])
         added = " What your LightningCLI subclass adds must move into model, data or trainer.callbacks."
         raise Option(key, "", file, layer).error(f"unknown key. {nearest}{added * (not nearest.endswith('?'))}")
+    if key == "device" and value is not None:
+        if not (named := re.fullmatch(r"([a-z]+)(?::(\d+))?", str(value).lower())):
+            raise Option(key, "", file, layer).error(f"got {value!r}; give cpu, cuda, cuda:N, mps or auto.")
+        yield Option("trainer.accelerator", named[1], file, layer)
+        yield from [Option("trainer.devices", f"[{named[2]}]", file, layer)] if named[2] else []
+        return
     if key == "logger" and isinstance(value, str) and not value.lstrip().startswith("{") and "." not in value:
         if value.lower() not in _LOGGERS:
             raise Option(key, "", file, layer).error(f"got {value!r}; give wandb, or others as trainer.logger.")

@@ -1,5 +1,6 @@
 """The packaged configs, and how a name given as ``--config`` is looked up. No torch is imported."""
 
+import shlex
 from pathlib import Path
 
 from lightning_tasks import configs
@@ -33,7 +34,8 @@ def find_config(name: PathLike) -> Path:
     if preset := find_preset(str(name)):
         return preset
     if (path / "config.yaml").is_file():
-        raise InputError(f"{name}: is a folder. Give {Path(name, 'config.yaml')} as --config, or the folder as --from.")
+        inner = shlex.quote(str(Path(name, "config.yaml")))
+        raise InputError(f"{name}: is a folder. Give {inner} as --config, or the folder as --from.")
     raise InputError(f"{name}: no such config file or preset. {suggest_preset(Path(name).name)}")
 
 

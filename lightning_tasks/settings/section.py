@@ -97,7 +97,22 @@ class Section:
         if self.name != "trainer" and not self.is_ours:
             with suppress(ArgumentError):  # an argument without a type must get the 2.0 that a file gives it
                 return self._parser.parse_args([_argument(o, as_is=bool(o.file and "." in o.text)) for o in options])
-        return self._parser.parse_args([_argument(option) for option in options])
+        try:
+            return self._parser.parse_args([_argument(option) for option in options])
+        except ArgumentError as error:
+            with suppress(ArgumentError):
+                return self._parser.parse_args([_argument(self._with_numbers_as_names(o)) for o in options])
+            raise error
+
+    def _with_numbers_as_names(self, option: Option) -> Option:
+        """For a list of names, such as the classes ``[0, 1]``."""
+        parameter = inspect.signature(self.cls).parameters.get(option.key.partition(".")[2])
+        if parameter is None or not re.search(r"(list|Sequence)\[str\]", str(parameter.annotation)):
+            return option
+        with suppress(yaml.YAMLError):
+            if isinstance(names := yaml.load(option.text, yaml.BaseLoader), list):
+                return replace(option, text=json.dumps(names))
+        return option
 
     @property
     def is_ours(self) -> bool:

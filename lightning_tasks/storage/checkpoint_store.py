@@ -11,8 +11,9 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write, keep_copy
-from lightning_tasks.storage.checkpoint_format import DamagedCheckpoint, read_checkpoint, write_checkpoint
+from lightning_tasks.storage.checkpoint_format import ENTRY, DamagedCheckpoint, read_checkpoint, write_checkpoint
 
+WITHIN_STEP = "within_step"  # marks a best.ckpt that lacks the gradients of the step under way
 _NUMBERED = re.compile(r"(earlier|longterm)-step-(\d+)\.ckpt")
 
 
@@ -38,7 +39,7 @@ class CheckpointStore:
         return self.folder / f"{kind}-step-{step:09d}.ckpt"
 
     def candidates(self) -> list[Path]:
-        """The files that a run could go on from, newest first."""
+        """The files that a run could go on from, newest first but for best.ckpt."""
         return [path for path in [self.last, *self._newest_first("earlier", "longterm"), self.best] if path.is_file()]
 
     def newest(self) -> tuple[Path, dict[str, Any]] | None:
@@ -51,6 +52,7 @@ class CheckpointStore:
                 damaged.append(path)
                 continue
             if path != self.last:
+                path, checkpoint = self._or_best(path, checkpoint)
                 problem = "is damaged" if self.last in damaged else "is missing"
                 echo(
                     f"{display_path(self.last)} {problem}; using {path.name}, from step {checkpoint['global_step']:,}."
@@ -62,6 +64,14 @@ class CheckpointStore:
                 "Restore it from a copy, or start over with --fresh."
             )
         return None
+
+    def _or_best(self, path: Path, checkpoint: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+        """Whichever is newer. Only its contents tell the step of best.ckpt."""
+        with suppress(InputError):
+            best = checkpoint if path == self.best else read_checkpoint(self.best)
+            if best["global_step"] > checkpoint["global_step"] and not best.get(ENTRY, {}).get(WITHIN_STEP):
+                return self.best, best
+        return path, checkpoint
 
     def write_last(self, checkpoint: dict[str, Any], replaced_step: int | None, keep_earlier: int) -> None:
         """Write last.ckpt. The file it replaces, known to be whole at ``replaced_step``, stays as an earlier one."""

@@ -107,7 +107,7 @@ class RunFolder:
 
     def move_aside(self) -> Path | None:
         """Move the run, and nothing else, into a new folder. Returns that, or None if there was no run."""
-        if not self.provenance.exists() and not self.checkpoints.candidates():
+        if not (self.provenance.exists() or self.metrics.path.exists() or self.checkpoints.candidates()):
             return None
         target = self._make_folder_for_old_run()
         for pattern in _ENTRIES:

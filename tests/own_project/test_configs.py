@@ -255,3 +255,23 @@ def test_a_misspelt_stop_monitor_is_refused_before_the_first_step(stage, command
     outcome = command("fit", write(BASE | {"stages": stages}), "--trainer.num_sanity_val_steps=0", expect=2)
     assert f"stages[{stage}].stop.monitor: val_los is not logged. Did you mean val_loss?" in outcome.err
     assert "Stage 1" not in outcome.out
+
+
+class WithPath(Net):
+    def __init__(self, out: Path = Path("results")):
+        super().__init__()
+        self.save_hyperparameters()
+        self.file = out / "file"
+
+
+def test_a_path_comes_back_from_a_checkpoint_as_a_path():
+    run = lt.fit(config(model=WithPath, **{"model.out": "there", "trainer.max_epochs": 1}))
+    assert WithPath.load_from_checkpoint(run.path / "checkpoints/last.ckpt").file == Path("there/file")
+
+
+def test_an_evaluation_warns_only_of_weights_that_another_config_of_that_name_trained(command):
+    trainer = BASE["trainer"] | {"callbacks": [spec("ModelCheckpoint")]}
+    command("fit", write(BASE | {"trainer": trainer}, "first/config.yaml"))
+    assert command("test", "--config=first/config.yaml").err == ""
+    other = write(BASE | {"model": spec(NET, lr=0.5)}, "second/config.yaml")
+    assert "model.lr was 0.05 and is now 0.5, so these weights may be" in command("test", other).err

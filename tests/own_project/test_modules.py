@@ -1,5 +1,6 @@
 """Our callbacks, and a resume, on modules as people write them."""
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint, ModelPruning
@@ -87,17 +88,22 @@ class Odd(Net):
         self.mix, self.tied, self.frozen = nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 5).requires_grad_(False)
         self.tied.weight = self.mix.weight
         self.error, self.worst = MeanSquaredError(), MaxMetric()
+        self.best = MaxMetric()
         self.error.persistent(True), self.worst.persistent(True)
         self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(3))
         self.bias = nn.Parameter(self.mask.clone(), requires_grad=False)
         self.observer = quantization.PerChannelMinMaxObserver(ch_axis=1)
         self.range = quantization.MinMaxObserver()
 
+    def on_train_start(self):
+        self.best.reset()  # of the sanity check's values, as lightning-hydra-template does
+
     def forward(self, inputs):
         return super().forward(self.range(self.observer(self.frozen(self.tied(self.mix(inputs))))))
 
     def validation_step(self, batch, batch_idx):
         self.error.update(self(batch[0]), batch[1])
+        self.best.update(self.error.compute())
         self.worst.update(self.error.compute())
         self.log_dict({"val_loss": self.error, "worst": self.worst.compute()})
 
@@ -140,7 +146,7 @@ class Scheduled(Net):
 
     def __init__(self):
         super().__init__()
-        self.weight, self.has_table = 1.0, False
+        self.weight, self.has_table, self.batches = 1.0, False, 0
 
     def on_train_epoch_start(self):
         self.losses, self.backbone[3].p = [], 0.1 * self.current_epoch
@@ -150,15 +156,20 @@ class Scheduled(Net):
         if not self.has_table:
             self.table, self.has_table = torch.ones(()), True
         self.head.bias.requires_grad = self.head.bias.requires_grad and self.global_step != 5
-        self.losses.append(loss := self.weight * self.table * self.loss(batch))
-        return loss
+        self.batches += 1
+        self.losses.append(None)
+        return self.weight * self.table * self.loss(batch) / self.batches
+
+    def configure_optimizers(self):
+        return [own := super().configure_optimizers()], [lr_scheduler.LambdaLR(own, lambda epoch: np.cos(epoch / 3))]
 
     def on_train_epoch_end(self):
         self.weight *= 0.5
 
 
-def test_what_a_module_sets_between_epochs_outlasts_a_resume():
+def test_what_a_module_sets_between_epochs_outlasts_a_resume(capsys):
     assert_resumes(Scheduled, val_check_interval=2)
+    assert "not exact: what the module had collected in self.losses was not saved" in capsys.readouterr().out
 
 
 def with_plateau(interval, monitor, frequency=1):

@@ -23,7 +23,7 @@ from lightning_tasks.datamodules.vision import folders
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
 from lightning_tasks.datamodules.vision.idx import read_idx
 from lightning_tasks.datamodules.vision.image_set import Reader
-from lightning_tasks.datamodules.vision.records import parse_example
+from lightning_tasks.datamodules.vision.records import RecordImages, parse_example
 from tests.support import assert_identical
 from tests.vision.support import COLOURS, ODD, example, folder_run, write_idx, write_pictures, write_shard
 
@@ -284,3 +284,14 @@ def test_the_cache_gives_the_same_batches_without_decoding_and_notices_changes(l
     assert any(not torch.equal(new[0], old[0]) for new, old in zip(batches(), expected, strict=True))
     assert_identical(batches(cache_path="cache"), batches())
     assert_identical(batches(cache_path="cache", max_side=10), batches(max_side=10))
+
+
+@pytest.mark.parametrize("place", [2, 9, -200, -2], ids=["length", "its checksum", "image", "the last checksum"])
+def test_a_changed_byte_in_a_record_is_named(place):
+    write_shard(shard := Path("shard.tfrecord").absolute(), [example(bytes(500), 1)])
+    records, raw = RecordImages(shard.parent, [shard], labelled=True), bytearray(shard.read_bytes())
+    assert records.name(0) == "shard.tfrecord#0"
+    raw[place] ^= 1
+    shard.write_bytes(raw)
+    with pytest.raises(InputError, match=r"shard.tfrecord, the record at byte 0: is damaged, as its checksum shows"):
+        records.name(0)

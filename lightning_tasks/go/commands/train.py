@@ -1,5 +1,6 @@
 """``go train``: the flags of KataGo's train.py of December 2024, turned into our settings."""
 
+import shlex
 from argparse import Namespace
 from typing import Any, NamedTuple
 
@@ -123,13 +124,14 @@ def train(args: list[str]) -> None:
     start = find_folder_start(absolute(given.traindir), given.model_kind, initial, optimizer)
     values = {name: getattr(given, name.replace("-", "_")) for name in FLAGS}
     direct = {flag.key: values[name] for name, flag in FLAGS.items() if flag.key and values[name] is not None}
-    settings = _RECIPE | direct | start.settings | _derived_settings(given, start) | {"model.optimizer": optimizer}
+    settings = (
+        _RECIPE | direct | start.settings | _derived_settings(given, start, typed) | {"model.optimizer": optimizer}
+    )
     sources = ConfigSources.of([], [*settings.items(), *on_top])
     try:
         if given.print_config:
-            print(
-                f"# Run with --trainer.default_root_dir {given.traindir}\n{Settings(sources.options).as_yaml()}", end=""
-            )
+            print(f"# Run with --trainer.default_root_dir {shlex.quote(given.traindir)}")
+            print(Settings(sources.options).as_yaml(), end="")
         else:
             _warn_of_ignored_flags(given, start)
             run_training(sources, start.fresh, ["lightning-tasks", "go", "train", *args])
@@ -159,7 +161,7 @@ def _read_flags(args: list[str], on_top: list[tuple[str, str]]) -> Namespace:
     return given
 
 
-def _derived_settings(given: Namespace, start: Any) -> dict[str, Any]:
+def _derived_settings(given: Namespace, start: Any, typed: dict[str, str]) -> dict[str, Any]:
     import torch
 
     from lightning_tasks.go import recipe
@@ -167,7 +169,9 @@ def _derived_settings(given: Namespace, start: Any) -> dict[str, Any]:
     epochs, devices = given.max_epochs_this_instance, given.multi_gpus or [0]
     settings: dict[str, Any] = {
         "trainer.max_epochs": -1 if epochs is None or epochs < 0 else start.epochs_done + epochs,
-        "trainer.devices": devices if torch.cuda.is_available() else len(devices),
+        "trainer.devices": devices
+        if torch.cuda.is_available() and typed.get("trainer.accelerator") != "cpu"
+        else len(devices),
         "trainer.strategy": "ddp" if len(devices) > 1 else "auto",
         "trainer.precision": "16-mixed" if given.use_fp16 else "bf16-mixed" if given.use_bf16 else None,
         "trainer.callbacks": _callbacks(given, start),

@@ -36,7 +36,7 @@ def write(args: list[str]) -> None:
     flags.flag("caption", bool, "print the text above the writing")
     flags.flag("layout", str, "original: that of cursivetransformer", "wrap", choices=["wrap", "original"])
     flags.flag("dpi", float, "of a PNG", 200)
-    flags.flag("device", str, "cpu, cuda or mps", "cpu")
+    flags.flag_for_device()
     settings: list[tuple[str, str]] = []
     read, text = flags.read_with_text(args, settings, '"the quick brown fox"', _MAX_TEXT_BYTES)
     given = vars(read)

@@ -7,14 +7,17 @@ from typing import Any
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.api.loaded_model import load_named_model
-from lightning_tasks.core import checks
+from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.handwriting.drawing import checked_target
 from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.task import HandwritingTask
+from lightning_tasks.runtime.hooks import parameter_count
 from lightning_tasks.storage.checkpoint_format import Weights
+
+_WORTH_A_GPU = 2e7  # words times weights: the words are written side by side, a token at a time
 
 
 def write_file(
@@ -26,7 +29,7 @@ def write_file(
     overrides: Mapping[str, Any] | None = None,
     redo: Sequence[int] = (),
     dpi: float = 200,
-    device: str = "cpu",
+    device: str = "auto",
     **options: Any,
 ) -> Path:
     """``origin`` names the text in a message, and the options are the arguments of ``Style`` and ``Paper``."""
@@ -35,7 +38,7 @@ def write_file(
         task = load_named_model(source, "handwriting-paper.yaml", weights, overrides).task
     if not isinstance(task, HandwritingTask):
         raise InputError(f"{source}: is a run of {type(task).__name__}. Give one of handwriting.yaml.")
-    task.to(checks.usable_device("device", device)).eval()
+    task.to(chosen_device(device, len(text.split()) * parameter_count(task) >= _WORTH_A_GPU)).eval()
     started = time.monotonic()
     with limited_threads(task.useful_threads):
         page = write_pages(task.writer, [text], origin, redo, **options)[0]

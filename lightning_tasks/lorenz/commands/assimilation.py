@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import nn
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
+from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import Heartbeat, display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
@@ -23,6 +25,8 @@ from lightning_tasks.lorenz.task import LorenzTask
 from lightning_tasks.storage.arrays import write_arrays
 from lightning_tasks.storage.checkpoint_format import Weights, write_checkpoint
 from lightning_tasks.storage.figures import save_figure
+
+_SITES_WORTH_A_GPU = 1000  # it runs one state at a time
 
 
 def assimilate(
@@ -41,6 +45,7 @@ def assimilate(
     seed: int = 100,
     weights: Weights = "auto",
     overrides: Mapping[str, Any] | None = None,
+    device: str = "auto",
 ) -> Analysis | CycledAnalysis:
     """4D-Var through a surrogate's gradient, or the physical model's.
 
@@ -60,6 +65,7 @@ def assimilate(
         seed: For the twin experiment's background, or with ``cycles`` for its noise.
         weights: live, averaged, or auto for those that the run validated.
         overrides: Settings on top of the run's, such as ``{"data.forcing": 10}``.
+        device: Where the model runs. auto is the best that has float64, unless the system is too small to gain.
     """
     minimiser = Minimiser(method, iterations, tolerance, update_every, update_lr)
     if noise_free and (problem is not None or cycles is not None):
@@ -84,7 +90,9 @@ def assimilate(
                 Problem.cycled_twin(cycles, system, seed) if cycles else Problem.twin(system, seed, noise_free)
             )
         physical = None if system is None else Physical(system)
-        model: Any = physical if found.task is None else found.task.double().surrogate
+        place = chosen_device(device, len(posed.background) >= _SITES_WORTH_A_GPU, needs_float64=True)
+        minimiser = replace(minimiser, device=place)
+        model: Any = physical if found.task is None else found.task.double().surrogate.to(place)
         if isinstance(model, Surrogate):
             model.check_sites(len(posed.background), origin)
         with limited_threads(1):  # for vectors of a few dozen numbers
@@ -110,7 +118,7 @@ def _write_analysis(
             written.append(write_arrays(folder / "twin-problem.npz", twin.arrays()))
     if updated is not None:
         settings = {key: updated.hparams[key] for key in ARCHITECTURE}
-        write_checkpoint({"net": updated.network.state_dict(), "settings": settings}, folder / "updated.pth")
+        write_checkpoint({"net": updated.network.cpu().state_dict(), "settings": settings}, folder / "updated.pth")
         written.append(folder / "updated.pth")
     echo(f"Wrote {', '.join(map(display_path, written))}")
 

@@ -14,6 +14,7 @@ def forecast(args: list[str]) -> None:
     flags.flag("leads", whole_number, "the length of each forecast, in snapshots", 200)
     flags.flag("members", whole_number, "the number of forecasts", 1000)
     flags.flag("climate-steps", whole_number, "the snapshots for the climate and the exponents", 30_000)
+    flags.flag_for_device()
     settings: list[tuple[str, str]] = []
     given = vars(flags.read(args, settings))
 
@@ -39,6 +40,7 @@ def assimilate(args: list[str]) -> None:
     flags.flag("update-lr", float, "the learning rate of that SGD step", 1e-4)
     flags.flag("noise-free", bool, "the twin with exact observations of all sites, and no background term")
     flags.flag("seed", whole_number, "for the twin's background, or with --cycles for its noise", 100)
+    flags.flag_for_device()
     settings: list[tuple[str, str]] = []
     given = vars(flags.read(args, settings))
     if given.pop("physical") == (given["source"] is not None):

@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
+from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
@@ -28,6 +29,7 @@ def forecast(
     climate_steps: int = 30_000,
     weights: Weights = "auto",
     overrides: Mapping[str, Any] | None = None,
+    device: str = "auto",
 ) -> Forecast:
     """Score a surrogate's free forecasts, its climate and its Lyapunov exponents.
 
@@ -39,6 +41,7 @@ def forecast(
         climate_steps: The snapshots over which the climate and the exponents are taken.
         weights: live, averaged, or auto for those that the run validated.
         overrides: Settings on top of the run's, such as ``{"data.spinup": 2000}`` to start all over the attractor.
+        device: Where the surrogate runs. auto is the best there is, unless the network is too small to gain.
     """
     for key, value in {"leads": leads, "members": members, "climate_steps": climate_steps}.items():
         checks.count(key, value, at_most=1_000_000)
@@ -50,6 +53,7 @@ def forecast(
         with found.settings.explaining("data"):
             found.task.check_data(found.data, "predict")
             truth = found.data.truth(members, leads)
+        model.to(chosen_device(device, would_gain=found.task.useful_threads is None))
         true_climate = Climate(float(truth.climate.mean()), float(truth.climate.std()))
         with limited_threads(found.task.useful_threads):
             if system is not None:

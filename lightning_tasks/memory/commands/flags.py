@@ -14,7 +14,7 @@ def generate(args: list[str]) -> None:
     flags.flag("max-new-tokens", whole_number, "the longest answer (default: 64, and 1 for the demonstration model)")
     flags.flag("chat", str, "use the model's chat template (default: as the run did)", choices=["true", "false"])
     flags.flag("picture", path, "a .png file that shows which tokens were kept")
-    flags.flag("device", str, "cpu, cuda or mps", "cpu")
+    flags.flag_for_device()
     settings: list[tuple[str, str]] = []
     given, text = flags.read_with_text(args, settings, '"What is the code?"', _MAX_PROMPT_BYTES)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_tasks.api.lightning_context import quiet_lightning
 from lightning_tasks.api.loaded_model import load_model, load_named_model
+from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import aside, display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
@@ -28,7 +29,7 @@ def generate(
     max_new_tokens: int | None = None,
     chat: bool | None = None,
     picture: PathLike | None = None,
-    device: str = "cpu",
+    device: str = "auto",
 ) -> str:
     """Print the greedy answer, and all else on stderr. ``chat`` defaults to what the run was evolved with."""
     checks.optional_count("max_new_tokens", max_new_tokens)
@@ -36,7 +37,7 @@ def generate(
         raise SettingError("picture", f"{picture} does not end in .png. Give such a file.")
     with aside():
         task, was_chat = _find_task(source, overrides)
-        task.to(checks.usable_device("device", device))
+        task.to(chosen_device(device, would_gain=not task.language_model.is_demo))
         language, evaluator = task.language_model, task.evaluator
         scoring = Scoring("f1", max_new_tokens or (1 if language.is_demo else _USUAL_NEW_TOKENS))
         prompt = Prompt("the prompt", 0, text, (), scoring, uses_chat_template=was_chat if chat is None else chat)

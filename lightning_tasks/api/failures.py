@@ -1,0 +1,60 @@
+"""One line in place of a traceback, for what goes wrong with a machine and not with the program."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning_tasks.core.console import display_path
+from lightning_tasks.core.errors import InputError, RunFailed, memory_that_ran_out
+from lightning_tasks.settings.options import flat
+from lightning_tasks.settings.settings import Settings
+
+_SIZES = ("data.batch_size", "model.batch_size", "model.batch_tokens")
+
+
+@contextmanager
+def explaining_accidents(settings: Settings, is_training: bool) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunFailed, BrokenPipeError):
+        raise
+    except (OSError, RuntimeError, MemoryError) as error:
+        if place := memory_that_ran_out(error):
+            raise RunFailed(f"Out of memory on the {place}{_sizes(settings, is_training)}") from error
+        if re.match(r"DataLoader worker \(pid", str(error)):
+            raise RunFailed(
+                "A loader's worker has died, most often for want of memory or of room in /dev/shm. "
+                "Run the same command again, or give fewer workers."
+            ) from error
+        if isinstance(error, OSError):
+            raise RunFailed(f"{_described(error)}. Put that right, then run the same command again.") from error
+        raise
+
+
+def _sizes(settings: Settings, is_training: bool) -> str:
+    values = flat(settings.config())
+    keys = [key for key in (*_SIZES, *["data.val_batch_size"] * (not is_training)) if values.get(key) is not None]
+    named = [f"{key} {values[key]}" for key in keys] or ["this batch size"]
+    if not is_training:
+        return f", with {' and '.join(named)}. Give a smaller one."
+    accumulation = f"trainer.accumulate_grad_batches {values['trainer.accumulate_grad_batches']}"
+    remedy = "Halve the batch and double the accumulation, which keeps the samples in a step."
+    if "model.batch_tokens" in keys:  # evolution has no gradients to add up
+        remedy = "Halve model.batch_tokens, which leaves the generations as they are."
+    staged = " The stages have batch sizes of their own, which data.batch_size beats." * _has_staged_batch(settings)
+    return f", with {', '.join(named)} and {accumulation}. {remedy}{staged}"
+
+
+def _has_staged_batch(settings: Settings) -> bool:
+    return any("batch_size" in (stage.get("data") or {}) for stage in settings.stages or ())
+
+
+def _described(error: OSError) -> str:
+    """With its place in the code, as it may be a mistake in the user's. That of a worker has its traceback as text."""
+    text = str(error).strip()
+    frames = re.findall(r'File "(.*)", line (\d+)', text) or [
+        (frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)
+    ]
+    file, line = next((frame for frame in reversed(frames) if "site-packages" not in frame[0]), frames[-1])
+    return f"{text.splitlines()[-1] if text else type(error).__name__} (in {display_path(file)}, line {line})"

@@ -1,0 +1,78 @@
+"""A cheap fingerprint of a run's data, by which a resume notices that the files have been replaced.
+
+It is of contents and names alone, so that copying or moving the data changes nothing.
+"""
+
+import hashlib
+import os
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from lightning_tasks.core.console import display_path
+from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.run_folder import RunFolder
+
+T = TypeVar("T")
+_BLOCK_BYTES, _BLOCKS = 2**14, 1024  # so a file of up to 16 MB is read whole
+_LISTED_FILES, _MEASURED_FILES, _OPENED_FILES = 200_000, 4096, 64
+_NOT_TRAINED_ON = ("cache_path", "test_path")
+
+
+def data_fingerprints(settings: Settings) -> dict[str, str]:
+    """By setting. Of a user's DataModule only single files count, as it may download or cache into its folders."""
+    section = settings.sections.get("data")
+    if section is None or section.values.get("live"):  # a shuffler's folder is meant to change
+        return {}
+    paths = {key: value for key, value in section.values.items() if isinstance(value, str) and value}
+    cache = {Path(paths["cache_path"])} if "cache_path" in paths else set()
+    return {
+        f"data.{key}": _fingerprint(Path(path), cache)
+        for key, path in paths.items()
+        if key not in _NOT_TRAINED_ON
+        if (key.endswith("path") and os.path.exists(path) if section.is_ours else os.path.isfile(path))  # noqa: PTH110, PTH113 - Path's raise on a long name
+    }
+
+
+def replaced_data(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The settings whose files are no longer those that a checkpoint was trained on."""
+    return [key for key in now if saved.get(key, now[key]) != now[key]]
+
+
+def describe_replaced(keys: list[str], settings: Settings) -> str:
+    values = settings.sections["data"].values
+    return " and ".join(f"{key} ({display_path(values[key.removeprefix('data.')])})" for key in keys)
+
+
+def _fingerprint(path: Path, ignored: Container[Path]) -> str:
+    files = list(islice(_files_below(path, ignored, set()), _LISTED_FILES)) if path.is_dir() else [str(path)]
+    digest = hashlib.blake2b(digest_size=12)
+    digest.update(os.fsencode("\0".join(file.removeprefix(str(path)) for file in files)))
+    for file in _spread(files, _MEASURED_FILES):
+        with suppress(OSError):  # reading it for training will say what is wrong
+            digest.update(b"%d," % Path(file).stat().st_size)
+    opened = _spread(files, _OPENED_FILES)
+    for file in opened:
+        with suppress(OSError), Path(file).open("rb") as stream:
+            for start in _spread(range(0, stream.seek(0, os.SEEK_END), _BLOCK_BYTES), _BLOCKS // len(opened)):
+                stream.seek(start)
+                digest.update(stream.read(_BLOCK_BYTES))
+    return digest.hexdigest()
+
+
+def _files_below(folder: Path, ignored: Container[Path], seen: set[Path]) -> Iterator[str]:
+    """Without hidden files, and without the runs that may lie among the data."""
+    if folder in ignored or RunFolder(folder).provenance.exists() or (real := folder.resolve()) in seen:
+        return
+    seen.add(real)
+    with suppress(OSError):
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not entry.name.startswith("."):
+                yield from _files_below(Path(entry.path), ignored, seen) if entry.is_dir() else [entry.path]
+
+
+def _spread(items: Sequence[T], most: int) -> Sequence[T]:
+    """Evenly spaced, with the first and the last."""
+    return items if len(items) <= most else [items[n * (len(items) - 1) // (most - 1)] for n in range(most)]
