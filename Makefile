@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo check test test-lowest lint notebooks bench
+.PHONY: demo check test test-lowest lint notebooks bench gpu-check gpu-check-packages
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-tasks fit --config go.yaml
@@ -51,6 +51,20 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/callbacks_cost.py
 	$(BIN)/python benchmarks/lightning_cli.py
 	$(BIN)/python benchmarks/growth.py
+
+# It installs nothing. It takes .venv if there is one, unless PYTHON is given on the command line.
+AT_HAND = $(if $(findstring command,$(origin PYTHON)),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
+DEVICE ?= auto
+REPORT ?= gpu-check.md
+gpu-check:
+	"$(AT_HAND)" -m benchmarks.gpu_check --device "$(DEVICE)" --report "$(REPORT)" $(ARGS)
+
+# What a machine with torch, Lightning, timm and transformers may lack. For another Python: ARGS='--python-version 3.12'
+gpu-check-packages:
+	rm -rf build/packages
+	"$(AT_HAND)" -m pip install --quiet --no-deps --no-compile --only-binary :all: --target build/packages $(ARGS) \
+		$$(sed -nE 's/^ +(jsonargparse|chardet|omegaconf|simplejpeg|google-crc32c)(\[.*\])?/\1/p' setup.cfg) \
+		docstring-parser typeshed-client
 
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -15,29 +15,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import timm.data
 import torch
-from PIL import Image
+from made_up_data import make_photos
 from torchvision.datasets import ImageFolder
 
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.datamodules.vision.preprocessing import Normalize
 
 BATCH_SIZE = 32
-
-
-def make_photos(root: Path, count: int = 256, height: int = 375, width: int = 500) -> None:
-    """Noise with a photograph's spectrum, which compresses to about the size of ImageNet's files."""
-    random = np.random.default_rng(0)
-    frequencies = np.hypot(*np.meshgrid(np.fft.rfftfreq(width), np.fft.fftfreq(height)))
-    amplitudes = np.divide(1, frequencies**1.1, out=np.zeros_like(frequencies), where=frequencies > 0)
-    to_rgb = np.array([(48, 48, 48), (16, 0, -16), (0, 16, 0)])
-    for index in range(count):
-        fields = np.fft.irfft2(amplitudes * np.fft.rfft2(random.normal(size=(3, height, width))), (height, width))
-        pixels = 120 + (fields / fields.std()).transpose(1, 2, 0) @ to_rgb
-        (folder := root / str(index % 8)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{index}.jpg", quality=93)
 
 
 def images_per_second(loader: Iterable[Any], finish: Callable[[Any], Any]) -> float:

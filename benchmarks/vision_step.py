@@ -6,9 +6,9 @@ python benchmarks/vision_step.py [--batch-size 32] [--steps 2] [--rounds 3]
 import tempfile
 from pathlib import Path
 
+from made_up_data import make_photos
 from side_by_side import Metrics, compare, original, start_on_one_thread
 from timed_fit import timed_fit
-from vision_loader import make_photos
 
 
 def main() -> None:

@@ -1,24 +1,8 @@
-"""What the server that forks the tests' processes does once, so that none of them has to."""
+"""What the server that forks the tests' processes does once."""
 
-import gc
-from contextlib import suppress
-from importlib import import_module
+import pytest  # noqa: F401
 
-from lightning_tasks import InputError
-from lightning_tasks.settings.options import ConfigSources
-from lightning_tasks.settings.settings import Settings
-from tests.support import WORKLOADS, stub_figures
+from tests import imports  # noqa: F401
+from tests.support import stub_figures
 
-OURS = ("api.training", "go.commands.loop", "go.commands.training_folder")
-OF_EXTRAS = ("timm", "transformers.models.llama.modeling_llama")
-
-for name in ("torch._dynamo", "torch.utils.tensorboard", "pytest", *(f"lightning_tasks.{name}" for name in OURS)):
-    import_module(name)
-for name in OF_EXTRAS:
-    with suppress(ImportError):
-        import_module(name)
-for workload in WORKLOADS:
-    with suppress(InputError):  # its extra is not installed
-        Settings(ConfigSources.of([f"{workload}.yaml"], []).options)  # imports its classes, and builds their parsers
 stub_figures(setattr)
-gc.freeze()

@@ -63,7 +63,7 @@ def write_users_files():
 @pytest.mark.slow
 @pytest.mark.parametrize("code", list(blocks("python")))
 def test_python_example(code):
-    names = {"module": users_module()}
+    names = {"module": users_module(), "dataset": range(9)}
     names |= {"train_loader": user_module.loader(), "val_loader": user_module.val_loader()}
     exec(code, names)
     if "fit(module" in code:

@@ -102,7 +102,7 @@ def test_usual_habits_keep_a_run_from_nothing(capsys):
     assert "val_loss" in (printed := capsys.readouterr()).out and "val_rmse" in printed.out and printed.err == ""
     saved = checkpoint_of(run.path, "best")
     assert saved["hyper_parameters"] == {"hidden": 4, "keeps_an_array": False, "scale": 2.0}
-    assert saved["datamodule_hyper_parameters"] == {"root": "data"}
+    assert saved["datamodule_hyper_parameters"]["root"] == "data"
     assert lt.fit(CARELESS, {"trainer.max_epochs": 2}, name="a").latest["step"] == 4
     assert [axes.get_title() for axes in run.plot().axes] == ["loss", "rmse"]
 

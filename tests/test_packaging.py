@@ -113,7 +113,7 @@ def test_each_default_preset_and_a_plain_trainer_pass_a_trial_offline_and_quietl
     for workload, result in try_out(built[2]).items():
         assert (result["status"], result["err"], result["printed"]) == (0, "", ""), workload
         openings = [line.split()[0] for line in result["out"].splitlines() if not line.startswith(("Stage", "step"))]
-        assert openings == ["Config:", "Model:", "Data:", "The"] and "\r" not in result["out"], workload
+        assert openings == ["Config:", "Model:", "Data:", "Device:", "The"] and "\r" not in result["out"], workload
         assert [text for text in result["warnings"] if not any(part in text for part in LIGHTNINGS_WARNINGS)] == []
         assert 0 <= result["loss"] < 1000
     assert not any(tmp_path.iterdir())

@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import google_crc32c
 import numpy as np
 from torch import Tensor
 
@@ -81,6 +80,8 @@ class RecordImages(ImageSet):
 
 def masked_checksum(data: bytes) -> bytes:
     """CRC-32C, turned and offset as the format asks."""
+    import google_crc32c
+
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 

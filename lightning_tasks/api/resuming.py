@@ -46,7 +46,7 @@ class Start:
     @property
     def keeps_best_score(self) -> bool:
         """A score on other data cannot be compared with the saved one."""
-        return not any(map(chooses_validation_data, [*self.replaced, *(change.key for change in self.changes)]))
+        return not self.replaced and not any(chooses_validation_data(change.key) for change in self.changes)
 
     def refuse_other_weights(self, task: LightningModule) -> None:
         """For a module that does not say in ``fixed_settings`` which of its arguments shape it."""

@@ -97,12 +97,7 @@ class Section:
         if self.name != "trainer" and not self.is_ours:
             with suppress(ArgumentError):  # an argument without a type must get the 2.0 that a file gives it
                 return self._parser.parse_args([_argument(o, as_is=bool(o.file and "." in o.text)) for o in options])
-        try:
-            return self._parser.parse_args([_argument(option) for option in options])
-        except ArgumentError as error:
-            with suppress(ArgumentError):
-                return self._parser.parse_args([_argument(self._with_numbers_as_names(o)) for o in options])
-            raise error
+        return self._parser.parse_args([_argument(self._with_numbers_as_names(option)) for option in options])
 
     def _with_numbers_as_names(self, option: Option) -> Option:
         """For a list of names, such as the classes ``[0, 1]``."""

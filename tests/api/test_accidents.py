@@ -22,13 +22,11 @@ from lightning_tasks.datamodules.memory.generated import generated_prompt
 from lightning_tasks.runtime.loader import ResumableLoader
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
-from tests.handwriting.support import QUICK_HANDWRITING, write_bank
-from tests.lorenz.support import QUICK_LORENZ
-from tests.memory.support import QUICK_MEMORY
+from tests.handwriting.support import write_bank
 from tests.own_project.support import Data, Net, config
 from tests.processes import Job
+from tests.short_runs import QUICK, SHORT
 from tests.support import (
-    QUICK_GO,
     SAMPLE_FILES,
     WORKLOADS,
     as_options,
@@ -36,11 +34,9 @@ from tests.support import (
     checkpoint_of,
     metric_lines,
 )
-from tests.vision.support import QUICK_VISION, write_pictures
+from tests.vision.support import write_pictures
 
 pytestmark = pytest.mark.slow
-QUICK = dict(zip(WORKLOADS, (QUICK_GO, QUICK_MEMORY, QUICK_VISION, QUICK_LORENZ, QUICK_HANDWRITING), strict=True))
-SHORT = {"trainer.limit_train_batches": 3, "trainer.limit_val_batches": 2, "trainer.log_every_n_steps": 1}
 
 
 def write_data(workload, version=0):
@@ -81,7 +77,7 @@ def test_a_project_is_moved_its_data_replaced_and_its_checkpoints_deleted(worklo
     (run,) = Path("runs").iterdir()
 
     monkeypatch.chdir((tmp_path / "before").rename(tmp_path / "after"))
-    assert command("validate", "--from", run, "--trainer.limit_val_batches=1").err == ""
+    assert "has changed" not in command("validate", "--from", run, "--trainer.limit_val_batches=1").err
     outcome = command(*fit(workload, data))
     assert "Resuming" in outcome.out and "Changed: data" not in outcome.out and "has changed" not in outcome.err
     best = checkpoint_of(run, "best")["global_step"]

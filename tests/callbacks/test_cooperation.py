@@ -8,6 +8,8 @@ from torch import nn
 from lightning_tasks import InputError
 from lightning_tasks.callbacks import (
     EMA,
+    AdaptiveWeightDecay,
+    BatchRenormSchedule,
     Lookahead,
     SafeCheckpoint,
     StagedLR,
@@ -120,6 +122,7 @@ def test_a_callback_listed_twice_by_the_module_is_refused():
         fit(module=module)
 
 
+@pytest.mark.parametrize("callback", [BatchRenormSchedule, lambda: AdaptiveWeightDecay(groups=[1])])
 def test_with_nothing_to_act_on_a_callback_says_so_and_stands_aside(callback):
     def plain():
         module = UserModule()

@@ -209,9 +209,9 @@ def test_the_stage_line_says_for_which_batch_its_rate_is(command):
 
 
 def test_a_later_stages_monitor_is_doubted_at_the_first_validation(command):
-    stages = "[{epochs: 2, lr: 0.01}, {epochs: 1, stop: {monitor: val/los, stale_blocks: 1}}]"
+    stages = "[{epochs: 2, lr: 0.01}, {epochs: 1, stop: {monitor: val/mse_lead_2, stale_blocks: 1}}]"
     outcome = command("fit", *quick_lorenz(f"--stages={stages}", "--data.rollout=1", "--trainer.max_epochs=2"))
-    assert outcome.err.count("stages[1].stop.monitor: val/los is not logged so far") == 1
+    assert outcome.err.count("stages[1].stop.monitor: val/mse_lead_2 is not logged so far") == 1
 
 
 def test_a_window_needs_cycles(command):

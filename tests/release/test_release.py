@@ -17,6 +17,8 @@ from tests.release.runs import COMMANDS, STOPPED_AT, add_shuffle, run_folder
 from tests.support import DATA, assert_identical, checkpoint_of, metric_lines, training_state
 
 pytestmark = pytest.mark.parametrize("release", sorted((DATA / "releases").iterdir()), ids=lambda path: path.name)
+# Neither changes anything on a machine without a GPU. docs/guides/devices.md says how to get the old behaviour.
+NEW_DEFAULTS = [("device", "cpu", "auto"), ("devices", "auto", 1)]
 
 
 def pinned(release, part):
@@ -26,7 +28,8 @@ def pinned(release, part):
 def unmet(released, now, where=""):
     """Keys may be added, and the released ones keep their values."""
     if not (isinstance(released, dict) and isinstance(now, dict)):
-        return [] if released == now else [f"{where} was {released} and is {now}"]
+        is_kept = released == now or (where.rpartition("/")[2], released, now) in NEW_DEFAULTS
+        return [] if is_kept else [f"{where} was {released} and is {now}"]
     return [line for key in released for line in unmet(released[key], now.get(key, "gone"), f"{where}/{key}")]
 
 

@@ -20,6 +20,7 @@ from typing import Any
 from tqdm import tqdm
 
 from lightning_tasks.api.identity import changes_since, is_fixed
+from lightning_tasks.api.relocation import Relocation
 from lightning_tasks.api.training import train
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, transcript, warn
@@ -241,7 +242,7 @@ class Loop:
         if batch_size > min(self.plan.window.min_rows, self.plan.samples_per_generation):
             raise InputError(f"--min-rows and --samples-per-generation must be at least one batch, {batch_size}.")
         if newest := self._training.checkpoints.newest():
-            for change in changes_since(newest[1][ENTRY]["config"], settings):
+            for change in changes_since(newest[1][ENTRY]["config"], settings, Relocation.of(self._training)):
                 if is_fixed(change.key, settings):
                     raise InputError(f"{change}, which this loop cannot go on with. Choose another folder.")
             return

@@ -1,0 +1,94 @@
+"""Every preset and every command, cut down to a moment. The benchmarks that check a machine use them too.
+
+What they read is written into the working folder.
+"""
+
+import shutil
+from pathlib import Path
+
+import yaml
+
+from lightning_tasks.settings.presets import presets
+from tests.handwriting.support import QUICK_HANDWRITING, write_bank
+from tests.lorenz.support import QUICK_LORENZ
+from tests.memory.support import QUICK_MEMORY, own_tasks
+from tests.support import QUICK_GO, SAMPLE_FILES, WORKLOADS
+from tests.vision.support import QUICK_VISION, write_pictures
+
+QUICK = dict(zip(WORKLOADS, (QUICK_GO, QUICK_MEMORY, QUICK_VISION, QUICK_LORENZ, QUICK_HANDWRITING), strict=True))
+SHORT = {"trainer.limit_train_batches": 3, "trainer.limit_val_batches": 2, "trainer.log_every_n_steps": 1}
+
+
+def workload_of(preset):
+    return Path(preset).stem.partition("-")[0]
+
+
+def shortened(preset):
+    """Settings that keep its recipe, on a tiny network and a few samples. Each stage lasts one epoch."""
+    workload, config = workload_of(preset), yaml.safe_load(presets()[preset].read_text(encoding="utf-8"))
+    model = config["model"]["init_args"]
+    if workload == "go":
+        kind = "b1c6nbt-" + model["kind"].partition("-")[2]
+        own = {"model.kind": kind, "data.path": SAMPLE_FILES[0], "data.batch_size": 4, "data.val_max_rows": 4}
+        own["data.val_fraction"] = 0.1
+    elif workload == "memory":
+        own = QUICK_MEMORY | {"model.language_model": "demo", "model.interval": 32, "model.init_from": None}
+        own |= {"data.batch_size": 1, "data.val_size": 2, "data.context_words": 70}
+        if "path" in config["data"]["init_args"]:
+            own |= dict(option[2:].split("=", 1) for option in own_tasks("mine")) | {"data.tasks": "[mine]"}
+    elif workload == "vision":
+        own = {"model.name": "small16", "model.network_args": "{width: 4}", "model.pretrained": False}
+        own |= {"data.path": write_pictures("pictures"), "data.image_size": 8, "data.batch_size": 4}
+        own |= {"data.class_names": None, "data.num_classes": None, "data.val_fraction": 0.2}
+    elif workload == "lorenz":
+        own = {"data.sites": 8, "data.members": 2, "data.val_members": 2, "data.snapshots": 12, "data.batch_size": 2}
+        own |= {"model.network_args": "{passes: 1}"} if model["name"] == "unet" else {}
+    else:
+        own = {key: value for key, value in QUICK_HANDWRITING.items() if key != "stages"} | {"data.path": write_bank()}
+        own |= {"data.num_words": 1, "trainer.val_check_interval": None, "model.max_length": 60}
+    if "stages" in config:
+        own["stages"] = [_one_epoch_of(stage) for stage in config["stages"]]
+    one_batch = {"trainer.limit_train_batches": 1, "trainer.limit_val_batches": 1, "trainer.check_val_every_n_epoch": 1}
+    return own | one_batch | {"data.num_workers": 0, "trainer.max_steps": max(len(own.get("stages", ())), 2)}
+
+
+def _one_epoch_of(stage):
+    return {key: value for key, value in stage.items() if key not in ("start", "end")} | {"epochs": 1}
+
+
+def commands_on(workload, run, device):
+    """By name, the arguments of each command that takes this workload's run or stands beside it."""
+    on = [f"--from={run}", f"--device={device}"]
+    scored = [*on, "--trainer.limit_val_batches=1", "--trainer.limit_test_batches=1"]
+    commands = {"validate": scored, "test": scored, "predict": [*on, "--trainer.limit_predict_batches=1"], "export": on}
+    if workload == "go":
+        Path("rows").mkdir(exist_ok=True)
+        shutil.copy(SAMPLE_FILES[0], "rows")
+        folder = ["-traindir=train", "-datadir=shuffled", "-batch-size=8", "-samples-per-epoch=16"]
+        folder += ["-model-kind=b1c6nbt", "-max-epochs-this-instance=1", "-sleep-seconds-per-epoch=0", "-no-compile"]
+        commands |= {
+            "go export": [run, "model.bin.gz"],
+            "go convert": [run, "model.ckpt"],
+            "go shuffle": ["rows", "--out-dir=shuffled", "--min-rows=100", "--keep-target-rows=all"],
+            "go train": [*folder, "-max-val-samples=8", f"--device={device}"],
+        }
+    elif workload == "memory":
+        commands["memory generate"] = [*on, "--picture=kept.png", " ".join(["the"] * 70)]
+    elif workload == "lorenz":
+        commands["lorenz forecast"] = [*on, "--leads=2", "--members=2", "--climate-steps=20"]
+        commands["lorenz assimilate"] = [*on, "--iterations=1", "--cycles=2"]
+    elif workload == "handwriting":
+        Path("texts.txt").write_text("an")
+        commands["predict"].append("--data.path=texts.txt")
+        commands |= {"handwriting write": [*on, "an"], "handwriting record": ["--count=5", "--no-open"]}
+    return {name: [*name.split(), *arguments] for name, arguments in commands.items()}
+
+
+def engine_commands(run, device):
+    """Those of Go that need KataGo's engine."""
+    play = ["--games=2", "--visits=2", "--threads=1", "--board-size=5"]
+    loop = ["--generations=1", "--min-rows=10", "--samples-per-generation=16", "--gate-games=2", "--final-games=2"]
+    return {
+        "go match": ["go", "match", run, "untrained", *play],
+        "go loop": ["go", "loop", "base", *play, *loop, "--data.batch_size=8", f"--device={device}"],
+    }
