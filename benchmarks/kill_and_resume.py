@@ -1,72 +1,82 @@
-"""Kill a whole preset run at random moments, and compare its end with that of an unbroken run.
+"""Kill runs at random moments, and compare their ends with those of unbroken runs.
 
-    python benchmarks/kill_and_resume.py [--ranks 2] [--kills 20] [--config go.yaml] [--section.key VALUE ...]
+    python benchmarks/kill_and_resume.py [CONFIG ...] [--ranks 2] [--kills 20] [--section.key=VALUE ...]
 
-The test suite has a short version. This one runs the real command at full length.
+Without a config it takes the five default presets. The test suite has a short version; this one runs at full length, on
+the CPU. Each start is a new process, forked from one that has imported torch, and draws no figures.
 """
 
 import argparse
-import os
 import random
 import re
-import signal
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tests.support import assert_same_run, checkpoint_of, metric_lines
+from tests.processes import Job, start_command
+from tests.support import WORKLOADS, assert_same_run, checkpoint_of, metric_lines
+
+_SAVES = 300  # in a run, so that some kills fall into one
 
 
 def saved_step(run: Path) -> int:
     return checkpoint_of(run)["global_step"] if (run / "checkpoints/last.ckpt").exists() else 0
 
 
-def kill_once(command: list[str], run: Path, delay: float) -> str:
-    """Let the run save again, kill all of its processes ``delay`` seconds later, and return what it printed."""
-    before = saved_step(run)
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
-    while saved_step(run) == before and process.poll() is None:
-        time.sleep(0.2)
+def to_its_end(job: Job) -> str:
+    for process in job.processes:
+        process.join()
+    return job.finish()
+
+
+def killed_after(job: Job, run: Path, step: int, delay: float) -> str:
+    """Let it save past ``step``, kill it ``delay`` seconds later, and return what it printed."""
+    job.wait_until(lambda: saved_step(run) > step, every=0.2)
     time.sleep(delay)
-    if process.poll() is not None:
-        sys.exit(f"The run ended by itself with status {process.returncode}.")
-    os.killpg(process.pid, signal.SIGKILL)
-    return process.communicate()[0]
+    if not job.is_running:
+        sys.exit(f"The run ended before its kills were done. Give fewer --kills.\n{job.output}")
+    job.kill()
+    return job.output
+
+
+def check(config: str, settings: list[str], ranks: int, kills: int, folder: Path) -> str:
+    def start(run: Path, *more: str) -> Job:
+        with chdir(folder):  # for its log
+            return start_command(*fit, f"--trainer.default_root_dir={run}", *more, ranks=ranks)
+
+    fit = ["fit", f"--config={Path(config).resolve() if Path(config).exists() else config}", *settings]
+    unbroken, killed = folder / "unbroken", folder / "killed"
+    job, started = start(unbroken), time.monotonic()
+    to_its_end(job)
+    seconds, steps = time.monotonic() - started, saved_step(unbroken)
+    often = f"--checkpoint.every_n_steps={max(steps // _SAVES, 1)}"
+
+    saved, outputs = [0], []
+    for left in range(kills, 0, -1):
+        # The kills share what is left of the run, with two shares to spare.
+        delay = random.uniform(0, 1.5 * seconds * (1 - saved[-1] / steps) / (left + 2))
+        outputs.append(killed_after(start(killed, often), killed, saved[-1], delay))
+        saved.append(saved_step(killed))
+    outputs.append(to_its_end(start(killed, often)))
+    resumed = [int(step.replace(",", "")) for step in re.findall(r"Resuming from .* step ([\d,]+)\.", "".join(outputs))]
+    assert resumed == saved[1:], f"saved at steps {saved[1:]}, but resumed at {resumed}"
+    assert_same_run(killed, unbroken)
+    lines = len(metric_lines(killed))
+    return f"resumed at steps {resumed}. At step {steps:,} the state and all {lines} metric lines are equal."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--config", default="go.yaml")
+    parser.add_argument("configs", nargs="*", default=[f"{workload}.yaml" for workload in WORKLOADS])
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--kills", type=int, default=20)
     options, settings = parser.parse_known_args()
-    command = [sys.executable, "-m", "lightning_tasks", "fit", f"--config={options.config}", *settings]
-    command += ["--checkpoint.every_n_steps=5"]
-    command += [f"--trainer.devices={options.ranks}", "--trainer.strategy=ddp"] if options.ranks > 1 else []
-
-    with tempfile.TemporaryDirectory() as folder:
-        unbroken, killed = Path(folder, "unbroken"), Path(folder, "killed")
-        started = time.monotonic()
-        subprocess.run([*command, f"--trainer.default_root_dir={unbroken}"], check=True, stdout=subprocess.DEVNULL)
-        longest_delay = 1.2 * (time.monotonic() - started) / options.kills
-        command.append(f"--trainer.default_root_dir={killed}")
-        resumed_at, outputs, expected = [], [], []
-        for _ in range(options.kills):
-            outputs.append(kill_once(command, killed, random.uniform(0, longest_delay)))
-            expected.append(saved_step(killed))
-        outputs.append(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
-        for output in outputs[1:]:
-            resumed_at += [
-                int(step.replace(",", "")) for step in re.findall(r"Resuming from .* step ([\d,]+)\.", output)
-            ]
-        if resumed_at != expected:
-            sys.exit(f"Saved at steps {expected}, but resumed at {resumed_at}.")
-        assert_same_run(killed, unbroken)
-        print(f"Resumed at steps {resumed_at}.")
-        print(f"At step {saved_step(killed):,} the state and all {len(metric_lines(killed))} metric lines are equal.")
+    for config in options.configs:
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"{config}: {check(config, settings, options.ranks, options.kills, Path(folder))}", flush=True)
 
 
 if __name__ == "__main__":
