@@ -6,8 +6,7 @@ What they read is written into the working folder.
 import shutil
 from pathlib import Path
 
-import yaml
-
+from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.presets import presets
 from tests.handwriting.support import QUICK_HANDWRITING, write_bank
 from tests.lorenz.support import QUICK_LORENZ
@@ -25,10 +24,10 @@ def workload_of(preset):
 
 def shortened(preset):
     """Settings that keep its recipe, on a tiny network and a few samples. Each stage lasts one epoch."""
-    workload, config = workload_of(preset), yaml.safe_load(presets()[preset].read_text(encoding="utf-8"))
+    workload, config = workload_of(preset), read_config(presets()[preset], text_levels=0)
     model = config["model"]["init_args"]
     if workload == "go":
-        kind = "b1c6nbt-" + model["kind"].partition("-")[2]
+        kind = "b2c16-" + model["kind"].partition("-")[2]
         own = {"model.kind": kind, "data.path": SAMPLE_FILES[0], "data.batch_size": 4, "data.val_max_rows": 4}
         own["data.val_fraction"] = 0.1
     elif workload == "memory":

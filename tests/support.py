@@ -78,7 +78,7 @@ def save_rows(path, arrays):
 
 
 def checkpoint_of(run, name="last"):
-    return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), weights_only=True)
+    return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), "cpu", weights_only=True)
 
 
 def metric_lines(run):

@@ -25,8 +25,9 @@ STEPS = 4  # across the edge of an epoch and of a stage
 # In float32 only the order of sums differs, but on CUDA Muon orthogonalises in bfloat16.
 SCORING_TOLERANCE, TRAINING_TOLERANCE = 1e-3, 2e-2
 MIXED_TOLERANCE = 5e-2  # bfloat16 has 8 bits, and its errors add up over the layers
-_SCALER_STEPS = 24  # the gradient scaler skips steps until it has halved its scale often enough
+SCALER_STEPS = 24  # the gradient scaler skips steps until it has halved its scale often enough
 _OWN = {
+    "go": {"model.kind": "b2c16-fbrng"},  # the smallest that the engine runs
     "lorenz": {"model.dropout": False},  # each device has its own random numbers
     # Right or wrong would jump with a rounding error, and be the same for most mistakes.
     "memory": {"model.dtype": "float32", "model.measure": "likelihood", "model.normalize": False},
@@ -84,7 +85,7 @@ def trains_in(precision: str, case: Case) -> str:
     if case.workload == "memory":
         mixed = {"model.dtype": {"16-mixed": "float16", "bf16-mixed": "bfloat16"}[precision]}
     elif precision == "16-mixed" and case.device != "cpu":
-        mixed |= {"trainer.max_steps": _SCALER_STEPS, "trainer.limit_train_batches": _SCALER_STEPS}
+        mixed |= {"trainer.max_steps": SCALER_STEPS, "trainer.limit_train_batches": SCALER_STEPS}
     run, first = _fit(case, precision, mixed), "train/loss at step 1"
     saved, losses = checkpoint_of(run), _losses(run)
     assert None not in losses.values(), f"a loss is not finite: {losses}"

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 # A server that has imported torch, and has not touched the GPU, starts a job at once. Metal does not bear a fork.
-_PROCESSES = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "forkserver")
-_PROCESSES.set_forkserver_preload(["benchmarks.gpu_check.checks", "benchmarks.gpu_check.speed", "tests.imports"])
+PROCESSES = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "forkserver")
 PASSED, SKIPPED, FAILED = "passed", "skipped", "FAILED"
 
 
@@ -92,7 +91,7 @@ def run_jobs(jobs: Sequence[Job], at_once: int, deadline: float, on_end: Callabl
         while (waiting or running) and (left := deadline - time.monotonic()) > 0:
             if waiting and len(running) < at_once:
                 (job := waiting.pop(0)).folder.mkdir(parents=True)
-                (process := _PROCESSES.Process(target=job._work)).start()
+                (process := PROCESSES.Process(target=job._work)).start()
                 running[process.sentinel] = job, process
             else:
                 for sentinel in wait(running, left):

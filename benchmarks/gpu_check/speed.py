@@ -181,6 +181,7 @@ def _training_step(case: Case, timed: Timed, precision: str, **how: bool) -> Cal
 def _reading_step(case: Case, timed: Timed) -> Callable[[], object]:
     task = timed.task.to(case.device)
     model = task.language_model.model(task.device, task.evaluator.dtype)
+    model.set_attn_implementation("sdpa")
     length = _MEMORY_TOKENS if case.is_full_size else 8
     tokens = torch.randint(model.config.vocab_size, (timed.batch_size, length), device=case.device)
     return torch.no_grad()(lambda: model(tokens, logits_to_keep=1))

@@ -62,7 +62,7 @@ def sources_for(
     typed = list((overrides or {}).items())
     if isinstance(source, Mapping):
         return ConfigSources.of([], [*source.items(), *typed]), None
-    is_config = Path(source).suffix.lower() in (".yaml", ".yml")
+    is_config = Path(source).suffix.lower() in (".yaml", ".yml") and not absolute(source).is_dir()
     return (
         (ConfigSources.of([source], typed, command), None)
         if is_config

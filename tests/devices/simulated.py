@@ -106,6 +106,11 @@ def _place() -> str:
     return f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{line}"
 
 
+def _is_in_scaler() -> bool:
+    """torch's gradient scaler keeps out of float64 on the real MPS, which it knows by name."""
+    return any(frame.f_code.co_filename.endswith("grad_scaler.py") for frame, _ in traceback.walk_stack(None))
+
+
 class Device:
     """``waits`` counts reads and blocking uploads by their line, and ``operators`` all that has run."""
 
@@ -157,7 +162,7 @@ class Device:
         return tensor if host.shape == tensor.shape else tensor.set_(self._adopt(host))
 
     def _adopt(self, host: Tensor) -> Tensor:
-        if self.like == "mps" and host.dtype in (torch.float64, torch.complex128):
+        if self.like == "mps" and host.dtype in (torch.float64, torch.complex128) and not _is_in_scaler():
             raise TypeError(f"{NAME}, like MPS, has no float64.")
         return _relabelled(host, _DLPACK_EXTENSION)
 
