@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
@@ -101,6 +102,9 @@ def _built(settings: Settings, given: dict[str, Any], **overrides: Any) -> Train
     chosen = [option.file for option in settings.options if option.key == "trainer.devices"]
     if started.isdigit() and chosen and chosen[-1] and find_config(chosen[-1]).parent == PRESET_FOLDER:
         given = given | {"devices": int(started)}
+    name = given["accelerator"]
+    if name in AcceleratorRegistry and not AcceleratorRegistry[name]["accelerator"].is_available():
+        raise InputError(f"device: torch finds no {name} on this machine. Give --device auto or cpu.")
     with settings.explaining("trainer"):
         return settings.sections["trainer"].cls(**given | overrides)
 

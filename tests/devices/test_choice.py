@@ -10,7 +10,6 @@ import lightning_tasks as lt
 from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.runtime import ranks
 from lightning_tasks.settings.options import ConfigSources
-from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
 from tests.processes import start_command
 from tests.short_runs import QUICK
@@ -41,7 +40,7 @@ def trainer_settings(preset, *typed):
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_a_demo_takes_one_device(workload):
-    assert f"{workload}.yaml" in presets() and trainer_settings(f"{workload}.yaml")["devices"] == 1
+    assert int(trainer_settings(f"{workload}.yaml")["devices"]) == 1
 
 
 def test_device_stands_for_the_trainers_two_settings():

@@ -66,7 +66,7 @@ def disagree():
     case, errors = Case("lorenz", "cpu"), task._rollout_errors
     checks._trained(case)
     task._rollout_errors = lambda *args: errors(*args) * 1.03
-    with pytest.raises(AssertionError, match="train/loss at step 1 is .* not within 2.0%"):
+    with pytest.raises(AssertionError, match=r"train/loss at step 1 is .* not within 2.0%"):
         checks.agrees_with_the_cpu(case)
 
 
