@@ -37,6 +37,7 @@ _NOT_CONFIGURABLE: dict[str, set[str | int]] = {
     "lr_scheduler": {"optimizer"},
 }
 _WHOLE_FLOAT = re.compile(r"\d[\d_]*(\.\d*)?[eE]\+?\d{1,2}|([2-9]|[1-9][\d_]+)\.0*")  # but 1.0 can mean "all"
+_NUMBER_OR_SWITCH = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?|true|false")
 _TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
 
 
@@ -96,8 +97,20 @@ class Section:
     def _parse(self, options: Sequence[Option]) -> Any:
         if self.name != "trainer" and not self.is_ours:
             with suppress(ArgumentError):  # an argument without a type must get the 2.0 that a file gives it
-                return self._parser.parse_args([_argument(o, as_is=bool(o.file and "." in o.text)) for o in options])
+                arguments = [_argument(o, as_is=bool(o.file and "." in o.text)) for o in options]
+                return self._with_numbers_before_text(self._parser.parse_args(arguments))
         return self._parser.parse_args([_argument(self._with_numbers_as_names(option)) for option in options])
+
+    def _with_numbers_before_text(self, parsed: Any) -> Any:
+        """For ``padding: str | int`` the parser takes the first type that fits, and any number fits as text."""
+        for key, value in list(parsed.items()):
+            if isinstance(value, str) and _NUMBER_OR_SWITCH.fullmatch(value):
+                trial = parsed.clone()
+                trial[key] = json.loads(value)
+                with suppress(TypeError):
+                    self._parser.validate(trial)
+                    parsed = trial
+        return parsed
 
     def _with_numbers_as_names(self, option: Option) -> Option:
         """For a list of names, such as the classes ``[0, 1]``."""

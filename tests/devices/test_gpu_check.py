@@ -19,8 +19,9 @@ pytestmark = pytest.mark.slow
 def test_it_passes_on_the_cpu(tmp_path):
     report = tmp_path / "the report.md"
     command = ["make", "gpu-check", "DEVICE=cpu", f"PYTHON={sys.executable}", f"REPORT={report}"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0, done.stdout + done.stderr + report.read_text()
+    # Those of `make test` would be handed down.
+    done = subprocess.run([*command, "ARGS="], cwd=ROOT, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stdout + done.stderr + (report.read_text() if report.exists() else "")
     rows = ["Agrees with the CPU", "bf16-mixed", "16-mixed", "Commands", "Resumes exactly", "Its checkpoint on a CPU"]
     for workload in WORKLOADS:
         assert all(f"| {workload} | {row} | passed |" in report.read_text() for row in [*rows, "Speed"])

@@ -58,6 +58,8 @@ class Typed(Net):
         text: str = "",
         optional: str | None = "x",
         either: int | float = 1,
+        padding: str | int = "same",
+        scale: str | float | bool = "auto",
         pair: tuple[int, float] = (1, 1.0),
         table: dict[int, float] | None = None,
         mapping: dict | None = None,
@@ -75,10 +77,12 @@ class Typed(Net):
     "arguments",
     [
         {"untyped": 2.0, "text": "007", "optional": None, "either": 3.0, "pair": [2, 3], "table": {0: 1.5}},
+        {"text": "5", "optional": "true", "padding": 1, "scale": 0.5},
+        {"text": "1.5", "padding": "valid", "scale": False},
         {"untyped": {1: "a"}, "text": "a: b", "optional": "null", "mapping": {0: 2, "b": [1e-3, "no"]}, "path": "a/b"},
         {"untyped": "1.10", "text": "", "colour": "BLUE", "shape": {"sides": 4}, "activation": "torch.nn.GELU"},
     ],
-    ids=["numbers", "mappings", "classes"],
+    ids=["numbers", "unions", "switches", "mappings", "classes"],
 )
 def test_a_module_is_given_the_values_that_lightning_cli_gives_it(arguments, monkeypatch):
     monkeypatch.setattr("sys.argv", [""])
