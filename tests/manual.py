@@ -18,6 +18,7 @@ _VISION = {"model": {"name": "small16", "pretrained": False, "network_args": {"w
 _HAND = {"model": {"num_layers": 1, "width": 16, "max_length": 200, "sample_pictures": 0}, "data": {"val_size": 2}}
 _SHORTER = {
     "go.yaml": _GO,
+    "go-finetune.yaml": {"data": {"batch_size": 4}, "trainer": {"max_steps": 2}},
     "memory.yaml": {
         "model": {"scorer": "mlp", "population": 4},
         "data": {"batch_size": 2, "val_size": 4},

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.presets import presets
+from tests.go.support import V117, write_games
 from tests.handwriting.support import QUICK_HANDWRITING, write_bank
 from tests.lorenz.support import QUICK_LORENZ
 from tests.memory.support import QUICK_MEMORY, own_tasks
@@ -26,7 +27,10 @@ def shortened(preset):
     """Settings that keep its recipe, on a tiny network and a few samples. Each stage lasts one epoch."""
     workload, config = workload_of(preset), read_config(presets()[preset], text_levels=0)
     model = config["model"]["init_args"]
-    if workload == "go":
+    if preset == "go-finetune.yaml":
+        own = {"model.init_from": V117 / "import/v10/model.bin.gz", "data.path": write_games(), "data.batch_size": 4}
+        own["data.val_max_rows"] = 4
+    elif workload == "go":
         kind = "b2c16-" + model["kind"].partition("-")[2]
         own = {"model.kind": kind, "data.path": SAMPLE_FILES[0], "data.batch_size": 4, "data.val_max_rows": 4}
         own["data.val_fraction"] = 0.1
@@ -67,6 +71,7 @@ def commands_on(workload, run, device):
         folder += ["-model-kind=b1c6nbt", "-max-epochs-this-instance=1", "-sleep-seconds-per-epoch=0", "-no-compile"]
         commands |= {
             "go export": [run, "model.bin.gz"],
+            "go sgf": [write_games(), "--out-dir=game-rows", "--num-processes=1"],
             "go convert": [run, "model.ckpt"],
             "go shuffle": ["rows", "--out-dir=shuffled", "--min-rows=100", "--keep-target-rows=all"],
             "go train": [*folder, "-max-val-samples=8", f"--device={device}"],
@@ -88,6 +93,7 @@ def engine_commands(run, device):
     play = ["--games=2", "--visits=2", "--threads=1", "--board-size=5"]
     loop = ["--generations=1", "--min-rows=10", "--samples-per-generation=16", "--gate-games=2", "--final-games=2"]
     return {
+        "go play": ["go", "play", run, "--threads=1"],
         "go match": ["go", "match", run, "untrained", *play],
         "go loop": ["go", "loop", "base", *play, *loop, "--data.batch_size=8", f"--device={device}"],
     }

@@ -13,6 +13,7 @@ from lightning_tasks.go.commands.train import FLAGS
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from tests.callbacks import user_module
+from tests.go.support import write_games
 from tests.handwriting.support import write_bank
 from tests.lorenz.support import WEIGHTS
 from tests.manual import PAGES, blocks_of, commands_in, file_name_of, save_files_of, shorten_presets
@@ -21,7 +22,7 @@ from tests.vision.support import write_pictures
 
 # They run for minutes or for ever, or need a large model, an account or more processes. Only their options are checked.
 NOT_QUICK = re.compile(
-    r"go (loop|match|train)|b18c384nbt|smollm2|llama3|imagenet|-paper|--logger wandb|--trainer.devices|--cycles"
+    r"go (loop|match|play|train)|b18c384nbt|smollm2|llama3|imagenet|-paper|--logger wandb|--trainer.devices|--cycles"
 )
 SHORTER = {"lorenz forecast": ["--climate_steps=100"]}
 # What a page takes for granted from an earlier one.
@@ -51,6 +52,8 @@ def write_users_files():
         shutil.copy(SAMPLE_FILES[0], folder)
     shutil.copy(SAMPLE_FILES[1], "rows.npz")
     shutil.copy(DATA / "go/export/trained-b2c16-swa/model.ckpt", "model.ckpt")
+    shutil.copy(DATA / "go/export/trained-b2c16-swa/model.bin.gz", "net.bin.gz")
+    Path("games").mkdir(), shutil.move(write_games(), "games")
     write_pictures("pictures"), write_pictures("new_pictures", per_class=1)
     shutil.copy(WEIGHTS, "model.pth")
     write_bank("handwriting.json")

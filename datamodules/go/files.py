@@ -29,10 +29,10 @@ def find_files(key: str, path: Path) -> FoundFiles:
         if path.is_file():
             return FoundFiles([path])
         if not path.is_dir():
-            raise SettingError(key, f"{path} does not exist. Give an npz file of KataGo's rows, or a folder of them.")
+            raise SettingError(key, f"{path} does not exist. Give KataGo's rows or SGF games, or a folder of them.")
         found = _search_folder(path)
     if not found.train:
-        raise SettingError(key, f"{path} holds no .npz files. Give a self-play folder or a shuffler's output.")
+        raise SettingError(key, f"{path} holds no .npz files and no SGF games. Give a folder of either.")
     return found
 
 
@@ -60,7 +60,7 @@ def _own_split(folder: Path) -> FoundFiles:
     return FoundFiles(train, val, window)
 
 
-def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
+def _walk(folder: Path, endings: tuple[str, ...] = (".npz",)) -> tuple[list[Path], list[Path]]:
     """The npz files below a folder, and apart from them the shufflers' folders. Each real folder counts once."""
     files, shuffles, seen = [], [], set()
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
@@ -74,8 +74,18 @@ def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
             folders.clear()
             continue
         folders[:] = sorted(filter(_is_finished, folders))
-        files += [here / name for name in names if name.lower().endswith(".npz") and _is_finished(name)]
+        files += [here / name for name in names if name.lower().endswith(endings) and _is_finished(name)]
     return sorted(files), shuffles
+
+
+def files_below(folder: Path, endings: tuple[str, ...]) -> list[Path]:
+    """Without hidden and unfinished ones."""
+    return _walk(folder, endings)[0]
+
+
+def holds_rows(path: Path) -> bool:
+    with reporting_read_errors(path):
+        return path.is_dir() and bool(_search_folder(path).train)
 
 
 def npz_files_below(folder: Path) -> list[Path]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, warn
+from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.files import PathLike
+from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.datamodules.base import DataModule
 from lightning_tasks.datamodules.go.batches import (
     Augmentation,
@@ -19,10 +20,13 @@ from lightning_tasks.datamodules.go.batches import (
     TrainingBatches,
     as_tensors,
 )
-from lightning_tasks.datamodules.go.files import find_files
+from lightning_tasks.datamodules.go.files import FoundFiles, find_files, holds_rows
 from lightning_tasks.datamodules.go.ledger import Ledger, LiveRules
 from lightning_tasks.datamodules.go.live import LiveBatches, LiveValidation
 from lightning_tasks.datamodules.go.row_set import RowSet, refuse_mixed_sizes, refuse_other_edge
+from lightning_tasks.datamodules.go.sgf.conversion import Converter
+from lightning_tasks.datamodules.go.sgf.games import RULES
+from lightning_tasks.datamodules.go.sgf.sources import holds_records, record_files
 from lightning_tasks.datamodules.go.shuffles import ShuffleWatcher
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.runtime.loader import ResumableLoader, is_on_cuda, training_batches
@@ -43,8 +47,8 @@ class GoDataModule(DataModule):
     """KataGo's npz rows, from engines old and new. A batch is a dict of the file's arrays, still packed.
 
     Args:
-        path: An npz file, a self-play folder, or a shuffler's output with train/ and val/. Default: the built-in 9x9
-            sample.
+        path: An npz file, a self-play folder, or a shuffler's output with train/ and val/; or SGF games, in a file, a
+            folder or a zip. Default: the built-in 9x9 sample.
         val_path: Validation rows. Default: the val/ folder of ``path``, else ``val_fraction`` of its games.
         test_path: Rows for ``test``. Default: the validation rows.
         batch_size: Training rows per device.
@@ -57,7 +61,8 @@ class GoDataModule(DataModule):
         random_symmetry: Turn or mirror each training batch at random.
         history_masking: Hide some of the last five moves in about a tenth of the training rows.
         augment_validation: Do both to validation too, as KataGo does, with the same draws each time.
-        pos_len: Refuse files whose tensors have another edge. Default: whatever the files have.
+        pos_len: Refuse files whose tensors have another edge. Default: whatever the files have, or the largest
+            board among SGF games.
         num_workers: Processes that read ahead. Each holds its own ``shuffle_rows``.
         seed: For the order and the augmentation. Default: that of ``seed_everything``.
         live: Follow a shuffler: train on the newest shuffle at ``path``, and wait when there is none. No rows are held
@@ -73,10 +78,13 @@ class GoDataModule(DataModule):
         randomize_val: Take the validation files in a new order each time, which matters with ``val_max_rows``.
         sleep_seconds_per_epoch: Pause between epochs.
         poll_seconds: How often to look again while waiting.
+        player: Of SGF games, take only the moves of the player of this name.
+        sgf_rules: For games that name none, such as chinese or japanese. Default: by their komi.
+        cache_path: Where the rows of SGF games are kept. Default: runs/.sgf-rows.
     """
 
     neutral_settings = (
-        *("num_workers", "test_path", "val_batch_size"),
+        *("num_workers", "test_path", "val_batch_size", "cache_path"),
         *("max_training_samples", "sleep_seconds_per_epoch", "poll_seconds"),
     )
     common_names: ClassVar = {"val_size": "val_max_rows"}
@@ -112,6 +120,9 @@ class GoDataModule(DataModule):
         sleep_seconds_per_epoch: float = 0.0,
         poll_seconds: float = 5.0,
         val_batch_size: int | None = None,
+        player: str | None = None,
+        sgf_rules: str | None = None,
+        cache_path: PathLike | None = None,
     ) -> None:
         super().__init__(path, val_path, test_path, num_workers, seed)
         self.batch_size = checks.count("batch_size", batch_size)
@@ -123,6 +134,9 @@ class GoDataModule(DataModule):
         self.augment_validation = augment_validation
         self.pos_len = checks.optional_count("pos_len", pos_len)
         self.val_batch_size = checks.optional_count("val_batch_size", val_batch_size)
+        self.player = player
+        self.sgf_rules = None if sgf_rules is None else checks.choice("sgf_rules", sgf_rules.lower(), RULES)
+        self.cache_path = checks.optional_path("cache_path", cache_path) or absolute("runs/.sgf-rows")
         self._window: tuple[int, int] | None = None
         self._sources: dict[str, _Source | None] = {}
         rules = LiveRules(
@@ -168,7 +182,7 @@ class GoDataModule(DataModule):
             self._live.watcher.refuse_hopeless_path()
             self._sources[stage] = None
         elif stage == "predict":
-            found = find_files("path", self._main_path)
+            found = self._find("path", self._main_path)
             self._sources[stage] = self._source([*found.train, *found.val], self._main_path, with_targets=False)
         elif stage == "test" and self.test_path is not None:
             self._sources[stage] = self._whole("test_path", self.test_path)
@@ -279,8 +293,19 @@ class GoDataModule(DataModule):
     def _evaluated_at_once(self) -> int:
         return self.val_batch_size or self.batch_size
 
+    def _find(self, key: str, path: Path) -> FoundFiles:
+        """Rows win over games, as a self-play folder has both."""
+        records = record_files(path) if not holds_rows(path) and path.exists() else []
+        if any(map(holds_records, records)):
+            converter = Converter(self.pos_len, self.player, self.sgf_rules, available_cores())
+            return find_files(key, converter.cached(records, self.cache_path))
+        found = find_files(key, path)
+        if self.player is not None and key == "path":
+            raise SettingError("player", f"{display_path(path)} holds rows, which name no players. Give SGF games.")
+        return found
+
     def _split_main_path(self) -> None:
-        found = find_files("path", self._main_path)
+        found = self._find("path", self._main_path)
         val = None if self.val_path is None else self._whole("val_path", self.val_path)
         held_out_files = set() if val is None else {file.path.resolve() for file in val.rows.files}
         others = [path for path in found.train if path.resolve() not in held_out_files] if val else found.train
@@ -302,7 +327,7 @@ class GoDataModule(DataModule):
         self._sources |= {"fit": train, "validate": val}
 
     def _whole(self, key: str, path: Path) -> _Source:
-        found = find_files(key, path)
+        found = self._find(key, path)
         return self._source(found.val or found.train, found.val[0].parent if found.val else path)
 
     def _source(self, files: list[Path], origin: Path, with_targets: bool = True) -> _Source:

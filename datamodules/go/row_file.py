@@ -1,5 +1,6 @@
-"""One npz file of rows: described from its headers alone, and checked when it is read."""
+"""One npz file of rows: described from its headers alone, checked when it is read, and written."""
 
+import json
 import math
 import zipfile
 from collections.abc import Collection, Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import atomic_write, write_text
 from lightning_tasks.datamodules.go import arrays as npz
 from lightning_tasks.storage.arrays import read_header, reading_arrays
 
@@ -21,6 +23,7 @@ INPUT_ARRAYS = (npz.PLANES, npz.GLOBALS)
 TARGET_ARRAYS = (npz.POLICY_TARGETS, npz.GLOBAL_TARGETS, npz.SCORE_TARGETS, npz.BOARD_TARGETS)
 MIN_EDGE, MAX_EDGE = 4, 37
 MAX_FILE_BYTES = 4 * 2**30  # unpacked; about 560,000 rows at 19x19
+_OUTPUT_COMPRESSION = 4  # zlib's default, 6, is much slower and saves little
 
 
 class Layout(NamedTuple):
@@ -122,6 +125,18 @@ class RowFile:
         if is_bad.any():
             row = np.unravel_index(is_bad.argmax(), is_bad.shape)[0]
             raise InputError(f"{self.path}: row {row} of {name} {problem}. Remove the row or the file.")
+
+
+def write_rows(path: Path, arrays: Arrays) -> None:
+    """With the count of rows in a file beside it, as KataGo's shuffler writes them."""
+    with (
+        atomic_write(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=_OUTPUT_COMPRESSION) as archive,
+    ):
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+    write_text(path.with_suffix(".json"), json.dumps({"num_rows": len(next(iter(arrays.values())))}))
 
 
 def _check_layout(path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype, count: int, layout: Layout) -> None:

@@ -7,7 +7,6 @@ So a thread holds one group or one bucket, however large the window. zlib and Nu
 import json
 import shutil
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,18 +17,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import atomic_write, reporting_write_errors, write_text
+from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.core.locking import LOCK_NAME, FolderLock
 from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
-from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, Layout, RowFile, layouts
+from lightning_tasks.datamodules.go.row_file import (
+    INPUT_ARRAYS,
+    TARGET_ARRAYS,
+    Arrays,
+    Layout,
+    RowFile,
+    layouts,
+    write_rows,
+)
 from lightning_tasks.datamodules.go.row_set import game_lots, refuse_mixed_sizes
 from lightning_tasks.datamodules.go.window import ListedFile, Window
 
-_SCRATCH_COMPRESSION, _OUTPUT_COMPRESSION = 1, 4  # zlib's default, 6, is much slower and saves little
+_SCRATCH_COMPRESSION = 1  # zlib's default, 6, is much slower and saves little
 _FILE_ORDER, _DEALING, _MIXING = range(3)
 _OFFSET = np.dtype("<u8")
 
@@ -215,7 +221,7 @@ class _Job:
         ends = np.linspace(0, total, self.files_per_bucket + 1).astype(int).tolist()
         for part, (start, end) in enumerate(pairwise(ends)):
             if end > start:
-                _write_rows(folder / f"data{index}_{part}.npz", {name: a[start:end] for name, a in arrays.items()})
+                write_rows(folder / f"data{index}_{part}.npz", {name: a[start:end] for name, a in arrays.items()})
         return total
 
     def _empty(self, rows: int) -> Arrays:
@@ -230,14 +236,3 @@ class _Job:
             return list(pool.map(lambda each: work(*each), arguments))
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-def _write_rows(path: Path, arrays: Arrays) -> None:
-    with (
-        atomic_write(path) as file,
-        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=_OUTPUT_COMPRESSION) as archive,
-    ):
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, array, allow_pickle=False)
-    write_text(path.with_suffix(".json"), json.dumps({"num_rows": len(next(iter(arrays.values())))}))

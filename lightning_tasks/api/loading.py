@@ -17,6 +17,7 @@ from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.settings.classes import our_class
 from lightning_tasks.storage.checkpoint_format import ENTRY, DamagedCheckpoint, Weights, chosen_weights, read_checkpoint
+from lightning_tasks.storage.engine_files import is_engine_file
 from lightning_tasks.storage.pruned_names import named_like
 from lightning_tasks.storage.run_folder import RunFolder
 
@@ -117,13 +118,16 @@ class LoadedCheckpoint:
         """Give a task the chosen weights, and say which they are."""
         state, name = chosen_weights(self.checkpoint, weights, self.path)
         task_hooks(task).take_results(self.entry)
-        try:
-            task.load_state_dict(named_like(state, task.state_dict()), strict=task.strict_loading)
-        except RuntimeError as error:
-            raise InputError(
-                f"{self.path}: its weights do not fit {type(task).__name__}. Use its own config."
-            ) from error
+        _given(task, state, self.path)
         return name
+
+
+def _given(task: LightningModule, state: dict[str, Any], source: PathLike) -> LightningModule:
+    try:
+        task.load_state_dict(named_like(state, task.state_dict()), strict=task.strict_loading)
+    except RuntimeError as error:
+        raise InputError(f"{source}: its weights do not fit {type(task).__name__}. Use its own config.") from error
+    return task
 
 
 def _class_paths(value: Any) -> Iterator[Any]:
@@ -147,14 +151,29 @@ def _is_list_of_text(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(part, str) for part in value)
 
 
+def config_of_engine_file(source: PathLike) -> dict[str, Any] | None:
+    """What stands in for a run's config, if the source is a model file of KataGo's engine."""
+    if not is_engine_file(path := absolute(source)):
+        return None
+    model = {"class_path": "GoTask", "init_args": {"init_from": str(path)}}
+    return {"model": model, "data": {"class_path": "GoDataModule"}}
+
+
 def load(source: PathLike, weights: Weights = "auto", into: LightningModule | None = None) -> LightningModule:
     """A task in evaluation mode on the CPU.
 
     Args:
-        source: A checkpoint, or a run folder for its best checkpoint, else its last.
+        source: A checkpoint, a run folder for its best checkpoint, else its last, or a model file of KataGo's engine.
         weights: live, averaged, or auto for those that the run validated.
         into: A module of your own, which gets the weights. No class is imported on a checkpoint's word.
     """
+    if config := config_of_engine_file(source):
+        go_task: Any = our_class("GoTask")
+        with torch.random.fork_rng(devices=[]):
+            imported: LightningModule = go_task(**config["model"]["init_args"], init_weights=weights)
+        if into is not None:
+            return _given(into, imported.state_dict(), source).eval()
+        return imported.eval()
     saved = LoadedCheckpoint.find(source)
     if into is not None:
         saved.load_into(into, weights)

@@ -12,14 +12,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ADAM_RMS = 0.2  # of a typical AdamW update
+_NORMUON_RMS, _NORMUON_RATE = 0.1825, 0.05  # KataGo's
 
 
 class MuonAdamW(Optimizer):
     """Groups with ``muon: True`` take Nesterov steps made orthogonal, as large as AdamW's, so one lr suits both.
 
-    A convolution counts as a matrix with a row for each output channel.
+    A convolution counts as a matrix with a row for each output channel. ``ns_steps`` are the Newton-Schulz iterations.
+    With ``normuon``, each row of a step is also divided by the root of its running mean square.
     """
 
     def __init__(
@@ -30,9 +32,12 @@ class MuonAdamW(Optimizer):
         momentum: float = 0.95,
         betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
+        ns_steps: int = 5,
+        normuon: bool = False,
     ) -> None:
         settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
         super().__init__(params, settings | {"muon": False})
+        self.defaults |= {"ns_steps": ns_steps, "normuon": normuon}  # not the groups', which a checkpoint replaces
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
@@ -65,9 +70,19 @@ class MuonAdamW(Optimizer):
         for weight, direction in zip(weights, torch._foreach_lerp(gradients, buffers, group["momentum"]), strict=True):
             by_shape[weight.shape].append((weight, direction.flatten(1)))
         for shape, pairs in by_shape.items():
-            updates = _orthogonalised(torch.stack([direction for _, direction in pairs]))
+            alike = [weight for weight, _ in pairs]
+            updates = _orthogonalised(torch.stack([direction for _, direction in pairs]), self.defaults["ns_steps"])
             lr = group["lr"] * _ADAM_RMS * max(updates.shape[1:]) ** 0.5
-            torch._foreach_add_([weight for weight, _ in pairs], updates.reshape(-1, *shape).unbind(), alpha=-lr)
+            if self.defaults["normuon"]:
+                updates, lr = self._with_even_rows(alike, updates), group["lr"] * _NORMUON_RMS
+            torch._foreach_add_(alike, updates.reshape(-1, *shape).unbind(), alpha=-lr)
+
+    def _with_even_rows(self, weights: list[Tensor], updates: Tensor) -> Tensor:
+        """Each matrix ends with a root mean square of 1."""
+        squares = self._states(weights, "normuon_v", lambda weight: weight.new_zeros(len(weight)))
+        torch._foreach_lerp_(squares, updates.square().mean(dim=2).unbind(), _NORMUON_RATE)
+        even = updates / (torch.stack(squares).sqrt() + 1e-8)[:, :, None]
+        return even / even.square().mean(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-20)
 
 
 def _can_fuse(weights: list[Tensor], states: list[Tensor]) -> bool:
@@ -77,14 +92,14 @@ def _can_fuse(weights: list[Tensor], states: list[Tensor]) -> bool:
     )
 
 
-def _orthogonalised(matrices: Tensor) -> Tensor:
+def _orthogonalised(matrices: Tensor, steps: int = 5) -> Tensor:
     """(N, rows, columns), with all singular values brought near 1."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
     wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     wide = wide.bfloat16() if wide.is_cuda else wide  # most CPUs only emulate it
     linear, cubic, quintic = _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
+    for _ in range(steps):
         gram = wide @ wide.mT
         wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
     return (wide.mT if is_tall else wide).to(matrices.dtype)

@@ -106,10 +106,10 @@ def display_path(path: Path | str) -> str:
 class Heartbeat:
     """Called with the count so far, it says that now and then during a long job."""
 
-    def __init__(self, unit: str, total: int) -> None:
+    def __init__(self, unit: str, total: int | None) -> None:
         self.unit, self.total, self._echoed_at = unit, total, time.monotonic()
 
     def __call__(self, done: int) -> None:
         if time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_HEARTBEATS:
             self._echoed_at = time.monotonic()
-            echo(f"{self.unit} {done:,}/{self.total:,}")
+            echo(f"{self.unit} {done:,}" + ("" if self.total is None else f"/{self.total:,}"))

@@ -37,11 +37,12 @@ def read_text(path: Path, max_bytes: int) -> str:
     return decode_text(raw, path)
 
 
-def decode_text(raw: bytes, path: Path | str) -> str:
-    """The same for bytes that have been read from ``path``."""
+def decode_text(raw: bytes, path: Path | str, other_encodings: tuple[str, ...] = ()) -> str:
+    """The same for bytes that have been read from ``path``, of a format that may have other encodings too."""
     # charset_normalizer would take some short UTF-8 texts, such as "°C", for UTF-16. chardet names no encoding for text
     # with many control characters, such as a coloured log.
-    encoding = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)["encoding"] or "utf-8"
+    known = _ENCODINGS + other_encodings
+    encoding = chardet.detect(raw, include_encodings=known, max_bytes=len(raw) + 1)["encoding"] or "utf-8"
     with suppress(UnicodeError):
         if "\0" not in (text := raw.decode(encoding)):
             return text.replace("\r\n", "\n").replace("\r", "\n")

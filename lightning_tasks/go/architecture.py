@@ -1,5 +1,6 @@
 """KataGo's model config, checked. A key that we ignored could change what the weights mean, so none is ignored."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self
@@ -19,6 +20,20 @@ BLOCK_KINDS = (
     "bottlenest2bottlenest2",
 )
 POOLING_SUFFIX = "gpool"
+ATTENTION, GATED_FFN, PLAIN_FFN = "attnrope", "ffnsg", "ffng"
+# What lies between the two units of each nested kind of transformer block.
+NESTED_TRANSFORMERS = {
+    "bottlenest2transformerropesg": [ATTENTION, GATED_FFN] * 2,
+    "bottlenest3transformerropesg": [ATTENTION, GATED_FFN] * 3,
+    "bottlenest2transformerrope": [ATTENTION, PLAIN_FFN] * 2,
+}
+TRANSFORMER_KINDS = (ATTENTION, GATED_FFN, PLAIN_FFN, *NESTED_TRANSFORMERS)
+EXPERIMENT = "an experiment of KataGo v1.17 that no engine can run, so it is not implemented"
+_EXPERIMENT_KEYS = re.compile(
+    r"attention_qk_norm|transformer_ffn_depthwise_conv|inline_registers|attention_num_rw_registers|[gt]ab_\w+"
+    r"|use_trunk_channel_gate|use_trunk_residual_backout|trunk_residual_backout_noreg|rmsnorm_spatial_cgroup_size"
+)
+_EXPERIMENT_BLOCKS = re.compile(r"dilatedbottlenest2|(attn|bottlenest2transformer)(rope)?[gt]ab(sg)?")
 # The variance by which initialisation makes up for each activation.
 SQUARED_GAINS = {
     "relu": 2.0,
@@ -31,6 +46,10 @@ SQUARED_GAINS = {
 }
 MAX_CHANNELS = 8192
 MAX_BLOCKS = 1000
+_OPTIONAL_WIDTHS = (
+    *("outermid_num_channels", "transformer_heads", "transformer_kv_heads", "transformer_ffn_channels"),
+    *("attention_query_head_dim", "attention_value_head_dim"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,20 +85,32 @@ class Architecture:
     metadata_encoder: dict[str, int] | None = None
     gamma_weight_decay_center_1: bool = False
     predict_q_values: bool = False
+    transformer_heads: int | None = None
+    transformer_kv_heads: int | None = None
+    attention_query_head_dim: int | None = None
+    attention_value_head_dim: int | None = None
+    transformer_ffn_channels: int | None = None
+    learnable_rope: bool = False
+    rope_theta: float = 100.0
+    trunk_final_rmsnorm: bool = False
+    trunk_rmsnorm_spatial: bool = False
+    always_compute_pass_alive_under_suicide_rules: bool = False  # only the engine reads it
+    initial_conv_5x5: bool = False  # our own key, for the networks of 2020 that KataGo's trainer no longer has
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Check a config dict. A SettingError names the key that is unknown, missing or out of range."""
         known = {field.name: field for field in fields(cls)}
-        for key in config:
-            if key not in known:
-                raise SettingError(
-                    str(key), f"not implemented: only KataGo's convolutional networks are. {suggest(key, known)}"
-                )
+        for key, value in config.items():
+            if not _EXPERIMENT_KEYS.fullmatch(str(key)):
+                if key not in known:
+                    raise SettingError(str(key), f"not implemented. {suggest(key, known)}")
+            elif value:
+                raise SettingError(key, f"{EXPERIMENT}. Choose a network without it.")
         for name, field in known.items():
             if field.default is MISSING and name not in config:
                 raise SettingError(name, "missing. Add it, or start from a named kind.")
-        return cls(**config)
+        return cls(**{key: value for key, value in config.items() if key in known})
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -88,7 +119,9 @@ class Architecture:
         checks.choice("activation", self.activation, SQUARED_GAINS)
         checks.number("bnorm_epsilon", self.bnorm_epsilon, above=0)
         checks.number("bnorm_running_avg_momentum", self.bnorm_running_avg_momentum, at_least=0, at_most=1)
+        checks.number("rope_theta", self.rope_theta, above=1)
         self._check_blocks()
+        self._check_transformers()
         if self.has_intermediate_head:
             blocks = len(self.block_kind)
             checks.count("intermediate_head_blocks", self.intermediate_head_blocks, at_least=0, at_most=blocks)
@@ -102,7 +135,7 @@ class Architecture:
             value = getattr(self, field.name)
             if field.type is bool and not isinstance(value, bool):
                 raise SettingError(field.name, f"got {value!r}; give true or false.")
-            if field.type is int or (field.name == "outermid_num_channels" and value is not None):
+            if field.type is int or (field.name in _OPTIONAL_WIDTHS and value is not None):
                 object.__setattr__(self, field.name, checks.count(field.name, value, at_most=MAX_CHANNELS))
 
     def _check_blocks(self) -> None:
@@ -111,13 +144,39 @@ class Architecture:
         if not pairs or not 0 < len(blocks) <= MAX_BLOCKS:
             raise SettingError("block_kind", f"give a list of 1 to {MAX_BLOCKS} [name, kind] pairs.")
         for _, kind in blocks:
-            checks.choice("block_kind", kind, [*BLOCK_KINDS, *(name + POOLING_SUFFIX for name in BLOCK_KINDS)])
+            if _EXPERIMENT_BLOCKS.fullmatch(str(kind)):
+                raise SettingError("block_kind", f"{kind} is {EXPERIMENT}. Choose a network without it.")
+            pooling = [name + POOLING_SUFFIX for name in BLOCK_KINDS]
+            checks.choice("block_kind", kind, [*BLOCK_KINDS, *pooling, *TRANSFORMER_KINDS])
         if not any(kind.endswith(POOLING_SUFFIX) for _, kind in blocks):
             return
         if self.gpool_num_channels >= self.mid_num_channels:
             raise SettingError("gpool_num_channels", "pooling blocks need fewer of these than mid_num_channels.")
         if self.use_attention_pool and self.gpool_num_channels % self.num_attention_pool_heads:
             raise SettingError("num_attention_pool_heads", "give a number that divides gpool_num_channels.")
+
+    def _check_transformers(self) -> None:
+        for kind in {kind for _, kind in self.block_kind if kind in TRANSFORMER_KINDS}:
+            if kind != ATTENTION and self.transformer_ffn_channels is None:
+                raise SettingError("transformer_ffn_channels", f"missing, and {kind} blocks need it. Add it.")
+            if kind in (GATED_FFN, PLAIN_FFN):
+                continue
+            if self.transformer_heads is None:
+                raise SettingError("transformer_heads", f"missing, and {kind} blocks need it. Add it.")
+            width = self.trunk_num_channels if kind == ATTENTION else self.mid_num_channels
+            heads, key_heads, query_width, value_width = self.attention_shape(width)
+            if heads % key_heads:
+                raise SettingError("transformer_kv_heads", f"got {key_heads}; give a divisor of the {heads} heads.")
+            if query_width % 4 or not query_width:
+                raise SettingError("attention_query_head_dim", f"is {query_width}; rotation needs a multiple of 4.")
+            if not value_width or heads * max(query_width, value_width) > MAX_CHANNELS:
+                raise SettingError("transformer_heads", f"give fewer, with 1 to {MAX_CHANNELS} channels in all.")
+
+    def attention_shape(self, width: int) -> tuple[int, int, int, int]:
+        """On a stream of that width: the query heads, the key heads, and the width of a query and of a value."""
+        heads = self.transformer_heads or 1
+        widths = (self.attention_query_head_dim or width // heads, self.attention_value_head_dim or width // heads)
+        return heads, self.transformer_kv_heads or heads, *widths
 
     @staticmethod
     def _check_metadata_encoder(encoder: Any) -> None:
@@ -134,6 +193,15 @@ class Architecture:
     def has_q_values(self) -> bool:
         """Version 16 always predicts a value and a score for each move; version 17 does on request."""
         return self.version == 16 or self.predict_q_values
+
+    @property
+    def has_parts_of_v117(self) -> bool:
+        """Whether it has weights for which the recipe of December 2024 has no group."""
+        return self.trunk_final_rmsnorm or any(kind in TRANSFORMER_KINDS for _, kind in self.block_kind)
+
+    @property
+    def input_kernel(self) -> int:
+        return 5 if self.initial_conv_5x5 else 1 if self.initial_conv_1x1 else 3
 
     @property
     def policy_channels(self) -> int:

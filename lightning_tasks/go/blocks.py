@@ -10,7 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_tasks.go.architecture import POOLING_SUFFIX, Architecture
+from lightning_tasks.go.architecture import (
+    ATTENTION,
+    GATED_FFN,
+    NESTED_TRANSFORMERS,
+    PLAIN_FFN,
+    POOLING_SUFFIX,
+    Architecture,
+)
 from lightning_tasks.go.layers import (
     Board,
     activation,
@@ -22,6 +29,7 @@ from lightning_tasks.go.layers import (
     pool,
 )
 from lightning_tasks.go.norms import make_norm
+from lightning_tasks.go.transformer import Attention, FeedForward
 
 
 class _PooledConv(nn.Module):
@@ -166,17 +174,18 @@ class BottleneckBlock(nn.Module):
 
 
 class NestedBlock(nn.Module):
-    """``depth`` residual blocks between a narrowing and a widening 1x1 unit."""
+    """Blocks of the given kinds between a narrowing and a widening 1x1 unit. Attention and its FFN count as one."""
 
     def __init__(
-        self, arch: Architecture, width: int, pools: bool, scale: float, fixed_scale: float, depth: int, inner_kind: str
+        self, arch: Architecture, width: int, pools: bool, scale: float, fixed_scale: float, kinds: list[str]
     ) -> None:
         super().__init__()
+        depth = kinds.count(kinds[0])
         scale **= 1 / (depth + 1)
         inner_width = arch.mid_num_channels
-        if inner_kind != "regular":
+        if kinds[0] == "bottlenest2":
             inner_width = arch.outermid_num_channels or inner_width
-        inner_kinds = [inner_kind + (POOLING_SUFFIX if pools and index == 0 else "") for index in range(depth)]
+        inner_kinds = [kinds[0] + POOLING_SUFFIX * pools, *kinds[1:]]
         self.normactconvp = Unit(arch, width, inner_width, 1, scale, fixed_scale=fixed_scale)
         self.blockstack = make_blocks(arch, inner_kinds, inner_width, scale)
         self.normactconvq = Unit(arch, inner_width, width, 1, scale, fixed_scale=levelling(depth), closes_block=True)
@@ -201,10 +210,16 @@ def make_blocks(arch: Architecture, kinds: list[str], width: int, scale: float) 
         common = (arch, width, kind != name, scale, levelling(index))
         if kind == "regular":
             blocks.append(RegularBlock(*common))
+        elif kind == ATTENTION:
+            blocks.append(Attention(arch, width))
+        elif kind in (GATED_FFN, PLAIN_FFN):
+            blocks.append(FeedForward(arch, width, gated=kind == GATED_FFN))
+        elif kind in NESTED_TRANSFORMERS:
+            blocks.append(NestedBlock(*common, kinds=NESTED_TRANSFORMERS[kind]))
         elif kind == "bottlenest2bottlenest2":
-            blocks.append(NestedBlock(*common, depth=2, inner_kind="bottlenest2"))
+            blocks.append(NestedBlock(*common, kinds=["bottlenest2"] * 2))
         elif kind.startswith("bottlenest"):
-            blocks.append(NestedBlock(*common, depth=int(kind[-1]), inner_kind="regular"))
+            blocks.append(NestedBlock(*common, kinds=["regular"] * int(kind[-1])))
         else:
             blocks.append(BottleneckBlock(*common, depth=int(kind.removeprefix("bottle") or 1)))
     return blocks

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,16 +10,13 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import IO, Any
 
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import PathLike, absolute
 
 _INSTALL = "Install KataGo (conda install -c conda-forge katago), and put it on PATH or give it as --katago PATH."
 _PR_SET_PDEATHSIG = 1
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def thread_settings(threads: int) -> dict[str, object]:
@@ -38,6 +36,22 @@ def thread_settings(threads: int) -> dict[str, object]:
     }
 
 
+def gtp_settings(visits: int, threads: int) -> dict[str, object]:
+    """For one game at a time. Nothing is logged."""
+    return {
+        "maxVisits": visits,
+        "numSearchThreads": threads,
+        "numEigenThreadsPerModel": threads,
+        "nnCacheSizePowerOfTwo": 17,
+        "nnMutexPoolSizePowerOfTwo": 12,
+        "ponderingEnabled": False,
+        "lagBuffer": 1.0,
+        "resignThreshold": -0.95,
+        "resignConsecTurns": 3,
+        **dict.fromkeys(("logAllGTPCommunication", "logSearchInfo", "logToStderr"), False),
+    }
+
+
 class Engine:
     """The ``katago`` program: the given file, else the one on PATH."""
 
@@ -51,32 +65,51 @@ class Engine:
     def run(self, command: str, settings: Mapping[str, object], arguments: Sequence[PathLike], folder: Path) -> None:
         """Run a subcommand to its end in ``folder``, with the settings as its config file."""
         with tempfile.TemporaryDirectory() as scratch, Path(scratch, "output").open("w+b") as output:
-            config = Path(scratch, f"{command}.cfg")
-            config.write_text("".join(f"{key} = {_value(value)}\n" for key, value in settings.items()), "utf-8")
-            try:
-                # On an exception, such as an interrupt, run() kills the engine and waits for it.
-                status = subprocess.run(
-                    [self.program, command, "-config", config, *arguments],
-                    cwd=folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    preexec_fn=_dies_with_us(),
-                    check=False,
-                ).returncode
-            except OSError as error:
-                raise InputError(f"{self.program}: cannot be started ({error.strerror}). {_INSTALL}") from error
-            if status:
-                output.seek(max(output.seek(0, os.SEEK_END) - 2000, 0))
-                last_words = " ".join(" ".join(output.read().decode(errors="replace").splitlines()[-2:]).split())
-                raise RunFailed(f"katago {command} ended with status {status}: {last_words}")
+            config = _written(settings, Path(scratch, f"{command}.cfg"))
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+            if status := self._run([command, "-config", config, *arguments], cwd=folder, **streams).returncode:
+                raise RunFailed(f"katago {command} ended with status {status}: {last_words(output)}")
+
+    def gtp_arguments(self, model: Path, settings: Mapping[str, object], scratch: Path) -> list[str]:
+        return ["gtp", "-model", str(model), "-config", str(_written(settings, scratch / "gtp.cfg"))]
+
+    def converse(self, model: Path, settings: Mapping[str, object], scratch: Path) -> None:
+        """Speak GTP on this process's own input and output, until they end."""
+        if status := self._run(self.gtp_arguments(model, settings, scratch), cwd=scratch).returncode:
+            raise RunFailed(f"katago gtp ended with status {status}. Its own lines above say why.")
+
+    def refuse_if_older(self, version: tuple[int, int], what: str) -> None:
+        printed = self._run(["version"], capture_output=True, stdin=subprocess.DEVNULL).stdout
+        if (found := re.search(rb"v(\d+)\.(\d+)", printed)) and (int(found[1]), int(found[2])) < version:
+            raise InputError(
+                f"{what} needs KataGo {version[0]}.{version[1]} or later, and {self.program} is {found[0].decode()}. "
+                "Give a newer one as --katago PATH."
+            )
+
+    def _run(self, arguments: Sequence[PathLike], **options: Any) -> subprocess.CompletedProcess[bytes]:
+        try:
+            # On an exception, such as an interrupt, run() kills the engine and waits for it.
+            return subprocess.run([self.program, *arguments], preexec_fn=dies_with_us(), check=False, **options)
+        except OSError as error:
+            raise InputError(f"{self.program}: cannot be started ({error.strerror}). {_INSTALL}") from error
+
+
+def last_words(output: IO[bytes]) -> str:
+    """The last two lines of a program's output, as one."""
+    output.seek(max(output.seek(0, os.SEEK_END) - 2000, 0))
+    return " ".join(" ".join(output.read().decode(errors="replace").splitlines()[-2:]).split())
+
+
+def _written(settings: Mapping[str, object], path: Path) -> Path:
+    path.write_text("".join(f"{key} = {_value(value)}\n" for key, value in settings.items()), "utf-8")
+    return path
 
 
 def _value(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _dies_with_us() -> Callable[[], None] | None:
+def dies_with_us() -> Callable[[], None] | None:
     """On Linux, have the kernel end the engine even if this process is killed outright."""
     if sys.platform != "linux":
         return None

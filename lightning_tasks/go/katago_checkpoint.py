@@ -1,5 +1,6 @@
 """One of our checkpoints in the form that KataGo's Python scripts read and write."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,17 @@ from torch import Tensor
 
 from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.recipe import GROUPS_OF_V117, follows_v117
 from lightning_tasks.storage.checkpoint_format import ENTRY, write_checkpoint
 
 WRITER = "written_by"  # KataGo ignores this key, and drops it when it saves
 _SGD_SETTINGS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize", "params")
+_V117_SETTINGS = (*_SGD_SETTINGS, "betas", "eps", "amsgrad")
+_V117_OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon", "normuon": "NorMuon"}
 
 
 def as_katago_checkpoint(ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain dicts in the layout of December 2024, which v1.17 reads too."""
+    """Plain dicts in the layout of its recipe. That of December 2024 is read by v1.17 too."""
     entry, callbacks = ours[ENTRY], ours["callbacks"]
     task, live = entry["go"], _network_weights(ours["state_dict"])
     average = callbacks.get(entry.get("weight_holders", {}).get("averaged", "SWASnapshots"), {})
@@ -37,6 +41,9 @@ def as_katago_checkpoint(ours: Mapping[str, Any]) -> dict[str, Any]:
         "train_state": _train_state(ours) | {"swa_sample_accum": average.get("samples_since_update", 0)},
         WRITER: {"program": "lightning-tasks"},
     }
+    settings = ours["hyper_parameters"]
+    if follows_v117(Architecture.from_config(settings["architecture"]), settings.get("recipe")):
+        return _in_layout_of_v117(checkpoint, ours)
     # The state of AdamW and Muon has no place in that layout. KataGo starts them afresh.
     for optimizer in (
         ours.get("optimizer_states", []) if ours["hyper_parameters"].get("optimizer", "sgd") == "sgd" else ()
@@ -45,6 +52,43 @@ def as_katago_checkpoint(ours: Mapping[str, Any]) -> dict[str, Any]:
         state = {index: {"momentum_buffer": own["momentum_buffer"].cpu()} for index, own in optimizer["state"].items()}
         checkpoint["optimizer"] = {"state": state, "param_groups": groups}
     return checkpoint
+
+
+def _in_layout_of_v117(checkpoint: dict[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
+    """It has other groups, and measures them by their L2 norm where we have half its square."""
+    task, decay = ours[ENTRY]["go"], ours["callbacks"].get("AdaptiveWeightDecay", {})
+    checkpoint["config"] = dict(ours["hyper_parameters"]["architecture"])
+    checkpoint["train_state"] |= {
+        f"modelnorm_{g}_baseline": math.sqrt(2 * n) for g, n in task["norm_baselines"].items()
+    }
+    checkpoint["train_state"]["optimizer_name"] = _V117_OPTIMIZERS[ours["hyper_parameters"].get("optimizer", "sgd")]
+    for table in (*checkpoint["running_metrics"].values(), *checkpoint["last_val_metrics"].values()):
+        for name in [name for name in table if name.startswith("norm_")]:
+            del table[name]
+    for group, norm in decay.get("mean_norms", {}).items():
+        checkpoint["running_metrics"]["sums"][f"norm_{group}_batch"] = math.sqrt(2 * norm) * decay["mean_weight"]
+        checkpoint["running_metrics"]["weights"][f"norm_{group}_batch"] = decay["mean_weight"]
+    for optimizer in ours.get("optimizer_states", []):
+        checkpoint["optimizer"] = _optimizer_of_v117(optimizer, on_several_devices=len(task["ranks"]) > 1)
+    return checkpoint
+
+
+def _optimizer_of_v117(ours: Mapping[str, Any], on_several_devices: bool) -> dict[str, Any]:
+    states: list[dict[str, Any]] = []
+    groups = []
+    for group in sorted(ours["param_groups"], key=lambda group: GROUPS_OF_V117.index(group["name"])):
+        own: list[dict[str, Any]] = [
+            {key: int(t) if key == "step" else t.cpu().contiguous() for key, t in ours["state"].get(index, {}).items()}
+            for index in group["params"]
+        ]
+        if group.get("muon") and on_several_devices and all(own):  # there its Muon sorts the weights by shape
+            own.sort(key=lambda state: state["momentum_buffer"].shape, reverse=True)
+        settings = {key: group[key] for key in _V117_SETTINGS if key in group}
+        settings |= {"group_name": group["name"], "use_muon": group.get("muon", False)}
+        settings |= {"adjust_lr_fn": "match_rms_adamw"} if group.get("muon") else {}
+        groups.append(settings | {"params": list(range(len(states), len(states) + len(own)))})
+        states += own
+    return {"state": {index: state for index, state in enumerate(states) if state}, "param_groups": groups}
 
 
 def with_plain_gammas(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -63,8 +107,9 @@ def with_plain_gammas(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def readers_of(arch: Architecture) -> list[str]:
     """The versions of KataGo's scripts that implement an architecture."""
     doubly_nested = any("bottlenest2bottlenest2" in kind for _, kind in arch.block_kind)
-    old, new = arch.version <= 15 and arch.activation != "silu", not (arch.use_attention_pool or doubly_nested)
-    return [name for name, reads in (("December 2024", old), ("v1.17", new)) if reads]
+    old = arch.version <= 15 and arch.activation != "silu" and not arch.has_parts_of_v117
+    new = not (arch.use_attention_pool or doubly_nested)
+    return [name for name, reads in (("December 2024", old), ("v1.17", new)) if reads and not arch.initial_conv_5x5]
 
 
 def write_katago_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:

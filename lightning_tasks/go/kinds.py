@@ -1,9 +1,11 @@
 """KataGo's model names, such as ``b18c384nbt-fson-mish-rvgl-bnh``, parsed into its config dicts."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lightning_tasks.core.errors import SettingError, suggest
+from lightning_tasks.go.architecture import ATTENTION, EXPERIMENT, GATED_FFN, PLAIN_FFN
 
 
 class _Base(NamedTuple):
@@ -60,6 +62,58 @@ BASE_KINDS = {
     "sandbox": _Base(20, "regular", (7, 12, 17), 256, 256, 64, 48, 96, 112, 96, 8),
 }
 
+_CONVOLUTIONAL_OF_V117 = {
+    "b8c192nbt": _Base(8, "bottlenest2", (3, 6), 192, 96, 32, 32, 32, 80, 64, 6),
+    "b10c256nbt": _Base(10, "bottlenest2", (3, 6, 9), 256, 128, 64, 32, 32, 96, 80, 8),
+    "b40c768nbt": _Base(40, "bottlenest2", range(3, 40, 3), 768, 384, 128, 128, 256, 256, 256, 8),
+}
+# What a transformer's name leaves out: the last six widths of a _Base, and for each name that of the FFN.
+_TRANSFORMERS = {
+    (32, 16, 16, 48, 32, 4): {"b5c48h3tfr": 128},
+    (32, 32, 32, 64, 48, 4): {
+        "b7c96h3tfrs": 256,
+        "b7c96h6kv3qk32v16tflrs": 256,
+        "b8c96h3tfrs": 256,
+        "b5c192h3nbttfrs": 256,
+        "b2b10c96h3tfrs": 256,
+    },
+    (32, 32, 32, 80, 64, 6): {"b4c256h4nbttflrs": 384},
+    (32, 32, 32, 96, 80, 8): {
+        "b14c192h6tfrs": 512,
+        "b14c192h6tflrs": 512,
+        "b5c384h6nbttflrs": 512,
+        "b6c384h6nbttflrs": 512,
+        "b7c384h6nbttflrs": 512,
+        "b2b13c192h6tfrs": 512,
+        "b2b5c384h6nbttflrs": 512,
+        "b4b4c384h6nbttflrs": 512,
+    },
+    (48, 48, 96, 96, 96, 8): {"b16c256h8tfrs": 768, "b22c192h6tfrs": 512, "b10c384h6nbttflrs": 512},
+    (64, 64, 128, 128, 128, 8): {
+        "b21c384h12tfrs": 1024,
+        "b21c384h12tflrs": 1024,
+        "b9c768h12nbttflrs": 1024,
+        "b15c512h8nbttflrs": 768,
+        "b10c512h8nbt3tflrs": 768,
+        "b14c512h8nbttflrs": 768,
+    },
+    (96, 96, 192, 192, 192, 8): {
+        "b30c512h16tflrs": 1536,
+        "b45c384h12tflrs": 1024,
+        "b11c768h12nbt3tflrs": 1152,
+        "b14c768h12nbt3tflrs": 1152,
+        "b13c1024h16nbttflrs": 1536,
+        "b15c1024h16nbt3tflrs": 1536,
+    },
+}
+_TRANSFORMER_WIDTHS = {name: (ffn, widths) for widths, names in _TRANSFORMERS.items() for name, ffn in names.items()}
+_TRANSFORMER_NAME = re.compile(
+    r"(b(?P<convolutions>\d+))?b(?P<blocks>\d+)c(?P<trunk>\d+)h(?P<heads>\d+)"
+    r"(kv(?P<kv_heads>\d+)qk(?P<query>\d+)v(?P<value>\d+))?(?P<nested>nbt(?P<depth>3)?)?tf(?P<learned>l)?r(?P<gated>s)?"
+)
+KINDS_OF_V117 = (*_CONVOLUTIONAL_OF_V117, *_TRANSFORMER_WIDTHS)
+_EXPERIMENTS = re.compile(r"dnbt|gab|tab|-(qkn|ireg\d+|dwc|tcg|trb|trbnr|rgnh)\b")
+
 # Block names mean nothing to the network. These two kinds number theirs oddly, and our configs equal KataGo's.
 _BLOCK_NUMBERS: dict[str, Sequence[int]] = {"b30c256bt": range(30), "b7c384lnbt": (1, 3, 5, 6, 8, 9, 10)}
 
@@ -67,10 +121,15 @@ _BLOCK_NUMBERS: dict[str, Sequence[int]] = {"b30c256bt": range(30), "b7c384lnbt"
 def config_for_kind(kind: str) -> dict[str, Any]:
     """The config of a base name followed by at most one suffix of each family, in KataGo's order."""
     base_name, *suffixes = kind.strip().lower().split("-")
-    if base_name not in BASE_KINDS:
-        raise SettingError("kind", f"unknown model kind {kind!r}. {suggest(base_name, BASE_KINDS)}")
-    config = _base_config(base_name)
-    families = _suffix_families(BASE_KINDS[base_name])
+    if experiment := _EXPERIMENTS.search(kind.lower()):
+        raise SettingError("kind", f"{experiment[0]} in {kind!r} is {EXPERIMENT}. Choose a kind without it.")
+    if base_name not in (names := [*BASE_KINDS, *KINDS_OF_V117]):
+        raise SettingError("kind", f"unknown model kind {kind!r}. {suggest(base_name, names)}")
+    config = (_transformer_config if base_name in _TRANSFORMER_WIDTHS else _convolutional_config)(base_name)
+    if base_name in KINDS_OF_V117:
+        del config["use_attention_pool"], config["num_attention_pool_heads"]
+        config["gamma_weight_decay_center_1"] = True
+    families = _suffix_families(len(config["block_kind"]), config["trunk_num_channels"])
     family_of = {suffix: index for index, family in enumerate(families) for suffix in family}
     previous_family = -1
     for suffix in suffixes:
@@ -86,10 +145,36 @@ def config_for_kind(kind: str) -> dict[str, Any]:
     return config
 
 
-def _base_config(name: str) -> dict[str, Any]:
-    base = BASE_KINDS[name]
-    numbers = _BLOCK_NUMBERS.get(name, range(1, base.blocks + 1))
-    config = {
+def _convolutional_config(name: str) -> dict[str, Any]:
+    base = (BASE_KINDS | _CONVOLUTIONAL_OF_V117)[name]
+    blocks = [
+        [f"rconv{number}", base.block_kind + ("gpool" if position in base.pooling_blocks else "")]
+        for position, number in enumerate(_BLOCK_NUMBERS.get(name, range(1, base.blocks + 1)), start=1)
+    ]
+    more = {"outermid_num_channels": 256, "initial_conv_1x1": True} if name == "b5c512nnbt" else {}
+    return _config(base, blocks) | more
+
+
+def _transformer_config(name: str) -> dict[str, Any]:
+    ffn, widths = _TRANSFORMER_WIDTHS[name]
+    (parts,) = (found.groupdict() for found in _TRANSFORMER_NAME.finditer(name))
+    first, count, trunk, heads = (int(parts[key] or 0) for key in ("convolutions", "blocks", "trunk", "heads"))
+    if parts["nested"]:
+        kinds = ["bottlenest2"] * first + [f"bottlenest{parts['depth'] or 2}transformerropesg"] * count
+        blocks = [[f"block{number}", kind] for number, kind in enumerate(kinds, start=1)]
+    else:
+        blocks = [[f"rconv{number}", "regular"] for number in range(1, first + 1)]
+        for number in range(first + 1, first + count + 1):
+            blocks += [[f"attn{number}", ATTENTION], [f"ffn{number}", GATED_FFN if parts["gated"] else PLAIN_FFN]]
+    base = _Base(len(blocks), "", (), trunk, trunk // 2 if parts["nested"] else trunk, *widths)
+    config = _config(base, blocks) | {"version": 17, "transformer_ffn_channels": ffn, "transformer_heads": heads}
+    config["transformer_kv_heads"] = int(parts["kv_heads"] or heads)
+    config |= {f"attention_{key}_head_dim": int(parts[key]) for key in ("query", "value") if parts[key]}
+    return config | ({"learnable_rope": True} if parts["learned"] else {})
+
+
+def _config(base: _Base, blocks: list[list[str]]) -> dict[str, Any]:
+    return {
         "version": 15,
         "norm_kind": "fixup",
         "bnorm_epsilon": 1e-4,
@@ -100,10 +185,7 @@ def _base_config(name: str) -> dict[str, Any]:
         "gpool_num_channels": base.pooled,
         "use_attention_pool": False,
         "num_attention_pool_heads": base.attention_heads,
-        "block_kind": [
-            [f"rconv{number}", base.block_kind + ("gpool" if position in base.pooling_blocks else "")]
-            for position, number in enumerate(numbers, start=1)
-        ],
+        "block_kind": blocks,
         "p1_num_channels": base.policy,
         "g1_num_channels": base.policy,
         "v1_num_channels": base.value,
@@ -111,12 +193,9 @@ def _base_config(name: str) -> dict[str, Any]:
         "num_scorebeliefs": base.beliefs,
         "v2_size": base.value_hidden,
     }
-    if name == "b5c512nnbt":
-        config |= {"outermid_num_channels": 256, "initial_conv_1x1": True}
-    return config
 
 
-def _suffix_families(base: _Base) -> list[dict[str, dict[str, Any]]]:
+def _suffix_families(blocks: int, trunk: int) -> list[dict[str, dict[str, Any]]]:
     plain_norms = {"fs": "fixscale", "bn": "bnorm", "brn": "brenorm", "fbrn": "fixbrenorm"}
     gamma_norms = {"bng": "bnorm", "brng": "brenorm", "fbrng": "fixbrenorm", "fson": "fixscaleonenorm"}
     return [
@@ -124,7 +203,7 @@ def _suffix_families(base: _Base) -> list[dict[str, dict[str, Any]]]:
             **{suffix: {"norm_kind": norm} for suffix, norm in plain_norms.items()},
             **{suffix: {"norm_kind": norm, "bnorm_use_gamma": True} for suffix, norm in gamma_norms.items()},
         },
-        {name: {"activation": name} for name in ("elu", "gelu", "mish")},
+        {name: {"activation": name} for name in ("elu", "gelu", "mish", "silu")},
         {"ap": {"use_attention_pool": True}},
         {
             "rvgi": {"use_repvgg_init": True},
@@ -132,8 +211,10 @@ def _suffix_families(base: _Base) -> list[dict[str, dict[str, Any]]]:
             "rvglr": {"use_repvgg_init": True, "use_repvgg_learning_rate": True},
         },
         {
-            "ih": {"has_intermediate_head": True, "intermediate_head_blocks": base.blocks // 2},
-            "bnh": {"has_intermediate_head": True, "intermediate_head_blocks": base.blocks, "trunk_normless": True},
+            "ih": {"has_intermediate_head": True, "intermediate_head_blocks": blocks // 2},
+            "bnh": {"has_intermediate_head": True, "intermediate_head_blocks": blocks, "trunk_normless": True},
+            "rnh": {"trunk_final_rmsnorm": True},
+            "rsnh": {"trunk_final_rmsnorm": True, "trunk_rmsnorm_spatial": True},
         },
-        {"meta": {"metadata_encoder": {"meta_encoder_version": 1, "internal_num_channels": base.trunk}}},
+        {"meta": {"metadata_encoder": {"meta_encoder_version": 1, "internal_num_channels": trunk}}},
     ]

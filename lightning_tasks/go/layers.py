@@ -34,6 +34,7 @@ class Board(NamedTuple):
     area: Tensor  # (N, 1)
     size_offset: Tensor  # (N, 1): (sqrt(area) - 14) / 10
     points: Tensor  # (), the area of the whole batch
+    logit_bounds: list[Tensor] | None = None  # if given, each attention layer adds its own, (N, heads)
 
     @classmethod
     def from_planes(cls, planes: Tensor) -> Self:

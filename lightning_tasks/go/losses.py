@@ -41,6 +41,7 @@ class LossOptions:
     q_score_weighting: str = "visits"
     main_loss_scale: float | None = None
     intermediate_loss_scale: float | None = None
+    detach_score_stdev: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -152,6 +153,8 @@ class GoLoss(nn.Module):
         policies = _policy_targets(targets.visits, board)
         misses = _shortterm_misses(estimated, targets.columns)
         optimism = self._optimism(estimated, targets.columns, misses, weights)
+        if self.options.detach_score_stdev:
+            estimated = estimated._replace(score_stdev=estimated.score_stdev.detach())
         soft_fraction = weights.one
         if self.options.meta_kata_only_soft_policy:
             if inputs.metadata is None:

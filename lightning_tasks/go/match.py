@@ -10,8 +10,9 @@ from pathlib import Path
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.core.files import reporting_write_errors, write_text
-from lightning_tasks.go.engine import Engine, thread_settings
+from lightning_tasks.go.engine import Engine, gtp_settings, thread_settings
 
+GTP = "gtp:"  # in front of a player that is a program
 _Z_95 = 1.96
 _PLAYERS = ("A", "B")
 RULES = {
@@ -23,6 +24,14 @@ RULES = {
     "hasButtons": False,
     "handicapProb": 0,
     "handicapCompensateKomiProb": 0,
+}
+_CHOICE_OF_MOVES: dict[str, object] = {
+    "allowResignation": False,  # a weak network's opinion of the game is worth nothing
+    "resignThreshold": -1,
+    "resignConsecTurns": 1,
+    # Enough chance in the opening that the games differ.
+    "chosenMoveTemperatureEarly": 0.6,
+    "chosenMoveTemperature": 0.2,
 }
 
 
@@ -91,8 +100,17 @@ class Match:
         if self.komi is not None:
             checks.count("--komi, doubled", 2 * self.komi, at_least=-300, at_most=300)
 
+    @property
+    def actual_komi(self) -> float:
+        return fair_komi(self.board_size) if self.komi is None else self.komi
+
+    def gtp_settings(self) -> dict[str, object]:
+        """For the engine as one player under a referee."""
+        rules = {"koRule": "POSITIONAL", "scoringRule": "AREA", "taxRule": "NONE", "multiStoneSuicideLegal": False}
+        return gtp_settings(self.visits, 1) | rules | {"hasButton": False, "whiteHandicapBonus": 0} | _CHOICE_OF_MOVES
+
     def play(self, engine: Engine, first: Path, second: Path, records: Path) -> Result:
-        """Play the two model files, and write the games to ``records``, an SGF on each line with players A and B."""
+        """Play the two model files, and write the games to ``records``."""
         with tempfile.TemporaryDirectory() as scratch:
             # Copies with plain names: the engine's config cannot hold every path, and it tells formats by their ending.
             models = [f"{player}{_ending(model)}" for player, model in zip(_PLAYERS, (first, second), strict=True)]
@@ -104,11 +122,7 @@ class Match:
             ]
         if len(games) != self.games:
             raise RunFailed(f"The engine played {len(games)} of {self.games} games. Run the command again.")
-        with reporting_write_errors(records):
-            records.parent.mkdir(parents=True, exist_ok=True)
-            write_text(records, "".join(f"{game}\n" for game in games))
-        winners = [_winner(game) for game in games]
-        return Result(winners.count("A"), winners.count("B"), winners.count(None))
+        return saved_result(games, records)
 
     def _settings(self, models: list[str]) -> dict[str, object]:
         players = {f"botName{index}": player for index, player in enumerate(_PLAYERS)}
@@ -121,15 +135,19 @@ class Match:
             "maxVisits": self.visits,
             "maxMovesPerGame": 4 * self.board_size**2,
             "bSizes": self.board_size,
-            "komiMean": fair_komi(self.board_size) if self.komi is None else self.komi,
+            "komiMean": self.actual_komi,
             **RULES,
-            "allowResignation": False,  # a weak network's opinion of the game is worth nothing
-            "resignThreshold": -1,
-            "resignConsecTurns": 1,
-            # Enough chance in the opening that the games differ.
-            "chosenMoveTemperatureEarly": 0.6,
-            "chosenMoveTemperature": 0.2,
+            **_CHOICE_OF_MOVES,
         }
+
+
+def saved_result(games: list[str], records: Path) -> Result:
+    """Write the games, an SGF on each line with players A and B, and count them."""
+    with reporting_write_errors(records):
+        records.parent.mkdir(parents=True, exist_ok=True)
+        write_text(records, "".join(f"{game}\n" for game in games))
+    winners = [_winner(game) for game in games]
+    return Result(winners.count("A"), winners.count("B"), winners.count(None))
 
 
 def _ending(model: Path) -> str:

@@ -1,4 +1,4 @@
-"""KataGo's convolutional network. No weight depends on the board size, so one network takes any."""
+"""KataGo's network. No weight depends on the board size, so one network takes any."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.blocks import levelling, make_blocks
 from lightning_tasks.go.heads import HeadOutputs, PolicyHead, ValueHead
 from lightning_tasks.go.layers import Board, activation, conv, linear
-from lightning_tasks.go.norms import ScaleAndBias, make_norm
+from lightning_tasks.go.norms import RMSTrunkEnd, ScaleAndBias, make_norm
 
 _BOARD_AREA_METADATA = 86
 
@@ -46,13 +46,16 @@ class GoNetwork(nn.Module):
         self.arch = arch = Architecture.from_config(config)
         width, depth = arch.trunk_num_channels, len(arch.block_kind)
         self.act = activation(arch.activation)
-        self.conv_spatial = conv(INPUT_PLANES, width, 1 if arch.initial_conv_1x1 else 3, 0.8, arch.activation)
+        self.conv_spatial = conv(INPUT_PLANES, width, arch.input_kernel, 0.8, arch.activation)
         self.linear_global = linear(GLOBAL_INPUTS, width, 0.6, arch.activation)
         self.metadata_encoder: MetadataEncoder | None = None
         if arch.metadata_encoder is not None:
             self.metadata_encoder = MetadataEncoder(arch, arch.metadata_encoder["internal_num_channels"])
         self.blocks = make_blocks(arch, [kind for _, kind in arch.block_kind], width, 1 / math.sqrt(depth))
-        if arch.trunk_normless:
+        self.norm_trunkfinal: ScaleAndBias | RMSTrunkEnd
+        if arch.trunk_final_rmsnorm:
+            self.norm_trunkfinal = RMSTrunkEnd(width, arch.trunk_rmsnorm_spatial)
+        elif arch.trunk_normless:
             self.norm_trunkfinal = ScaleAndBias(width, levelling(depth) if arch.has_fixed_scales else None)
         else:
             self.norm_trunkfinal = make_norm(arch, width, levelling(depth), ends_trunk=True)
@@ -63,15 +66,22 @@ class GoNetwork(nn.Module):
             self.intermediate_policy_head = PolicyHead(arch)
             self.intermediate_value_head = ValueHead(arch)
 
-    def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
+    def forward(
+        self,
+        planes: Tensor,
+        global_inputs: Tensor,
+        metadata: Tensor | None = None,
+        logit_bounds: list[Tensor] | None = None,
+    ) -> list[HeadOutputs]:
         """Return the outputs of the main heads, followed by those of the intermediate heads if there are any.
 
         Args:
             planes: (N, 22, L, L); plane 0 marks the board.
             global_inputs: (N, 19).
             metadata: (N, 192), for a network with a metadata encoder.
+            logit_bounds: A list to which each attention layer adds a bound on its logits, (N, heads).
         """
-        board = Board.from_planes(planes)
+        board = Board.from_planes(planes)._replace(logit_bounds=logit_bounds)
         bias = self.linear_global(global_inputs)
         if self.metadata_encoder is not None:
             if metadata is None:

@@ -1,4 +1,4 @@
-"""Norms that see only on-board points. Each ends in ``(z * gamma * fixed_scale + beta) * mask``."""
+"""Norms that see only on-board points. Each ends in ``(z * scale + beta) * mask``."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.layers import Board, at_least_float32
+
+RMS_EPSILON = 1e-6
 
 
 class ScaleAndBias(nn.Module):
@@ -134,6 +136,30 @@ class BatchRenorm(BatchNorm):
             torch._foreach_lerp_(self.clippage(), clipped.unbind(), self.CLIPPAGE_MOMENTUM)
         scale = self.scale()
         return scale * r[:, None, None] / std, self.beta + scale * d[:, None, None]
+
+
+class RMSTrunkEnd(nn.Module):
+    """Divides by the root mean square of a point's channels or, if ``spatial``, of all of a row's on the board."""
+
+    def __init__(self, channels: int, spatial: bool) -> None:
+        super().__init__()
+        self.spatial = spatial
+        if spatial:
+            self.gamma = nn.Parameter(torch.ones(channels))
+        else:
+            self.norm = nn.RMSNorm(channels, RMS_EPSILON)  # for its weight, under KataGo's key
+        self.beta = nn.Parameter(torch.zeros(channels))
+
+    def scale(self) -> Tensor:
+        return self.gamma if self.spatial else self.norm.weight
+
+    def forward(self, x: Tensor, board: Board, activation: nn.Module) -> Tensor:
+        x = at_least_float32(x) * board.mask
+        squares = x.square().mean(dim=1, keepdim=True)
+        if self.spatial:
+            squares = squares.sum((2, 3), keepdim=True) / board.area[:, :, None, None]
+        z = torch.addcmul(self.beta[:, None, None], x * (squares + RMS_EPSILON).rsqrt(), self.scale()[:, None, None])
+        return activation(z * board.mask)
 
 
 def make_norm(

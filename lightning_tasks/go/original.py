@@ -1,9 +1,9 @@
-"""A network from a checkpoint: KataGo's own, from December 2024 to v1.17, or ours."""
+"""A network from a checkpoint, KataGo's from December 2024 to v1.17 or ours, or from an engine file."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from lightning_tasks.components.state_dicts import without_wrappers
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import read_text
+from lightning_tasks.go.from_engine.rebuild import read_engine_file
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, checkpoint_at, chosen_weights, read_checkpoint
+from lightning_tasks.storage.engine_files import is_engine_file
 
-_ENGINE_FILE_ENDINGS = (".bin.gz", ".bin", ".txt.gz", ".txt")
 # Constants that early versions saved with the weights.
 _OBSOLETE_KEYS = re.compile("score_belief_(offset|offset_bias|parity)_vector")
 _MAX_CONFIG_BYTES = 1_000_000
@@ -35,6 +36,8 @@ class SavedNetwork:
     norm_baseline: float | None = None
     seki_average: tuple[float, float] = (0.0, 0.0)
     seed: int = 0
+    data_rows: int = 0  # of self-play, when it was saved
+    v117_baselines: dict[str, float] = field(default_factory=dict)  # by group, each half a sum of squares
 
     def fresh_network(self) -> GoNetwork:
         """A newly initialised network of the saved architecture."""
@@ -60,17 +63,10 @@ def _plain_dict(default_factory: object = None) -> dict[Any, Any]:
     return {}
 
 
-def is_engine_file(path: Path) -> bool:
-    return path.name.lower().endswith(_ENGINE_FILE_ENDINGS)
-
-
 def read_go_checkpoint(path: Path) -> dict[str, Any]:
-    """Either kind of checkpoint, as it is. Ours has the key ``ENTRY``."""
+    """Either kind of checkpoint, as it is. Ours has the key ``ENTRY``, and an engine file becomes KataGo's."""
     if is_engine_file(path):
-        raise InputError(
-            f"{path}: this is a model file for the KataGo engine, which lacks parts that training needs. "
-            "Give the network's checkpoint (model.ckpt) instead."
-        )
+        return dict(zip(("config", "model"), read_engine_file(path), strict=True))
     checkpoint = read_checkpoint(checkpoint_at(path), allow=[float, (_plain_dict, "collections.defaultdict")])
     if checkpoint.get(ENTRY, {}).get("task") != "GoTask" and (
         ENTRY in checkpoint or not isinstance(checkpoint.get("model"), dict)
@@ -116,9 +112,11 @@ def _from_ours(checkpoint: dict[str, Any], weights: Weights, path: Path) -> Save
         {key.removeprefix("network."): tensor for key, tensor in state.items()},
         name,
         samples=own["samples"],
+        data_rows=(checkpoint.get("GoDataModule", {}).get("window") or (0, 0))[1],
         norm_baseline=own["norm_baseline"],
         seki_average=(float(seki["total"]), seki["weight"]),
         seed=checkpoint[ENTRY].get("config", {}).get("seed_everything", 0),
+        v117_baselines=own["norm_baselines"] if "input" in own.get("norm_baselines", {}) else {},
     )
 
 
@@ -136,11 +134,17 @@ def _from_katago(checkpoint: dict[str, Any], weights: Weights, path: Path) -> Sa
         plain_weight_names(state),
         "averaged" if weights == "averaged" else "live",
         samples=int(train_state.get("global_step_samples", 0)),
+        data_rows=int(train_state.get("total_num_data_rows", 0)),
         norm_baseline=None if baseline is None else float(baseline),
         seki_average=(
             float(metrics.get("moving_unowned_proportion_sum", 0.0)),
             float(metrics.get("moving_unowned_proportion_weight", 0.0)),
         ),
+        v117_baselines={
+            group: float(train_state[key]) ** 2 / 2
+            for group in ("normal", "input")
+            if is_from_v117(checkpoint) and (key := f"modelnorm_{group}_baseline") in train_state
+        },
     )
 
 

@@ -1,46 +1,86 @@
-"""The numbers of KataGo's recipes, December 2024's for SGD and v1.17's for AdamW and Muon.
+"""The numbers of KataGo's two recipes, in the form that the optimiser and our callbacks take.
 
-They are in the form that the optimiser and our callbacks take."""
+That of December 2024 knows only SGD, so AdamW and Muon always have v1.17's groups, rates and decay.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from lightning_tasks.components.muon import MuonAdamW
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.network import GoNetwork
 
 PER_SAMPLE_LR = 3e-5
 MOMENTUM = 0.9
-OPTIMIZERS = ("sgd", "adamw", "muon")
-GROUP_NAMES = ("normal", "normal_gamma", "output", "noreg", "output_noreg")
+OPTIMIZERS = ("sgd", "adamw", "muon", "normuon")
+RECIPES = ("dec2024", "v1.17")
+RecipeName = Literal["dec2024", "v1.17"]
+_GROUP_NAMES = ("normal", "normal_gamma", "output", "noreg", "output_noreg")
+GROUPS_OF_V117 = ("input", "input_noreg", "normal", "normal_attn", "normal_gamma", "noreg", "output", "output_noreg")
 _WEIGHT_DECAY_BATCH_SIZE = 256
 _ADAPTIVE_LR = 1.33 * PER_SAMPLE_LR
 _INPUT_LAYERS = ("conv_spatial.", "linear_global.", "metadata_encoder.")
 
 
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """GoTask's arguments of the same names describe them."""
+
+    recipe: str | None = None
+    head_lr_factor: float = 0.5
+    noreg_lr_factor: float = 1.0
+    input_wd_factor: float = 1.0
+    normal_wd_factor: float = 1.0
+    normal_attn_wd_factor: float = 1.0
+    ns_steps: int = 5
+
+    def __post_init__(self) -> None:
+        checks.count("ns_steps", self.ns_steps, at_most=100)
+        for name, value in vars(self).items():
+            if name.endswith("_factor"):
+                checks.number(name, value, at_least=0)
+
+
+_DEFAULTS = OptimizerOptions()
+
+
+def follows_v117(arch: Architecture, recipe: str | None) -> bool:
+    """Without a choice, only a network that needs it does."""
+    if recipe is not None and checks.choice("recipe", recipe, RECIPES) == "dec2024" and arch.has_parts_of_v117:
+        raise SettingError("recipe", "that of December 2024 knows no transformers or RMS norms. Give v1.17.")
+    return recipe == "v1.17" or arch.has_parts_of_v117
+
+
 def parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
-    """The parameters by group and name, in the order by which KataGo indexes its optimiser's state."""
-    groups: dict[str, dict[str, nn.Parameter]] = {name: {} for name in GROUP_NAMES}
-    for name, parameter in network.named_parameters():
-        groups[_group_of(name)][name] = parameter
+    """The parameters by group and name, in the order by which KataGo indexes its optimiser's state.
+
+    A network with attention has one more group at the end, ``normal_attn``.
+    """
+    groups: dict[str, dict[str, nn.Parameter]] = {name: {} for name in _GROUP_NAMES}
+    parameters = dict(network.named_parameters())
+    of_rms_end = [name for name in parameters if network.arch.trunk_final_rmsnorm and "norm_trunkfinal." in name]
+    for name in sorted(of_rms_end, key=lambda name: name.endswith(".beta")):
+        groups["output"][name] = parameters.pop(name)
+    for name, parameter in parameters.items():
+        groups.setdefault(_group_of(name), {})[name] = parameter
     return groups
 
 
 def v117_parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
     """The same for KataGo v1.17, which has two more groups for the layers that read the inputs."""
     inputs = {name: weight for name, weight in network.named_parameters() if name.startswith(_INPUT_LAYERS)}
-    return {
-        "input": {name: weight for name, weight in inputs.items() if name.endswith(".weight")},
-        "input_noreg": {name: weight for name, weight in inputs.items() if name.endswith(".bias")},
-        **{
-            key: {name: weight for name, weight in group.items() if name not in inputs}
-            for key, group in parameter_groups(network).items()
-        },
-    }
+    others = parameter_groups(network)
+    groups = {key: {n: p for n, p in others.get(key, {}).items() if n not in inputs} for key in GROUPS_OF_V117}
+    for name, weight in inputs.items():
+        groups["input" if name.endswith(".weight") else "input_noreg"][name] = weight
+    return groups
 
 
 def _group_of(name: str) -> str:
@@ -48,112 +88,127 @@ def _group_of(name: str) -> str:
     if path[0] == "blocks":
         if path[-1] in ("conv1k", "conv1q"):
             return "output"
-        return {"weight": "normal", "gamma": "normal_gamma", "beta": "noreg"}[kind]
+        if path[-1].endswith("_proj"):
+            return "normal_attn"
+        is_rms_weight = kind == "weight" and path[-1] in ("norm", "norm1")
+        return "noreg" if is_rms_weight else {"weight": "normal", "gamma": "normal_gamma"}.get(kind, "noreg")
     if path[-1] in ("conv_spatial", "linear_global", "linear_output_to_trunk"):
         return "normal"
     return "output" if kind in ("weight", "gamma") else "output_noreg"
 
 
-def optimizer_groups(network: GoNetwork, global_batch_size: int) -> list[dict[str, Any]]:
-    """Parameter groups for SGD at lr scale 1, each with the rule that ``AdaptiveWeightDecay`` is to apply to it.
+def _weight_decays(arch: Architecture, optimizer: str) -> dict[str, tuple[float, str | None, float]]:
+    """By group: its weight decay, the group whose norm steers that, and the power with which it follows the lr."""
+    is_sgd, is_muon = optimizer == "sgd", optimizer.endswith("muon")
+    if arch.norm_kind in ("fixup", "fixscale"):
+        decay = 1e-6 if is_sgd else 0.005
+        fixed = {"normal": decay, "normal_attn": decay / 2, "input": decay, "normal_gamma": decay, "output": decay}
+        fixed |= dict.fromkeys(("noreg", "input_noreg", "output_noreg"), 1e-8)
+        return {name: (own, None, 0.0) for name, own in fixed.items()}
+    normal, power = 0.00125 if is_sgd else 0.02 if is_muon else 0.009, 0.7 if is_muon else 0.75
+    return {
+        "normal": (normal, "normal", power),
+        "normal_attn": (normal / 2, "normal", power),
+        "input": (0.00125 if is_sgd else 0.006, "input", power),
+        "normal_gamma": (0.00125 / 8 if is_sgd else 0.00225, "normal", power),
+        "output": (1e-6 if is_sgd else 0.004, None, 0.0),
+        **dict.fromkeys(("noreg", "input_noreg"), (1e-6, None, 0.75)),
+        "output_noreg": (1e-8 if is_sgd else 1e-6, None, 0.0),
+    }
 
-    The loss is a sum over rows and the weight decay is coupled, so the weight decay grows with the batch.
+
+def optimizer_groups(
+    network: GoNetwork, global_batch_size: int, optimizer: str = "sgd", options: OptimizerOptions = _DEFAULTS
+) -> list[dict[str, Any]]:
+    """At lr scale 1, each with the rule that ``AdaptiveWeightDecay`` is to apply to it. The first is ``normal``.
+
+    The loss is a sum over rows, so SGD's coupled weight decay grows with the batch. The others ignore the gradient's
+    size, so their lr and weight decay follow the batch's root.
     """
-    fixed = {"decay_steered_by": None, "decay_lr_exponent": 0.0}
-    steered = {"decay_steered_by": "normal", "decay_lr_exponent": 0.75}
-    decays: dict[str, tuple[float, dict[str, Any]]] = {"output": (1e-6, fixed), "output_noreg": (1e-8, fixed)}
-    if network.arch.norm_kind in ("fixup", "fixscale"):
-        decays |= {"normal": (1e-6, fixed), "normal_gamma": (1e-6, fixed), "noreg": (1e-8, fixed)}
-    else:
-        decays |= {
-            "normal": (0.00125, steered),
-            "normal_gamma": (0.00125 / 8, steered),
-            "noreg": (1e-6, {"decay_steered_by": None, "decay_lr_exponent": 0.75}),
-        }
-    return [
-        {
-            "name": name,
-            "params": list(members.values()),
-            "lr": PER_SAMPLE_LR * (0.5 if name.startswith("output") else 1.0),
-            "weight_decay": decays[name][0] * global_batch_size / _WEIGHT_DECAY_BATCH_SIZE,
-            **decays[name][1],
-        }
-        for name, members in parameter_groups(network).items()
-        if members
-    ]
-
-
-def adaptive_groups(network: GoNetwork, optimizer: str, global_batch_size: int) -> list[dict[str, Any]]:
-    """The same for AdamW or Muon. They ignore the gradient's size, so lr and weight decay follow the batch's root."""
-    is_muon, root = optimizer == "muon", math.sqrt(global_batch_size / _WEIGHT_DECAY_BATCH_SIZE)
-    # For each group: its weight decay, the group whose norm steers that, and the power with which it follows the lr.
-    decays: dict[str, tuple[float, str | None, float]]
-    if network.arch.norm_kind in ("fixup", "fixscale"):
-        decays = dict.fromkeys(("normal", "input", "normal_gamma", "output"), (0.005, None, 0.0))
-        decays |= dict.fromkeys(("noreg", "input_noreg", "output_noreg"), (1e-8, None, 0.0))
-    else:
-        power = 0.7 if is_muon else 0.75
-        decays = {
-            "normal": (0.02 if is_muon else 0.009, "normal", power),
-            "input": (0.006, "input", power),
-            "normal_gamma": (0.00225, "normal", power),
-            "output": (0.004, None, 0.0),
-            **dict.fromkeys(("noreg", "input_noreg"), (1e-6, None, 0.75)),
-            "output_noreg": (1e-6, None, 0.0),
-        }
-    members, lrs = (
-        v117_parameter_groups(network),
-        {"normal": 2.0 if is_muon else 1.0, "output": 0.5, "output_noreg": 0.5},
-    )
-    return [
-        {
-            "name": name,
-            "params": list(members[name].values()),
-            "lr": _ADAPTIVE_LR * root * lrs.get(name, 1.0),
-            "weight_decay": decay * root,
-            "decay_steered_by": steerer,
-            "decay_lr_exponent": power,
-            **({"muon": name == "normal"} if is_muon else {}),
-        }
-        for name, (decay, steerer, power) in decays.items()
-        if members[name]
-    ]
+    of_v117 = optimizer != "sgd" or follows_v117(network.arch, options.recipe)
+    members = (v117_parameter_groups if of_v117 else parameter_groups)(network)
+    if "input" not in members and options.input_wd_factor != 1:
+        raise SettingError("input_wd_factor", "the SGD of December 2024 has no such group. Set recipe to v1.17.")
+    root, groups = math.sqrt(global_batch_size / _WEIGHT_DECAY_BATCH_SIZE), []
+    for name, (decay, steerer, power) in _weight_decays(network.arch, optimizer).items():
+        factor = options.head_lr_factor if name.startswith("output") else 1.0
+        factor *= options.noreg_lr_factor if name.endswith("noreg") else 1.0
+        group: dict[str, Any] = {"name": name, "params": list(members.get(name, {}).values())}
+        if optimizer.endswith("muon"):
+            group["muon"] = name in ("normal", "normal_attn")
+            factor *= 2.0 if group["muon"] else 1.0
+        if optimizer == "sgd":
+            lr, decay = PER_SAMPLE_LR * factor, decay * global_batch_size / _WEIGHT_DECAY_BATCH_SIZE
+        else:
+            lr, decay = _ADAPTIVE_LR * root * factor, decay * root
+        group |= {"lr": lr, "weight_decay": decay * vars(options).get(f"{name}_wd_factor", 1.0)}
+        groups.append(group | {"decay_steered_by": steerer, "decay_lr_exponent": power})
+    return [group for group in groups if group["params"]]
 
 
 def create_optimizer(
-    network: GoNetwork, optimizer: str, global_batch_size: int, lr_factor: float = 1, muon_adam_lr_factor: float = 1
+    network: GoNetwork,
+    optimizer: str,
+    global_batch_size: int,
+    lr_factor: float = 1,
+    muon_adam_lr_factor: float = 1,
+    options: OptimizerOptions = _DEFAULTS,
 ) -> Optimizer:
-    """At lr scale 1. The first group is ``normal``. The factors are not for SGD."""
+    """At lr scale 1. The two factors are not for SGD."""
+    groups = optimizer_groups(network, global_batch_size, optimizer, options)
     if optimizer == "sgd":
-        return SGD(optimizer_groups(network, global_batch_size), momentum=MOMENTUM, foreach=True)
-    groups = adaptive_groups(network, optimizer, global_batch_size)
+        return SGD(groups, momentum=MOMENTUM, foreach=True)
     for group in groups:
         group["lr"] *= lr_factor * (1 if group.get("muon", True) else muon_adam_lr_factor)
     if optimizer == "adamw":
         return AdamW(groups, foreach=True)
-    return MuonAdamW(groups, _ADAPTIVE_LR, betas=(0.95, 0.995), eps=1e-6)
+    normuon = optimizer == "normuon"
+    return MuonAdamW(groups, _ADAPTIVE_LR, betas=(0.95, 0.995), eps=1e-6, ns_steps=options.ns_steps, normuon=normuon)
 
 
 def gradient_cap(
-    arch: Architecture, lr_scale: float, clip_scale: float, optimizer: str = "sgd", global_batch_size: int = 256
+    arch: Architecture,
+    lr_scale: float,
+    clip_scale: float,
+    optimizer: str = "sgd",
+    global_batch_size: int = 256,
+    recipe: str | None = None,
 ) -> float:
     """The largest gradient norm that is applied unclipped."""
-    cap: float = 5500 if arch.normalises_blocks else 2500
-    if optimizer != "sgd":
-        cap = 11_000 * math.sqrt(global_batch_size / _WEIGHT_DECAY_BATCH_SIZE)
+    cap: float = 11_000 if optimizer != "sgd" else 5500 if arch.normalises_blocks else 2500
+    if optimizer != "sgd" or follows_v117(arch, recipe):
+        cap *= math.sqrt(global_batch_size / _WEIGHT_DECAY_BATCH_SIZE)
     return cap * clip_scale / math.sqrt(max(1e-7, lr_scale))
 
 
-def warmup_phases(arch: Architecture) -> list[dict[str, Any]]:
+def warmup_phases(arch: Architecture, recipe: str | None = None) -> list[dict[str, Any]]:
     """KataGo's warm-up, for ``StagedLR(warmup=..., unit="sample")``."""
-    if arch.normalises_blocks:
+    if arch.normalises_blocks or follows_v117(arch, recipe):
         return _steps(range(250_000, 2_000_001, 250_000), [1 / n for n in (20, 14, 10, 7, 5, 3, 2, 1.4, 1)])
     return _steps([1_000_000, 2_000_000, 4_000_000, 6_000_000], [1 / n for n in (5, 3, 2, 1.4, 1)])
 
 
-def automatic_scale_phases() -> list[dict[str, Any]]:
+def automatic_scale_phases(of_v117: bool = False) -> list[dict[str, Any]]:
     """KataGo's ``-lr-scale-auto``, for ``StagedLR(scale=..., unit="sample")``."""
-    return _steps([millions * 1_000_000 for millions in (200, 400, 500, 550, 600)], [8, 4, 2, 1, 0.5, 0.25])
+    if of_v117:
+        return _in_millions((550, 1400, 2500, 3400, 4200, 4900, 5500, 6400), [8, 6, 4, 3, 2, 1.5, 1, 0.7, 0.5])
+    return _in_millions((200, 400, 500, 550, 600), [8, 4, 2, 1, 0.5, 0.25])
+
+
+def short_automatic_scale_phases(scale: float) -> list[dict[str, Any]]:
+    """The same for ``-lr-scale-auto2``."""
+    ends = (20, 40, 70, 100, 140, 180, 220, 260, 300, 350, 400, 450, 500, 550, 600)
+    factors = (12, 9, 6, 4, 3, 2, 1.5, 1, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.05)
+    return _in_millions(ends, [scale * factor for factor in factors])
+
+
+def scheduled_phases(points: Sequence[tuple[int, float]]) -> list[dict[str, Any]]:
+    """The same for ``-lr-schedule``, whose points are the samples from which each factor holds."""
+    return _steps([start for start, _ in points[1:]], [factor for _, factor in points])
+
+
+def _in_millions(ends: Sequence[int], factors: Sequence[float]) -> list[dict[str, Any]]:
+    return _steps([millions * 1_000_000 for millions in ends], factors)
 
 
 def _steps(ends: Sequence[int], factors: Sequence[float]) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Going on from KataGo's trainer: all that its checkpoint holds besides the weights and the task's own counters."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
     """At the start of training, give the optimiser, callbacks and data their state. Returns what was found."""
     state, running = checkpoint.get("train_state") or {}, checkpoint.get("running_metrics") or {}
     pairs = {name: (total, running["weights"][name]) for name, total in running.get("sums", {}).items()}
+    mean_norms = _mean_norms(pairs, is_from_v117(checkpoint), task.weight_norm_baselines)
     if is_from_v117(checkpoint):  # which measures other norms
         pairs = {name: pair for name, pair in pairs.items() if not name.startswith("norm_")}
     if trainer.is_global_zero:
@@ -48,14 +49,22 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
             limits = {"rmax": state.get("brenorm_rmax", 1.0), "dmax": state.get("brenorm_dmax", 0.0)}
             callback.restore(limits | {"moved_at_samples": None})
             callback.start(Coordinator.of(trainer))
-        elif isinstance(callback, AdaptiveWeightDecay) and pairs.get("norm_normal_batch", (0, 0))[1] > 0:
-            total, weight = pairs["norm_normal_batch"]
-            mean = {"mean_norms": {"normal": torch.tensor(total / weight)}, "mean_weight": weight}
-            callback.restore(callback.state_dict() | mean)
+        elif isinstance(callback, AdaptiveWeightDecay) and mean_norms:
+            callback.restore(callback.state_dict() | mean_norms)
             callback.start(Coordinator.of(trainer))
         elif isinstance(callback, KataGoExports | GoDataModule):
             callback.take_over_katago_state(state)
     return found
+
+
+def _mean_norms(pairs: Mapping[str, tuple[float, float]], of_v117: bool, steered: Collection[str]) -> dict[str, Any]:
+    """AdaptiveWeightDecay's running means, if the checkpoint has them for the same groups."""
+    groups = ("normal", "input") if of_v117 else ("normal",)
+    found = [pairs.get(f"norm_{group}_batch", (0, 0)) for group in groups]
+    if {*groups} != {*steered} or not all(weight > 0 for _, weight in found):
+        return {}
+    means = [torch.tensor((total / weight) ** 2 / 2 if of_v117 else total / weight) for total, weight in found]
+    return {"mean_norms": dict(zip(groups, means, strict=True)), "mean_weight": found[0][1]}
 
 
 def _optimizer_states(
@@ -69,7 +78,11 @@ def _optimizer_states(
         parameters = list(groups.get(group.get("group_name"), {}).values())
         if len(parameters) != len(group["params"]):
             return {}
-        theirs.update(zip(parameters, (saved["state"].get(index, {}) for index in group["params"]), strict=True))
+        own = [saved["state"].get(index, {}) for index in group["params"]]
+        shapes = [buffer.shape for state in own if isinstance(buffer := state.get("momentum_buffer"), Tensor)]
+        if group.get("use_muon") and shapes != [parameter.shape for parameter in parameters]:
+            parameters.sort(key=lambda parameter: parameter.shape, reverse=True)  # as it has them on several devices
+        theirs.update(zip(parameters, own, strict=True))
     states = {}
     for group in optimizer.param_groups:
         is_adam = "betas" in group and not group.get("muon")
@@ -82,4 +95,7 @@ def _optimizer_states(
                 return {}
             states[parameter] = {key: torch.empty_like(parameter).copy_(state[key]) for key in tensors}
             states[parameter] |= {"step": torch.tensor(float(state.get("step", 1)))} if is_adam else {}
+            rows = state.get("normuon_v")
+            if optimizer.defaults.get("normuon") and isinstance(rows, Tensor) and rows.shape == parameter.shape[:1]:
+                states[parameter]["normuon_v"] = rows.to(parameter, copy=True)
     return states

@@ -1,6 +1,7 @@
 """The LightningModule that connects KataGo's network, losses and optimiser."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -19,14 +20,18 @@ from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBALS, METADATA
 from lightning_tasks.datamodules.go.module import GoDataModule
-from lightning_tasks.go import gradients, recipe
+from lightning_tasks.go import gradients
+from lightning_tasks.go import recipe as recipes
+from lightning_tasks.go.distillation import distillation_loss
 from lightning_tasks.go.exportable import PREDICTED, exportable_network
 from lightning_tasks.go.heads import HeadOutputs
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions, SekiScale
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import read_saved_network
-from lightning_tasks.go.training_metrics import NORM_NAMES, DivergenceWatch, TrainingMetrics
+from lightning_tasks.go.recipe import OptimizerOptions, RecipeName, follows_v117
+from lightning_tasks.go.training_metrics import DivergenceWatch, TrainingMetrics
+from lightning_tasks.go.transformer import Attention, logit_penalty
 from lightning_tasks.loggers.metrics_log import log_now
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters, is_last_step
@@ -39,14 +44,15 @@ _ONE_THREAD_CHANNELS = 16
 
 
 class GoTask(Task):
-    """KataGo's convolutional Go network with its December 2024 losses and SGD, or the AdamW or Muon of v1.17.
+    """KataGo's Go networks and losses, with its recipe of December 2024 or that of v1.17.
 
     The lr is KataGo's at scale 1. Warm-up, adaptive weight decay, renorm limits, lookahead and averaging are callbacks.
 
     Args:
         kind: A model name such as b6c96 or b18c384nbt-fson-mish-rvgl-bnh.
         architecture: Keys of KataGo's model config that replace the kind's; without a kind, the whole config.
-        init_from: Start from this checkpoint, ours or KataGo's. Its architecture replaces the two settings above.
+        init_from: Start from this checkpoint, ours or KataGo's, or from an engine file such as net.bin.gz. Its
+            architecture replaces the two settings above.
         init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
         init_counters: Also take over its sample count, which places the schedule, and its seki average.
         soft_policy_weight_scale: The factor of the two soft policy losses.
@@ -63,14 +69,30 @@ class GoTask(Task):
         gnorm_clip_scale: A factor on the cap of the gradient norm.
         gradient_stats: Log the size of every weight tensor and of its gradient.
         train_metrics_decay: What the logged training losses keep of their past at each batch.
-        optimizer: sgd, adamw, or muon for the blocks' weights with AdamW for the rest, each with KataGo's settings.
+        optimizer: sgd, adamw, or muon or normuon for the blocks' weights with AdamW for the rest, each with KataGo's
+            settings.
         adaptive_lr_factor: Multiplies the lr of adamw and muon. Unlike staged_lr.scale it leaves weight decay alone.
         muon_adam_lr_factor: With muon, a further factor for the weights that AdamW takes.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
+        recipe: Whose SGD, and whose layout for checkpoints in KataGo's form. Default: dec2024, but v1.17 for a network
+            with transformer blocks or an RMS norm.
+        head_lr_factor: On the lr of the heads.
+        noreg_lr_factor: On the lr of biases, betas and the other parameters that have almost no weight decay.
+        input_wd_factor: On the weight decay of the layers that read the inputs. Not with the SGD of dec2024.
+        normal_wd_factor: On that of the blocks' weights, but for attention.
+        normal_attn_wd_factor: On that of attention.
+        ns_steps: Muon's Newton-Schulz iterations.
+        attn_logit_penalty_cap: Penalise attention heads whose logits could exceed this.
+        attn_logit_penalty_coeff: The factor of that penalty.
+        attn_logit_penalty_batch_frac: The fraction of a batch that it looks at.
+        tf32_matmul: While training, let matrix products in float32 use TF32.
+        detach_score_stdev: Keep the score's deviation from following the score belief, which an engine file lacks.
+        distillation_scale: On rows from game records, the factor of a loss that keeps the value, score, ownership and
+            passing of init_from.
     """
 
-    fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters", "optimizer")
-    implied_settings: ClassVar = {"optimizer": "sgd"}
+    fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters", "optimizer", "recipe")
+    implied_settings: ClassVar = {"optimizer": "sgd", "recipe": None}
     neutral_settings = ("gradient_stats", "train_metrics_decay", "compile")
     staged_settings = ("gnorm_clip_scale",)
     common_names: ClassVar = {"name": "kind"}
@@ -98,28 +120,43 @@ class GoTask(Task):
         gnorm_clip_scale: float = 1.0,
         gradient_stats: bool = False,
         train_metrics_decay: float = 0.999,
-        optimizer: Literal["sgd", "adamw", "muon"] = "sgd",
+        optimizer: Literal["sgd", "adamw", "muon", "normuon"] = "sgd",
         adaptive_lr_factor: float = 1.0,
         muon_adam_lr_factor: float = 1.0,
         compile: bool = False,
+        recipe: RecipeName | None = None,
+        head_lr_factor: float = 0.5,
+        noreg_lr_factor: float = 1.0,
+        input_wd_factor: float = 1.0,
+        normal_wd_factor: float = 1.0,
+        normal_attn_wd_factor: float = 1.0,
+        ns_steps: int = 5,
+        attn_logit_penalty_cap: float | None = None,
+        attn_logit_penalty_coeff: float = 0.001,
+        attn_logit_penalty_batch_frac: float = 1.0,
+        tf32_matmul: bool = False,
+        detach_score_stdev: bool = False,
+        distillation_scale: float = 0.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
         self.gnorm_clip_scale = gnorm_clip_scale
         self.settings_changed()
         self.gradient_stats = gradient_stats
-        self._optimizer = checks.choice("optimizer", optimizer, recipe.OPTIMIZERS)
+        self._optimizer = checks.choice("optimizer", optimizer, recipes.OPTIMIZERS)
         self._lr_factors = [
             checks.number(key, self.hparams[key], above=0) for key in ("adaptive_lr_factor", "muon_adam_lr_factor")
         ]
         checks.flag("compile", compile)
         decay = checks.number("train_metrics_decay", train_metrics_decay, at_least=0, at_most=1)
-        options = LossOptions(**{field.name: self.hparams[field.name] for field in fields(LossOptions)})
+        options, self._optimizer_options = self._options(LossOptions), self._options(OptimizerOptions)
 
         saved = self._read_start(init_from, init_weights, read_saved_network)
         self.network = _named_network(kind, architecture) if saved is None else saved.fresh_network()
-        baseline = float(half_squared_norm(recipe.parameter_groups(self.network)["normal"].values()))
-        inputs = recipe.v117_parameter_groups(self.network)["input"].values()
+        is_v117 = follows_v117(self.network.arch, recipe)
+        recipes.optimizer_groups(self.network, 1, optimizer, self._optimizer_options)  # refuses what does not fit
+        baseline = float(half_squared_norm(recipes.parameter_groups(self.network)["normal"].values()))
+        inputs = recipes.v117_parameter_groups(self.network)["input"].values()
         input_fraction = float(half_squared_norm(inputs)) / baseline
         self.initial_samples, self.seki = 0, SekiScale()
         if saved is not None:
@@ -128,16 +165,41 @@ class GoTask(Task):
             if init_counters:
                 self.initial_samples, self.seki = saved.samples, SekiScale(*saved.seki_average)
         self.weight_norm_baselines = {"normal": baseline}
-        if optimizer != "sgd":  # these steer the layers that read the inputs apart
+        if optimizer != "sgd" or is_v117:  # these steer the layers that read the inputs apart
             self.weight_norm_baselines = {"normal": (1 - input_fraction) * baseline, "input": input_fraction * baseline}
+        if saved is not None and is_v117:
+            self.weight_norm_baselines |= saved.v117_baselines
         self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config)
 
         self.loss = GoLoss(self.network.arch, options)
-        self.train_metrics = TrainingMetrics(self.network, self.loss.names, decay, gradient_stats)
+        self._regularisers = self._checked_regularisers()
+        # In a list, so that it is no part of the module, and is neither trained, averaged nor exported.
+        self._teacher = [deepcopy(self.network)] if distillation_scale and saved is not None else []
+        names = [*self.loss.names, *self._regularisers]
+        self.train_metrics = TrainingMetrics(self.network, names, decay, gradient_stats)
         self.figures = self.train_metrics  # its released name
         self.divergence = DivergenceWatch()
         self._lr_and_weight_decay = (0.0, 0.0)
+        self._matmul_precision: str | None = None  # to go back to
         self.last_validation: dict[str, float] = {}
+
+    def _options(self, cls: Any) -> Any:
+        return cls(**{field.name: self.hparams[field.name] for field in fields(cls)})
+
+    def _checked_regularisers(self) -> dict[str, float]:
+        """By their logged names, the factors of the terms that join the gradient but not ``loss``."""
+        given, factors = self.hparams, {}
+        if given["attn_logit_penalty_cap"] is not None:
+            checks.number("attn_logit_penalty_cap", given["attn_logit_penalty_cap"], at_least=0)
+            checks.number("attn_logit_penalty_batch_frac", given["attn_logit_penalty_batch_frac"], above=0, at_most=1)
+            if not any(isinstance(layer, Attention) for layer in self.network.modules()):
+                raise SettingError("attn_logit_penalty_cap", "this network has no attention layers. Leave it out.")
+            factors["alogitpen"] = checks.number(
+                "attn_logit_penalty_coeff", given["attn_logit_penalty_coeff"], at_least=0
+            )
+        if checks.number("distillation_scale", given["distillation_scale"], at_least=0):
+            factors["distloss"] = given["distillation_scale"]
+        return factors
 
     def settings_changed(self) -> None:
         self.gnorm_clip_scale = checks.number("gnorm_clip_scale", self.gnorm_clip_scale, above=0)
@@ -181,11 +243,26 @@ class GoTask(Task):
         if batch_size is None:
             raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
         self._global_batch_size = batch_size * self._batches_per_step
-        return recipe.create_optimizer(self.network, self._optimizer, self._global_batch_size, *self._lr_factors)
+        lr_factor, adam_factor = self._lr_factors
+        return recipes.create_optimizer(
+            self.network, self._optimizer, self._global_batch_size, lr_factor, adam_factor, self._optimizer_options
+        )
 
     def on_train_start(self) -> None:
-        if self._optimizer != "sgd":  # whose learning rates no setting of this task changes
+        # Otherwise no setting of this task has a say in the learning rates, and a scheduler may have moved them.
+        if self._optimizer != "sgd" or self._optimizer_options != OptimizerOptions():
             super().on_train_start()
+        if "distloss" in self._regularisers and not self._teacher:
+            raise SettingError("distillation_scale", "needs the network that the run started from. Give init_from.")
+        for teacher in self._teacher:
+            teacher.to(self.device).eval().requires_grad_(False)
+        self._matmul_precision = torch.get_float32_matmul_precision() if self.hparams["tf32_matmul"] else None
+        if self._matmul_precision is not None:
+            torch.set_float32_matmul_precision("high")
+
+    def on_train_end(self) -> None:
+        if self._matmul_precision is not None:
+            torch.set_float32_matmul_precision(self._matmul_precision)
 
     def count_samples(self, batch: Batch) -> int:
         return len(batch[GLOBALS])
@@ -197,8 +274,10 @@ class GoTask(Task):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs, targets = self._unpack(batch)
-        score = compiled_if(self.hparams["compile"], GoTask._score)
-        total, metrics = score(self, inputs, targets, self.seki.update(inputs, targets))
+        score = compiled_if(self.hparams["compile"], GoTask._training_score)
+        total, metrics, self.train_metrics.largest_logit_bound = score(
+            self, inputs, targets, self.seki.update(inputs, targets)
+        )
         self.train_metrics.add_batch(metrics, len(inputs.planes), self._loop.measuring)
         # The lr is per sample, so the gradient must be the sum over all rows, which DDP and Lightning would average.
         return total * self._batches_per_step
@@ -208,9 +287,8 @@ class GoTask(Task):
         if self.network.arch.use_repvgg_learning_rate:
             gradients.double_centre_taps(self.network)
         loop = self._loop
-        cap = recipe.gradient_cap(
-            self.network.arch, loop.lr_scale, self.gnorm_clip_scale, self._optimizer, self._global_batch_size
-        )
+        of_run = (self._optimizer, self._global_batch_size, self._optimizer_options.recipe)
+        cap = recipes.gradient_cap(self.network.arch, loop.lr_scale, self.gnorm_clip_scale, *of_run)
         found = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
         norm = gradients.clip_gradients([gradient for gradient in found if gradient is not None], cap)
         self.divergence.note(norm)
@@ -244,7 +322,7 @@ class GoTask(Task):
     def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
         line = super().compute_metrics(sums, count) | {"wsum": sums["wsum"], "nsamp": count}
         if not self.scored_split.endswith("_live"):
-            line |= zip(NORM_NAMES, self.train_metrics.weight_norms().tolist(), strict=True)
+            line |= zip(self.train_metrics.norm_names, self.train_metrics.weight_norms().tolist(), strict=True)
             if self.trainer.state.fn == "fit":
                 line |= {f"{name}_train": value for name, value in self.train_metrics.totals().items()}
         self.last_validation = self.last_validation or line
@@ -279,11 +357,14 @@ class GoTask(Task):
             "last_validation": self.last_validation,
             "non_finite_streak": int(self.divergence.streak),
             "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.train_metrics.state_dict()}),
-        }
+        } | ({"teacher": dict(self._teacher[0].state_dict())} if self._teacher else {})
 
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         rank, world_size = ranks.rank_and_world_size()
         self.weight_norm_baselines = dict(state.get("norm_baselines", {"normal": state["norm_baseline"]}))
+        if "teacher" in state:
+            self._teacher = [deepcopy(self.network)]
+            self._teacher[0].load_state_dict(state["teacher"])
         self.last_validation = state.get("last_validation", {})
         self.divergence = DivergenceWatch(state["non_finite_streak"])
         self.seki.load_state_dict(state["ranks"][rank % len(state["ranks"])]["seki"])
@@ -309,6 +390,26 @@ class GoTask(Task):
         heads = self(*inputs)
         with torch.autocast(self.device.type, enabled=False):
             return self.loss(heads, inputs, targets, seki_scale)
+
+    def _training_score(
+        self, inputs: rows.Inputs, targets: rows.Targets, seki_scale: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """With the regularisers, and the largest bound on an attention logit if those are penalised."""
+        bounds: list[Tensor] = []
+        heads = self.network(*inputs, logit_bounds=bounds) if "alogitpen" in self._regularisers else self(*inputs)
+        taught = self._teacher[0](*inputs)[0] if "distloss" in self._regularisers else None
+        terms, largest = [], None
+        with torch.autocast(self.device.type, enabled=False):
+            total, metrics = self.loss(heads, inputs, targets, seki_scale)
+            if bounds:
+                cap, fraction = (self.hparams[f"attn_logit_penalty_{key}"] for key in ("cap", "batch_frac"))
+                penalty, largest = logit_penalty(bounds, cap, fraction)
+                terms.append(penalty)
+            if taught is not None:
+                terms.append(distillation_loss(heads[0], taught, inputs, targets))
+        for term, factor in zip(terms, self._regularisers.values(), strict=True):
+            total, metrics = total + factor * term, torch.cat([metrics, term.detach()[None]])
+        return total, metrics, largest
 
     def _start_evaluation(self) -> None:
         self._scores, self.last_validation = {}, {}

@@ -12,9 +12,8 @@ from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.go.gradients import statistic_names
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.norms import BatchRenorm
-from lightning_tasks.go.recipe import GROUP_NAMES, parameter_groups
+from lightning_tasks.go.recipe import parameter_groups
 
-NORM_NAMES = tuple(f"norm_{group}_batch" for group in GROUP_NAMES)
 SETTING_NAMES = ("pslr_batch", "wdnormal_batch", "gnorm_cap_batch")
 # What is left of the weight of the _batch metrics after a line has been logged.
 _KEPT_AFTER_LINE = 0.001
@@ -25,7 +24,10 @@ class TrainingMetrics:
 
     def __init__(self, network: GoNetwork, loss_names: Sequence[str], decay: float, with_statistics: bool) -> None:
         self.network, self.decay = network, decay
-        step_names = ["gnorm_batch", *NORM_NAMES]
+        groups = parameter_groups(network)
+        self.norm_names = [f"norm_{group}_batch" for group in groups]
+        self.largest_logit_bound: Tensor | None = None  # of the last batch, if logits are penalised
+        step_names = ["gnorm_batch", *self.norm_names, *["alogitubmax_batch"] * ("alogitpen" in loss_names)]
         self._means = {
             "losses": RunningMeans(loss_names),
             "totals": RunningMeans(["wsum"]),
@@ -34,11 +36,11 @@ class TrainingMetrics:
             "settings": RunningMeans(SETTING_NAMES),
         }
         self._weight_index = list(loss_names).index("wsum")
-        self._groups = [list(group.values()) for group in parameter_groups(network).values()]
+        self._groups = [list(group.values()) for group in groups.values()]
         self._steps_unmeasured = 0
 
     def add_batch(self, metrics: Tensor, rows: int, measured: bool) -> None:
-        """Take in what ``GoLoss`` gave for one batch."""
+        """Take in a batch's sums, in the order of ``loss_names``."""
         self._means["totals"].update(metrics[self._weight_index, None], rows)
         if measured:
             self._means["losses"].update(metrics, rows, self.decay ** (self._steps_unmeasured + 1))
@@ -51,7 +53,8 @@ class TrainingMetrics:
         if not measured:
             self._steps_unmeasured += 1
             return
-        metrics = torch.cat([gradient_norm[None], self.weight_norms()])
+        bound = [] if self.largest_logit_bound is None else [self.largest_logit_bound[None]]
+        metrics = torch.cat([gradient_norm[None], self.weight_norms(), *bound])
         self._means["steps"].update(metrics if statistics is None else torch.cat([metrics, statistics]), 1)
         self._means["settings"].update(torch.tensor(settings, dtype=torch.float64, device="cpu"), 1)
         excess = (gradient_norm - settings[-1]).clamp(min=0)
@@ -60,7 +63,7 @@ class TrainingMetrics:
 
     @torch.no_grad()
     def weight_norms(self) -> Tensor:
-        """Half the sum of squares of each parameter group, in the order of ``NORM_NAMES``."""
+        """Half the sum of squares of each parameter group, in the order of ``norm_names``."""
         squares = torch.stack(torch._foreach_norm([weight for group in self._groups for weight in group])).square()
         return torch.stack([part.sum() for part in squares.split([len(group) for group in self._groups])]) / 2
 

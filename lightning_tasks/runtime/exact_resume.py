@@ -167,14 +167,15 @@ class ExactResume(SingletonCallback):
             reasons.append("the checkpoint lacks a step of the plateau scheduler")
         return reasons + loaders.doubts(within_epoch=not saved["at_epoch_end"])
 
-    def _restore_late(self, trainer: Trainer, *_: Any) -> None:
+    def _restore_late(self, trainer: Trainer) -> None:
         if own := self._late:
             assert self.attributes is not None
             self._late = {}
             restore_metric_states(trainer, own.get("metrics", {}))
             self.attributes.restore(own.get("attributes", []))
 
-    on_validation_start = _restore_late
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restore_late(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore_late(trainer)

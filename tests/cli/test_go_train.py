@@ -17,6 +17,7 @@ from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.go.commands.train import FLAGS
 from lightning_tasks.go.original import read_go_checkpoint
+from tests.go.support import TINY_TRANSFORMER
 from tests.processes import Job
 from tests.support import DATA, assert_identical, checkpoint_of, weights_differ
 
@@ -125,7 +126,8 @@ def hand_to_katago(source, folder, **train_state):
     torch.save(saved, Path(folder, "checkpoint.ckpt"))
 
 
-def test_all_of_the_state_survives_the_way_through_katagos_format(command):
+@pytest.mark.parametrize("flags", ["", "-use-normuon -attn-logit-penalty-cap 0.1", "-use-adamw"])
+def test_all_of_the_state_survives_the_way_through_katagos_format(command, flags):
     """With one file for each epoch and no augmentation, taking over is as good as never having stopped."""
     Path("data/train").mkdir(parents=True)
     shutil.copy(SHUFFLE / "train.json", "data")
@@ -135,6 +137,10 @@ def test_all_of_the_state_survives_the_way_through_katagos_format(command):
     options += " -lookahead-k 2 -lr-scale 20 --data.shuffle=false --data.random_symmetry=false"
     options += " --data.history_masking=false"
     kind = "b1c6nbt-fson-rvgl-bnh"
+    if flags:
+        network = lt.GoTask("b4c256h4nbttflrs-fson-rsnh", TINY_TRANSFORMER).network
+        torch.save({"config": network.config, "model": network.state_dict()}, "start.ckpt")
+        options += f" {flags} -initial-checkpoint start.ckpt"
     command(*train(options, "ours", epochs=2, kind=kind))
     hand_to_katago("ours/checkpoint_prev0.ckpt", "theirs")
     assert (
@@ -219,7 +225,17 @@ def test_killed_at_random_it_ends_with_the_same_files(ranks):
         ("-lookahead-alpha 2", "-lookahead-alpha (lookahead.alpha): got 2"),
         ("-model-kind b6c69", "-model-kind: unknown model kind"),
         ("-batchsize 8", "Did you mean --batch-size"),
-        ("-initial-checkpoint model.bin.gz", "model file for the KataGo engine"),
+        ("-initial-checkpoint model.bin.gz", "model.bin.gz: cannot be read"),
+        ("-always-initial-checkpoint", "Give -initial-checkpoint too"),
+        ("-lr-schedule (0,2) -lr-scale-auto2 1", "-lr-scale-auto2 and -lr-schedule exclude each other"),
+        ("-lr-schedule (5,2)", "start at 0 and rise"),
+        ("-lr-schedule (0,2),(1M,3),(1000k,1)", "start at 0 and rise"),
+        ("-lr-schedule 0:2", "give points such as"),
+        ("-lr-schedule (0,nan)", "factors above 0"),
+        ("-recipe v1.16", "--recipe: 'v1.16' is not supported. Did you mean v1.17"),
+        ("-recipe dec2024 -model-kind b2c16-rnh", "knows no transformers or RMS norms"),
+        ("-input-wd-factor 2", "-input-wd-factor (model.input_wd_factor): the SGD of December 2024 has no such group"),
+        ("-attn-logit-penalty-cap 9", "this network has no attention layers"),
     ],
 )
 def test_bad_flags(command, flags, message):
@@ -286,6 +302,31 @@ def test_a_folder_goes_on_with_another_optimiser(command):
         assert checkpoint_of("train/net")["hyper_parameters"]["optimizer"] == name
         assert load("train/net/checkpoint.ckpt")["train_state"]["global_step_samples"] == 48 * count
     assert len(list(Path("train").iterdir())) == 3  # each change has put the run before it aside
+
+
+def test_the_recipe_chooses_the_tables(command):
+    def config(flags, **more):
+        return yaml.safe_load(command(*train(f"{flags} -print-config", **more)).out)
+
+    for flags, kind, warmup, end in [
+        ("", "b2c16", 5, 200),
+        ("-recipe v1.17", "b2c16", 20, 550),
+        ("", "b2c16-rnh", 20, 550),
+    ]:
+        own = config(f"{flags} -lr-scale-auto", kind=kind)
+        assert (
+            own["staged_lr"]["warmup"][0]["factor"] == 1 / warmup and own["staged_lr"]["scale"][0]["end"] == end * 1e6
+        )
+        assert own["model"]["init_args"]["scoring_loss_scale"] == (0.5 if end == 200 else 0.25)
+    assert config("-lr-scale-auto2 0.5")["staged_lr"]["scale"][0] == {"end": 20_000_000, "factor": 6}
+    assert [phase["end"] for phase in config("-lr-schedule (0,3);(1.5g,2)")["staged_lr"]["scale"]] == [1.5e9, None]
+
+
+def test_an_initial_checkpoint_can_be_made_to_win(command):
+    assert "-data-prefetch-depth changes nothing" in command(*train("-data-prefetch-depth 2 -use-tf32-matmul")).err
+    assert torch.get_float32_matmul_precision() == "highest"
+    command(*train(f"-initial-checkpoint {KATAGOS} -always-initial-checkpoint"))
+    assert load("train/net/checkpoint.ckpt")["train_state"]["global_step_samples"] == 6208 + 48
 
 
 def test_a_folder_whose_run_names_no_optimiser_goes_on(command):

@@ -21,7 +21,7 @@ from tests.support import WORKLOADS, checkpoint_of
 
 pytestmark = pytest.mark.slow
 LIKE = ("cuda", "mps")
-RUNS_NO_NETWORK = re.compile("export|convert|shuffle|record|match")  # in match, the engine does
+RUNS_NO_NETWORK = re.compile("export|convert|shuffle|sgf|record|match|play")  # in the last two, the engine does
 # torch's manual lists these as having no deterministic kernel on CUDA.
 NOT_REPEATABLE = re.compile(
     r"(adaptive|fractional)_\w+_pool\dd_backward|avg_pool3d_backward|upsample_(?!nearest)\w+_backward|max_unpool"

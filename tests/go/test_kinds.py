@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from lightning_tasks import GoTask, InputError
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.kinds import BASE_KINDS, config_for_kind
+from lightning_tasks.go.kinds import BASE_KINDS, KINDS_OF_V117, config_for_kind
 from lightning_tasks.go.network import GoNetwork
-from lightning_tasks.go.recipe import parameter_groups
+from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
+from tests.go.support import V117
 from tests.support import DATA
 
 KINDS = [json.loads(line) for line in (DATA / "go/model_kinds.jsonl").read_text().splitlines()]
@@ -31,10 +32,10 @@ MIXED_CONFIG = config_for_kind("b2c16-rvgi") | {
 }
 SUFFIXES = [
     ["fs", "bn", "brn", "fbrn", "bng", "brng", "fbrng", "fson"],
-    ["elu", "gelu", "mish"],
+    ["elu", "gelu", "mish", "silu"],
     ["ap"],
     ["rvgi", "rvgl", "rvglr"],
-    ["ih", "bnh"],
+    ["ih", "bnh", "rnh", "rsnh"],
     ["meta"],
 ]
 
@@ -81,6 +82,47 @@ def test_initial_sizes_and_fixed_scales_are_katagos(name):
         assert tensor.abs().max() <= 2 * expected["target_std"] / 0.8796, key
 
 
+@pytest.mark.slow
+def test_each_kind_of_v117_is_katagos_or_refused_as_an_experiment():
+    built = set()
+    for kind in map(json.loads, (V117 / "model_kinds.jsonl").read_text().splitlines()):
+        try:
+            Architecture.from_config(kind["config"])
+        except InputError as error:
+            with pytest.raises(InputError, match="is an experiment"):
+                config_for_kind(kind["name"])
+            assert "an experiment" in str(error)
+            continue
+        assert config_for_kind(kind["name"]) == kind["config"]
+        with torch.device("meta"):
+            network = GoNetwork(kind["config"])
+        groups = v117_parameter_groups(network).items()
+        counts = {name: sum(weight.numel() for weight in group.values()) for name, group in groups if group}
+        sizes = {"tensors": len(list(network.parameters())), "state_dict_keys": len(network.state_dict())}
+        assert counts | sizes | {"total": sum(counts.values())} == kind["counts"]
+        built.add(kind["name"])
+    assert len(KINDS_OF_V117) == 33 and len(built - set(KINDS_OF_V117)) == 3 and len(built) == 36
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), json.loads((V117 / "init_std.json").read_text()).items(), ids=["nested", "flat"]
+)
+def test_a_transformer_starts_as_katagos_does(name, expected):
+    torch.manual_seed(0)
+    network = GoNetwork(config_for_kind(name))
+    scales = {n: m.fixed_scale for n, m in network.named_modules() if getattr(m, "fixed_scale", None) is not None}
+    assert scales == pytest.approx(expected["fixed_scales"], rel=1e-12)
+    for key, theirs in expected["tensors"].items():
+        tensor = network.state_dict()[key]
+        assert list(tensor.shape) == theirs["shape"]
+        if "constant" in theirs:
+            assert (tensor == theirs["constant"]).all(), key
+        else:  # both are one draw
+            rms = float(tensor.square().mean().sqrt())
+            assert rms == pytest.approx(theirs["measured_rms"], rel=6 / math.sqrt(tensor.numel())), key
+            assert float(tensor.abs().max()) == pytest.approx(theirs["measured_max_abs"], rel=0.1), key
+
+
 def assert_rms(tensor, expected, key):
     # Four standard errors of a sample's root mean square.
     assert float(tensor.square().mean().sqrt()) == pytest.approx(expected, rel=4 / math.sqrt(2 * tensor.numel())), key
@@ -105,7 +147,7 @@ def test_every_advertised_name_gives_finite_gradients_to_all_parameters(base, su
     [
         ("b6c69", "unknown model kind 'b6c69'. Did you mean b6c96"),
         ("b6c96-mish-fson", "-fson is out of place"),
-        ("b6c96-rnh", "unsupported suffix -rnh"),
+        ("b6c96-rhn", "unsupported suffix -rhn"),
     ],
 )
 def test_a_wrong_name_is_refused(kind, message):
@@ -116,8 +158,12 @@ def test_a_wrong_name_is_refused(kind, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"transformer_heads": 4}, "transformer_heads: not implemented"),
-        ({"block_kind": [["a", "dilatedbottlenest2"]]}, "'dilatedbottlenest2' is not supported"),
+        ({"transformer_head": 4}, "transformer_head: not implemented. Did you mean transformer_heads"),
+        ({"block_kind": [["a", "dilatedbottlenest2"]]}, "dilatedbottlenest2 is an experiment"),
+        ({"block_kind": [["a", "attnrope"]]}, "transformer_heads: missing"),
+        ({"block_kind": [["a", "ffnsg"]]}, "transformer_ffn_channels: missing"),
+        ({"block_kind": [["a", "attnrope"]], "transformer_heads": 8}, "is 2; rotation needs a multiple of 4"),
+        ({"block_kind": [["a", "attnrope"]], "transformer_heads": 4, "transformer_kv_heads": 3}, "give a divisor"),
         ({"activation": "swiglu"}, "'swiglu' is not supported"),
         ({"version": 18}, "version: got 18"),
         ({"trunk_num_channels": 10**9}, "trunk_num_channels"),

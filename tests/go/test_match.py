@@ -1,12 +1,19 @@
 import math
+import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lightning_tasks as lt
+from lightning_tasks.go.commands import referee
 from lightning_tasks.go.match import Result
+from tests.go.support import TINY_TRANSFORMER
 from tests.support import DATA
 
 TRAINED = DATA / "go/export/trained-b2c16-swa"
@@ -49,6 +56,85 @@ def test_a_model_file_that_the_engine_refuses(command):
     Path("cut.bin.gz").write_bytes((TRAINED / "model.bin.gz").read_bytes()[:7000])
     error = command("go", "match", "cut.bin.gz", TRAINED / "model.bin.gz", "--games=1", expect=1).err
     assert "katago match ended with status" in error and "A.bin.gz" in error
+
+
+SCRIPTED = """import sys
+moves, count = iter(sys.argv[2:]), sys.argv[1]
+for line in sys.stdin:
+    word = line.split()[0]
+    if word == "clear_board":
+        moves = iter(sys.argv[2:])
+    answer = {"final_score": f"= {count}", "kgs-genmove_cleanup": "? unknown command"}.get(word, "=")
+    print("= " + next(moves, "pass") if word == "genmove" else answer, end="\\r\\n\\r\\n", flush=True)
+"""
+
+
+def scripted(words):
+    """A program that gives this count, and plays these moves."""
+    Path("my player.py").write_text(SCRIPTED)
+    return f"gtp:{shlex.quote(sys.executable)} -I -S 'my player.py' {words}"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "record"),
+    [
+        ("W+3 C3", "W+1 a1", "RE[W+3];B[cc];W[ae];B[];W[])"),
+        ("B+9 A2 pass B1", "W+1 A1", "RE[B+24.5];B[ad];W[ae];B[];W[];B[be];W[];B[])"),
+        ("0 C3", "0 resign", "RE[B+R];B[cc])"),
+        ("0 C3", "0 C3", "RE[B+F];B[cc])"),
+        ("0 F1", "0", "RE[W+F])"),
+    ],
+    ids=["agreed", "played out", "resigned", "occupied", "off the board"],
+)
+def test_how_a_game_between_programs_ends(command, monkeypatch, first, second, record):
+    monkeypatch.setenv("PATH", "")
+    out = command("go", "match", scripted(first), scripted(second), "--games=1", "--board-size=5", "--komi=0.5").out
+    assert Path("matches/match-1.sgfs").read_text().endswith(f"PB[A]PW[B]{record}\n")
+    assert ("1 wins" if "RE[B" in record else "1 losses") in out
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "message"),
+    [
+        ("no-such-program", 2, "cannot be started"),
+        ("'open", 2, "has an open quote"),
+        ("echo Welcome; touch made", 2, "said 'Welcome; touch made', which is not GTP"),
+        ("sh -c 'echo no licence >&2'", 1, "no licence"),
+        ("sleep 60", 1, "gave no answer to `boardsize 9` in time"),
+    ],
+)
+def test_a_program_that_does_not_play(command, monkeypatch, program, status, message):
+    monkeypatch.setattr(referee, "PATIENCE_SECONDS", 0.1 if "sleep" in program else 60)
+    assert message in command("go", "match", f"gtp:{program}", scripted("0"), "--games=1", expect=status).err
+    assert not Path("made").exists() and not Path("matches").exists()
+
+
+@pytest.mark.engine
+def test_a_network_against_go_play(command):
+    play = f"gtp:{shlex.quote(sys.executable)} -m lightning_tasks go play {TRAINED}/model.bin.gz --visits 2 --threads 1"
+    options = ["--games=2", "--visits=2", "--board-size=5", "--komi=100", "--threads=1"]
+    assert "1 wins, 1 losses and 0 draws" in command("go", "match", TRAINED / "model.ckpt", play, *options).out
+    assert "+F" not in Path("matches/match-1.sgfs").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+def test_go_play_prints_nothing_but_gtp_and_leaves_nothing_behind():
+    program = [sys.executable, "-m", "lightning_tasks", "go", "play", TRAINED / "model.ckpt", "--rules=Japanese"]
+    commands = "boardsize 5\nkata-get-rules\ngenmove b\n"
+    done = subprocess.run([*program, "--visits=2"], input=commands, capture_output=True, text=True, check=True)
+    answers = done.stdout.strip().split("\n\n")
+    assert len(answers) == 3 and all(answer.startswith("=") for answer in answers) and "TERRITORY" in answers[1]
+    assert "the averaged weights" in done.stderr and not list(Path().iterdir())
+
+
+def test_an_engine_that_is_too_old_for_a_transformer(command):
+    network = lt.GoTask("b7c96h3tfrs", TINY_TRANSFORMER).network
+    torch.save({"config": network.config, "model": network.state_dict()}, "net.ckpt")
+    Path("old").write_text("#!/bin/sh\necho KataGo v1.16.4")
+    Path("old").chmod(0o755)
+    for arguments in (["play", "net.ckpt"], ["loop", "base", "--model.kind=b2c16-rnh"]):
+        assert "needs KataGo 1.17 or later" in command("go", *arguments, "--katago=old", expect=2).err.splitlines()[-1]
 
 
 def test_without_the_engine(command, monkeypatch):

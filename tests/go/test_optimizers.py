@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lightning_tasks import GoTask
+from lightning_tasks.components.muon import MuonAdamW, _orthogonalised
 from lightning_tasks.go.recipe import create_optimizer, gradient_cap
 from tests.support import DATA, assert_same_run, checkpoint_of, metric_lines, quick_go
 
@@ -47,6 +48,21 @@ def test_each_learns_under_all_five_callbacks_and_resumes_exactly(command, optim
     assert_same_run("runs/resumed", "runs/unbroken")
     command("go", "convert", "runs/resumed", "theirs.ckpt")
     assert ("optimizer" in torch.load("theirs.ckpt", weights_only=True)) == (optimizer == "sgd")
+
+
+def test_normuon_evens_out_the_rows_of_muons_step():
+    torch.manual_seed(0)
+    weight, gradients = torch.nn.Parameter(torch.zeros(6, 2, 1, 2)), torch.randn(2, 6, 2, 1, 2)
+    optimizer = MuonAdamW([{"params": [weight], "muon": True}], lr=0.1, momentum=0, ns_steps=2, normuon=True)
+    expected, squares = torch.zeros(6, 4), torch.zeros(6, 1)
+    for gradient in gradients:
+        weight.grad = gradient
+        optimizer.step()
+        step = _orthogonalised(gradient.flatten(1)[None], 2)[0]
+        squares += 0.05 * (step.square().mean(1, keepdim=True) - squares)
+        step = step / (squares.sqrt() + 1e-8)
+        expected -= 0.1 * step * 0.1825 * 24**0.5 / step.norm()
+    torch.testing.assert_close(weight.detach().flatten(1), expected)
 
 
 def test_a_run_of_the_earlier_default_recipe_goes_on_under_the_same_command(command):

@@ -17,6 +17,8 @@ from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBALS
 from lightning_tasks.go import recipe
+from lightning_tasks.go.commands.train import schedule
+from tests.go.support import TINY_TRANSFORMER, V117
 from tests.support import DATA, quiet_trainer, save_rows
 
 pytestmark = pytest.mark.slow
@@ -67,6 +69,40 @@ def test_schedule(norm_kind):
         for name, (rate, decay) in task.groups.items():
             actual |= {f"lr_{name}": rate, f"wd_{name}": decay}
         assert len(actual) == 12
+        assert actual == pytest.approx({key: float(row[key]) for key in actual}, rel=1e-9, abs=0), row
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+def test_schedule_of_v117(optimizer):
+    table = [
+        row for row in csv.DictReader((V117 / "schedule.csv").read_text().splitlines()) if row["optimizer"] == optimizer
+    ]
+    assert len(table) == 24
+    for row in table:
+        architecture = TINY_TRANSFORMER | {"norm_kind": row["norm_kind"], "bnorm_use_gamma": True}
+        factors = {key: float(value) for key, value in row.items() if key.endswith(("_factor", "clip_scale"))}
+        task = WithoutForward("b7c96h3tfrs-meta", architecture, optimizer=optimizer, **factors)
+        task.initial_samples = int(row["samples"])
+        for group, ratio in {"normal": row["norm_ratio"], "input": row["input_norm_ratio"]}.items():
+            norm = float(half_squared_norm(recipe.v117_parameter_groups(task.network)[group].values()))
+            task.weight_norm_baselines[group] = norm / float(ratio or 1) ** 2  # which is of L2 norms
+        scale = recipe.automatic_scale_phases(of_v117=True) if row["lr_scale_auto"] == "1" else float(row["lr_scale"])
+        if row["lr_scale_auto2"]:
+            scale = recipe.short_automatic_scale_phases(float(row["lr_scale_auto2"]))
+        elif row["lr_schedule"]:
+            scale = recipe.scheduled_phases(schedule(row["lr_schedule"]))
+        callbacks = [
+            StagedLR(unit="sample", scale=scale, warmup=recipe.warmup_phases(task.network.arch)),
+            AdaptiveWeightDecay(),
+            *([Lookahead(alpha=float(row["lookahead_alpha"]), scale_lr=True)] if row["lookahead_alpha"] else []),
+        ]
+        trainer = quiet_trainer(max_steps=1, callbacks=callbacks, limit_val_batches=0)
+        trainer.fit(task, OneBatch(int(row["batch_size"]) * int(row["world_size"])))
+
+        actual = {"gnorm_cap": task.train_metrics.line()["gnorm_cap_batch"]}
+        for name, (rate, decay) in task.groups.items():
+            actual |= {f"lr_{name}": rate, f"wd_{name}": decay}
+        assert len(actual) == 17
         assert actual == pytest.approx({key: float(row[key]) for key in actual}, rel=1e-9, abs=0), row
 
 

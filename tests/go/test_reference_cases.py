@@ -1,25 +1,29 @@
 """One forward and backward pass against KataGo's. The tolerances are those stated with the reference values."""
 
+import gzip
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_tasks import GoTask
+from lightning_tasks import GoTask, InputError
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import BOARD_TARGETS, GLOBALS, POLICY_TARGETS
 from lightning_tasks.go.heads import estimates
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE
 from lightning_tasks.go.norms import BatchRenorm
 from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
-from lightning_tasks.go.training_metrics import NORM_NAMES
+from lightning_tasks.go.transformer import Attention, logit_penalty
+from tests.go.support import assert_plays_alike
 from tests.support import metric_lines
 
 pytestmark = pytest.mark.reference
 
 CASES_OF_2024 = ["fixup", "fixscale", "bnorm", "brenorm", "fixbrenorm", "fixscaleonenorm", "attention_pos13"]
-CASES = [*CASES_OF_2024, "v117_centred", "v117_qvalues"]
+TRANSFORMERS = ["rope", "grouped_bnh", "nested_rsnh", "mixed_rnh_meta", "conv15_rnh"]
+CASES = [*CASES_OF_2024, "v117_centred", "v117_qvalues", *TRANSFORMERS]
 OUR_NAME = {"miscvalue": "misc", "moremiscvalue": "moremisc", "scoremean": "score_mean", "scorestdev": "score_stdev"}
 
 
@@ -34,7 +38,7 @@ def assert_outputs_close(actual, expected, name):
 
 class Case:
     def __init__(self, reference, name, mode):
-        folder = reference / "go/cases" / name
+        self.folder = folder = reference / ("go-current/cases" if name in TRANSFORMERS else "go/cases") / name
         self.expected = expected = json.loads((folder / "expected.json").read_text())
         self.arrays = dict(np.load(folder / "outputs.npz"))
         options = expected["loss_options"] | ({} if name in CASES_OF_2024 else {"scoring_loss_scale": 0.25})
@@ -45,7 +49,7 @@ class Case:
         batch = load_batch(folder / "rows.npz")
         batch |= {rows.SYMMETRY: expected["symmetry"], rows.HISTORY_KEPT: torch.tensor(expected["history_kept"])}
         inputs, targets = rows.unpack_inputs(batch), rows.unpack_targets(batch, task.network.arch.has_q_values)
-        self.heads = task(*inputs)
+        self.inputs, self.heads = inputs, task(*inputs)
         seki_scale = task.seki.update(inputs, targets) if mode == "train" else EVALUATION_SEKI_SCALE
         self.total, metrics = task.loss(self.heads, inputs, targets, seki_scale)
         self.metrics = dict(zip(task.loss.names, metrics.tolist(), strict=True))
@@ -68,7 +72,7 @@ def test_outputs_and_every_loss_term(reference, name, mode):
     expected = {key.removesuffix("_sum"): value for key, value in case.expected[mode]["metrics"].items()}
     actual = (
         case.metrics
-        | dict(zip(NORM_NAMES, case.task.train_metrics.weight_norms().tolist(), strict=True))
+        | dict(zip(case.task.train_metrics.norm_names, case.task.train_metrics.weight_norms().tolist(), strict=True))
         | {"nsamp": 6}
     )
     if name not in CASES_OF_2024:
@@ -98,6 +102,38 @@ def test_gradients_and_updated_state(reference, name):
     assert seki == pytest.approx(list(expected["seki_state_after"].values()), rel=1e-4)
     groups = (parameter_groups if name in CASES_OF_2024 else v117_parameter_groups)(network)
     assert {key: list(group) for key, group in groups.items() if group} == case.expected["groups"]
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS[:2])
+def test_the_penalty_on_attention_logits(reference, name):
+    case, bounds = Case(reference, name, "train"), []
+    expected, network = case.expected["attention_penalty"], case.task.network
+    network(*case.inputs, logit_bounds=bounds)
+    penalty, largest = logit_penalty(bounds, expected["cap"], expected["batch_frac"])
+    assert [penalty.item(), largest] == pytest.approx([expected["alogitpen_sum"], expected["alogitubmax_batch"]], 1e-4)
+    penalty.backward()
+    gradients = [parameter.grad for parameter in network.parameters() if parameter.grad is not None]
+    assert torch.nn.utils.get_total_norm(gradients) == pytest.approx(expected["grad_norm"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_the_file_of_version_17_is_written_byte_for_byte_and_read_back(reference, command, name):
+    case = Case(reference, name, "eval")
+    theirs = gzip.decompress((case.folder / "model.bin.gz").read_bytes())
+    for source in ("model.ckpt", "model.bin.gz"):
+        outcome = command("go", "export", case.folder / source, f"{name}.bin")
+        assert ("refuse its ffng" in outcome.err) == ("mixed" in name) != ("needs KataGo 1.17" in outcome.out)
+        assert source == "model.bin.gz" or Path(f"{name}.bin").read_bytes() == theirs
+    bounds = [layer.logit_bound() for layer in case.task.modules() if isinstance(layer, Attention)]
+    assert bounds == pytest.approx(case.expected["export"]["attention_logit_bounds"], rel=1e-4)
+    for file in (case.folder / "model.bin.gz", f"{name}.bin"):
+        assert_plays_alike(GoTask(init_from=file).eval()(*case.inputs)[0], case.heads[0], case.inputs, 2e-5)
+
+
+@pytest.mark.parametrize("name", ["registers", "gates_dilated", "gab", "tab", "tab_mixing"])
+def test_an_experiment_is_refused_by_name(reference, name):
+    with pytest.raises(InputError, match=r"config key \w+: an experiment of KataGo v1.17 that no engine can run"):
+        GoTask(init_from=reference / "go-current/cases" / name / "model.ckpt")
 
 
 @pytest.mark.parametrize("symmetry", range(8))

@@ -1,30 +1,58 @@
 """The ``go`` commands, and the flags of ``loop``, ``export``, ``convert`` and ``match``. No torch is imported."""
 
+import math
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
+from lightning_tasks.go.commands.games import play, sgf
 from lightning_tasks.go.commands.shuffle import shuffle
-from lightning_tasks.go.commands.train import train
-from lightning_tasks.go.engine import Engine, available_cores
-from lightning_tasks.go.match import Match
+from lightning_tasks.go.commands.train import LEFT_OUT, train
+from lightning_tasks.go.engine import Engine
+from lightning_tasks.go.match import GTP, Match
 from lightning_tasks.go.selfplay import SelfPlay
 from lightning_tasks.settings.flags import Flags, path, whole_number
 
 _BOARD_SIZE = 7
-_SOURCE = "a checkpoint, ours or KataGo's, or a run folder"
+_SOURCE = "a checkpoint, ours or KataGo's, an engine file, or a run folder"
 
 
 def export(args: list[str]) -> None:
-    flags = Flags("go export", "Write a network as the model file that KataGo's engine plays with.")
-    flags.add_argument("checkpoint", type=path, help=_SOURCE)
-    flags.add_argument("out", type=path, help="the file to write, ending in .bin.gz")
+    epilog = "The flags from --checkpoint on are those of KataGo's export_model_pytorch.py."
+    flags = Flags("go export", "Write a network as the model file that KataGo's engine plays with.", epilog)
+    flags.add_argument("source", nargs="?", type=path, metavar="CHECKPOINT", help=_SOURCE)
+    flags.add_argument("out", nargs="?", type=path, metavar="OUT", help="the file to write, ending in .bin.gz")
     flags.flag("name", str, "the name that the engine shows (default: from the file's)")
     flags.flag("weights", str, "default: the averaged ones if they were ever updated", choices=["averaged", "live"])
     flags.flag("as-version", whole_number, "15 writes a version 14 network in the later layout")
+    flags.flag("checkpoint", path, "in place of CHECKPOINT")
+    flags.flag("export-dir", path, "in place of OUT: write PREFIX.bin and metadata.json here, with the live weights")
+    flags.flag("filename-prefix", str, "that PREFIX", "model")
+    flags.flag("model-name", str, "the same as --name", dest="name")
+    flags.flag("use-swa", bool, "with --export-dir, the averaged weights if they were ever updated")
+    flags.flag("export-14-as-15", bool, "the same as --as-version 15")
+    flags.flag("attn-logit-bound-limit", float, "refuse a network whose attention logits could exceed this", 25_000)
+    flags.flag("ignore-attn-logit-bound", bool, "export it all the same")
+    flags.refused = dict.fromkeys(("export-15-or-16-as-17", "export-random-initialized-model"), LEFT_OUT)
     given = flags.read(args)
+    if given.checkpoint is not None and given.out is None:  # so that a lone path is OUT
+        given.source, given.out = None, given.source
+    if (given.source is None) == (given.checkpoint is None) or (given.out is None) == (given.export_dir is None):
+        raise InputError("go export: give CHECKPOINT or --checkpoint, and OUT or --export-dir. See --help.")
+    limit = checks.number("--attn-logit-bound-limit", given.attn_logit_bound_limit, above=0)
 
     from lightning_tasks.go.commands.networks import export_network
 
-    export_network(given.checkpoint, given.out, given.name, given.weights, given.as_version)
+    export_network(
+        given.source or given.checkpoint,
+        given.out or absolute(given.export_dir) / f"{given.filename_prefix}.bin",
+        given.name,
+        given.weights or ("live" if given.export_dir and not given.use_swa else None),
+        15 if given.export_14_as_15 else given.as_version,
+        math.inf if given.ignore_attn_logit_bound else limit,
+        with_metadata=given.export_dir is not None,
+    )
 
 
 def convert(args: list[str]) -> None:
@@ -39,18 +67,18 @@ def convert(args: list[str]) -> None:
 
 
 def match(args: list[str]) -> None:
-    flags = Flags("go match", "Play two networks in KataGo's engine, and print the result from the first one's side.")
-    flags.add_argument("a", type=path, metavar="A", help=f"a model file, or {_SOURCE}")
+    flags = Flags("go match", "Play two networks or GTP programs, and print the result from the first one's side.")
+    flags.add_argument("a", type=path, metavar="A", help=f"{_SOURCE}; or any program as 'gtp:COMMAND'")
     flags.add_argument("b", type=path, metavar="B", help="the same, or `untrained` for A's network before training")
     flags.flag("games", whole_number, "how many to play", 100)
-    flags.flag("visits", whole_number, "for each move of both players", 32)
+    flags.flag("visits", whole_number, "for each move of a network", 32)
     flags.flag("board-size", whole_number, "the board's edge", 9)
     flags.flag("komi", float, "default: a fair one for the board")
     flags.flag("out", path, "the folder for the game records", "matches")
     _add_engine_flags(flags)
     given = flags.read(args)
     rules = Match(given.games, given.visits, given.board_size, given.komi, given.threads)
-    engine = Engine(given.katago)
+    engine = None if given.a.startswith(GTP) and given.b.startswith(GTP) else Engine(given.katago)
 
     from lightning_tasks.go.commands.networks import play_match
 
@@ -114,5 +142,7 @@ SUBCOMMANDS = {
     "train": (train, "train in a KataGo folder, with the flags of KataGo's train.py"),
     "export": (export, "write a checkpoint as the engine's model file"),
     "convert": (convert, "write one of our checkpoints as KataGo's"),
-    "match": (match, "play two networks against each other in the engine"),
+    "match": (match, "play two networks, or a network and any GTP program, against each other"),
+    "play": (play, "be a GTP engine for any Go program, from a run or a model file"),
+    "sgf": (sgf, "turn SGF games into training rows"),
 }

@@ -4,7 +4,6 @@ Each stage can be redone after a kill: what it makes appears by a rename, and is
 """
 
 import io
-import json
 import os
 import shutil
 import signal
@@ -25,15 +24,21 @@ from lightning_tasks.api.training import train
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, transcript, warn
 from lightning_tasks.core.errors import InputError, Stopped
-from lightning_tasks.core.files import reporting_write_errors, write_text
+from lightning_tasks.core.files import reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.datamodules.go.files import finished_children
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule
 from lightning_tasks.go.commands.loop_record import LoopRecord, result_of
-from lightning_tasks.go.commands.networks import engine_file_of, network_to_play
+from lightning_tasks.go.commands.networks import engine_file_of, network_to_play, write_metadata
 from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.engine_file import engine_name, why_not_exportable, write_engine_file
+from lightning_tasks.go.engine_file import (
+    engine_name,
+    has_plain_ffn,
+    needs_engine_117,
+    why_not_exportable,
+    write_engine_file,
+)
 from lightning_tasks.go.match import Match
 from lightning_tasks.go.selfplay import SelfPlay
 from lightning_tasks.runtime.stop_requests import StopReason
@@ -153,7 +158,7 @@ class Loop:
                 saved = network_to_play(source)
                 with reporting_write_errors(source):
                     write_engine_file(engine_file_of(saved, engine_name(source.name)), source / "model.bin.gz")
-                    write_text(source / "metadata.json", json.dumps({"global_step_samples": saved.samples}))
+                    write_metadata(saved, source)
                     source.rename(self.base / "modelstobetested" / source.name)
             shutil.rmtree(source, ignore_errors=True)
 
@@ -248,8 +253,10 @@ class Loop:
             return
         network = settings.build("model").network
         problem = "self-play rows have no metadata" if network.metadata_encoder else why_not_exportable(network.arch)
-        if problem:
+        if problem := problem or ("the engine has no ffng block" if has_plain_ffn(network.arch) else None):
             raise InputError(f"model.kind: the loop cannot use this network: {problem}. Choose another.")
+        if needs_engine_117(network.arch):
+            self.engine.refuse_if_older((1, 17), "model.kind: this network")
 
 
 @contextmanager

@@ -1,6 +1,10 @@
 """Networks on their way out: to the engine, to KataGo's scripts, and into a match."""
 
+import json
+import os
+import shlex
 import tempfile
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -8,20 +12,30 @@ from typing import Any
 import torch
 
 from lightning_tasks.api.loading import LoadedCheckpoint
-from lightning_tasks.core.console import display_path, echo
+from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors
+from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
+from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.commands.referee import play_games
 from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.engine_file import engine_bytes, engine_name, write_engine_file
+from lightning_tasks.go.engine_file import (
+    LOGIT_BOUND_LIMIT,
+    engine_bytes,
+    engine_name,
+    has_plain_ffn,
+    needs_engine_117,
+    write_engine_file,
+)
 from lightning_tasks.go.katago_checkpoint import (
     as_katago_checkpoint,
     readers_of,
     with_plain_gammas,
     write_katago_checkpoint,
 )
-from lightning_tasks.go.match import Match, Result
-from lightning_tasks.go.original import SavedNetwork, has_average, is_engine_file, read_go_checkpoint, saved_network
+from lightning_tasks.go.match import GTP, Match, Result, saved_result
+from lightning_tasks.go.original import SavedNetwork, has_average, is_from_v117, read_go_checkpoint, saved_network
 from lightning_tasks.storage.checkpoint_format import ENTRY
+from lightning_tasks.storage.engine_files import is_engine_file
 
 UNTRAINED = "untrained"
 
@@ -42,7 +56,13 @@ def network_to_play(source: PathLike, weights: Any = None) -> SavedNetwork:
     return saved_network(checkpoint, weights or ("averaged" if has_average(checkpoint) else "live"), path)
 
 
-def engine_file_of(saved: SavedNetwork, name: str, as_version: int | None = None, trained: bool = True) -> bytes:
+def engine_file_of(
+    saved: SavedNetwork,
+    name: str,
+    as_version: int | None = None,
+    trained: bool = True,
+    logit_limit: float = LOGIT_BOUND_LIMIT,
+) -> bytes:
     """The contents of the engine's file. Without ``trained`` it has the architecture's initial weights."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(saved.seed)
@@ -50,28 +70,49 @@ def engine_file_of(saved: SavedNetwork, name: str, as_version: int | None = None
     if trained:
         saved.load_into(network)
     try:
-        return engine_bytes(network, name, as_version)
+        return engine_bytes(network, name, as_version, logit_limit)
     except InputError as error:
         raise error if str(error).startswith("--") else InputError(f"{saved.path}: {error}") from None
 
 
 def export_network(
-    source: PathLike, out: PathLike, name: str | None = None, weights: Any = None, as_version: int | None = None
+    source: PathLike,
+    out: PathLike,
+    name: str | None = None,
+    weights: Any = None,
+    as_version: int | None = None,
+    logit_limit: float = LOGIT_BOUND_LIMIT,
+    with_metadata: bool = False,
 ) -> Path:
-    """Write the engine's file. Nothing is written for a network that the engine cannot run."""
+    """Write the engine's file. Nothing is written for a network that the engine cannot run.
+
+    ``with_metadata`` writes the counters to metadata.json beside it, as KataGo's script does.
+    """
     path = absolute(out)
     if not path.name.lower().endswith((".bin.gz", ".bin")):
         raise InputError(f"{out}: the engine knows its files by their ending. Give a name that ends in .bin.gz.")
     stem = path.name[: path.name.lower().rindex(".bin")]
     saved = network_to_play(source, weights)
-    contents = engine_file_of(
-        saved, engine_name(path.parent.name if stem == "model" else stem) if name is None else name, as_version
-    )
+    if path.resolve() == saved.path.resolve():
+        raise InputError(f"{out}: is the network's own file. Give a new file's name.")
+    name = engine_name(path.parent.name if stem == "model" else stem) if name is None else name
+    contents = engine_file_of(saved, name, as_version, logit_limit=logit_limit)
     with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_engine_file(contents, path)
+        if with_metadata:
+            write_metadata(saved, path.parent)
     echo(f"Wrote {display_path(path)} with the {saved.weights_name} weights of {display_path(saved.path)}.")
+    if has_plain_ffn(arch := Architecture.from_config(saved.config)):
+        warn("KataGo's Eigen, CUDA and OpenCL engines refuse its ffng blocks. To play, train a kind with SwiGLU.")
+    elif needs_engine_117(arch):
+        echo("It needs KataGo 1.17 or later.")
     return path
+
+
+def write_metadata(saved: SavedNetwork, folder: Path) -> None:
+    counters = {"global_step_samples": saved.samples, "total_num_data_rows": saved.data_rows}
+    write_text(folder / "metadata.json", json.dumps(counters))
 
 
 def convert_checkpoint(source: PathLike, out: PathLike) -> Path:
@@ -90,6 +131,8 @@ def convert_checkpoint(source: PathLike, out: PathLike) -> Path:
     else:
         converted = checkpoint | {"model": saved.weights, "config": {"use_attention_pool": False} | saved.config}
     readers = readers_of(network.arch)
+    if is_from_v117(converted) and ENTRY in checkpoint:
+        readers = [name for name in readers if name == "v1.17"]
     if not readers:
         raise InputError(f"{path}: no version of KataGo implements this architecture. Keep it in our form.")
     write_katago_checkpoint(with_plain_gammas(converted) if "December 2024" in readers else converted, target)
@@ -97,33 +140,59 @@ def convert_checkpoint(source: PathLike, out: PathLike) -> Path:
     return target
 
 
-def play_match(engine: Engine, match: Match, first: PathLike, second: PathLike, folder: PathLike) -> Result:
-    """Play two networks, each a model file or anything that can be exported, and keep the games in a new file."""
+def model_file(source: PathLike, scratch: Path, label: str, engine: Engine, trained: bool = True) -> Path:
+    """The engine's file for anything that stands for a network, exported into ``scratch`` if need be."""
+    path = absolute(source)
+    path = path / "model.bin.gz" if (path / "model.bin.gz").is_file() and trained else path
+    if is_engine_file(path) and trained:
+        if not path.is_file():
+            raise InputError(f"{source}: no such model file. Check the path.")
+        echo(f"{label}: {display_path(path)}")
+        return path
+    saved = network_to_play(source)
+    contents = engine_file_of(saved, label, trained=trained)
+    if needs_engine_117(Architecture.from_config(saved.config)):
+        engine.refuse_if_older((1, 17), f"{source}: this network")
+    write_engine_file(contents, scratch / f"{label}.bin.gz")
+    echo(f"{label}: the {saved.weights_name if trained else 'initial'} weights of {display_path(saved.path)}")
+    return scratch / f"{label}.bin.gz"
+
+
+def play_match(engine: Engine | None, match: Match, first: PathLike, second: PathLike, folder: PathLike) -> Result:
+    """Each player is a network or ``gtp:COMMAND``, and two of those need no engine. The games go to a new file."""
     records = next(path for number in count(1) if not (path := absolute(folder) / f"match-{number}.sgfs").exists())
     with tempfile.TemporaryDirectory() as scratch:
-        models = [
-            _model_file(source, other, Path(scratch), name)
+        players = [
+            _player(str(source), str(other), Path(scratch), name, engine)
             for source, other, name in ((first, second, "A"), (second, first, "B"))
         ]
-        echo(f"Playing {match.games} games on {match.board_size}x{match.board_size} at {match.visits} visits.")
-        result = match.play(engine, models[0], models[1], records)
+        models = [player for player in players if isinstance(player, Path)]
+        visits = f" at {match.visits} visits" if models else ""
+        echo(f"Playing {match.games} games on {match.board_size}x{match.board_size}{visits}.")
+        if len(models) == 2:
+            result = match.play(engine or Engine(), models[0], models[1], records)
+        else:
+            commands = [own if isinstance(own, list) else _as_program(engine, match, own, scratch) for own in players]
+            result = saved_result(play_games(match, commands), records)
     echo(f"A against B: {result}")
     echo(f"Games: {display_path(records)}")
     return result
 
 
-def _model_file(source: PathLike, opponent: PathLike, scratch: Path, player: str) -> Path:
-    path = absolute(source)
-    path = path / "model.bin.gz" if (path / "model.bin.gz").is_file() else path
-    if is_engine_file(path) and not path.is_dir():
-        if not path.is_file():
-            raise InputError(f"{source}: no such model file. Check the path.")
-        echo(f"{player}: {display_path(path)}")
-        return path
-    is_untrained = str(source) == UNTRAINED and not path.exists()
-    if is_untrained and is_engine_file(absolute(opponent)):
-        raise InputError(f"{UNTRAINED}: takes its architecture from the other player. Give that one as a checkpoint.")
-    saved = network_to_play(opponent if is_untrained else source)
-    write_engine_file(engine_file_of(saved, player, trained=not is_untrained), scratch / f"{player}.bin.gz")
-    echo(f"{player}: the {'initial' if is_untrained else saved.weights_name} weights of {display_path(saved.path)}")
-    return scratch / f"{player}.bin.gz"
+def _player(source: str, opponent: str, scratch: Path, name: str, engine: Engine | None) -> Path | list[str]:
+    """A model file, or a program's command."""
+    if source.startswith(GTP):
+        with suppress(ValueError):
+            if command := shlex.split(source.removeprefix(GTP)):
+                echo(f"{name}: {shlex.join(command)}")
+                return [os.path.expanduser(command[0]), *command[1:]]  # noqa: PTH111 - Path would drop ./
+        raise InputError(f"{source}: is empty, or has an open quote. Write it as 'gtp:gnugo --mode gtp'.")
+    is_untrained = source == UNTRAINED and not absolute(source).exists()
+    if is_untrained and opponent.startswith(GTP):
+        raise InputError(f"{UNTRAINED}: takes its architecture from the other player. Give that one as a network.")
+    return model_file(opponent if is_untrained else source, scratch, name, engine or Engine(), not is_untrained)
+
+
+def _as_program(engine: Engine | None, match: Match, model: Path, scratch: str) -> list[str]:
+    engine = engine or Engine()
+    return [str(engine.program), *engine.gtp_arguments(model, match.gtp_settings(), Path(scratch))]

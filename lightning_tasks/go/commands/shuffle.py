@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.core.console import warn
+from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule, mtimes_look_lost
-from lightning_tasks.go.engine import available_cores
 from lightning_tasks.settings.flags import Flags, path, whole_number
 
 

@@ -1,12 +1,15 @@
-"""``go train``: the flags of KataGo's train.py of December 2024, turned into our settings."""
+"""``go train``: the flags of KataGo's train.py, of December 2024 and of v1.17, turned into our settings."""
 
+import math
+import re
 import shlex
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
-from lightning_tasks.settings.flags import Flags, path, whole_number
+from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 from lightning_tasks.settings.options import ConfigSources
 
 
@@ -18,6 +21,21 @@ def device_numbers(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
 
+def schedule(text: str) -> list[tuple[int, float]]:
+    """``(0,12),(20M,9)``: the samples from which each factor holds."""
+    point, points = r"\(([^(),;]+?)([kmbg]?),([^(),;]+)\)", []
+    if not re.fullmatch(rf"{point}([,;]{point})*", text := "".join(text.lower().split())):
+        raise ArgumentTypeError("give points such as '(0,12),(20M,9)'")
+    for count, unit, factor in re.findall(point, text):
+        points.append((float(count) * {"": 1, "k": 1e3, "m": 1e6}.get(unit, 1e9), float(factor)))
+    if not all(math.isfinite(count) and 0 < factor < math.inf for count, factor in points):
+        raise ArgumentTypeError("give finite counts, and factors above 0")
+    counts = [round(count) for count, _ in points]
+    if counts[0] != 0 or any(later <= earlier for earlier, later in pairwise(counts)):
+        raise ArgumentTypeError("give counts of samples that start at 0 and rise")
+    return [(count, factor) for count, (_, factor) in zip(counts, points, strict=True)]
+
+
 class _Flag(NamedTuple):
     kind: Any
     help: str
@@ -25,6 +43,7 @@ class _Flag(NamedTuple):
     default: Any = None
 
 
+_NOT_NEEDED = ("data-prefetch-depth", "aurora-pp-iterations", "aurora-pp-beta")
 FLAGS = {
     "traindir": _Flag(path, "the training folder", "trainer.default_root_dir"),
     "datadir": _Flag(path, "a shuffle, a link to one, or a folder of them", "data.path"),
@@ -33,6 +52,8 @@ FLAGS = {
     "batch-size": _Flag(whole_number, "rows per device", "data.batch_size"),
     "model-kind": _Flag(str, "the network, if there is no checkpoint yet"),
     "initial-checkpoint": _Flag(path, "go on from this one if the folder has none"),
+    "always-initial-checkpoint": _Flag(bool, "and also if it has one"),
+    "recipe": _Flag(str, "dec2024 or v1.17: whose SGD, warm-up and -lr-scale-auto (default: v1.17 only if it must be)"),
     "exportdir": _Flag(path, "where checkpoints go for the export script"),
     "exportprefix": _Flag(str, "the start of their names (default: the training folder's name)"),
     "no-export": _Flag(bool, "write none"),
@@ -52,7 +73,17 @@ FLAGS = {
     "max-val-samples": _Flag(whole_number, "validate on no more rows", "data.val_max_rows"),
     "randomize-val": _Flag(bool, "take the validation files in random order", "data.randomize_val"),
     "lr-scale": _Flag(float, "a factor on the learning rate (default: 1)", "staged_lr.scale"),
-    "lr-scale-auto": _Flag(bool, "a factor that falls from 8 to 0.25 over 600 million samples"),
+    "lr-scale-auto": _Flag(bool, "a factor that falls from 8 to 0.25 over 600 million samples; v1.17's is slower"),
+    "lr-scale-auto2": _Flag(float, "this times a factor that falls from 12 to 0.05 over 600 million samples"),
+    "lr-schedule": _Flag(schedule, "factors from so many samples on, as '(0,12),(20M,9)'"),
+    "head-lr-factor": _Flag(float, "on the rate of the heads (default: 0.5)", "model.head_lr_factor"),
+    "noreg-lr-factor": _Flag(float, "on that of biases and betas", "model.noreg_lr_factor"),
+    "input-wd-factor": _Flag(float, "on the weight decay of the first layers", "model.input_wd_factor"),
+    "normal-wd-factor": _Flag(float, "on that of the blocks, but for attention", "model.normal_wd_factor"),
+    "normal-attn-wd-factor": _Flag(float, "on that of attention", "model.normal_attn_wd_factor"),
+    "attn-logit-penalty-cap": _Flag(float, "penalise logits that could exceed this", "model.attn_logit_penalty_cap"),
+    "attn-logit-penalty-coeff": _Flag(float, "with this factor (default: 0.001)", "model.attn_logit_penalty_coeff"),
+    "attn-logit-penalty-batch-frac": _Flag(float, "on this much of a batch", "model.attn_logit_penalty_batch_frac"),
     "no-lr-warmup": _Flag(bool, "start at the full rate"),
     "gnorm-clip-scale": _Flag(float, "a factor on the gradient cap", "model.gnorm_clip_scale", 1.0),
     "gnorm-stats-debug": _Flag(bool, "log every tensor's size, and save nothing", "model.gradient_stats"),
@@ -66,6 +97,9 @@ FLAGS = {
     "use-bf16": _Flag(bool, "mixed precision with bfloat16"),
     "use-adamw": _Flag(bool, "AdamW with v1.17's settings, in place of SGD"),
     "use-muon": _Flag(bool, "Muon for the blocks' weights and AdamW for the rest, with v1.17's settings"),
+    "use-normuon": _Flag(bool, "the same, with steps of even size for all outputs"),
+    "ns-steps": _Flag(whole_number, "Muon's Newton-Schulz iterations (default: 5)", "model.ns_steps"),
+    "use-tf32-matmul": _Flag(bool, "let matrix products in float32 use TF32", "model.tf32_matmul"),
     "muon-adam-lr-factor": _Flag(float, "with -use-muon, on the rate of the rest", "model.muon_adam_lr_factor"),
     "compile": _Flag(bool, "run the step through torch.compile, as v1.17 does by default", "model.compile"),
     "no-compile": _Flag(bool, "accepted for v1.17's scripts; it is the default here"),
@@ -83,17 +117,13 @@ FLAGS = {
     "disable-optimistic-policy": _Flag(bool, "train it on all rows alike", "model.disable_optimistic_policy"),
     "meta-kata-only-soft-policy": _Flag(bool, "soft policy on self-play rows only", "model.meta_kata_only_soft_policy"),
     "print-config": _Flag(bool, "print the equivalent config for `lightning-tasks fit`, and stop"),
+    **{name: _Flag(float, "accepted for v1.17's scripts; not needed") for name in _NOT_NEEDED},
 }
-LACKING_V117_FLAGS = (
-    *("always-initial-checkpoint", "required-initial-checkpoint-train-steps", "data-prefetch-depth"),
-    *("lr-scale-auto2", "lr-schedule", "head-lr-factor", "noreg-lr-factor"),
-    *("input-wd-factor", "normal-wd-factor", "normal-attn-wd-factor", "use-tf32-matmul"),
-    *("use-normuon", "use-aurora", "use-polar-express"),
-    *("ns-steps", "aurora-pp-iterations", "aurora-pp-beta"),
-    *("attn-logit-penalty-cap", "attn-logit-penalty-coeff", "attn-logit-penalty-batch-frac"),
-)
+LACKING_V117_FLAGS = ("required-initial-checkpoint-train-steps", "use-aurora", "use-polar-express")
+LEFT_OUT = "this flag of KataGo v1.17 is not implemented. Leave it out."
 _EXCLUSIVE = (
-    *(("lr_scale", "lr_scale_auto"), ("datadir", "latestdatadir")),
+    *combinations(("lr_scale", "lr_scale_auto", "lr_scale_auto2", "lr_schedule"), 2),
+    *(("datadir", "latestdatadir"), ("use_adamw", "use_normuon")),
     *(("use_fp16", "use_bf16"), ("use_adamw", "use_muon"), ("compile", "no_compile")),
 )
 _KATAGOS_REFRESH = {"refresh_every_n_batches": 50, "refresh_until_samples": 50_000_000}
@@ -120,13 +150,16 @@ def train(args: list[str]) -> None:
 
     initial = given.initial_checkpoint and absolute(given.initial_checkpoint)
     typed = {option.key: option.text for option in ConfigSources.of([], on_top).options}
-    optimizer = typed.get("model.optimizer", "muon" if given.use_muon else "adamw" if given.use_adamw else "sgd")
-    start = find_folder_start(absolute(given.traindir), given.model_kind, initial, optimizer)
+    flagged = "normuon" if given.use_normuon else "muon" if given.use_muon else "adamw" if given.use_adamw else "sgd"
+    optimizer, given.recipe = typed.get("model.optimizer", flagged), typed.get("model.recipe", given.recipe)
+    start = find_folder_start(
+        absolute(given.traindir), given.model_kind, initial, optimizer, given.recipe, given.always_initial_checkpoint
+    )
     values = {name: getattr(given, name.replace("-", "_")) for name in FLAGS}
     direct = {flag.key: values[name] for name, flag in FLAGS.items() if flag.key and values[name] is not None}
-    settings = (
-        _RECIPE | direct | start.settings | _derived_settings(given, start, typed) | {"model.optimizer": optimizer}
-    )
+    with naming_flags():
+        settings = _RECIPE | direct | start.settings | _derived_settings(given, start, typed)
+    settings |= {"model.optimizer": optimizer, "model.recipe": given.recipe}
     sources = ConfigSources.of([], [*settings.items(), *on_top])
     try:
         if given.print_config:
@@ -144,7 +177,7 @@ def train(args: list[str]) -> None:
 def _read_flags(args: list[str], on_top: list[tuple[str, str]]) -> Namespace:
     epilog = "Flags take one dash or two. Settings such as --time_limit 11h or --checkpoint.every_minutes 1 work too."
     flags = Flags("go train", "Train in a KataGo training folder, in place of its train.py.", epilog)
-    flags.refused = dict.fromkeys(LACKING_V117_FLAGS, "this flag of KataGo v1.17 is not implemented. Leave it out.")
+    flags.refused = dict.fromkeys(LACKING_V117_FLAGS, LEFT_OUT)
     for name, flag in FLAGS.items():
         flags.flag(name, flag.kind, flag.help, flag.default)
     given = flags.read(args, on_top)
@@ -155,6 +188,8 @@ def _read_flags(args: list[str], on_top: list[tuple[str, str]]) -> Namespace:
     }
     if missing := [name for name, value in required.items() if value is None]:
         raise InputError(f"{', '.join(missing)}: required. See `lightning-tasks go train --help`.")
+    if given.always_initial_checkpoint and given.initial_checkpoint is None:
+        raise InputError("-always-initial-checkpoint: there is none. Give -initial-checkpoint too.")
     for first, second in _EXCLUSIVE:
         if getattr(given, first) and getattr(given, second):
             raise InputError(f"-{first} and -{second} exclude each other. Give one of them.".replace("_", "-"))
@@ -176,11 +211,17 @@ def _derived_settings(given: Namespace, start: Any, typed: dict[str, str]) -> di
         "trainer.precision": "16-mixed" if given.use_fp16 else "bf16-mixed" if given.use_bf16 else None,
         "trainer.callbacks": _callbacks(given, start),
         "trainer.enable_checkpointing": not given.gnorm_stats_debug,
-        "staged_lr.warmup": None if given.no_lr_warmup else recipe.warmup_phases(start.arch),
+        "staged_lr.warmup": None if given.no_lr_warmup else recipe.warmup_phases(start.arch, given.recipe),
         "swa.period_samples": round(given.swa_period_samples or max(given.samples_per_epoch // 2, 1)),
     }
+    if is_v117 := recipe.follows_v117(start.arch, given.recipe):
+        settings["model.scoring_loss_scale"] = 0.25
     if given.lr_scale_auto:
-        settings["staged_lr.scale"] = recipe.automatic_scale_phases()
+        settings["staged_lr.scale"] = recipe.automatic_scale_phases(is_v117)
+    elif given.lr_scale_auto2 is not None:
+        settings["staged_lr.scale"] = recipe.short_automatic_scale_phases(given.lr_scale_auto2)
+    elif given.lr_schedule:
+        settings["staged_lr.scale"] = recipe.scheduled_phases(given.lr_schedule)
     if start.arch.norm_kind not in ("fixup", "fixscale"):
         settings["adaptive_weight_decay"] = {"average_over_batches": 100, **_KATAGOS_REFRESH}
     settings["brenorm"] = {"refresh_every_n_batches": 500} if "brenorm" in start.arch.norm_kind else None
@@ -206,6 +247,9 @@ def _warn_of_ignored_flags(given: Namespace, start: Any) -> None:
     from lightning_tasks.core.console import warn
     from lightning_tasks.go.kinds import config_for_kind
 
+    for name in _NOT_NEEDED:
+        if getattr(given, name.replace("-", "_")) is not None:
+            warn(f"-{name} changes nothing here.")
     source = start.settings.get("model.init_from")
     if given.initial_checkpoint is not None and (
         source is None or absolute(source) != absolute(given.initial_checkpoint)

@@ -31,30 +31,41 @@ class FolderStart:
 
 
 def find_folder_start(
-    folder: Path, kind: str | None, initial_checkpoint: Path | None, optimizer: str = "sgd"
+    folder: Path,
+    kind: str | None,
+    initial_checkpoint: Path | None,
+    optimizer: str = "sgd",
+    recipe: str | None = None,
+    always_initial: bool = False,
 ) -> FolderStart:
-    """Our run is exact, so it is preferred unless somebody has replaced checkpoint.ckpt or the optimiser changes."""
+    """Our run is exact, so it is preferred unless somebody has replaced checkpoint.ckpt or the recipe changes."""
     newest, katagos = RunFolder(folder).checkpoints.newest(), folder / CHECKPOINT
+    if always_initial and initial_checkpoint is not None:
+        return _from_checkpoint(initial_checkpoint, newest is not None)
     if newest is not None and "config" in newest[1].get(ENTRY, {}) and _is_up_to_date(newest[1], katagos):
         entry = newest[1][ENTRY]
         stored = flat(entry["config"])
         keys = ["seed_everything", *(f"model.{name}" for name in GoTask.fixed_settings)]
-        if stored.get("model.optimizer", "sgd") == optimizer or not katagos.is_file():
+        is_same = (stored.get("model.optimizer", "sgd"), stored.get("model.recipe")) == (optimizer, recipe)
+        if is_same or not katagos.is_file():
             settings = {key: stored[key] for key in keys if key in stored}
             return FolderStart(settings, newest[1]["hyper_parameters"]["architecture"], entry["epochs_done"])
     if not katagos.is_file() and (earlier := sorted(folder.glob("checkpoint_prev*.ckpt"))):
         raise InputError(f"{katagos}: is missing, though {earlier[0].name} is there. Copy that one into its place.")
     source = katagos if katagos.is_file() else initial_checkpoint
     if source is not None:
-        saved = read_saved_network(source, "live")
-        settings = {"model.init_from": source, "model.init_weights": "live", "model.init_counters": True}
-        return FolderStart(settings, saved.fresh_network().config, fresh=newest is not None)
+        return _from_checkpoint(source, newest is not None)
     if kind is None:
         raise InputError(f"-model-kind: {folder} holds no checkpoint yet. Give a kind, or -initial-checkpoint.")
     try:
         return FolderStart({"model.kind": kind}, config_for_kind(kind), fresh=newest is not None)
     except SettingError as error:
         raise InputError(f"-model-kind: {error.problem}") from error
+
+
+def _from_checkpoint(source: Path, fresh: bool) -> FolderStart:
+    settings = {"model.init_from": source, "model.init_weights": "live", "model.init_counters": True}
+    return FolderStart(settings, read_saved_network(source, "live").fresh_network().config, fresh=fresh)
 
 
 def _is_up_to_date(ours: dict[str, Any], katagos: Path) -> bool:

@@ -1,0 +1,42 @@
+# A trained network learns to play like your SGF games, and keeps its own judgement of positions.
+#
+# Add --model.init_from NET.bin.gz --data.path GAMES, and for one player's moves alone --data.player NAME.
+seed_everything: 0
+
+model:
+  class_path: GoTask
+  init_args:
+    kind: null
+    optimizer: adamw
+    # A record has one move where self-play has a search's visits. Softened, it would be nearly uniform.
+    soft_policy_weight_scale: 0
+    # The engine mixes this policy into its search, and records cannot say which moves were optimistic.
+    disable_optimistic_policy: true
+    # Value, score, ownership and passing follow the starting network, not the games' few and noisy results.
+    distillation_scale: 4
+    value_loss_scale: 0
+    detach_score_stdev: true
+    train_metrics_decay: 0.98
+
+data:
+  class_path: GoDataModule
+  init_args:
+    batch_size: 64
+    samples_per_epoch: 6400  # between validations
+    val_max_rows: 2000
+
+trainer:
+  devices: 1
+  max_steps: 800
+  log_every_n_steps: 50
+  num_sanity_val_steps: 0
+
+staged_lr:
+  unit: step
+  scale:  # for a longer run move the end with trainer.max_steps
+    - {end: 800, factor: [20, 1]}
+    - {factor: 1}
+  warmup: 30
+
+checkpoint:
+  monitor: val/p0loss

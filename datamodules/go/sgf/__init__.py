@@ -1,0 +1,1 @@
+"""KataGo's rows from game records. No torch is imported."""

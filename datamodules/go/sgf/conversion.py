@@ -1,0 +1,172 @@
+"""Many games into a folder of rows, in their order, on all cores and in bounded memory."""
+
+import hashlib
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import Heartbeat, display_path, echo
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import reporting_write_errors
+from lightning_tasks.datamodules.go.arrays import GLOBALS
+from lightning_tasks.datamodules.go.row_file import MAX_EDGE, MIN_EDGE, Arrays, write_rows
+from lightning_tasks.datamodules.go.sgf.games import RULES, BadGame, Game, text_of
+from lightning_tasks.datamodules.go.sgf.sources import read_games
+from lightning_tasks.datamodules.go.sgf.targets import game_rows
+
+_ROWS_PER_FILE = 8192
+_ROWS_VERSION = 1  # raise it when the same games would give other rows, so that they are converted anew
+_Converted = tuple[Arrays | None, str | None]
+
+
+@dataclass
+class Tally:
+    """What became of the games."""
+
+    games: int = 0
+    rows: int = 0
+    problems: Counter[str] = field(default_factory=Counter)
+    first_files: dict[str, str] = field(default_factory=dict)
+
+    def note(self, problem: str, file: str) -> None:
+        self.problems[problem] += 1
+        self.first_files.setdefault(problem, file)
+
+    def lines(self) -> list[str]:
+        return [f"{count:,} {why} (first in {self.first_files[why]})" for why, count in self.problems.most_common()]
+
+
+@dataclass(frozen=True)
+class Converter:
+    """``pos_len`` None is the largest board among the games. ``rules`` are for games that name none."""
+
+    pos_len: int | None = 19
+    player: str | None = None
+    rules: str | None = None
+    processes: int = 1
+
+    def __post_init__(self) -> None:
+        if self.pos_len is not None:
+            checks.count("pos_len", self.pos_len, at_least=MIN_EDGE, at_most=MAX_EDGE)
+        if self.rules is not None:
+            checks.choice("rules", self.rules, RULES)
+        checks.count("num_processes", self.processes, at_most=1024)
+
+    def write(self, files: Sequence[Path], folder: Path) -> Tally:
+        """The folder appears whole, by a rename. It must not be there yet, or be empty."""
+        tally, staging = Tally(), folder.with_name(f".{folder.name}.tmp")
+        edge = self.pos_len or max([MIN_EDGE, *(max(g.width, g.height) for _, g, _ in self._chosen(files, Tally()))])
+        with reporting_write_errors(folder):
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+            try:
+                for number, games in enumerate(_in_files(self._rows(files, edge, tally))):
+                    rows = {name: np.concatenate([game[name] for game in games]) for name in games[0]}
+                    write_rows(staging / f"games-{number:06}.npz", rows)
+                if not tally.games:
+                    origin = display_path(os.path.commonpath(files))
+                    found = "; ".join(tally.lines()) or "no .sgf or .sgfs file"
+                    raise InputError(f"{origin}: holds no usable game: {found}. Give other SGF files or settings.")
+                staging.rename(folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+        echo(f"Wrote {tally.rows:,} rows at {edge}x{edge} from {tally.games:,} games to {display_path(folder)}.")
+        for line in tally.lines():
+            echo(f"  {line}")
+        return tally
+
+    def cached(self, files: Sequence[Path], cache: Path) -> Path:
+        """The folder of these files' rows, which one process writes if it is not there yet."""
+        stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
+        key = ascii([_ROWS_VERSION, replace(self, processes=1), stamps])
+        folder = cache / hashlib.sha256(key.encode()).hexdigest()[:16]
+        if not folder.is_dir():
+            with reporting_write_errors(cache):
+                cache.mkdir(parents=True, exist_ok=True)
+                with FileLock(folder.with_suffix(".lock")):
+                    if not folder.is_dir():
+                        self.write(files, folder)
+        return folder
+
+    def _chosen(self, files: Sequence[Path], tally: Tally) -> Iterator[tuple[str, Game, tuple[bool, bool]]]:
+        """With each game, whether Black's and White's moves are wanted."""
+        seen, wanted = set(), self.player and self.player.strip().casefold()
+        for name, game in read_games(files, self.rules):
+            if isinstance(game, BadGame):
+                tally.note(f"skipped: {game}", name)
+                continue
+            black, white = (wanted in (None, text_of(game.root, key).casefold()) for key in ("PB", "PW"))
+            if not (black or white):
+                tally.note(f"skipped: not played by {self.player}", name)
+            elif max(game.width, game.height) > (self.pos_len or MAX_EDGE):
+                tally.note(f"skipped: board larger than {self.pos_len}x{self.pos_len}", name)
+            elif (digest := game.digest) in seen:
+                tally.note("skipped: a duplicate", name)
+            else:
+                seen.add(digest)
+                yield name, game, (black, white)
+
+    def _rows(self, files: Sequence[Path], edge: int, tally: Tally) -> Iterator[Arrays]:
+        heartbeat = Heartbeat("Converting games:", None)
+        for name, (rows, cut_short) in self._converted(self._chosen(files, tally), edge):
+            if rows is None:
+                tally.note(f"skipped: {cut_short or 'no moves'}", name)
+                continue
+            if cut_short:
+                tally.note(f"cut short, without a result: {cut_short}", name)
+            tally.games, tally.rows = tally.games + 1, tally.rows + len(rows[GLOBALS])
+            heartbeat(tally.games)
+            yield rows
+
+    def _converted(
+        self, games: Iterator[tuple[str, Game, tuple[bool, bool]]], edge: int
+    ) -> Iterator[tuple[str, _Converted]]:
+        if self.processes == 1 or multiprocessing.current_process().daemon:  # which may have no children
+            yield from ((name, game_rows(game, edge, colours)) for name, game, colours in games)
+            return
+        pool, waiting = (
+            ProcessPoolExecutor(self.processes, initializer=_follow_parent),
+            deque[tuple[str, Future[_Converted]]](),
+        )
+        try:
+            for name, game, colours in games:
+                waiting.append((name, pool.submit(game_rows, game, edge, colours)))
+                if len(waiting) > 4 * self.processes:
+                    first, future = waiting.popleft()
+                    yield first, future.result()
+            yield from ((name, future.result()) for name, future in waiting)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _in_files(games: Iterator[Arrays]) -> Iterator[list[Arrays]]:
+    held, rows = [], 0
+    for game in games:
+        held.append(game)
+        if (rows := rows + len(game[GLOBALS])) >= _ROWS_PER_FILE:
+            yield held
+            held, rows = [], 0
+    if held:
+        yield held
+
+
+def _follow_parent() -> None:
+    """A worker leaves an interrupt to its parent, and ends with it even if that is killed outright."""
+
+    def end_with(parent: multiprocessing.process.BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()

@@ -1,0 +1,186 @@
+"""What the nodes of a game record mean, with the habits of the servers that write them."""
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from lightning_tasks.datamodules.go.row_file import MAX_EDGE
+from lightning_tasks.datamodules.go.sgf.board import PASS, Grid
+from lightning_tasks.datamodules.go.sgf.syntax import Node
+
+MAX_MOVES = 5000
+OFF_THE_BOARD = -1
+
+
+class BadGame(Exception):
+    """Its message is the reason under which it is counted."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """``tax`` is 1 if the eyes of a seki score nothing, and 2 if no group's two eyes do."""
+
+    ko: str  # simple, positional or situational
+    territory: bool = False
+    tax: int = 0
+    suicide: bool = False
+    free_stones: int | None = None  # White gets a point for each handicap stone beyond so many; None for no points
+    komi: float = 7.5
+
+
+RULES = {
+    **dict.fromkeys(("japanese", "korean"), Rules("simple", territory=True, tax=1, komi=6.5)),
+    "chinese": Rules("simple", free_stones=0),
+    **dict.fromkeys(("aga", "bga", "french"), Rules("situational", free_stones=1)),
+    **dict.fromkeys(("nz", "new-zealand"), Rules("situational", suicide=True, komi=7)),
+    **dict.fromkeys(("tromp-taylor", "ing", "goe"), Rules("positional", suicide=True)),
+}
+_KATAGOS_RULES = re.compile(
+    r"ko(simple|positional|situational)score(area|territory)tax(none|seki|all)sui([01])(button1)?(whbn(-1)?)?"
+)
+# Fox writes hundredths, of points or of stones. Stones count double.
+_KOMI = {275: 5.5, 550: 5.5, 325: 6.5, 650: 6.5, 350: 7, 700: 7, 375: 7.5, 750: 7.5, 2.75: 5.5, 3.75: 7.5}
+_HANDICAP_POINTS = ("dp", "pd", "dd", "pp", "dj", "pj", "jd", "jp")
+
+
+@dataclass(frozen=True)
+class Game:
+    """``black`` and ``white`` are the setup stones. Each move is whether White plays it, and its point."""
+
+    width: int
+    height: int
+    rules: Rules
+    komi: float  # with White's points for the handicap
+    black: int
+    white: int
+    moves: list[tuple[bool, int]]
+    white_score: float | None  # 1 for a win, 0.5 for a draw; None if the result says nothing about the board
+    root: Node
+    cut_short: str | None = None
+
+    @property
+    def digest(self) -> bytes:
+        """The same for two records of one game."""
+        numbers = [self.width, self.height, self.black, self.white, *(2 * move + white for white, move in self.moves)]
+        return hashlib.blake2b(",".join(map(hex, numbers)).encode(), digest_size=16).digest()
+
+
+def text_of(node: Node, name: str) -> str:
+    """A property's first value, cut to a length that any real one has."""
+    return node.get(name, [""])[0].strip()[:200]
+
+
+def read_game(nodes: list[Node] | None, default_rules: str | None = None) -> Game:
+    """Raises BadGame. Whether the moves are legal is not yet looked at."""
+    if nodes is None:
+        raise BadGame("not valid SGF")
+    root, is_fox = nodes[0], any("fox" in value.lower() for value in nodes[0].get("AP", ()))
+    if text_of(root, "GM") not in ("", "1"):
+        raise BadGame("not a game of Go")
+    size = re.fullmatch(r"([0-9]+)(?:\s*:\s*([0-9]+))?", text_of(root, "SZ") or "19")
+    if not size or not all(2 <= int(edge) <= MAX_EDGE for edge in size.groups(size[1])):
+        raise BadGame("unusable board size")
+    grid = Grid(int(size[1]), int(size[2] or size[1]))
+    black, white, moves, cut_short = _stones_and_moves(grid, nodes)
+    handicap = int(text) if re.fullmatch("[0-9]+", text := text_of(root, "HA")) else 0
+    if handicap >= 2 and not black:
+        if not (is_fox and handicap <= 9 and (grid.width, grid.height) == (19, 19)):
+            raise BadGame("handicap stones not given")
+        black = _standard_handicap(grid, handicap, is_transposed="1" <= text_of(root, "DT") < "2018")
+    if black & white or any(not grid.around(c) & ~(black | white) for s in (black, white) for c in grid.groups(s)):
+        raise BadGame("impossible setup")
+    stones = black.bit_count() if black.bit_count() >= 2 and not white else 0
+
+    komi = _written_komi(root)
+    rules = _rules(text_of(root, "RU")) or RULES[default_rules or ("chinese" if komi == 7.5 else "japanese")]
+    if is_fox and handicap == 1:
+        komi = 0
+    elif is_fox and komi == 0 and not stones and rules.territory:
+        komi = 6.5
+    elif komi is None:
+        komi = 0.5 if handicap or stones else rules.komi
+    komi += stones - rules.free_stones if stones and rules.free_stones is not None else 0
+    score = None if cut_short else _white_score(text_of(root, "RE"))
+    header = {name: [text_of(root, name)] for name in root if len(name) == 2}
+    return Game(grid.width, grid.height, rules, komi, black, white, moves, score, header, cut_short)
+
+
+def _stones_and_moves(grid: Grid, nodes: list[Node]) -> tuple[int, int, list[tuple[bool, int]], str | None]:
+    black = white = 0
+    moves: list[tuple[bool, int]] = []
+    cut_short = None
+    for node in nodes:
+        if node.keys() & {"AB", "AW", "AE"}:
+            if moves:
+                cut_short = "stones added or removed"
+                break
+            added_black, added_white, cleared = (_points(grid, node.get(name, [])) for name in ("AB", "AW", "AE"))
+            black, white = (black & ~(cleared | added_white)) | added_black, (white & ~(cleared | added_black))
+            white |= added_white
+        moves += [
+            (name == "W", _move(grid, value.strip())) for name in node if name in ("B", "W") for value in node[name]
+        ]
+        if len(moves) > MAX_MOVES:
+            raise BadGame(f"more than {MAX_MOVES:,} moves")
+        if [move for _, move in moves[-2:]] == [PASS, PASS]:
+            break
+    # A handicap may be written as Black's opening moves, with or without White's passes between them.
+    opening = list(takewhile(lambda move: move[1] == PASS if move[0] else move[1] > 0, moves))
+    if len(placed := {move for _, move in opening} - {PASS}) >= 2:
+        black, moves = black | sum(placed), moves[max(n for n, (_, move) in enumerate(opening) if move) + 1 :]
+    return black, white, moves, cut_short
+
+
+def _move(grid: Grid, text: str) -> int:
+    if not text or (text == "tt" and max(grid.width, grid.height) <= 19):
+        return PASS
+    return OFF_THE_BOARD if (place := _place(grid, text)) is None else grid.point(*place)
+
+
+def _place(grid: Grid, text: str) -> tuple[int, int] | None:
+    if not re.fullmatch("[a-zA-Z]{2}", text):
+        return None
+    x, y = (ord(letter) - ord("a") if letter.islower() else 26 + ord(letter) - ord("A") for letter in text)
+    return (x, y) if x < grid.width and y < grid.height else None
+
+
+def _points(grid: Grid, values: list[str]) -> int:
+    """Each value is a point, or a rectangle as two corners."""
+    points = 0
+    for first, _, second in (value.strip().partition(":") for value in values if value.strip()):
+        if (one := _place(grid, first)) is None or (other := _place(grid, second or first)) is None:
+            raise BadGame("impossible setup")
+        (left, right), (top, bottom) = map(sorted, zip(one, other, strict=True))
+        points |= sum(2 * grid.point(right, y) - grid.point(left, y) for y in range(top, bottom + 1))
+    return points
+
+
+def _standard_handicap(grid: Grid, stones: int, is_transposed: bool) -> int:
+    has_centre = stones in (5, 7, 9)
+    names = [*_HANDICAP_POINTS[: stones - has_centre], *["jj"] * has_centre]
+    return _points(grid, [name[::-1] for name in names] if is_transposed else names)
+
+
+def _written_komi(root: Node) -> float | None:
+    if not (text := text_of(root, "KM").replace(",", ".")):
+        return None
+    komi = _KOMI.get(float(text), float(text)) if re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)", text) else 0.1
+    if abs(komi) > 200 or 2 * komi % 1:
+        raise BadGame("unusable komi")
+    return komi
+
+
+def _rules(text: str) -> Rules | None:
+    if not (own := _KATAGOS_RULES.match(text.lower())):
+        return RULES.get(re.sub(r"[\s_]+", "-", text.lower()))
+    rules = Rules(own[1], own[2] == "territory", ("none", "seki", "all").index(own[3]), own[4] == "1")
+    if own[5] or (rules.tax and not rules.territory):
+        raise BadGame("a button, or area scoring with a tax")
+    return replace(rules, free_stones=int(bool(own[7]))) if own[6] else rules
+
+
+def _white_score(result: str) -> float | None:
+    if won := re.fullmatch(r"([bw])\+\s*(r|resign\w*|[0-9.,]*)", result.lower()):
+        return float(won[1] == "w")
+    return 0.5 if result.lower() in ("0", "draw", "jigo") else None

@@ -1,0 +1,130 @@
+"""Games between any two programs that speak the Go Text Protocol. No torch is imported."""
+
+import re
+import shlex
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+
+from lightning_tasks.core.console import Heartbeat
+from lightning_tasks.core.errors import InputError, RunFailed
+from lightning_tasks.datamodules.go.sgf.board import PASS, Grid, Position
+from lightning_tasks.go.engine import dies_with_us, last_words
+from lightning_tasks.go.match import Match
+
+PATIENCE_SECONDS = 600  # for one answer
+_COLUMNS = "ABCDEFGHJKLMNOPQRST"
+
+
+class Program:
+    """One running player. A command that it does not know or accept is answered with None."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self.name = shlex.join(command)
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the program
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        try:
+            self._process = subprocess.Popen(command, **pipes, preexec_fn=dies_with_us())  # type: ignore[call-overload]
+        except OSError as error:
+            self._errors.close()
+            raise InputError(f"gtp:{self.name}: cannot be started ({error.strerror}). Check the command.") from error
+
+    def ask(self, command: str) -> str | None:
+        watchdog = threading.Timer(PATIENCE_SECONDS, self._process.kill)
+        watchdog.start()
+        try:
+            with suppress(OSError):
+                self._process.stdin.write(f"{command}\n".encode())
+                self._process.stdin.flush()
+            lines: list[str] = []
+            while (line := self._process.stdout.readline(10_000)) and (line.strip() or not lines):
+                lines += [line.decode(errors="replace").strip()] if line.strip() else []
+                if lines and lines[0][0] not in "=?":
+                    raise InputError(
+                        f"{self.name}: said {lines[0][:60]!r}, which is not GTP. Start it in its GTP mode."
+                    )
+        finally:
+            watchdog.cancel()
+        if not line:
+            raise RunFailed(f"{self.name} ended, or gave no answer to `{command}` in time: {last_words(self._errors)}")
+        return lines[0][1:].strip() if lines[0][0] == "=" else None
+
+    def tell(self, command: str) -> None:
+        if self.ask(command) is None:
+            raise RunFailed(f"{self.name} refuses `{command}`. Give it area scoring, and a board that it plays on.")
+
+    def close(self) -> None:
+        self._process.kill()
+        with self._errors, suppress(OSError), self._process:
+            pass
+
+
+def play_games(match: Match, commands: Sequence[Sequence[str]]) -> list[str]:
+    """A record for each game between players A and B, who take turns as Black. Each thread has its own two programs."""
+    tables, records = min(match.threads, match.games), dict[int, str]()
+    numbers, heartbeat = iter(range(match.games)), Heartbeat("Games:", match.games)
+
+    def play_at(programs: list[Program]) -> None:
+        for number in numbers:
+            black, white = ("A", "B") if number % 2 == 0 else ("B", "A")
+            result, moves = _Game(match, programs[::-1] if number % 2 else programs).play()
+            rules = f"SZ[{match.board_size}]KM[{match.actual_komi:g}]RU[koPOSITIONALscoreAREAtaxNONEsui0]"
+            records[number] = f"(;FF[4]GM[1]{rules}PB[{black}]PW[{white}]RE[{result}]{moves})"
+            heartbeat(len(records))
+
+    # The programs are ended first, so that after a failure or an interrupt no thread plays on.
+    with ThreadPoolExecutor(tables) as pool, ExitStack() as running:
+        pairs = [[running.enter_context(closing(Program(command))) for command in commands] for _ in range(tables)]
+        list(pool.map(play_at, pairs))
+    return [records[number] for number in range(match.games)]
+
+
+class _Game:
+    """If the players' counts name different winners, they capture what they hold dead, and all stones then count."""
+
+    def __init__(self, match: Match, black_and_white: list[Program]) -> None:
+        self.match, self.players, self.grid = match, black_and_white, Grid(match.board_size, match.board_size)
+        self.position, self.moves = Position(0, 0), list[str]()
+
+    def play(self) -> tuple[str, str]:
+        """The result and the moves, in SGF."""
+        for player in self.players:
+            for command in (f"boardsize {self.match.board_size}", "clear_board", f"komi {self.match.actual_komi:g}"):
+                player.tell(command)
+        result = self._until_two_passes("genmove") or self._agreed() or self._until_two_passes("kgs-genmove_cleanup")
+        return result or self._counted(), "".join(self.moves)
+
+    def _until_two_passes(self, command: str) -> str | None:
+        """The result, if a player resigns or forfeits by an illegal move."""
+        passes = 0
+        while passes < 2 and len(self.moves) < 4 * self.match.board_size**2:
+            turn = len(self.moves) % 2
+            colour, winner, player = "BW"[turn], "WB"[turn], self.players[turn]
+            answer = (player.ask(f"{command} {colour}") or player.ask(f"genmove {colour}") or "").upper()
+            move = self._point(answer)
+            if move is None or (after := self.grid.play(self.position, move)) is None:
+                return f"{winner}+{'R' if answer == 'RESIGN' else 'F'}"
+            self.players[1 - turn].tell(f"play {colour} {answer}")
+            place = "" if move == PASS else "".join(chr(ord("a") + number) for number in self.grid.place(move))
+            self.moves.append(f";{colour}[{place}]")
+            self.position, passes = after, (passes + 1) * (move == PASS)
+        return None
+
+    def _point(self, vertex: str) -> int | None:
+        size = self.match.board_size
+        if not (found := re.fullmatch(rf"([{_COLUMNS[:size]}])([1-9][0-9]?)", vertex)) or int(found[2]) > size:
+            return PASS if vertex == "PASS" else None
+        return self.grid.point(_COLUMNS.index(found[1]), size - int(found[2]))
+
+    def _agreed(self) -> str | None:
+        counts = [re.fullmatch(r"[BW]\+[0-9.]+|0", (own.ask("final_score") or "").upper()) for own in self.players]
+        return counts[0][0] if counts[0] and counts[1] and counts[0][0][0] == counts[1][0][0] else None
+
+    def _counted(self) -> str:
+        black, white = self.position[:2][:: -1 if len(self.moves) % 2 else 1]
+        areas = self.grid.counted_area(black, white).bit_count(), self.grid.counted_area(white, black).bit_count()
+        lead = areas[0] - areas[1] - self.match.actual_komi
+        return f"{'B' if lead > 0 else 'W'}+{abs(lead):g}" if lead else "0"

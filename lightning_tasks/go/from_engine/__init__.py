@@ -1,0 +1,1 @@
+"""A trainable network from a model file of KataGo's engine."""

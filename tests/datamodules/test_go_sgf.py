@@ -1,0 +1,325 @@
+"""SGF games as rows: KataGo's inputs exactly, the targets, and the forms that real files take."""
+
+import math
+import re
+import shutil
+import zipfile
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_tasks import InputError
+from lightning_tasks.datamodules import GoDataModule
+from lightning_tasks.datamodules.go import arrays as npz
+from lightning_tasks.datamodules.go.sgf import conversion, sources
+from lightning_tasks.datamodules.go.sgf.board import PASS, Grid, points_of
+from lightning_tasks.datamodules.go.sgf.features import Replay, as_planes
+from lightning_tasks.datamodules.go.sgf.games import RULES, BadGame, Game, read_game
+from lightning_tasks.datamodules.go.sgf.metadata import metadata_rows
+from lightning_tasks.datamodules.go.sgf.syntax import games_in
+from lightning_tasks.datamodules.go.sgf.targets import game_rows
+from tests.go.support import V117
+from tests.support import SAMPLE_FILES
+
+GAMES = V117 / "sgf"
+
+
+def game_of(text):
+    (nodes,) = games_in(text)
+    return read_game(nodes)
+
+
+def in_file(path):
+    return [game for _, game in sources.read_games([Path(path)], None)]
+
+
+def named(game, points):
+    grid = Grid(game.width, game.height)
+    return ["".join(chr(97 + number) for number in grid.place(point)) for point in points_of(points)]
+
+
+def moves_of(game):
+    return " ".join("BW"[is_white] + "".join(named(game, move)) for is_white, move in game.moves)
+
+
+def inputs_of(game, edge):
+    replay = Replay(game)
+    planes = as_planes(replay.grid, replay.planes(), edge)
+    return np.packbits(planes.reshape(len(planes), 22, -1), axis=2), replay.global_inputs()
+
+
+def all_rows(folder):
+    files = [np.load(path) for path in sorted(Path(folder).glob("*.npz"))]
+    return {name: np.concatenate([file[name] for file in files]) for name in files[0].files}
+
+
+@pytest.mark.parametrize("name", ["ogs", "kgs", "aga", "fox"])
+def test_the_inputs_are_katagos(name):
+    (game,), expected = in_file(GAMES / f"{name}.sgf"), np.load(GAMES / f"{name}.npz")
+    planes, global_inputs = inputs_of(game, 19)
+    np.testing.assert_array_equal(planes, expected[npz.PLANES])
+    np.testing.assert_allclose(global_inputs, expected[npz.GLOBALS], rtol=0, atol=1e-6)
+    assert [is_white for is_white, _ in game.moves] == expected["white_to_move"].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.reference
+def test_and_so_are_those_of_self_play_under_any_rules(reference):
+    (records,) = reference.glob("go-pipeline/selfplay-9x9/*/sgfs/*.sgfs")
+    inputs = {}
+    for line in records.read_text().splitlines():
+        if not re.search(r"button|AREAtax(SEKI|ALL)", line):
+            inputs[int(re.search(r"gameHash=(\w+)", line)[1], 16) % 2**44] = inputs_of(game_of(line), 9)
+    rows, compared = all_rows(records.parent.parent / "tdata"), 0
+    for planes, global_inputs, columns in zip(
+        rows[npz.PLANES], rows[npz.GLOBALS], rows[npz.GLOBAL_TARGETS], strict=True
+    ):
+        game, turn = inputs.get(int(columns[41]) + (int(columns[42]) << 22)), int(columns[51])
+        if game and columns[55] == 0 and columns[62] == 1 and not global_inputs[12]:  # no side position or clean-up
+            np.testing.assert_array_equal(game[0][turn], planes)
+            # Self-play may shift a whole komi by what a draw is worth, which no record has.
+            known = [n for n in range(19) if n not in (5, 18) or 40 * global_inputs[5] % 1 == 0]
+            np.testing.assert_allclose(game[1][turn, known], global_inputs[known], rtol=0, atol=1e-6)
+            compared += 1
+    assert compared == 12_315
+
+
+def test_the_targets():
+    moves = ";B[aa];W[bb];B[];W[cc];B[dd];W[ab];B[ee];W[ba];B[ce];W[ec]"
+    rows, cut_short = game_rows(game_of(f"(;SZ[5]RE[W+R]{moves})"), 6)
+    columns, policy = rows[npz.GLOBAL_TARGETS], rows[npz.POLICY_TARGETS]
+    assert cut_short is None and columns[:, 51].tolist() == [0, 1, 4, 5, 6, 7, 8, 9]
+    assert policy[:, 0].argmax(1).tolist() == [0, 7, 21, 6, 28, 1, 26, 16] and (policy[:, 0].sum(1) == 1).all()
+    assert columns[:, 28].tolist() == [1, 0, 1, 1, 1, 1, 1, 0] and policy[[1, 7], 1].all() and policy[0, 1, 7] == 1
+    assert columns[:, :20].tolist() == [[0, 1, 0, 0] * 5, [1, 0, 0, 0] * 5] * 4
+    assert (columns[:, [24, 25, 26, 33]] == 1).all() and not columns[:, [27, 29, 34, 35]].any()
+    assert len(np.unique(columns[:, 41:47], axis=0)) == 1 and (rows[npz.SCORE_TARGETS][:, 95:97] == 50).all()
+    near, far = rows[npz.BOARD_TARGETS][0, 2:4]
+    assert (near[0, 0], near[0, 1], near[4, 4], near[4, 2], far[4, 2], far[2, 4]) == (0, -1, 1, 0, 1, -1)
+    assert (rows[npz.BOARD_TARGETS][3, 3] == -far).all() and not rows[npz.BOARD_TARGETS][:, [0, 1, 4]].any()
+
+
+@pytest.mark.parametrize(
+    ("header", "rules", "komi"),
+    [
+        *[(f"RU[{name}]", "japanese", 6.5) for name in ("Japanese", "KOREAN", "unheard of", "")],
+        *[(f"RU[{name}]", "aga", 7.5) for name in ("AGA", "bga", "French")],
+        *[(f"RU[{name}]", "ing", 7.5) for name in ("Tromp-Taylor", "Tromp Taylor", "Ing", "GOE")],
+        *[("RU[NZ]", "nz", 7), ("RU[Chinese]", "chinese", 7.5), ("KM[7.5]", "chinese", 7.5)],
+        *[(f"KM[{text}]", "japanese", 5.5) for text in ("275", "550", "2.75", "5,5", " 5.50 ")],
+        *[("KM[325]", "japanese", 6.5), ("KM[650]", "japanese", 6.5), ("KM[350]", "japanese", 7)],
+        *[("KM[700]", "japanese", 7), ("KM[750]", "chinese", 7.5), ("KM[3.75]", "chinese", 7.5)],
+        ("KM[0]HA[0]RU[Japanese]AP[GNU Go]AP[foxwq]", "japanese", 6.5),
+        ("KM[0]HA[0]RU[Japanese]", "japanese", 0),
+        ("KM[375]HA[1]RU[Chinese]AP[foxwq]", "chinese", 0),
+        ("AB[aa][bb][cc]", "japanese", 0.5),
+        ("AB[aa][bb][cc]RU[Chinese]", "chinese", 3.5),
+        ("AB[aa][bb][cc]RU[AGA]KM[0]", "aga", 2),
+        ("AB[aa][bb][cc]AW[dd]RU[Chinese]KM[1]", "chinese", 1),
+    ],
+)
+def test_rules_and_komi(header, rules, komi):
+    game = game_of(f"(;{header};W[pp])")
+    assert (game.rules, game.komi, game.width, game.height) == (RULES[rules], komi, 19, 19)
+
+
+@pytest.mark.parametrize(
+    ("text", "black", "moves"),
+    [
+        ("(;HA[2]AB[dp][pd];W[pp])", "pd dp", "Wpp"),
+        ("(;HA[2];AB[dp][pd];W[pp])", "pd dp", "Wpp"),
+        ("(;HA[2];B[dp];B[pd];W[pp])", "pd dp", "Wpp"),
+        ("(;;B[dp];W[];B[pd];W[tt];B[dd];W[pp];B[cc])", "dd pd dp", "Wpp Bcc"),
+        ("(;AB[aa:bc];AE[ab];B[pp])", "aa ba bb ac bc", "Bpp"),
+        ("(;AP[foxwq]HA[3];W[pp])", "dd pd dp", "Wpp"),
+        ("(;AP[foxwq]HA[6]DT[2019-01-01];W[cc])", "dd pd dj pj dp pp", "Wcc"),
+        ("(;AP[foxwq]HA[7]DT[2017-01-01];W[cc])", "dd jd pd jj dp jp pp", "Wcc"),
+        ("(;;B[aa];W[bb];AB[cc];B[dd])", "", "Baa Wbb"),
+        (
+            "From: a mail (of course)\n( ;GaMe[1]AddBlack[aa] [bb];;White[cc];C[\\];B[zz\\]\\\\]B[dd])",
+            "aa bb",
+            "Wcc Bdd",
+        ),
+        ("(;;B[aa](;W[bb])(;W[cc];B[dd])(;W[ee];B[ff]))", "", "Baa Wcc Bdd"),
+        ("(;;B[aa](;W[bb](;B[cc])(;B[dd];W[ee]))(;W[ff]))", "", "Baa Wbb Bdd Wee"),
+        ("(;;B[aa];W[bb];B[];W[tt];B[cc])", "", "Baa Wbb B W"),
+        ("(;SZ[21];B[aa];W[tt])", "", "Baa Wtt"),
+        ("(;SZ[13:9];B[mi])", "", "Bmi"),
+    ],
+)
+def test_stones_and_moves(text, black, moves):
+    game = game_of(text)
+    assert (" ".join(named(game, game.black)), moves_of(game)) == (black, moves)
+
+
+@pytest.mark.parametrize(
+    ("results", "score"),
+    [("B+R|B+Resign|b+|B+0.75", 0), ("W+3.5", 1), ("0|Draw|Jigo", 0.5), ("W+T|W+Time|B+F|Void|?|", None)],
+)
+def test_results(results, score):
+    for result in results.split("|"):
+        columns = game_rows(game_of(f"(;SZ[5]RE[{result}];W[aa])"), 5)[0][npz.GLOBAL_TARGETS]
+        assert (columns[0, 0], columns[0, 35]) == ((0.5, 1) if score is None else (score, 0)), result
+
+
+KO = "AB[ba][ab][bc]AW[ca][db][cc][bb]"
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [";B[aa];W[aa]", ";B[aa];W[fa]", ";B[aa];W[a]", f"{KO};B[cb];W[bb]", "AB[ba];B[ab];W[aa]", ";W[aa];W[bb]"],
+    ids=["occupied", "off the board", "malformed", "ko", "suicide", "twice"],
+)
+def test_the_rows_before_an_illegal_move_are_kept_without_a_value(rest):
+    rows, cut_short = game_rows(game_of(f"(;SZ[5]RE[B+R]{rest};B[ee])"), 5)
+    assert cut_short == "an illegal move" and rows[npz.GLOBAL_TARGETS][:, 35].tolist() == [1]
+
+
+def test_a_breach_of_superko_is_marked_and_played_through():
+    game = game_of("(;SZ[2]RU[Tromp-Taylor];B[aa];W[bb];B[ab];W[ba];B[aa];W[ab];B[aa];W[bb])")
+    replay = Replay(game)
+    assert len(replay.moves) == 8 and [named(game, planes[6]) for planes in replay.planes()][5:7] == [[], ["aa"]]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        *[
+            ("gbk", "王鳿"),
+            ("gbk", "乗客和棋手"),
+            ("shift_jis", "田中の能"),
+            ("shift_jis", "ゾロの評判"),
+            ("cp1252", "Zoë"),
+        ],
+        *[("utf-8-sig", "柯洁"), ("utf-16", "柯洁")],
+    ],
+)
+def test_encodings_whatever_the_file_says(encoding, name):
+    Path("a.sgf").write_bytes(f"(;CA[ISO-8859-1]PB[{name}]SZ[9]PW[{name}]KM[5];B[aa];W[bb])".encode(encoding))
+    (game,) = in_file("a.sgf")
+    assert (game.width, game.komi, moves_of(game)) == (9, 5, "Baa Wbb")
+
+
+def test_metadata():
+    (kgs,), (fox,), (ogs,) = (in_file(GAMES / f"{name}.sgf") for name in ("kgs", "fox", "ogs"))
+    black, white = metadata_rows(kgs)
+    assert [row[part].sum() for row in (black, white) for part in (slice(6, 40), slice(40, 74))] == [13, 9, 9, 13]
+    clock = [
+        0.4 * (math.log(1560) - 6.5),
+        0.3 * (math.log(25) - 3),
+        0.5 * (math.log(2) - 1.5),
+        0.25 * (math.log(27) - 1.5),
+    ]
+    assert black[74:87].tolist() == pytest.approx([0.5, 0, 0, 0, 0, 0, 1, 0, *clock, 0])
+    assert black[88] == pytest.approx(
+        math.sin(2 * math.pi * (date(2025, 11, 30) - date(1970, 1, 1)).days / 7), abs=1e-6
+    )
+    black = metadata_rows(fox)[0]
+    assert (black[6:40].sum(), black[40:74].sum(), black[79], black[151:].argmax()) == (7, 11, 1, 3)
+    assert metadata_rows(ogs)[0][[74, 79]].tolist() == [0, 1]
+    black = metadata_rows(game_of("(;BR[5p]PC[The KGS Go Server];B[aa])"))[0]
+    assert black[:8].tolist() == [1, 1, 0, 0, 0, 1, 1, 0] and black[75] == black[153] == 1
+
+
+BAD = {
+    "not valid SGF": "(;B[aa];W)",
+    "not a game of Go": "(;GM[3];B[aa])",
+    "unusable board size": "(;SZ[52];B[aa])",
+    "board larger than 19x19": "(;SZ[21];B[aa])",
+    "unusable komi": "(;KM[6.3];B[aa])",
+    "handicap stones not given": "(;HA[4];W[aa])",
+    "impossible setup": "(;SZ[2]AB[aa:bb];W[aa])",
+    "no moves": "(;AB[aa])",
+    "a duplicate": "(;PB[someone else];B[aa];W[bb])",
+    "more than 5,000 moves": f"(;{';B[aa];W[bb]' * 2501})",
+    "a button, or area scoring with a tax": "(;RU[koSIMPLEscoreAREAtaxALLsui0];B[aa])",
+}
+
+
+def test_files_folders_and_zips_give_the_same_rows_and_bad_games_are_counted(command, monkeypatch):
+    monkeypatch.setattr(conversion, "_ROWS_PER_FILE", 100)
+    Path("games/more").mkdir(parents=True)
+    shutil.copy(GAMES / "aga.sgf", "games/a.SGF")
+    Path("games/b.sgfs").write_text("\n".join(["(;;B[aa];W[bb])", *BAD.values(), "(;;B[cc];W[cc])", "(;C[cut"]))
+    Path("games/more/._a.sgf").write_bytes(b"\0")
+    Path("games/more/picture.sgf").write_bytes(bytes(range(256)))
+    with zipfile.ZipFile("games.zip", "w") as archive:
+        for path in sorted(Path("games").rglob("*.*"), reverse=True):
+            archive.write(path)
+    Path("games/cut.zip").write_bytes(Path("games.zip").read_bytes()[:99])
+    printed = command("go", "sgf", "games", "--out-dir=a", "--num-processes=2").out
+    for reason in BAD:
+        assert f"{1 + ('SGF' in reason)} skipped: {reason} (first in games/b.sgfs)" in printed
+    assert "from 3 games" in printed and "1 cut short, without a result: an illegal move" in printed
+    assert "skipped: not text" in printed and "skipped: unreadable file (first in games/cut.zip)" in printed
+    command("go", "sgf", "games.zip", "--out-dir=b", "--num-processes=1")
+    rows = all_rows("a")
+    np.testing.assert_equal(rows, all_rows("b"))
+    assert len(list(Path("a").glob("*.npz"))) == 2 and rows[npz.GLOBAL_TARGETS][-3:, 51].tolist() == [0, 1, 0]
+
+    assert "is there already" in command("go", "sgf", "games", "--out-dir=a", expect=2).err
+    error = command("go", "sgf", "games", "--out-dir=c", "--player=nobody", "--num-processes=1", expect=2).err
+    assert "no usable game" in error and "not played by nobody" in error and not list(Path().glob("*c*"))
+    command("go", "sgf", "games", "--out-dir=c", "--player=ONE", "--pos-len=13", "--num-processes=1")
+    assert not (all_rows("c")[npz.GLOBAL_TARGETS][:, 51] % 2).any()  # White, who begins after a handicap
+
+
+def test_the_data_module_converts_once_and_again_when_the_games_change(capsys):
+    Path("games").mkdir()
+    Path("games/a.sgfs").write_text("(;SZ[7];B[aa];W[bb])(;SZ[5];B[aa];W[cc])")
+
+    def described(**settings):
+        return GoDataModule(**{"path": "games", "batch_size": 1} | settings).check_input("fit"), capsys.readouterr().out
+
+    first, printed = described()
+    assert first.startswith("2 rows at 7x7 from games; validation on 2 rows") and "Wrote 4 rows" in printed
+    assert described() == (first, "")
+    Path("games/b.sgf").write_text("(;SZ[5];B[aa])")
+    assert "Wrote 5 rows" in described()[1]
+    shutil.copy(SAMPLE_FILES[0], "games")
+    assert "at 9x9" in described()[0]
+    with pytest.raises(InputError, match="holds rows, which name no players"):
+        described(player="one")
+
+
+def test_deep_nesting_and_open_brackets():
+    for text in ("(;" * 20_000, "(;C[" * 20_000, "(;" + "(;)" * 20_000):
+        assert list(games_in(text)) == [None]
+    assert [len(nodes) for nodes in games_in("(;" * 20_000 + ")" * 20_000)] == [20_000]
+
+
+WHOLE = [re.sub(r"\s", "", path.read_text(encoding="utf-8"))[:260] + "])" for path in sorted(GAMES.glob("*.sgf"))]
+PIECES = [
+    *"()[];\\:0-9²٣tA",
+    "",
+    "AB[aa:ss]",
+    "AW[dd]",
+    "SZ[2]",
+    "HA[9]",
+    "KM[1e9]",
+    ";B[]",
+    ";W[]",
+    "DT[0000]",
+    "TM[9" * 400,
+]
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(WHOLE),
+    st.lists(st.tuples(st.integers(0, 260), st.integers(0, 3), st.sampled_from(PIECES)), max_size=3),
+)
+def test_damage_gives_rows_or_a_reason(text, edits):
+    for place, length, piece in edits:
+        text = text[:place] + piece + text[place + length :]
+    Path("a.sgf").write_text(text, encoding="utf-8")
+    games = in_file("a.sgf")
+    assert games and all(isinstance(game, Game | BadGame) for game in games)
+    for game in (game for game in games if isinstance(game, Game)):
+        rows, _ = game_rows(game, max(game.width, game.height, 4))
+        assert rows is None or all(np.isfinite(array).all() for array in rows.values())
+        assert rows is None or any(move != PASS for _, move in game.moves)
