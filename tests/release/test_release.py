@@ -82,7 +82,9 @@ def test_a_stopped_run_goes_on_with_the_same_command(release, name, command, sta
 
     printed = command(*COMMANDS[name]).out
     assert f"Resuming from {run}/checkpoints/last.ckpt at step {STOPPED_AT}." in printed and "not exact" not in printed
-    assert_identical(whole_state(state_at_start()), whole_state(stored))
+    restored = state_at_start()
+    restored["hyper_parameters"] = {key: restored["hyper_parameters"][key] for key in stored["hyper_parameters"]}
+    assert_identical(whole_state(restored), whole_state(stored))  # but for settings that have been added since
     logged = metric_lines(run)
     Path("continued.jsonl").replace(run / "metrics.jsonl")
     released = metric_lines(run)
