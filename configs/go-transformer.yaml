@@ -6,15 +6,19 @@ seed_everything: 0
 model:
   class_path: GoTask
   init_args:
-    kind: b7c96h3tfrs-fson-silu-rsnh
-    architecture:
-      block_kind: [[rconv1, regular], [attn2, attnrope], [ffn2, ffnsg]]
+    kind: null
+    architecture:  # as a kind with -fson-silu-rsnh has it, at a size that none has
+      version: 17
+      block_kind: [[attn1, attnrope], [ffn1, ffnsg], [attn2, attnrope], [ffn2, ffnsg]]
+      norm_kind: fixscaleonenorm
+      activation: silu
+      trunk_final_rmsnorm: true
+      trunk_rmsnorm_spatial: true
       trunk_num_channels: 16
       mid_num_channels: 16
       gpool_num_channels: 8
-      transformer_heads: 2
-      transformer_kv_heads: 2
-      transformer_ffn_channels: 48
+      transformer_heads: 1
+      transformer_ffn_channels: 64
       learnable_rope: true
       p1_num_channels: 8
       g1_num_channels: 8
@@ -36,7 +40,7 @@ data:
 
 trainer:
   devices: 1
-  max_steps: 1800
+  max_steps: 1100  # the CPU time of go.yaml's 1,800
   log_every_n_steps: 50
   num_sanity_val_steps: 0
 
@@ -44,7 +48,7 @@ staged_lr:
   unit: sample
   scale:  # times KataGo's learning rate. For a longer run move the ends, or give one number
     - {end: 20_000, factor: 48}
-    - {end: 230_000, factor: [48, 2]}
+    - {end: 140_000, factor: [48, 2]}
     - {factor: 2}
   warmup: 2000
 

@@ -31,7 +31,7 @@ def shortened(preset):
         own = {"model.init_from": V117 / "import/v10/model.bin.gz", "data.path": write_games(), "data.batch_size": 4}
         own["data.val_max_rows"] = 4
     elif workload == "go":
-        kind = "b2c16-" + model["kind"].partition("-")[2]
+        kind = model["kind"] and "b2c16-" + model["kind"].partition("-")[2]
         own = {"model.kind": kind, "data.path": SAMPLE_FILES[0], "data.batch_size": 4, "data.val_max_rows": 4}
         own["data.val_fraction"] = 0.1
     elif workload == "memory":
