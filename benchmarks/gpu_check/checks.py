@@ -17,6 +17,7 @@ from lightning.pytorch.callbacks import Callback, LambdaCallback
 import lightning_tasks as lt
 from benchmarks.gpu_check.jobs import Case, Skipped
 from lightning_tasks.cli.main import main
+from tests.go.support import TINY_TRANSFORMER, write_games
 from tests.handwriting.support import write_bank
 from tests.short_runs import QUICK, SHORT, commands_on, engine_commands
 from tests.support import assert_same_run, checkpoint_of, metric_lines, stub_figures, weights_differ
@@ -78,6 +79,18 @@ def agrees_with_the_cpu(case: Case) -> str:
     training = _difference(_losses(_trained(case)), _losses(on_cpu), TRAINING_TOLERANCE)
     scoring = _difference(_scores(on_cpu, case.device), _scores(on_cpu, "cpu"), SCORING_TOLERANCE)
     return f"the losses of {STEPS} steps {training}; those of the same weights {scoring}"
+
+
+def trains_a_transformer(case: Case) -> str:
+    """With both regularisers, from a start that the CPU makes."""
+    network = {"model.kind": "b4c256h4nbttflrs-fson-rsnh", "model.architecture": TINY_TRANSFORMER}
+    on_cpu = case._replace(device="cpu")
+    own = {"model.init_from": _fit(on_cpu, "start", network | {"trainer.max_steps": 1}), "data.path": write_games()}
+    own |= {"model.optimizer": "normuon", "model.attn_logit_penalty_cap": 0.1, "model.distillation_scale": 1}
+    expected = _losses(_fit(on_cpu, "transformer-on-cpu", own))
+    plain = _difference(_losses(_fit(case, "transformer", own)), expected, TRAINING_TOLERANCE)
+    mixed = _losses(_fit(case, "transformer-mixed", own | {"trainer.precision": "bf16-mixed"}))
+    return f"the losses {plain} of the CPU's, and in bf16-mixed {_difference(mixed, expected, MIXED_TOLERANCE)}"
 
 
 def trains_in(precision: str, case: Case) -> str:
@@ -147,5 +160,6 @@ def checks_of(workload: str) -> dict[str, Callable[[Case], str]]:
     checks: dict[str, Callable[[Case], str]] = {"Agrees with the CPU": agrees_with_the_cpu}
     checks |= {precision: partial(trains_in, precision) for precision in ("bf16-mixed", "16-mixed")}
     checks |= {"Commands": runs_its_commands}
-    checks |= {"Commands with the engine": runs_the_engines_commands} if workload == "go" else {}
+    if workload == "go":
+        checks |= {"Commands with the engine": runs_the_engines_commands, "A transformer": trains_a_transformer}
     return checks | {"Resumes exactly": resumes_exactly}

@@ -75,7 +75,7 @@ class Engine:
 
     def converse(self, model: Path, settings: Mapping[str, object], scratch: Path) -> None:
         """Speak GTP on this process's own input and output, until they end."""
-        if status := self._run(self.gtp_arguments(model, settings, scratch), cwd=scratch).returncode:
+        if status := self._run(self.gtp_arguments(model, settings, scratch), cwd=scratch, stdin=sys.stdin).returncode:
             raise RunFailed(f"katago gtp ended with status {status}. Its own lines above say why.")
 
     def refuse_if_older(self, version: tuple[int, int], what: str) -> None:

@@ -1,7 +1,6 @@
 """The LightningModule that connects KataGo's network, losses and optimiser."""
 
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -22,7 +21,6 @@ from lightning_tasks.datamodules.go.arrays import GLOBALS, METADATA
 from lightning_tasks.datamodules.go.module import GoDataModule
 from lightning_tasks.go import gradients
 from lightning_tasks.go import recipe as recipes
-from lightning_tasks.go.distillation import distillation_loss
 from lightning_tasks.go.exportable import PREDICTED, exportable_network
 from lightning_tasks.go.heads import HeadOutputs
 from lightning_tasks.go.kinds import config_for_kind
@@ -30,8 +28,8 @@ from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.go.original import read_saved_network
 from lightning_tasks.go.recipe import OptimizerOptions, RecipeName, follows_v117
+from lightning_tasks.go.regularisers import Regularisers
 from lightning_tasks.go.training_metrics import DivergenceWatch, TrainingMetrics
-from lightning_tasks.go.transformer import Attention, logit_penalty
 from lightning_tasks.loggers.metrics_log import log_now
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters, is_last_step
@@ -172,10 +170,8 @@ class GoTask(Task):
         self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config)
 
         self.loss = GoLoss(self.network.arch, options)
-        self._regularisers = self._checked_regularisers()
-        # In a list, so that it is no part of the module, and is neither trained, averaged nor exported.
-        self._teacher = [deepcopy(self.network)] if distillation_scale and saved is not None else []
-        names = [*self.loss.names, *self._regularisers]
+        self._regularisers = Regularisers(self.hparams, self.network, is_trained=saved is not None)
+        names = [*self.loss.names, *self._regularisers.factors]
         self.train_metrics = TrainingMetrics(self.network, names, decay, gradient_stats)
         self.figures = self.train_metrics  # its released name
         self.divergence = DivergenceWatch()
@@ -185,21 +181,6 @@ class GoTask(Task):
 
     def _options(self, cls: Any) -> Any:
         return cls(**{field.name: self.hparams[field.name] for field in fields(cls)})
-
-    def _checked_regularisers(self) -> dict[str, float]:
-        """By their logged names, the factors of the terms that join the gradient but not ``loss``."""
-        given, factors = self.hparams, {}
-        if given["attn_logit_penalty_cap"] is not None:
-            checks.number("attn_logit_penalty_cap", given["attn_logit_penalty_cap"], at_least=0)
-            checks.number("attn_logit_penalty_batch_frac", given["attn_logit_penalty_batch_frac"], above=0, at_most=1)
-            if not any(isinstance(layer, Attention) for layer in self.network.modules()):
-                raise SettingError("attn_logit_penalty_cap", "this network has no attention layers. Leave it out.")
-            factors["alogitpen"] = checks.number(
-                "attn_logit_penalty_coeff", given["attn_logit_penalty_coeff"], at_least=0
-            )
-        if checks.number("distillation_scale", given["distillation_scale"], at_least=0):
-            factors["distloss"] = given["distillation_scale"]
-        return factors
 
     def settings_changed(self) -> None:
         self.gnorm_clip_scale = checks.number("gnorm_clip_scale", self.gnorm_clip_scale, above=0)
@@ -252,10 +233,7 @@ class GoTask(Task):
         # Otherwise no setting of this task has a say in the learning rates, and a scheduler may have moved them.
         if self._optimizer != "sgd" or self._optimizer_options != OptimizerOptions():
             super().on_train_start()
-        if "distloss" in self._regularisers and not self._teacher:
-            raise SettingError("distillation_scale", "needs the network that the run started from. Give init_from.")
-        for teacher in self._teacher:
-            teacher.to(self.device).eval().requires_grad_(False)
+        self._regularisers.start(self.device)
         self._matmul_precision = torch.get_float32_matmul_precision() if self.hparams["tf32_matmul"] else None
         if self._matmul_precision is not None:
             torch.set_float32_matmul_precision("high")
@@ -357,14 +335,12 @@ class GoTask(Task):
             "last_validation": self.last_validation,
             "non_finite_streak": int(self.divergence.streak),
             "ranks": ranks.gather({"seki": self.seki.state_dict(), "figures": self.train_metrics.state_dict()}),
-        } | ({"teacher": dict(self._teacher[0].state_dict())} if self._teacher else {})
+        } | self._regularisers.state_dict()
 
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         rank, world_size = ranks.rank_and_world_size()
         self.weight_norm_baselines = dict(state.get("norm_baselines", {"normal": state["norm_baseline"]}))
-        if "teacher" in state:
-            self._teacher = [deepcopy(self.network)]
-            self._teacher[0].load_state_dict(state["teacher"])
+        self._regularisers.load_state_dict(state, self.network)
         self.last_validation = state.get("last_validation", {})
         self.divergence = DivergenceWatch(state["non_finite_streak"])
         self.seki.load_state_dict(state["ranks"][rank % len(state["ranks"])]["seki"])
@@ -396,18 +372,11 @@ class GoTask(Task):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """With the regularisers, and the largest bound on an attention logit if those are penalised."""
         bounds: list[Tensor] = []
-        heads = self.network(*inputs, logit_bounds=bounds) if "alogitpen" in self._regularisers else self(*inputs)
-        taught = self._teacher[0](*inputs)[0] if "distloss" in self._regularisers else None
-        terms, largest = [], None
+        heads = self(*inputs) if self._regularisers.logit_cap is None else self.network(*inputs, logit_bounds=bounds)
         with torch.autocast(self.device.type, enabled=False):
             total, metrics = self.loss(heads, inputs, targets, seki_scale)
-            if bounds:
-                cap, fraction = (self.hparams[f"attn_logit_penalty_{key}"] for key in ("cap", "batch_frac"))
-                penalty, largest = logit_penalty(bounds, cap, fraction)
-                terms.append(penalty)
-            if taught is not None:
-                terms.append(distillation_loss(heads[0], taught, inputs, targets))
-        for term, factor in zip(terms, self._regularisers.values(), strict=True):
+        terms, largest = self._regularisers(heads[0], bounds, inputs, targets)
+        for term, factor in zip(terms, self._regularisers.factors.values(), strict=True):
             total, metrics = total + factor * term, torch.cat([metrics, term.detach()[None]])
         return total, metrics, largest
 

@@ -107,13 +107,3 @@ class FeedForward(nn.Module):
         if self.ffn_linear_gate is not None:
             hidden = hidden * self.ffn_linear_gate(tokens)
         return _added(x, self.ffn_linear2(hidden))
-
-
-def logit_penalty(bounds: list[Tensor], cap: float, fraction: float) -> tuple[Tensor, Tensor]:
-    """From each layer's (N, H) bounds: their excess over the cap, as a sum over rows, and the largest of them.
-
-    Only the first ``fraction`` of the rows is looked at, and stands for all.
-    """
-    rows = len(bounds[0])
-    seen = torch.stack(bounds)[:, : math.ceil(rows * fraction)]
-    return rows * (seen - cap).relu().mean(dim=(1, 2)).sum(), seen.detach().max()

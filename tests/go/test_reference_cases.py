@@ -15,7 +15,8 @@ from lightning_tasks.go.heads import estimates
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE
 from lightning_tasks.go.norms import BatchRenorm
 from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
-from lightning_tasks.go.transformer import Attention, logit_penalty
+from lightning_tasks.go.regularisers import logit_penalty
+from lightning_tasks.go.transformer import Attention
 from tests.go.support import assert_plays_alike
 from tests.support import metric_lines
 

@@ -1,0 +1,114 @@
+"""Two terms that join the gradient but not the logged loss: a penalty on attention logits, and distillation."""
+
+import math
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
+from lightning_tasks.datamodules.go.rows import Inputs, Targets
+from lightning_tasks.go.heads import POINTS_PER_UNIT, HeadOutputs
+from lightning_tasks.go.layers import Board, at_least_float32
+from lightning_tasks.go.network import GoNetwork
+from lightning_tasks.go.transformer import Attention
+
+_ROW_WEIGHT, _IS_FINISHED = 25, 27
+_POINTS_FACTOR, _RAW_FACTOR = 0.002, 0.1  # about what the losses on real targets have
+
+
+class Regularisers:
+    """From GoTask's settings. It is no module, so the teacher is neither trained, averaged nor exported."""
+
+    def __init__(self, settings: Mapping[str, Any], network: GoNetwork, is_trained: bool) -> None:
+        self.factors: dict[str, float] = {}  # by the logged names
+        self.logit_cap = settings["attn_logit_penalty_cap"]
+        if self.logit_cap is not None:
+            cap, coeff, fraction = (f"attn_logit_penalty_{key}" for key in ("cap", "coeff", "batch_frac"))
+            if not any(isinstance(layer, Attention) for layer in network.modules()):
+                raise SettingError(cap, "this network has no attention layers. Leave it out.")
+            checks.number(cap, self.logit_cap, at_least=0)
+            self.factors["alogitpen"] = checks.number(coeff, settings[coeff], at_least=0)
+            self._fraction = checks.number(fraction, settings[fraction], above=0, at_most=1)
+        if scale := checks.number("distillation_scale", settings["distillation_scale"], at_least=0):
+            self.factors["distloss"] = scale
+        self.teacher = deepcopy(network) if scale and is_trained else None
+
+    def start(self, device: torch.device) -> None:
+        if self.teacher is not None:
+            self.teacher.to(device).eval().requires_grad_(False)
+        elif "distloss" in self.factors:
+            raise SettingError("distillation_scale", "needs the network that the run started from. Give init_from.")
+
+    def __call__(
+        self, student: HeadOutputs, logit_bounds: list[Tensor], inputs: Inputs, targets: Targets
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """The terms in the order of ``factors``, and the largest bound on a logit if those are penalised."""
+        terms, largest = [], None
+        if self.logit_cap is not None:
+            penalty, largest = logit_penalty(logit_bounds, self.logit_cap, self._fraction)
+            terms.append(penalty)
+        if self.teacher is not None and "distloss" in self.factors:
+            terms.append(distillation_loss(student, self.teacher(*inputs)[0], inputs, targets))
+        return terms, largest
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.teacher is None else {"teacher": dict(self.teacher.state_dict())}
+
+    def load_state_dict(self, state: Mapping[str, Any], network: GoNetwork) -> None:
+        if "teacher" in state:
+            self.teacher = deepcopy(network)
+            self.teacher.load_state_dict(state["teacher"])
+
+
+def logit_penalty(bounds: list[Tensor], cap: float, fraction: float) -> tuple[Tensor, Tensor]:
+    """From each layer's (N, H) bounds: their excess over the cap, as a sum over rows, and the largest of them.
+
+    Only the first ``fraction`` of the rows is looked at, and stands for all.
+    """
+    rows = len(bounds[0])
+    seen = torch.stack(bounds)[:, : math.ceil(rows * fraction)]
+    return rows * (seen - cap).relu().mean(dim=(1, 2)).sum(), seen.detach().max()
+
+
+def distillation_loss(student: HeadOutputs, teacher: HeadOutputs, inputs: Inputs, targets: Targets) -> Tensor:
+    """How differently the engine would judge the rows that come from game records, summed over them.
+
+    A record has no score, no ownership and no passes, and one noisy result for all its moves. Trained on moves alone,
+    the trunk drifts away from the heads that give those.
+    """
+    ours, theirs = (HeadOutputs(*map(at_least_float32, outputs)) for outputs in (student, teacher))
+    board = Board.from_planes(inputs.planes)
+    value = F.kl_div(ours.value.log_softmax(1), theirs.value.log_softmax(1), reduction="none", log_target=True)
+    ownership = _divergence(2 * ours.ownership, 2 * theirs.ownership).sum((2, 3)) / board.area
+    points = F.huber_loss(_scores(ours), _scores(theirs), reduction="none", delta=10)
+    raw = F.huber_loss(_uncertainties(ours), _uncertainties(theirs), reduction="none")
+    passing = _divergence(_pass_logits(ours.policy), _pass_logits(theirs.policy))
+    per_row = torch.cat([value, ownership, _POINTS_FACTOR * points, _RAW_FACTOR * raw, passing], dim=1).sum(dim=1)
+    return (per_row * targets.columns[:, _ROW_WEIGHT] * (1 - targets.columns[:, _IS_FINISHED])).sum()
+
+
+def _scores(outputs: HeadOutputs) -> Tensor:
+    """The mean, the deviation and the lead, in about points."""
+    return POINTS_PER_UNIT * outputs.misc[:, :3]
+
+
+def _uncertainties(outputs: HeadOutputs) -> Tensor:
+    """The variance time and the two errors, raw."""
+    return torch.cat([outputs.misc[:, 3:4], outputs.moremisc[:, :2]], dim=1)
+
+
+def _pass_logits(policy: Tensor) -> Tensor:
+    """Of passing against all other moves, in the policy and in the optimistic one that the search mixes in."""
+    played = policy[:, :6:5]
+    return played[:, :, -1] - played[:, :, :-1].logsumexp(dim=2)
+
+
+def _divergence(logits: Tensor, target_logits: Tensor) -> Tensor:
+    """Kullback-Leibler, between two coins."""
+    target = target_logits.sigmoid()
+    return F.softplus(logits) - F.softplus(target_logits) - target * (logits - target_logits)
