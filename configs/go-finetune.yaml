@@ -22,7 +22,7 @@ data:
   class_path: GoDataModule
   init_args:
     batch_size: 64
-    samples_per_epoch: 6400  # between validations
+    samples_per_epoch: 3200  # between validations
     val_max_rows: 2000
 
 trainer:
