@@ -293,9 +293,11 @@ class GoDataModule(DataModule):
     def _evaluated_at_once(self) -> int:
         return self.val_batch_size or self.batch_size
 
-    def _find(self, key: str, path: Path) -> FoundFiles:
+    def _find(self, key: str, path: Path, is_for_training: bool = False) -> FoundFiles:
         """Rows win over games, as a self-play folder has both."""
         records = record_files(path) if not holds_rows(path) and path.exists() else []
+        if is_for_training and records and self.val_path is not None:
+            records = _without_validation(records, record_files(self.val_path))
         if any(map(holds_records, records)):
             converter = Converter(self.pos_len, self.player, self.sgf_rules, available_cores())
             return find_files(key, converter.cached(records, self.cache_path))
@@ -305,13 +307,10 @@ class GoDataModule(DataModule):
         return found
 
     def _split_main_path(self) -> None:
-        found = self._find("path", self._main_path)
+        found = self._find("path", self._main_path, is_for_training=True)
         val = None if self.val_path is None else self._whole("val_path", self.val_path)
-        held_out_files = set() if val is None else {file.path.resolve() for file in val.rows.files}
-        others = [path for path in found.train if path.resolve() not in held_out_files] if val else found.train
-        if len(others) < len(found.train):
-            warn(f"val_path lies within path, and {'is left out of training' if others else 'is trained on too'}.")
-        train = self._source(others or found.train, self._main_path)
+        files = found.train if val is None else _without_validation(found.train, [own.path for own in val.rows.files])
+        train = self._source(files, self._main_path)
         self._window = found.window or (0, len(train.rows))
         if val is None and found.val:
             val = self._source(found.val, found.val[0].parent)
@@ -353,3 +352,11 @@ class GoDataModule(DataModule):
             raise SettingError("live", "these batches are made together with a Trainer. Pass the DataModule to fit.")
         live.trainer = self.trainer
         return live
+
+
+def _without_validation(files: list[Path], validation: list[Path]) -> list[Path]:
+    held_out = {path.resolve() for path in validation}
+    others = [path for path in files if path.resolve() not in held_out]
+    if len(others) < len(files):
+        warn(f"val_path lies within path, and {'is left out of training' if others else 'is trained on too'}.")
+    return others or files

@@ -94,7 +94,7 @@ def refuse_mixed_sizes(files: Sequence[RowFile]) -> None:
     if other := next((file for file in files if file.edge != first.edge), None):
         raise InputError(
             f"{other.path}: has {other.edge}x{other.edge} tensors, but {first.path} has {first.edge}x{first.edge}. "
-            "Use files of one size; self-play's dataBoardLen sets it, and smaller boards fit inside."
+            "Use files of one size; self-play's dataBoardLen sets it, or data.pos_len for SGF games."
         )
 
 

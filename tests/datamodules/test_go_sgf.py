@@ -280,6 +280,7 @@ def test_the_data_module_converts_once_and_again_when_the_games_change(capsys):
     assert described() == (first, "")
     Path("games/b.sgf").write_text("(;SZ[5];B[aa])")
     assert "Wrote 5 rows" in described()[1]
+    assert described(val_path="games/b.sgf", pos_len=7)[0].startswith("4 rows at 7x7 from games; validation on 1 rows")
     shutil.copy(SAMPLE_FILES[0], "games")
     assert "at 9x9" in described()[0]
     with pytest.raises(InputError, match="holds rows, which name no players"):
