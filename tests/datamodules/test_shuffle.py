@@ -168,7 +168,7 @@ def test_an_interrupted_shuffle_shows_nothing_and_can_be_run_again(command, monk
 
     numbered_files("in", [10])
     with monkeypatch.context() as patch:
-        patch.setattr(shuffler, "_write_rows", interrupted)
+        patch.setattr(shuffler, "write_rows", interrupted)
         command("go", "shuffle", "in", "--out-dir=out", *EVERYTHING, expect=130)
     assert not Path("out").exists()
     save_rows(".out.shuffling.tmp/out/data9_0.npz", sample_rows())  # as a kill would have left it
