@@ -2,12 +2,14 @@
 
 python benchmarks/same_results.py OTHER_CHECKOUT
 
-On one rank and on two, the checkpoints and the logged values of fit and test must be equal bit for bit.
+On one rank and on two, the checkpoints and the logged values of fit and test must be equal bit for bit. Only
+settings may be added.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,6 +28,7 @@ OWN_OPTIONS = {
     "lorenz": "--data.batch_size=100 --ema.decay=0.9",
     "handwriting": "--data.val_size=33 --model.sample_pictures=0 --ema.decay=0.9",
 }
+_SETTING = re.compile("/(hyper_parameters|config)/")
 # The ranks of a process each run all of the commands, so that torch is imported once.
 SCRIPT = """
 import json, sys
@@ -79,6 +82,7 @@ def main() -> int:
     status = 0
     for run in sorted((theirs / "runs").iterdir()):
         expected, found = results_of(run), results_of(ours / "runs" / run.name)
+        found = {key: value for key, value in found.items() if key in expected or not _SETTING.search(key)}
         changed = sorted(key for key in expected | found if expected.get(key, "absent") != found.get(key, "absent"))
         print(f"{run.name}: {len(changed):,} of {len(expected):,} values differ", *changed[:5])
         status |= bool(changed)
