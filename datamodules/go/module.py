@@ -20,7 +20,7 @@ from lightning_tasks.datamodules.go.batches import (
     TrainingBatches,
     as_tensors,
 )
-from lightning_tasks.datamodules.go.files import FoundFiles, find_files, holds_rows
+from lightning_tasks.datamodules.go.files import FoundFiles, files_below, find_files, holds_rows
 from lightning_tasks.datamodules.go.ledger import Ledger, LiveRules
 from lightning_tasks.datamodules.go.live import LiveBatches, LiveValidation
 from lightning_tasks.datamodules.go.row_set import RowSet, refuse_mixed_sizes, refuse_other_edge
@@ -295,7 +295,10 @@ class GoDataModule(DataModule):
 
     def _find(self, key: str, path: Path, is_for_training: bool = False) -> FoundFiles:
         """Rows win over games, as a self-play folder has both."""
-        records = record_files(path) if not holds_rows(path) and path.exists() else []
+        has_rows = holds_rows(path)
+        records = record_files(path) if path.exists() and not has_rows else []
+        if has_rows and (ignored := files_below(path, (".sgf",))):  # self-play's own records are .sgfs
+            warn(f"{display_path(path)} holds .npz rows, so its {len(ignored):,} SGF files are not read.")
         if is_for_training and records and self.val_path is not None:
             records = _without_validation(records, record_files(self.val_path))
         if any(map(holds_records, records)):

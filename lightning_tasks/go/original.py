@@ -16,7 +16,14 @@ from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.go.from_engine.rebuild import read_engine_file
 from lightning_tasks.go.network import GoNetwork
-from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, checkpoint_at, chosen_weights, read_checkpoint
+from lightning_tasks.storage.checkpoint_format import (
+    ENTRY,
+    DamagedCheckpoint,
+    Weights,
+    checkpoint_at,
+    chosen_weights,
+    read_checkpoint,
+)
 from lightning_tasks.storage.engine_files import is_engine_file
 
 # Constants that early versions saved with the weights.
@@ -67,7 +74,12 @@ def read_go_checkpoint(path: Path) -> dict[str, Any]:
     """Either kind of checkpoint, as it is. Ours has the key ``ENTRY``, and an engine file becomes KataGo's."""
     if is_engine_file(path):
         return dict(zip(("config", "model"), read_engine_file(path), strict=True))
-    checkpoint = read_checkpoint(checkpoint_at(path), allow=[float, (_plain_dict, "collections.defaultdict")])
+    try:
+        checkpoint = read_checkpoint(checkpoint_at(path), allow=[float, (_plain_dict, "collections.defaultdict")])
+    except DamagedCheckpoint as error:
+        if not path.is_file() or path.suffix.lower() == ".ckpt":
+            raise
+        raise InputError(f"{error} An engine file's name must end in .bin.gz, .bin, .txt.gz or .txt.") from error
     if checkpoint.get(ENTRY, {}).get("task") != "GoTask" and (
         ENTRY in checkpoint or not isinstance(checkpoint.get("model"), dict)
     ):

@@ -149,6 +149,8 @@ class GoTask(Task):
         decay = checks.number("train_metrics_decay", train_metrics_decay, at_least=0, at_most=1)
         options, self._optimizer_options = self._options(LossOptions), self._options(OptimizerOptions)
 
+        if distillation_scale and not (init_from or kind or architecture):
+            raise SettingError("init_from", "give the network to fine-tune, such as a .bin.gz file.")
         saved = self._read_start(init_from, init_weights, read_saved_network)
         self.network = _named_network(kind, architecture) if saved is None else saved.fresh_network()
         is_v117 = follows_v117(self.network.arch, recipe)
@@ -201,6 +203,9 @@ class GoTask(Task):
 
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Refuse rows that lack what this network or loss reads."""
+        is_sample = isinstance(datamodule, GoDataModule) and datamodule.path is None
+        if is_sample and stage == "fit" and self.hparams["distillation_scale"]:
+            raise InputError("data.path: give the SGF games to fine-tune on, as a file, a folder or a zip.")
         needs_metadata = self.network.metadata_encoder is not None or self.loss.options.meta_kata_only_soft_policy
         if (
             needs_metadata

@@ -204,6 +204,14 @@ def test_encodings_whatever_the_file_says(encoding, name):
     assert (game.width, game.komi, moves_of(game)) == (9, 5, "Baa Wbb")
 
 
+@pytest.mark.parametrize(("encoding", "name"), [("EUC-KR", "이세돌"), ("Big5", "周俊勳"), ("GBK", "柯洁")])
+def test_a_player_is_found_by_name_and_a_variation_is_counted(command, encoding, name):
+    Path("a.sgf").write_bytes(f"(;CA[{encoding}]PB[{name}];B[aa](;W[bb])(;W[cc];B[dd]))".encode(encoding))
+    out = command("go", "sgf", "a.sgf", "--out-dir=rows", f"--player={name}", "--num-processes=1").out
+    assert "Wrote 2 rows" in out and "1 followed a variation" in out
+    assert not game_of("(;;B[aa](;W[bb];B[cc])(;W[dd]))").is_variation
+
+
 def test_metadata():
     (kgs,), (fox,), (ogs,) = (in_file(GAMES / f"{name}.sgf") for name in ("kgs", "fox", "ogs"))
     black, white = metadata_rows(kgs)
@@ -240,7 +248,7 @@ BAD = {
 }
 
 
-def test_files_folders_and_zips_give_the_same_rows_and_bad_games_are_counted(command, monkeypatch):
+def test_files_folders_and_zips_give_the_same_rows_and_bad_games_are_counted(command, monkeypatch, tmp_path_factory):
     monkeypatch.setattr(conversion, "_ROWS_PER_FILE", 100)
     Path("games/more").mkdir(parents=True)
     shutil.copy(GAMES / "aga.sgf", "games/a.SGF")
@@ -261,6 +269,8 @@ def test_files_folders_and_zips_give_the_same_rows_and_bad_games_are_counted(com
     np.testing.assert_equal(rows, all_rows("b"))
     assert len(list(Path("a").glob("*.npz"))) == 2 and rows[npz.GLOBAL_TARGETS][-3:, 51].tolist() == [0, 1, 0]
 
+    Path("link").symlink_to(tmp_path_factory.mktemp("empty"))
+    command("go", "sgf", "games/a.SGF", "--out-dir=link", "--num-processes=1")
     assert "is there already" in command("go", "sgf", "games", "--out-dir=a", expect=2).err
     error = command("go", "sgf", "games", "--out-dir=c", "--player=nobody", "--num-processes=1", expect=2).err
     assert "no usable game" in error and "not played by nobody" in error and not list(Path().glob("*c*"))
@@ -282,7 +292,9 @@ def test_the_data_module_converts_once_and_again_when_the_games_change(capsys):
     assert "Wrote 5 rows" in described()[1]
     assert described(val_path="games/b.sgf", pos_len=7)[0].startswith("4 rows at 7x7 from games; validation on 1 rows")
     shutil.copy(SAMPLE_FILES[0], "games")
-    assert "at 9x9" in described()[0]
+    assert (
+        "at 9x9" in GoDataModule("games").check_input("fit") and "1 SGF files are not read" in capsys.readouterr().err
+    )
     with pytest.raises(InputError, match="holds rows, which name no players"):
         described(player="one")
 

@@ -88,7 +88,8 @@ def scripted(words):
 )
 def test_how_a_game_between_programs_ends(command, monkeypatch, first, second, record):
     monkeypatch.setenv("PATH", "")
-    out = command("go", "match", scripted(first), scripted(second), "--games=1", "--board-size=5", "--komi=0.5").out
+    _, out, err = command("go", "match", scripted(first), scripted(second), "--games=1", "--board-size=5", "--komi=.5")
+    assert ("lost by an illegal move" in err) == ("+F" in record)
     assert Path("matches/match-1.sgfs").read_text().endswith(f"PB[A]PW[B]{record}\n")
     assert ("1 wins" if "RE[B" in record else "1 losses") in out
 
@@ -100,7 +101,8 @@ def test_how_a_game_between_programs_ends(command, monkeypatch, first, second, r
         ("'open", 2, "has an open quote"),
         ("echo Welcome; touch made", 2, "said 'Welcome; touch made', which is not GTP"),
         ("sh -c 'echo no licence >&2'", 1, "no licence"),
-        ("sleep 60", 1, "gave no answer to `boardsize 9` in time"),
+        ("sh -c 'while read a; do printf \"? no model\\n\\n\"; done'", 1, "refuses `boardsize 9` (no model)"),
+        ("sleep 60", 1, "gave no answer to `protocol_version` in time"),
     ],
 )
 def test_a_program_that_does_not_play(command, monkeypatch, program, status, message):
@@ -126,6 +128,12 @@ def test_go_play_prints_nothing_but_gtp_and_leaves_nothing_behind():
     answers = done.stdout.strip().split("\n\n")
     assert len(answers) == 3 and all(answer.startswith("=") for answer in answers) and "TERRITORY" in answers[1]
     assert "the averaged weights" in done.stderr and not list(Path().iterdir())
+
+
+def test_players_that_were_misnamed(command):
+    assert "Give it as 'gtp:sh -c :'" in command("go", "match", "sh -c :", "gtp:sh", "--katago=/bin/sh", expect=2).err
+    shutil.copy(TRAINED / "model.bin.gz", "net.bin (1).gz")
+    assert "name must end in .bin.gz" in command("go", "play", "net.bin (1).gz", "--katago=/bin/sh", expect=2).err
 
 
 def test_an_engine_that_is_too_old_for_a_transformer(command):

@@ -53,7 +53,9 @@ def test_fine_tuning_learns_the_moves_and_keeps_the_rest():
     assert drift[0] < drift[1] / 3
 
 
-def test_distillation_needs_a_start(command):
+def test_distillation_needs_a_start_and_games(command):
+    assert "model.init_from: give the network" in command("fit", "--config=go-finetune.yaml", expect=2).err
+    assert "data.path: give" in command("fit", "--config=go-finetune.yaml", f"--model.init_from={START}", expect=2).err
     options = ["--config=go.yaml", "--model.distillation_scale=1", f"--data.path={SAMPLE_FILES[0]}"]
     assert "model.distillation_scale: needs the network" in command("fit", *options, expect=2).err
 

@@ -115,6 +115,8 @@ class Converter:
                 tally.note("skipped: a duplicate", name)
             else:
                 seen.add(digest)
+                if game.is_variation:
+                    tally.note("followed a variation that is longer than the main line", name)
                 yield name, game, (black, white)
 
     def _rows(self, files: Sequence[Path], edge: int, tally: Tally) -> Iterator[Arrays]:

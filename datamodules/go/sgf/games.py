@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from lightning_tasks.datamodules.go.row_file import MAX_EDGE
 from lightning_tasks.datamodules.go.sgf.board import PASS, Grid
-from lightning_tasks.datamodules.go.sgf.syntax import Node
+from lightning_tasks.datamodules.go.sgf.syntax import NOT_THE_FIRST_LINE, Node
 
 MAX_MOVES = 5000
 OFF_THE_BOARD = -1
@@ -58,6 +58,7 @@ class Game:
     white_score: float | None  # 1 for a win, 0.5 for a draw; None if the result says nothing about the board
     root: Node
     cut_short: str | None = None
+    is_variation: bool = False
 
     @property
     def digest(self) -> bytes:
@@ -103,7 +104,8 @@ def read_game(nodes: list[Node] | None, default_rules: str | None = None) -> Gam
     komi += stones - rules.free_stones if stones and rules.free_stones is not None else 0
     score = None if cut_short else _white_score(text_of(root, "RE"))
     header = {name: [text_of(root, name)] for name in root if len(name) == 2}
-    return Game(grid.width, grid.height, rules, komi, black, white, moves, score, header, cut_short)
+    is_variation = NOT_THE_FIRST_LINE in root
+    return Game(grid.width, grid.height, rules, komi, black, white, moves, score, header, cut_short, is_variation)
 
 
 def _stones_and_moves(grid: Grid, nodes: list[Node]) -> tuple[int, int, list[tuple[bool, int]], str | None]:

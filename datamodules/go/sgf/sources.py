@@ -1,5 +1,6 @@
 """The game records in files, folders and zips."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ MAX_FILE_BYTES = 256 * 2**20
 _RECORDS = (".sgf", ".sgfs")
 # A character of these may end in the byte of a backslash or a bracket.
 _ASIAN_ENCODINGS = ("gb18030", "cp932")
+# A few Korean or Big5 characters are valid GBK too, so only the record itself can tell.
+_NAMED_ENCODINGS = {"cp949": rb"(?i)CA\[(euc-?kr|cp949|ks_c)", "big5hkscs": rb"(?i)CA\[big-?5"}
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -45,7 +48,8 @@ def read_games(files: Iterable[Path], default_rules: str | None) -> Iterator[tup
         try:
             if isinstance(contents, BadGame):
                 raise contents
-            text = decode_text(contents, name, _ASIAN_ENCODINGS)
+            named = tuple(encoding for encoding, mark in _NAMED_ENCODINGS.items() if re.search(mark, contents))
+            text = decode_text(contents, name, named or _ASIAN_ENCODINGS)
         except (BadGame, InputError) as error:
             yield name, error if isinstance(error, BadGame) else BadGame("not text")
             continue

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 Node = dict[str, list[str]]
+NOT_THE_FIRST_LINE = "variation"  # a mark in the root, which no property can be, as those are in capitals
 
 _START = re.compile(r"\(\s*+;")
 _TOKEN = re.compile(r"\s*+(?:([();])|([A-Za-z]++)|\[((?:[^\\\]]++|\\.)*+)(\])?)", re.DOTALL)
@@ -48,6 +49,7 @@ def _game(text: str, at: int) -> tuple[list[Node] | None, int]:
             branches.append(len(line))
         else:
             if len(line) > len(longest):
+                line[0] |= {NOT_THE_FIRST_LINE: []} if longest else {}
                 longest[shared:], shared = line[shared:], len(line)
             del line[branches.pop() :]
             shared = min(shared, len(line))

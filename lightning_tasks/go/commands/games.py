@@ -27,9 +27,9 @@ def sgf(args: list[str]) -> None:
     flags.flag("rules", str.lower, "for games that name none (default: by their komi)", choices=list(RULES))
     flags.flag("num-processes", whole_number, "games to work on at once", available_cores())
     given = flags.read(args)
-    folder, files = absolute(given.out_dir), []
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"--out-dir: {given.out_dir} is there already. Give a new or empty folder.")
+    folder, files = absolute(given.out_dir).resolve(), []
+    if folder.exists() and (not folder.is_dir() or folder.samefile(".") or any(folder.iterdir())):
+        raise InputError(f"--out-dir: {given.out_dir} is there already. Give a new folder.")
     for source in given.paths:
         if not (found := record_files(absolute(source))):
             raise InputError(f"{source}: holds no .sgf, .sgfs or .zip file. Give one, or a folder of them.")

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import tempfile
 from contextlib import suppress
 from itertools import count
@@ -187,6 +188,8 @@ def _player(source: str, opponent: str, scratch: Path, name: str, engine: Engine
                 echo(f"{name}: {shlex.join(command)}")
                 return [os.path.expanduser(command[0]), *command[1:]]  # noqa: PTH111 - Path would drop ./
         raise InputError(f"{source}: is empty, or has an open quote. Write it as 'gtp:gnugo --mode gtp'.")
+    if shutil.which(source.partition(" ")[0]) and not is_engine_file(absolute(source)) and not source.endswith(".ckpt"):
+        raise InputError(f"{source}: is a program. Give it as {shlex.quote(GTP + source)}.")
     is_untrained = source == UNTRAINED and not absolute(source).exists()
     if is_untrained and opponent.startswith(GTP):
         raise InputError(f"{UNTRAINED}: takes its architecture from the other player. Give that one as a network.")

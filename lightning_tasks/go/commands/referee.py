@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
-from lightning_tasks.core.console import Heartbeat
+from lightning_tasks.core.console import Heartbeat, warn
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.datamodules.go.sgf.board import PASS, Grid, Position
 from lightning_tasks.go.engine import dies_with_us, last_words
 from lightning_tasks.go.match import Match
 
 PATIENCE_SECONDS = 600  # for one answer
+_SECONDS_UNTIL_HINT = 10
 _COLUMNS = "ABCDEFGHJKLMNOPQRST"
 
 
@@ -23,7 +24,7 @@ class Program:
     """One running player. A command that it does not know or accept is answered with None."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        self.name = shlex.join(command)
+        self.name, self._last_refusal = shlex.join(command), ""
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the program
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         try:
@@ -50,11 +51,22 @@ class Program:
             watchdog.cancel()
         if not line:
             raise RunFailed(f"{self.name} ended, or gave no answer to `{command}` in time: {last_words(self._errors)}")
+        self._last_refusal = lines[0][1:200].strip()
         return lines[0][1:].strip() if lines[0][0] == "=" else None
 
-    def tell(self, command: str) -> None:
-        if self.ask(command) is None:
-            raise RunFailed(f"{self.name} refuses `{command}`. Give it area scoring, and a board that it plays on.")
+    def tell(self, command: str) -> str:
+        """For a command that it must accept."""
+        if (answer := self.ask(command)) is None:
+            raise RunFailed(f"{self.name} refuses `{command}` ({self._last_refusal}). Check its settings and rules.")
+        return answer
+
+    def greet(self) -> None:
+        hint = f"{self.name} has not answered yet. Is it started in its GTP mode?"
+        (timer := threading.Timer(_SECONDS_UNTIL_HINT, warn, [hint])).start()
+        try:
+            self.ask("protocol_version")
+        finally:
+            timer.cancel()
 
     def close(self) -> None:
         self._process.kill()
@@ -78,7 +90,11 @@ def play_games(match: Match, commands: Sequence[Sequence[str]]) -> list[str]:
     # The programs are ended first, so that after a failure or an interrupt no thread plays on.
     with ThreadPoolExecutor(tables) as pool, ExitStack() as running:
         pairs = [[running.enter_context(closing(Program(command))) for command in commands] for _ in range(tables)]
+        for program in pairs[0]:
+            program.greet()
         list(pool.map(play_at, pairs))
+    if forfeits := sum("+F]" in record for record in records.values()):
+        warn(f"{forfeits} games were lost by an illegal move. Check the programs' rules.")
     return [records[number] for number in range(match.games)]
 
 
@@ -94,17 +110,17 @@ class _Game:
         for player in self.players:
             for command in (f"boardsize {self.match.board_size}", "clear_board", f"komi {self.match.actual_komi:g}"):
                 player.tell(command)
-        result = self._until_two_passes("genmove") or self._agreed() or self._until_two_passes("kgs-genmove_cleanup")
+        result = self._until_two_passes(False) or self._agreed() or self._until_two_passes(True)
         return result or self._counted(), "".join(self.moves)
 
-    def _until_two_passes(self, command: str) -> str | None:
+    def _until_two_passes(self, is_cleanup: bool) -> str | None:
         """The result, if a player resigns or forfeits by an illegal move."""
         passes = 0
         while passes < 2 and len(self.moves) < 4 * self.match.board_size**2:
             turn = len(self.moves) % 2
             colour, winner, player = "BW"[turn], "WB"[turn], self.players[turn]
-            answer = (player.ask(f"{command} {colour}") or player.ask(f"genmove {colour}") or "").upper()
-            move = self._point(answer)
+            answer = (is_cleanup and player.ask(f"kgs-genmove_cleanup {colour}")) or player.tell(f"genmove {colour}")
+            move = self._point(answer := answer.upper())
             if move is None or (after := self.grid.play(self.position, move)) is None:
                 return f"{winner}+{'R' if answer == 'RESIGN' else 'F'}"
             self.players[1 - turn].tell(f"play {colour} {answer}")
