@@ -88,7 +88,7 @@ def bad_files():
         ("--model.kind b2c16-meta", "lacks metadataInputNC"),
         ("--model.knd b6c96", "model.knd: unknown key. Did you mean model.kind?"),
         ("--lookahed.k 3", "Did you mean lookahead?"),
-        ("--model.init_from model.bin.gz", "model.bin.gz: cannot be read"),
+        ("--model.init_from model.bin.gz", "model.bin.gz: not a whole KataGo model file"),
         ("--model.init_from cut.npz", "cut.npz: cut short, damaged or not a checkpoint"),
         ("--model.init_from mixed/a.npz", "a.npz: not a PyTorch checkpoint"),
         ("--model.init_from nowhere.ckpt", "nowhere.ckpt: no such checkpoint"),
