@@ -1,6 +1,6 @@
 # The network and games of go.yaml under KataGo's default optimiser, SGD, which takes longer to the same loss.
 #
-# `go loop` trains with this recipe.
+# A folder that `go loop` began in release 0.1 goes on with this recipe.
 seed_everything: 0
 
 model:

@@ -10,21 +10,13 @@ from pathlib import Path
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.core.files import reporting_write_errors, write_text
+from lightning_tasks.datamodules.go.sgf.games import RULES, Rules
 from lightning_tasks.go.engine import Engine, gtp_settings, thread_settings
 
 GTP = "gtp:"  # in front of a player that is a program
 _Z_95 = 1.96
 _PLAYERS = ("A", "B")
-RULES = {
-    "bSizeRelProbs": 1,
-    "koRules": "POSITIONAL",
-    "scoringRules": "AREA",
-    "taxRules": "NONE",
-    "multiStoneSuicideLegals": False,
-    "hasButtons": False,
-    "handicapProb": 0,
-    "handicapCompensateKomiProb": 0,
-}
+_AREA_AND_SUPERKO = Rules("positional")
 _CHOICE_OF_MOVES: dict[str, object] = {
     "allowResignation": False,  # a weak network's opinion of the game is worth nothing
     "resignThreshold": -1,
@@ -33,11 +25,6 @@ _CHOICE_OF_MOVES: dict[str, object] = {
     "chosenMoveTemperatureEarly": 0.6,
     "chosenMoveTemperature": 0.2,
 }
-
-
-def fair_komi(board_size: int) -> float:
-    """With area scoring. The first move is worth more on the smallest boards."""
-    return {5: 24.0, 6: 4.0, 7: 9.0, 8: 10.0}.get(board_size, 7.0)
 
 
 def elo_of(score: float) -> float:
@@ -85,13 +72,14 @@ class Result:
 
 @dataclass(frozen=True)
 class Match:
-    """Area scoring without suicide, equal visits, and colours that alternate."""
+    """Equal visits, and colours that alternate. Without ``rules``: area scoring, positional superko, no suicide."""
 
     games: int = 100
     visits: int = 32
     board_size: int = 9
     komi: float | None = None
     threads: int = 1
+    rules: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("games", "visits", "threads"):
@@ -102,10 +90,32 @@ class Match:
 
     @property
     def actual_komi(self) -> float:
-        return fair_komi(self.board_size) if self.komi is None else self.komi
+        """By default a fair one. The first move is worth more on the smallest boards."""
+        fair = {5: 24.0, 6: 4.0, 7: 9.0, 8: 10.0}.get(self.board_size, 6.0 if self._rules.territory else 7.0)
+        return fair if self.komi is None else self.komi
+
+    @property
+    def _rules(self) -> Rules:
+        return _AREA_AND_SUPERKO if self.rules is None else RULES[self.rules]
+
+    def game_settings(self) -> dict[str, object]:
+        """For the engine's own games, in a match or in self-play."""
+        return thread_settings(self.threads) | {
+            "bSizes": self.board_size,
+            "bSizeRelProbs": 1,
+            "maxMovesPerGame": 4 * self.board_size**2,
+            "komiMean": self.actual_komi,
+            "koRules": self._rules.ko.upper(),
+            "scoringRules": "TERRITORY" if self._rules.territory else "AREA",
+            "taxRules": ("NONE", "SEKI", "ALL")[self._rules.tax],
+            "multiStoneSuicideLegals": self._rules.suicide,
+            "hasButtons": False,
+            "handicapProb": 0,
+            "handicapCompensateKomiProb": 0,
+        }
 
     def gtp_settings(self) -> dict[str, object]:
-        """For the engine as one player under a referee."""
+        """For the engine as one player under a referee, who knows the default rules alone."""
         rules = {"koRule": "POSITIONAL", "scoringRule": "AREA", "taxRule": "NONE", "multiStoneSuicideLegal": False}
         return gtp_settings(self.visits, 1) | rules | {"hasButton": False, "whiteHandicapBonus": 0} | _CHOICE_OF_MOVES
 
@@ -127,16 +137,12 @@ class Match:
     def _settings(self, models: list[str]) -> dict[str, object]:
         players = {f"botName{index}": player for index, player in enumerate(_PLAYERS)}
         files = {f"nnModelFile{index}": model for index, model in enumerate(models)}
-        return thread_settings(self.threads) | {
+        return self.game_settings() | {
             "numBots": 2,
             **players,
             **files,
             "numGamesTotal": self.games,
             "maxVisits": self.visits,
-            "maxMovesPerGame": 4 * self.board_size**2,
-            "bSizes": self.board_size,
-            "komiMean": self.actual_komi,
-            **RULES,
             **_CHOICE_OF_MOVES,
         }
 

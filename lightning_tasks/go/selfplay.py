@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_tasks.core import checks
-from lightning_tasks.go.engine import Engine, thread_settings
-from lightning_tasks.go.match import RULES, fair_komi
+from lightning_tasks.go.engine import Engine
+from lightning_tasks.go.match import Match
 
 # Ways of varying games that pay only in long runs, each of which the engine wants to be told about.
 _UNUSED_PROBABILITIES = (
-    *("cheapSearchProb", "cheapSearchTargetWeight", "earlyForkGameProb", "forkGameProb", "sekiForkHackProb"),
+    *("cheapSearchTargetWeight", "earlyForkGameProb", "forkGameProb", "sekiForkHackProb"),
     *("compensateAfterPolicyInitProb", "forkCompensateKomiProb", "sgfCompensateKomiProb", "sidePositionProb"),
     *("handicapAsymmetricPlayoutProb", "normalAsymmetricPlayoutProb", "minAsymmetricCompensateKomiProb"),
     *("policySurpriseDataWeight", "valueSurpriseDataWeight", "estimateLeadProb", "earlyForkGameExpectedMoveProp"),
@@ -18,16 +18,23 @@ _UNUSED_PROBABILITIES = (
 
 @dataclass(frozen=True)
 class SelfPlay:
-    """Every move is searched alike and becomes a row. The rules are those of a match."""
+    """The board, rules, komi and threads are those of ``match``.
+
+    A cheap search only moves the game on, so that the same time gives more games for the value to learn from.
+    """
 
     games: int
     visits: int
-    board_size: int
-    threads: int
+    match: Match
+    cheap_share: float = 0.0
+    cheap_visits: int | None = None
 
     def __post_init__(self) -> None:
         checks.count("--games", self.games)
         checks.count("--visits", self.visits, at_least=2)
+        checks.number("--cheap-share", self.cheap_share, at_least=0, at_most=0.95)
+        if self.cheap_visits is not None:
+            checks.count("--cheap-visits", self.cheap_visits, at_least=2, at_most=self.visits)
 
     def play(self, engine: Engine, base: Path) -> None:
         """With the newest network in ``base/models``, or at random if there is none, into ``base/selfplay``."""
@@ -35,30 +42,31 @@ class SelfPlay:
         engine.run("selfplay", self._settings(), arguments, base)
 
     def _settings(self) -> dict[str, object]:
+        cheap_visits = self.cheap_visits or max(self.visits // 6, 2)
         return {
-            **thread_settings(self.threads),
-            **RULES,
+            **self.match.game_settings(),
             **dict.fromkeys(_UNUSED_PROBABILITIES, 0),
             **dict.fromkeys(("forkGameMinChoices", "forkGameMaxChoices", "earlyForkGameMaxChoices"), 1),
-            "dataBoardLen": self.board_size,
-            "bSizes": self.board_size,
-            "maxMovesPerGame": 4 * self.board_size**2,
+            "dataBoardLen": self.match.board_size,
             # Small files, so that a kill loses few games.
             "maxRowsPerTrainFile": 2000,
             "firstFileRandMinProp": 1.0,
             "maxDataQueueSize": 200,
             "maxVisits": self.visits,
-            "cheapSearchVisits": self.visits,
-            "reduceVisits": False,
+            "cheapSearchProb": self.cheap_share,
+            "cheapSearchVisits": cheap_visits,
+            # Once a game is decided, it is played out as cheaply.
+            "reduceVisits": self.cheap_share > 0,
             "reduceVisitsThreshold": 0.9,
             "reduceVisitsThresholdLookback": 3,
-            "reducedVisitsMin": self.visits,
-            "reducedVisitsWeight": 1.0,
+            "reducedVisitsMin": cheap_visits,
+            "reducedVisitsWeight": 0.1,
+            "rootEndingBonusPoints": 0.5,
+            "rootPruneUselessMoves": True,
             "maxAsymmetricRatio": 1.0,
             "switchNetsMidGame": False,
             "fancyKomiVarying": False,
             # Variety: in komi, in the opening, in the moves searched and in the move chosen.
-            "komiMean": fair_komi(self.board_size),
             "komiStdev": 2.0,
             "initGamesWithPolicy": True,
             "policyInitAreaProp": 0.04,

@@ -1,18 +1,31 @@
 import json
 import random
+import re
+import shutil
 import signal
+import tarfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+import yaml
 
+import lightning_tasks as lt
 from lightning_tasks.cli.main import main
+from lightning_tasks.go.engine import Engine
+from lightning_tasks.go.match import Match
+from lightning_tasks.go.selfplay import SelfPlay
+from tests.go.support import V117
 from tests.processes import Job
+from tests.support import DATA
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
 SMALL = ["--board-size=5", "--games=6", "--visits=4", "--min-rows=100", "--samples-per-generation=256", "--threads=1"]
 SMALL += ["--gate-games=2", "--final-games=2"]
+START = V117 / "import/v10/model.bin.gz"
 
 
 def record():
@@ -55,7 +68,8 @@ def test_from_nothing_and_then_further(command):
     }
     before = record()["networks"]
     assert "Finished 2 generations" in command(*loop("--generations=2")).out
-    assert "time limit" in command(*loop("--generations=3", "--time-limit=0.0001")).out
+    printed = command(*loop("--time-limit=0.0001")).out
+    assert "time limit" in printed and "Network: my base/models/" in printed
     command(*loop("--generations=3"))
     assert_whole(3)
     assert record()["networks"][:2] == before
@@ -92,4 +106,73 @@ def test_no_engine_is_left_behind(command, number, status):
 def test_a_network_that_the_engine_cannot_run_is_refused_before_any_game(command):
     assert "no elu activation" in command(*loop("--model.kind=b2c16-elu"), expect=2).err
     assert "at least one batch" in command(*loop("--min-rows=5"), expect=2).err
+    assert not Path("my base").exists()
+
+
+def game_records(pattern):
+    return [game for path in Path("my base").glob(pattern) for game in path.read_text().splitlines()]
+
+
+def trained_with():
+    return yaml.safe_load(Path("my base/train/loop/config.yaml").read_text())
+
+
+def test_a_starting_network_plays_first_and_the_rules_are_remembered(command):
+    shutil.copy(START, "published.bin.gz")
+    first = ["--from=published.bin.gz", "--rules=Japanese", "--komi=3.5"]
+    assert "network is that of --from" in command(*loop(*first, "--model.kind=b2c16"), expect=2).err
+    assert "nowhere.bin.gz" in command(*loop("--from=nowhere.bin.gz"), expect=2).err
+    assert not Path("my base").exists()
+    command(*loop("--generations=1", "--gate-score=0", *first))
+    assert [path.parent.name for path in Path("my base/selfplay").glob("*/tdata")] == ["start"]
+    start, played, trained = (
+        torch.cat([weight.flatten() for weight in lt.load(path).parameters()])
+        for path in (START, "my base/models/start/model.bin.gz", "my base/train/loop")
+    )
+    assert torch.equal(start, played) and 0 < (trained - start).norm() < 0.01 * start.norm()
+
+    Path("published.bin.gz").unlink()
+    command(*loop("--generations=2", "--from=published.bin.gz"))
+    assert [network["name"][:9] for network in record()["networks"]] == ["start", "loop-s256", "loop-s512"]
+    gated = game_records("gatekeepersgf/*/games.sgfs")
+    assert len(gated) == 4 and all("KM[3.5]" in game for game in gated)
+    assert all("scoreTERRITORYtaxSEKI" in game for game in gated + game_records("selfplay/*/sgfs/*"))
+    assert "began from" in command(*loop(f"--from={START}"), expect=2).err
+
+
+@pytest.mark.parametrize(("share", "least", "most"), [(0, 0.9, 1), (0.75, 0.1, 0.4)])
+def test_a_cheap_search_gives_no_row(share, least, most):
+    Path("my base/models").mkdir(parents=True)
+    SelfPlay(20, 8, Match(board_size=5), share).play(Engine(), Path("my base"))
+    moves = sum(len(re.findall(r";[BW]\[", game)) for game in game_records("selfplay/*/sgfs/*"))
+    rows = sum(len(np.load(path)["globalInputNC"]) for path in Path("my base/selfplay").glob("*/tdata/*.npz"))
+    assert least <= rows / moves <= most
+
+
+def test_a_folder_of_the_first_release_goes_on_as_it_was(command, monkeypatch):
+    with tarfile.open(DATA / "go/loop-0.1.0.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
+        archive.extractall()
+    before, config, asked, run = record(), trained_with(), {}, Engine.run
+
+    def noting_settings(engine, name, settings, *more):
+        asked[name] = settings
+        run(engine, name, settings, *more)
+
+    monkeypatch.setattr(Engine, "run", noting_settings)
+    command("go", "loop", "my base", *(flag for flag in SMALL if "visits" not in flag), "--generations=2")
+    assert_whole(2)
+    assert record()["networks"][:1] == before["networks"]
+    assert asked["match"]["maxVisits"] == asked["selfplay"]["maxVisits"] == 24
+    assert not asked["selfplay"]["cheapSearchProb"] and not asked["selfplay"]["reduceVisits"]
+    for section in ("staged_lr", "swa", "lookahead", "brenorm"):
+        assert config[section].items() <= trained_with()[section].items()
+    assert trained_with()["model"]["init_args"]["optimizer"] == "sgd"
+
+
+@pytest.mark.parametrize(
+    "flag", ["--cheap-share=1", "--cheap-visits=5", "--gate-score=2", "--gate-visits=0", "--komi=6.2"]
+)
+def test_a_wrong_flag_is_named(command, flag):
+    assert flag.partition("=")[0] in command(*loop(flag), expect=2).err
     assert not Path("my base").exists()

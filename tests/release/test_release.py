@@ -19,6 +19,8 @@ from tests.support import DATA, assert_identical, checkpoint_of, metric_lines, t
 pytestmark = pytest.mark.parametrize("release", sorted((DATA / "releases").iterdir()), ids=lambda path: path.name)
 # Neither changes anything on a machine without a GPU. docs/guides/devices.md says how to get the old behaviour.
 NEW_DEFAULTS = [("device", "cpu", "auto"), ("devices", "auto", "1")]
+# Of `go loop`, and for new folders only. docs/workloads/selfplay.md has the old flags.
+NEW_DEFAULTS += [("generations", "16", None), ("visits", "24", "48")]
 
 
 def pinned(release, part):

@@ -15,7 +15,12 @@ from lightning_tasks.go.engine import Engine, gtp_settings
 from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 from lightning_tasks.storage.engine_files import is_engine_file
 
-_PLAYED_RULES = ("chinese", "japanese", "korean", "aga", "bga", "new-zealand", "tromp-taylor")
+PLAYED_RULES = ("chinese", "japanese", "korean", "aga", "bga", "new-zealand", "tromp-taylor")
+
+
+def add_engine_flags(flags: Flags) -> None:
+    flags.flag("katago", path, "the engine (default: katago on PATH)")
+    flags.flag("threads", whole_number, "the cores that the engine may use", available_cores())
 
 
 def sgf(args: list[str]) -> None:
@@ -44,11 +49,10 @@ def play(args: list[str]) -> None:
     flags.add_argument("model", type=path, metavar="MODEL", help="a model file, a checkpoint or a run folder")
     flags.flag("visits", whole_number, "the most for a move; 1 plays the network's first thought", 400)
     flags.flag("seconds", float, "the most for a move, besides any clock that the program sets", 10.0)
-    flags.flag("rules", str.lower, "unless the program sets others", "chinese", choices=_PLAYED_RULES)
+    flags.flag("rules", str.lower, "unless the program sets others", "chinese", choices=PLAYED_RULES)
     flags.flag("no-resign", bool, "play every game to its end")
     flags.flag("human-profile", str, "for a network with metadata, whom to imitate, such as rank_5k or proyear_2020")
-    flags.flag("katago", path, "the engine (default: katago on PATH)")
-    flags.flag("threads", whole_number, "the cores that the engine may use", available_cores())
+    add_engine_flags(flags)
     given = flags.read(args)
     settings = gtp_settings(checks.count("--visits", given.visits), checks.count("--threads", given.threads))
     settings |= {"rules": given.rules, "maxTime": checks.number("--seconds", given.seconds, above=0)}

@@ -4,6 +4,7 @@ Each stage can be redone after a kill: what it makes appears by a rename, and is
 """
 
 import io
+import math
 import os
 import shutil
 import signal
@@ -50,25 +51,35 @@ from lightning_tasks.storage.run_folder import RunFolder
 _STAGES = ("selfplay", "shuffle", "train", "export", "gate")
 _MODEL_FOLDERS = ("modelstobetested", "models", "rejectedmodels")
 _TRAINING_NAME = "loop"
+_START_NAME = "start"
 _KEPT_SHUFFLES = 3
-_GATING_SCORE = 0.5
+# The recipe's rate, which suits a network that knows nothing, would undo what a trained one has learnt.
+_START_LR_SCALE = 1
 
 
 @dataclass(frozen=True)
 class LoopPlan:
-    """``settings`` go on top of go-sgd.yaml, which is the recipe."""
+    """What one command asks for. Without ``generations``, only ``time_limit`` ends the loop.
+
+    ``settings`` go on top of the recipe. ``fresh`` is the record of a folder that has none yet.
+    """
 
     selfplay: SelfPlay
-    gate: Match
+    match: Match
     window: WindowRule
-    generations: int
+    generations: int | None
     samples_per_generation: int
     final_games: int
     time_limit: float | None
     settings: Sequence[tuple[str, str]]
+    gate_visits: int
+    gate_score: float
+    fresh: LoopRecord
 
     def __post_init__(self) -> None:
-        checks.count("--generations", self.generations)
+        checks.optional_count("--generations", self.generations)
+        checks.count("--gate-visits", self.gate_visits)
+        checks.number("--gate-score", self.gate_score, at_least=0, at_most=1)
         checks.count("--samples-per-generation", self.samples_per_generation)
         checks.count("--final-games", self.final_games, at_least=0)
 
@@ -78,7 +89,7 @@ class Loop:
 
     def __init__(self, base: Path, engine: Engine, plan: LoopPlan, command: Sequence[str]) -> None:
         self.base, self.engine, self.plan, self.command = base, engine, plan, command
-        self.record = LoopRecord(plan.selfplay.board_size)
+        self.record = plan.fresh
         self._training = RunFolder(base / "train" / _TRAINING_NAME)
         self._clock = time.monotonic()
 
@@ -94,14 +105,17 @@ class Loop:
                 for name in (*_MODEL_FOLDERS, "selfplay", "shuffleddata", "torchmodels_toexport"):
                     (self.base / name).mkdir(exist_ok=True)
             self._save()
-            if self.record.generation <= self.plan.generations:
+            self._accept_start()
+            last = self.plan.generations or math.inf
+            if self.record.generation <= last:
                 echo(
                     f"{display_path(self.base)}: starting at generation {self.record.generation}, "
                     f"stage {self.record.stage}."
                 )
-            while self.record.generation <= self.plan.generations:
+            while self.record.generation <= last:
                 if self.plan.time_limit is not None and time.monotonic() - started >= self.plan.time_limit:
                     echo("Stopped by the time limit. Run the same command again to go on.")
+                    self._name_results()
                     return self.record
                 self._do_stage()
             self._finish()
@@ -110,6 +124,18 @@ class Loop:
     def _read_record(self) -> None:
         self.record = LoopRecord.read(self.base / "loop.json") or self.record
         self.record.settings |= dict(self.plan.settings)
+        self.record.rules, self.record.komi = self.plan.match.rules, self.plan.match.komi
+
+    def _accept_start(self) -> None:
+        """It plays the first games, and the first trained network must pass the gate against it."""
+        if self.record.start is None or self._models_in("models"):
+            return
+        target = self.base / "modelstobetested" / _START_NAME / "model.bin.gz"
+        contents = engine_file_of(network_to_play(self.record.start), _START_NAME)
+        with reporting_write_errors(target):
+            target.parent.mkdir(exist_ok=True)
+            write_engine_file(contents, target)
+        self._gate()
 
     def _do_stage(self) -> None:
         record = self.record
@@ -136,7 +162,7 @@ class Loop:
             if window.total_rows < self.plan.window.min_rows:
                 return "selfplay"
             keep = 2 * self.plan.samples_per_generation
-            Shuffler(keep, num_processes=self.plan.selfplay.threads, val_fraction=0).write(window, shuffles[-1], warn)
+            Shuffler(keep, num_processes=self.plan.match.threads, val_fraction=0).write(window, shuffles[-1], warn)
         for old in set(shuffles[:-_KEPT_SHUFFLES]) - {shuffles[-1]}:
             shutil.rmtree(old, ignore_errors=True)
         del self.record.shuffles[:-_KEPT_SHUFFLES]
@@ -178,14 +204,16 @@ class Loop:
         verdict = "the first network"
         for best in self._models_in("models")[-1:]:
             records = self.base / "gatekeepersgf" / candidate.name / "games.sgfs"
-            result = self.plan.gate.play(self.engine, candidate / "model.bin.gz", best / "model.bin.gz", records)
+            gate = replace(self.plan.match, visits=self.plan.gate_visits)
+            result = gate.play(self.engine, candidate / "model.bin.gz", best / "model.bin.gz", records)
             base_elo = next((network["elo"] for network in self.record.networks if network["name"] == best.name), 0.0)
-            entry |= asdict(result) | {"accepted": result.score >= _GATING_SCORE, "elo": base_elo + result.elo}
+            entry |= asdict(result) | {"accepted": result.score >= self.plan.gate_score, "elo": base_elo + result.elo}
             outcome = "accepted" if entry["accepted"] else "rejected"
             verdict = f"scores {result.score:.0%} against the best, {outcome}, Elo {entry['elo']:+.0f}"
         entry["seconds"] = self.record.seconds + time.monotonic() - self._clock
         clock = tqdm.format_interval(entry["seconds"])
-        echo(f"generation {self.record.generation}/{self.plan.generations}  {clock}  {candidate.name}: {verdict}")
+        out_of = f"/{self.plan.generations}" if self.plan.generations else ""
+        echo(f"generation {self.record.generation}{out_of}  {clock}  {candidate.name}: {verdict}")
         return entry
 
     def _finish(self) -> None:
@@ -196,7 +224,7 @@ class Loop:
         pairing = {"name": best.name, "opponent": first.name, "games": self.plan.final_games}
         if first != best and self.plan.final_games:
             if record.final_match is None or not pairing.items() <= record.final_match.items():
-                match = replace(self.plan.gate, games=self.plan.final_games)
+                match = replace(self.plan.match, games=self.plan.final_games)
                 records = self.base / "gatekeepersgf" / best.name / "against-first.sgfs"
                 result = match.play(self.engine, best / "model.bin.gz", first / "model.bin.gz", records)
                 self._save()
@@ -206,8 +234,13 @@ class Loop:
         record.draw(self.base / "elo.png")
         clock = tqdm.format_interval(record.seconds)
         echo(f"Finished {record.generation - 1} generations in {clock}. Raise --generations to go on.")
-        echo(f"Network: {display_path(best / 'model.bin.gz')}")
-        echo(f"Picture: {display_path(self.base / 'elo.png')}")
+        self._name_results()
+
+    def _name_results(self) -> None:
+        for best in self._models_in("models")[-1:]:
+            echo(f"Network: {display_path(best / 'model.bin.gz')}")
+        if (picture := self.base / "elo.png").exists():
+            echo(f"Picture: {display_path(picture)}")
 
     def _models_in(self, folder: str) -> list[Path]:
         """Oldest first. Networks that were there before the loop come first, in the order of their files' times."""
@@ -232,7 +265,9 @@ class Loop:
             ],
             "checkpoint.monitor": None,
         }
-        return ConfigSources.of(["go-sgd.yaml"], [*settings.items(), *self.record.settings.items()])
+        if self.record.start is not None:
+            settings |= {"model.init_from": self.record.start, "staged_lr.scale": _START_LR_SCALE}
+        return ConfigSources.of([self.record.recipe], [*settings.items(), *self.record.settings.items()])
 
     def _check_training(self) -> None:
         """Refuse now what training or the export would refuse only after games have been played."""
@@ -241,6 +276,8 @@ class Loop:
                 ("trainer.max_", "trainer.dev", "trainer.default_root", "name", "ckpt_path", "data.path")
             ):
                 raise InputError(f"--{key}: the loop sets this itself. Leave it out.")
+            if self.record.start is not None and key.startswith(("model.kind", "model.name", "model.init_from")):
+                raise InputError(f"--{key}: this loop's network is that of --from. Leave it out.")
         settings = Settings(self._training_sources().options)
         settings.build_callbacks()
         batch_size = settings.build("data").batch_size

@@ -10,6 +10,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write, read_text, reporting_write_errors, write_text
 from lightning_tasks.go.match import Result
 
+RECIPE, FIRST_RECIPE = "go-loop.yaml", "go-sgd.yaml"
 _MAX_BYTES = 100_000_000
 
 
@@ -26,10 +27,15 @@ class LoopRecord:
     stage: str = "selfplay"
     shuffles: list[str] = field(default_factory=list)  # the loop's own; the last is this generation's
     last_epoch: int = 1  # the one that this generation trains
-    settings: dict[str, str] = field(default_factory=dict)  # on top of go-sgd.yaml
+    settings: dict[str, str] = field(default_factory=dict)  # on top of the recipe
     seconds: float = 0.0
     networks: list[dict[str, Any]] = field(default_factory=list)
     final_match: dict[str, Any] | None = None
+    # The records of release 0.1 lack these four.
+    recipe: str = FIRST_RECIPE
+    start: str | None = None  # the network that the loop began with
+    rules: str | None = None
+    komi: float | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -66,7 +72,7 @@ class LoopRecord:
             else:
                 errors = [[final["elo"] - low], [high - final["elo"]]]
                 axes.errorbar([minutes], [final["elo"]], errors, fmt="s", color="C1", capsize=4, label=f"{label} (95%)")
-        axes.set_title(f"Self-play from nothing on {self.board_size}x{self.board_size}")
+        axes.set_title(f"Self-play on {self.board_size}x{self.board_size}")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
         axes.legend(loc="upper left", fontsize=9)

@@ -1,0 +1,57 @@
+# The network and recipe of `go loop`, tuned for strength after an hour on two cores. The loop gives the data and the end.
+seed_everything: 0
+
+model:
+  class_path: GoTask
+  init_args:
+    # On a CPU the engine plays it at two thirds of the speed of b2c16, which has a seventh of its weights.
+    kind: b4c32-fbrng
+    # KataGo's 0.001 suits runs of millions of steps; here the statistics must keep up from the start.
+    architecture:
+      bnorm_running_avg_momentum: 0.02
+    optimizer: muon
+    adaptive_lr_factor: 7
+    muon_adam_lr_factor: 2.5
+    train_metrics_decay: 0.98
+
+data:
+  class_path: GoDataModule
+  init_args:
+    batch_size: 64
+    val_fraction: 0.1  # of the games, when there is no val_path and no val/ folder
+
+trainer:
+  devices: 1
+  max_steps: 1800
+  log_every_n_steps: 50
+  num_sanity_val_steps: 0
+
+staged_lr:
+  unit: sample
+  scale:  # times KataGo's learning rate
+    - {end: 300_000, factor: [32, 16]}
+    - {end: 1_000_000, factor: [16, 6]}
+    - {factor: 6}
+  warmup: 2000
+
+adaptive_weight_decay:
+  refresh_every_n_batches: 50
+  average_over_batches: 100
+
+brenorm:
+  target_rmax: 2
+  target_dmax: 1
+  adjustment_samples: 100_000
+  momentum: 0.05
+  refresh_every_n_batches: 10
+
+lookahead:
+  k: 6
+  alpha: 0.5
+  scale_lr: true
+  reset_at_epoch_end: true
+
+swa:
+  period_samples: 1536
+  scale: 8
+  validate: true  # val/ is the average and val_live/ the live weights
