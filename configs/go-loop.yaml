@@ -17,7 +17,7 @@ model:
 data:
   class_path: GoDataModule
   init_args:
-    batch_size: 64
+    batch_size: 128
     val_fraction: 0.1  # of the games, when there is no val_path and no val/ folder
 
 trainer:

@@ -20,7 +20,12 @@ pytestmark = pytest.mark.parametrize("release", sorted((DATA / "releases").iterd
 # Neither changes anything on a machine without a GPU. docs/guides/devices.md says how to get the old behaviour.
 NEW_DEFAULTS = [("device", "cpu", "auto"), ("devices", "auto", "1")]
 # Of `go loop`, and for new folders only. docs/workloads/selfplay.md has the old flags.
-NEW_DEFAULTS += [("generations", "16", None), ("visits", "24", "48")]
+NEW_DEFAULTS += [
+    ("generations", "16", None),
+    ("visits", "24", "48"),
+    ("games", "160", "120"),
+    ("gate-games", "40", "20"),
+]
 
 
 def pinned(release, part):

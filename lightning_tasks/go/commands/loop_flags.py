@@ -13,10 +13,19 @@ from lightning_tasks.settings.flags import Flags, path, whole_number
 
 _BOARD_SIZE = 7
 _GENERATIONS = 16
+_SMALL_BATCH = 64  # half the recipe's, for the smallest trials that release 0.1 took
 # A short match is noisy, and from nothing a new network is nearly always the better one. A trained start can be lost.
 _GATE_SCORE, _GATE_SCORE_WITH_START = 0.4, 0.5
 # A folder of release 0.1 goes on with these.
-_FIRST_DEFAULTS = {"generations": _GENERATIONS, "visits": 24, "cheap_share": 0.0, "gate_score": 0.5}
+_FIRST_DEFAULTS = {
+    "generations": _GENERATIONS,
+    "games": 160,
+    "visits": 24,
+    "cheap_share": 0.0,
+    "gate_games": 40,
+    "gate_visits": None,
+    "gate_score": 0.5,
+}
 
 
 def loop(args: list[str]) -> None:
@@ -30,7 +39,7 @@ def loop(args: list[str]) -> None:
     from lightning_tasks.runtime.stop_requests import seconds_in
 
     if record.recipe == FIRST_RECIPE:
-        flags.set_defaults(**_FIRST_DEFAULTS, gate_visits=None)
+        flags.set_defaults(**_FIRST_DEFAULTS)
         given = flags.read(args, [])
     rules = given.rules or record.rules
     # A komi suits the rules that it was given for.
@@ -61,7 +70,10 @@ def _record_for(given: Namespace) -> LoopRecord:
     start = None if given.source is None else str(checkpoint_in(given.source))
     record = LoopRecord.read(absolute(given.dir) / "loop.json")
     if record is None:
-        return LoopRecord(_BOARD_SIZE if given.board_size is None else given.board_size, recipe=RECIPE, start=start)
+        size = _BOARD_SIZE if given.board_size is None else given.board_size
+        is_tiny = min(given.min_rows, given.samples_per_generation) < 2 * _SMALL_BATCH
+        settings = {"data.batch_size": str(_SMALL_BATCH)} if is_tiny else {}
+        return LoopRecord(size, settings=settings, recipe=RECIPE, start=start)
     if given.board_size not in (None, record.board_size):
         raise InputError(f"--board-size: the loop in {given.dir} plays on {record.board_size}. Choose another folder.")
     if start not in (None, record.start):
@@ -87,13 +99,13 @@ def _flags() -> Flags:
     flags.flag("board-size", whole_number, f"the board's edge (default: the folder's, else {_BOARD_SIZE})")
     flags.flag("rules", str.lower, "default: the folder's, else area scoring and superko", choices=PLAYED_RULES)
     flags.flag("komi", float, "default: the folder's, else a fair one for the board and rules")
-    flags.flag("games", whole_number, "self-play games in each generation", 160)
+    flags.flag("games", whole_number, "self-play games in each generation", 120)
     flags.flag("visits", whole_number, "for a full search in self-play, and for a move in the final match", 48)
     flags.flag("cheap-share", float, "the share of self-play moves that get a cheap search, and give no row", 0.5)
     flags.flag("cheap-visits", whole_number, "for a cheap search (default: a sixth of --visits)")
     flags.flag("min-rows", whole_number, "the smallest window of rows to train on", 6000)
     flags.flag("samples-per-generation", whole_number, "rows to train on in each generation", 24_000)
-    flags.flag("gate-games", whole_number, "games of a new network against the best one", 40)
+    flags.flag("gate-games", whole_number, "games of a new network against the best one", 20)
     flags.flag("gate-visits", whole_number, "for a move in those", 8)
     scores = f"{_GATE_SCORE}, and {_GATE_SCORE_WITH_START} with --from"
     flags.flag("gate-score", float, f"the share of their points that accepts it (default: {scores})")
