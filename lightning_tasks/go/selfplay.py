@@ -61,8 +61,6 @@ class SelfPlay:
             "reduceVisitsThresholdLookback": 3,
             "reducedVisitsMin": cheap_visits,
             "reducedVisitsWeight": 0.1,
-            "rootEndingBonusPoints": 0.5,
-            "rootPruneUselessMoves": True,
             "maxAsymmetricRatio": 1.0,
             "switchNetsMidGame": False,
             "fancyKomiVarying": False,
