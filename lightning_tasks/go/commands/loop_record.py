@@ -75,7 +75,7 @@ class LoopRecord:
         axes.set_title(f"Self-play on {self.board_size}x{self.board_size}")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
-        axes.legend(loc="upper left", fontsize=9)
+        axes.legend(loc="lower right", fontsize=9)
         with reporting_write_errors(path), atomic_write(path) as file:
             figure.savefig(file, format="png", dpi=110)
 
