@@ -153,7 +153,9 @@ def _check_layout(path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype
 
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    with reading_arrays(path, "an npz file", "Copy it again, or remove it"), zipfile.ZipFile(path) as archive:
+    is_named_npz = path.suffix.lower() == ".npz"
+    remedy = "Copy it again, or remove it" if is_named_npz else "Give KataGo's rows, or convert the games to SGF"
+    with reading_arrays(path, "an npz file", remedy), zipfile.ZipFile(path) as archive:
         yield archive
 
 

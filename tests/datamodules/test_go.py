@@ -215,6 +215,12 @@ def test_a_header_that_promises_more_than_there_is():
         row_file.RowFile.describe(Path("short.npz"), ())
 
 
+def test_a_game_in_another_format_is_not_to_be_removed():
+    Path("game.gib").write_text("STO 0 2 1 15 3\n")
+    with pytest.raises(InputError, match=r"game\.gib: .*convert the games to SGF"):
+        row_file.RowFile.describe(Path("game.gib"), ())
+
+
 def test_a_file_past_the_size_limit_is_refused(monkeypatch):
     monkeypatch.setattr(row_file, "MAX_FILE_BYTES", 1000)
     with pytest.raises(InputError, match="Split it"):
