@@ -1,4 +1,4 @@
-# The network and recipe of `go loop`, tuned for strength after an hour on two cores. The loop gives the data and the end.
+# The network and recipe of `go loop`, for an hour or so on two cores. The loop gives the data and the end.
 seed_everything: 0
 
 model:
