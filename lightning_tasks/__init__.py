@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lightning_tasks.lorenz.commands.assimilation import assimilate as assimilate
     from lightning_tasks.lorenz.commands.forecasting import forecast as forecast
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
+    from lightning_tasks.memory.distilled.task import DistilledMemoryTask as DistilledMemoryTask
     from lightning_tasks.memory.task import MemoryTask as MemoryTask
     from lightning_tasks.reports.comparison import Report as Report
     from lightning_tasks.reports.comparison import report as report

@@ -29,7 +29,7 @@ ROWS = (
 ROW_OF = {folder: number for number, row in enumerate(ROWS) for folder in row}
 TREES = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in SOURCES.items()}
 # The files of a workload that tie it to Lightning, besides its commands.
-CONNECTORS = ("task", "katago_exports", "katago_folder", "takeover", "training_metrics")
+CONNECTORS = ("task", "base", "katago_exports", "katago_folder", "takeover", "training_metrics")
 # What may be asked for an attribute by name, as it comes from another library or is a user's network, loss or loader.
 FOREIGN_OBJECTS = {
     *("os", "stream", "error", "value", "other", "origin", "config", "logger", "sampler", "factory", "loader", "layer"),
@@ -120,7 +120,7 @@ def test_lightnings_private_attributes_are_used_in_one_file():
 
 @pytest.mark.slow
 def test_networks_losses_and_formats_import_no_lightning():
-    plain = [module for module in SOURCES if module[1] in WORKLOADS and module[2] not in (*CONNECTORS, "commands")]
+    plain = [module for module in SOURCES if module[1] in WORKLOADS and not {*module} & {*CONNECTORS, "commands"}]
     plain.append(("lightning_tasks", "callbacks", "phases"))
     assert "lightning" not in modules_after(f"import {', '.join('.'.join(module) for module in plain)}")
 

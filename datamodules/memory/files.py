@@ -51,10 +51,13 @@ def read_task(path: Path, task: str, template: str, scoring: Scoring, needs_answ
             raise InputError(
                 f"{where}: has an answer without digits, which the metric number needs. Give another metric."
             )
-        text = _FIELD.sub(lambda found, fields=fields: fields[found[1]], template)  # type: ignore[misc]
+        text = _filled(template, fields)
+        question = _filled(template.rpartition("{context}")[2], fields) if fields["context"].strip() else ""
         name = None if record.get("_id") is None else str(record["_id"])
         prompt = Prompt(task, len(items), text, tuple(filter(str.strip, answers)), scoring, classes, name=name)
-        items.append(Item(prompt, fields["context"] or fields["input"]))
+        items.append(
+            Item(prompt._replace(question=question if question != text else ""), fields["context"] or fields["input"])
+        )
     if not items:
         raise InputError(f"{path}: is empty. Give a JSON object on each line.")
     return items
@@ -92,6 +95,10 @@ class References:
                 "or give no data.reference_path."
             )
         return [prompt._replace(reference=score) for prompt, score in zip(prompts, found, strict=True)]
+
+
+def _filled(template: str, fields: dict[str, str]) -> str:
+    return _FIELD.sub(lambda found: fields[found[1]], template)
 
 
 def _jsonl_in(folder: Path) -> list[Path]:

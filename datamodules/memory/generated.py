@@ -24,7 +24,8 @@ def generated_prompt(task: str, number: int, words: int | None, draws: np.random
     if task == "demo":
         text, ((question, answer), *_) = demo_text(words, draws)
         evidence = f"{question[:-1]}={answer}"
-        return Prompt(task, number, " ".join([*text, question]), (answer,), Scoring("f1", 1), evidence=evidence)
+        asked = " ".join([*text, question])
+        return Prompt(task, number, asked, (answer,), Scoring("f1", 1), evidence=evidence, question=f" {question}")
     things = draws.permutation(_THINGS.split())[: _FACTS[task]].tolist()
     codes = (1000 + draws.choice(9000, len(things), replace=False)).tolist()
     facts = [f"The code for the {thing} is {code}." for thing, code in zip(things, codes, strict=True)]
@@ -34,6 +35,6 @@ def generated_prompt(task: str, number: int, words: int | None, draws: np.random
         sentences.append(" ".join(choices[draws.integers(len(choices))] for choices in parts) + ".")
         words -= len(sentences[-1].split())
     story = " ".join(sentences[index] for index in draws.permutation(len(sentences)))
-    asked = f"{story}\n\nWhat is the code for the {things[0]}?"
-    lead = f"The code for the {things[0]} is"
-    return Prompt(task, number, asked, (str(codes[0]),), Scoring("contains", 6), lead=lead, evidence=facts[0])
+    question, lead = f"\n\nWhat is the code for the {things[0]}?", f"The code for the {things[0]} is"
+    prompt = Prompt(task, number, story + question, (str(codes[0]),), Scoring("contains", 6), lead=lead)
+    return prompt._replace(evidence=facts[0], question=question)

@@ -15,24 +15,29 @@ from lightning_tasks.datamodules.memory.answer_metrics import METRICS, segmenter
 from lightning_tasks.datamodules.memory.batches import Generations, InOrder
 from lightning_tasks.datamodules.memory.files import Item, References, read_task, read_templates, task_files
 from lightning_tasks.datamodules.memory.generated import DEFAULT_WORDS
+from lightning_tasks.datamodules.memory.needles import KINDS, SUBJECTS, TEST_KINDS, TRAINING_KINDS
 from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring, by_task
-from lightning_tasks.datamodules.memory.sources import GENERATED_SIZE, Generated, Listed, Source, held_out
+from lightning_tasks.datamodules.memory.prose import Prose, text_files
+from lightning_tasks.datamodules.memory.sources import GENERATED_SIZE, Generated, Listed, Needles, Source, held_out
 from lightning_tasks.runtime.loader import ResumableLoader
 
 _MAX_GENERATED_PROMPTS, _MAX_GENERATED_WORDS = 100_000, 150_000_000
+_GENERATED = (*DEFAULT_WORDS, "needles", *KINDS)
 
 
 class MemoryDataModule(DataModule):
     """Prompts of one or more tasks. A batch is a list of ``Prompt``.
 
     Args:
-        path: A folder with a .jsonl file for each task, as LongBench has them, or one such file. Default: generated.
+        path: A folder with a .jsonl file for each task, as LongBench has them, or one such file. For needle
+            tasks also plain text, as a .txt or .md file or a folder of them. Default: generated.
         val_path: Validation prompts. Default: ``val_fraction`` of each task's contexts.
         test_path: Those for ``test``. Default: the validation ones; of a generated task, new ones.
         tasks: Those of ``path`` to train on. Default: all.
         val_tasks: Those to evaluate. Default: the same.
-        generated: Without ``path``, any of demo, passkey and key_values.
-        context_words: The length of their texts. Default: 127 for demo, and otherwise 200.
+        generated: Without .jsonl files, any of demo, passkey, key_values, and the needle tasks dates, codes, towns,
+            numbers, names and words. needles mixes the first three of those kinds, and in ``test`` the others.
+        context_words: The length of their texts. Default: 127 for demo, 175 for needle tasks, and otherwise 200.
         batch_size: Prompts of each task in a generation; null for all. Every member and every rank gets the same.
         tasks_per_generation: Default: all.
         generations_per_epoch: A validation follows each epoch.
@@ -41,13 +46,14 @@ class MemoryDataModule(DataModule):
         val_fraction: The fraction of the contexts that is held out.
         train_eval_size: Also validate on so many training prompts of each task, as train_eval.
         templates_path: A JSON file from task to template, as LongBench's dataset2prompt.json. Default: plain ones.
-        chat_template: Put each prompt into the model's chat template.
+        chat_template: Put each prompt into the model's chat template; with null, if it has one.
         max_tokens: Of a prompt with its answer. A longer one loses its middle. Default: the model's limit.
         metrics: From task to f1, rouge_l, class, number, code or contains. Tasks of your own need one.
         new_tokens: From task to the length of its longest answer. Default: LongBench's, or 64.
         reference_path: A JSON file of the full cache's score on each prompt of ``path``. Default: they are computed.
         num_workers: Processes that draw or generate prompts ahead.
         seed: For the prompts of each generation. Default: that of ``seed_everything``.
+        needles: In each context of a needle task. Each is asked for, and counts as a prompt.
     """
 
     neutral_settings = ("test_path", "val_batch_size", "num_workers")
@@ -74,13 +80,14 @@ class MemoryDataModule(DataModule):
         val_fraction: float = 0.25,
         train_eval_size: int | None = None,
         templates_path: PathLike | None = None,
-        chat_template: bool = False,
+        chat_template: bool | None = False,
         max_tokens: int | None = None,
         metrics: dict[str, str] | None = None,
         new_tokens: dict[str, int] | None = None,
         reference_path: PathLike | None = None,
         seed: int | None = None,
         num_workers: int = 0,
+        needles: int = 3,
     ) -> None:
         super().__init__(path, val_path, test_path, num_workers, seed)
         self.templates_path = checks.optional_path("templates_path", templates_path)
@@ -92,7 +99,8 @@ class MemoryDataModule(DataModule):
         self.val_batch_size = checks.count("val_batch_size", val_batch_size)
         self.val_fraction = checks.number("val_fraction", val_fraction, above=0, at_most=0.9)
         self.train_eval_size = checks.optional_count("train_eval_size", train_eval_size)
-        self.chat_template = checks.flag("chat_template", chat_template)
+        self.chat_template = None if chat_template is None else checks.flag("chat_template", chat_template)
+        self.needles = checks.count("needles", needles, at_most=len(SUBJECTS))
         self.metrics = {
             catalog.task_name(task): checks.choice(f"metrics.{task}", metric, METRICS)
             for task, metric in checks.mapping("metrics", metrics or {}).items()
@@ -102,6 +110,7 @@ class MemoryDataModule(DataModule):
             for task, count in checks.mapping("new_tokens", new_tokens or {}).items()
         }
         self._read: dict[tuple[Path, bool], list[Item]] = {}
+        self._prose: dict[str, Prose] = {}
         self.settings_changed()
 
     def settings_changed(self) -> None:
@@ -111,18 +120,18 @@ class MemoryDataModule(DataModule):
         if self.context_words is not None:
             checks.count("context_words", self.context_words, at_least=8, at_most=1_000_000)
         for task in _names("generated", self.generated):
-            checks.choice("generated", task, DEFAULT_WORDS)
-        if self.path is None:
+            checks.choice("generated", task, _GENERATED)
+        if self._is_generated(self.path):
             for key in ("tasks", "reference_path"):
                 if getattr(self, key) is not None:
-                    raise SettingError(key, "is about the files of data.path. Give that too.")
+                    raise SettingError(key, "is about the .jsonl files of data.path. Give such files.")
         self._refuse_too_many_words()
         self._fixed: dict[str, list[Prompt]] = {}
 
     def _refuse_too_many_words(self) -> None:
         """Generated prompts are all held in memory. Of a file's, a large count only means all."""
         words = self.context_words or max(DEFAULT_WORDS.values())
-        for key in ("batch_size", "val_size", "train_eval_size") if self.path is None else ():
+        for key in ("batch_size", "val_size", "train_eval_size") if self._is_generated(self.path) else ():
             checks.count(key, count := getattr(self, key) or GENERATED_SIZE, at_most=_MAX_GENERATED_PROMPTS)
             if count * words > _MAX_GENERATED_WORDS:
                 limit = f"the limit is {_MAX_GENERATED_WORDS:,} words for each task"
@@ -137,13 +146,15 @@ class MemoryDataModule(DataModule):
         if stage != "fit":
             return self._describe(SPLIT_OF_STAGE[stage])
         sources = self._sources("train")
-        known = [task for path in self._given_paths.values() for task in task_files(path)]
+        known = [
+            task for path in self._given_paths.values() if not self._is_generated(path) for task in task_files(path)
+        ]
         for key in ("metrics", "new_tokens"):
             for task in getattr(self, key).keys() - set(known):
                 remedy = suggest(task, known) if known else "It is for the files of data.path; give that too."
                 raise SettingError(f"{key}.{task}", f"there is no such task. {remedy}")
         total = sum(len(source.prompts) for source in sources.values() if isinstance(source, Listed))
-        origin = "new generated prompts" if self.path is None else f"{total:,} prompts from {display_path(self.path)}"
+        origin = f"{'new' if self._is_generated(self.path) else f'{total:,}'} {self._origin(self.path)}"
         return f"{origin} ({', '.join(sources)}); validation on {self._describe('val')}"
 
     def train_dataloader(self) -> ResumableLoader:
@@ -178,7 +189,10 @@ class MemoryDataModule(DataModule):
 
     def _prompts(self, split: str) -> list[Prompt]:
         if split not in self._fixed:
-            count = {"train": self.train_eval_size or 1, "predict": self.val_size if self.path is None else None}
+            count = {
+                "train": self.train_eval_size or 1,
+                "predict": self.val_size if self._is_generated(self.path) else None,
+            }
             found = (source.fixed(count.get(split, self.val_size)) for source in self._sources(split).values())
             self._fixed[split] = [prompt._replace(**self._options) for prompts in found for prompt in prompts]
         return self._fixed[split]
@@ -190,12 +204,10 @@ class MemoryDataModule(DataModule):
     def _sources(self, split: str) -> dict[str, Source]:
         path, is_evaluation = self._path_of(split), split in ("val", "test")
         key = "val_tasks" if is_evaluation and self.val_tasks is not None else "tasks"
-        if path is None:
+        if path is None or self._is_generated(path):
             tasks = _names(key, self.val_tasks) if key == "val_tasks" else _names("generated", self.generated)
             stream = "test" if split == "predict" else split
-            return {
-                task: Generated(checks.choice(key, task, DEFAULT_WORDS), self.context_words, stream) for task in tasks
-            }
+            return {task: self._generated(checks.choice(key, task, _GENERATED), stream) for task in tasks}
         files = task_files(path)
         is_named = getattr(self, key) is not None and (key == "val_tasks" or path == self.path or path.is_dir())
         tasks = _names(key, getattr(self, key)) if is_named else list(files)
@@ -204,14 +216,35 @@ class MemoryDataModule(DataModule):
                 raise SettingError(key, f"{display_path(path)} has no {task}.jsonl. {suggest(task, files)}")
         return {task: Listed(self._prompts_of_split(files[task], task, split, path)) for task in tasks}
 
+    def _is_generated(self, path: Path | None) -> bool:
+        """Whether no prompts are read from it, as it is absent or is the prose of needle tasks."""
+        wants_prose = any(task not in DEFAULT_WORDS for task in _names("generated", self.generated))
+        return path is None or (wants_prose and bool(text_files(path)))
+
+    def _generated(self, task: str, split: str) -> Source:
+        if task in DEFAULT_WORDS:
+            return Generated(task, self.context_words, split)
+        kinds = (task,) if task in KINDS else TEST_KINDS if split == "test" else TRAINING_KINDS
+        return Needles(task, self.context_words, split, kinds, self._prose_of(split), self.needles)
+
+    def _prose_of(self, split: str) -> Prose:
+        """Unless a split has a text of its own, the end of ``path`` is held out."""
+        if split not in self._prose:
+            path, cut = self._path_of(split), 1 - self.val_fraction
+            part = (0, 1) if self._has_own_path(split) else (0, cut) if split == "train" else (cut, 1)
+            self._prose[split] = Prose.built_in(split) if path is None else Prose.read(path, *part)
+        return self._prose[split]
+
+    def _has_own_path(self, split: str) -> bool:
+        return self.val_path is not None or (split == "test" and self.test_path is not None)
+
     def _prompts_of_split(self, file: Path, task: str, split: str, path: Path) -> list[Prompt]:
         """The file's prompts that belong to the split."""
         items = self._items(file, task, needs_answers=split != "predict")
         prompts = [item.prompt for item in items]
         if self._references is not None and path == self.path and split != "predict":
             prompts = self._references.attached(prompts)
-        has_own_path = self.val_path is not None or (split == "test" and self.test_path is not None)
-        if split == "predict" or has_own_path:
+        if split == "predict" or self._has_own_path(split):
             return prompts
         if not (contexts := held_out(items, self.val_fraction)):
             raise InputError(f"{file}: has one context, so none can be held out. Add more, or give data.val_path.")
@@ -246,9 +279,13 @@ class MemoryDataModule(DataModule):
         return scoring
 
     def _describe(self, split: str) -> str:
-        prompts, path = self._prompts(split), self._path_of(split)
-        origin = "generated prompts" if path is None else f"prompts from {display_path(path)}"
-        return f"{len(prompts):,} {origin} ({', '.join(by_task(prompts))})"
+        prompts = self._prompts(split)
+        return f"{len(prompts):,} {self._origin(self._path_of(split))} ({', '.join(by_task(prompts))})"
+
+    def _origin(self, path: Path | None) -> str:
+        if path is None:
+            return "generated prompts"
+        return f"{'needles in' if self._is_generated(path) else 'prompts from'} {display_path(path)}"
 
 
 def _names(key: str, value: Sequence[str] | str | None) -> list[str]:

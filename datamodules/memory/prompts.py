@@ -33,10 +33,11 @@ class Prompt(NamedTuple):
         classes: Those that a classification chooses from.
         lead: The beginning of the answer, which the model goes on from.
         evidence: The part of the text that holds the answer, if known.
-        uses_chat_template: Put the text into the model's chat template.
+        uses_chat_template: Put the text into the model's chat template. None: if it has one.
         max_tokens: With the answer. A longer prompt loses its middle. Default: the model's limit.
         reference: The full cache's score, if a file gave it.
         name: The file's ``_id``.
+        question: The end of the text, after its context. A policy may have to prune without seeing it.
     """
 
     task: str
@@ -47,10 +48,11 @@ class Prompt(NamedTuple):
     classes: tuple[str, ...] = ()
     lead: str = ""
     evidence: str = ""
-    uses_chat_template: bool = False
+    uses_chat_template: bool | None = False
     max_tokens: int | None = None
     reference: float | None = None
     name: str | None = None
+    question: str = ""
 
 
 def by_task(prompts: Sequence[Prompt]) -> dict[str, list[int]]:

@@ -10,7 +10,9 @@ import numpy as np
 
 from lightning_tasks.datamodules.memory.files import Item
 from lightning_tasks.datamodules.memory.generated import generated_prompt
+from lightning_tasks.datamodules.memory.needles import needle_prompts
 from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.datamodules.memory.prose import Prose
 from lightning_tasks.runtime import random_state
 
 SPLITS = ("train", "val", "test")
@@ -46,11 +48,27 @@ class Generated:
     split: str
 
     def draw(self, count: int | None, draws: np.random.Generator) -> list[Prompt]:
-        return [generated_prompt(self.task, -1, self.words, draws) for _ in range(count or GENERATED_SIZE)]
+        prompts: list[Prompt] = []
+        while len(prompts) < (count or GENERATED_SIZE):
+            prompts += self._on_one_context(draws)
+        return prompts[: count or GENERATED_SIZE]
 
     def fixed(self, count: int | None) -> list[Prompt]:
         draws = random_state.generator(_FIXED, SPLITS.index(self.split), zlib.crc32(self.task.encode()))
-        return [generated_prompt(self.task, number, self.words, draws) for number in range(count or GENERATED_SIZE)]
+        return [prompt._replace(number=number) for number, prompt in enumerate(self.draw(count, draws))]
+
+    def _on_one_context(self, draws: np.random.Generator) -> list[Prompt]:
+        return [generated_prompt(self.task, -1, self.words, draws)]
+
+
+@dataclass
+class Needles(Generated):
+    kinds: Sequence[str]
+    prose: Prose
+    needles: int
+
+    def _on_one_context(self, draws: np.random.Generator) -> list[Prompt]:
+        return needle_prompts(self.kinds, self.prose, self.words, self.needles, draws)
 
 
 def held_out(items: Sequence[Item], fraction: float) -> set[str]:

@@ -75,7 +75,8 @@ class LoadedCheckpoint:
         if stored is None and "task" in self.entry:  # written under a plain Trainer
             task = self.entry["task"]
             model = {"class_path": task, "init_args": self.checkpoint["hyper_parameters"]}
-            config = {"model": model, "data": {"class_path": task.removesuffix("Task") + "DataModule"}}
+            data = task.removeprefix("Distilled").removesuffix("Task") + "DataModule"
+            config = {"model": model, "data": {"class_path": data}}
         elif stored is None:
             raise InputError(f"{self.path}: holds no config. Give its config as --config and the file as --ckpt_path.")
         else:

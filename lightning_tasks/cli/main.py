@@ -99,5 +99,5 @@ _COMMANDS = {
     "go": (_run_workloads_command, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
     "lorenz": (_run_workloads_command, "use a surrogate: forecast, assimilate"),
     "handwriting": (_run_workloads_command, "write a text as a drawing; record your own hand"),
-    "memory": (_run_workloads_command, "answer a prompt with an evolved memory: generate"),
+    "memory": (_run_workloads_command, "answer a prompt, or questions on a document, with a pruned cache: generate"),
 }

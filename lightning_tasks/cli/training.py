@@ -22,6 +22,7 @@ _FLAGS: dict[str, tuple[tuple[str, ...], Any, str, dict[str, Any]]] = {
     "from": (_EVALUATING, path, "a run folder (its best checkpoint, else its last) or a checkpoint", {}),
     "weights": (_ALL, str, "which of a checkpoint's weights to take", {"choices": ["auto", "live", "averaged"]}),
     "out": (("predict", "export"), path, "the file to write; default: in the run folder", {}),
+    "cache-sizes": (("test",), str, "for a memory, a curve over these tokens or fractions, as in 1/8,1/4", {}),
     "fresh": (("fit",), bool, "move the old run aside and start over", {}),
     "print_config": (_ALL, bool, "print all settings and stop", {}),
 }
@@ -48,6 +49,8 @@ def run(command: str, args: list[str]) -> None:
         )
     if command == "fit" and given["weights"]:
         overrides.append(("model.init_weights", given["weights"]))
+    if given.get("cache_sizes") is not None:
+        overrides.append(("model.cache_sizes", given["cache_sizes"]))
     sources, source = ConfigSources.of(given["config"] or [], overrides, command), given.get("from")
     weights: Any = given["weights"] or "auto"
     if given["help"]:

@@ -108,7 +108,7 @@ class Task(TaskHooks, LightningModule):
         state = self.training_state() | ({} if self._means is None else {"ranks": self._means.gathered()})
         our_entry(checkpoint)[self._workload or "training_state"] = state
         if self._workload:
-            checkpoint[ENTRY]["task"] = f"{self._workload.title()}Task"
+            checkpoint[ENTRY]["task"] = f"{self._workload.title().replace('_', '')}Task"
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if state := checkpoint.get(ENTRY, {}).get(self._workload or "training_state"):

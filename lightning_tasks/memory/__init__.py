@@ -1,4 +1,4 @@
-"""An evolved network that decides which keys and values a language model keeps, and the rules that it is up against."""
+"""Learnt memories that decide which keys and values a language model keeps, and the rules that they are up against."""
 
 from typing import TYPE_CHECKING
 
@@ -12,8 +12,13 @@ if TYPE_CHECKING:
     from lightning_tasks.memory.cache.baselines import L2 as L2
     from lightning_tasks.memory.cache.baselines import FullCache as FullCache
     from lightning_tasks.memory.cache.baselines import Recency as Recency
+    from lightning_tasks.memory.cache.rivals import ExpectedAttention as ExpectedAttention
+    from lightning_tasks.memory.cache.rivals import KeyDiff as KeyDiff
+    from lightning_tasks.memory.cache.rivals import SnapKV as SnapKV
     from lightning_tasks.memory.demo import DEMO_MODEL as DEMO_MODEL
     from lightning_tasks.memory.design import Design as Design
+    from lightning_tasks.memory.distilled.policy import DistilledPolicy as DistilledPolicy
+    from lightning_tasks.memory.distilled.task import DistilledMemoryTask as DistilledMemoryTask
     from lightning_tasks.memory.evolved import MemoryPolicy as MemoryPolicy
     from lightning_tasks.memory.task import MemoryTask as MemoryTask
 

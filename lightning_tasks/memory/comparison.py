@@ -12,7 +12,16 @@ from lightning_tasks.memory.evolved import MemoryPolicy
 from lightning_tasks.memory.losses import scores_of
 from lightning_tasks.memory.metrics import Metrics, below, score_metrics, standard_error
 
-TITLES = {"full": "full cache", "recency": "recency", "sinks": "recency with sinks", "h2o": "H2O", "l2": "L2"}
+TITLES = {
+    "full": "full cache",
+    "recency": "recency",
+    "sinks": "recency with sinks",
+    "h2o": "H2O",
+    "l2": "L2",
+    "snapkv": "SnapKV",
+    "keydiff": "KeyDiff",
+    "expected_attention": "expected attention",
+}
 _SECONDS_WORTH_A_LINE = 5
 
 
@@ -50,6 +59,11 @@ def format_comparison(metrics: Mapping[str, float]) -> str:
         gap = f"{own['gap']:+.3f} ± {own['gap_error']:.3f}" if "gap" in own else ""
         sizes = (f"{own['cache_size']:,.1f}", f"{own['peak_bytes']:,.0f}", f"{own['state_bytes']:,.0f}")
         rows.append((title, f"{own['score']:.3f} ± {own['score_error']:.3f}", gap, *sizes, f"{own['seconds']:,.1f}"))
+    return aligned(rows, "± is one standard error over the prompts. Sizes are means for one prompt.")
+
+
+def aligned(rows: Sequence[Sequence[str]], *notes: str) -> str:
+    """A table whose first column has the titles."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "   ".join([title.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for title, *cells in rows]
-    return "\n".join([*lines, "  ± is one standard error over the prompts. Sizes are means for one prompt."])
+    lines = ["   ".join([title.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for title, *cells in rows]
+    return "\n".join(f"  {line}".rstrip() for line in (*lines, *notes))

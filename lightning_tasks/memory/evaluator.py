@@ -21,12 +21,21 @@ from lightning_tasks.runtime import ranks
 
 
 class Outcome(NamedTuple):
-    """One member on one prompt. The score is NaN without a right answer, and ``usage`` is (layers, USAGE)."""
+    """One member on one prompt. The score is NaN without a right answer, and ``usage`` is (layers, USAGE).
+
+    A ``Reader`` also measures the bytes of the pruned context: of its keys and values, and of all else in the policy.
+    """
 
     score: float
     text: str
     usage: np.ndarray
     stats: dict[str, RunningStats]
+    cache_bytes: int = 0
+    policy_bytes: int = 0
+
+
+def score_of(text: str, prompt: Prompt) -> float:
+    return score_answer(text, prompt.answers, prompt.scoring, prompt.classes) if prompt.answers else np.nan
 
 
 @dataclass(frozen=True)
@@ -53,11 +62,8 @@ class Evaluator:
         for rollouts in runner.run(requests, members):
             outcomes.append([])
             for prompt, rollout in zip(prompts, rollouts, strict=True):
-                text, score = language.decode(rollout.tokens), rollout.likelihood
-                if self.measure == "metric":
-                    score = (
-                        score_answer(text, prompt.answers, prompt.scoring, prompt.classes) if prompt.answers else np.nan
-                    )
+                text = language.decode(rollout.tokens)
+                score = score_of(text, prompt) if self.measure == "metric" else rollout.likelihood
                 outcomes[-1].append(Outcome(score, text, rollout.usage, rollout.stats))
         return outcomes
 
@@ -87,5 +93,6 @@ class Evaluator:
     def _fingerprint(self, prompt: Prompt) -> str:
         """Of all that the score depends on, so that a changed file, template or model never finds a stale one."""
         language = self.language_model
-        facts = (tuple(prompt), language.name, language.rope_theta, language.max_positions, self.dtype, self.measure)
+        asked = prompt[:-1]  # without ``question``, on which the full cache's score does not depend
+        facts = (asked, language.name, language.rope_theta, language.max_positions, self.dtype, self.measure)
         return hashlib.blake2b(repr(facts).encode(), digest_size=12).hexdigest()

@@ -1,6 +1,7 @@
 """The evolved memory as a cache policy, and what ``export`` writes of it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, with_newest
 from lightning_tasks.memory.design import DESIGN, Design
+from lightning_tasks.memory.distilled.policy import DistilledPolicy
 from lightning_tasks.memory.features import Spectrogram, recency_features
 from lightning_tasks.memory.network import Layout, Scorer, score
-from lightning_tasks.memory.original import read_memory
+from lightning_tasks.memory.original import SavedMemory, read_any_memory
 from lightning_tasks.memory.running_stats import RunningStats
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.hooks import Exportable
@@ -47,17 +49,19 @@ class MemoryPolicy(Policy):
         self._on_device: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
 
     @staticmethod
-    def load(source: PathLike, **settings: Any) -> "MemoryPolicy":
+    def load(source: PathLike, **settings: Any) -> "MemoryPolicy | DistilledPolicy":
         """From a run folder, a checkpoint of ours or of evo-memory, or an exported .safetensors file.
 
         Args:
             source: The file or folder.
-            settings: These override the file's: any of ``Design``, and ``evaluate`` as mean or best.
+            settings: These override the file's: any of ``Design``, and ``evaluate`` as mean or best. A distilled
+                memory has only ``cache_size`` and ``interval``.
         """
         for key in settings:
             if key not in (*DESIGN, "evaluate"):
                 raise SettingError(key, f"unknown setting. {suggest(key, (*DESIGN, 'evaluate'))}")
-        saved = read_memory(absolute(source))
+        if not isinstance(saved := read_any_memory(absolute(source)), SavedMemory):
+            return saved.policy(**settings)
         settings = {"evaluate": "mean"} | saved.settings | settings
         design = Design.of(settings | (saved.architecture(settings) if saved.kind == "original" else {}))
         return policy_from(saved.state, design, checks.choice("evaluate", settings["evaluate"], ("mean", "best")))
@@ -72,6 +76,16 @@ class MemoryPolicy(Policy):
             return 0
         idle_updates = (self.cache_size or 0) // self.interval if self.design.selection == "top_k" else 0
         return (idle_updates + 1) * self.interval - 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.parameters, self.mean, self.var) if part is not None)
+
+    def resized(self, cache_size: int) -> "MemoryPolicy":
+        """The same under another limit."""
+        return MemoryPolicy(
+            replace(self.design, cache_size=cache_size), self.parameters, self.mean, self.var, self.seed
+        )
 
     def bind(self, layers: int, heads: int) -> None:
         self._layout = Layout(self.design, layers, heads)

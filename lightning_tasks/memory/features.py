@@ -20,6 +20,9 @@ class Tracker(Protocol):
     def observe(self, attention: Tensor) -> None:
         """Take (rows, KV heads, new queries, tokens) weights. The newest tokens are the last."""
 
+    def catch_up(self) -> None:
+        """Before an update, cover all tokens that have been observed."""
+
     def keep(self, slots: Tensor, shape: torch.Size) -> None:
         """Keep these of the flattened (rows, heads, tokens), which then have ``shape``."""
 
@@ -57,6 +60,13 @@ class Spectrogram:
         self._unfolded.append(attention.permute(2, 0, 1, 3))
         if (queries := sum(map(len, self._unfolded))) >= self.window:
             self._fold(queries)
+
+    def catch_up(self) -> None:
+        """An update at the end of a context may fall within a frame. Its tokens have had no attention so far."""
+        if (tokens := self._unfolded[-1].shape[-1]) > self._average.shape[-1]:
+            self._average, *self._unfolded = (
+                functional.pad(part, (0, tokens - part.shape[-1])) for part in (self._average, *self._unfolded)
+            )
 
     def keep(self, slots: Tensor, shape: torch.Size) -> None:
         self._average, *self._unfolded = (
@@ -97,6 +107,9 @@ class AttentionSums:
         earlier, self.sums = self.sums, attention.sum(2)
         if earlier.numel():
             self.sums[..., : earlier.shape[-1]] += earlier
+
+    def catch_up(self) -> None:
+        pass
 
     def keep(self, slots: Tensor, shape: torch.Size) -> None:
         self.sums = self.sums.flatten()[slots].view(shape)

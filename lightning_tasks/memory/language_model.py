@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,7 @@ from lightning_tasks.memory.demo import DEMO_MODEL
 from lightning_tasks.memory.rollout import Request
 
 DEMO = "demo"
+_MARK = "\ue000end of the context\ue000"  # finds that place again in what a chat template makes
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -30,6 +32,8 @@ class LanguageModel:
     """
 
     def __init__(self, name: str, rope_theta: float | None = None, max_positions: int | None = None) -> None:
+        if not name.strip():
+            raise SettingError("language_model", "is empty. Give demo, a folder, or a name on the Hugging Face hub.")
         self.name, self.rope_theta, self.max_positions = name, rope_theta, max_positions
         self.is_demo = name == DEMO
         self._source = str(DEMO_MODEL) if self.is_demo else os.path.expanduser(name)  # noqa: PTH111 - it may be no path
@@ -42,15 +46,17 @@ class LanguageModel:
             cache_shape(config)
         except InputError as error:
             raise SettingError("language_model", str(error)) from None
+        whole, config = config, config.get_text_config()
         if self.rope_theta is not None:
-            if not getattr(config, "rope_parameters", None):
+            if not (rope := getattr(config, "rope_parameters", None)):
                 raise SettingError("rope_theta", f"{self.name} has no rotary embedding. Leave it out.")
-            config.rope_parameters = config.rope_parameters | {"rope_theta": self.rope_theta}
+            config.rope_parameters = rope = deepcopy(rope)
+            rope.get("full_attention", rope)["rope_theta"] = self.rope_theta  # Gemma 3's sliding layers keep theirs
         if self.max_positions is not None:
             if not getattr(config, "rope_parameters", None):
                 raise SettingError("max_positions", f"{self.name} has a table of positions. Leave it out.")
             config.max_position_embeddings = self.max_positions
-        return config
+        return whole
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -74,27 +80,64 @@ class LanguageModel:
 
     def request(self, prompt: Prompt, forces_answer: bool = False) -> Request:
         """With ``forces_answer``, one that measures the likelihood of the first right answer."""
-        text, scoring = self._whole_text(prompt), prompt.scoring
-        tokens = self._encode(text, with_start=not prompt.uses_chat_template)
+        text = self._whole_text(prompt)
+        tokens = self._encode(text, with_start=not self.is_chat(prompt))
+        return self._request(prompt, text, without_middle(tokens, self._room(prompt)), forces_answer)
+
+    def split_request(self, prompt: Prompt, forces_answer: bool = False) -> tuple[list[int], Request]:
+        """The context's tokens, and the request of all that follows, which is at least the last token."""
+        marked = prompt._replace(text=prompt.text.removesuffix(prompt.question) + _MARK + prompt.question)
+        head, _, tail = self._whole_text(marked).rpartition(_MARK)
+        context, question, room = self._encode(head, not self.is_chat(prompt)), self._encode(tail), self._room(prompt)
+        if not question:
+            context, question = context[:-1], context[-1:]
+        if not context:
+            raise InputError(f"{prompt.task}: prompt {prompt.number} has no text before its question. Give it one.")
+        question = without_middle(question, max(room // 2, room - len(context), 1))
+        return without_middle(context, room - len(question)), self._request(
+            prompt, head + tail, question, forces_answer
+        )
+
+    def around(self, prompt: Prompt, instruction: str) -> tuple[list[int], list[int], list[int]]:
+        """The tokens before a prompt's context, its own, and those from there to the reply to this instruction."""
+        head, _, tail = self._whole_text(prompt._replace(text=_MARK + instruction, lead="")).rpartition(_MARK)
+        context, is_chat = prompt.text.removesuffix(prompt.question) or prompt.text, self.is_chat(prompt)
+        return self._encode(head, not is_chat), self._encode(context), self._encode(tail + "\n\n" * (not is_chat))
+
+    def describe(self) -> str:
+        layers, heads = cache_shape(self.config)
+        return f"{'the tiny demonstration model' if self.is_demo else self.name} ({layers} layers, {heads} KV heads)"
+
+    def is_chat(self, prompt: Prompt) -> bool:
+        return bool(self.tokenizer.chat_template) if prompt.uses_chat_template is None else prompt.uses_chat_template
+
+    @property
+    def positions(self) -> int:
+        """The most tokens that it takes."""
+        return self.config.get_text_config().max_position_embeddings
+
+    def _room(self, prompt: Prompt) -> int:
+        """For the prompt's own tokens."""
+        limit, new_tokens = min(prompt.max_tokens or self.positions, self.positions), prompt.scoring.new_tokens
+        if limit < new_tokens + 2:
+            raise InputError(
+                f"{prompt.task}: a limit of {limit:,} tokens leaves no room beside {new_tokens:,} new ones. "
+                "Ask for fewer new tokens" + (", or raise data.max_tokens." if prompt.max_tokens else ".")
+            )
+        return limit - new_tokens
+
+    def _request(self, prompt: Prompt, text: str, tokens: list[int], forces_answer: bool) -> Request:
         if not tokens:
             raise InputError(f"{prompt.task}: prompt {prompt.number} is empty. Give it a text.")
         forced = self._encode(" " * (not text[-1:].isspace()) + prompt.answers[0]) if forces_answer else []
-        limit = self.config.max_position_embeddings
-        limit = min(prompt.max_tokens or limit, limit)
-        if limit < scoring.new_tokens + 2:
-            raise InputError(
-                f"{prompt.task}: a limit of {limit:,} tokens leaves no room beside {scoring.new_tokens:,} new ones. "
-                "Ask for fewer new tokens" + (", or raise data.max_tokens." if prompt.max_tokens else ".")
-            )
-        is_complete = self._has_a_line if scoring.first_line else None
-        tokens = without_middle(tokens, limit - scoring.new_tokens)
-        return Request(tokens, scoring.new_tokens, is_complete, forced[: scoring.new_tokens])
+        is_complete = self._has_a_line if prompt.scoring.first_line else None
+        return Request(tokens, prompt.scoring.new_tokens, is_complete, forced[: prompt.scoring.new_tokens])
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True)
 
     def _whole_text(self, prompt: Prompt) -> str:
-        if not prompt.uses_chat_template:
+        if not self.is_chat(prompt):
             return prompt.text + ("\n" + prompt.lead if prompt.lead else "")
         if not self.tokenizer.chat_template:
             raise InputError(f"data.chat_template: {self.name} has none. Set it to false.")

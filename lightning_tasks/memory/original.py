@@ -15,6 +15,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.memory.cma import packed
 from lightning_tasks.memory.design import ARCHITECTURE, DESIGN, Design
+from lightning_tasks.memory.distilled.saved import SavedDistilled, distilled_in
 from lightning_tasks.memory.network import Layout
 from lightning_tasks.memory.recipe import INHERITED
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
@@ -67,7 +68,15 @@ class SavedMemory:
 
 
 def read_memory(source: Path, weights: Weights = "auto") -> SavedMemory:
+    if isinstance(saved := read_any_memory(source, weights), SavedDistilled):
+        raise InputError(f"{source}: holds a distilled memory. Go on with it under memory-distill.yaml.")
+    return saved
+
+
+def read_any_memory(source: Path, weights: Weights = "auto") -> SavedMemory | SavedDistilled:
     content = read_weights_file(source, weights, _NUMPY_NUMBERS)
+    if distilled := distilled_in(content, source):
+        return distilled
     try:
         if "evolution_state" in content:
             saved = SavedMemory(

@@ -1,14 +1,17 @@
-"""The figure of which tokens were kept."""
+"""The figures of which tokens were kept, and of the score against the cache's size."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape
@@ -36,7 +39,7 @@ def draw_kept_tokens(evaluator: Evaluator, policies: Mapping[str, Policy], promp
         for layer, update in last.items():
             states[layer, :, : update.seen] = 0
             for head, positions in enumerate(update.positions[0].cpu().numpy()):
-                states[layer, head, positions[positions < len(pieces)]] = 1
+                states[layer, head, positions[(positions >= 0) & (positions < len(pieces))]] = 1
         colours, extent = ListedColormap([_DROPPED, _KEPT, _UNJUDGED]), (-0.5, len(pieces) - 0.5, layers - 0.5, -0.5)
         axes.imshow(states.reshape(-1, len(pieces)), colours, vmin=0, vmax=2, aspect="auto", extent=extent)
         axes.scatter(
@@ -67,3 +70,24 @@ def _places_of(wanted: str, pieces: list[str]) -> list[int]:
     if start < 0 or not bare[0]:
         return []
     return list(range(np.searchsorted(ends, start, "right"), np.searchsorted(ends, start + len(bare[0])) + 1))
+
+
+def draw_curve(
+    curves: Mapping[str, Sequence[tuple[float, float, float]]], full: tuple[float, float], path: Path
+) -> Path:
+    """Each policy's (bytes, score, standard error) points, the first policy in bold, and the full cache's point."""
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.axhline(full[1], color="grey", linestyle=":", linewidth=1)
+    axes.plot(full[0] / 1e6, full[1], "*", color="black", markersize=12, label="full cache")
+    for number, ((title, points), marker) in enumerate(zip(curves.items(), cycle("osD^v<>P"))):
+        sizes, scores, errors = np.transpose(sorted(points))
+        style: dict[str, Any] = {"linewidth": 1, "markersize": 4} if number else {"linewidth": 2.5, "zorder": 3}
+        axes.errorbar(sizes / 1e6, scores, errors, marker=marker, elinewidth=0.8, label=title, **style)
+    axes.set(xscale="log", xlabel="MB of a pruned context, with all that the policy holds", ylabel="score")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
+    axes.set_ylim(-0.03, 1.03)
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside right upper", frameon=False)
+    return save_figure(figure, path)

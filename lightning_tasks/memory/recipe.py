@@ -70,9 +70,7 @@ def resolved(given: Mapping[str, Any]) -> dict[str, Any]:
     if given["language_model"] not in (None, inherited.get("language_model")):
         inherited = {key: value for key, value in inherited.items() if key not in ("rope_theta", "max_positions")}
     settings = dict(given) | {key: value for key, value in inherited.items() if given[key] is None}
-    if settings["language_model"] is not None and not str(settings["language_model"]).strip():
-        raise SettingError("language_model", "is empty. Give demo, a folder, or a name on the Hugging Face hub.")
-    settings["language_model"] = str(settings["language_model"] or DEMO)
+    settings["language_model"] = DEMO if settings["language_model"] is None else str(settings["language_model"])
     if settings["interval"] is None:
         settings["interval"] = _DEMO_INTERVAL if settings["language_model"] == DEMO else Design.interval
     settings |= {key: getattr(Design, key) for key in OPERATION if settings[key] is None}

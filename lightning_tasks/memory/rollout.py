@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.memory.cache.attention import cache_shape
+from lightning_tasks.memory.cache.attention import cache_shape, decoder_of
 from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cache.policy import Policy
@@ -39,6 +39,13 @@ class Request:
     def horizon(self) -> int:
         """The most tokens that the model is fed."""
         return len(self.tokens) + (len(self.forced) or self.new_tokens) - 1
+
+    def goes_on(self, answer: list[int], token: int, stop_tokens: Collection[int]) -> bool:
+        """Add the token to the answer unless it is one that stops it, and say whether another is wanted."""
+        if token in stop_tokens:
+            return False
+        answer.append(token)
+        return len(answer) < self.new_tokens and not (self.is_complete is not None and self.is_complete(answer))
 
 
 @dataclass
@@ -133,7 +140,7 @@ class Runner:
         kept: list[Tensor] = []
         for start in range(0, tokens.shape[1], self.options.chunk_size):
             chunk = slice(start, start + self.options.chunk_size)
-            output = self.model.base_model(
+            output = decoder_of(self.model)(
                 input_ids=tokens[:, chunk], position_ids=positions[:, chunk], use_cache=False, batch_cache=cache
             )
             kept = [torch.cat([*kept, output.last_hidden_state[:, -last:]], 1)[:, -last:]]
@@ -154,11 +161,8 @@ class Runner:
         while True:
             chosen, going_on = logits.argmax(-1), []
             for row, ((request, rollout), token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
-                if token not in self.stop_tokens:
-                    rollout.tokens.append(token)
-                    is_complete = request.is_complete is not None and request.is_complete(rollout.tokens)
-                    if len(rollout.tokens) < request.new_tokens and not is_complete:
-                        going_on.append(row)
+                if request.goes_on(rollout.tokens, token, self.stop_tokens):
+                    going_on.append(row)
             if len(going_on) < len(rows):
                 _take_records(cache, rows, set(range(len(rows))) - set(going_on))
                 if not going_on:

@@ -2,47 +2,38 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
-from lightning_tasks.components.task import Task
-from lightning_tasks.core.console import warn
-from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import PathLike
-from lightning_tasks.datamodules.memory.module import MemoryDataModule
-from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.loggers.metrics_log import log_agreed, log_now
 from lightning_tasks.memory import metrics, recipe
+from lightning_tasks.memory.base import Batch, PruningTask, examples, prompts_of, same_on_all_ranks
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
-from lightning_tasks.memory.comparison import TITLES, baseline_metrics, format_comparison, matched_baselines
+from lightning_tasks.memory.comparison import baseline_metrics, format_comparison
 from lightning_tasks.memory.design import ARCHITECTURE, OPERATION, Design
 from lightning_tasks.memory.evaluation import Evaluation, Patience
 from lightning_tasks.memory.evaluator import Evaluator
 from lightning_tasks.memory.evolution import Evolution
 from lightning_tasks.memory.evolved import MemoryPolicy, exportable_memory
-from lightning_tasks.memory.language_model import DEMO, LanguageModel
+from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.losses import Coefficients, scores_of
 from lightning_tasks.memory.network import Layout, Scorer
 from lightning_tasks.memory.original import DESCRIBED, read_memory
-from lightning_tasks.memory.predictions import prediction, writing_lines
 from lightning_tasks.memory.search import Search
 from lightning_tasks.memory.sharding import check_population
-from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.runtime.last_step import ValidateLastStep
 from lightning_tasks.runtime.safe_checkpoint import has_new_scores
 from lightning_tasks.storage.checkpoint_format import Weights
-from lightning_tasks.storage.headlines import format_table
-
-Batch = Sequence[Prompt]
 
 
-class MemoryTask(Task):
+class MemoryTask(PruningTask):
     """Each optimiser step is a generation of CMA-ES. A batch is a list of prompts, and in training all ranks have it.
 
     Args:
@@ -110,20 +101,20 @@ class MemoryTask(Task):
             features and the scorer wins over the arguments above.
         init_weights: auto or live, which are the same here.
         inherited: The defaults that ``init_from`` brings. It fills this in.
+        cache_sizes: Have ``test`` draw a curve over these, each a number of tokens or a fraction of the context.
     """
 
     fixed_settings = (*ARCHITECTURE, "sigma", "init_range", "adapt_optimizer", "init_from", "init_weights", "inherited")
-    neutral_settings = ("population_slices", "chunk_size", "batch_tokens", "cache_details", "cache_details_per_task")
+    neutral_settings = (
+        *("population_slices", "chunk_size", "batch_tokens"),
+        *("cache_details", "cache_details_per_task", "cache_sizes"),
+    )
     staged_settings = (
         *OPERATION,
         *("population", "population_slices", "measure", "evaluate", "candidates", "candidate_temperature"),
         *("sparsity_weight", "sparsity_target", "l2_weight", "l2_target", "statistics_freeze_after"),
     )
-    headline_metrics = ("score", "cache_size")
-    next_command = "test"
-    predictions_name = "predictions.jsonl"
-    writing_predictions = staticmethod(writing_lines)
-    _workload = "memory"
+    _workload, title = "memory", "evolved"
 
     def __init__(
         self,
@@ -190,8 +181,9 @@ class MemoryTask(Task):
         init_from: PathLike | None = None,
         init_weights: Weights = "auto",
         inherited: dict[str, Any] | None = None,
+        cache_sizes: Sequence[float] | str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(cache_sizes)
         self.save_hyperparameters(logger=False)
         self.automatic_optimization = False
         given, saved = self.hparams, self._read_start(init_from, init_weights, read_memory)
@@ -207,7 +199,7 @@ class MemoryTask(Task):
         self.settings_changed()
         self.coefficients = Coefficients()
         self._known_references: dict[str, float] = {}
-        self._patience, self._warnings = Patience(), set[str]()
+        self._patience = Patience()
         self._evaluations: dict[str, Evaluation] = {}
 
     def settings_changed(self) -> None:
@@ -228,12 +220,8 @@ class MemoryTask(Task):
     @property
     def evaluator(self) -> Evaluator:
         """It scores greedy answers by the task's metric."""
-        settings, dtype = self.settings, self.settings["dtype"]
-        if dtype == "auto":
-            is_mixed = (trainer := internals.trainer_of(self)) is not None and trainer.precision == "bf16-mixed"
-            dtype = "bfloat16" if is_mixed or self.device.type == "cuda" else "float32"
-        options = CacheOptions(settings["chunk_size"])
-        return Evaluator(self.language_model, self.device, getattr(torch, dtype), settings["batch_tokens"], options)
+        options = CacheOptions(self.settings["chunk_size"])
+        return Evaluator(self.language_model, self.device, self._language_dtype, self.settings["batch_tokens"], options)
 
     examiner = evaluator  # its released name
 
@@ -242,30 +230,23 @@ class MemoryTask(Task):
         return Scorer(self.layout, self.policy.parameters).to(features.device)(features)
 
     def describe(self) -> str:
-        design, (layers, heads) = self.layout.design, cache_shape(self.language_model.config)
-        name = "the tiny demonstration model" if self.language_model.is_demo else self.language_model.name
+        design = self.layout.design
         limit = "" if design.cache_size is None else f" to {design.cache_size:,}"
         return (
             f"{design.scorer.upper()} of {self.layout.size:,} parameters, pruning by {design.selection}{limit} every "
-            f"{design.interval:,} tokens in {name} ({layers} layers, {heads} KV heads)"
+            f"{design.interval:,} tokens in {self.language_model.describe()}"
         )
 
     def check_data(self, datamodule: Any, stage: str) -> None:
-        """Find the language model, and see that it can take the data's prompts."""
-        self.language_model.tokenizer  # noqa: B018 - it is read, or raises
-        for prompt in datamodule.examples(stage) if isinstance(datamodule, MemoryDataModule) else ():
-            self.language_model.request(prompt)
-            if self.language_model.is_demo and prompt.task != DEMO:
-                self._warn_once("the demonstration model knows 113 words. Name a real one as --model.language_model.")
-            if stage == "fit" and prompt.reference is not None and self.settings["measure"] != "metric":
-                raise SettingError("measure", "data.reference_path holds the metric's scores. Drop one of the two.")
+        super().check_data(datamodule, stage)
+        is_given = stage == "fit" and any(prompt.reference is not None for prompt in examples(datamodule, stage))
+        if is_given and self.settings["measure"] != "metric":
+            raise SettingError("measure", "data.reference_path holds the metric's scores. Drop one of the two.")
 
     def check_ranks(self, world_size: int) -> None:
         check_population(self.settings["population"], self.settings["population_slices"], world_size)
 
     def setup(self, stage: str) -> None:
-        if self.trainer.precision not in ("32-true", "bf16-mixed"):
-            raise InputError("trainer.precision: only the language model has one. Give it as model.dtype.")
         super().setup(stage)
         if stage == "fit":
             self.check_ranks(self.trainer.world_size)
@@ -283,10 +264,7 @@ class MemoryTask(Task):
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         settings, optimizer = self.settings, self.optimizers()
         assert not isinstance(optimizer, list)
-        if any(other != batch for other in ranks.gather(_prompts(batch))):
-            raise InputError(
-                "MemoryTask needs the same prompts on all ranks. Set trainer.use_distributed_sampler false."
-            )
+        batch = same_on_all_ranks(batch)
         evolution = self._evolution(replace(self.evaluator, measure=settings["measure"]), is_steered=True)
         optimizer.zero_grad()
         with torch.autocast(self.device.type, enabled=False):
@@ -313,32 +291,25 @@ class MemoryTask(Task):
         if has_new_scores(self.trainer):
             self._patience = Patience()
 
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """As in the original, the question is part of the prompt that is pruned. On a curve it is not."""
+        if self._cache_sizes is None:
+            return self._evaluate(batch, "test")
+        return super().test_step(batch, batch_idx)
+
     def on_test_epoch_end(self) -> None:
+        if self._cache_sizes is not None:
+            return super().on_test_epoch_end()
         test = self._evaluations["test"].of_all_ranks()
         theirs, full = baseline_metrics(self.evaluator, self._solution, test.outcomes, test.prompts)
         own = test.metrics(self._evolution(self.evaluator), self._solution, scores_of([full])[0])
-        log_agreed(self, metrics.below("test", own | {"seconds": test.seconds} | theirs))
-
-    def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, Any]]:
-        """For each prompt its answer, score and cache size."""
-        return list(map(prediction, batch, self.evaluator.run(self.policy, _prompts(batch))[0]))
+        return log_agreed(self, metrics.below("test", own | {"seconds": test.seconds} | theirs))
 
     def format_results(self, results: Mapping[str, float]) -> str:
         """The details of each layer are left to metrics.jsonl."""
-        if "test/full/score" in results:
+        if "test/full/seconds" in results:
             return format_comparison(results)
-        return format_table({name: value for name, value in results.items() if "/layer_" not in name})
-
-    def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
-        """Which tokens of a validation prompt the solution and the baselines keep."""
-        from lightning_tasks.memory.plots import draw_kept_tokens
-
-        if not isinstance(datamodule, MemoryDataModule):
-            return []
-        prompts = datamodule.examples("validate")[:1]
-        others = matched_baselines(self.policy, self.evaluator.run(self.policy, prompts)[0], prompts)
-        policies = {"evolved": self.policy} | {TITLES[name]: others[name] for name in ("recency", "h2o", "l2")}
-        return [draw_kept_tokens(self.evaluator, policies, prompts[0], folder / "kept.png")]
+        return super().format_results({name: value for name, value in results.items() if "/layer_" not in name})
 
     def exportable(self) -> Exportable:
         return exportable_memory(self.layout, self.policy, {key: self._described()[key] for key in DESCRIBED})
@@ -375,7 +346,7 @@ class MemoryTask(Task):
     def _evaluate(self, batch: Batch, split: str) -> None:
         has_details = self.settings["cache_details"] or self.settings["cache_details_per_task"]
         evaluator = self.evaluator.gathering(*(metrics.DETAILS if has_details else ()))
-        self._evaluations.setdefault(split, Evaluation()).add(evaluator, self._solution, _prompts(batch))
+        self._evaluations.setdefault(split, Evaluation()).add(evaluator, self._solution, prompts_of(batch))
 
     def _end_evaluation(self) -> None:
         evolution, extra = self._evolution(self.evaluator), ValidateLastStep.find(self.trainer)
@@ -389,14 +360,3 @@ class MemoryTask(Task):
                 self.trainer.should_stop |= (
                     self._patience.add(found["loss"], evaluation.tasks) > self.settings["patience"]
                 )
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            warn(text)
-
-
-def _prompts(batch: Any) -> Batch:
-    if not isinstance(batch, list | tuple) or not all(isinstance(prompt, Prompt) for prompt in batch):
-        raise InputError("MemoryTask takes lists of lightning_tasks.memory.Prompt. Serve them with collate_fn=list.")
-    return batch

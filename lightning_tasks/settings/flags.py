@@ -82,14 +82,17 @@ class Flags(argparse.ArgumentParser):
         self.flag("file", path, "a text file in its place")
 
     def read_with_text(
-        self, args: Sequence[str], settings: list[tuple[str, str]], example: str, max_bytes: int
+        self, args: Sequence[str], settings: list[tuple[str, str]], example: str, max_bytes: int, other: str = ""
     ) -> tuple[argparse.Namespace, str]:
-        """As ``read``, and the text that was typed or is in ``--file``."""
+        """As ``read``, and the text that was typed or is in ``--file``. The flag ``other`` stands for a text."""
         split = args.index("--") if "--" in args else len(args)
         given = self.read(args[:split], settings)
         words = [*vars(given).pop("text"), *args[split + 1 :]]
-        if bool(words) == (given.file is not None):
-            raise InputError(f"{self.prog.partition(' ')[2]}: give either a text, as in {example}, or --file PATH.")
+        if bool(words) + (given.file is not None) + (vars(given).get(other) is not None) != 1:
+            also = f", or --{other.replace('_', '-')} PATH" if other else ""
+            raise InputError(
+                f"{self.prog.partition(' ')[2]}: give either a text, as in {example}, or --file PATH{also}."
+            )
         return given, " ".join(words) if given.file is None else read_text(absolute(given.file), max_bytes)
 
     def read(self, args: Sequence[str], settings: list[tuple[str, str]] | None = None) -> argparse.Namespace:

@@ -47,8 +47,16 @@ def random_model(family, **settings):
         shape["intermediate_size"] = 64
     if not family.startswith("gpt"):
         shape |= {"num_key_value_heads": 2, "head_dim": 8}
+    if family.startswith("gemma3"):
+        shape |= {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+    if family == "smollm3":
+        shape["no_rope_layers"] = [1, 0]
+    shape |= settings
+    if family == "gemma3":
+        tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        shape = {"text_config": shape, "vision_config": tower | {"image_size": 16}, "mm_tokens_per_image": 1}
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings)).eval()
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape)).eval()
 
 
 def random_policy(members=1, scale=0.3, **settings):

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,28 +14,43 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, Update
+from lightning_tasks.memory.cache.new_tokens import Attention, NewTokens
 from lightning_tasks.memory.cache.policy import Policy
 
 IMPLEMENTATION = "evicting"
 # Those whose logits the tests compare with the stock model's.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma3_text", "phi3", "smollm3", "gpt2", "gpt_neox")
+_PROJECTIONS = ("o_proj", "c_proj", "dense")  # what the families call the attention's output projection
+_SLACK = 64  # enough for a question, so that one that follows a pruned text is not pruned before it is answered
 
 
 def cache_shape(config: Any) -> tuple[int, int]:
     """The layers and KV heads of a model, if it is of a kind that is supported."""
     if config.model_type not in FAMILIES:
         raise InputError(f"Models of the type {config.model_type} are not supported. Use one of {', '.join(FAMILIES)}.")
-    if getattr(config, "add_cross_attention", False):
-        raise InputError("Cross-attention is not supported. Use a model that is only a decoder.")
+    config = config.get_text_config()
+    if getattr(config, "add_cross_attention", False) or getattr(config, "use_bidirectional_attention", False):
+        raise InputError("Cross-attention and bidirectional attention are not supported. Use a causal decoder.")
     return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or config.num_attention_heads
 
 
-def use_our_attention(model: Any) -> None:
-    """From now on each call of the model needs a ``BatchCache`` as the keyword ``batch_cache``."""
+def use_our_attention(model: Any) -> ExitStack:
+    """From now on each call of the model needs an ``Attention`` as ``batch_cache``. Closing the result undoes that."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(IMPLEMENTATION, _attend)
-    model.set_attn_implementation(IMPLEMENTATION)
+    decoder, undoing = decoder_of(model), ExitStack()
+    undoing.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
+    decoder.set_attn_implementation(IMPLEMENTATION)
+    for module in decoder.modules():
+        if type(module).__name__.endswith("Attention"):
+            undoing.enter_context(module.register_forward_pre_hook(partial(_add_inputs, decoder), with_kwargs=True))
+    return undoing
+
+
+def decoder_of(model: Any) -> Any:
+    """The stack of layers, without the head, or a vision tower beside it."""
+    return dict(model.base_model.named_children()).get("language_model", model.base_model)
 
 
 class Eviction:
@@ -53,17 +69,20 @@ class Eviction:
             raise InputError("No gradient flows through an evicting cache. Call model.eval() first.")
         names = list(inspect.signature(decoder.forward).parameters)
         kwargs = dict(zip(names, args, strict=False)) | kwargs
+        if kwargs.get("pixel_values") is not None:
+            raise InputError("Images are not supported, as their tokens see one another both ways. Give text alone.")
+        config = decoder.config.get_text_config()
         inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
         rows, columns = inputs.shape[:2]
         # transformers is renaming this argument, and takes either name meanwhile.
         key = "cache" if "cache" in names else "past_key_values"
         given = kwargs.pop("past_key_values", None), kwargs.pop("cache", None)
         stock = next((cache for cache in given if cache is not None), None)
-        if stock is None and (decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]):
+        if stock is None and (config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]):
             stock = DynamicCache()
         self.cache = BatchCache(self.policy, rows, self.options)
         if stock is not None:
-            self.cache = take_over(stock, self.cache, decoder.config.num_hidden_layers)
+            self.cache = take_over(stock, self.cache, config.num_hidden_layers)
         mask = kwargs.get("attention_mask")
         if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
             raise InputError("A prepared attention mask is not supported. Give attention_mask as (rows, tokens).")
@@ -79,25 +98,32 @@ def evicting(
 
     Args:
         model: A causal language model of transformers.
-        policy: A ``MemoryPolicy``, or one of the baselines.
+        policy: What ``MemoryPolicy.load`` gives, or one of the baselines.
         chunk_size: The most queries whose attention weights are held at once. It does not change the results.
         on_update: Called with what each layer did at each update.
     """
     require_extra("memory", "evicting")
     hosted: Any = model
     policy.bind(*cache_shape(hosted.config))
-    if (before := hosted.config._attn_implementation) == IMPLEMENTATION:
+    if decoder_of(hosted).config._attn_implementation == IMPLEMENTATION:
         raise InputError("This model is evicting already. Leave the outer block first.")
-    eviction = Eviction(policy, CacheOptions(checks.count("chunk_size", chunk_size), on_update=on_update))
-    use_our_attention(hosted)
-    try:
-        with hosted.base_model.register_forward_pre_hook(eviction.before_forward, with_kwargs=True):
-            yield eviction
-    finally:
-        hosted.set_attn_implementation(before)
+    eviction = Eviction(policy, CacheOptions(checks.count("chunk_size", chunk_size), on_update=on_update, slack=_SLACK))
+    with (
+        use_our_attention(hosted),
+        hosted.base_model.register_forward_pre_hook(eviction.before_forward, with_kwargs=True),
+    ):
+        yield eviction
 
 
-@torch.no_grad()
+def _add_inputs(decoder: Any, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An attention module passes the keywords that it does not know on to ``_attend``."""
+    frequencies = None
+    if kwargs.get("position_embeddings") is not None and getattr(layer, "use_rope", True):
+        buffers = dict(decoder.rotary_emb.named_buffers())  # Gemma 3 has a set for each type of layer
+        frequencies = buffers["inv_freq" if "inv_freq" in buffers else f"{layer.layer_type}_inv_freq"]
+    return args, kwargs | {"inputs": args[0] if args else kwargs["hidden_states"], "frequencies": frequencies}
+
+
 def _attend(
     module: Any,
     query: Tensor,
@@ -105,7 +131,9 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    batch_cache: BatchCache,
+    batch_cache: Attention,
+    inputs: Tensor,
+    frequencies: Tensor | None,
     scaling: float,
     sliding_window: int | None = None,
     **_: Any,
@@ -113,5 +141,6 @@ def _attend(
     """transformers hands over the rotated new tokens alone, and makes no mask for an implementation of ours."""
     # Under autocast the rotation leaves keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    output = batch_cache.attend(module.layer_idx, query, key, value, scaling, sliding_window)
-    return output.transpose(1, 2).contiguous(), None
+    projection = next(child for name, child in module.named_children() if name in _PROJECTIONS)
+    tokens = NewTokens(query, key, value, inputs, scaling, sliding_window, frequencies, projection)
+    return batch_cache.attend(module.layer_idx, tokens).transpose(1, 2).contiguous(), None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_tasks.core import checks
 from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, with_newest
+from lightning_tasks.memory.cache.rivals import ExpectedAttention, KeyDiff, SnapKV
 from lightning_tasks.memory.features import AttentionSums
 
 SINKS = 4
@@ -69,4 +70,7 @@ def baselines(cache_size: int, interval: int) -> dict[str, Policy]:
         "sinks": Recency(cache_size, interval, min(SINKS, cache_size // 2)),
         "h2o": H2O(cache_size, interval),
         "l2": L2(cache_size, interval),
+        "snapkv": SnapKV(cache_size, interval),
+        "keydiff": KeyDiff(cache_size, interval),
+        "expected_attention": ExpectedAttention(cache_size, interval),
     }

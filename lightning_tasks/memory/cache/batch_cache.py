@@ -13,9 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.memory.cache.head_cache import layer_cache_for
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
+from lightning_tasks.memory.cache.new_tokens import NewTokens
 from lightning_tasks.memory.cache.policy import Policy
-from lightning_tasks.memory.cache.usage import layer_usage
+from lightning_tasks.memory.cache.pruned_text import PrunedText
+from lightning_tasks.memory.cache.store import joined
 from lightning_tasks.memory.running_stats import RunningStats
 
 
@@ -68,8 +71,12 @@ class BatchCache:
     @property
     def nbytes(self) -> int:
         """Of the keys and values that are held now."""
-        caches = [cache for cohort in self._cohorts for cache in cohort.layers.values()]
-        return sum(part.untyped_storage().nbytes() for cache in caches for part in (cache.keys, cache.values))
+        return sum(store.nbytes for cohort in self._cohorts for own in cohort.layers.values() for store in own.stores)
+
+    @property
+    def state_nbytes(self) -> int:
+        """Of all else that is held for the tokens: their positions, and their scores or what is tracked of them."""
+        return sum(cache.state_nbytes for cohort in self._cohorts for cache in cohort.layers.values())
 
     def expect(self, is_token: Tensor | None) -> None:
         """Before a forward pass, take which of its (rows, columns) are not padding."""
@@ -84,20 +91,30 @@ class BatchCache:
                 cohorts[-1].columns = None if all(pattern) else np.flatnonzero(pattern).tolist()
         self._cohorts = cohorts
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    @torch.no_grad()
+    def attend(self, layer: int, tokens: NewTokens) -> Tensor:
         """As ``LayerCache.attend``. Padding's output is zero."""
         if len(self._cohorts) == 1 and self._cohorts[0].columns is None:
-            return self._layer(self._cohorts[0], layer).attend(query, key, value, scale, window)
-        output = torch.zeros_like(query)
+            return self._layer(self._cohorts[0], layer).attend(tokens)
+        output = torch.zeros_like(tokens.query)
         for cohort in self._cohorts:
             if cohort.columns != []:
                 columns = slice(None) if cohort.columns is None else cohort.columns
-                own_query, own_key, own_value = (part[cohort.rows][:, :, columns] for part in (query, key, value))
-                own = self._layer(cohort, layer).attend(own_query, own_key, own_value, scale, window)
+                own = self._layer(cohort, layer).attend(tokens.part(columns, cohort.rows))
                 padded = output[cohort.rows]
                 padded[:, :, columns] = own.to(output.dtype)
                 output[cohort.rows] = padded
         return output
+
+    def take(self, layer: int, tokens: NewTokens) -> None:
+        """The same for rows without padding, when the caller has the output."""
+        (cohort,) = self._cohorts
+        self._layer(cohort, layer).take(tokens)
+
+    def pruned_text(self) -> PrunedText:
+        """What its one row holds now."""
+        (cohort,) = self._cohorts
+        return PrunedText([cache.stores for cache in cohort.layers.values()], cohort.seen)
 
     def select(self, rows: Sequence[int], members: Tensor | None = None) -> None:
         """Go on with these rows, in this order. They may repeat, and ``members`` may give them other members."""
@@ -115,16 +132,20 @@ class BatchCache:
         self._cohorts += [replace(cohort, rows=[first + row for row in cohort.rows]) for cohort in other._cohorts]
 
     def positions(self, row: int = 0) -> list[Tensor]:
-        """For each layer, the (KV heads, tokens) places in the text of what a row holds now."""
+        """For each layer, the (KV heads, tokens) places in the text of what a row holds now.
+
+        A head that holds fewer than the layer's widest begins with -1.
+        """
         cohort = next(cohort for cohort in self._cohorts if row in cohort.rows)
-        held = [cache.positions[cohort.rows.index(row)].cpu() for cache in cohort.layers.values()]
-        return [positions[:, positions[0] >= 0] for positions in held]
+        held = [joined(cache.stores).positions[cohort.rows.index(row)].cpu() for cache in cohort.layers.values()]
+        return [positions[:, (positions >= 0).any(0)] for positions in held]
 
     def usage(self) -> np.ndarray:
         """(rows, layers, USAGE)."""
         found: dict[int, np.ndarray] = {}
         for cohort in self._cohorts:
-            found.update(zip(cohort.rows, np.stack(list(map(_usage, cohort.layers.values())), 1), strict=True))
+            layers = np.stack([cache.usage() for cache in cohort.layers.values()], 1)
+            found.update(zip(cohort.rows, layers, strict=True))
         return np.stack([found[row] for row in range(len(found))])
 
     def stats(self) -> list[dict[str, RunningStats]]:
@@ -140,14 +161,5 @@ class BatchCache:
 
     def _layer(self, cohort: _Cohort, layer: int) -> LayerCache:
         if layer not in cohort.layers:
-            cohort.layers[layer] = LayerCache(self.policy, layer, self.options, cohort.members, cohort.horizon)
+            cohort.layers[layer] = layer_cache_for(self.policy, layer, self.options, cohort.members, cohort.horizon)
         return cohort.layers[layer]
-
-
-def _usage(cache: LayerCache) -> np.ndarray:
-    heads, size = cache.keys.shape[1], cache.keys.shape[3]
-    state_bytes = 4 * heads * (1 + (0 if cache.tracker is None else cache.tracker.floats_per_token))
-    token_bytes = 2 * heads * size * cache.keys.element_size()
-    return layer_usage(
-        cache.history.cpu().double().numpy(), cache.seen, cache.policy.interval, token_bytes, state_bytes
-    )

@@ -7,32 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_tasks.core import checks
+from lightning_tasks.memory.cache.new_tokens import NewTokens
+from lightning_tasks.memory.cache.store import FILLER, Store
 from lightning_tasks.memory.features import Tracker
-
-FILLER = -1  # the index, and the position, of a slot that only fills a row up to the length of the batch's longest
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """One layer's cache at an update, oldest token first.
+    """One layer's cache at an update.
 
     Args:
         layer: Its index.
         seen: The tokens so far, evicted ones included.
-        keys: (rows, KV heads, tokens, size).
-        positions: (rows, KV heads, tokens); negative in slots that only fill a row up.
-        has_fillers: Whether there are such slots.
+        store: All its KV heads.
         tracker: What the policy's ``tracker`` made.
         members: Each row's member of a population, or None for the first in all.
+        recent: If the policy reads queries, the newest tokens, with the queries of all since the last update.
     """
 
     layer: int
     seen: int
-    keys: Tensor
-    positions: Tensor
-    has_fillers: bool
+    store: Store
     tracker: Any
     members: Tensor | None
+    recent: NewTokens | None = None
+
+    @property
+    def keys(self) -> Tensor:
+        return self.store.keys
+
+    @property
+    def positions(self) -> Tensor:
+        return self.store.positions
+
+    @property
+    def has_fillers(self) -> bool:
+        return self.store.has_fillers
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,10 @@ class Policy(ABC):
         """What must be remembered of the attention. With None the fused attention kernels are used."""
         return None
 
+    def for_text(self, tokens: int) -> "Policy":
+        """What it does best if it is known that so many will come."""
+        return self
+
     @abstractmethod
     def judge(self, candidates: Candidates) -> Verdict: ...
 
@@ -74,6 +89,36 @@ class Policy(ABC):
     def common_tokens(self) -> int:
         """For so many tokens of a prompt all members of a population have the same cache."""
         return 0
+
+    @property
+    def nbytes(self) -> int:
+        """Of what it has learnt."""
+        return 0
+
+
+class HeadPolicy(Policy):
+    """Each KV head has a budget of its own, and ``cache_size`` is their mean."""
+
+    cache_size: Any
+    reads_queries = False
+
+    def score_new(self, layer: int, tokens: NewTokens) -> Tensor | None:
+        """(rows, KV heads, tokens) scores that stay with the tokens, if it gives such."""
+        return None
+
+    @abstractmethod
+    def budgets(self, candidates: Candidates, ranking: Tensor) -> list[int] | Tensor:
+        """How many tokens each head keeps. A (rows, KV heads) tensor costs a wait for the device."""
+
+
+def checked_size(key: str, size: Any) -> float:
+    """A cache size: a number of tokens, or up to 1 a fraction of the text."""
+    return size if checks.number(key, size, above=0) <= 1 else checks.count(key, size)
+
+
+def tokens_of(size: float, text: int) -> int:
+    """At least two, as 1 would be read as the whole text."""
+    return max(int(size * text), 2) if size <= 1 else int(size)
 
 
 def best_slots(scores: Tensor, is_token: Tensor, counts: Tensor | int) -> tuple[Tensor, bool]:

@@ -1,8 +1,10 @@
 """How much cache a prompt took."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-# Noted at each update. A layer keeps as many tokens as pass in its most generous head.
+# Noted at each update. Without head budgets, a layer keeps as many tokens as pass in its most generous head.
 UPDATE_METRICS = ("kept", "passing_per_head", "age")
 USAGE = (
     "cache_size",  # tokens kept after the last update; without an update, all
@@ -17,16 +19,17 @@ USAGE = (
 )
 
 
-def layer_usage(history: np.ndarray, seen: int, interval: int, token_bytes: int, state_bytes: int) -> np.ndarray:
-    """From one layer's (rows, updates, UPDATE_FIGURES) to (rows, USAGE). The bytes are those of one token."""
+def layer_usage(
+    history: np.ndarray, updated_at: Sequence[int], seen: int, token_bytes: int, state_bytes: int
+) -> np.ndarray:
+    """From one layer's (rows, updates, UPDATE_METRICS) to (rows, USAGE). The bytes are those of one token."""
     rows, updates, _ = history.shape
-    since = seen - updates * interval
     if not updates:
         sizes = np.tile([seen] * 6 + [(seen - 1) / 2], (rows, 1))
     else:
-        kept, counts = history[..., 0], history[..., :2]
+        kept, counts, since = history[..., 0], history[..., :2], seen - updated_at[-1]
         final = kept[:, -1] + since
-        peak = np.maximum(kept[:, :-1].max(1, initial=0) + interval, final)
+        peak = np.maximum((kept[:, :-1] + np.diff(updated_at)).max(1, initial=updated_at[0]), final)
         passing = (np.concatenate([counts, counts[:, -1:] + since], 1) if since else counts).mean(1)
         sizes = np.column_stack([kept[:, -1], kept.mean(1), final, peak, passing, history[..., 2].mean(1)])
     return np.column_stack([sizes, sizes[:, 3] * token_bytes, sizes[:, 3] * state_bytes])

@@ -1,7 +1,7 @@
 """``memory generate``: from a run and a prompt to an answer."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,18 @@ from lightning_tasks.core.console import aside, display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors
 from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
+from lightning_tasks.memory.base import PruningTask
+from lightning_tasks.memory.cache.pruned_text import PrunedText
 from lightning_tasks.memory.cache.usage import over_layers
+from lightning_tasks.memory.commands import documents
 from lightning_tasks.memory.design import OPERATION
-from lightning_tasks.memory.original import read_memory
-from lightning_tasks.memory.task import MemoryTask
+from lightning_tasks.memory.distilled.saved import SavedDistilled
+from lightning_tasks.memory.distilled.task import DistilledMemoryTask
+from lightning_tasks.memory.original import read_any_memory
+from lightning_tasks.memory.recipe import INHERITED
 from lightning_tasks.settings.options import ConfigSources
 
-_USUAL_NEW_TOKENS = 64
+_USUAL_NEW_TOKENS, _USUAL_RUN = 64, "memory.yaml"
 
 
 def generate(
@@ -31,22 +36,12 @@ def generate(
     picture: PathLike | None = None,
     device: str = "auto",
 ) -> str:
-    """Print the greedy answer, and all else on stderr. ``chat`` defaults to what the run was evolved with."""
-    checks.optional_count("max_new_tokens", max_new_tokens)
+    """Print the greedy answer, and all else on stderr. ``chat`` defaults to what the run was trained with."""
     if picture is not None and Path(picture).suffix.lower() != ".png":
         raise SettingError("picture", f"{picture} does not end in .png. Give such a file.")
-    with aside():
-        task, was_chat = _find_task(source, overrides)
-        task.to(chosen_device(device, would_gain=not task.language_model.is_demo))
-        language, evaluator = task.language_model, task.evaluator
-        scoring = Scoring("f1", max_new_tokens or (1 if language.is_demo else _USUAL_NEW_TOKENS))
-        prompt = Prompt("the prompt", 0, text, (), scoring, uses_chat_template=was_chat if chat is None else chat)
-        tokens = len(language.request(prompt).tokens)
-        if tokens + scoring.new_tokens >= language.config.max_position_embeddings:
-            warn(f"the model has room for {tokens:,} tokens of the prompt, so any more are cut from its middle.")
-        language.model(evaluator.device, evaluator.dtype)
-    started = time.monotonic()
-    outcome = evaluator.run(task.policy, [prompt])[0][0]
+    task, prompt = _prepared(text, source, overrides, max_new_tokens, chat, device)
+    started, tokens = time.monotonic(), len(task.language_model.request(prompt).tokens)
+    outcome = task.evaluator.run(task.policy, [prompt])[0][0]
     echo(outcome.text)
     with aside():
         usage, seconds = over_layers(outcome.usage), time.monotonic() - started
@@ -55,26 +50,92 @@ def generate(
             from lightning_tasks.memory.plots import draw_kept_tokens
 
             with reporting_write_errors(path := absolute(picture)):
-                echo(f"Wrote {display_path(draw_kept_tokens(evaluator, {'evolved': task.policy}, prompt, path))}")
+                drawn = draw_kept_tokens(task.evaluator, {task.title: task.policy}, prompt, path)
+                echo(f"Wrote {display_path(drawn)}")
     return outcome.text
 
 
-def _find_task(source: PathLike, overrides: Mapping[str, Any]) -> tuple[MemoryTask, bool]:
-    """Also whether its run used the chat template."""
+def ask(
+    document: str | Path,
+    questions: Sequence[str],
+    source: PathLike | None,
+    overrides: Mapping[str, Any],
+    max_new_tokens: int | None = None,
+    chat: bool | None = None,
+    save_cache: PathLike | None = None,
+    device: str = "auto",
+) -> list[str]:
+    """The same for questions on a text, or on the path of a cache that was saved. That needs no ``source``."""
+    if not all(map(str.strip, questions)):
+        raise SettingError("question", "is empty. Give a question.")
+    if save_cache is not None and Path(save_cache).suffix.lower() != ".safetensors":
+        raise SettingError("save_cache", f"{save_cache} does not end in .safetensors. Give such a file.")
+    if isinstance(document, str):
+        if not document.strip():
+            raise InputError("The document is empty. Give a text to ask about.")
+        task, prompt = _prepared(document.strip(), source or _USUAL_RUN, overrides, max_new_tokens, chat, device)
+        text = documents.pruned(task, prompt, questions)
+    else:
+        text, about = PrunedText.load(document)
+        if chat not in (None, was_chat := bool(about.pop("chat", False))):
+            raise SettingError("chat", f"{document} was read with{'out' * chat} the chat template. Leave this out.")
+        own = {f"model.{key}": about.get(key) for key in INHERITED[:3]} if source is None else {}
+        task, prompt = _prepared(".", source, {**own, **overrides}, max_new_tokens, was_chat, device)
+        documents.check_fit(text, about, task.language_model, document, "model.language_model" in overrides)
+    if save_cache is not None:
+        documents.save(text, task.language_model, prompt, absolute(save_cache))
+    return documents.answer(task, text, prompt, questions)
+
+
+def _prepared(
+    text: str,
+    source: PathLike | None,
+    overrides: Mapping[str, Any],
+    max_new_tokens: int | None,
+    chat: bool | None,
+    device: str,
+) -> tuple[PruningTask, Prompt]:
+    """With the language model loaded."""
+    checks.optional_count("max_new_tokens", max_new_tokens)
+    with aside(), quiet_lightning():
+        task, was_chat = _find_task(source, overrides)
+        task.to(chosen_device(device, would_gain=not task.language_model.is_demo))
+        language, evaluator = task.language_model, task.evaluator
+        scoring = Scoring("f1", max_new_tokens or (1 if language.is_demo else _USUAL_NEW_TOKENS))
+        prompt = Prompt("the prompt", 0, text, (), scoring, uses_chat_template=was_chat if chat is None else chat)
+        tokens = len(language.request(prompt).tokens)
+        if tokens + scoring.new_tokens >= language.positions:
+            warn(f"the model has room for {tokens:,} tokens of the prompt, so any more are cut from its middle.")
+        language.model(evaluator.device, evaluator.dtype)
+    return task, prompt
+
+
+def _find_task(source: PathLike | None, overrides: Mapping[str, Any]) -> tuple[PruningTask, bool | None]:
+    """Also whether its run used the chat template; None for whenever the model has one."""
+    own = {"class_path": "MemoryTask"} if source is None else _settings_of_file(source, overrides)
+    if own:
+        options = [*((f"model.{key}", value) for key, value in own.items()), *overrides.items()]
+        loaded = load_model(ConfigSources.of([], options), None, "auto")
+    else:
+        loaded = load_named_model(source or _USUAL_RUN, _USUAL_RUN, "auto", overrides)
+    if not isinstance(task := loaded.task, PruningTask):
+        raise InputError(
+            f"{source}: is a run of {type(task).__name__}. Give one of memory.yaml or memory-distill.yaml."
+        )
+    if (data := loaded.settings.sections.get("data")) is None or "model.language_model" in overrides:
+        return task, None if isinstance(task, DistilledMemoryTask) else False
+    return task, data.values.get("chat_template", False)
+
+
+def _settings_of_file(source: PathLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's, for a file that is no config and holds none. Given outright, each can be overridden alone."""
     path = absolute(source)
-    with quiet_lightning():
-        is_file = path.is_file() and path.suffix.lower() not in (".yaml", ".yml")
-        if is_file and (saved := read_memory(path)).kind != "run":
-            if saved.kind == "original" and "model.language_model" not in overrides:
-                raise InputError(f"{source}: does not say which model it is for. Add --model.language_model NAME.")
-            own = [("model.class_path", "MemoryTask"), ("model.init_from", str(path))]
-            # Given outright, each can be overridden alone.
-            own += [(f"model.{key}", saved.settings[key]) for key in OPERATION if key in saved.settings]
-            loaded = load_model(ConfigSources.of([], [*own, *overrides.items()]), None, "auto")
-        else:
-            loaded = load_named_model(source, "memory.yaml", "auto", overrides)
-    if not isinstance(loaded.task, MemoryTask):
-        raise InputError(f"{source}: is a run of {type(loaded.task).__name__}. Give one of memory.yaml.")
-    data = loaded.settings.sections.get("data")
-    same_model = "model.language_model" not in overrides
-    return loaded.task, bool(same_model and data is not None and data.values.get("chat_template"))
+    if not path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
+        return {}
+    if isinstance(saved := read_any_memory(path), SavedDistilled):
+        own = {"class_path": "DistilledMemoryTask", "init_from": str(path)} | saved.settings
+        return own if path.suffix.lower() == ".safetensors" else {}
+    if saved.kind == "original" and "model.language_model" not in overrides:
+        raise InputError(f"{source}: does not say which model it is for. Add --model.language_model NAME.")
+    own = {"class_path": "MemoryTask", "init_from": str(path)}
+    return {} if saved.kind == "run" else own | {key: saved.settings[key] for key in OPERATION if key in saved.settings}

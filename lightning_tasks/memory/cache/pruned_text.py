@@ -1,0 +1,130 @@
+"""A text that has been read and pruned: putting questions to it, and keeping it in a file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+from torch.nn import functional
+
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.files import atomic_write, make_parent, reporting_write_errors
+from lightning_tasks.memory.cache.new_tokens import NewTokens
+from lightning_tasks.memory.cache.store import Store
+
+_ENTRY, _VERSION = "lightning_tasks.cache", 1
+_PARTS = ("keys", "values", "positions")
+
+
+@dataclass(frozen=True)
+class PrunedText:
+    """For each layer the stores of one row, and the number of tokens that the text had."""
+
+    layers: list[list[Store]]
+    seen: int
+
+    @property
+    def nbytes(self) -> int:
+        """Of the keys and values."""
+        return sum(store.nbytes for stores in self.layers for store in stores)
+
+    @property
+    def cache_size(self) -> float:
+        """The tokens of the average head."""
+        stores = [store for own in self.layers for store in own]
+        return sum(store.heads * len(store) for store in stores) / sum(store.heads for store in stores)
+
+    def save(self, path: Path, about: Mapping[str, Any]) -> None:
+        """As safetensors, with ``about`` as JSON in its header."""
+        tensors = {
+            f"{layer}.{number}.{name}": getattr(store, name).contiguous().cpu()
+            for layer, stores in enumerate(self.layers)
+            for number, store in enumerate(stores)
+            for name in _PARTS
+        }
+        header = {"version": _VERSION, "seen": self.seen, "stores": list(map(len, self.layers)), "about": about}
+        make_parent(path)
+        with reporting_write_errors(path), atomic_write(path) as file:
+            file.write(save(tensors, {_ENTRY: json.dumps(header)}))
+
+    @classmethod
+    def load(cls, path: Path) -> tuple[Self, dict[str, Any]]:
+        """Also the ``about`` that it was saved with."""
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads(file.metadata()[_ENTRY])
+                if header["version"] > _VERSION:
+                    raise InputError(f"{path}: was written by a later release. Upgrade, or read the text again.")
+                layers = [
+                    [_checked(*(file.get_tensor(f"{layer}.{n}.{name}") for name in _PARTS)) for n in range(count)]
+                    for layer, count in enumerate(header["stores"])
+                ]
+            return cls(layers, int(header["seen"])), dict(header["about"])
+        except InputError:
+            raise
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise InputError(f"{path}: cannot be read as a cache. Give a file that --save-cache wrote.") from error
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "PrunedText":
+        layers = [
+            [Store(s.keys.to(device, dtype), s.values.to(device, dtype), s.positions.to(device)) for s in stores]
+            for stores in self.layers
+        ]
+        return PrunedText(layers, self.seen)
+
+
+def _checked(keys: Tensor, values: Tensor, positions: Tensor) -> Store:
+    if keys.dim() != 4 or len(keys) != 1 or keys.shape != values.shape or keys.shape[:3] != positions.shape:
+        raise ValueError("its tensors do not fit one another")
+    return Store(keys, values, positions)
+
+
+class Questions:
+    """The attention of several questions at once, with a row for each of several prunings of one text.
+
+    The questions lie one after another in a row, and each sees the text and itself alone. So the text is never copied,
+    and nothing more is evicted.
+    """
+
+    def __init__(self, texts: Sequence[PrunedText], device: torch.device) -> None:
+        self._texts = texts
+        self._owners = self._positions = torch.empty(0, dtype=torch.long, device=device)
+        self._own: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values of the questions
+
+    def expect(self, owners: Sequence[int], positions: Sequence[int]) -> None:
+        """Before a forward pass, take each coming token's question and position."""
+        self._owners = torch.cat([self._owners, self._owners.new_tensor(owners)])
+        self._positions = torch.cat([self._positions, self._positions.new_tensor(positions)])
+
+    def attend(self, layer: int, tokens: NewTokens) -> Tensor:
+        keys, values = tokens.key, tokens.value
+        if layer in self._own:
+            keys, values = (torch.cat(pair, 2) for pair in zip(self._own[layer], (keys, values), strict=True))
+        self._own[layer] = keys, values
+        own = self._positions[-len(tokens) :, None]
+        is_own = (self._owners == self._owners[-len(tokens) :, None]) & (self._positions <= own)
+        if tokens.window is not None:
+            is_own &= self._positions > own - tokens.window
+        rows = []
+        for row, text in enumerate(self._texts):
+            stores, heads = text.layers[layer], []
+            parts = (part[row : row + 1].chunk(len(stores), 1) for part in (tokens.query, keys, values))
+            for store, query, key, value in zip(stores, *parts, strict=True):
+                visible = functional.pad(is_own, (len(store), 0), value=True)
+                if tokens.window is not None:
+                    visible = visible.repeat(1, query.shape[1], 1, 1)
+                    positions = store.positions.repeat_interleave(query.shape[1] // store.heads, 1)
+                    visible[..., : len(store)] = positions[:, :, None] > own - tokens.window
+                key, value = torch.cat([store.keys, key], 2), torch.cat([store.values, value], 2)
+                heads.append(
+                    functional.scaled_dot_product_attention(
+                        query, key, value, visible, scale=tokens.scale, enable_gqa=True
+                    )
+                )
+            rows.append(torch.cat(heads, 1))
+        return torch.cat(rows)

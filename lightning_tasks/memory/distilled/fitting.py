@@ -1,0 +1,85 @@
+"""The two kinds of training step. The ranks share out a batch's contexts, and all end with the same memory."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.core.errors import RunFailed
+from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.memory.cma import Constants
+from lightning_tasks.memory.distilled.labels import label
+from lightning_tasks.memory.distilled.policy import DistilledPolicy, tuning_of
+from lightning_tasks.memory.distilled.regression import moments_of, solve
+from lightning_tasks.memory.distilled.scorer import TokenScorer, quantiles_of
+from lightning_tasks.memory.evaluator import score_of
+from lightning_tasks.memory.losses import over_tasks, task_means
+from lightning_tasks.memory.metrics import Metrics
+from lightning_tasks.memory.reading import Reader
+from lightning_tasks.memory.search import Search
+from lightning_tasks.runtime import random_state, ranks
+
+Item = TypeVar("Item")
+_MEMBERS = 2  # tells this generator from the data's
+_TIE_BREAK = 1e-3  # the likelihood's weight beside the metric
+
+
+@torch.no_grad()
+def distil(
+    scorer: TokenScorer, moments: list[Tensor], reader: Reader, prompts: Sequence[Prompt], ridge: float, step: int
+) -> Metrics:
+    """Add these contexts to each layer's ``moments``, and fit the scorer to all so far. ``step`` counts from 0.
+
+    ``r2`` is the fraction of the labels' variance within a head that the scorer explained before it saw them.
+    """
+    texts = [label(reader, prompts[next(iter(asked))]) for asked in _own_share(reader.by_context(prompts).values())]
+    explained = []
+    for layer, (weight, bias, quantiles) in enumerate(zip(scorer.weight, scorer.bias, scorer.quantiles, strict=True)):
+        own = [(text.inputs[layer].float().cpu(), text.labels[layer].cpu()) for text in texts]
+        pairs = [pair for shard in ranks.gather(own) for pair in shard]
+        inputs, labels = (torch.cat(part).to(weight.device) for part in zip(*pairs, strict=True))
+        errors = (labels - inputs @ weight.T - bias).square().mean(0)
+        explained.append(1 - errors.sum() / labels.var(0, correction=0).sum().clamp(min=1e-12))
+        new = moments_of(inputs, labels).cpu()
+        if not new.isfinite().all():
+            raise RunFailed("The language model's hidden states are not finite. Try --model.dtype float32.")
+        moments[layer : layer + 1] = [moments[layer] + new if layer < len(moments) else new]
+        for part, fitted in zip((weight, bias), solve(moments[layer], ridge), strict=True):
+            part.copy_(fitted)
+        # Later batches count more, as the first scorers have learnt their few texts by heart.
+        quantiles.lerp_(quantiles_of(weight @ inputs.T + bias[:, None]), 2 / (step + 2))
+    return {"r2": float(torch.stack(explained).mean())} if step else {}
+
+
+def generation(
+    search: Search, policy: DistilledPolicy, reader: Reader, prompts: Sequence[Prompt], population: int
+) -> Metrics:
+    """Of CMA-ES on the policy's tuning. Each context is read once for all members."""
+    cma, constants = search.cma, Constants.of(len(search.cma.mean), population)
+    draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation)
+    steps = ranks.gather(cma.ask(population, draws))[0]
+    members = cma.mean + cma.sigma * steps
+    policies = [replace(policy, tuning=tuning_of(member)) for member in members]
+    own: dict[int, np.ndarray] = {}
+    for context, asked in _own_share(reader.by_context(prompts, forces_answer=True).items()):
+        texts = [cache.pruned_text() for cache in reader.read(context, policies)]
+        scores = reader.likelihoods(texts, list(asked.values())).double().numpy()
+        if reader.measure == "metric":
+            answers = reader.answer(texts, list(asked.values()))
+            scores = _TIE_BREAK * scores + [list(map(score_of, row, (prompts[n] for n in asked))) for row in answers]
+        own |= dict(zip(asked, scores.T, strict=True))
+    found = {place: scores for shard in ranks.gather(own) for place, scores in shard.items()}
+    fitness = torch.from_numpy(over_tasks(task_means(np.stack([found[n] for n in sorted(found)], 1), prompts)))
+    if not fitness.isfinite().all():
+        raise RunFailed("A member's fitness is not finite. Try --model.dtype float32.")
+    search.note_best(members, fitness)
+    cma.tell(steps, fitness, constants)
+    return {"loss": 1 - float(fitness.mean()), "fitness_best": float(fitness.max())}
+
+
+def _own_share(items: Iterable[Item]) -> list[Item]:
+    rank, world_size = ranks.rank_and_world_size()
+    return list(items)[rank::world_size]

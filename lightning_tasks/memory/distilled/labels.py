@@ -1,0 +1,68 @@
+"""How much each token matters to each KV head, as the language model tells by repeating the text.
+
+That is KVzip's score (arXiv 2505.23416), weighted by what the value adds to the hidden state as in KVzap
+(arXiv 2601.07891).
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.memory.cache.new_tokens import NewTokens
+from lightning_tasks.memory.cache.store import Store
+from lightning_tasks.memory.language_model import without_middle
+from lightning_tasks.memory.reading import Reader
+
+_INSTRUCTION = "\n\nRepeat the previous context exactly."
+_LONGEST_TEXT = (
+    512  # tokens; the attention of a whole repeat is held, and small models lose their place in a longer one
+)
+_LEAST = 1e-9
+
+
+@dataclass
+class Labelled:
+    """For each layer, one text's (tokens, width) inputs and the (tokens, KV heads) logarithms of its labels.
+
+    Args:
+        text: Where the text is among the tokens. What a chat template or a start token puts before it is not labelled.
+        repeat: Where the repeat begins.
+    """
+
+    text: slice
+    repeat: int
+    inputs: list[Tensor] = field(default_factory=list)
+    labels: list[Tensor] = field(default_factory=list)
+
+    def attend(self, layer: int, tokens: NewTokens) -> Tensor:
+        store, seen = Store.of(tokens.key, tokens.value, 0), len(tokens)
+        attention = store.attention(tokens.query[:, :, self.repeat :], seen, tokens.scale, tokens.window)[0]
+        weights = attention[..., self.text].amax(2) * _output_norms(tokens.part(self.text))
+        self.inputs.append(tokens.inputs[0, self.text])
+        self.labels.append(weights.amax(1).clamp(min=_LEAST).log().T)
+        return store.attend(tokens.query, seen, tokens.scale, tokens.window)
+
+
+def label(reader: Reader, prompt: Prompt) -> Labelled:
+    """The prompt's context. A long one loses its middle."""
+    language = reader.language_model
+    opening, text, closing = language.around(prompt, _INSTRUCTION)
+    text = without_middle(text, min(_LONGEST_TEXT, (language.positions - len(opening) - len(closing)) // 2))
+    tokens = [*opening, *text, *closing, *text]
+    # The very first token draws the attention that has nowhere else to go, and its hidden state is like no other's.
+    first = min(max(len(opening), 1), len(opening) + len(text) - 1)
+    labelled = Labelled(slice(first, len(opening) + len(text)), len(opening) + len(text))
+    reader.feed(labelled, [tokens], range(len(tokens)))
+    return labelled
+
+
+def _output_norms(tokens: NewTokens) -> Tensor:
+    """(KV heads, query heads of each, tokens): the length of each value behind that query head's output projection."""
+    (_, heads, _, size), values = tokens.query.shape, tokens.value[0].float()[:, None]
+    projection = tokens.projection
+    # GPT-2's is stored as (in, out).
+    weight = projection.weight.T if isinstance(projection, torch.nn.Linear) else projection.weight
+    parts = weight.float().reshape(len(values), heads // len(values), size, -1)
+    return ((values @ (parts @ parts.mT)) * values).sum(-1).clamp(min=0).sqrt()

@@ -1,0 +1,146 @@
+"""The distilled memory as a cache policy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.memory.cache.new_tokens import NewTokens
+from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Verdict, checked_size, tokens_of, with_newest
+from lightning_tasks.memory.cache.rivals import key_differences
+
+_WINDOW_FRACTION, _LONGEST_WINDOW = 1 / 8, 32
+REMEDY = "Give the language model that it was distilled for, or fit memory-distill.yaml for this one."
+
+
+class Tuning(NamedTuple):
+    """What CMA-ES tunes. At zero the memory is as it was distilled.
+
+    Args:
+        level: Added to a head's claim on the cache, times its mean score.
+        spread: The same, times its scores' standard deviation.
+        depth: The same, times its layer's place from -1 to 1.
+        middle: The same, times how near that is to the middle.
+        window: The logarithm of a factor on the number of newest tokens that always stay.
+        key_difference: Added to a token's score, times KeyDiff's.
+        age: The same, times the fraction of the text that came after it.
+    """
+
+    level: float = 0.0
+    spread: float = 0.0
+    depth: float = 0.0
+    middle: float = 0.0
+    window: float = 0.0
+    key_difference: float = 0.0
+    age: float = 0.0
+
+
+# CMA-ES takes equal steps in all, and these make them matter about equally.
+UNITS = Tuning(level=0.3, spread=1, depth=0.5, middle=1, window=2, key_difference=3, age=1)
+
+
+def tuning_of(vector: Tensor) -> Tuning:
+    return Tuning(*(unit * value for unit, value in zip(UNITS, vector.tolist(), strict=True)))
+
+
+@dataclass(eq=False)
+class DistilledPolicy(HeadPolicy):
+    """It scores each token once, as it comes, and needs no attention weights.
+
+    Args:
+        scorer: The state dict of a ``TokenScorer``.
+        cache_size: The tokens that the average KV head keeps, or up to 1 a fraction of those so far.
+        interval: The most tokens between two updates.
+        tuning: See there.
+    """
+
+    scorer: Mapping[str, Tensor] = field(repr=False)
+    cache_size: float
+    interval: int = 2048
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def __post_init__(self) -> None:
+        self.cache_size = checked_size("cache_size", self.cache_size)
+        self.interval = checks.count("interval", self.interval)
+        self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._latest: tuple[int, list[list[int]]] = (0, [])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.scorer.values())
+
+    def window(self, seen: int) -> int:
+        """The newest tokens, which stay in every head beside the first."""
+        size = tokens_of(self.cache_size, seen)
+        wanted = min(size * _WINDOW_FRACTION, _LONGEST_WINDOW) * np.exp(self.tuning.window)
+        return int(min(max(wanted, 1), size - 1))
+
+    def resized(self, cache_size: float) -> Self:
+        return replace(self, cache_size=cache_size)
+
+    def for_text(self, tokens: int) -> Self:
+        return self.resized(tokens_of(self.cache_size, tokens))
+
+    def bind(self, layers: int, heads: int) -> None:
+        own_layers, own_heads = self.scorer["bias"].shape
+        if (own_layers, own_heads) != (layers, heads):
+            raise InputError(
+                f"The memory is for {own_layers} layers of {own_heads} KV heads, and the model has {layers} of "
+                f"{heads}. {REMEDY}"
+            )
+
+    def score_new(self, layer: int, tokens: NewTokens) -> Tensor:
+        inputs = tokens.inputs
+        if inputs.device not in self._on_device:
+            weight, bias = (self.scorer[name].to(inputs.device, torch.float32) for name in ("weight", "bias"))
+            if weight.shape[2] != inputs.shape[2]:
+                raise InputError(f"The memory reads {weight.shape[2]} hidden units, not {inputs.shape[2]}. {REMEDY}")
+            self._on_device[inputs.device] = weight, bias
+        weight, bias = self._on_device[inputs.device]
+        return functional.linear(inputs.float(), weight[layer], bias[layer]).mT
+
+    def judge(self, candidates: Candidates) -> Verdict:
+        scores, positions = candidates.store.scores, candidates.positions
+        assert scores is not None
+        scores = scores + self.tuning.age * (1 - positions / candidates.seen)
+        scores += self.tuning.key_difference * key_differences(candidates.keys)
+        return Verdict(scores, with_newest(scores, self.window(candidates.seen)).where(positions != 0, torch.inf))
+
+    def budgets(self, candidates: Candidates, ranking: Tensor) -> list[int]:
+        if self._latest[0] != candidates.seen:
+            self._latest = candidates.seen, self.budgets_at(candidates.seen).tolist()
+        return self._latest[1][candidates.layer]
+
+    def budgets_at(self, seen: int) -> np.ndarray:
+        """(layers, KV heads), for a text of so many tokens. They do not depend on what it says.
+
+        One threshold over all heads' quantiles lets just enough tokens pass, and each head gets as many as would.
+        """
+        layers, heads, quantiles = self.scorer["quantiles"].shape
+        size, fixed = tokens_of(self.cache_size, seen), self.window(seen) + 1
+        if seen <= size:
+            return np.full((layers, heads), seen)
+        # Each quantile stands for an equal part of the other tokens, and the last one that passes gets the remainder.
+        total = (size - fixed) * layers * heads
+        parts = np.clip(total - np.arange(len(self._claims)) * (each := (seen - fixed) / quantiles), 0, each)
+        shares = np.bincount(self._claims, parts)
+        counts = np.floor(shares + 1e-9).astype(int)
+        counts[np.argsort(counts - shares, kind="stable")[: total - counts.sum()]] += 1
+        return fixed + counts.reshape(layers, heads)
+
+    @cached_property
+    def _claims(self) -> np.ndarray:
+        """The head of each quantile, best first. Equal ones take turns, so an untrained scorer shares out evenly."""
+        quantiles, tuning = self.scorer["quantiles"].cpu().double().numpy(), self.tuning
+        depth = np.linspace(-1, 1, len(quantiles))[:, None]
+        offsets = tuning.level * quantiles.mean(2) + tuning.spread * quantiles.std(2)
+        offsets += tuning.depth * depth - tuning.middle * depth**2
+        claims = (quantiles + offsets[..., None]).reshape(offsets.size, -1).T
+        return (np.argsort(-claims.ravel(), kind="stable") % offsets.size).astype(np.int32)

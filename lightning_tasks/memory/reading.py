@@ -1,0 +1,149 @@
+"""Reading a context once under several policies, and then answering its questions, which no policy has seen."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.memory.cache.attention import cache_shape, decoder_of
+from lightning_tasks.memory.cache.batch_cache import BatchCache
+from lightning_tasks.memory.cache.new_tokens import Attention, NewTokens
+from lightning_tasks.memory.cache.policy import Policy
+from lightning_tasks.memory.cache.pruned_text import PrunedText, Questions
+from lightning_tasks.memory.cache.store import Store
+from lightning_tasks.memory.evaluator import Evaluator, Outcome, score_of
+from lightning_tasks.memory.rollout import Request
+
+_TOKENS_IN_A_PASS = 2048  # a layer is pruned before the next is filled, so a long pass holds less than short ones
+_QUESTIONS_AT_ONCE = 16  # their attention to one another is computed and masked
+
+Policies = Callable[[int], Sequence[Policy]]  # for a context of so many tokens
+
+
+@dataclass(frozen=True)
+class Reader(Evaluator):
+    """It prunes at the end of each context, and never while a question is asked or answered."""
+
+    def run(self, policy: Policy, prompts: Sequence[Prompt], members: Sequence[int] = (0,)) -> list[list[Outcome]]:
+        return self.compare(lambda _: [policy], prompts)
+
+    def compare(self, policies: Policies, prompts: Sequence[Prompt]) -> list[list[Outcome]]:
+        """On this rank: for each policy, its outcome on each prompt."""
+        found: dict[int, list[Outcome]] = {}
+        for context, questions in self.by_context(prompts).items():
+            caches = self.read(context, policies(len(context)))
+            texts, requests = [cache.pruned_text() for cache in caches], list(questions.values())
+            answers = self.answer(texts, requests)
+            for cache, own in zip(caches, answers, strict=True):
+                usage, sizes = cache.usage()[0], (cache.nbytes, cache.state_nbytes + cache.policy.nbytes)
+                for place, text in zip(questions, own, strict=True):
+                    outcome = Outcome(score_of(text, prompts[place]), text, usage, {}, *sizes)
+                    found.setdefault(place, []).append(outcome)
+        return [list(row) for row in zip(*(found[place] for place in range(len(prompts))), strict=True)]
+
+    def by_context(
+        self, prompts: Sequence[Prompt], forces_answer: bool = False
+    ) -> dict[tuple[int, ...], dict[int, Request]]:
+        """For each context's tokens, its questions by their place among the prompts."""
+        contexts: dict[tuple[int, ...], dict[int, Request]] = defaultdict(dict)
+        for place, prompt in enumerate(prompts):
+            context, question = self.language_model.split_request(prompt, forces_answer)
+            contexts[tuple(context)][place] = question
+        return contexts
+
+    def read(self, context: Sequence[int], policies: Sequence[Policy]) -> list[BatchCache]:
+        """Until the first update all policies see the same, so that part is computed once."""
+        options = replace(self.options, context=len(context))
+        policies = [policy.for_text(len(context)) for policy in policies]
+        for policy in policies:
+            policy.bind(*cache_shape(self.language_model.config))
+        caches = [BatchCache(policy, 1, options) for policy in policies]
+        common = min(len(context), _TOKENS_IN_A_PASS, *(policy.interval for policy in policies))
+        self.feed(_FanOut(caches), [context[:common]], range(common))
+        for cache in caches:
+            for start in range(common, len(context), _TOKENS_IN_A_PASS):
+                tokens = context[start : start + _TOKENS_IN_A_PASS]
+                self.feed(cache, [tokens], range(start, start + len(tokens)))
+        return caches
+
+    def answer(self, texts: Sequence[PrunedText], questions: Sequence[Request]) -> list[list[str]]:
+        """For each pruning of one context, its greedy answer to each question."""
+        answers: list[list[str]] = [[] for _ in texts]
+        for first in range(0, len(questions), _QUESTIONS_AT_ONCE):
+            for row, own in enumerate(self._decode(texts, questions[first : first + _QUESTIONS_AT_ONCE])):
+                answers[row] += map(self.language_model.decode, own)
+        return answers
+
+    def likelihoods(self, texts: Sequence[PrunedText], questions: Sequence[Request]) -> Tensor:
+        """(texts, questions) geometric means of the forced tokens' probabilities."""
+        found = []
+        for first in range(0, len(questions), _QUESTIONS_AT_ONCE):
+            asked = questions[first : first + _QUESTIONS_AT_ONCE]
+            _, hidden = self._ask(texts, [[*question.tokens, *question.forced[:-1]] for question in asked])
+            for question, own in zip(asked, hidden, strict=True):
+                forced = torch.tensor(question.forced, device=self.device).expand(len(texts), -1)
+                chances = self._logits(own[:, -forced.shape[1] :]).log_softmax(-1).gather(2, forced[..., None])
+                found.append(chances.mean((1, 2)).exp())
+        return torch.stack(found, 1).cpu()
+
+    @torch.no_grad()
+    def feed(self, attention: Attention, tokens: Sequence[Sequence[int]], positions: Sequence[int]) -> Tensor:
+        """One forward pass of some rows, which gives their last hidden states."""
+        ids, places = (torch.tensor(part, device=self.device) for part in (tokens, [list(positions)]))
+        with torch.autocast(self.device.type, enabled=False):  # the model has a precision of its own
+            output = decoder_of(self._model)(input_ids=ids, position_ids=places, use_cache=False, batch_cache=attention)
+        return output.last_hidden_state
+
+    @property
+    def _model(self) -> Any:
+        return self.language_model.model(self.device, self.dtype)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            return self._model.get_output_embeddings()(hidden).float()
+
+    def _ask(self, texts: Sequence[PrunedText], questions: Sequence[Sequence[int]]) -> tuple[Questions, list[Tensor]]:
+        """Also each question's (texts, tokens, width) hidden states."""
+        attention, lengths = Questions(texts, self.device), list(map(len, questions))
+        owners = [owner for owner, length in enumerate(lengths) for _ in range(length)]
+        positions = [texts[0].seen + place for length in lengths for place in range(length)]
+        attention.expect(owners, positions)
+        hidden = self.feed(attention, [[token for tokens in questions for token in tokens]] * len(texts), positions)
+        return attention, list(hidden.split(lengths, 1))
+
+    def _decode(self, texts: Sequence[PrunedText], questions: Sequence[Request]) -> list[list[list[int]]]:
+        """A question stays in the rows until all of them have answered it."""
+        attention, states = self._ask(texts, [question.tokens for question in questions])
+        hidden, stops = torch.stack([own[:, -1] for own in states], 1), self.language_model.stop_tokens
+        answers: list[list[list[int]]] = [[[] for _ in questions] for _ in texts]
+        unfinished = {(row, owner) for row in range(len(texts)) for owner in range(len(questions))}
+        owners, step = list(range(len(questions))), 0
+        while True:
+            chosen = [dict(zip(owners, row, strict=True)) for row in self._logits(hidden).argmax(-1).tolist()]
+            for row, owner in list(unfinished):
+                if not questions[owner].goes_on(answers[row][owner], chosen[row][owner], stops):
+                    unfinished.remove((row, owner))
+            if not (owners := sorted({owner for _, owner in unfinished})):
+                return answers
+            positions = [texts[0].seen + len(questions[owner].tokens) + step for owner in owners]
+            attention.expect(owners, positions)
+            hidden, step = (
+                self.feed(attention, [[row[owner] for owner in owners] for row in chosen], positions),
+                step + 1,
+            )
+
+
+@dataclass(frozen=True)
+class _FanOut:
+    """The first tokens of one row go into each of the caches."""
+
+    caches: Sequence[BatchCache]
+
+    def attend(self, layer: int, tokens: NewTokens) -> Tensor:
+        for cache in self.caches:
+            cache.take(layer, tokens)
+        return Store.of(tokens.key, tokens.value, 0).attend(tokens.query, len(tokens), tokens.scale, tokens.window)
