@@ -11,7 +11,7 @@ from lightning_tasks.settings.presets import presets
 from tests.go.support import V117, write_games
 from tests.handwriting.support import QUICK_HANDWRITING, write_bank
 from tests.lorenz.support import QUICK_LORENZ
-from tests.memory.support import QUICK_MEMORY, own_tasks
+from tests.memory.support import QUICK_DISTILL, QUICK_MEMORY, own_tasks
 from tests.support import QUICK_GO, SAMPLE_FILES, WORKLOADS
 from tests.vision.support import QUICK_VISION, write_pictures
 
@@ -34,6 +34,8 @@ def shortened(preset):
         kind = model["kind"] and "b2c16-" + model["kind"].partition("-")[2]
         own = {"model.kind": kind, "data.path": SAMPLE_FILES[0], "data.batch_size": 4, "data.val_max_rows": 4}
         own["data.val_fraction"] = 0.1
+    elif preset == "memory-distill.yaml":
+        own = QUICK_DISTILL | {"model.distill_steps": 1, "data.batch_size": 1, "data.val_size": 1}
     elif workload == "memory":
         own = QUICK_MEMORY | {"model.language_model": "demo", "model.interval": 32, "model.init_from": None}
         own |= {"data.batch_size": 1, "data.val_size": 2, "data.context_words": 70}

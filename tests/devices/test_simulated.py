@@ -51,6 +51,8 @@ def run_all_of(workload, like):
         lt.fit(preset, shortened(preset), name=preset)
         assert NAME in checkpoint_of(f"runs/{preset}")["callbacks"]["ExactResume"]["random"][0], preset
     run_commands(commands_on(workload, f"runs/{workload}.yaml", NAME), device)
+    if workload == "memory":
+        run_commands(commands_on(workload, "runs/memory-distill.yaml", NAME), device)
     assert not list(filter(NOT_REPEATABLE.search, device.operators))
     assert like != "mps" or not device.without_mps_kernel(), device.without_mps_kernel()
 

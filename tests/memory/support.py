@@ -7,17 +7,38 @@ import numpy as np
 import torch
 
 from lightning_tasks.datamodules.memory.demo_text import demo_text
-from lightning_tasks.memory import Design, MemoryPolicy
+from lightning_tasks.memory import Design, DistilledPolicy, MemoryPolicy
+from lightning_tasks.memory.cache.attention import FAMILIES
+from lightning_tasks.memory.distilled.policy import Tuning
+from lightning_tasks.memory.distilled.scorer import quantiles_of
 from lightning_tasks.memory.network import Layout
 from tests.support import DATA, as_options
 
 REFERENCE = DATA / "memory"
+SAME_SUMS_IN_ANOTHER_ORDER = {"rtol": 0, "atol": 1e-4}
+MODELS = [
+    *((family, {}) for family in FAMILIES),
+    ("mistral", {"sliding_window": 10}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+]
 # The default preset with the small scorer, whose checkpoints are quick to write.
 QUICK_MEMORY = {
     "model.scorer": "mlp",
     "model.population": 4,
     "data.batch_size": 4,
     "data.val_size": 6,
+    "data.generations_per_epoch": 2,
+}
+# memory-distill.yaml on the demonstration model.
+QUICK_DISTILL = {
+    "model.language_model": "demo",
+    "model.distill_steps": 2,
+    "model.population": 3,
+    "data.generated": "demo",
+    "data.context_words": 70,
+    "data.batch_size": 3,
+    "data.val_size": 3,
     "data.generations_per_epoch": 2,
 }
 
@@ -70,8 +91,31 @@ def random_policy(members=1, scale=0.3, **settings):
     )
 
 
+def random_distilled(cache_size, interval=2048, heads=2):
+    """For ``random_model``. Its heads have unequal budgets."""
+    draws = torch.Generator().manual_seed(2)
+    weight, bias = torch.randn(2, heads, 32, generator=draws) / 6, torch.randn(2, heads, generator=draws) / 2
+    quantiles = quantiles_of(weight @ torch.randn(32, 999, generator=draws) + bias[..., None])
+    scorer = {"weight": weight, "bias": bias, "quantiles": quantiles}
+    return DistilledPolicy(scorer, cache_size, interval, Tuning(key_difference=0.2, age=-0.2))
+
+
 def random_tokens(*shape, seed=0):
     return torch.randint(1, 64, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def padded(lengths, side="left"):
+    tokens, mask = (
+        random_tokens(len(lengths), max(lengths)),
+        torch.arange(max(lengths)) < torch.tensor(lengths)[:, None],
+    )
+    mask = mask.flip(1) if side == "left" else mask
+    return {"input_ids": tokens * mask, "attention_mask": mask.long()}
+
+
+def generated(model, inputs, **options):
+    output = model.generate(**inputs, max_new_tokens=14, output_logits=True, return_dict_in_generate=True, **options)
+    return torch.stack(output.logits, 1)
 
 
 def write_task(path, count=12, **fields):

@@ -7,30 +7,15 @@ from transformers import DynamicCache
 
 from lightning_tasks import InputError
 from lightning_tasks.memory import H2O, L2, Design, FullCache, MemoryPolicy, Recency, evicting
-from lightning_tasks.memory.cache.attention import FAMILIES
-from tests.memory.support import random_model, random_policy, random_tokens
-
-SAME_SUMS_IN_ANOTHER_ORDER = {"rtol": 0, "atol": 1e-4}
-MODELS = [
-    *((family, {}) for family in FAMILIES),
-    ("mistral", {"sliding_window": 10}),
-    ("qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}),
-    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-]
-
-
-def padded(lengths, side="left"):
-    tokens, mask = (
-        random_tokens(len(lengths), max(lengths)),
-        torch.arange(max(lengths)) < torch.tensor(lengths)[:, None],
-    )
-    mask = mask.flip(1) if side == "left" else mask
-    return {"input_ids": tokens * mask, "attention_mask": mask.long()}
-
-
-def generated(model, inputs, **options):
-    output = model.generate(**inputs, max_new_tokens=14, output_logits=True, return_dict_in_generate=True, **options)
-    return torch.stack(output.logits, 1)
+from tests.memory.support import (
+    MODELS,
+    SAME_SUMS_IN_ANOTHER_ORDER,
+    generated,
+    padded,
+    random_model,
+    random_policy,
+    random_tokens,
+)
 
 
 @pytest.mark.parametrize("policy", [MemoryPolicy(Design(interval=16)), FullCache(16)], ids=["tracked", "fused"])

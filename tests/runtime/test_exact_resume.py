@@ -14,7 +14,7 @@ from lightning_tasks.runtime import ranks
 from lightning_tasks.settings.presets import presets
 from tests.handwriting.support import QUICK_HANDWRITING, write_bank
 from tests.lorenz.support import QUICK_LORENZ
-from tests.memory.support import QUICK_MEMORY
+from tests.memory.support import QUICK_DISTILL, QUICK_MEMORY
 from tests.processes import Job, ddp_options, start_command
 from tests.runtime.support import signalling
 from tests.support import (
@@ -32,7 +32,7 @@ from tests.support import (
 from tests.vision.support import QUICK_VISION
 
 pytestmark = pytest.mark.slow
-DEFAULT_PRESETS = [name for name in presets() if "-" not in name]
+DEFAULT_PRESETS = [name for name in presets() if "-" not in name] + ["memory-distill.yaml"]
 BUSY_MEMORY = {
     "data.generations_per_epoch": 4,
     "model.decompose_every": 3,
@@ -55,6 +55,7 @@ QUICK_SETTINGS = {
     "handwriting.yaml": QUICK_HANDWRITING | {"data.path": "bank.json"},
     "lorenz.yaml": QUICK_LORENZ,
     "memory.yaml": QUICK_MEMORY | BUSY_MEMORY,
+    "memory-distill.yaml": QUICK_DISTILL | {"model.distill_steps": 5, "data.generations_per_epoch": 4},
     "vision.yaml": QUICK_VISION,
 }
 STEPS = 10

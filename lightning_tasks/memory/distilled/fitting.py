@@ -69,7 +69,8 @@ def generation(
         scores = reader.likelihoods(texts, list(asked.values())).double().numpy()
         if reader.measure == "metric":
             answers = reader.answer(texts, list(asked.values()))
-            scores = _TIE_BREAK * scores + [list(map(score_of, row, (prompts[n] for n in asked))) for row in answers]
+            marks = np.array([list(map(score_of, row, (prompts[place] for place in asked))) for row in answers])
+            scores = marks + _TIE_BREAK * (scores - marks)
         own |= dict(zip(asked, scores.T, strict=True))
     found = {place: scores for shard in ranks.gather(own) for place, scores in shard.items()}
     fitness = torch.from_numpy(over_tasks(task_means(np.stack([found[n] for n in sorted(found)], 1), prompts)))

@@ -1,0 +1,100 @@
+"""One document, many questions."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoTokenizer
+
+import lightning_tasks as lt
+from lightning_tasks.datamodules.memory.demo_text import demo_text
+from lightning_tasks.memory import DEMO_MODEL, H2O, Prompt, Scoring, SnapKV, evicting
+from lightning_tasks.memory.language_model import LanguageModel
+from lightning_tasks.memory.reading import Reader
+from lightning_tasks.memory.rollout import Request
+from tests.memory.support import QUICK_DISTILL, generated, random_distilled, random_model, random_tokens
+
+WORDS, FACTS = demo_text(70, np.random.default_rng(0))
+QUESTIONS, ANSWERS = [f"--question={question}" for question, _ in FACTS], "".join(f"{own}\n" for _, own in FACTS)
+TEMPLATE = "{% for m in messages %}hill {{ m.content }} the{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("distilled")
+    settings = QUICK_DISTILL | {"trainer.max_steps": 2, "trainer.default_root_dir": str(folder)}
+    return f"--from={lt.fit('memory-distill.yaml', settings).path}"
+
+
+def language_model_of(model, template=None):
+    tokenizer = AutoTokenizer.from_pretrained(DEMO_MODEL)
+    tokenizer.chat_template = template
+    for part in (model, tokenizer):
+        part.save_pretrained("model")
+    return LanguageModel("model")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "phi3", "smollm3"])
+@torch.no_grad()
+def test_questions_asked_together_are_answered_as_each_would_be_alone(family):
+    model, context = random_model(family), random_tokens(1, 40)
+    reader = Reader(language_model_of(model), torch.device("cpu"), torch.float32, 0)
+    policies = [random_distilled(12), SnapKV(12), H2O(12, 40)]
+    texts = [cache.pruned_text() for cache in reader.read(context[0].tolist(), policies)]
+    questions = [random_tokens(1, length, seed=length) for length in (1, 6, 3)]
+    requests = [Request(question[0].tolist(), 4, None, [7]) for question in questions]
+    answers, likelihoods = reader.answer(texts, requests), reader.likelihoods(texts, requests)
+    for row, policy in enumerate(policies):
+        for column, question in enumerate(questions):
+            with evicting(model, policy):
+                inputs = {
+                    "input_ids": torch.cat([context, question], 1),
+                    "past_key_values": model(context).past_key_values,
+                }
+                logits = generated(model, inputs)[0, :4]
+            assert answers[row][column] == reader.language_model.decode(logits.argmax(1).tolist())
+            assert_close(likelihoods[row, column], logits[0].softmax(0)[7])
+
+
+def test_the_question_and_the_end_of_the_chat_template_come_after_the_context():
+    language = language_model_of(random_model("llama", vocab_size=128), TEMPLATE)
+    prompt = Prompt("own", 0, "fox=red fox?", (), Scoring("f1", 1), uses_chat_template=None, question=" fox?")
+    context, request = language.split_request(prompt)
+    assert [*context, *request.tokens] == language.request(prompt).tokens
+    assert language.decode(context) == "hill fox=red" and language.decode(request.tokens).startswith("fox?")
+
+
+def test_a_saved_cache_answers_without_the_document_or_the_run(command, run):
+    Path("doc.txt").write_text(" ".join(WORDS))
+    generate = ["memory", "generate", "--file=doc.txt", run]
+    assert command(*generate, *QUESTIONS, "--model.cache_size=1").out == ANSWERS
+    answers = command(*generate, *QUESTIONS).out
+    outcome = command(*generate, "--save-cache=doc.safetensors")
+    assert outcome.out == "" and "Cache: 17 in the average head" in outcome.err
+    assert sum(part.numel() for name, part in load_file("doc.safetensors").items() if "positions" in name) == 4 * 17
+    Path("doc.txt").unlink()
+    for source in ([], [run]):
+        assert command("memory", "generate", "--load-cache=doc.safetensors", *QUESTIONS, *source).out == answers
+
+
+def test_mistakes_are_named(command, run):
+    command("memory", "generate", " ".join(WORDS), run, "--save-cache=doc.safetensors")
+    language_model_of(random_model("llama", vocab_size=128))
+    Path("cut.safetensors").write_bytes(Path("doc.safetensors").read_bytes()[:-9])
+    load = ["--load-cache=doc.safetensors", QUESTIONS[0]]
+    mistakes = {
+        "there is nothing to answer": load[:1],
+        "give either a text": [*load, "fox=red"],
+        "is a cache of demo, and not of model": [*load, "--model.language_model=model"],
+        "was read without the chat template": [*load, "--chat=true"],
+        "cut.safetensors: cannot be read as a cache": ["--load-cache=cut.safetensors", QUESTIONS[0]],
+        "does not end in .safetensors": ["fox=red", run, "--save-cache=doc.pt"],
+        "--question: is empty": ["fox=red", run, "--question= "],
+        "--picture: is drawn for a single prompt": [*load, "--picture=a.png"],
+    }
+    for message, options in mistakes.items():
+        status = command("memory", "generate", *options, expect=2)
+        assert message in status.err
