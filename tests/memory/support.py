@@ -97,7 +97,7 @@ def random_distilled(cache_size, interval=2048, heads=2):
     weight, bias = torch.randn(2, heads, 32, generator=draws) / 6, torch.randn(2, heads, generator=draws) / 2
     quantiles = quantiles_of(weight @ torch.randn(32, 999, generator=draws) + bias[..., None])
     scorer = {"weight": weight, "bias": bias, "quantiles": quantiles}
-    return DistilledPolicy(scorer, cache_size, interval, Tuning(key_difference=0.2, age=-0.2))
+    return DistilledPolicy(scorer, cache_size, interval, Tuning(age=-0.2))
 
 
 def random_tokens(*shape, seed=0):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import TypeVar
 
 import numpy as np
@@ -39,7 +40,7 @@ def distil(
     explained = []
     for layer, (weight, bias, quantiles) in enumerate(zip(scorer.weight, scorer.bias, scorer.quantiles, strict=True)):
         own = [(text.inputs[layer].float().cpu(), text.labels[layer].cpu()) for text in texts]
-        pairs = [pair for shard in ranks.gather(own) for pair in shard]
+        pairs = [pair for turn in zip_longest(*ranks.gather(own)) for pair in turn if pair]  # in the batch's order
         inputs, labels = (torch.cat(part).to(weight.device) for part in zip(*pairs, strict=True))
         errors = (labels - inputs @ weight.T - bias).square().mean(0)
         explained.append(1 - errors.sum() / labels.var(0, correction=0).sum().clamp(min=1e-12))

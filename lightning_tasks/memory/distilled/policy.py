@@ -16,7 +16,9 @@ from lightning_tasks.memory.cache.new_tokens import NewTokens
 from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Verdict, checked_size, tokens_of, with_newest
 from lightning_tasks.memory.cache.rivals import key_differences
 
-_WINDOW_FRACTION, _LONGEST_WINDOW = 1 / 8, 32
+_WINDOW_FRACTION, _LONGEST_WINDOW = 1 / 8, 128
+# In a long text the scorer finds more worth keeping than a head has room for, and an unusual key then decides.
+_KEY_DIFFERENCE = 4
 REMEDY = "Give the language model that it was distilled for, or fit memory-distill.yaml for this one."
 
 
@@ -29,8 +31,8 @@ class Tuning(NamedTuple):
         depth: The same, times its layer's place from -1 to 1.
         middle: The same, times how near that is to the middle.
         window: The logarithm of a factor on the number of newest tokens that always stay.
-        key_difference: Added to a token's score, times KeyDiff's.
-        age: The same, times the fraction of the text that came after it.
+        key_difference: Added to the weight that KeyDiff's score has in a token's.
+        age: Added to a token's score, times the fraction of the text that came after it.
     """
 
     level: float = 0.0
@@ -110,7 +112,7 @@ class DistilledPolicy(HeadPolicy):
         scores, positions = candidates.store.scores, candidates.positions
         assert scores is not None
         scores = scores + self.tuning.age * (1 - positions / candidates.seen)
-        scores += self.tuning.key_difference * key_differences(candidates.keys)
+        scores += (_KEY_DIFFERENCE + self.tuning.key_difference) * key_differences(candidates.keys)
         return Verdict(scores, with_newest(scores, self.window(candidates.seen)).where(positions != 0, torch.inf))
 
     def budgets(self, candidates: Candidates, ranking: Tensor) -> list[int]:

@@ -53,6 +53,7 @@ class DistilledMemoryTask(PruningTask):
     neutral_settings = ("cache_sizes",)
     staged_settings = ("cache_size", "tight_cache_size", "interval", "population", "measure")
     _workload, title = WORKLOAD, "distilled"
+    headline_metrics = ("r2", "score", "cache_size")
     _drawn_baselines = ("snapkv", "keydiff", "expected_attention")
 
     def __init__(
