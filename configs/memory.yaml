@@ -1,7 +1,7 @@
 # A demonstration: a memory evolves to keep 16 of 128 tokens for a tiny language model, on a CPU and offline.
 #
 # The model knows 113 words, and is asked for one of four facts among fillers. That shows the machinery at work, and
-# nothing about real text. For a real model, use memory-smollm2.yaml.
+# nothing about real text. For a real model, use memory-distill.yaml.
 seed_everything: 0
 
 model:

@@ -24,6 +24,11 @@ _SHORTER = {
         "data": {"batch_size": 2, "val_size": 4},
         "trainer": {"max_steps": 1},
     },
+    "memory-distill.yaml": {
+        "model": {"language_model": "demo", "distill_steps": 1, "population": 2},
+        "data": {"batch_size": 1, "val_size": 1, "context_words": 40},
+        "trainer": {"max_steps": 2},
+    },
     "vision.yaml": _VISION | {"trainer": {"max_steps": 2, "limit_val_batches": 1}},
     "vision-finetune.yaml": _VISION | {"data": {"image_size": 8, "batch_size": 4}},
     "lorenz.yaml": _LORENZ,

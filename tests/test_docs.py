@@ -22,7 +22,8 @@ from tests.vision.support import write_pictures
 
 # They run for minutes or for ever, or need a large model, an account or more processes. Only their options are checked.
 NOT_QUICK = re.compile(
-    r"go (loop|match|play|train)|b18c384nbt|smollm2|llama3|imagenet|-paper|--logger wandb|--trainer.devices|--cycles"
+    r"go (loop|match|play|train)|b18c384nbt|smollm2|llama3|imagenet|-paper|--logger wandb|--trainer.devices|--cycles",
+    re.IGNORECASE,
 )
 SHORTER = {"lorenz forecast": ["--climate_steps=100"]}
 # What a page takes for granted from an earlier one.
@@ -60,6 +61,7 @@ def write_users_files():
     Path("config.yaml").write_text(
         "{model: tests.own_project.support.Net, data: tests.own_project.support.Data, trainer: {max_epochs: 1}}"
     )
+    Path("report.txt").write_text("fox=red " + "hill " * 40), Path("book.txt").write_text("The hill. " * 300)
     Path("letter.txt").write_text("an ace can\nnone a on ocean one")
 
 

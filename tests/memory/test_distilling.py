@@ -91,7 +91,7 @@ def test_on_a_real_model_a_few_texts_make_a_memory_that_beats_every_baseline():
 
 @pytest.mark.figures
 def test_the_preset_runs_and_its_result_can_be_used(command):
-    assert "kept.png" in command(*distill("--name=a", "--data.val_size=8")).out
+    assert "kept.png" in command(*distill("--name=a", "--data.val_size=8", "--model.distill_steps=6", steps=8)).out
     assert checkpoint_of("runs/a")["lightning_tasks"]["distilled_memory"]["moments"] == []
     assert any(line.get("train/r2", 0) > 0.2 for line in metric_lines("runs/a"))
 
@@ -144,7 +144,7 @@ def test_evolution_goes_on_from_a_file_with_the_scorer_as_it_is(command):
     command(*distill("--name=b", "--model.init_from=a.safetensors", steps=1))
     other = save_with_the_demos_tokenizer(random_model("llama", vocab_size=128, hidden_size=16), "other")
     for call in (distill("--model.init_from=a.safetensors"), ["test", "--from=runs/a"]):
-        assert "does not fit other" in command(*call, f"--model.language_model={other}", expect=2).err
+        assert "that it was distilled for" in command(*call, f"--model.language_model={other}", expect=2).err
     assert "holds a distilled memory" in command("fit", *quick("--model.init_from=runs/a"), expect=2).err
     Path("a.json").unlink()
     with pytest.raises(lt.InputError, match="Keep the two files together"):

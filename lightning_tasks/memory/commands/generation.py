@@ -23,6 +23,7 @@ from lightning_tasks.memory.distilled.task import DistilledMemoryTask
 from lightning_tasks.memory.original import read_any_memory
 from lightning_tasks.memory.recipe import INHERITED
 from lightning_tasks.settings.options import ConfigSources
+from lightning_tasks.settings.settings import Settings
 
 _USUAL_NEW_TOKENS, _USUAL_RUN = 64, "memory.yaml"
 
@@ -113,11 +114,10 @@ def _prepared(
 def _find_task(source: PathLike | None, overrides: Mapping[str, Any]) -> tuple[PruningTask, bool | None]:
     """Also whether its run used the chat template; None for whenever the model has one."""
     own = {"class_path": "MemoryTask"} if source is None else _settings_of_file(source, overrides)
-    if own:
-        options = [*((f"model.{key}", value) for key, value in own.items()), *overrides.items()]
-        loaded = load_model(ConfigSources.of([], options), None, "auto")
-    else:
-        loaded = load_named_model(source or _USUAL_RUN, _USUAL_RUN, "auto", overrides)
+    sources = ConfigSources.of([], [*((f"model.{key}", value) for key, value in own.items()), *overrides.items()])
+    if source is None:  # only its language model is wanted
+        return Settings(sources.options).build("model"), None
+    loaded = load_model(sources, None, "auto") if own else load_named_model(source, _USUAL_RUN, "auto", overrides)
     if not isinstance(task := loaded.task, PruningTask):
         raise InputError(
             f"{source}: is a run of {type(task).__name__}. Give one of memory.yaml or memory-distill.yaml."

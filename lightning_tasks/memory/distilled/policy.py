@@ -76,7 +76,7 @@ class DistilledPolicy(HeadPolicy):
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.scorer.values())
+        return sum(part.nbytes for part in self.scorer.values()) + self._claims.nbytes
 
     def window(self, seen: int) -> int:
         """The newest tokens, which stay in every head beside the first."""
@@ -145,4 +145,4 @@ class DistilledPolicy(HeadPolicy):
         offsets = tuning.level * quantiles.mean(2) + tuning.spread * quantiles.std(2)
         offsets += tuning.depth * depth - tuning.middle * depth**2
         claims = (quantiles + offsets[..., None]).reshape(offsets.size, -1).T
-        return (np.argsort(-claims.ravel(), kind="stable") % offsets.size).astype(np.int32)
+        return (np.argsort(-claims.ravel(), kind="stable") % offsets.size).astype(np.min_scalar_type(offsets.size))
