@@ -57,6 +57,16 @@ def test_with_a_budget_larger_than_the_text_the_logits_are_the_stock_models(fami
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @torch.no_grad()
+def test_a_later_interval_is_attended_to_in_parts_with_the_same_logits(family, monkeypatch):
+    monkeypatch.setattr("lightning_tasks.memory.cache.store._QUERIES_UNDER_A_MASK", 5)
+    model, tokens = random_model(family), random_tokens(2, 45)
+    expected = model(tokens).logits
+    with evicting(model, random_distilled(100, 16)):
+        assert_close(model(tokens).logits, expected, **SAME_SUMS_IN_ANOTHER_ORDER)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@torch.no_grad()
 def test_what_is_dropped_is_freed_and_the_rest_is_attended_to(family):
     """The stock model, with each head's dropped tokens masked, gives the same logits."""
     model, tokens = random_model(family), random_tokens(1, 70)

@@ -16,9 +16,6 @@ from lightning_tasks.memory.cache.usage import UPDATE_METRICS, layer_usage
 from lightning_tasks.memory.features import Tracker
 from lightning_tasks.memory.running_stats import RunningStats
 
-# The fused kernels skip no work under a mask, so a long piece would pay for all of its own square.
-_QUERIES_UNDER_A_MASK = 256
-
 
 @dataclass(frozen=True)
 class Update:
@@ -94,8 +91,7 @@ class LayerCache:
         outputs, start, interval = [], 0, self.policy.interval
         while start < len(tokens):
             is_tracked = self.tracker is not None and self.seen < self._last_update
-            longest = self.options.chunk_size if is_tracked else _QUERIES_UNDER_A_MASK if self.seen else interval
-            size = min(interval - self.seen % interval, longest)
+            size = min(interval - self.seen % interval, self.options.chunk_size if is_tracked else interval)
             piece = tokens.part(slice(start, start + size)) if start or size < len(tokens) else tokens
             start += size
             self._add(piece)

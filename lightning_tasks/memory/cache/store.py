@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 FILLER = -1  # the index, and the position, of a slot that only fills a row up to the length of the batch's longest
+# The fused kernels skip no work under a mask, so many queries at once would pay for all of their own square.
+_QUERIES_UNDER_A_MASK = 256
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,13 @@ class Store:
     def attend(self, query: Tensor, seen: int, scale: float, window: int | None) -> Tensor:
         """With the fused kernels. The queries are those of its newest tokens, which end the first ``seen``."""
         queries, tokens = query.shape[2], len(self)
+        if _QUERIES_UNDER_A_MASK < queries < tokens:
+            outputs, later = [], queries
+            for part in query.split(_QUERIES_UNDER_A_MASK, 2):
+                later -= part.shape[2]
+                so_far = self.indexed(slice(None), slice(None), slice(tokens - later))
+                outputs.append(so_far.attend(part, seen - later, scale, window))
+            return torch.cat(outputs, 2)
         if (visible := self.visible(queries, seen, window)) is not None:
             visible = visible.repeat_interleave(query.shape[1] // self.heads, 1)
         elif 1 < queries < tokens:

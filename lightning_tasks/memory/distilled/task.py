@@ -137,6 +137,7 @@ class DistilledMemoryTask(PruningTask):
                 policy = self.policy.resized(settings["tight_cache_size"])
                 found = fitting.generation(self.search, policy, reader, prompts, settings["population"])
                 self._metrics = below("train", found) | below("search", search_metrics(self.search))
+                self.trainer.callback_metrics.pop("train/r2", None)  # or the progress line would go on showing it
         if step + 1 >= settings["distill_steps"]:
             self._moments = []
         optimizer.step()
