@@ -30,7 +30,7 @@ Batch = Sequence[Prompt]
 class PruningTask(Task):
     """A subclass sets ``settings`` and ``language_model``, and has a ``policy`` that can be ``resized``."""
 
-    headline_metrics = ("score", "cache_size")
+    headline_metrics: Sequence[str] = ("score", "cache_size")
     next_command = "test"
     predictions_name = "predictions.jsonl"
     writing_predictions = staticmethod(writing_lines)
