@@ -1,4 +1,4 @@
-"""Banks as JSON files, plain or zipped: the original's items, and those of the form {"text", "points"}."""
+"""Banks as files: JSON, plain or zipped, with the original's items or those of the form {"text", "points"}; or XML."""
 
 import json
 import lzma
@@ -14,6 +14,7 @@ import numpy as np
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import decode_text, read_text
+from lightning_tasks.datamodules.handwriting import ink
 from lightning_tasks.datamodules.handwriting.alphabet import listed, tidied
 from lightning_tasks.datamodules.handwriting.bank import Bank
 
@@ -29,16 +30,20 @@ _FORM = '{"text": "word", "points": [[x, y, pen], ...]}'
 
 def read_bank(path: Path, scale: float | None = None) -> Bank:
     """A file, or all in a folder. ``scale`` multiplies the points of the items that are not on a canvas."""
-    texts, words, off_canvas, seen = [], [], [], set()
+    items, seen = [], set()
     for place, item in _items(path):
         text = _text(item, place)
         word = _points(item, f"{place} ({text[:30]!r})")
-        if (text, word.tobytes()) in seen:  # files overlap where one was saved again after more words
+        items.append((text, word, _aspect_ratio(item, place), *_download(item)))
+    newest = dict(sorted({(recorder, saved) for *_, recorder, saved in items}))
+    texts, words, off_canvas = [], [], []
+    for text, word, aspect_ratio, recorder, saved in items:
+        if saved < newest[recorder] or (text, word.tobytes()) in seen:  # files may overlap
             continue
         seen.add((text, word.tobytes()))
         texts.append(text)
         words.append(word)
-        if (aspect_ratio := _aspect_ratio(item, place)) is None:
+        if aspect_ratio is None:
             off_canvas.append(word)
         else:
             word[:, 0] *= aspect_ratio
@@ -52,7 +57,7 @@ def read_bank(path: Path, scale: float | None = None) -> Bank:
 
 def read_texts(path: Path) -> list[str]:
     """What to write: a bank's texts, with or without their points, or the lines of any other file."""
-    if path.is_dir() or path.suffix.lower() in (*_JSON_SUFFIXES, ".zip"):
+    if path.is_dir() or path.suffix.lower() in (*_JSON_SUFFIXES, ".zip", *ink.SUFFIXES):
         return [_text({"text": item} if isinstance(item, str) else item, place) for place, item in _items(path)]
     if not (lines := list(filter(None, map(tidied, read_text(path, MAX_BYTES).split("\n"))))):
         raise InputError(f"{path}: holds no text. Give a line for each drawing.")
@@ -62,23 +67,32 @@ def read_texts(path: Path) -> list[str]:
 def _items(path: Path) -> Iterator[tuple[str, Any]]:
     """Each item, after the words that name it in a message."""
     found = False
-    for name, text in _documents(path):
-        for number, item in enumerate(_parsed(name, text), start=1):
+    for name, items in _files(path):
+        for number, item in enumerate(items, start=1):
             found = True
             yield f"{name}: item {number:,}", item
     if not found:
         raise InputError(f"{path}: holds no recordings. Give a JSON list of {_FORM}, or use `handwriting record`.")
 
 
-def _documents(path: Path) -> Iterator[tuple[str, str]]:
+def _files(path: Path) -> Iterator[tuple[str, Iterator[Any]]]:
+    """A folder's JSON files, or if it has none the XML files below it."""
     if path.is_dir():
-        for file in sorted(path.glob("[!.]*")):
-            if file.suffix.lower() in (*_JSON_SUFFIXES, ".zip") and file.is_file():
-                yield from _documents(file)
+        files = _having((*_JSON_SUFFIXES, ".zip"), path.glob("[!.]*"))
+        for file in files:
+            yield from _files(file)
+        for file in [] if files else _having(ink.SUFFIXES, path.rglob("[!.]*")):
+            yield str(file), ink.ink_items(file, is_named=False)
+    elif path.suffix.lower() in ink.SUFFIXES:
+        yield str(path), ink.ink_items(path)
     elif path.suffix.lower() == ".zip" and path.exists():
-        yield from _zipped_documents(path)
+        yield from ((name, _parsed(name, text)) for name, text in _zipped_documents(path))
     else:
-        yield str(path), read_text(path, MAX_BYTES)
+        yield str(path), _parsed(str(path), read_text(path, MAX_BYTES))
+
+
+def _having(suffixes: tuple[str, ...], paths: Iterator[Path]) -> list[Path]:
+    return sorted(path for path in paths if path.suffix.lower() in suffixes and path.is_file())
 
 
 def _zipped_documents(path: Path) -> Iterator[tuple[str, str]]:
@@ -114,6 +128,12 @@ def _parsed(name: str, text: str) -> Iterator[Any]:
 
 def _metadata(item: dict[str, Any]) -> dict[str, Any]:
     return item["metadata"] if isinstance(item.get("metadata"), dict) else {}
+
+
+def _download(item: dict[str, Any]) -> tuple[str, float]:
+    """Which recorder saved it, and when. Each download has all words so far, so only a recorder's newest counts."""
+    recorder, saved = _metadata(item).get("recorder"), _metadata(item).get("saved")
+    return (recorder, saved) if isinstance(recorder, str) and isinstance(saved, int) else ("", 0)
 
 
 def _text(item: Any, place: str) -> str:

@@ -3,34 +3,51 @@
 import json
 import random
 import string
+from collections import Counter
 from collections.abc import Sequence
 from importlib.resources import files
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
 
-_VOWELS = "aaaeeeeiiioooouuy"
-_CONSONANTS = "bbccdddffgghhhjkklllmmnnnnppqrrrrsssstttttvvwwxyz"
-_SYLLABLES = ("cv", "cv", "cvc", "cvc", "vc", "ccv", "cvv", "vcc")
+_VOWELS = set("aeiouy")
+# For each letter from a to z, those that often follow it in English.
+_FOLLOWING = """
+bcdgiklmnprstuvwxyz aeiloruy acehiklortu adeiosuy acdefilmnpqrstvwxy aefiortu aehioru aeiotu acdefgklmnorstvxz aeou eins
+adeilosuy abeimopuy acdegijknostuy bcdfjklmnoprstuvwx aeilopru u adeikmnorstuy acehiopqstu aehiorstuwy abceglmnprstz
+aeio aehinor aeipt eios aeioz
+"""
+_FOLLOWERS = dict(zip(string.ascii_lowercase, _FOLLOWING.split(), strict=True))
 _MARKS = ("{}.", "{},", "{}!", "{}?", "({})", '"{}"', "{}'s", "{}-", "{}:", "{};")
 
 
 def made_up_words(count: int) -> list[str]:
-    """Capitals, digits and marks come in turn, so that the first 150 words already hold them all."""
-    generator, words = random.Random(0), []
-    capitals, digits, marks = cycle(string.ascii_uppercase), cycle(string.digits), cycle(_MARKS)
+    """The first 150 hold every character twice and the common pairs of letters, since rarer ones are preferred."""
+    generator, used, words = random.Random(0), Counter[str](), []
+    capitals, digits, marks = cycle(string.ascii_uppercase), cycle("0481592637"), cycle(_MARKS)
     for number in range(checks.count("count", count, at_most=100_000)):
-        pattern = "".join(generator.choices(_SYLLABLES, k=generator.choice((1, 1, 2, 2, 3))))
-        word = "".join(generator.choice(_VOWELS if kind == "v" else _CONSONANTS) for kind in pattern)
-        if number % 5 == 1:
-            word = next(capitals) + word[1:]
-        elif number % 15 == 3:
-            word = next(digits) + "".join(generator.choices(string.digits, k=generator.randrange(4)))
+        if number % 15 == 2:
+            word = "".join(islice(digits, generator.randint(2, 4)))
+        else:
+            word = next(capitals) if number % 5 in (1, 3) else generator.choice(string.ascii_lowercase)
+            for _ in range(generator.randint(2, 6)):
+                word += _follower(word.lower(), used, generator)
+                used[word[-2:]] += 1
         words.append(next(marks).format(word) if number % 7 == 4 else word)
     return words
+
+
+def _follower(word: str, used: Counter[str], generator: random.Random) -> str:
+    """The least used, and if it can be no third vowel or consonant in a row."""
+
+    def rank(letter: str) -> tuple[bool, float]:
+        is_third = len({one in _VOWELS for one in word[-2:] + letter}) == 1 and len(word) > 1
+        return is_third, used[word[-1] + letter] + generator.random()
+
+    return min(_FOLLOWERS[word[-1]], key=rank)
 
 
 def write_recording_page(words: Sequence[str], out: PathLike) -> Path:
