@@ -1,6 +1,6 @@
-# Learn a real hand in 30 CPU minutes. Give a bank of recorded words as --data.path FILE.
+# Learn a real hand on a CPU. Give a bank of recorded words as --data.path FILE.
 #
-# One word to an example keeps attention cheap, and shows soonest which character the pen is at.
+# It writes letter by letter and checks its spelling with a reader. docs/workloads/handwriting-letter.md is the guide.
 seed_everything: 0
 
 model:
@@ -11,6 +11,8 @@ model:
     max_length: 1000
     max_text_length: 20
     rotary: true
+    monotonic: true
+    reader: true
     optimizer: muon
     weight_decay: 0.05
 
@@ -30,3 +32,7 @@ trainer:
 stages:
   - {name: steady, epochs: 2, lr: 0.006}
   - {name: settle, epochs: 4, lr: [0.006, 0]}
+
+# With few words val/loss soon rises, while the writing still improves. So the last checkpoint is the one that writes.
+checkpoint:
+  monitor: null

@@ -1,4 +1,4 @@
-# A small transformer learns to write, in about three minutes on a CPU.
+# A small transformer learns to write, in about four minutes on a CPU.
 #
 # Its words are set in the Hershey script font, so it shows that the text steers the pen, and nothing about real
 # handwriting. For recordings of your own, use handwriting-laptop.yaml.
@@ -12,6 +12,8 @@ model:
     max_length: 1000
     max_text_length: 16
     rotary: true
+    monotonic: true
+    reader: true
     optimizer: muon
     weight_decay: 0.01
 
@@ -20,6 +22,7 @@ data:
   init_args:
     num_words: 1
     batch_size: 16
+    val_batch_size: 128
     train_size: 4000
 
 trainer:

@@ -50,7 +50,7 @@ def shortened(preset):
         own |= {"model.network_args": "{passes: 1}"} if model["name"] == "unet" else {}
     else:
         own = {key: value for key, value in QUICK_HANDWRITING.items() if key != "stages"} | {"data.path": write_bank()}
-        own |= {"data.num_words": 1, "trainer.val_check_interval": None, "model.max_length": 60}
+        own |= {"data.num_words": 1, "trainer.val_check_interval": None}
     if "stages" in config:
         own["stages"] = [_one_epoch_of(stage) for stage in config["stages"]]
     one_batch = {"trainer.limit_train_batches": 1, "trainer.limit_val_batches": 1, "trainer.check_val_every_n_epoch": 1}

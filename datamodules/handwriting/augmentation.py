@@ -30,10 +30,14 @@ class Augmentation:
 
     def __call__(self, words: Sequence[np.ndarray], generator: np.random.Generator) -> list[np.ndarray]:
         """An example's words share their slant, their size and the fraction of points that they lose."""
-        shear, wider, taller = (generator.uniform(low, high) for low, high in (self.shear, self.stretch, self.stretch))
+        matrix = self.distortion(generator)
         removed = max(self.downsample_mean + self.downsample_width * (generator.random() - 0.5), 0)
-        matrix = np.array([[wider, 0, 0], [shear * wider, taller, 0], [0, 0, 1]])
         return [thinned(word, removed, self.drop_probability, generator) @ matrix for word in words]
+
+    def distortion(self, generator: np.random.Generator) -> np.ndarray:
+        """The matrix that slants and stretches rows of x, y and pen."""
+        shear, wider, taller = (generator.uniform(low, high) for low, high in (self.shear, self.stretch, self.stretch))
+        return np.array([[wider, 0, 0], [shear * wider, taller, 0], [0, 0, 1]])
 
     def most_points(self, word: np.ndarray) -> int:
         """That it can be left with."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -10,17 +10,19 @@ import numpy as np
 
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.handwriting.alphabet import unknown_characters
+from lightning_tasks.datamodules.handwriting.letters import Letter
 
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 1000
 
 
 @dataclass(frozen=True)
 class Bank:
-    """Each recording's text and (N, 3) points. ``origin`` names their file in a message."""
+    """Each recording's text and (N, 3) points, and its letters once it is cut. ``origin`` names their file."""
 
     texts: list[str]
     words: list[np.ndarray]
     origin: str
+    letters: list[list[Letter]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -32,7 +34,8 @@ class Bank:
 
     def where(self, keep: np.ndarray | list[bool]) -> Self:
         kept = np.flatnonzero(keep)
-        return replace(self, texts=[self.texts[i] for i in kept], words=[self.words[i] for i in kept])
+        letters = [self.letters[i] for i in kept] if self.letters else []
+        return replace(self, texts=[self.texts[i] for i in kept], words=[self.words[i] for i in kept], letters=letters)
 
     def without(self, other: "Bank") -> Self:
         """Less the recordings that the other has too."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -39,6 +40,10 @@ class Composer:
     @cached_property
     def sizes(self) -> np.ndarray:
         return np.array([len(word) for word in self.bank.words])
+
+    def for_pool(self, examples: int, generator: np.random.Generator) -> Self:
+        """The composer of the next so many training examples."""
+        return self
 
     def compose(self, chosen: Sequence[int] | np.ndarray, generator: np.random.Generator) -> Example:
         """Of so many of these words as fit, from the first on. None is ever cut."""
@@ -85,7 +90,7 @@ class TrainingExamples(Batches):
     def __init__(self, composer: Composer, total: int, batch_size: int, seed: int) -> None:
         self.composer, self.total, self.batch_size, self.seed = composer, total, batch_size, seed
         self._pool_of: tuple[int, ...] = ()
-        self._pool = np.empty(0, int)
+        self._pool, self._pool_composer = np.empty(0, int), composer
 
     def count(self, world_size: int) -> int:
         return training_batches(self.total, self.batch_size, world_size)
@@ -94,12 +99,14 @@ class TrainingExamples(Batches):
         number, within = divmod(slot.index, _POOL_BATCHES)
         if self._pool_of != (key := (slot.epoch, number, slot.world_size)):
             generator = random_state.generator(self.seed, _POOL, slot.epoch, number)
-            rows = self.composer.draw(_POOL_BATCHES * self.batch_size * slot.world_size, generator)
-            rows = rows[np.argsort(self.composer.sizes[rows].sum(axis=1), kind="stable")]
+            count = _POOL_BATCHES * self.batch_size * slot.world_size
+            self._pool_composer = self.composer.for_pool(count, generator)
+            rows = self._pool_composer.draw(count, generator)
+            rows = rows[np.argsort(self._pool_composer.sizes[rows].sum(axis=1), kind="stable")]
             self._pool_of, self._pool = key, generator.permutation(rows.reshape(_POOL_BATCHES, -1, rows.shape[1]))
         own = list(enumerate(self._pool[within]))[slot.rank :: slot.world_size]
         draws = [(row, random_state.generator(self.seed, _TRAINING, slot.epoch, slot.index, n)) for n, row in own]
-        return self.composer.collate([self.composer.compose(*draw) for draw in draws])
+        return self.composer.collate([self._pool_composer.compose(*draw) for draw in draws])
 
 
 class FixedExamples(Batches):

@@ -28,6 +28,7 @@ class TokenSpec:
     max_length: int = 1500
     max_text_length: int = 50
     full_length: bool = False
+    monotonic: bool = False
 
 
 def checked(settings: Mapping[str, Any]) -> dict[str, Any]:

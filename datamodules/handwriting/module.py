@@ -19,6 +19,7 @@ from lightning_tasks.datamodules.handwriting.batches import Composer, Example, F
 from lightning_tasks.datamodules.handwriting.files import read_bank, read_texts
 from lightning_tasks.datamodules.handwriting.font import font_bank
 from lightning_tasks.datamodules.handwriting.hand import TokenSpec
+from lightning_tasks.datamodules.handwriting.lettering import LetterComposer, fits, lettered
 from lightning_tasks.runtime.loader import ResumableLoader, training_batches
 
 
@@ -26,8 +27,8 @@ class HandwritingDataModule(DataModule):
     """Examples of a few recorded words. A batch is (N, T) tokens, (N, max_text_length) text ids, and targets.
 
     Args:
-        path: A bank as .json, .jsonl or .zip, or a folder of them. ``predict`` also takes lines of text. Default:
-            made-up words in the Hershey script font.
+        path: A bank as .json, .jsonl, .zip, .inkml or IAM-OnDB's .xml, or a folder of them. ``predict`` also takes
+            lines of text. Default: made-up words in the Hershey script font.
         val_path: Validation words. Default: ``val_fraction`` of ``path``.
         test_path: Those for ``test``. Default: the validation ones.
         batch_size: Training examples per device.
@@ -40,11 +41,13 @@ class HandwritingDataModule(DataModule):
         augment: Slant, stretch and thin the words; for evaluation, always alike. Default: unless they are the font's.
         shear: The range of s in x += s * y.
         stretch: The range of the factors on the width and the height.
-        downsample_mean: The fraction of each stroke's points that is removed.
+        downsample_mean: The fraction of each stroke's points that is removed. A monotonic model has ``spacing``.
         downsample_width: The width of the range round that fraction.
         drop_probability: With which each point that is left is dropped too.
         num_workers: Processes that make batches ahead. Default: on Linux with CUDA the spare cores, up to 2; else 0.
         seed: For the examples and their augmentation. Default: that of ``seed_everything``.
+        spacing: For a monotonic model, the distance between points on a straight line. A word is about 0.3 high.
+        splice: For a monotonic model, the fraction of augmented words that are put together from recorded letters.
     """
 
     neutral_settings = ("test_path", "val_batch_size", "num_workers")
@@ -72,6 +75,8 @@ class HandwritingDataModule(DataModule):
         drop_probability: float = 0.05,
         num_workers: int | None = None,
         seed: int | None = None,
+        spacing: float = 0.14,
+        splice: float = 0.5,
     ) -> None:
         super().__init__(path, val_path, test_path, num_workers, seed)
         self.batch_size, self.num_words, self.train_size = batch_size, num_words, train_size
@@ -79,6 +84,8 @@ class HandwritingDataModule(DataModule):
         self.val_size = None if val_size is None else checks.count("val_size", val_size, at_most=100_000)
         self.val_fraction = checks.number("val_fraction", val_fraction, above=0, at_most=0.9)
         self.scale = checks.optional_positive("scale", scale)
+        self.spacing = checks.number("spacing", spacing, at_least=0.01, at_most=1)
+        self.splice = checks.probability("splice", splice)
         augmentation = Augmentation(shear, stretch, downsample_mean, downsample_width, drop_probability)
         is_augmented = path is not None if augment is None else checks.flag("augment", augment)
         self._augmentation = augmentation if is_augmented else None
@@ -100,7 +107,7 @@ class HandwritingDataModule(DataModule):
         return {
             "alphabet": bank.alphabet,
             "start_heights": bank.start_heights(),
-            "words_per_example": min(self.num_words, len(bank)),
+            "words_per_example": 1 if self._spec.monotonic else min(self.num_words, len(bank)),
             "longest_word": max(len(word) for text in bank.texts for word in text.split()),
         }
 
@@ -153,6 +160,20 @@ class HandwritingDataModule(DataModule):
             training = training.without(banks["val"])
         return {"test": banks["val"]} | banks | {"train": training}
 
+    @cached_property
+    def _lettered_banks(self) -> dict[str, Bank]:
+        """The font's words have their letters from the start."""
+        banks = {split: self._banks[split] for split in ("train", "val", "test")}
+        uncut = {id(bank): bank for bank in banks.values() if not bank.letters}  # a bank may serve several splits
+        cut = dict(zip(uncut, lettered(*uncut.values()), strict=True))
+        return {split: cut.get(id(bank), bank) for split, bank in banks.items()}
+
+    def _whole(self, split: str) -> Bank:
+        return (self._lettered_banks if self._spec.monotonic else self._banks)[split]
+
+    def _spacing(self, split: str) -> float | None:
+        return None if self._banks[split].letters else self.spacing
+
     def _bank(self, split: str) -> Bank:
         """The split's words that fit the network, and have no character that only longer training words have."""
         bank, whole = self._short_enough(split), self._banks["train"]
@@ -161,27 +182,37 @@ class HandwritingDataModule(DataModule):
         if not len(bank):
             raise InputError(
                 f"{bank.origin}: none of its {split} words fits {self._spec.max_length:,} tokens and "
-                f"{self._spec.max_text_length:,} characters. Raise data.downsample_mean, or model.max_length and "
+                f"{self._spec.max_text_length:,} characters. Raise "
+                f"data.{'spacing' if self._spec.monotonic else 'downsample_mean'}, or model.max_length and "
                 "model.max_text_length unless the model comes from a file."
             )
         return bank
 
     def _short_enough(self, split: str) -> Bank:
-        key = (split, self._spec.max_length, self._spec.max_text_length)
-        if key not in self._fitting:
-            whole, points = self._banks[split], self._augmentation.most_points if self._augmentation else len
-            pairs = zip(whole.texts, whole.words, strict=True)
-            fits = [2 * points(word) < key[1] and len(text) <= key[2] for text, word in pairs]
-            self._fitting[key] = whole.where(fits)
+        spec, whole = self._spec, self._whole(split)
+        if (key := (split, spec.max_length, spec.max_text_length, spec.monotonic)) not in self._fitting:
+            if spec.monotonic:
+                keep = [fits(letters, spec, self._spacing(split)) for letters in whole.letters]
+            else:
+                points = self._augmentation.most_points if self._augmentation else len
+                pairs = zip(whole.texts, whole.words, strict=True)
+                keep = [
+                    2 * points(word) < spec.max_length and len(text) <= spec.max_text_length for text, word in pairs
+                ]
+            self._fitting[key] = whole.where(keep)
         return self._fitting[key]
 
     def _composer(self, split: str) -> Composer:
         bank, alphabet = self._bank(split), self._spec.alphabet or self._bank("train").alphabet
         refuse_unknown(bank.texts, alphabet, bank.origin)
-        return Composer(bank, replace(self._spec, alphabet=alphabet), self.num_words, self._augmentation)
+        common = bank, replace(self._spec, alphabet=alphabet), self.num_words, self._augmentation
+        if not self._spec.monotonic:
+            return Composer(*common)
+        spacing = self._spacing(split)
+        return LetterComposer(*common, spacing, self.splice if spacing and self._augmentation else 0.0)
 
     def _examples(self, split: str) -> list[Example]:
-        key = (split, self.num_words, self._spec.max_length, self._spec.max_text_length)
+        key = (split, self.num_words, self._spec.max_length, self._spec.max_text_length, self._spec.monotonic)
         if key not in self._fixed:
             self._fixed[key] = self._composer(split).fixed(
                 len(self._examples("val")) if split == "train" else self.val_size
@@ -192,6 +223,7 @@ class HandwritingDataModule(DataModule):
         return ResumableLoader(FixedExamples(self._composer(split), self._examples(split), self.val_batch_size))
 
     def _describe(self, split: str, with_origin: bool = True) -> str:
-        bank, whole = self._composer(split).bank, self._banks[split]
-        left_out = f" ({len(whole) - len(bank):,} more are too long for the model)" if len(bank) < len(whole) else ""
+        bank, whole = self._composer(split).bank, self._banks[split].texts
+        missing = len(" ".join(whole).split() if self._spec.monotonic else whole) - len(bank)
+        left_out = f" ({missing:,} more are too long for the model)" if missing else ""
         return f"{len(bank):,} words{f' from {bank.origin}' * with_origin}{left_out}"

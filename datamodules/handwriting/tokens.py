@@ -18,7 +18,7 @@ def _centres(edges: np.ndarray) -> np.ndarray:
     return np.append((edges[:-1] + edges[1:]) / 2, edges[-1])
 
 
-_RADIUS_CENTRES, _ANGLE_CENTRES = np.append(0, _centres(RADIUS_EDGES[1:])), _centres(ANGLE_EDGES)
+RADIUS_CENTRES, ANGLE_CENTRES = np.append(0, _centres(RADIUS_EDGES[1:])), _centres(ANGLE_EDGES)
 
 
 def encode_polar(radius: np.ndarray, angle: np.ndarray, pen: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ def decode_polar(tokens: np.ndarray, lower_edges: bool = False) -> list[np.ndarr
     They are the centres of their bins. The original takes the ``lower_edges``, which narrows and tilts a word.
     """
     tokens = tokens[: np.append(tokens == END, True).argmax()]
-    radii, angles = (RADIUS_EDGES, ANGLE_EDGES) if lower_edges else (_RADIUS_CENTRES, _ANGLE_CENTRES)
+    radii, angles = (RADIUS_EDGES, ANGLE_EDGES) if lower_edges else (RADIUS_CENTRES, ANGLE_CENTRES)
     words = []
     for piece in np.split(tokens, np.flatnonzero((tokens[:-1] == WORD) & (tokens[1:] == WORD)) + 1):
         piece = piece[piece < PAD]

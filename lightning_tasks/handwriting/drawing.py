@@ -1,9 +1,10 @@
-"""A written page, as SVG for a screen or a pen plotter, or as PNG."""
+"""A written page, as SVG for a screen or a pen plotter, or as PNG or PDF."""
 
 import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 from xml.sax.saxutils import escape
@@ -16,9 +17,9 @@ from lightning_tasks.core.files import PathLike, absolute, reporting_write_error
 from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.layout import LABEL_MM, LINE_HEIGHT, lay_out, lay_out_as_original
 from lightning_tasks.handwriting.writer import Word
-from lightning_tasks.storage.figures import save_figure
 
-SUFFIXES = (".svg", ".png")
+SUFFIXES = (".svg", ".png", ".pdf")
+PAGE_SIZES = {"a4": (210.0, 297.0), "a5": (148.0, 210.0), "letter": (215.9, 279.4)}
 _COLOR = re.compile(r"#[0-9a-f]{3}|#[0-9a-f]{6}|[a-z]+", re.IGNORECASE)
 
 
@@ -27,16 +28,17 @@ class Paper:
     """How words are set on a page. Lengths are in millimetres.
 
     Args:
-        width: Lines wrap before they pass it. The margin comes on top.
+        width: Lines wrap before they pass it. The margin comes on top. A ``page`` has its own.
         size: Of the writing, as the usual distance between its lines.
         line_spacing: Times that distance.
         space: Between words. Default: 0.29 of ``size``.
-        margin: Round the ink.
+        margin: Round the ink, or at the edges of a ``page``.
         pen_width: Of the line.
         color: A CSS colour name, or #rrggbb.
         numbers: Print each word's number above it, for ``redo``.
         caption: Print the text above the writing.
         layout: original is cursivetransformer's, which overflows a line before it wraps and flattens tall strokes.
+        page: a4, a5 or letter, of which as many sheets are filled as it takes. Default: one as large as the ink.
     """
 
     width: float = 180.0
@@ -49,6 +51,7 @@ class Paper:
     numbers: bool = False
     caption: bool = False
     layout: Literal["wrap", "original"] = "wrap"
+    page: str | None = None
 
     def __post_init__(self) -> None:
         from matplotlib.colors import CSS4_COLORS
@@ -60,81 +63,127 @@ class Paper:
         checks.choice("layout", self.layout, ("wrap", "original"))
         if not _COLOR.fullmatch(self.color) or not (self.color[0] == "#" or self.color.lower() in CSS4_COLORS):
             raise SettingError("color", f"got {self.color!r}; give a name such as black, or #rrggbb.")
+        if self.page is not None:
+            checks.choice("page", str(self.page).lower(), tuple(PAGE_SIZES))
+            if self.caption or self.layout != "wrap":
+                raise SettingError("page", "has room neither for a caption nor for the original's layout. Give one.")
 
 
 class Page:
-    """Lines of written words on paper. Jupyter shows it.
+    """Lines of written words on one or more sheets of paper. Jupyter shows them.
 
     Attributes:
         words: What was written, in order.
-        strokes: For each word, its curves in millimetres from the top left, as ``curves_of`` gives them.
+        strokes: For each word, its curves in millimetres from its sheet's top left, as ``curves_of`` gives them.
+        sheets: For each sheet, the numbers of its words.
         labels: Printed text, each after its x and y.
-        width, height: In millimetres.
+        width, height: Of a sheet, in millimetres.
     """
 
     def __init__(self, lines: Sequence[Sequence[Word]], paper: Paper) -> None:
         self.paper, self.words = paper, [word for line in lines for word in line]
         self.text = "\n".join(" ".join(word.text for word in line) for line in lines)
-        placed = self._placed(lines)
         caption = self._caption() if paper.caption else []
-        ink = np.vstack(placed)[:, :2]
         top = (1.4 * len(caption) + bool(caption) + paper.numbers) * LABEL_MM
-        placed = [word + np.array([*(paper.margin - ink.min(axis=0) + [0, top]), 0]) for word in placed]
+        placed = self._cropped(lines, top) if paper.page is None else self._on_sheets(lines, top, paper.page)
         self.strokes = [curves_of(word) for word in placed]
         self.labels = [(paper.margin, paper.margin + (1 + 1.4 * n) * LABEL_MM, line) for n, line in enumerate(caption)]
         if paper.numbers:
             self.labels += [(word[:, 0].min(), word[:, 1].min() - 0.5, str(n)) for n, word in enumerate(placed)]
-        extent = np.maximum(np.ptp(ink, axis=0), [paper.width if caption else paper.pen_width, paper.pen_width])
-        self.width, self.height = (extent + 2 * paper.margin + [0, top]).tolist()
 
     @property
     def unfinished(self) -> list[int]:
         """The numbers of the words for which the model's length ran out."""
         return [number for number, word in enumerate(self.words) if not word.is_whole]
 
-    def svg(self) -> str:
+    @property
+    def unsure(self) -> list[int]:
+        """The numbers of the words of which the model's reader read no candidate rightly."""
+        return [number for number, word in enumerate(self.words) if not word.is_sure]
+
+    def svg(self, sheet: int = 0) -> str:
         """One unfilled path for each stroke, in the order of writing, and a group for each word."""
-        size, paper = f"{self.width:.2f} {self.height:.2f}", self.paper
+        size, paper, numbers = f"{self.width:.2f} {self.height:.2f}", self.paper, self.sheets[sheet]
+        title = self.text if len(self.sheets) == 1 else " ".join(self.words[number].text for number in numbers)
         lines = [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{self.width:.2f}mm" height="{self.height:.2f}mm" '
             f'viewBox="0 0 {size}">',
-            f"<title>{escape(self.text)}</title>",
+            f"<title>{escape(title)}</title>",
             f'<g fill="none" stroke="{paper.color}" stroke-width="{paper.pen_width:g}" stroke-linecap="round" '
             'stroke-linejoin="round">',
         ]
-        for number, curves in enumerate(self.strokes):
-            lines += [f'<g id="word-{number}">', *(f'<path d="{_path_data(curve)}"/>' for curve in curves), "</g>"]
+        for number in numbers:
+            paths = (f'<path d="{_path_data(curve)}"/>' for curve in self.strokes[number])
+            lines += [f'<g id="word-{number}">', *paths, "</g>"]
         lines.append("</g>")
-        if self.labels:
+        if labels := self._labels_on(numbers):
             lines.append(f'<g id="labels" font-family="monospace" font-size="{LABEL_MM}" fill="gray">')
-            lines += [*(f'<text x="{x:.2f}" y="{y:.2f}">{escape(text)}</text>' for x, y, text in self.labels), "</g>"]
+            lines += [*(f'<text x="{x:.2f}" y="{y:.2f}">{escape(text)}</text>' for x, y, text in labels), "</g>"]
         return "\n".join([*lines, "</svg>\n"])
 
     _repr_svg_ = svg
 
+    def _repr_html_(self) -> str | None:
+        return "".join(map(self.svg, range(len(self.sheets)))) if len(self.sheets) > 1 else None
+
     def __repr__(self) -> str:
         return f"Page({self.text!r})"
 
-    def save(self, out: PathLike, dpi: float = 200) -> Path:
-        """As .svg or .png."""
+    def files(self, out: PathLike) -> list[Path]:
+        """What ``save`` writes. A PDF holds all sheets, and otherwise page.svg is followed by page-2.svg."""
         path = checked_target(out)
-        with reporting_write_errors(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.suffix.lower() == ".svg":
-                write_text(path, self.svg())
+        later = range(2, 0 if path.suffix.lower() == ".pdf" else len(self.sheets) + 1)
+        return [path, *(path.with_stem(f"{path.stem}-{number}") for number in later)]
+
+    def save(self, out: PathLike, dpi: float = 200) -> Path:
+        """As .svg, .png or .pdf. Returns the first file."""
+        files, paper = self.files(out), self.paper
+        with reporting_write_errors(files[0]):
+            files[0].parent.mkdir(parents=True, exist_ok=True)
+            if files[0].suffix.lower() == ".svg":
+                for sheet, path in enumerate(files):
+                    write_text(path, self.svg(sheet))
             else:
-                from lightning_tasks.handwriting.plots import page_figure
+                from lightning_tasks.handwriting.plots import page_figure, save_sheets
 
-                dpi, pen = (
-                    checks.number("dpi", dpi, at_least=10, at_most=2400),
-                    (self.paper.color, self.paper.pen_width),
-                )
-                save_figure(page_figure((self.width, self.height), self.strokes, self.labels, *pen, dpi), path, dpi)
-        return path
+                sheets = (([self.strokes[number] for number in own], self._labels_on(own)) for own in self.sheets)
+                figures = (page_figure((self.width, self.height), *on, paper.color, paper.pen_width) for on in sheets)
+                save_sheets(figures, files, checks.number("dpi", dpi, at_least=10, at_most=2400))
+        return files[0]
 
-    def _placed(self, lines: Sequence[Sequence[Word]]) -> list[np.ndarray]:
+    def _labels_on(self, numbers: range) -> list[tuple[float, float, str]]:
+        return self.labels if len(self.sheets) == 1 else self.labels[numbers.start : numbers.stop]
+
+    def _cropped(self, lines: Sequence[Sequence[Word]], top: float) -> list[np.ndarray]:
+        paper, placed = self.paper, self._placed(lines, self.paper.width)
+        ink = np.vstack(placed)[:, :2]
+        extent = np.maximum(np.ptp(ink, axis=0), [paper.width if paper.caption else paper.pen_width, paper.pen_width])
+        self.width, self.height = (extent + 2 * paper.margin + [0, top]).tolist()
+        self.sheets = [range(len(placed))]
+        return [word + np.array([*(paper.margin - ink.min(axis=0) + [0, top]), 0]) for word in placed]
+
+    def _on_sheets(self, lines: Sequence[Sequence[Word]], top: float, size: str) -> list[np.ndarray]:
+        paper, (self.width, self.height) = self.paper, PAGE_SIZES[size.lower()]
+        room, pitch = np.array([self.width, self.height - top]) - 2 * paper.margin, paper.size * paper.line_spacing
+        placed = self._placed(lines, room[0])
+        own = [
+            paper.size / LINE_HEIGHT * (word.points[:, 1] if len(word.points) else np.zeros(1)) for word in self.words
+        ]
+        heights = np.concatenate(own)
+        if max(word[:, 0].max() for word in placed) > room[0] + 1e-6 or np.ptp(heights) > room[1]:
+            raise SettingError("size", f"a word does not fit between the margins of {size}. Give a smaller one.")
+        rows = np.round([(word[0, 1] - ys[0]) / pitch for word, ys in zip(placed, own, strict=True)])
+        rows_on_a_sheet = (room[1] - np.ptp(heights)) // pitch + 1
+        sheets = rows // rows_on_a_sheet
+        self.sheets = [
+            range(*ends) for ends in pairwise([0, *(np.flatnonzero(np.diff(sheets)) + 1).tolist(), len(own)])
+        ]
+        tops = paper.margin + top - heights.min() - sheets * rows_on_a_sheet * pitch
+        return [word + np.array([paper.margin, shift, 0]) for word, shift in zip(placed, tops, strict=True)]
+
+    def _placed(self, lines: Sequence[Sequence[Word]], width: float) -> list[np.ndarray]:
         paper, scale = self.paper, self.paper.size / LINE_HEIGHT
-        lengths = {"width": paper.width / scale, "line_height": LINE_HEIGHT * paper.line_spacing}
+        lengths = {"width": width / scale, "line_height": LINE_HEIGHT * paper.line_spacing}
         lengths |= {} if paper.space is None else {"space": paper.space / scale}
         if paper.layout == "wrap":
             placed = lay_out([[word.points for word in line] for line in lines], **lengths)
@@ -148,7 +197,7 @@ class Page:
 
 def checked_target(out: PathLike) -> Path:
     if (path := absolute(out)).suffix.lower() not in SUFFIXES or path.is_dir():
-        raise SettingError("out", f"got {path.name!r}; give a file that ends in {' or '.join(SUFFIXES)}.")
+        raise SettingError("out", f"got {path.name!r}; give a file that ends in .svg, .png or .pdf.")
     return path
 
 

@@ -1,9 +1,12 @@
 """A causal transformer over pen tokens that cross-attends to the text, with the original's state-dict keys.
 
-The text's padding is attended to like its characters, because the original's weights rely on that.
+The text's padding is attended to like its characters, because the original's weights rely on that. A monotonic
+network has a window on the text in place of the cross-attention.
 """
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +15,11 @@ from torch.nn import functional
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.handwriting.tokens import VOCABULARY
+from lightning_tasks.handwriting.pen import TextWindow
+from lightning_tasks.handwriting.reader import Reader
 
 _ROTARY_BASE = 1000.0
+_MONOTONIC_EMBEDDING_SCALE = 0.2  # at the start, so that neighbouring bins look alike and the pen's place counts
 Pair = tuple[Tensor, Tensor]
 
 
@@ -28,12 +34,16 @@ class Architecture:
     max_length: int
     max_text_length: int
     rotary: bool
+    monotonic: bool = False
+    reader: bool = False
 
     def __post_init__(self) -> None:
         checks.count("num_layers", self.num_layers, at_most=200)
         checks.count("max_length", self.max_length, at_least=8, at_most=100_000)
         checks.count("max_text_length", self.max_text_length, at_most=10_000)
         checks.count("text_width", self.text_width or 1, at_most=16_384)
+        checks.flag("monotonic", self.monotonic)
+        checks.flag("reader", self.reader)
         multiple = checks.count("num_heads", self.num_heads) * (2 if checks.flag("rotary", self.rotary) else 1)
         if checks.count("width", self.width, at_most=16_384) % multiple:
             raise SettingError(
@@ -45,7 +55,7 @@ class Architecture:
 class LayerCache:
     """What one block keeps while sampling: the text's keys and values, and room for those of the tokens."""
 
-    text: Pair
+    text: Pair | None
     keys: Tensor
     values: Tensor
     length: int = 0
@@ -54,6 +64,13 @@ class LayerCache:
         start, self.length = self.length, self.length + keys.shape[2]
         self.keys[:, :, start : self.length], self.values[:, :, start : self.length] = keys, values
         return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+
+
+class Caches(list[LayerCache]):
+    """Each block's, with the embedded text and the tokens so far, from which a window finds the pen's place."""
+
+    text: Tensor
+    tokens: Tensor
 
 
 def _heads(features: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
@@ -107,15 +124,17 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, text_width: int, heads: int) -> None:
+    def __init__(self, width: int, text_width: int | None, heads: int) -> None:
         super().__init__()
         self.ln_1, self.attn = nn.LayerNorm(width), SelfAttention(width, heads)
-        self.ln_2, self.cross_attn = nn.LayerNorm(width), CrossAttention(width, text_width, heads)
+        if text_width is not None:
+            self.ln_2, self.cross_attn = nn.LayerNorm(width), CrossAttention(width, text_width, heads)
         self.ln_3, self.mlp = nn.LayerNorm(width), FeedForward(width)
 
-    def forward(self, hidden: Tensor, text: Pair, rotation: Pair | None, cache: LayerCache | None) -> Tensor:
+    def forward(self, hidden: Tensor, text: Pair | None, rotation: Pair | None, cache: LayerCache | None) -> Tensor:
         hidden = hidden + self.attn(self.ln_1(hidden), rotation, cache)
-        hidden = hidden + self.cross_attn(self.ln_2(hidden), text)
+        if text is not None:
+            hidden = hidden + self.cross_attn(self.ln_2(hidden), text)
         return hidden + self.mlp(self.ln_3(hidden))
 
 
@@ -127,9 +146,15 @@ class Trunk(nn.Module):
         text_width = shape.text_width or shape.width
         self.wte = nn.Embedding(VOCABULARY, shape.width)
         self.wpe = None if shape.rotary else nn.Embedding(shape.max_length, shape.width)
-        self.wce, self.wcpe = nn.Embedding(1 + characters, text_width), nn.Embedding(shape.max_text_length, text_width)
-        self.h = nn.ModuleList(Block(shape.width, text_width, shape.num_heads) for _ in range(shape.num_layers))
+        self.wce = nn.Embedding(1 + characters, text_width)
+        if not shape.monotonic:
+            self.wcpe = nn.Embedding(shape.max_text_length, text_width)
+        attended = None if shape.monotonic else text_width
+        self.h = nn.ModuleList(Block(shape.width, attended, shape.num_heads) for _ in range(shape.num_layers))
         self.ln_f = nn.LayerNorm(shape.width)
+        if shape.monotonic:
+            self.window = TextWindow(shape.width, text_width)
+            self.wte.weight.data *= _MONOTONIC_EMBEDDING_SCALE
 
 
 class PenTransformer(nn.Module):
@@ -141,6 +166,7 @@ class PenTransformer(nn.Module):
         super().__init__()
         self.shape, self.transformer = shape, Trunk(shape, characters)
         self.lm_head = nn.Linear(shape.width, VOCABULARY, bias=False)
+        self.reader = Reader(characters) if shape.reader else None
         if shape.rotary:
             half = shape.width // shape.num_heads // 2
             angles = torch.arange(shape.max_length)[:, None] * _ROTARY_BASE ** (-torch.arange(half) / half)
@@ -148,35 +174,57 @@ class PenTransformer(nn.Module):
             self.register_buffer("rotations", table, persistent=False)
 
     def forward(self, tokens: Tensor, text_ids: Tensor) -> Tensor:
-        return self._logits(tokens, 0, self._read(text_ids), [None] * self.shape.num_layers)
+        text = self._embedded(text_ids)
+        return self._logits(tokens, 0, text, self._read(text), [None] * self.shape.num_layers)
 
-    def start(self, text_ids: Tensor, length: int) -> list[LayerCache]:
+    def start(self, text_ids: Tensor, length: int) -> Caches:
         """Caches for sampling up to so many tokens."""
-        rooms = [(text, (*text[0].shape[:2], length, text[0].shape[3])) for text in self._read(text_ids)]
-        return [LayerCache(text, text[0].new_empty(size), text[0].new_empty(size)) for text, size in rooms]
+        text, shape, device = self._embedded(text_ids), self.shape, text_ids.device.type
+        size = (len(text), shape.num_heads, length, shape.width // shape.num_heads)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else text.dtype
+        room = partial(text.new_empty, size, dtype=dtype)
+        caches = Caches(LayerCache(read, room(), room()) for read in self._read(text))
+        caches.text, caches.tokens = text, text_ids[:, :0]
+        return caches
 
-    def advance(self, tokens: Tensor, caches: list[LayerCache]) -> Tensor:
+    def advance(self, tokens: Tensor, caches: Caches) -> Tensor:
         """The (N, 525) logits after a prompt, and from then on after each single token."""
-        return self._logits(tokens, caches[0].length, [cache.text for cache in caches], list(caches))[:, -1]
+        caches.tokens, texts = torch.cat([caches.tokens, tokens], dim=1), [cache.text for cache in caches]
+        return self._logits(caches.tokens, caches[0].length, caches.text, texts, list(caches))[:, -1]
 
     def resize_alphabet(self, characters: int) -> None:
         """Earlier characters keep their embeddings."""
-        old = self.transformer.wce.weight
-        if len(old) != 1 + characters:
-            rows = torch.cat([old.detach(), torch.randn(1 + characters, old.shape[1]).to(old)])[: 1 + characters]
-            self.transformer.wce = nn.Embedding.from_pretrained(rows.clone(), freeze=False)
+        self.transformer.wce = _resized(self.transformer.wce, 1 + characters)
+        if self.reader is not None:
+            self.reader.characters = _resized(self.reader.characters, 1 + characters)
 
-    def _read(self, text_ids: Tensor) -> list[Pair]:
-        text = self.transformer.wce(text_ids) + self.transformer.wcpe.weight
-        return [block.get_submodule("cross_attn").read(text) for block in self.transformer.h]  # type: ignore[operator]
+    def _embedded(self, text_ids: Tensor) -> Tensor:
+        text = self.transformer.wce(text_ids)
+        return text * (text_ids[:, :, None] > 0) if self.shape.monotonic else text + self.transformer.wcpe.weight
 
-    def _logits(self, tokens: Tensor, start: int, texts: list[Pair], caches: list[LayerCache | None]) -> Tensor:
-        trunk, places, rotation = self.transformer, slice(start, start + tokens.shape[1]), None
-        hidden = trunk.wte(tokens)
+    def _read(self, text: Tensor) -> list[Pair | None]:
+        blocks: Any = self.transformer.h
+        return [None if self.shape.monotonic else block.cross_attn.read(text) for block in blocks]
+
+    def _logits(
+        self, tokens: Tensor, start: int, text: Tensor, read: list[Pair | None], caches: list[LayerCache | None]
+    ) -> Tensor:
+        """Of the tokens from ``start`` on."""
+        trunk, places, rotation = self.transformer, slice(start, tokens.shape[1]), None
+        hidden = trunk.wte(tokens[:, start:])
+        if self.shape.monotonic:
+            hidden = hidden + trunk.window(tokens, text, start)
         if trunk.wpe is None:
             rotation = self.rotations[0, places], self.rotations[1, places]
         else:
             hidden = hidden + trunk.wpe.weight[places]
-        for block, text, cache in zip(trunk.h, texts, caches, strict=True):
-            hidden = block(hidden, text, rotation, cache)
+        for block, own, cache in zip(trunk.h, read, caches, strict=True):
+            hidden = block(hidden, own, rotation, cache)
         return self.lm_head(trunk.ln_f(hidden))
+
+
+def _resized(embedding: nn.Embedding, count: int) -> nn.Embedding:
+    if len(old := embedding.weight) == count:
+        return embedding
+    rows = torch.cat([old.detach(), torch.randn(count, old.shape[1]).to(old)])[:count]
+    return nn.Embedding.from_pretrained(rows.clone(), freeze=False)

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path as Outline
 
 from lightning_tasks.core.errors import SettingError
+from lightning_tasks.core.files import atomic_write
 from lightning_tasks.handwriting.curves import curves_of
 from lightning_tasks.handwriting.layout import LABEL_MM, lay_out
 from lightning_tasks.storage.figures import as_label, save_figure
@@ -20,14 +22,9 @@ _MM_PER_INCH, _POINTS_PER_MM = 25.4, 72 / 25.4
 _SAMPLE_ROW, _SAMPLE_INCHES = 0.8, 0.8  # a row's height in the tokens' units, and inches to such a unit
 
 
-def page_figure(
-    size_mm: Sequence[float], words: Curves, labels: Labels, color: str, pen_mm: float, dpi: float
-) -> Figure:
+def page_figure(size_mm: Sequence[float], words: Curves, labels: Labels, color: str, pen_mm: float) -> Figure:
     """Each word's curves, and each text after its x and y, in millimetres from the top left."""
-    inches = np.maximum(np.divide(size_mm, _MM_PER_INCH), 1 / dpi)
-    if (inches * dpi).prod() > MAX_PIXELS or (inches * dpi).max() > _MAX_SIDE:
-        raise SettingError("dpi", "this page would have too many pixels. Give fewer, or write an .svg file.")
-    figure = Figure(figsize=tuple(inches))
+    figure = Figure(figsize=tuple(np.divide(size_mm, _MM_PER_INCH)))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, size_mm[0]), ylim=(size_mm[1], 0))
     axes.axis("off")
     for curves in filter(None, words):
@@ -35,6 +32,21 @@ def page_figure(
     for x, y, text in labels:
         axes.text(x, y, as_label(text, len(text)), size=LABEL_MM * _POINTS_PER_MM, family="monospace", color="gray")
     return figure
+
+
+def save_sheets(figures: Iterable[Figure], files: Sequence[Path], dpi: float) -> None:
+    """All in one PDF, or each in its PNG."""
+    if files[0].suffix.lower() == ".pdf":
+        with atomic_write(files[0]) as file, PdfPages(file, metadata={"CreationDate": None}) as pdf:
+            for figure in figures:
+                pdf.savefig(figure)
+        return
+    for figure, path in zip(figures, files, strict=True):
+        pixels = np.maximum(figure.get_size_inches() * dpi, 1)
+        if pixels.prod() > MAX_PIXELS or pixels.max() > _MAX_SIDE:
+            raise SettingError("dpi", "this page would have too many pixels. Give fewer, or write an .svg file.")
+        figure.set_size_inches(tuple(pixels / dpi))
+        save_figure(figure, path, dpi)
 
 
 def draw_samples(labels: Sequence[str], columns: Mapping[str, Sequence[Sequence[np.ndarray]]], path: Path) -> Path:

@@ -12,10 +12,11 @@ _EMBEDDING_LR = 5.0  # times the others', since embeddings start some ten times 
 
 
 def create_optimizer(network: PenTransformer, name: str, lr: float, weight_decay: float) -> Optimizer:
-    """adamw is the original's, with weight decay on every weight. muon decays only the blocks' matrices."""
+    """adamw is the original's, with weight decay on every weight. muon decays only the hidden matrices."""
     if name == "adamw":
         return AdamW(network.parameters(), lr, _BETAS, weight_decay=weight_decay, foreach=True)
-    matrices = [weight for weight in network.transformer.h.parameters() if weight.dim() == 2]
+    hidden = [*network.transformer.h.parameters(), *(network.reader.layers.parameters() if network.reader else ())]
+    matrices = [weight for weight in hidden if weight.dim() == 2]
     embeddings = [module.weight for module in network.modules() if isinstance(module, nn.Embedding)]
     others = set(network.parameters()) - {*matrices, *embeddings}
     groups = [

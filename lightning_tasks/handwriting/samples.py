@@ -19,9 +19,10 @@ def draw_examples(writer: Writer, examples: Mapping[str, Sequence[tuple[np.ndarr
     labels, recorded, texts, longest = [], [], [], 0
     for split, rows in examples.items():
         for tokens, ids in rows:
-            text, words = text_of(ids, writer.alphabet), decode_words(tokens)
-            texts.append(tuple(text.split()) if len(text.split()) == len(words) else (text,))
-            recorded.append([writer.on_baseline(*pair) for pair in zip(texts[-1], words, strict=False)])
+            text = text_of(ids, writer.alphabet)
+            is_by_word = not writer.network.shape.monotonic and len(text.split()) == len(decode_words(tokens))
+            texts.append(tuple(text.split()) if is_by_word else (text,))
+            recorded.append([word.points for word in writer.decoded(texts[-1], tokens)])
             labels.append(f"{split}: {text}")
             longest = max(longest, int((tokens != PAD).sum()))
     asked = [Row(parts, (number,), temperature) for temperature in (0.0, 1.0) for number, parts in enumerate(texts)]

@@ -41,6 +41,7 @@ class Grammar:
     """Allows only angle and radius in pairs, two WORD tokens between words, and END after the last word.
 
     Whether a word ends is the network's choice, and whether another follows is not: so no word can go missing.
+    For a monotonic network the same holds of letters.
     """
 
     def __init__(self, words: Tensor) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -22,9 +23,11 @@ from lightning_tasks.handwriting import recipe
 from lightning_tasks.handwriting.drawing import Page
 from lightning_tasks.handwriting.losses import SCORES, mean_loss, score_sums
 from lightning_tasks.handwriting.network import Architecture, PenTransformer
-from lightning_tasks.handwriting.original import ARCHITECTURE, HAND, read_saved_hand
+from lightning_tasks.handwriting.original import ARCHITECTURE, HAND, ORIGINAL_DESIGN, read_saved_hand
 from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.predictions import writing_pages
+from lightning_tasks.handwriting.proofreading import opening_of, spelling_sums
+from lightning_tasks.handwriting.reader import reader_loss, without
 from lightning_tasks.handwriting.writer import Writer
 from lightning_tasks.loggers.media_log import log_figure
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
@@ -63,6 +66,8 @@ class HandwritingTask(Task):
         longest_word: A longer one is written in parts. The data fills it in.
         schedule: The lr, gamma, every and done of a StepLR. ``init_schedule`` fills it in.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
+        monotonic: Write letter by letter, seeing only the letter and its neighbours, so none is dropped or doubled.
+        reader: Also train a network that reads ink. It checks the spelling in validation, and in writing.
     """
 
     fixed_settings = (
@@ -72,7 +77,8 @@ class HandwritingTask(Task):
     )
     neutral_settings = ("sample_pictures", "compile")
     staged_settings = ()
-    headline_metrics = ("exact",)
+    implied_settings: ClassVar = ORIGINAL_DESIGN
+    headline_metrics = ("spelt", "exact")
     predictions_name = "predictions"
     writing_predictions = staticmethod(writing_pages)
     _workload = "handwriting"
@@ -104,6 +110,8 @@ class HandwritingTask(Task):
         longest_word: int | None = None,
         schedule: dict[str, float] | None = None,
         compile: bool = False,
+        monotonic: bool = False,
+        reader: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -123,7 +131,7 @@ class HandwritingTask(Task):
         if saved is not None:
             remedy = "If it was trained with other characters than the original's, give them as model.alphabet."
             load_strictly(self.network, saved.network, saved.path, "the handwriting transformer", remedy)
-        self._means = TrainingMeans(["loss"])
+        self._means = TrainingMeans(["loss", "reader_loss"] if shape.reader else ["loss"])
         self._data: Any = None
 
     @property
@@ -192,17 +200,23 @@ class HandwritingTask(Task):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         tokens, text_ids, targets = batch
-        loss = compiled_if(self.hparams["compile"], HandwritingTask._loss)(self, tokens, text_ids, targets)
-        self._means.add(loss.detach()[None] * targets.numel(), targets.numel())
-        return loss
+        losses = compiled_if(self.hparams["compile"], HandwritingTask._loss)(self, tokens, text_ids, targets)[None]
+        if (reader := self.network.reader) is not None:
+            losses = torch.cat([losses, reader_loss(reader(tokens), self._labels(text_ids))[None]])
+        self._means.add(losses.detach() * targets.numel(), targets.numel())
+        return losses.sum()
 
     def score_batch(self, batch: Batch) -> Scores:
         tokens, text_ids, targets = batch
         sums = score_sums(self(tokens, text_ids), targets, self.hparams["loss_on_padding"])
-        return dict(zip(SCORES, sums, strict=True)), len(tokens)
+        scores = dict(zip(SCORES, sums, strict=True))
+        if (reader := self.network.reader) is not None and not self.scored_split.startswith("train"):
+            scores |= spelling_sums(self.network, reader, tokens, text_ids, self._labels(text_ids))
+        return scores, len(tokens)
 
     def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
-        return {"loss": sums["loss"] / sums["tokens"], "exact": sums["exact"] / sums["examples"]}
+        shares = {name: sums[name] / sums["examples"] for name in ("exact", "spelt", "read") if name in sums}
+        return {"loss": sums["loss"] / sums["tokens"]} | shares
 
     def predict_step(self, batch: Sequence[str], batch_idx: int = 0) -> list[Page]:
         """A page for each text."""
@@ -218,6 +232,7 @@ class HandwritingTask(Task):
         text_ids = self.network.lm_head.weight.new_zeros(2, self.network.shape.max_text_length).long()
         inputs = {"tokens": text_ids.new_zeros(2, 4), "text_ids": text_ids}
         description = {key: self.hparams[key] for key in (*ARCHITECTURE, *HAND)} | hand.TOKENS
+        description |= {"opening_tokens": opening_of(self.network)}
         weights = self.network.state_dict()
         return Exportable(self.network, inputs, ("logits",), weights, description, {"tokens": {1: "length"}})
 
@@ -232,8 +247,15 @@ class HandwritingTask(Task):
 
     def _spec(self) -> hand.TokenSpec:
         return hand.TokenSpec(
-            *(self.hparams[key] for key in ("alphabet", "max_length", "max_text_length", "loss_on_padding"))
+            *(
+                self.hparams[key]
+                for key in ("alphabet", "max_length", "max_text_length", "loss_on_padding", "monotonic")
+            )
         )
+
+    def _labels(self, text_ids: Tensor) -> Tensor:
+        """What the reader should find: the text without its spaces, which leave no ink."""
+        return without(text_ids, text_ids == 1 + self.alphabet.index(" "))
 
     def _take_hand(self, settings: dict[str, Any]) -> None:
         self.hparams.update(settings)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 
 from lightning_tasks.core import checks
 from lightning_tasks.datamodules.handwriting.alphabet import text_ids
-from lightning_tasks.datamodules.handwriting.tokens import END, OPENING, decode_words
+from lightning_tasks.datamodules.handwriting.letters import decode_letters
+from lightning_tasks.datamodules.handwriting.tokens import END, decode_words
 from lightning_tasks.handwriting.network import PenTransformer
 from lightning_tasks.handwriting.original import original_start_height
-from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
+from lightning_tasks.handwriting.proofreading import TEMPERATURE, judged, write_tokens
+from lightning_tasks.handwriting.sampling import Draws
 from lightning_tasks.runtime import random_state
 
 _ROWS_AT_ONCE = 64
@@ -31,14 +33,17 @@ class Style:
         top_k: Choose only among so many of the likeliest tokens.
         greedy: Always take the likeliest. A word that is redone is drawn all the same, or it could not change.
         seed: The same seed gives the same words.
-        words_at_once: So many are written in one go, at most as many as a training example had.
+        words_at_once: So many are written in one go, at most as many as a training example had. If monotonic, or with
+            a reader, one.
+        candidates: With a reader, a word is drawn so many times, and the likeliest that reads rightly is kept.
     """
 
-    temperature: float = 0.5
+    temperature: float = TEMPERATURE
     top_k: int | None = None
     greedy: bool = False
     seed: int = 0
     words_at_once: int = 2
+    candidates: int = 8
 
     def __post_init__(self) -> None:
         checks.number("temperature", self.temperature, at_least=0, at_most=100)
@@ -46,15 +51,21 @@ class Style:
         checks.flag("greedy", self.greedy)
         checks.count("seed", self.seed, at_least=0, at_most=2**32 - 1)
         checks.count("words_at_once", self.words_at_once)
+        checks.count("candidates", self.candidates, at_most=1000)
 
 
 @dataclass(frozen=True)
 class Word:
-    """(N, 3) points, with the baseline at y = 0. ``is_whole`` is false if the model's length ran out first."""
+    """(N, 3) points, with the baseline at y = 0.
+
+    ``is_whole`` is false if the model's length ran out first, and ``is_sure`` if its reader reads something else.
+    """
 
     text: str
     points: np.ndarray
     is_whole: bool = True
+    is_sure: bool = True
+    likelihood: float = 0.0  # its logarithm, by which the candidates for a word are ranked
 
 
 @dataclass(frozen=True)
@@ -84,18 +95,18 @@ class Writer:
     ) -> list[list[Word]]:
         """The words of several texts. Each mention in ``redo`` of a word's place gives it one more attempt."""
         temperature = 0.0 if style.greedy else style.temperature
-        rows = []
+        rows, at_once = [], 1 if self.network.shape.reader or self.network.shape.monotonic else style.words_at_once
         for words in texts:
-            groups = self._groups([part for word in words for part in self._parts(word)], style.words_at_once)
+            groups = self._groups([part for word in words for part in self._parts(word)], at_once)
             rows += [Row(group, (style.seed, number), temperature) for number, group in enumerate(groups)]
-        parts = iter(part for row in self.write_rows(rows, style.top_k, report=report) for part in row)
+        parts = iter(part for row in self._best(rows, style, report) for part in row)
         written = [[self._joined(word, parts) for word in words] for words in texts]
         # Apart from the first batch, whose words must not change by a rounding.
         for page in written:
             for place, attempt in Counter(redo).items():
                 text, warmth = page[place].text, style.temperature or Style.temperature
                 again = [Row((p,), (style.seed, place, n, attempt), warmth) for n, p in enumerate(self._parts(text))]
-                page[place] = self._joined(text, iter(row[0] for row in self.write_rows(again, style.top_k)))
+                page[place] = self._joined(text, iter(row[0] for row in self._best(again, style)))
         return written
 
     def write_rows(
@@ -111,10 +122,21 @@ class Writer:
         written: dict[int, list[Word]] = {}
         for start in range(0, len(order), _ROWS_AT_ONCE):
             batch = order[start : start + _ROWS_AT_ONCE]
-            for index, tokens in zip(batch, self._sample([rows[index] for index in batch], top_k, limit), strict=True):
-                written[index] = self._words(rows[index].parts, tokens)
+            written |= zip(batch, self._sample([rows[index] for index in batch], top_k, limit), strict=True)
             report(sum(map(len, written.values())))
         return [written[index] for index in range(len(rows))]
+
+    def decoded(self, parts: Sequence[str], tokens: np.ndarray) -> list[Word]:
+        """The words that a row of tokens draws. Those that it did not get to are empty."""
+        if self.network.shape.monotonic:
+            return [Word(parts[0], decode_letters(tokens), END in tokens)]
+        drawn = decode_words(tokens)
+        finished = len(drawn) - (END not in tokens)
+        drawn += [np.empty((0, 3))] * (len(parts) - len(drawn))
+        return [
+            Word(part, self.on_baseline(part, points), number < finished)
+            for number, (part, points) in enumerate(zip(parts, drawn, strict=False))
+        ]
 
     def on_baseline(self, text: str, points: np.ndarray) -> np.ndarray:
         """With the first point where this writer sets the pen down for that character."""
@@ -139,33 +161,44 @@ class Writer:
                 groups.append((part,))
         return groups
 
-    def _sample(self, rows: Sequence[Row], top_k: int | None, length: int) -> np.ndarray:
-        device = self.network.lm_head.weight.device
+    def _best(
+        self, rows: Sequence[Row], style: Style, report: Callable[[int], None] = lambda done: None
+    ) -> list[list[Word]]:
+        """Each row's best candidate. Without a reader, or at temperature 0, there is only one."""
+        count = 1 if self.network.reader is None or not rows[0].temperature else style.candidates
+        drawn = [replace(row, key=(*row.key, number)) if number else row for row in rows for number in range(count)]
+        written = self.write_rows(drawn, style.top_k, report=lambda done: report(done // count))
+        return [
+            max(written[start : start + count], key=lambda words: (words[0].is_sure, words[0].likelihood))
+            for start in range(0, len(written), count)
+        ]
+
+    def _sample(self, rows: Sequence[Row], top_k: int | None, length: int) -> list[list[Word]]:
+        network, device = self.network, self.network.lm_head.weight.device
         generators = [random_state.generator(*row.key) for row in rows]
         texts = [self._filled(row.parts, generator) for row, generator in zip(rows, generators, strict=True)]
         uniforms = np.stack([generator.random(length, np.float32) for generator in generators])
         temperatures = torch.tensor([row.temperature for row in rows], dtype=torch.float32, device=device)
         draws = Draws(torch.from_numpy(uniforms).to(device), temperatures, top_k)
         ids = torch.from_numpy(text_ids(texts, self.alphabet, self._room)).to(device)
-        prompts = torch.tensor([OPENING] * len(rows), device=device)
-        grammar = Grammar(torch.tensor([len(row.parts) for row in rows], device=device))
-        return sample(self.network, prompts, ids, length, draws, grammar).cpu().numpy()
+        pieces = [len(row.parts[0] if network.shape.monotonic else row.parts) for row in rows]
+        tokens = write_tokens(network, ids, torch.tensor(pieces, device=device), draws)
+        written = [self.decoded(row.parts, own) for row, own in zip(rows, tokens.cpu().numpy(), strict=True)]
+        if network.reader is None:
+            return written
+        labels = text_ids(["".join(row.parts).replace(" ", "") for row in rows], self.alphabet, self._room)
+        verdicts = judged(network, network.reader, tokens, ids, torch.from_numpy(labels).to(device)).tolist()
+        return [
+            [replace(word, is_sure=bool(is_right), likelihood=likelihood) for word in words]
+            for words, (is_right, likelihood) in zip(written, verdicts, strict=True)
+        ]
 
     def _filled(self, parts: Sequence[str], generator: np.random.Generator) -> str:
         """With further words that are never written, so that the text looks like those of training."""
         letters = [character for character in self.alphabet if character.islower()] or self.alphabet[1:]
-        missing = max(self.words_per_example - len(parts), 0)
+        missing = 0 if self.network.shape.monotonic else max(self.words_per_example - len(parts), 0)
         fillers = ["".join(word) for word in generator.choice(letters, (missing, _FILLER_LETTERS))]
         return " ".join([*parts, *fillers])[: self._room]
-
-    def _words(self, parts: Sequence[str], tokens: np.ndarray) -> list[Word]:
-        drawn = decode_words(tokens)
-        finished = len(drawn) - (END not in tokens)
-        drawn += [np.empty((0, 3))] * (len(parts) - len(drawn))
-        return [
-            Word(part, self.on_baseline(part, points), number < finished)
-            for number, (part, points) in enumerate(zip(parts, drawn, strict=True))
-        ]
 
     def _joined(self, text: str, written: Iterator[Word]) -> Word:
         parts, points = [next(written) for _ in self._parts(text)], np.empty((0, 3))
@@ -179,7 +212,7 @@ class Writer:
                 shift = points[:, 0].max() + _GAP - part.points[:, 0].min()
             points = np.vstack([points, part.points + np.array([shift, 0, 0])])
             points = np.vstack([points, points[-1] * [1, 1, 0]]) if points[-1, 2] else points
-        return Word(text, points, all(part.is_whole for part in parts))
+        return Word(text, points, all(part.is_whole for part in parts), all(part.is_sure for part in parts))
 
 
 def _meeting_xs(points: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lightning_tasks as lt
 from lightning_tasks import HandwritingTask
 from lightning_tasks.datamodules import HandwritingDataModule
-from lightning_tasks.datamodules.handwriting.tokens import PAD
+from lightning_tasks.datamodules.handwriting.tokens import PAD, WORD
 from tests.handwriting.support import WORDS, item, quick_handwriting, write_bank
 from tests.support import checkpoint_of, metric_lines, quiet_trainer
 
@@ -28,9 +28,10 @@ def test_the_originals_parameter_counts(settings, count):
     assert sum(weight.numel() for weight in HandwritingTask(**settings).parameters()) == count
 
 
-@pytest.mark.parametrize("rotary", [False, True])
-def test_cached_keys_and_values_give_the_same_logits(rotary):
-    network, (tokens, text) = HandwritingTask(**SMALL, rotary=rotary, text_width=6).network, inputs()
+@pytest.mark.parametrize("design", [{}, {"rotary": True}, {"monotonic": True}], ids=str)
+def test_cached_keys_and_values_give_the_same_logits(design):
+    network, (tokens, text) = HandwritingTask(**SMALL, **design, text_width=6).network, inputs()
+    tokens[:, 6:8] = WORD
     caches = network.start(text, 12)
     stepwise = [network.advance(part, caches) for part in tokens.split([4, *[1] * 8], dim=1)]
     torch.testing.assert_close(torch.stack(stepwise, dim=1), network(tokens, text)[:, 3:])
@@ -103,3 +104,10 @@ def test_fine_tuning_extends_the_alphabet(command):
 def test_the_other_presets_start(command, preset):
     options = [f"--data.path={write_bank()}", "--data.batch_size=2", "--trainer.fast_dev_run=true"]
     assert "The trial passed" in command("fit", "--config", preset, *options).out
+
+
+@pytest.mark.parametrize("earlier", [[], ["--checkpoint.monitor=val/loss"]])
+def test_a_real_hand_writes_with_its_last_weights_unless_its_run_began_with_a_best(command, earlier):
+    fit = ["fit", "--config=handwriting-laptop.yaml", *quick_handwriting("--name=a")[1:]]
+    command(*fit, *earlier, "--trainer.max_steps=1")
+    assert ("best.ckpt" in command(*fit, "--trainer.max_steps=2").out) == bool(earlier)

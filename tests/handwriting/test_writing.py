@@ -13,7 +13,7 @@ from lightning_tasks import HandwritingTask, InputError
 from lightning_tasks.datamodules.handwriting.font import set_word
 from lightning_tasks.datamodules.handwriting.tokens import END, OPENING, WORD
 from lightning_tasks.handwriting.curves import curves_of
-from lightning_tasks.handwriting.drawing import Page, Paper
+from lightning_tasks.handwriting.drawing import PAGE_SIZES, Page, Paper
 from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
 from lightning_tasks.handwriting.writer import Style, Word, Writer
 from tests.handwriting.support import quick_handwriting
@@ -106,6 +106,30 @@ def test_lines_wrap_before_they_overflow_and_words_keep_their_shape(words, width
         assert right[:, 0].min() > left[:, 0].max() or right[:, 0].min() == pytest.approx(0, abs=1e-6)
 
 
+@given(
+    st.lists(st.text("afgW \n", min_size=1, max_size=5), max_size=90),
+    st.sampled_from(list(PAGE_SIZES)),
+    st.floats(0, 30),
+)
+def test_sheets_hold_every_word_within_their_margins(words, size, margin):
+    page = font_page(" ".join(["a", *words]), page=size, margin=margin, numbers=True)
+    assert (page.width, page.height) == PAGE_SIZES[size]
+    assert [number for sheet in page.sheets for number in sheet] == list(range(len(page.words)))
+    points = np.vstack([curve[::3] for curves in page.strokes for curve in curves])
+    assert points.min() > margin - 1e-6 and (points < np.array(PAGE_SIZES[size]) - margin + 1e-6).all()
+    for sheet, numbers in enumerate(page.sheets):
+        assert [int(text.text) for text in ElementTree.fromstring(page.svg(sheet)).iter(f"{SVG}text")] == list(numbers)
+
+
+def test_further_sheets_are_pages_of_a_pdf_or_files_of_their_own():
+    page = font_page("fig\n" * 24, page="a4", margin=20)
+    assert list(map(len, page.sheets)) == [21, 3]  # 20 steps of 12 mm and the 10 mm of a line's ink fill 257 mm
+    boxes = re.findall(rb"/MediaBox \[ 0 0 ([\d.]+) ([\d.]+) \]", page.save("a.PDF").read_bytes())
+    np.testing.assert_allclose(np.array(boxes, float) / 72 * 25.4, [[210, 297]] * 2)
+    page.save("a.svg"), page.save("a.png", dpi=25.4)
+    assert Image.open("a-2.png").size == (210, 297) and 'width="210.00mm"' in Path("a-2.svg").read_text()
+
+
 def test_curves_are_smooth_and_pass_through_the_points():
     angles = np.linspace(0, 3, 9)
     (curve,) = curves_of(np.column_stack([np.cos(angles), np.sin(angles), np.ones(9)]))
@@ -134,6 +158,9 @@ def test_the_command(command):
     command(*write, "one", "--out=page.png", "--greedy", "--numbers", "--layout=original")
     assert np.asarray(Image.open("page.png").convert("L")).min() < 100
 
+    said = command(*write, "one\n" * 4, "--page=A5", "--line-spacing=8", "--candidates=1", "--out=a.svg").out
+    assert "Wrote a.svg to a-2.svg: 4 words on 2 sheets of 148 x 210 mm" in said
+
     command("fit", *quick_lorenz("--name=other"))
     before = Path("page.svg").read_text()
     for options, message in [
@@ -142,7 +169,10 @@ def test_the_command(command):
         (["--", "-one"], "never saw (-)"),
         (["--file=absent.txt"], "absent.txt"),
         (["one", "--redo=1"], "--redo: there is no word 1"),
-        (["one", "--out=page.pdf"], "--out: got 'page.pdf'"),
+        (["one", "--out=page.doc"], "--out: got 'page.doc'"),
+        (["one", "--page=a0"], "--page"),
+        (["one", "--page=a5", "--caption"], "--page: has room neither"),
+        (["one", "--page=a5", "--margin=80"], "--size: a word does not fit"),
         (["one", '--color=red" onload="x'], "--color: got"),
         (["one", "--temperature=-1"], "--temperature"),
         (["one", "--device=abacus"], "--device"),

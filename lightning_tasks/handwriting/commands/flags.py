@@ -18,19 +18,21 @@ def write(args: list[str]) -> None:
     flags = Flags("handwriting write", "Write a text in a model's hand.", epilog)
     flags.flags_for_text("what to write")
     flags.flags_for_weights("a run folder, a checkpoint or the original's .pt file (default: handwriting.yaml's run)")
-    flags.flag("out", path, "an .svg or .png file", "page.svg")
+    flags.flag("out", path, "an .svg, .png or .pdf file", "page.svg")
     flags.flag("temperature", float, "lower is neater, higher more varied", 0.5)
     flags.flag("top-k", whole_number, "choose among only so many of the likeliest tokens")
     flags.flag("greedy", bool, "always take the likeliest token")
     flags.flag("seed", whole_number, "the same seed gives the same page", 0)
-    flags.flag("words-at-once", whole_number, "written in one go, at most as many as a training example had", 2)
+    flags.flag("words-at-once", whole_number, "written in one go by a model that is not monotonic and has no reader", 2)
+    flags.flag("candidates", whole_number, "of a word, of which the likeliest that reads rightly is kept", 8)
     flags.flag("numbers", bool, "print each word's number above it, for --redo")
     flags.flag("redo", word_numbers, "write these words again and keep the rest, as in 3,7; 3,3 is a third attempt")
-    flags.flag("width", float, "lines wrap before they pass it", 180)
+    flags.flag("page", str, "a4, a5 or letter; further sheets follow (default: one as large as the ink)")
+    flags.flag("width", float, "without --page, lines wrap before they pass it", 180)
     flags.flag("size", float, "of the writing, as the usual distance between its lines", 12)
     flags.flag("line-spacing", float, "times that distance", 1)
     flags.flag("space", float, "between words (default: 0.29 of --size)")
-    flags.flag("margin", float, "round the ink", 10)
+    flags.flag("margin", float, "round the ink, or at the edges of a --page", 10)
     flags.flag("pen-width", float, "of the line", 0.35)
     flags.flag("color", str, "a CSS colour name, or #rrggbb", "midnightblue")
     flags.flag("caption", bool, "print the text above the writing")
@@ -74,6 +76,6 @@ def _words_in(file: str) -> list[str]:
 
 
 SUBCOMMANDS = {
-    "write": (write, "draw a text as SVG or PNG"),
+    "write": (write, "draw a text as SVG, PNG or PDF"),
     "record": (record, "open a page that records your handwriting, word by word"),
 }
