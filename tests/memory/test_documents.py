@@ -83,12 +83,15 @@ def test_a_saved_cache_answers_without_the_document_or_the_run(command, run):
 def test_mistakes_are_named(command, run):
     command("memory", "generate", " ".join(WORDS), run, "--save-cache=doc.safetensors")
     language_model_of(random_model("llama", vocab_size=128))
+    moved = ["--load-cache=doc.safetensors", QUESTIONS[0], "--model.language_model=model", "--max-new-tokens=1"]
+    assert "was read by demo. It fits only those weights" in command("memory", "generate", *moved).err
+    language_model_of(random_model("llama", vocab_size=128, num_hidden_layers=1))
     Path("cut.safetensors").write_bytes(Path("doc.safetensors").read_bytes()[:-9])
     load = ["--load-cache=doc.safetensors", QUESTIONS[0]]
     mistakes = {
         "there is nothing to answer": load[:1],
         "give either a text": [*load, "fox=red"],
-        "is a cache of demo, and not of model": [*load, "--model.language_model=model"],
+        f"is a cache of demo, and not of {Path('model').resolve()}": [*load, "--model.language_model=model"],
         "was read without the chat template": [*load, "--chat=true"],
         "cut.safetensors: cannot be read as a cache": ["--load-cache=cut.safetensors", QUESTIONS[0]],
         "does not end in .safetensors": ["fox=red", run, "--save-cache=doc.pt"],

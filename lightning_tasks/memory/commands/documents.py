@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_tasks.core.console import aside, display_path, echo
+from lightning_tasks.core.console import aside, display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.base import PruningTask
@@ -55,6 +55,8 @@ def check_fit(text: PrunedText, about: Mapping[str, Any], language: LanguageMode
             f"{path}: is a cache of {about.get('language_model')}, and not of {language.name} as it is set up here. "
             "Leave out --from and --model.language_model, or read the document again."
         )
+    if about.get("language_model") != model_settings(language)["language_model"]:
+        warn(f"{path} was read by {about.get('language_model')}. It fits only those weights.")
 
 
 def answer(task: PruningTask, text: PrunedText, document: Prompt, questions: Sequence[str]) -> list[str]:

@@ -1,7 +1,8 @@
 """``memory generate``: from a run and a prompt to an answer."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from lightning_tasks.memory.commands import documents
 from lightning_tasks.memory.design import OPERATION
 from lightning_tasks.memory.distilled.saved import SavedDistilled
 from lightning_tasks.memory.distilled.task import DistilledMemoryTask
+from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.original import read_any_memory
 from lightning_tasks.memory.recipe import INHERITED
 from lightning_tasks.settings.options import ConfigSources
@@ -81,8 +83,8 @@ def ask(
         if chat not in (None, was_chat := bool(about.pop("chat", False))):
             raise SettingError("chat", f"{document} was read with{'out' * chat} the chat template. Leave this out.")
         own = {f"model.{key}": about.get(key) for key in INHERITED[:3]} if source is None else {}
-        task, prompt = _prepared(".", source, {**own, **overrides}, max_new_tokens, was_chat, device)
-        documents.check_fit(text, about, task.language_model, document, "model.language_model" in overrides)
+        check = partial(documents.check_fit, text, about, path=document, is_named="model.language_model" in overrides)
+        task, prompt = _prepared(".", source, {**own, **overrides}, max_new_tokens, was_chat, device, check)
     if save_cache is not None:
         documents.save(text, task.language_model, prompt, absolute(save_cache))
     return documents.answer(task, text, prompt, questions)
@@ -95,11 +97,13 @@ def _prepared(
     max_new_tokens: int | None,
     chat: bool | None,
     device: str,
+    check: Callable[[LanguageModel], None] = lambda language: None,
 ) -> tuple[PruningTask, Prompt]:
-    """With the language model loaded."""
+    """With the language model loaded, once it has passed ``check``."""
     checks.optional_count("max_new_tokens", max_new_tokens)
     with aside(), quiet_lightning():
         task, was_chat = _find_task(source, overrides)
+        check(task.language_model)
         task.to(chosen_device(device, would_gain=not task.language_model.is_demo))
         language, evaluator = task.language_model, task.evaluator
         scoring = Scoring("f1", max_new_tokens or (1 if language.is_demo else _USUAL_NEW_TOKENS))
