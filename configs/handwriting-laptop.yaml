@@ -33,6 +33,6 @@ stages:
   - {name: steady, epochs: 2, lr: 0.006}
   - {name: settle, epochs: 4, lr: [0.006, 0]}
 
-# With few words val/loss soon rises, while the writing still improves. So the last checkpoint is the one that writes.
+# With few words val/loss soon rises, while the writing still improves. So it must not choose best.ckpt.
 checkpoint:
-  monitor: null
+  monitor: train/loss

@@ -22,7 +22,6 @@ data:
   init_args:
     num_words: 1
     batch_size: 16
-    val_batch_size: 128
     train_size: 4000
 
 trainer:

@@ -107,7 +107,9 @@ def test_the_other_presets_start(command, preset):
 
 
 @pytest.mark.parametrize("earlier", [[], ["--checkpoint.monitor=val/loss"]])
-def test_a_real_hand_writes_with_its_last_weights_unless_its_run_began_with_a_best(command, earlier):
+def test_the_training_loss_chooses_a_real_hands_weights_unless_its_run_began_otherwise(command, earlier):
     fit = ["fit", "--config=handwriting-laptop.yaml", *quick_handwriting("--name=a")[1:]]
     command(*fit, *earlier, "--trainer.max_steps=1")
-    assert ("best.ckpt" in command(*fit, "--trainer.max_steps=2").out) == bool(earlier)
+    assert "best.ckpt" in command(*fit, "--trainer.max_steps=2").out
+    monitors = [state["monitor"] for state in checkpoint_of("runs/a")["callbacks"].values() if "monitor" in state]
+    assert monitors == ["val/loss" if earlier else "train/loss"]

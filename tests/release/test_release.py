@@ -26,6 +26,8 @@ NEW_DEFAULTS += [
     ("games", "160", "120"),
     ("gate-games", "40", "20"),
 ]
+# Of handwriting-laptop.yaml, and for new runs only. docs/workloads/handwriting.md has the old flag.
+NEW_DEFAULTS += [("monitor", "val/loss", "train/loss")]
 
 
 def pinned(release, part):
