@@ -37,9 +37,9 @@ def distil(
     ``r2`` is the fraction of the labels' variance within a head that the scorer explained before it saw them.
     """
     texts = [label(reader, prompts[next(iter(asked))]) for asked in _own_share(reader.by_context(prompts).values())]
-    explained = []
+    targets, explained = [text.targets().cpu() for text in texts], []
     for layer, (weight, bias, quantiles) in enumerate(zip(scorer.weight, scorer.bias, scorer.quantiles, strict=True)):
-        own = [(text.inputs[layer].float().cpu(), text.labels[layer].cpu()) for text in texts]
+        own = [(text.inputs[layer].float().cpu(), wanted[layer]) for text, wanted in zip(texts, targets, strict=True)]
         pairs = [pair for turn in zip_longest(*ranks.gather(own)) for pair in turn if pair]  # in the batch's order
         inputs, labels = (torch.cat(part).to(weight.device) for part in zip(*pairs, strict=True))
         errors = (labels - inputs @ weight.T - bias).square().mean(0)

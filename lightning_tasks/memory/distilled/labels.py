@@ -16,9 +16,8 @@ from lightning_tasks.memory.language_model import without_middle
 from lightning_tasks.memory.reading import Reader
 
 _INSTRUCTION = "\n\nRepeat the previous context exactly."
-_LONGEST_TEXT = (
-    512  # tokens; the attention of a whole repeat is held, and small models lose their place in a longer one
-)
+# In tokens. The attention of a whole repeat is held, and small models lose their place in a longer one.
+_LONGEST_TEXT = 512
 _LEAST = 1e-9
 
 
@@ -43,6 +42,14 @@ class Labelled:
         self.inputs.append(tokens.inputs[0, self.text])
         self.labels.append(weights.amax(1).clamp(min=_LEAST).log().T)
         return store.attend(tokens.query, seen, tokens.scale, tokens.window)
+
+    def targets(self) -> Tensor:
+        """(layers, tokens, KV heads): each label, plus how far the token's mean label is above the text's.
+
+        The head that a question needs is often not one that the repeat used, so what other heads want counts too.
+        """
+        labels = torch.stack(self.labels)
+        return labels + labels.mean((0, 2), keepdim=True) - labels.mean()
 
 
 def label(reader: Reader, prompt: Prompt) -> Labelled:
