@@ -15,6 +15,7 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.runtime import internals
+from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.singleton import callbacks_of
 
 _ALMOST_OVER = 1 - 1e-6  # an epoch that runs longer than expected stays within its phase
@@ -108,6 +109,11 @@ class StagedLR(CooperatingCallback):
             lrs = [lr if reference is None else lr * (own / reference) for own in lrs]
         for name, group, lr in zip(group_names(groups), groups, lrs, strict=True):
             group["lr"] = lr * loop.lr_factor * self.group_factors.get(name, 1.0) * self._batch_factor(loop.trainer)
+
+    def present_factor(self, trainer: Trainer) -> float:
+        """On a phase's rate, from ``scale`` and the batch size, as an epoch starts. Warm-up is not in it."""
+        counts = {"epoch": trainer.current_epoch, "step": trainer.global_step, "sample": Counters.of(trainer).samples}
+        return self.scale.at(counts[self.unit]) * self._batch_factor(trainer)
 
     def _batch_factor(self, trainer: Trainer) -> float:
         if self.reference_batch_size is None:

@@ -231,9 +231,9 @@ class Stages(SingletonCallback):
         stage, lr = self.stage, self.stage.lr
         parts = [f"{stage.end - stage.start:,} epoch{'s' * (stage.end - stage.start > 1)}"]
         if lr is not None:
-            parts.append(f"rate {lr.first:.3g}" + ("" if lr.first == lr.last else f" to {lr.last:.3g}"))
-            if size := callbacks_of(trainer, StagedLR)[0].reference_batch_size:
-                parts[-1] += f" for a batch of {size:,}"
+            factor = callbacks_of(trainer, StagedLR)[0].present_factor(trainer)
+            first, last = lr.first * factor, lr.last * factor
+            parts.append(f"rate {first:.3g}" + ("" if first == last else f" to {last:.3g}"))
         parts += [f"{name} {value}" for name, value in (*stage.data.items(), *stage.model.items())]
         echo(
             f"Stage {self.index + 1} of {len(self.plan)}{f' ({stage.name})' if stage.name else ''}: {', '.join(parts)}"

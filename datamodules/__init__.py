@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_tasks.datamodules.go.module import GoDataModule as GoDataModule
     from lightning_tasks.datamodules.handwriting.module import HandwritingDataModule as HandwritingDataModule
     from lightning_tasks.datamodules.lorenz.module import LorenzDataModule as LorenzDataModule
+    from lightning_tasks.datamodules.lorenz.observed import ObservedLorenzDataModule as ObservedLorenzDataModule
     from lightning_tasks.datamodules.memory.module import MemoryDataModule as MemoryDataModule
     from lightning_tasks.datamodules.vision.module import VisionDataModule as VisionDataModule
 

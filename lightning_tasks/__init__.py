@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
     from lightning_tasks.lorenz.commands.assimilation import assimilate as assimilate
     from lightning_tasks.lorenz.commands.forecasting import forecast as forecast
+    from lightning_tasks.lorenz.observed.task import ObservedLorenzTask as ObservedLorenzTask
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
     from lightning_tasks.memory.distilled.task import DistilledMemoryTask as DistilledMemoryTask
     from lightning_tasks.memory.task import MemoryTask as MemoryTask

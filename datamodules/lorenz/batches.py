@@ -1,4 +1,4 @@
-"""Batches of windows, gathered from one tensor that stays on the device."""
+"""Batches of windows, gathered from one tensor that stays on the device, or read from a large file."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches
 from lightning_tasks.runtime.random_state import generator
 
@@ -14,10 +15,11 @@ from lightning_tasks.runtime.random_state import generator
 class EvaluationWindows(Batches):
     """Window j starts at snapshot ``j % n`` of member ``j // n``, where a member has n. Each is served once."""
 
-    def __init__(self, states: Tensor, leads: int, batch_size: int) -> None:
-        members, self._snapshots, _ = states.shape
-        self._rows, self._per_member = states.flatten(0, 1), self._snapshots - leads
-        self._offsets = torch.arange(leads + 1, device=states.device)
+    def __init__(self, states: Tensor | Trajectories, leads: int, batch_size: int) -> None:
+        members, self._snapshots, _ = states.shape if isinstance(states, Tensor) else states.states.shape
+        self._rows = states.flatten(0, 1) if isinstance(states, Tensor) else states
+        self._offsets = torch.arange(leads + 1, device=states.device if isinstance(states, Tensor) else "cpu")
+        self._per_member = self._snapshots - leads
         self.total, self.batch_size = members * self._per_member, batch_size
 
     def count(self, world_size: int) -> int:
@@ -28,9 +30,11 @@ class EvaluationWindows(Batches):
 
     def _numbers(self, slot: Slot) -> Tensor:
         items = slot.items(self.batch_size, self.total)
-        return torch.arange(items.start, items.start + len(items), device=self._rows.device)
+        return torch.arange(items.start, items.start + len(items), device=self._offsets.device)
 
     def _windows(self, numbers: Tensor) -> Tensor:
+        if isinstance(self._rows, Trajectories):
+            return torch.from_numpy(self._rows.windows(numbers.numpy(), len(self._offsets) - 1)).float()
         starts = numbers // self._per_member * self._snapshots + numbers % self._per_member
         return self._rows[starts[:, None] + self._offsets]
 
@@ -38,7 +42,7 @@ class EvaluationWindows(Batches):
 class TrainingWindows(EvaluationWindows):
     """Each rank owns an equal, contiguous shard of the windows, and shuffles within it. The last batch may be short."""
 
-    def __init__(self, states: Tensor, leads: int, batch_size: int, seed: int | None) -> None:
+    def __init__(self, states: Tensor | Trajectories, leads: int, batch_size: int, seed: int | None) -> None:
         super().__init__(states, leads, batch_size)
         self._seed = seed
         self._order_of: tuple[int, ...] = ()
@@ -51,18 +55,18 @@ class TrainingWindows(EvaluationWindows):
         if self._order_of != (key := (slot.epoch, slot.rank, slot.world_size)):
             shard = self.total // slot.world_size
             order = np.arange(shard) if self._seed is None else generator(self._seed, *key).permutation(shard)
-            self._order_of, self._order = key, torch.from_numpy(order + slot.rank * shard).to(self._rows.device)
+            self._order_of, self._order = key, torch.from_numpy(order + slot.rank * shard).to(self._offsets.device)
         return self._order[slot.index * self.batch_size :][: self.batch_size]
 
 
 class Starts(EvaluationWindows):
     """Every state, to forecast so many leads from."""
 
-    def __init__(self, states: Tensor, leads: int, batch_size: int) -> None:
+    def __init__(self, states: Tensor | Trajectories, leads: int, batch_size: int) -> None:
         super().__init__(states, 0, batch_size)
         self._leads = leads
 
     def make(self, slot: Slot) -> dict[str, Any]:
         numbers = self._numbers(slot)
         places = {"member": numbers // self._snapshots, "snapshot": numbers % self._snapshots}
-        return {"states": self._rows[numbers], "leads": self._leads} | places
+        return {"states": self._windows(numbers)[:, 0], "leads": self._leads} | places

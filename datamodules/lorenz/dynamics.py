@@ -1,19 +1,27 @@
-"""The Lorenz-96 equations in NumPy, and the ensembles drawn from them.
+"""The Lorenz-96 equations in NumPy, and the ensembles drawn from them or from another system.
 
 Within this file the sites come first, as (sites, ...), so that a site's neighbours are slices.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
+from lightning_tasks.datamodules.lorenz.clock import Clock
+from lightning_tasks.datamodules.lorenz.equations import FAST_PER_SLOW, STEPS
+from lightning_tasks.datamodules.lorenz.grid import Grid
+from lightning_tasks.datamodules.lorenz.layout import Layout
 
 MAX_VALUES = 250_000_000
 _MAX_STEPS = 10_000_000
 _BASE_STEPS, _BASE_NOISE = 5000, 0.01
+_OTHER_BASE_STEPS = 1000  # the other systems start far from rest, and need fewer
+_TITLES = dict(zip(STEPS, ("Lorenz-96", "Lorenz-63", "two-scale Lorenz-96", "Kuramoto-Sivashinsky"), strict=True))
 
 
 @cache
@@ -79,7 +87,7 @@ def adjoint(gradient: np.ndarray, stages: list[np.ndarray], time_step: float) ->
 
 @dataclass(frozen=True)
 class Ensemble:
-    """A Lorenz-96 system, and how members are scattered round one of its trajectories.
+    """A system, and how members are scattered round one of its trajectories.
 
     Args:
         sites: On the ring.
@@ -89,6 +97,7 @@ class Ensemble:
         spinup: Steps that a member takes before its first snapshot. More make the ensemble wider.
         perturbation: The standard deviation of the noise that sets a member apart from the base state.
         seed: Of the base state and the members.
+        system: lorenz96, lorenz63, two_scale or kuramoto_sivashinsky.
     """
 
     sites: int = 40
@@ -98,10 +107,15 @@ class Ensemble:
     spinup: int = 100
     perturbation: float = 0.1
     seed: int = 0
+    system: str = "lorenz96"
 
     def __post_init__(self) -> None:
+        if checks.choice("system", self.system, STEPS) == "lorenz63" and self.sites not in (3, Ensemble.sites):
+            raise SettingError("sites", "lorenz63 has three variables, and no ring. Leave it out.")
+        if self.system in ("lorenz63", "kuramoto_sivashinsky") and self.forcing != Ensemble.forcing:
+            raise SettingError("forcing", f"{self.system} has none. Leave it out.")
         checked = {
-            "sites": checks.count("sites", self.sites, at_least=4, at_most=100_000),
+            "sites": 3 if self.system == "lorenz63" else checks.count("sites", self.sites, at_least=4, at_most=100_000),
             "forcing": checks.number("forcing", self.forcing),
             "time_step": checks.number("time_step", self.time_step, above=0),
             "snapshot_steps": checks.count("snapshot_steps", self.snapshot_steps, at_most=10_000),
@@ -117,25 +131,54 @@ class Ensemble:
         """The time from one snapshot to the next."""
         return self.time_step * self.snapshot_steps
 
+    @property
+    def title(self) -> str:
+        return _TITLES[self.system]
+
+    @property
+    def layout(self) -> Layout:
+        clock = Clock(0, self.interval)
+        return (
+            Layout(Grid([1], False, 3), clock, [*"xyz"])
+            if self.system == "lorenz63"
+            else Layout(Grid([self.sites]), clock)
+        )
+
+    @property
+    def size(self) -> int:
+        """Of a whole state. Its sites come first, and only they are in a trajectory."""
+        return self.sites * (1 + FAST_PER_SLOW * (self.system == "two_scale"))
+
+    def arguments(self) -> dict[str, Any]:
+        """As a checkpoint holds them, which names no system for Lorenz-96."""
+        return {key: value for key, value in asdict(self).items() if value != "lorenz96"}
+
     @cached_property
     def base_state(self) -> np.ndarray:
         """A state on the attractor."""
-        noise = np.random.RandomState(self.seed).randn(self.sites)
+        noise = np.random.RandomState(self.seed).randn(self.size)
+        if self.system != "lorenz96":
+            return self.advanced(noise * self._scales, _OTHER_BASE_STEPS)
         return self.advanced(noise * _BASE_NOISE + self.forcing, _BASE_STEPS)
 
     def stream(self) -> np.random.RandomState:
         """The original's random numbers, as they stand once the base state is drawn."""
         stream = np.random.RandomState(self.seed)
-        stream.randn(self.sites)
+        stream.randn(self.size)
         return stream
 
     def members(self, count: int, stream: np.random.RandomState) -> np.ndarray:
-        """(count, sites) states, spun up."""
-        return self.advanced(self.base_state + stream.randn(count, self.sites) * self.perturbation, self.spinup)
+        """(count, size) states, spun up."""
+        noise = stream.randn(count, self.size) * self.perturbation * self._scales
+        return self.advanced(self.base_state + noise, self.spinup)
 
     def advanced(self, states: np.ndarray, steps: int) -> np.ndarray:
-        """(..., sites) states, so many steps later."""
-        result = advance(states.T, steps, self.forcing, self.time_step).T
+        """(..., size) states, so many steps later."""
+        if self.system == "lorenz96":
+            result = advance(states.T, steps, self.forcing, self.time_step).T
+        else:
+            with torch.inference_mode():
+                result = self.stepped(torch.tensor(states, device="cpu"), steps).numpy()
         if not np.isfinite(result).all():
             raise SettingError(
                 "time_step",
@@ -144,18 +187,29 @@ class Ensemble:
             )
         return result
 
+    def stepped(self, states: torch.Tensor, steps: int) -> torch.Tensor:
+        """The same in torch, with gradients and on any device."""
+        for _ in range(steps):
+            states = STEPS[self.system](states, self.forcing, self.time_step)
+        return states
+
     def trajectories(self, states: np.ndarray, snapshots: int) -> np.ndarray:
-        """(members, sites) to (members, snapshots, sites). The first snapshot is the state itself."""
+        """(members, size) to (members, snapshots, sites). The first snapshot is the state itself."""
         result = np.empty((len(states), snapshots, self.sites))
         for snapshot in range(snapshots):
             states = self.advanced(states, self.snapshot_steps if snapshot else 0)
-            result[:, snapshot] = states
+            result[:, snapshot] = states[:, : self.sites]
         return result
 
     def attractor(self, members: int, snapshots: int) -> np.ndarray:
         """Trajectories that have had the time to forget their common start."""
-        start = self.base_state + np.random.RandomState(1).randn(members, self.sites)
+        start = self.base_state + np.random.RandomState(1).randn(members, self.size) * self._scales
         return self.trajectories(self.advanced(start, min(round(20 / self.time_step), 20_000)), snapshots)
+
+    @property
+    def _scales(self) -> np.ndarray:
+        """Of noise: the fast variables are ten times smaller."""
+        return np.where(np.arange(self.size) < self.sites, 1, 0.1)
 
 
 @dataclass(frozen=True)
@@ -165,3 +219,4 @@ class Truth:
     trajectories: np.ndarray
     climate: np.ndarray
     interval: float | None
+    layout: Layout

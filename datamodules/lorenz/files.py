@@ -1,78 +1,138 @@
-"""A set of trajectories, read from a file and split so that no window has a part on each side."""
+"""Reading a user's trajectories: arrays, a table, NetCDF or Zarr."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
+from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path
-from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
+from lightning_tasks.datamodules.lorenz.clock import Clock
 from lightning_tasks.datamodules.lorenz.dynamics import MAX_VALUES
+from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
+from lightning_tasks.datamodules.lorenz.grid import Grid
+from lightning_tasks.datamodules.lorenz.gridded import Fields, is_gridded
+from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.table import read_table
+from lightning_tasks.datamodules.lorenz.trajectories import Stored, Trajectories
 from lightning_tasks.storage.arrays import read_arrays
 
-_FEWEST_SITES = 4
+MOST_LOADED_VALUES = 50_000_000  # a larger NetCDF or Zarr file stays on the disk
+_SMALLEST_RING = 4
 
 
 @dataclass(frozen=True)
-class Trajectories:
-    """(members, time, sites) states. ``origin`` is their file, and ``part`` says which part of it they are."""
+class Format:
+    """The settings of ``LorenzDataModule`` that say how a file is read."""
 
-    states: np.ndarray
-    origin: str | None = None
-    part: str = ""
+    time_column: bool | None = None
+    time_axis: int | None = None
+    variables: Sequence[str] | None = None
+    state_shape: Sequence[int] | None = None
+    periodic: Sequence[bool] | bool | None = None
 
-    @property
-    def sites(self) -> int:
-        return self.states.shape[2]
+    def __post_init__(self) -> None:
+        if self.time_axis not in (None, -2, -1):
+            raise SettingError(
+                "time_axis", f"got {self.time_axis!r}; give -2 for (time, sites) or -1 for (sites, time)."
+            )
+        if self.state_shape is not None and len([checks.count("state_shape", n) for n in self.state_shape]) not in (
+            1,
+            2,
+            3,
+        ):
+            raise SettingError("state_shape", "give [variables], [variables, x] or [variables, y, x].")
 
-    def describe(self) -> str:
-        members, snapshots, sites = self.states.shape
-        series = f"{members:,} members" if members > 1 else "1 series"
-        source = "of Lorenz-96" if self.origin is None else f"from {self.part}{self.origin}"
-        return f"{series} {source}, with {snapshots:,} snapshots of {sites:,} sites"
+    def refuse(self, kind: str, *keys: str) -> None:
+        """Those of these settings that are given, as they mean nothing for that kind of data."""
+        for key in keys:
+            if getattr(self, key) is not None:
+                raise SettingError(key, f"does not apply to {kind}. Leave it out.")
 
-    def split(self, val_fraction: float) -> tuple[Self, Self]:
-        """Hold out the last members, or where that fraction is less than one member, the end of each."""
-        members, snapshots, _ = self.states.shape
-        if members * val_fraction >= 1:
-            edge = min(members - 1, max(round(members * (1 - val_fraction)), 1))
-            training, held_out = self.states[:edge], self.states[edge:]
-        else:
-            training, held_out = np.split(self.states, [round(snapshots * (1 - val_fraction))], axis=1)
-        first, last = "the first part of ", "the held-out part of "
-        return replace(self, states=training, part=first), replace(self, states=held_out, part=last)
+    def grid(self, sites: int, origin: str) -> Grid:
+        """Without a shape, a ring, or if the sites are too few for one, variables at one point."""
+        variables, *shape = self.state_shape or ([1, sites] if sites >= _SMALLEST_RING else [sites])
+        if variables * math.prod(shape) != sites:
+            raise SettingError("state_shape", f"{origin} has {sites:,} sites. Give lengths whose product is that.")
+        return Grid(shape or [1], bool(shape) if self.periodic is None else self.periodic, variables)
 
 
-def read_trajectories(path: Path, time_column: bool | None) -> dict[str, Trajectories]:
+def read_trajectories(path: Path, form: Format) -> dict[str, Trajectories]:
     """A file's ``train`` and, if it has them, its ``val`` and ``test`` trajectories."""
+    if is_gridded(path):
+        return {"train": _read_gridded(path, form)}
+    form.refuse(f"{path.name}, which is neither NetCDF nor Zarr", "variables")
     if path.suffix.lower() not in (".npy", ".npz"):
-        return {"train": _checked(read_table(path, time_column), display_path(path))}
+        values, names, clock = read_table(path, form.time_column)
+        is_turned = form.time_axis == -1
+        return {"train": _checked(values, display_path(path), form, *(() if is_turned else (clock, names)))}
+    if form.time_column:
+        raise SettingError("time_column", f"is for tables. Cut the times out of {path.name}, and leave it out.")
     arrays = read_arrays(path, MAX_VALUES)
     named = {SPLIT_OF_NAME[name.lower()]: array for name, array in arrays.items() if name.lower() in SPLIT_OF_NAME}
     if "train" in named and path.suffix.lower() == ".npz":
-        return {name: _checked(array, f"{display_path(path)}[{name}]") for name, array in named.items()}
+        return {name: _checked(array, f"{display_path(path)}[{name}]", form) for name, array in named.items()}
     candidates = [name for name, array in arrays.items() if array.ndim > 1 or len(arrays) == 1]
     if len(candidates) != 1:
         raise InputError(
             f"{path}: holds {', '.join(arrays) or 'nothing'}, and does not say which are the trajectories. "
             "Save one array, or name them train and val."
         )
-    return {"train": _checked(arrays[candidates[0]], display_path(path))}
+    return {"train": _checked(arrays[candidates[0]], display_path(path), form)}
 
 
-def _checked(array: np.ndarray, origin: str) -> Trajectories:
-    if array.ndim not in (2, 3) or not array.size or array.shape[-1] < _FEWEST_SITES:
+def _read_gridded(path: Path, form: Format) -> Trajectories:
+    form.refuse(f"{path.name}, whose dimensions have names", "time_column", "time_axis", "state_shape")
+    fields, origin = Fields.open(path, form.variables), display_path(path)
+    members, snapshots, sites = fields.shape
+    if sites > MOST_LOADED_VALUES // 10:
         raise InputError(
-            f"{origin}: has shape {array.shape}. Give (members, time, sites) or (time, sites), "
-            f"with at least {_FEWEST_SITES} sites."
+            f"{origin}: a state has {sites:,} values, of {MOST_LOADED_VALUES // 10:,} at most. Give a part."
+        )
+    stored = Stored(fields, origin, range(members), range(snapshots))
+    states = stored if math.prod(fields.shape) > MOST_LOADED_VALUES else np.asarray(stored)
+    return Trajectories(states, Layout(fields.grid(form.periodic), fields.clock, fields=fields), origin)
+
+
+def _checked(
+    array: np.ndarray, origin: str, form: Format, clock: Clock | None = None, names: list[str] | None = None
+) -> Trajectories:
+    given = array.shape
+    if form.time_axis == -1 and array.ndim > 1:
+        array = np.moveaxis(array, -1, max(array.ndim - 1 - len(_state_axes(given[:-1], form)), 0))
+    array = array.reshape(*array.shape[: -len(_state_axes(array.shape, form))], -1) if array.size else array
+    if array.ndim not in (2, 3) or not array.size or array.shape[-1] < 2:
+        raise InputError(
+            f"{origin}: has shape {given}. Give (members, time, sites) or (time, sites), with at least 2 sites. "
+            "For a grid or several variables, give data.state_shape."
         )
     states = array.astype(np.float32 if array.dtype.itemsize <= 4 else np.float64, copy=False)
-    if not (is_usable := np.abs(states) <= np.finfo(np.float32).max).all():
-        place = np.argwhere(~is_usable)[0].tolist()
+    if (gap := first_gap(states)) is not None:
+        raise InputError(f"{origin}: holds {describe_gap(states[gap])} at {list(gap)}. Fill it in, or cut it out.")
+    states = states.reshape(-1, *states.shape[-2:])
+    is_known = form.time_axis or form.state_shape or names or clock not in (None, Clock())
+    if not is_known and _looks_turned(states):
         raise InputError(
-            f"{origin}: holds {states[*place]:g} at {place}. Give finite numbers: fill it in or cut it out."
+            f"{origin}: has shape {given}, and its values suggest (sites, time). If so, give --data.time_axis=-1, "
+            "and for (time, sites) --data.time_axis=-2."
         )
-    return Trajectories(states.reshape(-1, *states.shape[-2:]), origin)
+    return Trajectories(states, Layout(form.grid(states.shape[2], origin), clock or Clock(), names), origin)
+
+
+def _state_axes(shape: tuple[int, ...], form: Format) -> tuple[int, ...]:
+    """The last axes, which hold one state: as in ``state_shape``, perhaps without its single variable, or else flat."""
+    own = tuple(form.state_shape or ())
+    return next((axes for axes in (own, own[1:] * (own[:1] == (1,))) if axes and shape[-len(axes) :] == axes), (-1,))
+
+
+def _looks_turned(states: np.ndarray) -> bool:
+    """More sites than snapshots, and no sign that the snapshots are a series."""
+    if not 1 < states.shape[1] < states.shape[2]:
+        return False
+    along_time, along_sites = (np.square(np.diff(states[:4, :1000, :10_000], axis=axis)).mean() for axis in (1, 2))
+    is_long = len(states) == 1 and states.shape[2] > 4 * states.shape[1]
+    return bool(along_sites < along_time * (2 if is_long else 0.5))

@@ -1,5 +1,6 @@
 """The LightningDataModule over trajectories."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +12,8 @@ from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
 from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, Starts, TrainingWindows
 from lightning_tasks.datamodules.lorenz.dynamics import MAX_VALUES, Ensemble, Truth
-from lightning_tasks.datamodules.lorenz.files import Trajectories, read_trajectories
+from lightning_tasks.datamodules.lorenz.files import Format, read_trajectories
+from lightning_tasks.datamodules.lorenz.trajectories import Stored, Trajectories
 from lightning_tasks.runtime.loader import ResumableLoader
 
 _USUAL_SIZES = (0.05, 20)  # of values that the presets' learning rates and clamp suit
@@ -19,19 +21,19 @@ _FRESH_MEMBERS_SEED = 2**31
 
 
 class LorenzDataModule(DataModule):
-    """A Lorenz-96 ensemble, or your own trajectories. A batch is (N, 1 + rollout, sites) windows.
+    """An ensemble of a chaotic system, or your own trajectories. A batch is (N, 1 + rollout, sites) windows.
 
     Args:
-        path: An .npy or .npz file of (members, time, sites) or (time, sites), or a CSV file of time by sites. Default:
-            an ensemble is generated.
+        path: NetCDF or Zarr, an .npy or .npz file of (members, time, sites) or (time, sites), or a CSV file of time by
+            sites. Default: an ensemble is generated.
         val_path: Validation trajectories. Default: the array val in ``path``, else ``val_fraction`` of it.
         test_path: Those for ``test``. Default: the array test in ``path``, else the validation ones.
         batch_size: Training windows per device.
         val_batch_size: The same for evaluation.
         rollout: The leads in a window, and in a prediction.
         val_fraction: The fraction of a file that is held out: its last members, or if they are few, the end of each.
-        standardize: Scale the data to the training part's mean 0 and deviation 1, together or per_site. The model keeps
-            the scaling, and takes and gives the data's own units.
+        standardize: Scale the data to the training part's mean 0 and deviation 1, for each variable or per_site. The
+            model keeps the scaling, and takes and gives the data's own units.
         time_column: Whether a CSV file's first column is the time. Default: found out from its name or its values.
         shuffle: Draw a new order for each epoch.
         members: Of the generated training ensemble.
@@ -48,12 +50,20 @@ class LorenzDataModule(DataModule):
             follow the training members in one stream, as in the original.
         num_workers: Processes that gather windows ahead. With 0 the data stays on the device, which is faster.
         seed: For the order. Default: that of ``seed_everything``.
+        system: What is generated: lorenz96, lorenz63, two_scale (its slow variables) or kuramoto_sivashinsky.
+        variables: Those of a NetCDF or Zarr file that make up a state. Default: all that change with time.
+        state_shape: Of an array's or a table's states: [variables], [variables, x] or [variables, y, x]. Default: a ring.
+        periodic: Whether the grid's dimensions wrap round, for all or for each. Default: an array's and a table's do,
+            and of a NetCDF file's a longitude that spans the globe.
+        time_axis: -1 if an array or a table is (sites, time), and -2 for (time, sites). Default: the latter, unless
+            the values make that doubtful.
     """
 
-    fixed_settings = ("standardize",)
+    fixed_settings = ("standardize", "variables", "state_shape", "periodic")
     neutral_settings = ("test_path", "val_batch_size", "num_workers")
-    settings_of_path = ("time_column",)
+    settings_of_path = ("time_column", "time_axis")
     staged_settings = ("rollout", "batch_size")
+    serves_observations = False
 
     def __init__(
         self,
@@ -80,6 +90,11 @@ class LorenzDataModule(DataModule):
         val_seed: int | None = None,
         seed: int | None = None,
         num_workers: int = 0,
+        system: Literal["lorenz96", "lorenz63", "two_scale", "kuramoto_sivashinsky"] = "lorenz96",
+        variables: list[str] | str | None = None,
+        state_shape: list[int] | None = None,
+        periodic: bool | list[bool] | None = None,
+        time_axis: int | None = None,
     ) -> None:
         super().__init__(path, val_path, test_path, num_workers, seed)
         self.batch_size, self.rollout, self.shuffle, self.time_column = batch_size, rollout, shuffle, time_column
@@ -90,7 +105,13 @@ class LorenzDataModule(DataModule):
         self.snapshots = checks.count("snapshots", snapshots, at_least=2)
         self.val_seed = checks.optional_seed("val_seed", val_seed)
         ensemble_seed = checks.optional_seed("ensemble_seed", ensemble_seed) or 0
-        self._ensemble = Ensemble(sites, forcing, time_step, snapshot_steps, spinup, perturbation, ensemble_seed)
+        self._ensemble = Ensemble(
+            sites, forcing, time_step, snapshot_steps, spinup, perturbation, ensemble_seed, system
+        )
+        names = [name.strip() for name in variables.split(",")] if isinstance(variables, str) else variables
+        self._format = Format(time_column, time_axis, names, state_shape, periodic)
+        if not self._given_paths:
+            self._format.refuse("generated data", "variables", "state_shape", "periodic", "time_axis")
         _refuse_too_many("members", (self.members + self.val_members) * self.snapshots * self._ensemble.sites)
         self._splits: dict[str, Trajectories] = {}
         self._whole: Trajectories | None = None
@@ -116,9 +137,18 @@ class LorenzDataModule(DataModule):
 
     def statistics(self) -> tuple[list[float], list[float]]:
         """The training part's mean and deviation, as ``standardize`` asks for them."""
-        states, axes = self.trajectories("fit").states, (0, 1) if self.standardize == "per_site" else None
-        mean, std = (np.atleast_1d(reduce(states, axes, np.float64)) for reduce in (np.mean, np.std))
-        return mean.tolist(), np.where(std.astype(np.float32) > 0, std, 1.0).tolist()
+        data = self.trajectories("fit")
+        states, grid = data.climate(), data.layout.grid
+        groups = states.reshape(len(states), data.sites if self.standardize == "per_site" else grid.variables, -1)
+        mean, std = (reduce(groups, (0, 2), np.float64) for reduce in (np.mean, np.std))
+        repeats = groups.shape[2] if len(mean) > 1 else 1
+        return mean.repeat(repeats).tolist(), np.where(std.astype(np.float32) > 0, std, 1.0).repeat(repeats).tolist()
+
+    def known_steps(self) -> np.ndarray | None:
+        """(N, 2, sites) states and their true successors, by which a surrogate's own error can be measured."""
+        if (system := self.system) is not None:
+            return system.attractor(40, 6)[:, np.arange(5)[:, None] + np.arange(2)].reshape(-1, 2, system.sites)
+        return self.trajectories("fit").sample(leads=1)
 
     def truth(self, members: int, leads: int) -> Truth:
         """Trajectories that training has not seen: fresh members, or so much as the validation part has."""
@@ -126,18 +156,15 @@ class LorenzDataModule(DataModule):
             _refuse_too_many("leads", members * leads * system.sites)
             starts = system.members(members, np.random.RandomState(_FRESH_MEMBERS_SEED))
             climate = system.attractor(20, 100).reshape(-1, system.sites)
-            return Truth(system.trajectories(starts, leads + 1), climate, system.interval)
-        splits = self._load()
-        states = splits.get("val", splits["train"]).states
-        if states.shape[1] < 2:
+            return Truth(system.trajectories(starts, leads + 1), climate, system.interval, system.layout)
+        data = self._load().get("val", self.trajectories("fit"))
+        series, snapshots, sites = data.states.shape
+        if snapshots < 2:
             raise InputError(f"{self.path}: its validation part has no two snapshots. Give a longer series.")
         # Of one long series, half of the length is left for the forecasts to start in.
-        leads = min(leads, states.shape[1] - 1 if len(states) > 1 else states.shape[1] // 2)
-        windows = np.lib.stride_tricks.sliding_window_view(states, leads + 1, axis=1).swapaxes(2, 3)
-        total = windows.shape[0] * windows.shape[1]
-        _refuse_too_many("leads", min(members, total) * leads * states.shape[2])
-        chosen = np.divmod(np.linspace(0, total - 1, min(members, total)).astype(int), windows.shape[1])
-        return Truth(windows[chosen], splits["train"].states.reshape(-1, states.shape[2]), None)
+        leads = min(leads, snapshots - 1 if series > 1 else snapshots // 2)
+        _refuse_too_many("leads", min(members, series * (snapshots - leads)) * leads * sites)
+        return Truth(data.spread_windows(members, leads), self.trajectories("fit").climate(), None, data.layout)
 
     def setup(self, stage: str) -> None:
         self._load()
@@ -150,7 +177,7 @@ class LorenzDataModule(DataModule):
             raise InputError(f"{data.origin or 'data.members'}: has fewer windows than there are devices. Give more.")
         if stage != "fit":
             return data.describe()
-        size = float(np.abs(data.states[:100, :1000]).mean())
+        size = float(np.abs(data.spread_windows(20, 0)).mean())
         is_off_scale = self.path and not self.standardize and not _USUAL_SIZES[0] < size < _USUAL_SIZES[1]
         advice = f"\n        Its values are about {size:.2g} in size, so --data.standardize true may be needed."
         advice *= bool(is_off_scale)
@@ -162,8 +189,8 @@ class LorenzDataModule(DataModule):
         return f"{data.describe()}; validation on {val.describe().partition(', with')[0]}{advice}"
 
     def train_dataloader(self) -> ResumableLoader:
-        states, seed = self._tensor("fit"), self._seed if self.shuffle else None
-        batches = TrainingWindows(states.cpu() if self.num_workers else states, self.rollout, self.batch_size, seed)
+        states, seed = self._tensor("fit", on_host=bool(self.num_workers)), self._seed if self.shuffle else None
+        batches = TrainingWindows(states, self.rollout, self.batch_size, seed)
         return self._reading_ahead(batches) if self.num_workers else ResumableLoader(batches)
 
     def val_dataloader(self) -> Any:
@@ -191,32 +218,49 @@ class LorenzDataModule(DataModule):
             f"{self.rollout + 1}. Give a longer series or a shorter data.rollout{more}."
         )
 
-    def _tensor(self, stage: str) -> torch.Tensor:
+    def _tensor(self, stage: str, on_host: bool = False) -> torch.Tensor | Trajectories:
+        """Unless the states stay in their file."""
         self.check_input(stage, 1 if self.trainer is None else self.trainer.world_size)
         data = self.trajectories(stage)
+        if isinstance(data.states, Stored):
+            return data
         is_double = self.trainer is not None and self.trainer.precision == "64-true"
-        device = None if self.trainer is None else self.trainer.strategy.root_device
+        device = None if self.trainer is None or on_host else self.trainer.strategy.root_device
         return torch.tensor(data.states, dtype=torch.float64 if is_double else torch.float32, device=device)
 
     def _load(self) -> dict[str, Trajectories]:
         if not self._splits:
-            splits = self._generate() if self.path is None else read_trajectories(self.path, self.time_column)
+            splits = self._generate() if self.path is None else self._read(self.path)
             self._whole = None if self.path is None else splits["train"]
             for name, path in self._given_paths.items():
                 if name != "train":
-                    own = read_trajectories(path, self.time_column)
-                    splits[name] = own.get(name, own["train"])
+                    own = self._read(path)
+                    splits[name] = _like(splits["train"], own.get(name, own["train"]))
             if "val" not in splits and self.val_fraction:
                 splits["train"], splits["val"] = splits["train"].split(self.val_fraction)
             self._splits = splits
         return self._splits
+
+    def _read(self, path: Path) -> dict[str, Trajectories]:
+        return read_trajectories(path, self._format)
 
     def _generate(self) -> dict[str, Trajectories]:
         system, stream = self._ensemble, self._ensemble.stream()
         val_stream = stream if self.val_seed is None else np.random.RandomState([self.val_seed, 1])
         starts = np.concatenate([system.members(self.members, stream), system.members(self.val_members, val_stream)])
         states = system.trajectories(starts, self.snapshots)
-        return {"train": Trajectories(states[: self.members]), "val": Trajectories(states[self.members :])}
+        parts = {"train": states[: self.members], "val": states[self.members :]}
+        return {name: Trajectories(part, system.layout, part=system.title) for name, part in parts.items()}
+
+
+def _like(training: Trajectories, other: Trajectories) -> Trajectories:
+    """Refuse sites that stand for something else than in training."""
+    first, second = training.layout, other.layout
+    if first.fields and second.fields and not first.fields.is_like(second.fields):
+        raise InputError(f"{other.origin}: its variables, units or grid are not {training.origin}'s. Give the same.")
+    if first.site_names != second.site_names and sorted(first.site_names or [""]) == sorted(second.site_names or []):
+        raise InputError(f"{other.origin}: has its columns in another order than {training.origin}. Give the same.")
+    return other
 
 
 def _refuse_too_many(key: str, values: int) -> None:

@@ -1,157 +1,116 @@
-"""A text table of time by sites, as spreadsheets, pandas and NumPy write it."""
+"""A text table of time by sites."""
 
-import csv
 import re
-from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import read_text
+from lightning_tasks.datamodules.lorenz.cells import WHOLE, Row, number_in, numbers_in, read_rows
+from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, Clock
+from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
+from lightning_tasks.datamodules.lorenz.time_columns import time_columns
 
-MAX_TABLE_BYTES = 200_000_000
-_TIME_NAME = re.compile(r"(t|time\w*|date\w*|steps?|snapshot|index|idx|unnamed: 0|)\s*([(\[].*)?", re.IGNORECASE)
-_CALENDAR_NAME = re.compile(r"(year|month|week|day|hour|minute|second)s?", re.IGNORECASE)
-_WITH_DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
-_WHOLE = re.compile(r"[-+]?\d+")
-_COMMENT = re.compile(r"\s*(sep=|#(?!N/A|[A-Z/0]+[!?]))", re.IGNORECASE)  # but not a spreadsheet's error, as #DIV/0!
-_EMPTY = ' \t,;"\x1a'
-_LARGEST_STEP = 1.6  # times the usual one. Rounded times vary by less, and a missing row by more
-
-Row = tuple[int, list[str]]  # a line's number and its cells
+_SUMMARY = re.compile(r"(grand |sub)?total|sum|mean|average|avg|median|min|max|std|all\b", re.IGNORECASE)
+_SAMPLED_ROWS = 200
 
 
-def read_table(path: Path, time_column: bool | None) -> np.ndarray:
-    """(time, sites). ``time_column`` says whether the first column is no site; None finds that out."""
-    rows = _rows(path)
-    names = rows.pop(0)[1] if rows and _is_header(rows) else None
+class Table(NamedTuple):
+    """(time, sites) values, and the header's names of the sites if there is one."""
+
+    values: np.ndarray
+    names: list[str] | None
+    clock: Clock
+
+
+def read_table(path: Path, time_column: bool | None) -> Table:
+    """``time_column`` says whether the first column is no site; None finds that out."""
+    rows, empty = read_rows(path)
+    names, rows = _without_header(path, rows)
     if len(rows) < 2:
         raise InputError(f"{path}: has fewer than two rows of numbers. Give a row for each time, and a column a site.")
+    if missing := [number for number in empty if rows[0][0] < number < rows[-1][0]]:
+        raise InputError(f"{path}: line {missing[0]} has no values. Fill it in, or remove it if no time is missing.")
     width = len(rows[0][1])
     if names is not None and len(names) == width - 1:  # R leaves out the name of the row names
         names = ["", *names]
     for number, cells in rows:
+        if _SUMMARY.match(cells[0]):
+            raise InputError(f"{path}: line {number} is a summary, {cells[0][:20]!r}, and no state. Remove it.")
         if len(cells) != len(names or rows[0][1]):
             raise InputError(
                 f"{path}: line {number} has {len(cells)} values, and the {'header' if names else 'first row'} "
                 f"{len(names or rows[0][1])}. Give rows of one length, with # before any title, "
                 "and semicolons between decimal commas."
             )
-    first = 0
-    if time_column is not False:
-        while first < width - 1 and (
-            (names and _CALENDAR_NAME.fullmatch(names[first]))
-            or (first < 2 and _is_time(path, rows, first, names, time_column if first == 0 else None))
-        ):
-            first += 1
-        if late := [n for n in (names or [])[first:] if n and (_TIME_NAME.fullmatch(n) or _CALENDAR_NAME.fullmatch(n))]:
+    first, clock = time_columns(path, rows, names, time_column)
+    values = numbers_in(path, rows, range(first, width))
+    if (gap := first_gap(values)) is not None:
+        raise InputError(
+            f"{path}: line {rows[gap[0]][0]} has {describe_gap(values[gap])} in column {first + gap[1] + 1}. "
+            "Fill it in, or cut that part out."
+        )
+    if len(values) > 3 and values[-1].all() and np.allclose(values[-1], values[:-1].sum(axis=0), rtol=1e-3, atol=0):
+        raise InputError(f"{path}: line {rows[-1][0]} is the total of the others, and no state. Remove it.")
+    for column in range(first, width) if time_column is not False else ():
+        if all(WHOLE.fullmatch(cells[column]) for _, cells in rows) and _counts(values[:, column - first]):
             raise InputError(
-                f"{path}: its column {late[0]!r} stands among the sites. Move it to the front, or if it is a site, "
-                "rename it."
+                f"{path}: column {column + 1}{f' ({names[column]})' if names else ''} counts, as a date's parts or "
+                "members' numbers do. Name a date's columns year, month and day, and give members as an .npy file of "
+                "(members, time, sites). If it is a site, set data.time_column to false."
             )
-    return _numbers(path, rows, first)
+    return Table(values, names and names[first:], clock)
 
 
-def _rows(path: Path) -> list[Row]:
-    text = read_text(path, MAX_TABLE_BYTES).replace("\N{MINUS SIGN}", "-")
-    written = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip() and not _COMMENT.match(line)]
-    if not (lines := [(number, line) for number, line in written if line.strip(_EMPTY)]):
-        return []
-    for number, line in written:
-        if not line.strip(_EMPTY) and lines[:2][-1][0] < number < lines[-1][0]:
-            raise InputError(f"{path}: line {number} has no values. Fill it in, or remove it if no time is missing.")
-    last = lines[-1][1]
-    separator = next((mark for mark in ";\t|," if mark in last.strip()), " ")
-    if separator == "," and len(words := last.split()) > 1 and all(map(_WITH_DECIMAL_COMMA.fullmatch, words)):
-        separator = " "
-    rows = []
-    for number, line in lines:
-        try:
-            cells = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True))
-        except csv.Error as error:
-            raise InputError(f"{path}: line {number} is no row of a table ({error}). Check the file.") from error
-        cells = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        rows.append((number, cells))
-    if separator == "," and all(_WHOLE.fullmatch(cell) for _, cells in rows for cell in cells):
-        raise InputError(
-            f"{path}: has commas between whole numbers and no header, so 1,5 could be one value or two. "
-            "Add a header, or save it with semicolons or with decimal points."
-        )
-    return rows
+def _without_header(path: Path, rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
+    """A title may stand above the header, and units below it."""
+    wordy = list(takewhile(_is_wordy, (cells for _, cells in rows[:_SAMPLED_ROWS])))
+    rest = rows[len(wordy) :]
+    if len(rest) > 2 and all(len(cells) < len(rest[0][1]) - 1 for cells in wordy) and _is_numbered_header(path, rest):
+        return rest[0][1], rest[1:]
+
+    def likeness(cells: list[str]) -> tuple[bool, bool, int]:
+        fits = bool(rest) and len(rest[0][1]) - len(cells) in (0, 1)
+        return fits, TIME_NAME.fullmatch(cells[0]) is not None, len(set(cells))
+
+    return max((cells for cells in reversed(wordy) if len(cells) > 1), key=likeness, default=None), rest
 
 
-def _number(cell: str) -> float | None:
-    try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        return None
+def _is_wordy(cells: list[str]) -> bool:
+    """The first cell may be a date, and one bad cell does not make a header."""
+    words = [cell for cell in cells[1:] or cells if number_in(cell) is None and not re.match(r"\d+:\d\d", cell)]
+    return len(words) * 2 > len(cells[1:] or cells)
 
 
-def _is_header(rows: list[Row]) -> bool:
-    """Names, or evenly rising whole numbers. The first cell may be a date, and one bad cell does not make a header."""
-    first, *cells = rows[0][1]
-    if sum(_number(cell) is None for cell in cells) * 2 > len(cells):
+def _is_numbered_header(path: Path, rows: list[Row]) -> bool:
+    """Distinct whole numbers that are unlike the rows below, as those of stations or longitudes are."""
+    (number, (label, *cells)), below = rows[0], [own for _, own in rows[1:_SAMPLED_ROWS]]
+    if number_in(label) is not None:
+        cells = [label, *cells]
+    elif not re.search(r"\d", label) and all(re.search(r"\d", own[0]) for own in below):
         return True
-    cells = cells if _number(first) is None else [first, *cells]
-    steps = np.diff([int(cell) for cell in cells] if all(map(_WHOLE.fullmatch, cells)) else [])
-    is_even = len(steps) > 1 and len(set(steps)) == 1 and steps[0] > 0
-    return is_even and not all(_WHOLE.fullmatch(c) for _, row in rows[1:9] for c in row)
-
-
-def _is_time(path: Path, rows: list[Row], column: int, names: list[str] | None, told: bool | None) -> bool:
-    values = [_number(cells[column]) for _, cells in rows]
-    if moments := _moments([cells[column] for _, cells in rows]):
-        values, told = list(moments), True
-    elif all(value is None for value in values):
-        return True  # dates in a local form, whose order of day and month is not known
-    name = None if names is None else names[column]
-    is_named = told or (name is not None and _TIME_NAME.fullmatch(name) is not None)
-    steps = np.diff(np.array(values, float))
-    is_odd = ~((steps > 0) & (steps <= _LARGEST_STEP * np.median(steps)))
-    if is_named and is_odd.any():
-        if not moments:
-            _numbers(path, [(number, cells[: column + 1]) for number, cells in rows], column)  # names a bad cell
-        raise InputError(
-            f"{path}: the time jumps at line {rows[is_odd.argmax() + 1][0]}. Give one rising, even series, or several "
-            "as an .npy file of (members, time, sites). If that column is a site, set data.time_column to false."
-        )
-    if is_named or not (steps > 0).all():
-        return bool(is_named)
-    if len(steps) > 2 and np.allclose(steps, steps[0], rtol=1e-4, atol=0):
-        return True
-    if column > 0:
+    if len(set(cells)) < max(len(cells), 3) or not all(map(WHOLE.fullmatch, cells)):
         return False
+    below = [own[-len(cells) :] for own in below if len(own) >= len(cells)]
+    values, rest = np.array(cells, float), np.array([[*map(number_in, own)] for own in below] or np.nan, float)
+    if (abs(values - rest.mean(axis=0)) > 10 * np.ptp(rest, axis=0)).mean() > 0.5 and len(below) > 3:
+        return True
+    if any(all(map(WHOLE.fullmatch, own)) for own in below):
+        return False
+    if len(set(np.diff(values))) == 1:
+        return True
     raise InputError(
-        f"{path}: its first column only rises, and could be the time or a site. Set data.time_column to true or false."
+        f"{path}: line {number} has whole numbers alone, and could be a header or a state. Put # before a header, "
+        "or give a state decimal points."
     )
 
 
-def _moments(cells: list[str]) -> list[float]:
-    """In seconds, if all are ISO dates."""
-    try:
-        moments = [datetime.fromisoformat(cell) for cell in cells]
-        return [(moment - moments[0]).total_seconds() for moment in moments]
-    except (ValueError, TypeError):
-        return []
-
-
-def _numbers(path: Path, rows: list[Row], first: int) -> np.ndarray:
-    values, marks = np.empty((len(rows), len(rows[0][1]) - first)), set()
-    for index, (number, cells) in enumerate(rows):
-        joined = "".join(cells[first:])
-        marks |= {mark for mark in ".," if mark in joined}
-        if len(marks) > 1:
-            raise InputError(
-                f"{path}: has both points and commas in its numbers by line {number}, so either could be the decimal "
-                "mark. Save it with one of them, and without thousands separators."
-            )
-        values[index] = np.array([_number(cell) for cell in cells[first:]], float)
-        if not (is_finite := np.isfinite(values[index])).all():
-            column = first + int(is_finite.argmin())
-            raise InputError(
-                f"{path}: line {number}, column {column + 1} is {cells[column][:20]!r}. Give a finite number there."
-            )
-    return values
+def _counts(column: np.ndarray) -> bool:
+    """Whether it goes up by one at a time, and otherwise only starts again."""
+    steps = np.diff(column)
+    drops = steps < 0
+    restarts = (column[1:][drops] == column.min()).all()
+    is_regular = steps.all() or ((column[:-1][drops] == column.max()).all() and np.ptp(column) > drops.any())
+    return bool(len(steps) > 4 and steps.max() == 1 and restarts and is_regular)

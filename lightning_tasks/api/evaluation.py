@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from pkgutil import resolve_name
@@ -101,7 +101,7 @@ def predict_from(sources: ConfigSources, source: str | None, weights: Weights, o
                 _predict(loaded, _trainer(loaded, "predict", weights, one_device=False), nullcontext())
                 echo("Predicted. The outputs went to your own callbacks and hooks; --out FILE.pt saves them too.")
                 return loaded.folder
-        path = loaded.folder / name if out is None else _output_path(out, name)
+        path = loaded.folder / name if out is None else _output_path(out, name, hooks.other_prediction_suffixes)
         read = loaded.settings.sections["data"].values.get("path") if "data" in loaded.settings.sections else None
         # A table is never among a folder's images.
         is_read = read and path.resolve().is_relative_to(Path(read).resolve()) and path.suffix.lower() != ".csv"
@@ -166,14 +166,16 @@ def _trainer(loaded: LoadedModel, command: str, weights: Weights, one_device: bo
     return evaluation_trainer(loaded.settings, command, RunFolder(loaded.folder), first, one_device)
 
 
-def _output_path(out: str, default_name: str) -> Path:
+def _output_path(out: str, default_name: str, others: Sequence[str]) -> Path:
     path, suffix = absolute(out), Path(default_name).suffix
     if not suffix:  # the predictions are a folder
         return path
     if path.is_dir() or not path.suffix:
         return path / default_name
-    if path.suffix.lower() != suffix:
-        raise InputError(f"--out: {out} does not end in {suffix}. Give such a file, or a folder.")
+    if path.suffix.lower() not in (suffix, *others):
+        raise InputError(
+            f"--out: {out} does not end in {' or '.join([suffix, *others])}. Give such a file, or a folder."
+        )
     return path
 
 

@@ -9,6 +9,7 @@ _PACKAGES = {
     "memory": ("transformers",),
     "chinese": ("jieba",),
     "japanese": ("fugashi",),
+    "netcdf": ("xarray", "netCDF4", "zarr"),
     "onnx": ("onnx", "onnxscript"),
     "wandb": ("wandb",),
 }

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core import checks
+from lightning_tasks.datamodules.lorenz.equations import runge_kutta
 
 
 class Bilinear(nn.Module):
@@ -53,11 +54,7 @@ class Bilinear(nn.Module):
 
             x = states.reshape(-1, sites).T.contiguous()
             for _ in range(self.substeps):
-                a = tendency(x)
-                b = tendency(x.add(a, alpha=time_step / 2))
-                c = tendency(x.add(b, alpha=time_step / 2))
-                d = tendency(x.add(c, alpha=time_step))
-                x = x.add((a + d).add(b + c, alpha=2), alpha=time_step / 6)
+                x = runge_kutta(tendency, x, time_step)
             return x.T.reshape(states.shape)
 
         return step

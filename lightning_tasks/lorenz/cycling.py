@@ -1,23 +1,23 @@
 """4D-Var window after window, in the manner of DAPPER's Var4D."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from lightning_tasks.core import checks
-from lightning_tasks.core.errors import SettingError
 from lightning_tasks.lorenz.fourdvar import Minimiser, minimise, rms
+from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.plots import analysis_figure
 from lightning_tasks.lorenz.problem import Problem
+from lightning_tasks.lorenz.resumable import Tensors, run_cycles
 from lightning_tasks.storage.figures import as_png
 
 _TOLERANCE = 1e-3  # of a cost whose noise is several units
-_SETTLING_FRACTION = 0.1
+SETTLING_FRACTION = 0.1
 
 
 @dataclass
@@ -41,7 +41,7 @@ class CycledAnalysis:
     @property
     def settled_from(self) -> int:
         """The first cycle that counts towards ``mean_error``."""
-        return int(_SETTLING_FRACTION * len(self.x))
+        return int(SETTLING_FRACTION * len(self.x))
 
     @property
     def mean_error(self) -> float | None:
@@ -51,6 +51,15 @@ class CycledAnalysis:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+def errors_of(states: np.ndarray, problem: Problem) -> np.ndarray | None:
+    """The differences of (cycles, sites) states from the truth, if that is known."""
+    return None if problem.truth is None or problem.truth.ndim < 2 else states - problem.truth[1 : len(states) + 1]
+
+
+def for_cycling(minimiser: Minimiser) -> Minimiser:
+    return replace(minimiser, tolerance=_TOLERANCE if minimiser.tolerance is None else minimiser.tolerance)
+
+
 def cycle(
     problem: Problem,
     model: Model,
@@ -58,30 +67,28 @@ def cycle(
     cycles: int,
     window: int,
     physical: Physical | None = None,
-    report: Callable[[int], None] = lambda done: None,
+    progress: Path | None = None,
 ) -> CycledAnalysis:
-    """The window spans so many observation intervals, and slides by one.
+    """The window spans so many observation intervals, and slides by one. ``progress`` is as for ``run_cycles``.
 
     Each cycle takes in only the newest observation, since the earlier ones are in its background already.
     """
-    checks.count("window", window)
-    if checks.count("cycles", cycles) > len(problem.obs):
-        raise SettingError("cycles", f"the problem has {len(problem.obs):,} observation times. Give at most as many.")
-    minimiser = replace(minimiser, tolerance=_TOLERANCE if minimiser.tolerance is None else minimiser.tolerance)
-    background, ends, costs, evaluations = problem.background, [], [], 0
-    for newest in range(cycles):
+    minimiser, is_updated = for_cycling(minimiser), minimiser.update_every is not None
+    weights = model.state_dict() if is_updated and isinstance(model, Surrogate) else {}
+
+    def step(state: Tensors, newest: int) -> tuple[Tensors, Tensors]:
+        for name, weight in weights.items():
+            weight.copy_(state[name])
         length = min(newest + 1, window)
-        latest = {"obs": problem.obs[newest, None], "obs_sigma": problem.obs_sigma[newest, None]}
-        one = replace(problem, background=background, truth=None, obs_every=length * problem.obs_every, **latest)
-        analysis = minimise(one, model, minimiser, physical if minimiser.update_every else None)
-        with torch.no_grad():
-            following = (
-                model.rollout(torch.tensor(analysis.x[None], device=minimiser.device), one.obs_every)[0].cpu().numpy()
-            )
-        background = following[problem.obs_every - 1] if length == window else analysis.x
-        ends.append(following[-1])
-        costs.append(analysis.cost[-1])
-        evaluations += analysis.evaluations
-        report(newest + 1)
-    error = None if problem.truth is None or problem.truth.ndim < 2 else rms(ends - problem.truth[1 : cycles + 1])
-    return CycledAnalysis(np.array(ends), np.array(costs), evaluations, error)
+        one = problem.at(newest, state["background"].cpu().numpy(), length)
+        analysis = minimise(one, model, minimiser, physical if is_updated else None)
+        start = torch.tensor(analysis.x, device=minimiser.device)
+        following = model.rollout(start[None], one.obs_every)[0]
+        state = {"background": following[problem.obs_every - 1] if length == window else start}
+        record = {"x": following[-1], "costs": start.new_tensor([analysis.cost[-1], analysis.evaluations])}
+        return state | {name: weight.clone() for name, weight in weights.items()}, record
+
+    first = {"background": torch.tensor(problem.background, device=minimiser.device)}
+    found = run_cycles(step, first | {name: weight.clone() for name, weight in weights.items()}, cycles, progress)[1]
+    (costs, evaluations), errors = found["costs"].T, errors_of(found["x"], problem)
+    return CycledAnalysis(found["x"], costs, int(evaluations.sum()), None if errors is None else rms(errors))

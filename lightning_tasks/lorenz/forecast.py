@@ -1,7 +1,7 @@
 """How long a surrogate's forecasts hold, and whether its climate and its chaos are the true ones."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lightning_tasks.datamodules.lorenz.dynamics import Truth
+from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.lorenz.physical import Model
-from lightning_tasks.lorenz.plots import forecast_figure, hovmoller_figure
+from lightning_tasks.lorenz.plots import forecast_figure, hovmoller_figure, maps_figure
 from lightning_tasks.storage.figures import as_png
 
 MOST_LYAPUNOV_SITES = 128
@@ -21,7 +22,10 @@ _VALUES_AT_ONCE = 40_000
 
 @dataclass(frozen=True)
 class Skill:
-    """Mean squared errors at leads 1, 2, ..., and the first member's (1 + leads, sites) truth and forecast."""
+    """Mean squared errors at leads 1, 2, ..., and the first member's (1 + leads, sites) truth and forecast.
+
+    ``variable_mse`` is (3, variables, leads): the same three errors for each of the layout's variables.
+    """
 
     mse: np.ndarray
     persistence_mse: np.ndarray
@@ -29,21 +33,30 @@ class Skill:
     truth: np.ndarray
     forecast: np.ndarray
     interval: float | None
+    variable_mse: np.ndarray
+    layout: Layout = field(repr=False)
 
     @classmethod
     def of(cls, model: Model, truth: Truth) -> Self:
         states, following = truth.trajectories[:, :1], truth.trajectories[:, 1:]
         forecast = _run(model, states[:, 0], following.shape[1])
         with np.errstate(over="ignore", invalid="ignore"):
-            errors = [
-                np.square(guess - following, dtype=np.float64).mean(axis=(0, 2))
-                for guess in (forecast, states, truth.climate.mean(axis=0))
-            ]
-        first = np.concatenate([states[0], forecast[0]])
-        return cls(errors[0], errors[1], errors[2], truth.trajectories[0], first, truth.interval)
+            guesses = (forecast, states, truth.climate.mean(axis=0, dtype=np.float64))
+            errors = np.stack([np.square(guess - following, dtype=np.float64).mean(axis=0) for guess in guesses])
+            by_variable = np.stack([errors[..., sites].mean(axis=2) for sites in truth.layout.variables.values()], 1)
+        first, (mse, persistence, climatology) = np.concatenate([states[0], forecast[0]]), errors.mean(axis=2)
+        return cls(
+            mse, persistence, climatology, truth.trajectories[0], first, truth.interval, by_variable, truth.layout
+        )
 
     def plot(self) -> Figure:
-        return hovmoller_figure(self.truth, self.forecast, self.interval)
+        """Of a grid with two dimensions, maps of the first variable."""
+        grid, fields = self.layout.grid, self.layout.fields
+        if len(grid.shape) == 1:
+            return hovmoller_figure(self.truth, self.forecast, self.interval)
+        maps = (states[:, : grid.points].reshape(-1, *grid.shape) for states in (self.truth, self.forecast))
+        falls = fields is not None and bool(np.greater(*fields.dataset[fields.space[0]].to_numpy()[:2]))
+        return maps_figure(next(maps), next(maps), next(iter(self.layout.variables)), falls)
 
     @property
     def useful_leads(self) -> int:
@@ -63,6 +76,8 @@ class Climate:
     def of(cls, model: Model, truth: Truth, steps: int) -> Self:
         """From so many snapshots in all, in a few runs. Exponents are per unit of time, if that is known."""
         starts = truth.climate[np.linspace(0, len(truth.climate) - 1, _LONG_RUNS).astype(int)]
+        if starts.shape[1] > MOST_LYAPUNOV_SITES:  # for the mean and deviation alone, more sites need fewer steps
+            steps = math.ceil(steps * MOST_LYAPUNOV_SITES / starts.shape[1])
         runs = _run(model, starts, 2 * _SETTLING_STEPS + math.ceil(steps / _LONG_RUNS))[:, _SETTLING_STEPS:]
         if not np.isfinite(runs).all():
             return cls(math.nan, math.nan)
@@ -93,7 +108,8 @@ class Forecast:
 
     def arrays(self) -> dict[str, Any]:
         true = {f"true_{name}": value for name, value in vars(self.true_climate).items()}
-        return {name: v for name, v in (vars(self.skill) | vars(self.climate) | true).items() if v is not None}
+        found = vars(self.skill) | vars(self.climate) | true
+        return {name: value for name, value in found.items() if value is not None and name != "layout"}
 
 
 def lyapunov_exponents(model: Model, runs: np.ndarray) -> np.ndarray:
@@ -116,7 +132,8 @@ def _jacobians(model: Model, states: Tensor) -> Tensor:
 def _run(model: Model, states: np.ndarray, leads: int) -> np.ndarray:
     with torch.no_grad():
         start = _tensor(model, states)
-        return model.rollout(start, leads).to("cpu", start.dtype).numpy()
+        parts = start.split(max(_VALUES_AT_ONCE // start.shape[1], 1))  # a network's hidden layers are far larger
+        return torch.cat([model.rollout(part, leads).to("cpu", start.dtype) for part in parts]).numpy()
 
 
 def _tensor(model: Model, states: np.ndarray) -> Tensor:

@@ -14,6 +14,7 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import RunFailed, SettingError
 from lightning_tasks.lorenz.line_search import GOLDEN, golden_step
 from lightning_tasks.lorenz.network import Surrogate
+from lightning_tasks.lorenz.observer import Observer
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.plots import analysis_figure
 from lightning_tasks.lorenz.problem import Problem
@@ -97,15 +98,13 @@ class Cost:
     def __init__(self, problem: Problem, model: Model, device: torch.device | str = "cpu") -> None:
         self.problem, self.model, self.evaluations = problem, model, 0
         tensor = partial(torch.tensor, device=device)
-        self.background, self._obs = tensor(problem.background), tensor(problem.obs)
-        self._sites, self._weights = tensor(problem.sites), tensor(1 / problem.obs_sigma)
+        self.background, self._observer = tensor(problem.background), Observer(problem, device)
         self.b_inverse = None if problem.b_inverse is None else tensor(problem.b_inverse)
 
     def __call__(self, states: Tensor) -> Tensor:
         self.evaluations += 1
-        every = self.problem.obs_every
-        seen = self.model.rollout(states, len(self._obs) * every)[:, every - 1 :: every, self._sites]
-        cost = ((seen - self._obs) * self._weights).square().sum(dim=(1, 2))
+        observer, path = self._observer, self.model.rollout(states, len(self.problem.obs) * self.problem.obs_every)
+        cost = ((observer.predicted(states, path) - observer.values) * observer.weights).square().sum(dim=(1, 2))
         if self.b_inverse is not None:
             departure = states - self.background
             cost = cost + (departure @ self.b_inverse * departure).sum(dim=1)

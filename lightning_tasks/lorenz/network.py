@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.lorenz.bilinear import Bilinear
+from lightning_tasks.lorenz.general import General
 from lightning_tasks.lorenz.unet import SITES_MULTIPLE, UNet
 
-NETWORKS: dict[str, type[nn.Module]] = {"unet": UNet, "bilinear": Bilinear}
+NETWORKS: dict[str, type[nn.Module]] = {"unet": UNet, "bilinear": Bilinear, "general": General}
 
 
 def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
@@ -25,7 +26,7 @@ def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
 
 
 def stepper(network: nn.Module) -> Callable[[Tensor], Tensor]:
-    """What to call at each lead of one rollout. Our networks prepare their weights once for all of them."""
+    """What to call at each lead of one rollout. These networks prepare their weights once for all of them."""
     return network.stepper() if isinstance(network, UNet | Bilinear) else network
 
 
@@ -85,11 +86,15 @@ class Surrogate(nn.Module):
         if isinstance(self.network, UNet) and sites % SITES_MULTIPLE:
             raise InputError(
                 f"{origin}: the U-Net halves the ring three times, which {sites} sites do not allow. "
-                f"Give a multiple of {SITES_MULTIPLE}, or use the bilinear network."
+                f"Give a multiple of {SITES_MULTIPLE}, or use lorenz-general.yaml."
             )
         if (scaled := max(len(self.scaling.mean), len(self.scaling.std))) not in (1, sites):
             raise InputError(f"{origin}: has {sites} sites, and the model has a scaling for {scaled}. Give as many.")
-        if not isinstance(self.network, UNet | Bilinear) and (problem := _why_it_cannot_step(self.network, sites)):
+        if isinstance(self.network, General) and (grid := self.network.grid) is not None and grid.sites != sites:
+            raise InputError(f"{origin}: has {sites} sites, and the model is for {grid.describe()}. Give the same.")
+        if not isinstance(self.network, UNet | Bilinear | General) and (
+            problem := _why_it_cannot_step(self.network, sites)
+        ):
             raise InputError(
                 f"{origin}: {type(self.network).__name__} cannot take {sites} sites ({problem}). "
                 f"Give a module from (N, {sites}) to (N, {sites})."
@@ -101,10 +106,11 @@ def _why_it_cannot_step(network: nn.Module, sites: int) -> str | None:
     modes, like = {part: part.training for part in network.modules()}, next(network.parameters(), torch.zeros(0))
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            network.eval()(like.new_zeros(2, sites))
-    except RuntimeError as error:
+            output = network.eval()(like.new_zeros(2, sites))
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
         return " ".join(str(error).split())[:200]
     finally:
         for part, mode in modes.items():
             part.training = mode
-    return None
+    found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    return None if found == (2, sites) else f"it turns {(2, sites)} into {found}"

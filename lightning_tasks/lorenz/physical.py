@@ -17,25 +17,17 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class Physical:
-    """On a CPU it steps in NumPy, as one operation for autograd: on 40 numbers torch's overhead is most of the work."""
+    """On a CPU Lorenz-96 steps in NumPy, as one operation for autograd, since torch's overhead is most of the work."""
 
     system: Ensemble
 
     def rollout(self, states: Tensor, leads: int) -> Tensor:
-        if states.is_cpu:
+        if states.is_cpu and self.system.system == "lorenz96":
             return _Rollout.apply(states, leads, self.system)
-        following, step = [], self.system.time_step
+        following = []
         for _ in range(leads):
-            for _ in range(self.system.snapshot_steps):
-                a = self._tendency(states)
-                b = self._tendency(states + step / 2 * a)
-                c = self._tendency(states + step / 2 * b)
-                states = states + step / 6 * (a + 2 * (b + c) + self._tendency(states + step * c))
-            following.append(states)
+            following.append(states := self.system.stepped(states, self.system.snapshot_steps))
         return torch.stack(following, dim=1)
-
-    def _tendency(self, x: Tensor) -> Tensor:
-        return x.roll(1, -1) * (x.roll(-1, -1) - x.roll(2, -1)) - x + self.system.forcing
 
 
 class _Rollout(torch.autograd.Function):

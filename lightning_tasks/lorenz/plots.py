@@ -60,6 +60,43 @@ def analysis_figure(
     return _finish(figure)
 
 
+def ensemble_figure(
+    curves: Mapping[str, np.ndarray | None], innovation_ratio: np.ndarray, limit: float, ranks: np.ndarray, target: str
+) -> Figure:
+    """By cycle the errors, the spread and the size of the innovations; and the ranks of the truth or observations."""
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    errors, innovations, histogram = figure.subplots(1, 3, width_ratios=(3, 2, 2))
+    for name, curve in curves.items():
+        if curve is not None:
+            errors.plot(np.arange(1, len(curve) + 1), curve, label=name, linewidth=1)
+    errors.set(title="Spread and error", xlabel="cycle", ylabel="root mean square", ylim=0)
+    innovations.plot(np.arange(1, len(innovation_ratio) + 1), innovation_ratio, label="should be 1")
+    innovations.axhline(limit, color="k", linestyle="--", label="diverged")
+    innovations.set(title="Squared innovations", xlabel="cycle", ylabel="found over expected", ylim=0)
+    histogram.bar(np.arange(len(ranks)), ranks / max(ranks.sum(), 1))
+    histogram.axhline(1 / len(ranks), color="k", linestyle="--", label="right error bars")
+    histogram.set(title=f"Rank of the {target}", xlabel="members below", ylabel="share")
+    return _finish(figure)
+
+
+def maps_figure(truth: np.ndarray, forecast: np.ndarray, name: str, is_upside_down: bool) -> Figure:
+    """Of two (1 + leads, y, x) trajectories, at a few leads."""
+    leads = sorted({max(round((len(truth) - 1) * fraction), 1) for fraction in (0, 1 / 6, 1 / 3, 1)})
+    figure = Figure(figsize=(2.8 * len(leads) + 1.5, 6.2), layout="constrained")
+    low, high = truth[leads].min(), truth[leads].max()
+    with np.errstate(invalid="ignore"):
+        fields = {"truth": truth, "surrogate": forecast, "difference": forecast - truth}
+    for row, (title, field) in zip(figure.subplots(3, len(leads), squeeze=False), fields.items(), strict=True):
+        limits, colours = (
+            (((low - high) / 2, (high - low) / 2), "RdBu_r") if title == "difference" else ((low, high), "viridis")
+        )
+        for axes, lead in zip(row, leads, strict=True):
+            image = axes.imshow(field[lead], colours, origin="upper" if is_upside_down else "lower", clim=limits)
+            axes.set(title=f"{title}, lead {lead}", xticks=[], yticks=[])
+        figure.colorbar(image, ax=row, pad=0.01).set_label(name, parse_math=False)
+    return figure
+
+
 def _lead_label(interval: float | None) -> str:
     return "lead, in snapshots" if interval is None else "lead time"
 

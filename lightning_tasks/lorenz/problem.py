@@ -1,23 +1,26 @@
-"""What 4D-Var is given: observations, a background and its covariance; from a file, or from a twin experiment."""
+"""What an assimilation is given: observations, a background and its covariance; from a file, or from a twin experiment."""
 
 import random
-from collections.abc import Mapping
-from dataclasses import MISSING, asdict, dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from torch import Tensor
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.datamodules.lorenz.dynamics import Ensemble
+from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
+from lightning_tasks.datamodules.lorenz.observations import MAX_VALUES, simulated
 from lightning_tasks.storage.arrays import read_arrays
 
-MAX_VALUES = 30_000_000
 _MOST_TWIN_SITES = 500
 _TWIN_LEADS, _TWIN_SIGMA, _COVARIANCE_MEMBERS, _COVARIANCE_SEED = 10, 0.1, 1000, 1000
 _CYCLE_TIME, _CYCLE_BACKGROUND_VARIANCE = 0.2, 0.03
+_TWIN_ENSEMBLE = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,40 +28,58 @@ class Problem:
     """Find the state before the first observation. ``J = |x - background|^2_B / 2 + |(M(x) - obs) / obs_sigma|^2 / 2``.
 
     Args:
-        sites: The observed ones, counted from 0.
-        obs: (times, observed sites). Nothing is observed at the start.
+        sites: The observed ones, counted from 0. With an operator, where each of its outputs lies, or None.
+        obs: (times, observed sites). Nothing is observed at the start, and a masked value is left out.
         obs_sigma: Their noise: one number, or an array that broadcasts to ``obs``. Infinity leaves an observation out.
         b_inverse: The inverse of the background's error covariance. None leaves that term out.
         background: The first guess, over all sites.
         truth: For scoring only: the state at the start, or (1 + times, sites) states.
         obs_every: Snapshot intervals from one observation to the next.
+        obs_lag: The fraction of a snapshot interval by which each observation is early. It broadcasts to ``obs``.
+        ensemble: (members, sites) states whose covariance is that of the background's error. The ensemble methods take
+            it in place of ``b_inverse``.
+        operator: Any differentiable function from (N, all sites) states to the (N, observed) values, in float64.
     """
 
-    sites: np.ndarray
+    sites: np.ndarray | None
     obs: np.ndarray
     obs_sigma: np.ndarray
     b_inverse: np.ndarray | None
     background: np.ndarray
     truth: np.ndarray | None = None
     obs_every: int = 1
+    obs_lag: np.ndarray | None = None
+    ensemble: np.ndarray | None = None
+    operator: Callable[[Tensor], Tensor] | None = None
 
     def __post_init__(self) -> None:
         background = _array("background", self.background, (None,))
-        size, sites = len(background), _array("sites", self.sites, (None,))
-        if (sites % 1).any() or sites.min() < 0 or sites.max() >= size:
-            wrong = sites[(sites % 1 != 0) | (sites < 0) | (sites >= size)][0]
+        if self.operator is not None and not callable(self.operator):
+            raise SettingError("operator", "is no function. Give one from states to what is observed of them.")
+        size = len(background)
+        sites = None if self.sites is None and self.operator is not None else _sites(self.sites, size)
+        obs, is_masked = self.obs, np.ma.getmaskarray(self.obs) if np.ma.isMaskedArray(self.obs) else False
+        obs = _array(
+            "obs", _unmasked(obs, 0) if np.any(is_masked) else obs, (None, None if sites is None else len(sites))
+        )
+        sigma = _noise(self.obs_sigma, obs.shape)
+        sigma = np.where(is_masked, np.inf, sigma) if np.any(is_masked) else sigma
+        if (gap := first_gap(used := obs[np.isfinite(sigma)])) is not None:
             raise SettingError(
-                "sites", f"{wrong:g} is none of the background's sites. Count them from 0 to {size - 1}."
+                "obs", f"holds {describe_gap(used[gap])} among its values. Give an infinite obs_sigma there."
             )
-        obs = _array("obs", self.obs, (None, len(sites)))
         checked = {
-            "sites": sites.astype(np.int64),
+            "sites": sites,
             "obs": obs,
-            "obs_sigma": _noise(self.obs_sigma, obs.shape),
+            "obs_sigma": sigma,
+            "obs_lag": None if self.obs_lag is None else _lag(self.obs_lag, obs.shape),
+            "ensemble": None if self.ensemble is None else _array("ensemble", self.ensemble, (None, size)),
             "b_inverse": None if self.b_inverse is None else _precision(self.b_inverse, size),
             "background": background,
             "obs_every": checks.count("obs_every", np.asarray(self.obs_every).tolist(), at_most=1000),
         }
+        if self.ensemble is not None and len(self.ensemble) < 2:
+            raise SettingError("ensemble", "has one member, and so no covariance. Give more.")
         if self.truth is not None:
             checked["truth"] = _array("truth", self.truth, (size,) if np.ndim(self.truth) < 2 else (len(obs) + 1, size))
         for name, value in checked.items():
@@ -70,7 +91,13 @@ class Problem:
 
     def arrays(self) -> dict[str, Any]:
         """What ``read`` reads."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None and name != "operator"}
+
+    def at(self, row: int, background: np.ndarray, intervals: int, **changes: Any) -> Self:
+        """One observation time alone, so many observation intervals after this background."""
+        own = {"obs": self.obs[row, None], "obs_sigma": self.obs_sigma[row, None], "truth": None, "ensemble": None}
+        own["obs_lag"] = None if self.obs_lag is None else self.obs_lag[row, None]
+        return replace(self, background=background, obs_every=intervals * self.obs_every, **own, **changes)
 
     @classmethod
     def read(cls, source: PathLike) -> Self:
@@ -96,23 +123,40 @@ class Problem:
         """
         system = _twin_system(system, seed)
         truth = system.trajectories(system.advanced(system.base_state, system.spinup)[None], _TWIN_LEADS + 1)[0]
-        background = system.members(1, np.random.RandomState(seed))[0]
+        background = system.members(1, np.random.RandomState(seed))[0, : system.sites]
         if noise_free:
             return cls(np.arange(system.sites), truth[1:], np.sqrt(system.sites / 2), None, background, truth)
-        sites = np.array(sorted(random.Random(0).sample(range(system.sites), system.sites // 4)))
+        sites = np.array(sorted(random.Random(0).sample(range(system.sites), max(system.sites // 4, 1))))
         obs = truth[1:] + system.stream().randn(_TWIN_LEADS, system.sites) * _TWIN_SIGMA
-        members = system.members(_COVARIANCE_MEMBERS, np.random.RandomState(_COVARIANCE_SEED))
-        return cls(sites, obs[:, sites], np.array(_TWIN_SIGMA), _inverse_covariance(members), background, truth)
+        members = system.members(_COVARIANCE_MEMBERS, np.random.RandomState(_COVARIANCE_SEED))[:, : system.sites]
+        # The other systems damp some directions to nothing.
+        b_inverse = _inverse_covariance(members, 0 if system.system == "lorenz96" else 1e-4)
+        return cls(sites, obs[:, sites], np.array(_TWIN_SIGMA), b_inverse, background, truth)
 
     @classmethod
-    def cycled_twin(cls, cycles: int, system: Ensemble | None = None, seed: int = 100) -> Self:
-        """DAPPER's standard set-up: all sites every 0.2 time units, with unit noise. B suits windows of four."""
-        system, cycles = _twin_system(system, seed), checks.count("cycles", cycles, at_most=100_000)
-        every = max(round(_CYCLE_TIME / system.interval), 1)
-        truth = system.trajectories(system.attractor(1, 1)[:, 0], cycles * every + 1)[0, ::every]
-        noisy = truth + np.random.RandomState(seed).randn(*truth.shape)
-        b_inverse = np.eye(system.sites) / _CYCLE_BACKGROUND_VARIANCE
-        return cls(np.arange(system.sites), noisy[1:], np.array(1.0), b_inverse, noisy[0], truth, every)
+    def cycled_twin(
+        cls,
+        cycles: int,
+        system: Ensemble | None = None,
+        seed: int = 100,
+        every: int | None = None,
+        sigma: float = 1.0,
+        fraction: float = 1.0,
+    ) -> Self:
+        """By default DAPPER's standard set-up: all sites every 0.2 time units, with unit noise.
+
+        The background has that noise too, as ``ensemble`` says. ``b_inverse`` suits later cycles, with windows of four.
+        """
+        system, stream = system or Ensemble(), np.random.RandomState(checks.optional_seed("seed", seed))
+        every = every or max(round(_CYCLE_TIME / system.interval), 1)
+        cycles = checks.count("cycles", cycles, at_most=min(100_000, MAX_VALUES // (system.sites * every)))
+        truth = system.attractor(1, cycles * every + 1)[0, ::every]
+        noisy, errors = simulated(truth, sigma, fraction, stream)
+        background = noisy[0] if fraction == 1 else simulated(truth[0], sigma, 1, stream)[0]
+        ensemble = background + sigma * stream.randn(_TWIN_ENSEMBLE, system.sites)
+        variance = _CYCLE_BACKGROUND_VARIANCE * sigma**2
+        b_inverse = np.eye(system.sites) / variance if system.sites <= _MOST_TWIN_SITES else None
+        return cls(np.arange(system.sites), noisy[1:], errors[1:], b_inverse, background, truth, every, None, ensemble)
 
 
 def _twin_system(system: Ensemble | None, seed: int) -> Ensemble:
@@ -122,8 +166,8 @@ def _twin_system(system: Ensemble | None, seed: int) -> Ensemble:
     return system or Ensemble()
 
 
-def _inverse_covariance(states: np.ndarray) -> np.ndarray:
-    covariance = np.cov(states, rowvar=False)
+def _inverse_covariance(states: np.ndarray, floor: float) -> np.ndarray:
+    covariance = np.cov(states, rowvar=False) + floor * np.diag(states.var(axis=0))
     if np.linalg.cond(covariance) > 1e14:
         raise InputError(
             "data.forcing: this system has too little spread for a covariance. Give a chaotic one, as 8 is."
@@ -133,7 +177,7 @@ def _inverse_covariance(states: np.ndarray) -> np.ndarray:
 
 def _array(key: str, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:
     try:
-        array = np.array(value, np.float64)
+        array = np.array(_unmasked(value, np.nan), np.float64)
     except (TypeError, ValueError) as error:
         raise SettingError(key, "is not an array of numbers. Give rows of one length.") from error
     fits = array.ndim == len(shape) and all(want in (None, has) for want, has in zip(shape, array.shape, strict=True))
@@ -142,18 +186,41 @@ def _array(key: str, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:
         raise SettingError(key, f"has shape {array.shape}. Give it the shape ({wanted}).")
     if not np.isfinite(array).all():
         remedy = "To leave it out, give any number there and an infinite obs_sigma" if key == "obs" else "Correct it"
-        raise SettingError(key, f"is not finite at {np.argwhere(~np.isfinite(array))[0].tolist()}. {remedy}.")
+        raise SettingError(
+            key, f"is not finite, or is masked, at {np.argwhere(~np.isfinite(array))[0].tolist()}. {remedy}."
+        )
+    if key in ("background", "truth", "ensemble") and (gap := first_gap(array)) is not None:
+        raise SettingError(key, f"holds {describe_gap(array[gap])} at {list(gap)}. Correct it.")
     return array
+
+
+def _unmasked(value: Any, filler: float) -> np.ndarray:
+    return np.ma.asarray(value, np.float64).filled(filler)
 
 
 def _noise(value: Any, shape: tuple[int, ...]) -> np.ndarray:
     try:
-        sigma = np.broadcast_to(np.array(value, np.float64), shape)
+        sigma = np.broadcast_to(_unmasked(value, np.inf), shape)
     except (TypeError, ValueError) as error:
         raise SettingError("obs_sigma", f"does not fit obs. Give one number, or an array of shape {shape}.") from error
     if not (sigma > 0).all():
         raise SettingError("obs_sigma", f"holds {sigma[~(sigma > 0)][0]:g}. Give standard deviations above 0.")
     return sigma
+
+
+def _lag(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    lag = _array("obs_lag", value, np.shape(value))
+    if lag.shape != shape[len(shape) - lag.ndim :] or lag.min() < 0 or lag.max() > 1:
+        raise SettingError("obs_lag", f"does not fit. Give fractions from 0 to 1, as one number or of shape {shape}.")
+    return np.broadcast_to(lag, shape)
+
+
+def _sites(value: Any, size: int) -> np.ndarray:
+    sites = _array("sites", value, (None,))
+    if (is_wrong := (sites % 1 != 0) | (sites < 0) | (sites >= size)).any():
+        wrong = sites[is_wrong][0]
+        raise SettingError("sites", f"{wrong:g} is none of the background's sites. Count them from 0 to {size - 1}.")
+    return sites.astype(np.int64)
 
 
 def _precision(value: Any, size: int) -> np.ndarray:

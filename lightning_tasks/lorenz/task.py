@@ -1,8 +1,8 @@
 """The LightningModule that trains a one-step network on rollouts."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,10 +19,13 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
+from lightning_tasks.datamodules.lorenz.grid import Grid
+from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.lorenz.losses import lead_errors
 from lightning_tasks.lorenz.network import Scaling, Surrogate, create_network, set_training_modes, stepper
 from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
+from lightning_tasks.lorenz.predictions import writing_forecasts
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.figures import save_figure
@@ -34,8 +37,9 @@ class LorenzTask(Task):
     """A surrogate of one snapshot interval. A batch is (N, 1 + leads, sites) windows, and the loss sums over the leads.
 
     Args:
-        name: unet, the original's, or bilinear, which has the form of the equations.
-        network_args: For unet passes and dropout; for bilinear substeps, interval, products and reach.
+        name: general, for any grid; unet, the original's; or bilinear, which has the form of Lorenz-96's equations.
+        network_args: For general width, layers, reach and substeps; for unet passes and dropout; for bilinear substeps,
+            interval, products and reach.
         network: Any module from (N, sites) to (N, sites), in place of a name.
         init_from: Start from this file: a checkpoint of ours, the original's .pth, or a bare state dict.
         init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
@@ -63,12 +67,14 @@ class LorenzTask(Task):
     staged_settings = ("clamp", "gradient_clip", "batch_statistics", "dropout")
     headline_metrics = ("mse_lead_1",)
     next_command = "lorenz forecast"
+    other_prediction_suffixes = (".nc",)
     _workload = "lorenz"
+    _takes_observations = False
     _means: TrainingMeans
 
     def __init__(
         self,
-        name: Literal["unet", "bilinear"] | None = "unet",
+        name: Literal["unet", "bilinear", "general"] | None = "unet",
         network_args: dict[str, Any] | None = None,
         network: nn.Module | None = None,
         init_from: PathLike | None = None,
@@ -83,7 +89,7 @@ class LorenzTask(Task):
         mean: list[float] | None = None,
         std: list[float] | None = None,
         sites: int | None = None,
-        system: dict[str, int | float] | None = None,
+        system: dict[str, int | float | str] | None = None,
         schedule: dict[str, float] | None = None,
         compile: bool = False,
     ) -> None:
@@ -107,6 +113,7 @@ class LorenzTask(Task):
             load_strictly(self.network, saved.network, saved.path, self._network_name, remedy)
         self._began_from_file, self._has_blown_up = saved is not None, False
         self._checked_sites = set[int]()
+        self._layout: Layout | None = None
         self._start_means(0)
         self.settings_changed()
 
@@ -142,19 +149,24 @@ class LorenzTask(Task):
                 checks.flag(key, self.hparams[key])
 
     def check_data(self, datamodule: Any, stage: str) -> None:
-        """Take the data's scaling if there is none yet, and see that the network fits its sites."""
+        """Take the data's scaling and grid if there are none yet, and see that the network fits its sites."""
         if not isinstance(datamodule, LorenzDataModule):
             return
+        if stage != "predict" and datamodule.serves_observations != self._takes_observations:
+            raise InputError("ObservedLorenzTask and ObservedLorenzDataModule go together. Use lorenz-observed.yaml.")
         data = datamodule.trajectories(stage)
         if stage == "fit" and datamodule.standardize and not self.scaling.is_on:
             if self._began_from_file:
                 raise SettingError("standardize", "the weights of model.init_from know unscaled data. Leave it out.")
             self._set_scaling(*datamodule.statistics())
+        self._layout = data.layout
+        if stage == "fit" and self.hparams["sites"] is None and not self._began_from_file:
+            self._take_grid(data.layout.grid, data.origin or "data.system")
         self.surrogate.check_sites(data.sites, data.origin or "data.sites")
         if stage == "fit" or self.hparams["sites"] is None:
             self.hparams["sites"] = data.sites
         if stage == "fit":
-            self.hparams["system"] = datamodule.system and asdict(datamodule.system)
+            self.hparams["system"] = datamodule.system and datamodule.system.arguments()
 
     def create_optimizer(self) -> Optimizer:
         return torch.optim.Adam(self.network.parameters(), self.hparams["lr"], foreach=True)
@@ -173,15 +185,14 @@ class LorenzTask(Task):
             self.trainer.optimizers[0].param_groups[0]["lr"] = scheduled_lr(schedule, self.current_epoch)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        windows, clamp = self._windows(batch), self.hparams["clamp"]
-        errors = compiled_if(self.hparams["compile"], _rollout_errors)(self.network, windows, clamp)
+        (errors, count), clamp = self._lead_errors(batch), self.hparams["clamp"]
         if len(errors) != self._leads:
             self._start_means(len(errors))
         # With one lead there is nothing to clamp. The means leave out what is NaN, as ``clamped`` then is.
         seen = errors.detach()
         clamped = (seen[:-1] >= (clamp or math.inf)).to(seen.dtype).mean()
         metrics = torch.cat([seen.mean()[None], seen, clamped[None], seen.new_full((1,), math.nan)])
-        self._means.add(metrics * len(windows), len(windows))
+        self._means.add(metrics * count, count)
         return errors.sum()
 
     def configure_gradient_clipping(
@@ -214,6 +225,9 @@ class LorenzTask(Task):
             warn("some forecasts blow up, and are not finite. Check that the states have the training data's units.")
         return {"forecast": forecast} | places
 
+    def writing_predictions(self, path: Path) -> AbstractContextManager[Callable[[Any], None]]:
+        return writing_forecasts(path, lambda: self._layout)
+
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
         """Draw one forecast beside the truth."""
         from lightning_tasks.lorenz.forecast import Skill
@@ -242,6 +256,22 @@ class LorenzTask(Task):
         """Before a checkpoint's weights are loaded: make room for their precision."""
         if entry.get("lorenz", {}).get("float64"):
             self.double()
+
+    def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
+        """In training. Also the number of windows."""
+        windows, errors_of = self._windows(batch), compiled_if(self.hparams["compile"], _rollout_errors)
+        return errors_of(self.network, windows, self.hparams["clamp"]), len(windows)
+
+    def _take_grid(self, grid: Grid, origin: str) -> None:
+        if self.hparams["name"] == "general" and not grid.is_ring:
+            told = {"shape": list(grid.shape), "periodic": list(grid.wraps), "variables": grid.variables}
+            self.hparams["network_args"] = (self.hparams["network_args"] or {}) | told
+            self.network = create_network("general", self.hparams["network_args"]).to(self.device, self.dtype)
+        elif self.hparams["name"] is not None and not grid.is_ring:
+            raise InputError(
+                f"{origin}: has {grid.describe()}{'' if all(grid.wraps) else ' that do not wrap round'}, and the "
+                f"{self.hparams['name']} network is for one ring of sites. Use lorenz-general.yaml."
+            )
 
     def _set_scaling(self, mean: list[float] | None, std: list[float] | None) -> None:
         self.scaling = Scaling(mean, std).to(self.device)

@@ -65,6 +65,7 @@ class TaskHooks(_SettingsHooks):
     headline_metrics: Sequence[str] | None = None  # to print and plot besides the loss; None: the first few
     next_command = "validate"  # what the end of a run suggests
     predictions_name = "predictions"  # in the run folder; without an ending it is a folder
+    other_prediction_suffixes: Sequence[str] = ()  # the further endings that ``--out`` may have
 
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Before any work, raise if the module cannot use this DataModule, which is None for bare loaders."""

@@ -37,8 +37,8 @@ BASE_CLASSES: dict[str, type] = {
 NEEDING_A_CLASS = ("model", "data", *OPTIMIZER_SECTIONS)
 # By public paths, which outlast a move, and import a workload only when it is named.
 _PACKAGE_OF = {
-    **{f"{name}Task": "lightning_tasks" for name in (*_WORKLOADS, "DistilledMemory")},
-    **{f"{name}DataModule": "lightning_tasks.datamodules" for name in _WORKLOADS},
+    **{f"{name}Task": "lightning_tasks" for name in (*_WORKLOADS, "DistilledMemory", "ObservedLorenz")},
+    **{f"{name}DataModule": "lightning_tasks.datamodules" for name in (*_WORKLOADS, "ObservedLorenz")},
     **{name: callbacks.__name__ for name in callbacks.__all__ if name[0].isupper()},
 }
 

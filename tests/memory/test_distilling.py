@@ -53,6 +53,10 @@ def test_a_label_is_the_most_that_the_repeat_draws_from_a_token(family, projecti
         alone[:, head] = values[head * len(values) // 4]
         drawn.append(attention.amax(0) * (linear(alone.flatten(1)) - linear(torch.zeros(1, 32))).norm(dim=1))
     assert_close(labelled.labels[1].exp().T, torch.stack(drawn).unflatten(0, (len(values), -1)).amax(1))
+    labels = torch.stack(labelled.labels)
+    added = labelled.targets() - labels  # the same in all heads: a token's mean label, less the text's
+    assert_close(added[1, :, 0], labels.mean((0, 2)) - labels.mean())
+    assert_close(added, added[:1, :, :1].expand_as(added))
 
 
 def test_the_regression_from_sums_is_ridge_on_all_the_tokens():

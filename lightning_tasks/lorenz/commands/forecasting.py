@@ -12,7 +12,7 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, reporting_write_errors
-from lightning_tasks.lorenz.commands.source import find_source, out_folder
+from lightning_tasks.lorenz.commands.source import MOST_LISTED_VARIABLES, find_source, out_folder
 from lightning_tasks.lorenz.forecast import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
 from lightning_tasks.lorenz.physical import Physical
 from lightning_tasks.storage.arrays import write_arrays
@@ -35,7 +35,7 @@ def forecast(
 
     Args:
         source: A run folder, a checkpoint, the original's .pth file, a task, or any one-step module.
-        out: The folder for forecast.npz and two figures. Default: nothing is written.
+        out: The folder for forecast.npz, two figures, and from NetCDF data forecast.nc. Default: nothing is written.
         leads: The length of each forecast, in snapshots.
         members: The number of forecasts.
         climate_steps: The snapshots over which the climate and the exponents are taken.
@@ -56,7 +56,7 @@ def forecast(
         model.to(chosen_device(device, would_gain=found.task.useful_threads is None))
         true_climate = Climate(float(truth.climate.mean()), float(truth.climate.std()))
         with limited_threads(found.task.useful_threads):
-            if system is not None:
+            if system is not None and system.size == system.sites:
                 true_climate = Climate.of(Physical(system), truth, climate_steps)
             result = Forecast(Skill.of(model, truth), Climate.of(model, truth, climate_steps), true_climate)
         _echo_forecast(result, len(truth.trajectories))
@@ -67,16 +67,25 @@ def forecast(
                     save_figure(result.plot(), folder / "forecast.png"),
                     save_figure(result.skill.plot(), folder / "hovmoller.png"),
                 ]
+                if (fields := truth.layout.fields) is not None:
+                    times = {fields.time: truth.layout.clock.at(np.arange(len(result.skill.forecast)))}
+                    written.append(fields.write(folder / "forecast.nc", {"": result.skill.forecast}, times))
             echo(f"Wrote {', '.join(map(display_path, written))}")
         return result
 
 
 def _echo_forecast(result: Forecast, members: int) -> None:
     skill, leads = result.skill, len(result.skill.mse)
-    echo(f"RMSE of {members:,} forecasts:\n{'lead':>8}{'surrogate':>13}{'persistence':>13}{'climatology':>13}")
-    for lead in sorted({lead for lead in (1, 10, 20, 50, 100, leads) if lead <= leads}):
-        errors = (mse[lead - 1] ** 0.5 for mse in (skill.mse, skill.persistence_mse, skill.climatology_mse))
-        echo(f"{lead:>8}{''.join(f'{error:>13.3g}' for error in errors)}")
+    names = list(skill.layout.variables)
+    tables = {"": np.stack([skill.mse, skill.persistence_mse, skill.climatology_mse])}
+    if 1 < len(names) <= MOST_LISTED_VARIABLES:
+        tables = {f" of {name}": own for name, own in zip(names, skill.variable_mse.swapaxes(0, 1), strict=True)}
+    for title, table in tables.items():
+        echo(
+            f"RMSE of {members:,} forecasts{title}:\n{'lead':>8}{'surrogate':>13}{'persistence':>13}{'climatology':>13}"
+        )
+        for lead in sorted({lead for lead in (1, 10, 20, 50, 100, leads) if lead <= leads}):
+            echo(f"{lead:>8}{''.join(f'{mse**0.5:>13.3g}' for mse in table[:, lead - 1])}")
     useful = f"{'all ' * (skill.useful_leads == leads)}{skill.useful_leads} leads"
     duration = "" if skill.interval is None else f", or {skill.useful_leads * skill.interval:.3g} time units"
     echo(f"It stays below half of climatology's for {useful}{duration}.")

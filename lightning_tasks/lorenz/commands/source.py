@@ -19,6 +19,8 @@ from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import Weights
 
+MOST_LISTED_VARIABLES = 12  # more are scored together
+
 
 @dataclass(frozen=True)
 class Source:

@@ -1,0 +1,31 @@
+# A network that knows no equations learns a system from its trajectories, in a few minutes on a CPU.
+#
+# Without data.path the members are spun up until they cover Lorenz-96's whole attractor. data.system names another
+# system, and data.path takes your own NetCDF, Zarr, arrays or table. docs/results.md has the results.
+seed_everything: 0
+
+model:
+  class_path: LorenzTask
+  init_args:
+    name: general
+    clamp: null
+    gradient_clip: 1
+
+data:
+  class_path: LorenzDataModule
+  init_args:
+    standardize: true
+    batch_size: 32
+    val_batch_size: 100
+    spinup: 2000
+    snapshots: 101
+    val_members: 10
+
+trainer:
+  devices: 1
+  log_every_n_steps: 50
+  num_sanity_val_steps: 0
+
+stages:
+  - {name: one_step, epochs: 20, lr: [0.01, 0], mode: cos, data: {rollout: 1}}
+  - {name: rollout, epochs: 5, lr: [1e-3, 0], mode: cos, data: {rollout: 4}, fresh_best: true}

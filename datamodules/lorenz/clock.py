@@ -1,0 +1,69 @@
+"""The times of a series of snapshots."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self
+
+import numpy as np
+
+UNIX = "seconds since 1970-01-01"
+TIME_NAME = re.compile(
+    r"(t|(valid_)?time\w*|date\w*|steps?|snapshot|index|idx|unnamed: 0|)\s*([(\[].*)?", re.IGNORECASE
+)
+_LARGEST_STEP = 1.6  # times the usual one. Rounded times and months vary by less, and a missing row by more
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Snapshot n is at ``start + n * step``. ``units`` and ``calendar`` are those of the CF conventions."""
+
+    start: float = 0.0
+    step: float = 1.0
+    units: str = ""
+    calendar: str = "standard"
+
+    @classmethod
+    def of(cls, times: np.ndarray, units: str = "", calendar: str = "standard") -> Self:
+        step = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1
+        return cls(float(times[0]), float(step), units, calendar)
+
+    @property
+    def has_dates(self) -> bool:
+        return " since " in self.units
+
+    def at(self, snapshots: Any) -> Any:
+        return self.start + self.step * snapshots
+
+    def from_snapshot(self, snapshot: int, every: int = 1) -> Self:
+        return replace(self, start=self.at(snapshot), step=self.step * every)
+
+    def translated(self, times: np.ndarray, other: "Clock") -> np.ndarray:
+        """Another clock's dates in this one's units."""
+        if (self.units, self.calendar) == (other.units, other.calendar):
+            return times
+        import cftime  # one of the two is a NetCDF file's
+
+        distinct, places = np.unique(times, return_inverse=True)
+        dates = [
+            cftime.datetime(*date.timetuple()[:6], calendar=self.calendar)
+            for date in cftime.num2date(distinct, other.units, other.calendar)
+        ]
+        return np.asarray(cftime.date2num(dates, self.units, self.calendar), float)[places]
+
+    def describe_step(self) -> str:
+        unit = self.units.partition(" since ")[0]
+        return str(timedelta(seconds=round(self.step))) if unit == "seconds" else f"{self.step:.4g} {unit}".strip()
+
+
+def seconds_of(dates: Sequence[datetime]) -> np.ndarray:
+    """In ``UNIX`` units. A date without a zone is in UTC."""
+    return np.array([date.replace(tzinfo=date.tzinfo or UTC).timestamp() for date in dates])
+
+
+def first_jump(times: np.ndarray) -> int | None:
+    """The first time that does not follow the one before it by the usual step."""
+    steps = np.diff(times)
+    is_odd = ~((steps > 0) & (steps <= _LARGEST_STEP * np.median(steps))) if len(steps) else np.zeros(0, bool)
+    return int(is_odd.argmax()) + 1 if is_odd.any() else None

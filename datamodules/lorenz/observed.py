@@ -1,0 +1,188 @@
+"""The LightningDataModule over observations, for learning where no whole state is known."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike
+from lightning_tasks.datamodules.lorenz.batches import TrainingWindows
+from lightning_tasks.datamodules.lorenz.dynamics import Truth
+from lightning_tasks.datamodules.lorenz.gridded import Fields, is_gridded
+from lightning_tasks.datamodules.lorenz.layout import Layout
+from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
+from lightning_tasks.datamodules.lorenz.observations import MAX_VALUES, Observations, simulated
+from lightning_tasks.datamodules.lorenz.readings import Readings, read_readings
+from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
+from lightning_tasks.runtime.loader import Batches, ResumableLoader, Slot
+
+_SERIES_LENGTH = 100  # a long series is cut into such, which are assimilated side by side
+_NOISE_SEED = 7
+
+
+class ObservedLorenzDataModule(LorenzDataModule):
+    """Sparse, noisy observations, which are always standardised. The other arguments are those of ``LorenzDataModule``.
+
+    Args:
+        path: A table of time, site, value and error, or NetCDF with gaps. Default: generated trajectories are observed.
+        obs_sigma: The standard deviation of the noise, if the file does not give it. Default for generated data: 1.
+        obs_fraction: Of the generated sites that are observed at each time, drawn anew.
+        interval: The time that one call of the network stands for; with dates, in seconds. Default: a NetCDF file's
+            step, or the usual one between a table's times.
+        filter_members: Of the ensemble that assimilates them.
+        passes: Over the analysis in an epoch.
+    """
+
+    fixed_settings = (*LorenzDataModule.fixed_settings, "interval")  # type: ignore[assignment]
+    staged_settings = (*LorenzDataModule.staged_settings, "passes", "filter_members")  # type: ignore[assignment]
+    serves_observations = True
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        *,
+        obs_sigma: float | None = None,
+        obs_fraction: float = 0.5,
+        interval: float | None = None,
+        filter_members: int = 12,
+        passes: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        self.filter_members, self.passes = filter_members, passes
+        super().__init__(path, **kwargs)
+        self.standardize = self.standardize or True  # the first members and the noise are in standard deviations
+        self.obs_sigma = checks.optional_positive("obs_sigma", obs_sigma)
+        self.obs_fraction = checks.number("obs_fraction", obs_fraction, above=0, at_most=1)
+        self.interval = checks.optional_positive("interval", interval)
+        self._layout: Layout | None = None
+
+    def settings_changed(self) -> None:
+        super().settings_changed()
+        self.filter_members = checks.count("filter_members", self.filter_members, at_least=2, at_most=1000)
+        self.passes = checks.count("passes", self.passes, at_most=1000)
+
+    @property
+    def has_whole_states(self) -> bool:
+        """Whether forecasts can be scored: on generated data, or on a validation part without gaps."""
+        return self.system is not None or bool(self._planes(self._load().get("val", self._load()["train"]))[1].all())
+
+    def series(self, stage: str) -> torch.Tensor:
+        """(series, time, 3, sites): the values, their inverse errors, which are 0 in a gap, and their lags."""
+        planes = torch.tensor(np.stack(self._planes(self.trajectories(stage)), axis=2), dtype=torch.float32)
+        snapshots = planes.shape[1]
+        length = snapshots // max(snapshots // max(_SERIES_LENGTH, 2 * self.rollout), 1)
+        return planes[:, : snapshots // length * length].unflatten(1, (-1, length)).flatten(0, 1)
+
+    def truth(self, members: int, leads: int) -> Truth:
+        self._need_whole_states()
+        return super().truth(members, leads)
+
+    def known_steps(self) -> np.ndarray | None:
+        return super().known_steps() if self.system is not None else None
+
+    def check_input(self, stage: str, world_size: int = 1) -> str:
+        if stage == "predict":
+            self._need_whole_states()
+        fraction = (self._planes(self.trajectories(stage))[1] > 0).mean()
+        return f"observations of {fraction:.0%} of {super().check_input(stage, world_size)}"
+
+    def train_dataloader(self) -> ResumableLoader:
+        """A batch is (N, 1 + rollout, 1) rows of the analysis, which the task makes."""
+        self.check_input("fit", 1 if self.trainer is None else self.trainer.world_size)
+        series, length = self.series("fit").shape[:2]
+        device = None if self.trainer is None else self.trainer.strategy.root_device
+        rows = torch.arange(series * length, device=device).view(series, length, 1).repeat(self.passes, 1, 1)
+        return ResumableLoader(
+            TrainingWindows(rows, self.rollout, self.batch_size, self._seed if self.shuffle else None)
+        )
+
+    def val_dataloader(self) -> Any:
+        return ResumableLoader(_Series(self.series("validate"))) if "val" in self._load() else []
+
+    def test_dataloader(self) -> ResumableLoader:
+        return ResumableLoader(_Series(self.series("test")))
+
+    def _need_whole_states(self) -> None:
+        if not self.has_whole_states:
+            raise InputError(
+                f"{self.val_path or self.path}: has gaps, and a forecast starts from a whole state. Give a file without "
+                "gaps as data.val_path, or make whole states with `lorenz assimilate --observations`."
+            )
+
+    def _planes(self, data: Trajectories) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        assert isinstance(data.states, np.ndarray) and data.errors is not None
+        return data.states, data.errors[..., 0], data.errors[..., 1]
+
+    def _generate(self) -> dict[str, Trajectories]:
+        stream, observed = np.random.RandomState([self._ensemble.seed, _NOISE_SEED]), {}
+        for name, data in super()._generate().items():
+            values, sigma = simulated(np.asarray(data.states), self.obs_sigma or 1, self.obs_fraction, stream)
+            observed[name] = _with_gaps_bridged(data, values, sigma, np.zeros_like(values))
+        return observed
+
+    def _read(self, path: Path) -> dict[str, Trajectories]:
+        if self._layout is None and is_gridded(path):
+            fields = Fields.open(path, self._format.variables)
+            clock = replace(fields.clock, step=self.interval or fields.clock.step)
+            self._layout = Layout(fields.grid(self._format.periodic), clock, fields=fields)
+        readings = read_readings(path, () if self._layout is None else self._layout.variables)
+        layout = self._layout = self._layout or self._layout_of(readings)
+        found = Observations.of(readings, layout, self.obs_sigma)
+        planes = np.zeros((3, 1, len(found.values), layout.grid.sites))
+        planes[1] = math.inf
+        planes[:, 0, :, found.sites] = np.stack([found.values, found.sigma, found.lag]).transpose(2, 0, 1)
+        data = Trajectories(planes[0], replace(layout, clock=found.clock.from_snapshot(1)), readings.origin)
+        return {"train": _with_gaps_bridged(data, *planes)}
+
+    def _layout_of(self, readings: Readings) -> Layout:
+        """Numbered sites lie on a ring, and named ones are variables at one point, unless ``state_shape`` is given."""
+        if "site" not in readings.places or "variable" in readings.places:
+            raise InputError(f"{readings.origin}: tells no grid. Give the columns time, site and value, or NetCDF.")
+        labels, times = list(dict.fromkeys(readings.places["site"].tolist())), np.unique(readings.times)
+        if len(times) < 2:
+            raise InputError(f"{readings.origin}: has one time alone. Give a series.")
+        clock = replace(readings.clock, start=times[0], step=self.interval or float(np.median(np.diff(times))))
+        shape = self._format.state_shape
+        if not all(label.isdecimal() for label in labels):
+            grid = replace(self._format, state_shape=shape or [len(labels)]).grid(len(labels), readings.origin)
+            return Layout(grid, clock, labels)
+        sites = math.prod(shape) if shape else max(map(int, labels)) + 1
+        if not shape and sites > min(4 * len(labels), MAX_VALUES):
+            raise SettingError(
+                "state_shape", f"most sites up to {sites - 1:,} are never observed. Number them from 0, or give this."
+            )
+        return Layout(self._format.grid(sites, readings.origin), clock)
+
+
+class _Series(Batches):
+    """Each series alone, so that its score does not depend on the number of ranks."""
+
+    batch_size = 1
+
+    def __init__(self, series: torch.Tensor) -> None:
+        self._series = series
+
+    def count(self, world_size: int) -> int:
+        return math.ceil(len(self._series) / world_size)
+
+    def make(self, slot: Slot) -> torch.Tensor:
+        items = slot.items(1, len(self._series))
+        return self._series[items.start : items.start + len(items)]
+
+
+def _with_gaps_bridged(data: Trajectories, values: np.ndarray, sigma: np.ndarray, lag: np.ndarray) -> Trajectories:
+    """Its states are the observations with straight lines between them, which is enough for a scaling and a climate."""
+    states, is_seen, times = values.copy(), np.isfinite(sigma), np.arange(values.shape[1])
+    for name, sites in data.layout.variables.items():
+        if not (seen := is_seen[..., sites]).any():
+            raise InputError(f"{data.origin or 'data.obs_fraction'}: {name} is never observed. Leave it out.")
+        states[..., sites][~seen] = values[..., sites][seen].mean()
+    for member, site in np.argwhere(is_seen.any(axis=1)):
+        known = is_seen[member, :, site]
+        states[member, :, site] = np.interp(times, times[known], values[member, known, site])
+    return replace(data, states=states, errors=np.stack([1 / sigma, lag], axis=-1))

@@ -1,0 +1,111 @@
+"""A set of trajectories, in memory or left in their file, and its split."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
+from lightning_tasks.datamodules.lorenz.gridded import Fields, reading
+from lightning_tasks.datamodules.lorenz.layout import Layout
+
+_SAMPLED_VALUES = 20_000_000
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Some members and times of a file, which are read and checked when they are asked for."""
+
+    fields: Fields
+    origin: str
+    members: range
+    times: range
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.members), len(self.times), self.fields.shape[2]
+
+    def __getitem__(self, part: tuple[slice, slice]) -> Self:
+        return replace(self, members=self.members[part[0]], times=self.times[part[1]])
+
+    def __array__(self, dtype: None = None, copy: None = None) -> np.ndarray:
+        times = slice(self.times.start, self.times.stop, self.times.step)
+        with reading(self.origin):
+            states = np.stack([self.fields.read(member, times) for member in self.members])
+        for name, sites in self.fields.sites_of().items():
+            if (gap := first_gap(own := states[..., sites])) is not None:
+                raise InputError(
+                    f"{self.origin}: {name} holds {describe_gap(own[gap])} at {self.fields.time} number "
+                    f"{self.times[gap[1]]}. Fill its gaps, as xarray's fillna does, or cut them out. To learn from "
+                    "data with gaps, use lorenz-observed.yaml."
+                )
+        return states.astype(np.float32 if states.dtype.itemsize <= 4 else np.float64, copy=False)
+
+
+@dataclass(frozen=True)
+class Trajectories:
+    """(members, time, sites) states. ``origin`` is their file, and ``part`` says which part of it they are.
+
+    If they are observations, ``errors`` is (members, time, sites, 2): the inverse errors, which are 0 in a gap, and lags.
+    """
+
+    states: np.ndarray | Stored
+    layout: Layout
+    origin: str | None = None
+    part: str = ""
+    errors: np.ndarray | None = None
+
+    @property
+    def sites(self) -> int:
+        return self.states.shape[2]
+
+    def describe(self) -> str:
+        members, snapshots, _ = self.states.shape
+        series = f"{members:,} members" if members > 1 else "1 series"
+        source = f"of {self.part}" if self.origin is None else f"from {self.part}{self.origin}"
+        text = f"{series} {source}, with {snapshots:,} snapshots of {self.layout.grid.describe()}"
+        if (fields := self.layout.fields) is None:
+            return text
+        ends = [
+            f"{name}{' periodic' * wraps}" for name, wraps in zip(fields.space, self.layout.grid.wraps, strict=False)
+        ]
+        along = f" along {' and '.join(ends)}" if ends else ""
+        return f"{text} ({', '.join(fields.names)}{along}), {self.layout.clock.describe_step()} apart"
+
+    def windows(self, numbers: np.ndarray, leads: int) -> np.ndarray:
+        """(numbers, 1 + leads, sites). Window j starts at snapshot ``j % n`` of member ``j // n``, which has n."""
+        members, starts = np.divmod(numbers, self.states.shape[1] - leads)
+        if isinstance(self.states, np.ndarray):
+            return self.states[members[:, None], starts[:, None] + np.arange(leads + 1)]
+        found = [np.asarray(self.states[m : m + 1, n : n + leads + 1]) for m, n in zip(members, starts, strict=True)]
+        return np.concatenate(found) if found else np.empty((0, leads + 1, self.sites))
+
+    def spread_windows(self, count: int, leads: int) -> np.ndarray:
+        """Up to so many, evenly spaced from the first to the last."""
+        total = self.states.shape[0] * (self.states.shape[1] - leads)
+        return self.windows(np.linspace(0, total - 1, min(count, total)).astype(int), leads)
+
+    def sample(self, leads: int = 0) -> np.ndarray:
+        """Up to 1,000 windows that stand for all."""
+        return self.spread_windows(min(max(_SAMPLED_VALUES // (self.sites * (leads + 1)), 8), 1000), leads)
+
+    def climate(self) -> np.ndarray:
+        """(states, sites): all that are in memory, or a sample."""
+        return (self.states if isinstance(self.states, np.ndarray) else self.sample()).reshape(-1, self.sites)
+
+    def split(self, val_fraction: float) -> tuple[Self, Self]:
+        """Hold out the last members, or where that fraction is less than one member, the end of each."""
+        (members, snapshots, _), whole = self.states.shape, slice(None)
+        if members * val_fraction >= 1:
+            edge = min(members - 1, max(round(members * (1 - val_fraction)), 1))
+            training, held_out = (slice(edge), whole), (slice(edge, None), whole)
+        else:
+            edge = round(snapshots * (1 - val_fraction))
+            training, held_out = (whole, slice(edge)), (whole, slice(edge, None))
+        return self._part(training, "the first part of "), self._part(held_out, "the held-out part of ")
+
+    def _part(self, part: tuple[slice, slice], name: str) -> Self:
+        layout = replace(self.layout, clock=self.layout.clock.from_snapshot(part[1].start or 0))
+        errors = None if self.errors is None else self.errors[part]
+        return replace(self, states=self.states[part], layout=layout, part=name, errors=errors)

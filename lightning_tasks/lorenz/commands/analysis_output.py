@@ -1,0 +1,104 @@
+"""What ``lorenz assimilate`` prints and writes."""
+
+from pathlib import Path
+
+import numpy as np
+
+from lightning_tasks.core.console import display_path, echo, warn
+from lightning_tasks.core.files import atomic_write, reporting_write_errors
+from lightning_tasks.datamodules.lorenz.clock import Clock
+from lightning_tasks.lorenz.commands.posing import Posed
+from lightning_tasks.lorenz.commands.source import MOST_LISTED_VARIABLES
+from lightning_tasks.lorenz.cycling import CycledAnalysis, errors_of
+from lightning_tasks.lorenz.ensemble.scores import EnsembleAnalysis
+from lightning_tasks.lorenz.fourdvar import Analysis, rms
+from lightning_tasks.lorenz.original import ARCHITECTURE
+from lightning_tasks.lorenz.problem import Problem
+from lightning_tasks.lorenz.task import LorenzTask
+from lightning_tasks.storage.arrays import write_arrays
+from lightning_tasks.storage.checkpoint_format import write_checkpoint
+from lightning_tasks.storage.figures import save_figure
+
+Result = Analysis | CycledAnalysis | EnsembleAnalysis
+_MOST_LISTED_OBSERVATIONS = 500_000
+
+
+def write_analysis(folder: Path, result: Result, posed: Posed, updated: LorenzTask | None) -> None:
+    problem, fields, clock = posed.problem, posed.layout.fields, posed.layout.clock
+    times = {} if isinstance(result, Analysis) else {"time": clock.at(np.arange(1, len(result.x) + 1))}
+    with reporting_write_errors(folder):
+        written = [
+            write_arrays(folder / "analysis.npz", result.arrays() | times),
+            save_figure(result.plot(), folder / "analysis.png"),
+        ]
+        if fields is not None and times:
+            states = {"": result.x} | ({"_spread": result.x_std} if isinstance(result, EnsembleAnalysis) else {})
+            written.append(fields.write(folder / "analysis.nc", states, {fields.time: times["time"]}))
+        if posed.is_twin and problem.b_inverse is not None:
+            written.append(write_arrays(folder / "twin-problem.npz", problem.arrays()))
+        if posed.is_twin and times and not clock.has_dates and problem.obs.size <= _MOST_LISTED_OBSERVATIONS:
+            written.append(_write_table(folder / "twin-observations.csv", problem, clock))
+    if updated is not None:
+        settings = {key: updated.hparams[key] for key in ARCHITECTURE}
+        write_checkpoint({"net": updated.network.cpu().state_dict(), "settings": settings}, folder / "updated.pth")
+        written.append(folder / "updated.pth")
+    echo(f"Wrote {', '.join(map(display_path, written))}")
+
+
+def echo_analysis(result: Result, posed: Posed) -> None:
+    if isinstance(result, EnsembleAnalysis):
+        _echo_ensemble(result, posed)
+    elif isinstance(result, CycledAnalysis):
+        echo(f"{len(result.x):,} cycles took {result.evaluations:,} evaluations.")
+        if result.mean_error is not None:
+            echo(f"Analysis RMSE {result.mean_error:.3f}, as the mean from cycle {result.settled_from + 1:,} on.")
+        echo(
+            "Its background covariance is the same in each cycle. --method letkf follows the errors, and gives error bars."
+        )
+    else:
+        echo(f"J went from {result.cost[0]:.5g} to {result.cost[-1]:.5g} in {result.evaluations:,} evaluations.")
+        if result.physical_cost is not None:
+            echo(f"The physical model's J there is {result.physical_cost[-1]:.5g}.")
+        if result.error is not None:
+            echo(f"Analysis RMSE {result.error[-1]:.4g}; the background's is {result.error[0]:.4g}.")
+        if len(losses := result.update_loss) and not losses[-1] <= 2 * losses[0]:
+            warn(
+                f"the updates raised the surrogate's loss from {losses[0]:.3g} to {losses[-1]:.3g}. Lower --update-lr."
+            )
+
+
+def _echo_ensemble(result: EnsembleAnalysis, posed: Posed) -> None:
+    settled, variables = slice(result.settled_from, None), posed.layout.variables
+    errors, ranks = errors_of(result.x, posed.problem), result.rank_histogram
+    echo(f"{len(result.x):,} cycles of {len(result.members)} members. Means from cycle {result.settled_from + 1:,} on:")
+    for name, sites in variables.items() if 1 < len(variables) <= MOST_LISTED_VARIABLES else [("", slice(None))]:
+        title, spread = f"Analysis{f' of {name}' * bool(name)}", rms(result.x_std[settled, sites]).mean()
+        if errors is None:
+            echo(f"{title}: spread {spread:.3g}.")
+            continue
+        own, before = (rms(e[settled, sites]).mean() for e in (errors, errors + result.forecast - result.x))
+        crps = result.site_crps[settled, sites].mean()
+        echo(f"{title}: RMSE {own:.3g}, spread {spread:.3g}, CRPS {crps:.3g}. The forecast's RMSE is {before:.3g}.")
+    if errors is None and ranks.any():
+        echo(f"The forecast's CRPS against the observations is {result.mean_crps:.3g}.")
+    outside = (ranks[0] + ranks[-1]) / max(ranks.sum(), 1)
+    target = "observations lie" if errors is None else "truth lies"
+    echo(f"The {target} outside the members {outside:.1%} of the time; {2 / len(ranks):.1%} would be right.")
+    ratio = result.innovations[settled, 0].sum() / max(result.innovations[settled, 1].sum(), 1)
+    echo(
+        f"The squared innovations are {ratio:.2f} times as large as expected. Inflation {result.inflation[settled].mean():.3f}."
+    )
+    if len(lost := np.flatnonzero(result.diverged) + 1):
+        warn(
+            f"the filter has diverged in {len(lost):,} cycles between {lost[0]:,} and {lost[-1]:,}: its innovations are "
+            "far too large, so its error bars are too small. Give more members or --method letkf, and check the "
+            "observations' units and errors."
+        )
+
+
+def _write_table(path: Path, problem: Problem, clock: Clock) -> Path:
+    rows, columns = np.nonzero(is_seen := np.isfinite(problem.obs_sigma))
+    table = np.stack([clock.at(rows + 1), columns, problem.obs[is_seen], problem.obs_sigma[is_seen]], axis=1)
+    with atomic_write(path) as file:
+        np.savetxt(file, table, "%.12g", ",", header="time,site,value,error", comments="")
+    return path

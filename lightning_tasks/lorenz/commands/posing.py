@@ -1,0 +1,152 @@
+"""The problem that ``lorenz assimilate`` solves: the user's, one made from a file of observations, or a twin experiment."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.console import display_path, echo
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.datamodules.lorenz.clock import Clock
+from lightning_tasks.datamodules.lorenz.grid import Grid
+from lightning_tasks.datamodules.lorenz.layout import Layout
+from lightning_tasks.datamodules.lorenz.observations import MAX_VALUES, Observations, simulated
+from lightning_tasks.datamodules.lorenz.readings import read_readings
+from lightning_tasks.lorenz.commands.source import Source
+from lightning_tasks.lorenz.ensemble.covariance import MOST_SITES, covariance_of, precision_of
+from lightning_tasks.lorenz.problem import Problem
+from lightning_tasks.storage.arrays import read_arrays
+
+GivenProblem = PathLike | Mapping[str, Any] | Problem
+_TWIN_CYCLES = 1000
+_TWIN_NOISE = 0.25  # of a variable's standard deviation, which is about DAPPER's 1 in Lorenz-96
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The arguments of ``assimilate`` that say how a cycled twin observes its truth."""
+
+    obs_every: int | None
+    obs_sigma: float | None
+    obs_fraction: float | None
+
+    def __post_init__(self) -> None:
+        checks.count("obs_every", 1 if self.obs_every is None else self.obs_every, at_most=1000)
+        checks.optional_positive("obs_sigma", self.obs_sigma)
+        checks.number("obs_fraction", 1 if self.obs_fraction is None else self.obs_fraction, above=0, at_most=1)
+
+    def refuse(self, *allowed: str) -> None:
+        for key, value in vars(self).items():
+            if value is not None and key not in allowed:
+                raise SettingError(key, "is for a twin experiment with cycles, and this is none. Leave it out.")
+
+
+@dataclass(frozen=True)
+class Posed:
+    """``layout.clock`` counts the observation times from the start. ``origin`` is what sets the number of sites."""
+
+    problem: Problem
+    layout: Layout
+    origin: str
+    is_twin: bool = False
+    knows_data: bool = True  # whether the source's data is of this system
+
+    def with_covariance(self) -> "Posed":
+        """For 4D-Var, which takes ``b_inverse`` where the ensemble methods take ``ensemble``."""
+        problem = self.problem
+        if len(problem.background) > MOST_SITES:
+            raise SettingError("method", f"4D-Var takes up to {MOST_SITES:,} sites. Give letkf.")
+        if problem.b_inverse is not None or problem.ensemble is None:
+            return self
+        b_inverse = precision_of(covariance_of(torch.tensor(problem.ensemble))).numpy()
+        return replace(self, problem=replace(problem, b_inverse=b_inverse))
+
+
+def users_problem(problem: GivenProblem, found: Source) -> Posed:
+    """A bare module has not said what it is a model of, so its sites are a ring."""
+    origin = str(problem) if isinstance(problem, str | os.PathLike) else "problem"
+    if not isinstance(problem, Problem):
+        problem = Problem.of(problem, origin) if isinstance(problem, Mapping) else Problem.read(problem)
+    layout = _layout_of(found)
+    is_told = found.task is None or found.data.path is not None or found.task.hparams["system"] is not None
+    if layout.grid.sites != len(problem.background):
+        layout, is_told = Layout(Grid([len(problem.background)])), False
+    return Posed(problem, replace(layout, clock=Clock(0, problem.obs_every), fields=None), origin, knows_data=is_told)
+
+
+def observed_problem(path: PathLike, first_guess: GivenProblem | None, found: Source, sigma: float | None) -> Posed:
+    """``first_guess`` may hold ``background``, and ``b_inverse`` or ``ensemble``. The climate stands in for the rest."""
+    layout = _layout_of(found)
+    readings = read_readings(absolute(path), layout.variables)
+    seen = Observations.of(readings, layout, sigma)
+    echo(
+        f"Observations: {len(readings.values):,} of {len(seen.sites):,} sites in {len(seen.values):,} snapshots, from {readings.origin}"
+    )
+    if isinstance(first_guess, str | os.PathLike):
+        origin, given = display_path(absolute(first_guess)), read_arrays(absolute(first_guess), MAX_VALUES)
+    else:
+        origin, given = "problem", first_guess.arrays() if isinstance(first_guess, Problem) else dict(first_guess or {})
+    if "obs" in given or (first_guess is not None and not given.keys() & {"background", "b_inverse", "ensemble"}):
+        raise InputError(
+            f"{origin}: beside observations it gives the first guess. Give background, b_inverse or ensemble alone."
+        )
+    climate = _climate_of(found)
+    own = {"sites": seen.sites, "obs": seen.values, "obs_sigma": seen.sigma, "obs_lag": seen.lag, "obs_every": 1}
+    usual = {"background": np.mean(given.get("ensemble", climate), axis=0), "b_inverse": None}
+    problem = Problem.of(usual | ({} if "b_inverse" in given else {"ensemble": climate}) | given | own, origin)
+    if len(problem.background) != layout.grid.sites:
+        raise InputError(
+            f"{origin}: has {len(problem.background):,} sites, and the model {layout.grid.sites:,}. Give as many."
+        )
+    return Posed(problem, replace(layout, clock=seen.clock), readings.origin)
+
+
+def twin_problem(
+    found: Source, cycles: int | None, is_cycled: bool, sampling: Sampling, seed: int, noise_free: bool
+) -> Posed:
+    """The truth is from the equations, or is the held-out part of the user's data."""
+    system, fraction = found.data.system, sampling.obs_fraction or 1
+    if system is not None:
+        if is_cycled:
+            problem = Problem.cycled_twin(
+                cycles or _TWIN_CYCLES, system, seed, sampling.obs_every, sampling.obs_sigma or 1, fraction
+            )
+        else:
+            with found.settings.explaining("data"):
+                problem = Problem.twin(system, seed, noise_free)
+        layout = replace(system.layout, clock=system.layout.clock.from_snapshot(0, problem.obs_every))
+        return Posed(problem, layout, "data.sites", is_twin=True)
+    if noise_free or found.data.serves_observations:
+        raise InputError(
+            f"{found.data.path}: gives no truth for this twin experiment. Give --observations or --problem."
+        )
+    with found.settings.explaining("data"):
+        data, every, climate = found.data.trajectories("test"), sampling.obs_every or 1, _climate_of(found)
+    if not (times := min((data.states.shape[1] - 1) // every, cycles or MAX_VALUES // data.sites)):
+        raise SettingError("obs_every", f"the held-out series has {data.states.shape[1]:,} snapshots. Give fewer.")
+    truth, sigma = np.asarray(data.states[:1, : times * every + 1 : every], float)[0], np.empty(data.sites)
+    for sites in data.layout.variables.values():
+        sigma[sites] = sampling.obs_sigma or _TWIN_NOISE * climate[:, sites].std() or 1
+    values, errors = simulated(truth[1:], sigma, fraction, np.random.RandomState(seed))
+    echo(f"Truth: {data.part}{data.origin}, with {fraction:.0%} of its sites observed and a noise of {sigma[0]:.3g}")
+    problem = Problem(np.arange(data.sites), values, errors, None, climate.mean(axis=0), truth, every, None, climate)
+    layout = replace(data.layout, clock=data.layout.clock.from_snapshot(0, every))
+    return Posed(problem, layout, data.origin or "data.path", is_twin=True)
+
+
+def _layout_of(found: Source) -> Layout:
+    if found.data.system is not None:
+        return found.data.system.layout
+    with found.settings.explaining("data"):
+        return found.data.trajectories("fit").layout
+
+
+def _climate_of(found: Source) -> np.ndarray:
+    if (system := found.data.system) is not None:
+        return system.attractor(50, 40)[:, ::4].reshape(-1, system.sites)
+    return found.data.trajectories("fit").sample()[:, 0].astype(float)

@@ -1,0 +1,1 @@
+"""Ensemble Kalman filters and smoothers, in plain torch. Members are (..., members, sites)."""

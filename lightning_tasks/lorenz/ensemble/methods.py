@@ -1,0 +1,169 @@
+"""One cycle of each ensemble method. Its state is the ``members`` and the ``inflation``."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.lorenz.ensemble.covariance import covariance_of, precision_of
+from lightning_tasks.lorenz.ensemble.localisation import Taper
+from lightning_tasks.lorenz.ensemble.scores import cycle_record
+from lightning_tasks.lorenz.ensemble.transform import Transform, anomalies, evidence, rotated
+from lightning_tasks.lorenz.fourdvar import Minimiser, minimise
+from lightning_tasks.lorenz.observer import Observer
+from lightning_tasks.lorenz.physical import Model
+from lightning_tasks.lorenz.problem import Problem
+from lightning_tasks.lorenz.resumable import Tensors
+from lightning_tasks.runtime.random_state import generator
+
+_MOST_ITERATIONS, _TOLERANCE = 10, 0.1  # of a step, in the background's standard deviations
+_STATIC_WEIGHT = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    """The ETKF, or with a taper the LETKF.
+
+    Args:
+        problem: Its background and covariance give the first members.
+        model: In float64.
+        minimiser: For its device, and the iterative methods' limits.
+        members: Their number.
+        taper: Makes the analysis local.
+        window: The observation intervals that the iterative methods span.
+        model_errors: (N, sites) errors of one call of the model. Each member gets one of them at each call.
+        seed: With a cycle's number, it gives all that is drawn in that cycle.
+    """
+
+    problem: Problem
+    model: Model
+    minimiser: Minimiser
+    members: int
+    taper: Taper | None = None
+    window: int = 4
+    model_errors: Tensor | None = None
+    seed: int = 0
+
+    @cached_property
+    def observer(self) -> Observer:
+        return Observer(self.problem, self.minimiser.device)
+
+    @cached_property
+    def _truth(self) -> Tensor | None:
+        truth = self.problem.truth
+        return None if truth is None or truth.ndim < 2 else self._tensor(truth[1:])
+
+    def first_state(self) -> Tensors:
+        problem, draws = self.problem, generator(self.seed)
+        if problem.ensemble is not None:
+            root = anomalies(self._tensor(problem.ensemble))
+        else:
+            root = torch.linalg.cholesky(self._tensor(problem.b_inverse)).inverse()
+        noise = self._tensor(draws.standard_normal((self.members, len(root)))) @ root
+        inflation = noise.new_ones(1 if self.taper is None else self.taper.grid.points, 1)
+        return {"members": self._tensor(problem.background) + noise - noise.mean(0), "inflation": inflation}
+
+    def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
+        draws, members, path = generator(self.seed, row), state["members"], []
+        for _ in range(self.problem.obs_every):
+            path.append(members := self._with_errors(self.model.rollout(members, 1)[:, 0], draws))
+        predicted = self._predicted(state["members"], torch.stack(path, dim=1), row)
+        transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
+        analysis = transform(members)
+        following = {"members": rotated(analysis, draws), "inflation": transform.inflation}
+        return following, self._record(members, predicted, analysis, transform, row, draws)
+
+    def _tensor(self, array: np.ndarray | None) -> Tensor:
+        return torch.tensor(array, device=self.minimiser.device)
+
+    def _with_errors(self, members: Tensor, draws: np.random.Generator, calls: int = 1) -> Tensor:
+        if self.model_errors is None:
+            return members
+        errors = self.model_errors[self._tensor(draws.integers(len(self.model_errors), size=len(members)))]
+        return members + math.sqrt(calls) * (errors - errors.mean(0))
+
+    def _predicted(self, start: Tensor, path: Tensor, row: int) -> Tensor:
+        return self.observer.predicted(start, path, slice(row, row + 1))[:, 0]
+
+    def _innovations(self, predicted: Tensor, row: int) -> Tensor:
+        return self.observer.values[row] - predicted.mean(0)
+
+    def _transform(self, spread: Tensor, innovations: Tensor, row: int, state: Tensors) -> Transform:
+        weights = self.observer.weights[row]
+        found = evidence(spread * weights, innovations * weights, self.taper, self.observer.sites)
+        return Transform.of(found, state["inflation"], self.taper)
+
+    def _record(
+        self,
+        forecast: Tensor,
+        predicted: Tensor,
+        analysis: Tensor,
+        transform: Transform,
+        row: int,
+        draws: np.random.Generator,
+    ) -> Tensors:
+        observed = self.observer.values[row], self.observer.weights[row]
+        record = cycle_record(
+            forecast, predicted, analysis, *observed, None if self._truth is None else self._truth[row], draws
+        )
+        return record | {"inflation": transform.inflation.mean()}
+
+
+class Smoother(Filter):
+    """The iterative ensemble Kalman smoother (Bocquet and Sakov, 2014), by Gauss-Newton steps.
+
+    Its members stand at the start of a window that slides by one interval, and takes in only its newest observations.
+    """
+
+    def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
+        draws, every, length = generator(self.seed, row), self.problem.obs_every, min(row + 1, self.window)
+        forecast = self.model.rollout(state["members"], length * every)
+        predicted = self._predicted(state["members"], forecast, row)
+        transform, start, path = self._analyse(state, predicted, row, length)
+        start = self._with_errors(path[:, every - 1], draws, every) if length == self.window else start
+        following = {"members": rotated(start, draws), "inflation": transform.inflation}
+        return following, self._record(forecast[:, -1], predicted, path[:, -1], transform, row, draws)
+
+    def _analyse(self, state: Tensors, predicted: Tensor, row: int, length: int) -> tuple[Transform, Tensor, Tensor]:
+        """Also the analysed members at the window's start, and their path through it."""
+        spread, innovations, weights = anomalies(predicted), self._innovations(predicted, row), 0.0
+        tolerance = _TOLERANCE if self.minimiser.tolerance is None else self.minimiser.tolerance
+        transform = self._transform(spread, innovations, row, state)
+        for left in reversed(range(min(self.minimiser.iterations, _MOST_ITERATIONS))):
+            path = self.model.rollout(start := transform(state["members"]), length * self.problem.obs_every)
+            if not left:
+                break
+            # The model is linearised about the analysis, and seen from the background.
+            predicted, weights = self._predicted(start, path, row), transform.weights[0, 0]
+            spread = transform.inverse_root[0] @ anomalies(predicted)
+            better = self._transform(spread, self._innovations(predicted, row) + weights @ spread, row, state)
+            if (better.weights[0, 0] - weights).norm() <= tolerance:
+                break
+            transform = better
+        return transform, start, path
+
+
+class Hybrid(Smoother):
+    """4D-Var whose covariance is mostly the ensemble's, tapered. An LETKF updates the members round its analysis."""
+
+    @cached_property
+    def _static(self) -> Tensor:
+        return self._tensor(self.problem.b_inverse).inverse()
+
+    def _analyse(self, state: Tensors, predicted: Tensor, row: int, length: int) -> tuple[Transform, Tensor, Tensor]:
+        members = state["members"]
+        transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
+        own = covariance_of(members, self.taper) * transform.inflation.mean()
+        # The static part gives its correlations, and the ensemble the size of the errors.
+        mixed = own.lerp(self._static * (own.diagonal() / self._static.diagonal()).mean(), _STATIC_WEIGHT)
+        one = self.problem.at(row, members.mean(0).cpu().numpy(), length, b_inverse=precision_of(mixed).cpu().numpy())
+        start = transform(members)
+        start += self._tensor(minimise(one, self.model, self.minimiser).x) - start.mean(0)
+        return transform, start, self.model.rollout(start, one.obs_every)
+
+
+METHODS = {"etkf": Filter, "letkf": Filter, "ienks": Smoother, "hybrid": Hybrid}
+LOCAL_METHODS = ("letkf", "hybrid")

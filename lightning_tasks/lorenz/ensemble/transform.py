@@ -1,0 +1,103 @@
+"""The analysis of an ensemble transform Kalman filter (Hunt, Kostelich and Szunyogh, 2007), and its inflation."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.lorenz.ensemble.localisation import Taper
+
+_INFLATION_MEMORY = 50  # analyses
+
+
+def anomalies(members: Tensor) -> Tensor:
+    """Scaled so that ``A.mT @ A`` is the covariance."""
+    return (members - members.mean(-2, keepdim=True)) / math.sqrt(members.shape[-2] - 1)
+
+
+def evidence(spread: Tensor, innovations: Tensor, taper: Taper | None = None, sites: Tensor | None = None) -> Tensor:
+    """``[Y Y', Y d]`` as (..., domains, members, members + 1). With a taper each point is a domain, and otherwise all.
+
+    Args:
+        spread: Y, the (..., members, observed) anomalies of what the members predict, over the observations' errors.
+        innovations: d, the (..., observed) observations less the mean prediction, likewise.
+        sites: Where each observation lies.
+    """
+    both = torch.cat([spread, innovations[..., None, :]], -2)
+    if taper is None or sites is None:
+        return (spread @ both.mT)[..., None, :, :]
+    each = spread.movedim(-1, 0)[..., None] * both.movedim(-1, 0)[..., None, :]
+    at_points = each.new_zeros(taper.grid.points, *each.shape[1:])
+    return taper(at_points.index_put_((sites % taper.grid.points,), each, accumulate=True)).movedim(0, -3)
+
+
+@dataclass(frozen=True)
+class Transform:
+    """For each domain, what makes the analysis out of the forecast's anomalies.
+
+    Args:
+        basis: The eigenvectors of the analysis's covariance, in the space of the members.
+        variances: Its eigenvalues.
+        weights: (..., domains, 1, members): the mean's increment, in anomalies.
+        inflation: (..., domains, 1): the factor on the forecast's variance that the next analysis starts from.
+    """
+
+    basis: Tensor
+    variances: Tensor
+    weights: Tensor
+    inflation: Tensor
+
+    @classmethod
+    def of(cls, evidence: Tensor, inflation: Tensor | None = None, taper: Taper | None = None) -> Self:
+        """Without ``inflation`` there is none, and with it the estimate is brought up to date."""
+        strengths, basis = torch.linalg.eigh(evidence[..., :-1])
+        strengths, pulls = strengths.clamp(min=0), basis.mT @ evidence[..., -1:]
+        applied = lasting = strengths.new_ones(())
+        if inflation is not None:
+            applied, lasting = _estimated_inflation(strengths, pulls[..., 0], inflation, taper)
+        variances = 1 / (1 / applied + strengths)
+        return cls(basis, variances, (basis @ (variances[..., None] * pulls)).mT, lasting)
+
+    @cached_property
+    def root(self) -> Tensor:
+        return self.basis * self.variances.sqrt()[..., None, :] @ self.basis.mT
+
+    @property
+    def inverse_root(self) -> Tensor:
+        return self.basis * self.variances.rsqrt()[..., None, :] @ self.basis.mT
+
+    def __call__(self, members: Tensor) -> Tensor:
+        """Of any time. Several times' states may lie side by side, as if they were further variables."""
+        count, domains = members.shape[-2], self.basis.shape[-3]
+        mean, mixing = members.mean(-2, keepdim=True), self.root + self.weights / math.sqrt(count - 1)
+        by_domain = (members - mean).unflatten(-1, (-1, domains)).movedim(-1, -3)
+        return mean + (mixing @ by_domain).movedim(-3, -1).flatten(-2)
+
+
+def _estimated_inflation(strengths: Tensor, pulls: Tensor, inflation: Tensor, taper: Taper | None) -> tuple[Tensor, Tensor]:
+    """For this analysis and the next, from how far the observations pull the mean against how far they should.
+
+    As in the EnKF-N (Bocquet, 2011) the present estimate counts as much as one observation for each member. A small
+    part of each correction stays, as in Raanes, Bocquet and Carrassi (2019), and takes up the model's error.
+    """
+    members, gain = strengths.shape[-1], inflation / (1 + inflation * strengths)
+    found, signal = (gain * pulls).square().sum(-1, keepdim=True) / inflation, gain * strengths
+    # A tapered observation has less noise than it is given. A little more is taken off, since few members also miss
+    # errors that a small domain cannot show.
+    noise = 1 if taper is None else taper.overlap * (members - 1) / members
+    ratio = (members + found) / (members + (signal * (noise + (1 - noise) * signal)).sum(-1, keepdim=True))
+    # Where nothing is observed nothing would hold the spread in check, so there it is not inflated.
+    applied = 1 + (inflation * ratio - 1) * (10 * signal.sum(-1, keepdim=True)).clamp(max=1)
+    return applied, (inflation * (1 + (ratio.clamp(max=2) - 1) / _INFLATION_MEMORY)).clamp(min=1)
+
+
+def rotated(members: Tensor, draws: np.random.Generator) -> Tensor:
+    """Mixed at random, with the same mean and covariance. Otherwise a few outliers come to hold all the spread."""
+    noise = draws.standard_normal((2, members.shape[-2], members.shape[-2]))
+    noise[..., 0] = 1
+    first, second = torch.linalg.qr(torch.from_numpy(noise))[0]
+    return (first @ second.T).to(members, non_blocking=True) @ members

@@ -1,0 +1,116 @@
+"""The LightningModule that alternates assimilation and training (Brajard, Carrassi, Bocquet and Bertino, 2020)."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_tasks.components.task import Scores
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.datamodules.lorenz.observed import ObservedLorenzDataModule
+from lightning_tasks.lorenz.ensemble.localisation import Taper
+from lightning_tasks.lorenz.network import stepper
+from lightning_tasks.lorenz.observed.reanalysis import Reanalysis, reanalyse
+from lightning_tasks.lorenz.task import LorenzTask
+from lightning_tasks.runtime import random_state, ranks
+
+_FIRST_NOISE, _LEAST_NOISE = 0.4, 1e-3  # in standard deviations of the data
+_RADIUS = 2  # a poor network's errors are far more local than those of the equations' forecasts
+_VALUES_AT_ONCE = 4_000_000  # of the local analyses' matrices
+_TRAINING, _SCORING = 3, 4  # tell these generators from the data's
+
+
+class ObservedLorenzTask(LorenzTask):
+    """Each epoch begins by assimilating the observations with the present network, and then trains on that analysis.
+
+    It takes the arguments of ``LorenzTask``, and an ``ObservedLorenzDataModule``. ``val/loss`` is the mean squared
+    difference between held-out observations and the forecasts that have not yet seen them, so it includes their noise.
+    """
+
+    headline_metrics = ("forecast_rmse",)
+    _takes_observations = True
+    _data: ObservedLorenzDataModule
+    _noise, _analysed_in = _FIRST_NOISE, -1  # the network's error in one call; the epoch of the analysis
+    _analysis = torch.empty(0)  # (series * time, 2, sites): the means, and their weights in the loss
+
+    def check_data(self, datamodule: Any, stage: str) -> None:
+        if stage != "predict" and not isinstance(datamodule, ObservedLorenzDataModule):
+            raise InputError("ObservedLorenzTask learns from observations. Give it an ObservedLorenzDataModule.")
+        self._data = datamodule
+        super().check_data(datamodule, stage)
+
+    def on_train_epoch_start(self) -> None:
+        if self._analysed_in != self.current_epoch:
+            self._assimilate()
+        self._analysis = self._analysis.to(self.device)
+        super().on_train_epoch_start()
+
+    def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
+        """A batch is (N, 1 + leads, 1) rows of the analysis."""
+        means, weights = self._analysis[batch[..., 0]].unbind(2)
+        step, states, errors = stepper(self.network), means[:, 0], []
+        for lead in range(1, means.shape[1]):
+            errors.append(((states := step(states)) - means[:, lead]).square().mul(weights[:, lead]).mean())
+        return torch.stack(errors), len(batch)
+
+    def score_batch(self, batch: Tensor) -> Scores:
+        """A batch is some of the DataModule's ``series``."""
+        sums = self._reanalysis(batch, _SCORING, lag=0).sums.to(self.device)
+        return dict(zip(("loss", "spread", "noise", "count"), sums, strict=True)), 1
+
+    def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
+        loss, spread, noise = (sums[name] / max(sums["count"], 1) for name in ("loss", "spread", "noise"))
+        return {"loss": loss, "forecast_rmse": max(loss - noise, 0) ** 0.5, "forecast_spread": spread**0.5}
+
+    def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
+        return super().draw_figures(datamodule, folder) if datamodule.has_whole_states else []
+
+    def training_state(self) -> dict[str, Any]:
+        own = {"noise": self._noise, "analysed_in": self._analysed_in, "analysis": self._analysis}
+        return super().training_state() | own
+
+    def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
+        super().load_training_state(state, settings)
+        self._noise, self._analysed_in, self._analysis = state["noise"], state["analysed_in"], state["analysis"]
+
+    def take_results(self, entry: dict[str, Any]) -> None:
+        super().take_results(entry)
+        self._noise = entry.get("lorenz", {}).get("noise", self._noise)
+
+    def _assimilate(self) -> None:
+        """The ranks share out the series. The noise then moves so that the spread explains the innovations."""
+        series, (rank, world_size) = self._data.series("fit"), ranks.rank_and_world_size()
+        at_once = max(_VALUES_AT_ONCE // (series.shape[3] * self._data.filter_members**2), 1)
+        parts = series.tensor_split(
+            min(-(-len(series) // at_once // world_size) * world_size or world_size, len(series))
+        )
+        self.network.eval()
+        own = {
+            number: [part.cpu() for part in self._reanalysis(parts[number], _TRAINING, self.current_epoch, number)]
+            for number in range(rank, len(parts), world_size)
+        }
+        found = {number: part for shard in ranks.gather(own) for number, part in shard.items()}
+        means, variances, sums = zip(*(found[number] for number in range(len(parts))), strict=True)
+        misses, spread, noise, _ = torch.stack(sums).sum(0).tolist()
+        self._noise = max(self._noise * min(max((misses - noise) / max(spread, 1e-12), 0.5), 2), _LEAST_NOISE)
+        # Where the observations are thin the analysis is mostly the network's own forecast, and teaches it little.
+        variance = torch.cat(variances).flatten(0, 1)
+        weights = 2 / (1 + variance / variance.median().clamp(min=1e-12))
+        self._analysis = torch.stack([torch.cat(means).flatten(0, 1), weights], dim=1)
+        self._analysed_in = self.current_epoch
+
+    def _reanalysis(self, observed: Tensor, *key: int, **options: int) -> Reanalysis:
+        """On the CPU if the device has no eigendecomposition."""
+        values, weights, lags = observed.to(self.device, self.dtype).unbind(2)
+        scaled = torch.stack([self.scaling(values).where(weights > 0, 0), weights * self.scaling.std, lags], dim=2)
+        place, members = "cpu" if self.device.type == "mps" else self.device, self._data.filter_members
+        taper = Taper(self._data.trajectories("fit").layout.grid, members, _RADIUS, place)
+        draws, network = random_state.generator(random_state.run_seed(), *key), stepper(self.network)
+
+        def step(states: Tensor) -> Tensor:
+            return network(states.to(self.device)).to(states)
+
+        with torch.autocast(self.device.type, enabled=False):
+            return reanalyse(step, scaled.to(place), taper, members, self._noise, draws, **options)

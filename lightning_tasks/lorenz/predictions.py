@@ -1,0 +1,45 @@
+"""What ``predict`` writes: NumPy arrays, or NetCDF with the input's coordinates."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from lightning_tasks.core.errors import InputError
+from lightning_tasks.datamodules.lorenz.layout import Layout
+from lightning_tasks.storage.arrays import writing_arrays
+
+
+@contextmanager
+def writing_forecasts(
+    path: Path, layout: Callable[[], Layout | None]
+) -> Iterator[Callable[[Mapping[str, Tensor]], None]]:
+    """``layout`` is asked once the data has been read. The forecasts wait on the disk, not in memory."""
+    if path.suffix.lower() != ".nc":
+        with writing_arrays(path) as append:
+            yield append
+        return
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+
+        def spill(batch: Mapping[str, Tensor]) -> None:
+            if (found := layout()) is None or found.fields is None:
+                raise InputError(
+                    f"--out: {path.name} takes its coordinates from NetCDF or Zarr data. Give an .npz file."
+                )
+            spool.write(batch["forecast"].float().cpu().numpy().tobytes())
+
+        yield spill
+        spool.flush()
+        assert (found := layout()) is not None and (fields := found.fields) is not None
+        members, snapshots, sites = fields.shape
+        forecasts = np.memmap(spool, np.float32, "r").reshape(members, snapshots, -1, sites)
+        leading = {
+            name: fields.dataset[name].to_numpy()
+            for name in (fields.member, fields.time)
+            if name in fields.dataset.dims
+        }
+        leading["lead"] = found.clock.step * np.arange(1, forecasts.shape[2] + 1)
+        fields.write(path, {"": forecasts if len(leading) == 3 else forecasts[0]}, leading)

@@ -1,0 +1,77 @@
+"""A long series of cycles that shows its progress, and goes on where it was stopped."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.core.console import Heartbeat, display_path, echo
+from lightning_tasks.core.errors import RunFailed
+from lightning_tasks.core.files import reporting_write_errors
+from lightning_tasks.storage.arrays import read_arrays, write_arrays
+
+SECONDS_BETWEEN_SAVES = 20
+Tensors = dict[str, Tensor]
+
+
+@torch.no_grad()
+def run_cycles(
+    step: Callable[[Tensors, int], tuple[Tensors, Tensors]], state: Tensors, cycles: int, progress: Path | None
+) -> tuple[Tensors, dict[str, np.ndarray]]:
+    """The last state, and each cycle's record.
+
+    Args:
+        step: From a state and a cycle's number to the next state and the record. It must depend on nothing else.
+        state: The first.
+        cycles: Their number.
+        progress: A file that holds the work so far, until it is done. Its name must be this job's alone.
+    """
+    device, records, done = next(iter(state.values())).device, Tensors(), 0
+    if progress is not None and progress.exists():
+        saved = {name: torch.tensor(own, device=device) for name, own in read_arrays(progress, sys.maxsize).items()}
+        state = {name: saved.pop(f"state.{name}") for name in state}
+        for name, so_far in saved.items():
+            records[name], done = so_far.new_empty(cycles, *so_far.shape[1:]), len(so_far)
+            records[name][:done] = so_far
+        echo(f"Resuming from {display_path(progress)} after cycle {done:,}.")
+
+    def save() -> None:
+        if progress is not None and done:
+            kept = {f"state.{name}": own for name, own in state.items()} | {n: r[:done] for n, r in records.items()}
+            with reporting_write_errors(progress):
+                write_arrays(progress, {name: own.cpu().numpy() for name, own in kept.items()})
+
+    report, saved_at = Heartbeat("cycle", cycles), time.monotonic()
+    try:
+        while done < cycles:
+            following, record = step(state, done)
+            for name, value in record.items():
+                if name not in records:
+                    records[name] = value.new_empty(cycles, *value.shape)
+                records[name][done] = value
+            state, done = following, done + 1
+            report(done)
+            if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
+                save()
+                saved_at = time.monotonic()
+    except KeyboardInterrupt:
+        save()
+        raise
+    except torch.linalg.LinAlgError as error:
+        raise _blown_up(done) from error
+    found = {name: record.cpu().numpy() for name, record in records.items()}
+    if progress is not None:
+        progress.unlink(missing_ok=True)
+    if not (is_finite := np.isfinite(found["x"]).all(axis=1)).all():
+        raise _blown_up(int(is_finite.argmin()))
+    return state, found
+
+
+def _blown_up(done: int) -> RunFailed:
+    return RunFailed(
+        f"The model blows up in cycle {done + 1:,}. Check the observations' units and errors, or give more members."
+    )
