@@ -15,9 +15,11 @@ data:
   class_path: LorenzDataModule
   init_args:
     standardize: true
-    batch_size: 32
+    phases: true
+    batch_size: 16
     val_batch_size: 100
     spinup: 2000
+    members: 50
     snapshots: 101
     val_members: 10
 
@@ -27,5 +29,5 @@ trainer:
   num_sanity_val_steps: 0
 
 stages:
-  - {name: one_step, epochs: 20, lr: [0.01, 0], mode: cos, data: {rollout: 1}}
-  - {name: rollout, epochs: 5, lr: [1e-3, 0], mode: cos, data: {rollout: 4}, fresh_best: true}
+  - {name: one_step, epochs: 12, lr: [0.01, 0], mode: cos, data: {rollout: 1}}
+  - {name: rollout, epochs: 4, lr: [0.002, 0], mode: cos, data: {rollout: 4}, fresh_best: true}

@@ -9,7 +9,6 @@ model:
   class_path: ObservedLorenzTask
   init_args:
     name: general
-    network_args: {width: 16}
     clamp: null
     gradient_clip: 1
 
@@ -30,4 +29,4 @@ trainer:
 
 stages:
   - {name: one_step, epochs: 6, lr: 0.005, data: {rollout: 1}}
-  - {name: rollout, epochs: 14, lr: [0.003, 0], mode: cos, data: {rollout: 4}}
+  - {name: rollout, epochs: 8, lr: [0.003, 0], mode: cos, data: {rollout: 4}}

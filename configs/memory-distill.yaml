@@ -11,6 +11,7 @@ model:
     cache_size: 0.25
     distill_steps: 16
     population: 8
+    measure: likelihood  # twelve right-or-wrong marks are too noisy to rank the members
 
 data:
   class_path: MemoryDataModule

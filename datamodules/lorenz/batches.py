@@ -13,20 +13,29 @@ from lightning_tasks.runtime.random_state import generator
 
 
 class EvaluationWindows(Batches):
-    """Window j starts at snapshot ``j % n`` of member ``j // n``, where a member has n. Each is served once."""
+    """Window j starts at snapshot ``j % n`` of member ``j // n``, where a member has n. Each is served once.
 
-    def __init__(self, states: Tensor | Trajectories, leads: int, batch_size: int) -> None:
+    With each snapshot's ``phases``, a batch is the windows and the phases at their starts.
+    """
+
+    def __init__(
+        self, states: Tensor | Trajectories, leads: int, batch_size: int, phases: np.ndarray | None = None
+    ) -> None:
         members, self._snapshots, _ = states.shape if isinstance(states, Tensor) else states.states.shape
         self._rows = states.flatten(0, 1) if isinstance(states, Tensor) else states
         self._offsets = torch.arange(leads + 1, device=states.device if isinstance(states, Tensor) else "cpu")
         self._per_member = self._snapshots - leads
+        self._phases = (
+            None if phases is None else torch.tensor(phases, dtype=torch.float32, device=self._offsets.device)
+        )
         self.total, self.batch_size = members * self._per_member, batch_size
 
     def count(self, world_size: int) -> int:
         return evaluation_batches(self.total, self.batch_size, world_size)
 
     def make(self, slot: Slot) -> Any:
-        return self._windows(self._numbers(slot))
+        windows = self._windows(numbers := self._numbers(slot))
+        return windows if self._phases is None else (windows, self._phases[numbers % self._per_member])
 
     def _numbers(self, slot: Slot) -> Tensor:
         items = slot.items(self.batch_size, self.total)
@@ -42,8 +51,15 @@ class EvaluationWindows(Batches):
 class TrainingWindows(EvaluationWindows):
     """Each rank owns an equal, contiguous shard of the windows, and shuffles within it. The last batch may be short."""
 
-    def __init__(self, states: Tensor | Trajectories, leads: int, batch_size: int, seed: int | None) -> None:
-        super().__init__(states, leads, batch_size)
+    def __init__(
+        self,
+        states: Tensor | Trajectories,
+        leads: int,
+        batch_size: int,
+        seed: int | None,
+        phases: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(states, leads, batch_size, phases)
         self._seed = seed
         self._order_of: tuple[int, ...] = ()
         self._order = torch.empty(0)
@@ -62,11 +78,14 @@ class TrainingWindows(EvaluationWindows):
 class Starts(EvaluationWindows):
     """Every state, to forecast so many leads from."""
 
-    def __init__(self, states: Tensor | Trajectories, leads: int, batch_size: int) -> None:
-        super().__init__(states, 0, batch_size)
+    def __init__(
+        self, states: Tensor | Trajectories, leads: int, batch_size: int, phases: np.ndarray | None = None
+    ) -> None:
+        super().__init__(states, 0, batch_size, phases)
         self._leads = leads
 
     def make(self, slot: Slot) -> dict[str, Any]:
         numbers = self._numbers(slot)
         places = {"member": numbers // self._snapshots, "snapshot": numbers % self._snapshots}
+        places |= {} if self._phases is None else {"phases": self._phases[places["snapshot"]]}
         return {"states": self._windows(numbers)[:, 0], "leads": self._leads} | places

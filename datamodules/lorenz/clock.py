@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ UNIX = "seconds since 1970-01-01"
 TIME_NAME = re.compile(
     r"(t|(valid_)?time\w*|date\w*|steps?|snapshot|index|idx|unnamed: 0|)\s*([(\[].*)?", re.IGNORECASE
 )
+_DAYS_IN_A_YEAR = {"360_day": 360, "365_day": 365, "noleap": 365, "366_day": 366, "all_leap": 366}
 _LARGEST_STEP = 1.6  # times the usual one. Rounded times and months vary by less, and a missing row by more
 
 
@@ -38,6 +40,31 @@ class Clock:
 
     def from_snapshot(self, snapshot: int, every: int = 1) -> Self:
         return replace(self, start=self.at(snapshot), step=self.step * every)
+
+    @property
+    def period(self) -> float | None:
+        """The snapshots in a day, or if they are a day or more apart, in a year. None without dates."""
+        return self._cycle and self._cycle[1]
+
+    def phases(self, snapshots: Any) -> np.ndarray | None:
+        """The fraction of that day or year that has passed at each."""
+        return self._cycle and np.asarray((self._cycle[0] + snapshots) / self._cycle[1] % 1)
+
+    @cached_property
+    def _cycle(self) -> tuple[float, float] | None:
+        """The snapshots from the start of 1970 to the first one, and in a period."""
+        if not self.has_dates:
+            return None
+        try:
+            start, second = Clock(units=UNIX, calendar=self.calendar).translated(self.at(np.arange(2)), self) / 86_400
+        except (ValueError, OverflowError):  # such as months since a date, which CF gives no length
+            return None
+        days = second - start
+        return (
+            (start / days, (1 if days < 0.99 else _DAYS_IN_A_YEAR.get(self.calendar, 365.2425)) / days)
+            if days
+            else None
+        )
 
     def translated(self, times: np.ndarray, other: "Clock") -> np.ndarray:
         """Another clock's dates in this one's units."""

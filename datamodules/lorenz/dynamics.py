@@ -214,9 +214,13 @@ class Ensemble:
 
 @dataclass(frozen=True)
 class Truth:
-    """(members, 1 + leads, sites) trajectories, states from the whole climate, and the time between snapshots."""
+    """(members, 1 + leads, sites) trajectories, states from the whole climate, and the time between snapshots.
+
+    ``phases`` are the clock's at each trajectory's start.
+    """
 
     trajectories: np.ndarray
     climate: np.ndarray
     interval: float | None
     layout: Layout
+    phases: np.ndarray | None = None

@@ -13,7 +13,7 @@ from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
 from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, Starts, TrainingWindows
 from lightning_tasks.datamodules.lorenz.dynamics import MAX_VALUES, Ensemble, Truth
 from lightning_tasks.datamodules.lorenz.files import Format, read_trajectories
-from lightning_tasks.datamodules.lorenz.trajectories import Stored, Trajectories
+from lightning_tasks.datamodules.lorenz.trajectories import Stored, Trajectories, Windows
 from lightning_tasks.runtime.loader import ResumableLoader
 
 _USUAL_SIZES = (0.05, 20)  # of values that the presets' learning rates and clamp suit
@@ -57,9 +57,11 @@ class LorenzDataModule(DataModule):
             and of a NetCDF file's a longitude that spans the globe.
         time_axis: -1 if an array or a table is (sites, time), and -2 for (time, sites). Default: the latter, unless
             the values make that doubtful.
+        phases: If the data has dates, also serve the time of day, or for daily or slower data that of the year. A batch
+            is then the windows and these (N,) fractions, which the general network takes.
     """
 
-    fixed_settings = ("standardize", "variables", "state_shape", "periodic")
+    fixed_settings = ("standardize", "variables", "state_shape", "periodic", "phases")
     neutral_settings = ("test_path", "val_batch_size", "num_workers")
     settings_of_path = ("time_column", "time_axis")
     staged_settings = ("rollout", "batch_size")
@@ -95,9 +97,11 @@ class LorenzDataModule(DataModule):
         state_shape: list[int] | None = None,
         periodic: bool | list[bool] | None = None,
         time_axis: int | None = None,
+        phases: bool = False,
     ) -> None:
         super().__init__(path, val_path, test_path, num_workers, seed)
         self.batch_size, self.rollout, self.shuffle, self.time_column = batch_size, rollout, shuffle, time_column
+        self.phases = checks.flag("phases", phases)
         self.val_batch_size = checks.count("val_batch_size", val_batch_size)
         self.val_fraction = checks.number("val_fraction", val_fraction, at_least=0, at_most=0.9)
         self.standardize = standardize if standardize == "per_site" else checks.flag("standardize", standardize)
@@ -144,10 +148,10 @@ class LorenzDataModule(DataModule):
         repeats = groups.shape[2] if len(mean) > 1 else 1
         return mean.repeat(repeats).tolist(), np.where(std.astype(np.float32) > 0, std, 1.0).repeat(repeats).tolist()
 
-    def known_steps(self) -> np.ndarray | None:
-        """(N, 2, sites) states and their true successors, by which a surrogate's own error can be measured."""
+    def known_steps(self) -> Windows | None:
+        """States and their true successors, by which a surrogate's own error can be measured."""
         if (system := self.system) is not None:
-            return system.attractor(40, 6)[:, np.arange(5)[:, None] + np.arange(2)].reshape(-1, 2, system.sites)
+            return Trajectories(system.attractor(40, 6), system.layout).sample(leads=1)
         return self.trajectories("fit").sample(leads=1)
 
     def truth(self, members: int, leads: int) -> Truth:
@@ -164,7 +168,8 @@ class LorenzDataModule(DataModule):
         # Of one long series, half of the length is left for the forecasts to start in.
         leads = min(leads, snapshots - 1 if series > 1 else snapshots // 2)
         _refuse_too_many("leads", min(members, series * (snapshots - leads)) * leads * sites)
-        return Truth(data.spread_windows(members, leads), self.trajectories("fit").climate(), None, data.layout)
+        windows, phases = data.spread_windows(members, leads)
+        return Truth(windows, self.trajectories("fit").climate(), None, data.layout, phases)
 
     def setup(self, stage: str) -> None:
         self._load()
@@ -177,7 +182,7 @@ class LorenzDataModule(DataModule):
             raise InputError(f"{data.origin or 'data.members'}: has fewer windows than there are devices. Give more.")
         if stage != "fit":
             return data.describe()
-        size = float(np.abs(data.spread_windows(20, 0)).mean())
+        size = float(np.abs(data.spread_windows(20, 0).states).mean())
         is_off_scale = self.path and not self.standardize and not _USUAL_SIZES[0] < size < _USUAL_SIZES[1]
         advice = f"\n        Its values are about {size:.2g} in size, so --data.standardize true may be needed."
         advice *= bool(is_off_scale)
@@ -190,19 +195,29 @@ class LorenzDataModule(DataModule):
 
     def train_dataloader(self) -> ResumableLoader:
         states, seed = self._tensor("fit", on_host=bool(self.num_workers)), self._seed if self.shuffle else None
-        batches = TrainingWindows(states, self.rollout, self.batch_size, seed)
+        batches = TrainingWindows(states, self.rollout, self.batch_size, seed, self._phases("fit"))
         return self._reading_ahead(batches) if self.num_workers else ResumableLoader(batches)
 
     def val_dataloader(self) -> Any:
         if "val" not in self._load():
             return []
-        return ResumableLoader(EvaluationWindows(self._tensor("validate"), self.rollout, self.val_batch_size))
+        return ResumableLoader(
+            EvaluationWindows(self._tensor("validate"), self.rollout, self.val_batch_size, self._phases("validate"))
+        )
 
     def test_dataloader(self) -> ResumableLoader:
-        return ResumableLoader(EvaluationWindows(self._tensor("test"), self.rollout, self.val_batch_size))
+        return ResumableLoader(
+            EvaluationWindows(self._tensor("test"), self.rollout, self.val_batch_size, self._phases("test"))
+        )
 
     def predict_dataloader(self) -> ResumableLoader:
-        return ResumableLoader(Starts(self._tensor("predict"), self.rollout, self.val_batch_size))
+        return ResumableLoader(
+            Starts(self._tensor("predict"), self.rollout, self.val_batch_size, self._phases("predict"))
+        )
+
+    def _phases(self, stage: str) -> np.ndarray | None:
+        data = self.trajectories(stage)
+        return data.layout.clock.phases(np.arange(data.states.shape[1])) if self.phases else None
 
     def _window_count(self, data: Trajectories) -> int:
         members, snapshots, _ = data.states.shape
@@ -258,6 +273,8 @@ def _like(training: Trajectories, other: Trajectories) -> Trajectories:
     first, second = training.layout, other.layout
     if first.fields and second.fields and not first.fields.is_like(second.fields):
         raise InputError(f"{other.origin}: its variables, units or grid are not {training.origin}'s. Give the same.")
+    if None not in (periods := [first.clock.period, second.clock.period]) and not np.isclose(*periods, rtol=0.1):
+        raise InputError(f"{other.origin}: its snapshots are not as far apart as {training.origin}'s. Give the same.")
     if first.site_names != second.site_names and sorted(first.site_names or [""]) == sorted(second.site_names or []):
         raise InputError(f"{other.origin}: has its columns in another order than {training.origin}. Give the same.")
     return other

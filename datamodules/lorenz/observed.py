@@ -18,7 +18,7 @@ from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.observations import MAX_VALUES, Observations, simulated
 from lightning_tasks.datamodules.lorenz.readings import Readings, read_readings
-from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
+from lightning_tasks.datamodules.lorenz.trajectories import Trajectories, Windows
 from lightning_tasks.runtime.loader import Batches, ResumableLoader, Slot
 
 _SERIES_LENGTH = 100  # a long series is cut into such, which are assimilated side by side
@@ -56,6 +56,8 @@ class ObservedLorenzDataModule(LorenzDataModule):
         self.filter_members, self.passes = filter_members, passes
         super().__init__(path, **kwargs)
         self.standardize = self.standardize or True  # the first members and the noise are in standard deviations
+        if self.phases:
+            raise SettingError("phases", "is not supported with observations alone. Leave it out.")
         self.obs_sigma = checks.optional_positive("obs_sigma", obs_sigma)
         self.obs_fraction = checks.number("obs_fraction", obs_fraction, above=0, at_most=1)
         self.interval = checks.optional_positive("interval", interval)
@@ -82,7 +84,7 @@ class ObservedLorenzDataModule(LorenzDataModule):
         self._need_whole_states()
         return super().truth(members, leads)
 
-    def known_steps(self) -> np.ndarray | None:
+    def known_steps(self) -> Windows | None:
         return super().known_steps() if self.system is not None else None
 
     def check_input(self, stage: str, world_size: int = 1) -> str:

@@ -1,7 +1,7 @@
 """A set of trajectories, in memory or left in their file, and its split."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,13 @@ from lightning_tasks.datamodules.lorenz.gridded import Fields, reading
 from lightning_tasks.datamodules.lorenz.layout import Layout
 
 _SAMPLED_VALUES = 20_000_000
+
+
+class Windows(NamedTuple):
+    """(N, 1 + leads, sites) states, and if they have dates, the clock's phases at their starts."""
+
+    states: np.ndarray
+    phases: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -81,18 +88,19 @@ class Trajectories:
         found = [np.asarray(self.states[m : m + 1, n : n + leads + 1]) for m, n in zip(members, starts, strict=True)]
         return np.concatenate(found) if found else np.empty((0, leads + 1, self.sites))
 
-    def spread_windows(self, count: int, leads: int) -> np.ndarray:
+    def spread_windows(self, count: int, leads: int) -> Windows:
         """Up to so many, evenly spaced from the first to the last."""
         total = self.states.shape[0] * (self.states.shape[1] - leads)
-        return self.windows(np.linspace(0, total - 1, min(count, total)).astype(int), leads)
+        numbers = np.linspace(0, total - 1, min(count, total)).astype(int)
+        return Windows(self.windows(numbers, leads), self.layout.clock.phases(numbers % (self.states.shape[1] - leads)))
 
-    def sample(self, leads: int = 0) -> np.ndarray:
+    def sample(self, leads: int = 0) -> Windows:
         """Up to 1,000 windows that stand for all."""
         return self.spread_windows(min(max(_SAMPLED_VALUES // (self.sites * (leads + 1)), 8), 1000), leads)
 
     def climate(self) -> np.ndarray:
         """(states, sites): all that are in memory, or a sample."""
-        return (self.states if isinstance(self.states, np.ndarray) else self.sample()).reshape(-1, self.sites)
+        return (self.states if isinstance(self.states, np.ndarray) else self.sample().states).reshape(-1, self.sites)
 
     def split(self, val_fraction: float) -> tuple[Self, Self]:
         """Hold out the last members, or where that fraction is less than one member, the end of each."""

@@ -81,9 +81,10 @@ def cycle(
             weight.copy_(state[name])
         length = min(newest + 1, window)
         one = problem.at(newest, state["background"].cpu().numpy(), length)
-        analysis = minimise(one, model, minimiser, physical if is_updated else None)
+        timed = model.later((newest + 1 - length) * problem.obs_every)
+        analysis = minimise(one, timed, minimiser, physical if is_updated else None)
         start = torch.tensor(analysis.x, device=minimiser.device)
-        following = model.rollout(start[None], one.obs_every)[0]
+        following = timed.rollout(start[None], one.obs_every)[0]
         state = {"background": following[problem.obs_every - 1] if length == window else start}
         record = {"x": following[-1], "costs": start.new_tensor([analysis.cost[-1], analysis.evaluations])}
         return state | {name: weight.clone() for name, weight in weights.items()}, record

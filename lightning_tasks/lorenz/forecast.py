@@ -39,7 +39,7 @@ class Skill:
     @classmethod
     def of(cls, model: Model, truth: Truth) -> Self:
         states, following = truth.trajectories[:, :1], truth.trajectories[:, 1:]
-        forecast = _run(model, states[:, 0], following.shape[1])
+        forecast = _run(model, states[:, 0], following.shape[1], truth.phases)
         with np.errstate(over="ignore", invalid="ignore"):
             guesses = (forecast, states, truth.climate.mean(axis=0, dtype=np.float64))
             errors = np.stack([np.square(guess - following, dtype=np.float64).mean(axis=0) for guess in guesses])
@@ -78,10 +78,11 @@ class Climate:
         starts = truth.climate[np.linspace(0, len(truth.climate) - 1, _LONG_RUNS).astype(int)]
         if starts.shape[1] > MOST_LYAPUNOV_SITES:  # for the mean and deviation alone, more sites need fewer steps
             steps = math.ceil(steps * MOST_LYAPUNOV_SITES / starts.shape[1])
-        runs = _run(model, starts, 2 * _SETTLING_STEPS + math.ceil(steps / _LONG_RUNS))[:, _SETTLING_STEPS:]
+        runs = _run(model, starts, 2 * _SETTLING_STEPS + math.ceil(steps / _LONG_RUNS), np.zeros(_LONG_RUNS))
+        runs, is_forced = runs[:, _SETTLING_STEPS:], model.at(None) is not model
         if not np.isfinite(runs).all():
             return cls(math.nan, math.nan)
-        per_step = lyapunov_exponents(model, runs) if runs.shape[-1] <= MOST_LYAPUNOV_SITES else None
+        per_step = lyapunov_exponents(model, runs) if runs.shape[-1] <= MOST_LYAPUNOV_SITES and not is_forced else None
         exponents = None if per_step is None else per_step / (truth.interval or 1)
         return cls(float(runs.mean(dtype=np.float64)), float(runs.std(dtype=np.float64)), exponents)
 
@@ -129,11 +130,14 @@ def _jacobians(model: Model, states: Tensor) -> Tensor:
         return torch.stack([torch.autograd.grad(total, states, retain_graph=True)[0] for total in totals], dim=1)
 
 
-def _run(model: Model, states: np.ndarray, leads: int) -> np.ndarray:
-    with torch.no_grad():
-        start = _tensor(model, states)
-        parts = start.split(max(_VALUES_AT_ONCE // start.shape[1], 1))  # a network's hidden layers are far larger
-        return torch.cat([model.rollout(part, leads).to("cpu", start.dtype) for part in parts]).numpy()
+@torch.no_grad()
+def _run(model: Model, states: np.ndarray, leads: int, phases: np.ndarray | None) -> np.ndarray:
+    """A few states at a time, as a network's hidden layers are far larger."""
+    runs, count = [], max(_VALUES_AT_ONCE // states.shape[1], 1)
+    for part in (slice(first, first + count) for first in range(0, len(states), count)):
+        start, timed = _tensor(model, states[part]), model.at(None if phases is None else _tensor(model, phases[part]))
+        runs.append(timed.rollout(start, leads).to("cpu", start.dtype))
+    return torch.cat(runs).numpy()
 
 
 def _tensor(model: Model, states: np.ndarray) -> Tensor:

@@ -1,5 +1,6 @@
 """A network that knows no equations: a small convolutional tendency under Runge-Kutta steps, on any grid."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -8,42 +9,47 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz.equations import runge_kutta
 from lightning_tasks.datamodules.lorenz.grid import Grid
 
-_PATTERNS = 16
+_HARMONICS = 2
 
 
 class General(nn.Module):
     """(batch, sites) to the next state. Untrained, it is persistence.
 
     A gated convolution reads each point's neighbours, and gated residual layers then work on each point alone. A grid
-    with edges is taken to be a place, whose points differ: each gets a bias of its own, and all see a few learnt
-    patterns of the whole state, from which the time of day can be told, say.
+    with edges is taken to be a place, whose points differ, so each gets a bias of its own.
 
     Args:
         width: The hidden channels.
         layers: The residual ones.
         reach: How many neighbours on each side a point sees.
         substeps: The Runge-Kutta steps in one call.
-        shape: The grid's, as in ``Grid``. The data fills it in. Default: a ring of any size.
-        periodic: The same.
-        variables: The same.
+        shape: The grid's, as in ``Grid``. Default: a ring of any size. The data fills in this and what follows.
+        periodic: As there.
+        variables: As there.
+        bound: The tendency sees no larger value. Otherwise its products would soon overflow outside the data's range.
+        period: The calls in a day or a year. It then takes ``phases``, the fraction of that which has passed.
     """
 
     def __init__(
         self,
-        width: int = 32,
+        width: int = 16,
         layers: int = 1,
         reach: int = 2,
         substeps: int = 1,
         shape: Sequence[int] | None = None,
         periodic: Sequence[bool] | bool = True,
         variables: int = 1,
+        bound: float | None = None,
+        period: float | None = None,
     ) -> None:
         super().__init__()
         width, self.reach = checks.count("width", width, at_most=4096), checks.count("reach", reach, at_most=20)
         self.substeps = checks.count("substeps", substeps, at_most=1000)
+        self.bound, self.period = checks.optional_positive("bound", bound), checks.optional_positive("period", period)
         self.grid = None if shape is None else Grid(shape, periodic, variables)
         grid = self.grid or Grid([2 * self.reach + 1])
         self.stencil = nn.Linear(grid.variables * grid.neighbours(self.reach).shape[1], 2 * width)
@@ -51,19 +57,21 @@ class General(nn.Module):
             nn.Linear(width, 2 * width) for _ in range(checks.count("layers", layers, at_least=0, at_most=100))
         )
         self.head = nn.Linear(width, grid.variables)
-        nn.init.zeros_(self.head.weight), nn.init.zeros_(self.head.get_parameter("bias"))
-        self.place = None if all(grid.wraps) or grid.points == 1 else _Place(grid, 2 * width)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)
+        is_uniform = all(grid.wraps) or grid.points == 1
+        self.place = None if is_uniform else nn.Parameter(torch.zeros(grid.points, 1, 2 * width))
+        self.season = None if period is None else nn.Linear(2 * _HARMONICS, 2 * width, bias=False)
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, states: Tensor, phases: Tensor | None = None) -> Tensor:
         grid = self.grid or Grid([int(states.shape[-1])])
-        neighbours = _neighbours(grid, self.reach, states.device)
+        neighbours, biases = _neighbours(grid, self.reach, states.device), self._biases(states, phases)
         x = states.reshape(-1, grid.variables, grid.points).permute(2, 0, 1)  # points first, so a gather copies rows
-        bias = None if self.place is None else self.place(states.reshape(-1, grid.sites))
 
         def tendency(x: Tensor) -> Tensor:
+            x = x if self.bound is None else x.clamp(-self.bound, self.bound)
             near = x.index_select(0, neighbours).unflatten(0, (grid.points, -1)).transpose(1, 2).flatten(2)
-            hidden = self.stencil(near.contiguous())
-            hidden = _gated(hidden if bias is None else hidden + bias)
+            hidden = _gated(sum(biases, self.stencil(near.contiguous())))
             for layer in self.layers:
                 hidden = hidden + _gated(layer(hidden))
             return self.head(hidden)
@@ -72,18 +80,18 @@ class General(nn.Module):
             x = runge_kutta(tendency, x, 1 / self.substeps)
         return x.permute(1, 2, 0).reshape(states.shape)
 
-
-class _Place(nn.Module):
-    """From (batch, sites) states to a (points, batch, channels) bias."""
-
-    def __init__(self, grid: Grid, channels: int) -> None:
-        super().__init__()
-        self.own = nn.Parameter(torch.zeros(grid.points, 1, channels))
-        self.patterns = nn.Parameter(0.1 * torch.randn(_PATTERNS, grid.sites))
-        self.mixing = nn.Linear(_PATTERNS, channels, bias=False)
-
-    def forward(self, states: Tensor) -> Tensor:
-        return self.own + self.mixing(functional.linear(states, self.patterns) * (10 / states.shape[1]))
+    def _biases(self, states: Tensor, phases: Tensor | None) -> list[Tensor]:
+        """At most one, which broadcasts to (points, batch, channels)."""
+        if self.season is None:
+            return [] if self.place is None else [self.place]
+        if phases is None:
+            raise InputError(
+                "This surrogate knows the time of day or year. Give it data or observations with dates, or in Python "
+                "its phases; or train one with --data.phases false."
+            )
+        angles = phases.to(states).reshape(-1, 1) * torch.arange(1, _HARMONICS + 1, device=states.device) * math.tau
+        season = self.season(torch.cat([angles.cos(), angles.sin()], dim=1))
+        return [season if self.place is None else season + self.place]
 
 
 def _gated(hidden: Tensor) -> Tensor:

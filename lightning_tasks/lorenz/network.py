@@ -1,19 +1,23 @@
 """A one-step network, the scaling of its data, and the two together as a model of the system."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
 from lightning_tasks.lorenz.bilinear import Bilinear
 from lightning_tasks.lorenz.general import General
 from lightning_tasks.lorenz.unet import SITES_MULTIPLE, UNet
 
 NETWORKS: dict[str, type[nn.Module]] = {"unet": UNet, "bilinear": Bilinear, "general": General}
+_HEADROOM = 1.25  # of the general network, beyond the training data
 
 
 def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
@@ -25,8 +29,29 @@ def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
         raise SettingError(f"network_args.{error.key}", error.problem) from error
 
 
-def stepper(network: nn.Module) -> Callable[[Tensor], Tensor]:
-    """What to call at each lead of one rollout. These networks prepare their weights once for all of them."""
+def arguments_for(data: Trajectories, scaling: "Scaling", takes_phases: bool) -> dict[str, Any]:
+    """Those of the general network that follow from its training data. A cycle counts if the data has two of them."""
+    grid, period, climate = data.layout.grid, data.layout.clock.period, data.climate()
+    extremes = torch.tensor(np.stack([climate.min(axis=0), climate.max(axis=0)]), dtype=torch.float32, device="cpu")
+    largest = ((extremes - scaling.mean.cpu()) / scaling.std.cpu()).abs().max().item()
+    arguments: dict[str, Any] = {"bound": float(f"{_HEADROOM * largest:.2g}") or None}
+    if not grid.is_ring:
+        arguments |= {"shape": list(grid.shape), "periodic": list(grid.wraps), "variables": grid.variables}
+    if takes_phases and period is not None and 1.5 < period <= data.states.shape[1] / 2:
+        arguments["period"] = round(period, 4)
+    return arguments
+
+
+def period_of(network: nn.Module) -> float | None:
+    """The calls in a day or a year, if it takes the time."""
+    return network.period if isinstance(network, General) else None
+
+
+def stepper(network: nn.Module, phases: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """What to call at each lead of one rollout, in turn. Two of our networks prepare their weights once for all."""
+    if phases is not None and (period := period_of(network)) is not None:
+        leads = itertools.count()
+        return lambda states: network(states, phases + next(leads) / period)
     return network.stepper() if isinstance(network, UNet | Bilinear) else network
 
 
@@ -65,18 +90,27 @@ class Scaling(nn.Module):
 
 
 class Surrogate(nn.Module):
-    """(batch, sites) to the next state, in the data's units."""
+    """(batch, sites) to the next state, in the data's units. ``phases`` are the states', for a network that takes them."""
 
-    def __init__(self, network: nn.Module, scaling: Scaling | None = None) -> None:
+    def __init__(self, network: nn.Module, scaling: Scaling | None = None, phases: Tensor | None = None) -> None:
         super().__init__()
-        self.network, self.scaling = network, scaling or Scaling()
+        self.network, self.scaling, self.phases = network, scaling or Scaling(), phases
 
-    def forward(self, states: Tensor) -> Tensor:
-        return self.scaling.undo(self.network(self.scaling(states)))
+    def forward(self, states: Tensor, phases: Tensor | None = None) -> Tensor:
+        given = [] if period_of(self.network) is None else [self.phases if phases is None else phases]
+        return self.scaling.undo(self.network(self.scaling(states), *given))
+
+    def at(self, phases: Tensor | None) -> "Surrogate":
+        """For states at these phases."""
+        return self if period_of(self.network) is None else Surrogate(self.network, self.scaling, phases)
+
+    def later(self, snapshots: int) -> "Surrogate":
+        period = period_of(self.network)
+        return self if period is None or self.phases is None else self.at(self.phases + snapshots / period)
 
     def rollout(self, states: Tensor, leads: int) -> Tensor:
         """(batch, sites) to the (batch, leads, sites) states that follow."""
-        step, states, following = stepper(self.network), self.scaling(states), []
+        step, states, following = stepper(self.network, self.phases), self.scaling(states), []
         for _ in range(leads):
             following.append(states := step(states))
         return self.scaling.undo(torch.stack(following, dim=1))

@@ -14,12 +14,24 @@ class Model(Protocol):
     def rollout(self, states: Tensor, leads: int) -> Tensor:
         """(batch, sites) to the (batch, leads, sites) states that follow."""
 
+    def at(self, phases: Tensor | None) -> "Model":
+        """For states at these fractions of the day or the year."""
+
+    def later(self, snapshots: int) -> "Model":
+        """For states so much later."""
+
 
 @dataclass(frozen=True)
 class Physical:
     """On a CPU Lorenz-96 steps in NumPy, as one operation for autograd, since torch's overhead is most of the work."""
 
     system: Ensemble
+
+    def at(self, phases: Tensor | None) -> "Physical":
+        return self
+
+    def later(self, snapshots: int) -> "Physical":
+        return self
 
     def rollout(self, states: Tensor, leads: int) -> Tensor:
         if states.is_cpu and self.system.system == "lorenz96":

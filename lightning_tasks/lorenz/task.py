@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,11 +20,19 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
-from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
+from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
 from lightning_tasks.lorenz.losses import lead_errors
-from lightning_tasks.lorenz.network import Scaling, Surrogate, create_network, set_training_modes, stepper
+from lightning_tasks.lorenz.network import (
+    Scaling,
+    Surrogate,
+    arguments_for,
+    create_network,
+    period_of,
+    set_training_modes,
+    stepper,
+)
 from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.lorenz.predictions import writing_forecasts
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
@@ -130,13 +139,13 @@ class LorenzTask(Task):
     def _network_name(self) -> str:
         return self.hparams["name"] or type(self.network).__name__
 
-    def forward(self, states: Tensor) -> Tensor:
-        """(N, sites) states, one snapshot later."""
-        return self.surrogate(states.to(self.dtype))
+    def forward(self, states: Tensor, phases: Tensor | None = None) -> Tensor:
+        """(N, sites) states, one snapshot later. ``phases`` are for a network that was trained with ``data.phases``."""
+        return self.surrogate(states.to(self.dtype), phases)
 
-    def rollout(self, states: Tensor, leads: int) -> Tensor:
+    def rollout(self, states: Tensor, leads: int, phases: Tensor | None = None) -> Tensor:
         """(N, sites) to the (N, leads, sites) states that follow."""
-        return self.surrogate.rollout(states.to(self.dtype), checks.count("leads", leads))
+        return self.surrogate.at(phases).rollout(states.to(self.dtype), checks.count("leads", leads))
 
     def describe(self) -> str:
         return f"{self._network_name}, {parameter_count(self):,} parameters"
@@ -161,7 +170,7 @@ class LorenzTask(Task):
             self._set_scaling(*datamodule.statistics())
         self._layout = data.layout
         if stage == "fit" and self.hparams["sites"] is None and not self._began_from_file:
-            self._take_grid(data.layout.grid, data.origin or "data.system")
+            self._fit_network_to(data, datamodule.phases)
         self.surrogate.check_sites(data.sites, data.origin or "data.sites")
         if stage == "fit" or self.hparams["sites"] is None:
             self.hparams["sites"] = data.sites
@@ -207,7 +216,8 @@ class LorenzTask(Task):
         super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def score_batch(self, batch: Tensor) -> Scores:
-        errors = lead_errors(stepper(self.network), windows := self._windows(batch))
+        windows, phases = self._windows(batch)
+        errors = lead_errors(stepper(self.network, phases), windows)
         sums = torch.cat([errors.mean()[None], errors]) * len(windows)
         return dict(zip(_error_names(len(errors)), sums, strict=True)), len(windows)
 
@@ -219,7 +229,7 @@ class LorenzTask(Task):
             else {"states": self._tensor_of(batch, 2, "(N, sites)"), "leads": 1}
         )
         places = {key: given[key] for key in ("member", "snapshot") if key in given}
-        forecast = self.rollout(given["states"], given["leads"])
+        forecast = self.rollout(given["states"], given["leads"], given.get("phases"))
         if not self._has_blown_up and not forecast.isfinite().all():
             self._has_blown_up = True
             warn("some forecasts blow up, and are not finite. Check that the states have the training data's units.")
@@ -242,6 +252,7 @@ class LorenzTask(Task):
             raise InputError("model.sites: the file does not say how many there are. Give it, as in --model.sites 40.")
         description = {"network": self._network_name} | {key: self.hparams[key] for key in ARCHITECTURE[1:]}
         inputs = {"states": torch.zeros(2, self.hparams["sites"])}
+        inputs |= {} if period_of(self.network) is None else {"phases": torch.zeros(2)}
         return Exportable(self.surrogate, inputs, ("next_states",), self.network.state_dict(), description)
 
     def training_state(self) -> dict[str, Any]:
@@ -259,18 +270,19 @@ class LorenzTask(Task):
 
     def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
         """In training. Also the number of windows."""
-        windows, errors_of = self._windows(batch), compiled_if(self.hparams["compile"], _rollout_errors)
-        return errors_of(self.network, windows, self.hparams["clamp"]), len(windows)
+        (windows, phases), errors_of = self._windows(batch), compiled_if(self.hparams["compile"], _rollout_errors)
+        return errors_of(self.network, windows, phases, self.hparams["clamp"]), len(windows)
 
-    def _take_grid(self, grid: Grid, origin: str) -> None:
-        if self.hparams["name"] == "general" and not grid.is_ring:
-            told = {"shape": list(grid.shape), "periodic": list(grid.wraps), "variables": grid.variables}
-            self.hparams["network_args"] = (self.hparams["network_args"] or {}) | told
-            self.network = create_network("general", self.hparams["network_args"]).to(self.device, self.dtype)
-        elif self.hparams["name"] is not None and not grid.is_ring:
+    def _fit_network_to(self, data: Trajectories, takes_phases: bool) -> None:
+        grid, name = data.layout.grid, self.hparams["name"]
+        if name == "general":
+            arguments = arguments_for(data, self.scaling, takes_phases) | (self.hparams["network_args"] or {})
+            self.network = create_network(name, arguments).to(self.device, self.dtype)
+            self.hparams["network_args"] = arguments
+        elif name is not None and not grid.is_ring:
             raise InputError(
-                f"{origin}: has {grid.describe()}{'' if all(grid.wraps) else ' that do not wrap round'}, and the "
-                f"{self.hparams['name']} network is for one ring of sites. Use lorenz-general.yaml."
+                f"{data.origin or 'data.system'}: has {grid.describe()}{' that do not wrap round' * (grid.points > 1 and not all(grid.wraps))}, "
+                f"and the {name} network is for one ring of sites. Use lorenz-general.yaml."
             )
 
     def _set_scaling(self, mean: list[float] | None, std: list[float] | None) -> None:
@@ -280,8 +292,13 @@ class LorenzTask(Task):
     def _start_means(self, leads: int) -> None:
         self._leads, self._means = leads, TrainingMeans([*_error_names(leads), "clamp_share", "grad_norm"])
 
-    def _windows(self, batch: Tensor) -> Tensor:
-        return self.scaling(self._tensor_of(batch, 3, "(N, 1 + leads, sites)").to(self.dtype))
+    def _windows(self, batch: Any) -> tuple[Tensor, Tensor | None]:
+        """Scaled, and with their phases if they have any."""
+        has_phases = (
+            isinstance(batch, list | tuple) and len(batch) == 2 and np.shape(batch[1]) == np.shape(batch[0])[:1]
+        )
+        windows, phases = batch if has_phases else (batch, None)
+        return self.scaling(self._tensor_of(windows, 3, "(N, 1 + leads, sites)").to(self.dtype)), phases
 
     def _tensor_of(self, batch: Any, dimensions: int, shape: str) -> Tensor:
         found = batch[0] if isinstance(batch, list | tuple) and len(batch) == 1 else batch  # from a TensorDataset
@@ -293,8 +310,8 @@ class LorenzTask(Task):
         return found
 
 
-def _rollout_errors(network: nn.Module, windows: Tensor, clamp: float | None) -> Tensor:
-    return lead_errors(stepper(network), windows, clamp)
+def _rollout_errors(network: nn.Module, windows: Tensor, phases: Tensor | None, clamp: float | None) -> Tensor:
+    return lead_errors(stepper(network, phases), windows, clamp)
 
 
 def _error_names(leads: int) -> list[str]:

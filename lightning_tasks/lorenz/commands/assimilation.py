@@ -141,6 +141,7 @@ def assimilate(
         place = chosen_device(device, sites >= _SITES_WORTH_A_GPU, needs_float64=True)
         minimiser = replace(minimiser, device=place)
         model: Any = physical if found.task is None else found.task.double().surrogate.to(place)
+        model = model.at(None if posed.phase is None else torch.tensor(posed.phase, device=place))
         _check_sites(model, posed)
         folder = _folder(out, found, problem, observations, found.data.path)
         job = (method, minimiser, cycles, window, members, radius, seed)
@@ -215,8 +216,9 @@ def _model_errors(model: Model, found: Source, place: torch.device) -> Tensor | 
     """A surrogate's errors in one call, on data that it was trained on or that the equations make."""
     if not isinstance(model, Surrogate) or (steps := found.data.known_steps()) is None:
         return None
-    pairs = torch.tensor(steps, dtype=torch.float64, device=place)
-    return torch.cat([part[:, 1] - model(part[:, 0]) for part in pairs.split(16)])
+    phases = np.zeros(len(steps.states)) if steps.phases is None else steps.phases
+    parts = (torch.tensor(own, dtype=torch.float64, device=place).split(16) for own in (steps.states, phases))
+    return torch.cat([pairs[:, 1] - model(pairs[:, 0], own) for pairs, own in zip(*parts, strict=True)])
 
 
 @torch.no_grad()

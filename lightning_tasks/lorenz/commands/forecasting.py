@@ -19,6 +19,8 @@ from lightning_tasks.storage.arrays import write_arrays
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.figures import save_figure
 
+_LISTED_LEADS = (1, 3, 6, 10, 20, 50, 100)
+
 
 def forecast(
     source: PathLike | nn.Module,
@@ -84,7 +86,7 @@ def _echo_forecast(result: Forecast, members: int) -> None:
         echo(
             f"RMSE of {members:,} forecasts{title}:\n{'lead':>8}{'surrogate':>13}{'persistence':>13}{'climatology':>13}"
         )
-        for lead in sorted({lead for lead in (1, 10, 20, 50, 100, leads) if lead <= leads}):
+        for lead in sorted({lead for lead in (*_LISTED_LEADS, leads) if lead <= leads}):
             echo(f"{lead:>8}{''.join(f'{mse**0.5:>13.3g}' for mse in table[:, lead - 1])}")
     useful = f"{'all ' * (skill.useful_leads == leads)}{skill.useful_leads} leads"
     duration = "" if skill.interval is None else f", or {skill.useful_leads * skill.interval:.3g} time units"
@@ -95,5 +97,7 @@ def _echo_forecast(result: Forecast, members: int) -> None:
         exponents = "" if climate.lyapunov is None else "  ".join(f"{value:.3f}" for value in climate.lyapunov[:4])
         numbers = f"{climate.mean:>9.4g}{climate.std:>9.4g}   {exponents}"
         echo(f"{name:>10}{numbers if np.isfinite(climate.std) else '   blows up'}".rstrip())
-    if skill.truth.shape[1] > MOST_LYAPUNOV_SITES:
-        echo(f"The exponents are computed for up to {MOST_LYAPUNOV_SITES} sites.")
+    if result.climate.lyapunov is None and np.isfinite(result.climate.std):
+        echo(
+            f"The exponents are computed for up to {MOST_LYAPUNOV_SITES} sites, and not under a daily or yearly cycle."
+        )

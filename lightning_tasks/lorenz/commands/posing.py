@@ -1,4 +1,4 @@
-"""The problem that ``lorenz assimilate`` solves: the user's, one made from a file of observations, or a twin experiment."""
+"""The problem that ``lorenz assimilate`` solves: the user's, one from a file of observations, or a twin experiment."""
 
 import os
 from collections.abc import Mapping
@@ -55,6 +55,7 @@ class Posed:
     origin: str
     is_twin: bool = False
     knows_data: bool = True  # whether the source's data is of this system
+    phase: np.ndarray | None = None  # the clock's at the start
 
     def with_covariance(self) -> "Posed":
         """For 4D-Var, which takes ``b_inverse`` where the ensemble methods take ``ensemble``."""
@@ -103,7 +104,7 @@ def observed_problem(path: PathLike, first_guess: GivenProblem | None, found: So
         raise InputError(
             f"{origin}: has {len(problem.background):,} sites, and the model {layout.grid.sites:,}. Give as many."
         )
-    return Posed(problem, replace(layout, clock=seen.clock), readings.origin)
+    return Posed(problem, replace(layout, clock=seen.clock), readings.origin, phase=seen.clock.phases(0))
 
 
 def twin_problem(
@@ -136,7 +137,7 @@ def twin_problem(
     echo(f"Truth: {data.part}{data.origin}, with {fraction:.0%} of its sites observed and a noise of {sigma[0]:.3g}")
     problem = Problem(np.arange(data.sites), values, errors, None, climate.mean(axis=0), truth, every, None, climate)
     layout = replace(data.layout, clock=data.layout.clock.from_snapshot(0, every))
-    return Posed(problem, layout, data.origin or "data.path", is_twin=True)
+    return Posed(problem, layout, data.origin or "data.path", is_twin=True, phase=data.layout.clock.phases(0))
 
 
 def _layout_of(found: Source) -> Layout:
@@ -149,4 +150,4 @@ def _layout_of(found: Source) -> Layout:
 def _climate_of(found: Source) -> np.ndarray:
     if (system := found.data.system) is not None:
         return system.attractor(50, 40)[:, ::4].reshape(-1, system.sites)
-    return found.data.trajectories("fit").sample()[:, 0].astype(float)
+    return found.data.trajectories("fit").sample().states[:, 0].astype(float)

@@ -68,8 +68,8 @@ class Filter:
 
     def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
         draws, members, path = generator(self.seed, row), state["members"], []
-        for _ in range(self.problem.obs_every):
-            path.append(members := self._with_errors(self.model.rollout(members, 1)[:, 0], draws))
+        for snapshot in range(row * self.problem.obs_every, (row + 1) * self.problem.obs_every):
+            path.append(members := self._with_errors(self.model.later(snapshot).rollout(members, 1)[:, 0], draws))
         predicted = self._predicted(state["members"], torch.stack(path, dim=1), row)
         transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
         analysis = transform(members)
@@ -120,20 +120,23 @@ class Smoother(Filter):
 
     def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
         draws, every, length = generator(self.seed, row), self.problem.obs_every, min(row + 1, self.window)
-        forecast = self.model.rollout(state["members"], length * every)
+        forecast = self._model_in(row).rollout(state["members"], length * every)
         predicted = self._predicted(state["members"], forecast, row)
         transform, start, path = self._analyse(state, predicted, row, length)
         start = self._with_errors(path[:, every - 1], draws, every) if length == self.window else start
         following = {"members": rotated(start, draws), "inflation": transform.inflation}
         return following, self._record(forecast[:, -1], predicted, path[:, -1], transform, row, draws)
 
+    def _model_in(self, row: int) -> Model:
+        """For states at the start of that cycle's window."""
+        return self.model.later(max(row + 1 - self.window, 0) * self.problem.obs_every)
+
     def _analyse(self, state: Tensors, predicted: Tensor, row: int, length: int) -> tuple[Transform, Tensor, Tensor]:
         """Also the analysed members at the window's start, and their path through it."""
-        spread, innovations, weights = anomalies(predicted), self._innovations(predicted, row), 0.0
         tolerance = _TOLERANCE if self.minimiser.tolerance is None else self.minimiser.tolerance
-        transform = self._transform(spread, innovations, row, state)
+        transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
         for left in reversed(range(min(self.minimiser.iterations, _MOST_ITERATIONS))):
-            path = self.model.rollout(start := transform(state["members"]), length * self.problem.obs_every)
+            path = self._model_in(row).rollout(start := transform(state["members"]), length * self.problem.obs_every)
             if not left:
                 break
             # The model is linearised about the analysis, and seen from the background.
@@ -161,8 +164,8 @@ class Hybrid(Smoother):
         mixed = own.lerp(self._static * (own.diagonal() / self._static.diagonal()).mean(), _STATIC_WEIGHT)
         one = self.problem.at(row, members.mean(0).cpu().numpy(), length, b_inverse=precision_of(mixed).cpu().numpy())
         start = transform(members)
-        start += self._tensor(minimise(one, self.model, self.minimiser).x) - start.mean(0)
-        return transform, start, self.model.rollout(start, one.obs_every)
+        start += self._tensor(minimise(one, self._model_in(row), self.minimiser).x) - start.mean(0)
+        return transform, start, self._model_in(row).rollout(start, one.obs_every)
 
 
 METHODS = {"etkf": Filter, "letkf": Filter, "ienks": Smoother, "hybrid": Hybrid}

@@ -78,7 +78,9 @@ class Transform:
         return mean + (mixing @ by_domain).movedim(-3, -1).flatten(-2)
 
 
-def _estimated_inflation(strengths: Tensor, pulls: Tensor, inflation: Tensor, taper: Taper | None) -> tuple[Tensor, Tensor]:
+def _estimated_inflation(
+    strengths: Tensor, pulls: Tensor, inflation: Tensor, taper: Taper | None
+) -> tuple[Tensor, Tensor]:
     """For this analysis and the next, from how far the observations pull the mean against how far they should.
 
     As in the EnKF-N (Bocquet, 2011) the present estimate counts as much as one observation for each member. A small
