@@ -8,8 +8,9 @@ model:
   class_path: LorenzTask
   init_args:
     name: general
-    clamp: null
+    clamp: 0.5
     gradient_clip: 1
+    noise: 1
 
 data:
   class_path: LorenzDataModule
@@ -29,5 +30,5 @@ trainer:
   num_sanity_val_steps: 0
 
 stages:
-  - {name: one_step, epochs: 12, lr: [0.01, 0], mode: cos, data: {rollout: 1}}
-  - {name: rollout, epochs: 4, lr: [0.002, 0], mode: cos, data: {rollout: 4}, fresh_best: true}
+  - {name: short, epochs: 10, lr: [0.01, 0], mode: cos, data: {rollout: 2}}
+  - {name: long, epochs: 3, lr: [0.001, 0], mode: cos, data: {rollout: 10}, fresh_best: true, fresh_optimizer: true}

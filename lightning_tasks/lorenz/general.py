@@ -30,7 +30,7 @@ class General(nn.Module):
         shape: The grid's, as in ``Grid``. Default: a ring of any size. The data fills in this and what follows.
         periodic: As there.
         variables: As there.
-        bound: The tendency sees no larger value. Otherwise its products would soon overflow outside the data's range.
+        bound: No value gets larger. Otherwise the tendency's products would soon overflow outside the data's range.
         period: The calls in a day or a year. It then takes ``phases``, the fraction of that which has passed.
     """
 
@@ -68,17 +68,30 @@ class General(nn.Module):
         neighbours, biases = _neighbours(grid, self.reach, states.device), self._biases(states, phases)
         x = states.reshape(-1, grid.variables, grid.points).permute(2, 0, 1)  # points first, so a gather copies rows
 
+        kernel = self._kernel(grid.variables)
+
         def tendency(x: Tensor) -> Tensor:
-            x = x if self.bound is None else x.clamp(-self.bound, self.bound)
-            near = x.index_select(0, neighbours).unflatten(0, (grid.points, -1)).transpose(1, 2).flatten(2)
-            hidden = _gated(sum(biases, self.stencil(near.contiguous())))
+            near = self._bounded(x).index_select(0, neighbours).unflatten(0, (grid.points, -1))
+            hidden = _gated(sum(biases, functional.linear(near.permute(0, 2, 3, 1).flatten(2).contiguous(), kernel, self.stencil.bias)))
             for layer in self.layers:
                 hidden = hidden + _gated(layer(hidden))
             return self.head(hidden)
 
         for _ in range(self.substeps):
             x = runge_kutta(tendency, x, 1 / self.substeps)
+        x = x if self.training else self._bounded(x)  # in training, a value at the bound must still get a gradient
         return x.permute(1, 2, 0).reshape(states.shape)
+
+    def _kernel(self, variables: int) -> Tensor:
+        """Its weights are those of the point and of the differences from it, as neighbours in a smooth field are alike."""
+        weights = self.stencil.weight.unflatten(1, (variables, -1))
+        size = weights.shape[2]
+        is_middle = torch.arange(size, device=weights.device) == size // 2
+        others = weights * ~is_middle * min(1, 5 / size)
+        return torch.where(is_middle, weights - others.sum(2, keepdim=True), others).flatten(1)
+
+    def _bounded(self, x: Tensor) -> Tensor:
+        return x if self.bound is None else x.clamp(-self.bound, self.bound)
 
     def _biases(self, states: Tensor, phases: Tensor | None) -> list[Tensor]:
         """At most one, which broadcasts to (points, batch, channels)."""
@@ -95,8 +108,9 @@ class General(nn.Module):
 
 
 def _gated(hidden: Tensor) -> Tensor:
+    """Near 0 it is a product, as in most dynamics. Far out it grows only linearly, which keeps long rollouts tame."""
     gates, values = hidden.chunk(2, -1)
-    return functional.silu(gates) * values
+    return gates.tanh() * values
 
 
 @lru_cache(8)

@@ -17,7 +17,7 @@ from lightning_tasks.lorenz.general import General
 from lightning_tasks.lorenz.unet import SITES_MULTIPLE, UNet
 
 NETWORKS: dict[str, type[nn.Module]] = {"unet": UNet, "bilinear": Bilinear, "general": General}
-_HEADROOM = 1.25  # of the general network, beyond the training data
+_HEADROOM = 1.5  # of the general network, beyond the training data
 
 
 def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:

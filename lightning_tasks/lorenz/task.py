@@ -66,6 +66,8 @@ class LorenzTask(Task):
         system: The arguments of the ``Ensemble`` that it was trained on, if generated. The data fills it in.
         schedule: The lr, gamma, every and done of a StepLR. ``init_schedule`` fills it in.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
+        noise: In training, add white noise of so many times a lead's RMSE before the next lead. The network then learns
+            to damp ripples, which would otherwise grow in a long forecast.
     """
 
     fixed_settings = (
@@ -73,7 +75,7 @@ class LorenzTask(Task):
         *("network", "sites", "schedule", "init_from", "init_weights", "init_optimizer", "init_schedule"),
     )
     neutral_settings = ("compile",)
-    staged_settings = ("clamp", "gradient_clip", "batch_statistics", "dropout")
+    staged_settings = ("clamp", "gradient_clip", "batch_statistics", "dropout", "noise")
     headline_metrics = ("mse_lead_1",)
     next_command = "lorenz forecast"
     other_prediction_suffixes = (".nc",)
@@ -101,6 +103,7 @@ class LorenzTask(Task):
         system: dict[str, int | float | str] | None = None,
         schedule: dict[str, float] | None = None,
         compile: bool = False,
+        noise: float = 0.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["network"], logger=False)
@@ -151,6 +154,7 @@ class LorenzTask(Task):
         return f"{self._network_name}, {parameter_count(self):,} parameters"
 
     def settings_changed(self) -> None:
+        checks.number("noise", self.hparams["noise"], at_least=0)
         for key in ("clamp", "gradient_clip"):
             checks.optional_positive(key, self.hparams[key])
         for key in ("batch_statistics", "dropout"):
@@ -271,7 +275,7 @@ class LorenzTask(Task):
     def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
         """In training. Also the number of windows."""
         (windows, phases), errors_of = self._windows(batch), compiled_if(self.hparams["compile"], _rollout_errors)
-        return errors_of(self.network, windows, phases, self.hparams["clamp"]), len(windows)
+        return errors_of(self.network, windows, phases, self.hparams["clamp"], self.hparams["noise"]), len(windows)
 
     def _fit_network_to(self, data: Trajectories, takes_phases: bool) -> None:
         grid, name = data.layout.grid, self.hparams["name"]
@@ -310,8 +314,8 @@ class LorenzTask(Task):
         return found
 
 
-def _rollout_errors(network: nn.Module, windows: Tensor, phases: Tensor | None, clamp: float | None) -> Tensor:
-    return lead_errors(stepper(network, phases), windows, clamp)
+def _rollout_errors(network: nn.Module, windows: Tensor, phases: Tensor | None, clamp: float | None, noise: float) -> Tensor:
+    return lead_errors(stepper(network, phases), windows, clamp, noise)
 
 
 def _error_names(leads: int) -> list[str]:
