@@ -36,7 +36,7 @@ lint: $(INSTALLED)
 	cd build/typed/lightning_tasks && ln -s ../../../lightning_tasks/* ../../../callbacks ../../../configs ../../../datamodules .
 	cd build/typed && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p lightning_tasks
 
-# To take turns with an original, name its checkout: make bench KATAGO=DIR GO_ROWS=FILE EVO_MEMORY=DIR FOURDVAR=DIR CURSIVE=DIR
+# To take turns with an original, name its checkout: make bench KATAGO=DIR GO_ROWS=FILE EVO_MEMORY=DIR FOURDVAR=DIR CURSIVE=DIR DAPPER_PYTHON=FILE
 beside = $(if $(1),--original "$(1)")
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/workloads.py
@@ -47,6 +47,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/vision_loader.py
 	$(BIN)/python benchmarks/vision_step.py
 	$(BIN)/python benchmarks/lorenz_epoch.py $(call beside,$(FOURDVAR))
+	$(BIN)/python benchmarks/lorenz_assimilation.py $(call beside,$(DAPPER_PYTHON))
 	$(BIN)/python benchmarks/handwriting_step.py $(call beside,$(CURSIVE))
 	$(BIN)/python benchmarks/callbacks_cost.py
 	$(BIN)/python benchmarks/lightning_cli.py

@@ -30,5 +30,5 @@ trainer:
   num_sanity_val_steps: 0
 
 stages:
-  - {name: short, epochs: 10, lr: [0.01, 0], mode: cos, data: {rollout: 2}}
+  - {name: short, epochs: 25, lr: [0.01, 0], mode: cos, data: {rollout: 2}}
   - {name: long, epochs: 3, lr: [0.001, 0], mode: cos, data: {rollout: 10}, fresh_best: true, fresh_optimizer: true}

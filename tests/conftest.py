@@ -27,7 +27,7 @@ settings.load_profile("quick")
 BEYOND_THE_CORE = (
     *("memory", "vision", "release", "test_export.py", "test_hooks.py", "test_recording.py", "test_wandb_log.py"),
     *("test_accidents.py", "devices", "test_docs.py", "test_notebooks.py", "test_packaging.py"),
-    "test_lightning_callbacks.py",
+    *("test_lightning_callbacks.py", "test_gridded.py"),
 )
 NAMES_AN_EXTRA = re.compile("memory|vision|language_model|import_no_lightning")
 PRETRAINED = "timm/resnet18.a1_in1k"

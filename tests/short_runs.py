@@ -47,7 +47,7 @@ def shortened(preset):
         own |= {"data.class_names": None, "data.num_classes": None, "data.val_fraction": 0.2}
     elif workload == "lorenz":
         own = {"data.sites": 8, "data.members": 2, "data.val_members": 2, "data.snapshots": 12, "data.batch_size": 2}
-        own |= {"model.network_args": "{passes: 1}"} if model["name"] == "unet" else {}
+        own |= {"model.network_args": "{passes: 1}"} if model["name"] == "unet" else {"data.spinup": 0}
     else:
         own = {key: value for key, value in QUICK_HANDWRITING.items() if key != "stages"} | {"data.path": write_bank()}
         own |= {"data.num_words": 1, "trainer.val_check_interval": None}

@@ -157,11 +157,9 @@ class Fields:
         """In its variables, their units and their places."""
 
         def outline(fields: Fields) -> list[Any]:
-            return [
-                (name, fields.dataset[name].attrs.get("units"))
-                + tuple(fields.dataset[own].to_numpy().tolist() for own in fields.dimensions_of(name))
-                for name in fields.names
-            ]
+            data, names = fields.dataset, fields.names
+            axes = [data[own].to_numpy().tolist() for name in names for own in fields.dimensions_of(name)]
+            return [names, [data[name].attrs.get("units") for name in names], axes]
 
         return outline(self) == outline(other)
 

@@ -81,16 +81,17 @@ class ObservedLorenzDataModule(LorenzDataModule):
         return planes[:, : snapshots // length * length].unflatten(1, (-1, length)).flatten(0, 1)
 
     def truth(self, members: int, leads: int) -> Truth:
-        self._need_whole_states()
+        if not self.has_whole_states:
+            raise _gaps(self.val_path or self.path, "data.val_path")
         return super().truth(members, leads)
 
     def known_steps(self) -> Windows | None:
         return super().known_steps() if self.system is not None else None
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
-        if stage == "predict":
-            self._need_whole_states()
         fraction = (self._planes(self.trajectories(stage))[1] > 0).mean()
+        if stage == "predict" and fraction < 1:
+            raise _gaps(self.path or "data.obs_fraction", "data.path")
         return f"observations of {fraction:.0%} of {super().check_input(stage, world_size)}"
 
     def train_dataloader(self) -> ResumableLoader:
@@ -108,13 +109,6 @@ class ObservedLorenzDataModule(LorenzDataModule):
 
     def test_dataloader(self) -> ResumableLoader:
         return ResumableLoader(_Series(self.series("test")))
-
-    def _need_whole_states(self) -> None:
-        if not self.has_whole_states:
-            raise InputError(
-                f"{self.val_path or self.path}: has gaps, and a forecast starts from a whole state. Give a file without "
-                "gaps as data.val_path, or make whole states with `lorenz assimilate --observations`."
-            )
 
     def _planes(self, data: Trajectories) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         assert isinstance(data.states, np.ndarray) and data.errors is not None
@@ -175,6 +169,13 @@ class _Series(Batches):
     def make(self, slot: Slot) -> torch.Tensor:
         items = slot.items(1, len(self._series))
         return self._series[items.start : items.start + len(items)]
+
+
+def _gaps(origin: Path | str | None, key: str) -> InputError:
+    return InputError(
+        f"{origin}: leaves gaps, and a forecast starts from a whole state. Give a file without gaps as {key}, such as "
+        "the analysis that `lorenz assimilate --observations` makes."
+    )
 
 
 def _with_gaps_bridged(data: Trajectories, values: np.ndarray, sigma: np.ndarray, lag: np.ndarray) -> Trajectories:

@@ -72,7 +72,12 @@ class General(nn.Module):
 
         def tendency(x: Tensor) -> Tensor:
             near = self._bounded(x).index_select(0, neighbours).unflatten(0, (grid.points, -1))
-            hidden = _gated(sum(biases, functional.linear(near.permute(0, 2, 3, 1).flatten(2).contiguous(), kernel, self.stencil.bias)))
+            hidden = _gated(
+                sum(
+                    biases,
+                    functional.linear(near.permute(0, 2, 3, 1).flatten(2).contiguous(), kernel, self.stencil.bias),
+                )
+            )
             for layer in self.layers:
                 hidden = hidden + _gated(layer(hidden))
             return self.head(hidden)

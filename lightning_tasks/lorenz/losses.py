@@ -8,7 +8,9 @@ from torch import Tensor
 from lightning_tasks.core.errors import InputError
 
 
-def lead_errors(step: Callable[[Tensor], Tensor], windows: Tensor, clamp: float | None = None, noise: float = 0) -> Tensor:
+def lead_errors(
+    step: Callable[[Tensor], Tensor], windows: Tensor, clamp: float | None = None, noise: float = 0
+) -> Tensor:
     """The mean squared error at each lead of (batch, 1 + leads, sites) windows.
 
     Where the whole batch's error ``e`` reaches ``clamp``, the next lead starts from ``truth + error * clamp / e``. That

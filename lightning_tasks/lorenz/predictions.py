@@ -33,7 +33,9 @@ def writing_forecasts(
 
         yield spill
         spool.flush()
-        assert (found := layout()) is not None and (fields := found.fields) is not None
+        found = layout()
+        assert found is not None and found.fields is not None
+        fields = found.fields
         members, snapshots, sites = fields.shape
         forecasts = np.memmap(spool, np.float32, "r").reshape(members, snapshots, -1, sites)
         leading = {

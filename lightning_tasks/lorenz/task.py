@@ -275,7 +275,7 @@ class LorenzTask(Task):
     def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
         """In training. Also the number of windows."""
         (windows, phases), errors_of = self._windows(batch), compiled_if(self.hparams["compile"], _rollout_errors)
-        return errors_of(self.network, windows, phases, self.hparams["clamp"], self.hparams["noise"]), len(windows)
+        return errors_of(self.network, windows, self.hparams["clamp"], phases, self.hparams["noise"]), len(windows)
 
     def _fit_network_to(self, data: Trajectories, takes_phases: bool) -> None:
         grid, name = data.layout.grid, self.hparams["name"]
@@ -314,7 +314,9 @@ class LorenzTask(Task):
         return found
 
 
-def _rollout_errors(network: nn.Module, windows: Tensor, phases: Tensor | None, clamp: float | None, noise: float) -> Tensor:
+def _rollout_errors(
+    network: nn.Module, windows: Tensor, clamp: float | None, phases: Tensor | None = None, noise: float = 0
+) -> Tensor:
     return lead_errors(stepper(network, phases), windows, clamp, noise)
 
 

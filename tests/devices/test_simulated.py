@@ -51,6 +51,11 @@ def run_all_of(workload, like):
         lt.fit(preset, shortened(preset), name=preset)
         assert NAME in checkpoint_of(f"runs/{preset}")["callbacks"]["ExactResume"]["random"][0], preset
     run_commands(commands_on(workload, f"runs/{workload}.yaml", NAME), device)
+    if (workload, like) == ("lorenz", "cuda"):
+        for method in ("letkf", "ienks", "hybrid"):
+            options = ["--from=runs/lorenz-general.yaml", f"--method={method}", "--members=3", "--cycles=2"]
+            options += ["--obs-every=1", f"--device={NAME}", *["--iterations=2"] * (method != "letkf")]
+            run_commands({"lorenz assimilate": ["lorenz", "assimilate", *options]}, device)
     if workload == "memory":
         run_commands(commands_on(workload, "runs/memory-distill.yaml", NAME), device)
     assert not list(filter(NOT_REPEATABLE.search, device.operators))

@@ -24,6 +24,25 @@ QUICK_LORENZ = {
     "stages": "[{epochs: 1, lr: 0.01, data: {rollout: 1}}, {epochs: 2, lr: [0.001, 0], data: {rollout: 3},"
     " model: {batch_statistics: false}, from_best: true, fresh_optimizer: true, fresh_best: true}]",
 }
+QUICK_OBSERVED = {
+    **{f"data.{key}": value for key, value in {"sites": 5, "members": 3, "val_members": 1, "snapshots": 6}.items()},
+    **{"data.batch_size": 2, "data.spinup": 0, "data.filter_members": 4, "data.time_step": 0.05},
+    "data.snapshot_steps": 1,
+    "stages": "[{epochs: 1, lr: 0.01, data: {rollout: 1}}, {epochs: 2, lr: 0.001, data: {rollout: 2}}]",
+}
+
+
+def daily_waves(times=96):
+    """Hourly fields of two variables, with a daily cycle and a pattern that drifts round the globe."""
+    import xarray
+
+    hours, y, x = np.ogrid[:times, :3, :6]
+    wave = np.sin(2 * np.pi * (x / 6 - hours / 17)) * (1 + y / 3)
+    t = 280 + wave + 3 * np.sin(2 * np.pi * hours / 24)
+    dimensions = ("time", "lat", "lon")
+    variables = {"t": (dimensions, t, {"units": "K"}), "p": (dimensions, 1e5 + 300 * wave, {"units": "Pa"})}
+    dates = np.datetime64("2020-02-27T06") + np.arange(times) * np.timedelta64(1, "h")
+    return xarray.Dataset(variables, {"time": dates, "lat": [50.0, 40.0, 30.0], "lon": np.arange(6) * 60.0})
 
 
 def quick_lorenz(*more):

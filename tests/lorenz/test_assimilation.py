@@ -64,6 +64,15 @@ def test_an_infinite_sigma_leaves_an_observation_out():
     assert cost(replace(twin, obs_sigma=[math.inf] + [0.1] * 9)) == pytest.approx(cost(fewer))
 
 
+def test_a_masked_observation_is_left_out():
+    obs, sigma = PROBLEM["obs"].copy(), np.full(PROBLEM["obs"].shape, 0.1)
+    obs[3, 2], sigma[3, 2] = -999, math.inf
+    masked, told = ({"obs": np.ma.masked_equal(obs, -999)}, {"obs_sigma": sigma})
+    assert np.array_equal(*(lt.assimilate(problem=PROBLEM | own, iterations=3).x for own in (masked, told)))
+    with pytest.raises(lt.InputError, match="background: is not finite, or is masked"):
+        Problem.of(PROBLEM | {"background": np.ma.masked_greater(PROBLEM["background"], 0)}, "p")
+
+
 @given(st.floats(-3, 3), st.floats(-6, 3), st.floats(0.5, 3))
 def test_a_line_search_never_raises_the_cost(minimum, log_trial, wall):
     def cost(step):
@@ -83,6 +92,7 @@ def test_a_line_search_never_raises_the_cost(minimum, log_trial, wall):
         ({"b_inverse": np.eye(8)}, "b_inverse: has shape (8, 8)"),
         ({"obs": PROBLEM["obs"] * np.nan}, "obs: is not finite"),
         ({"obs": PROBLEM["obs"][:, :3]}, "obs: has shape (10, 3)"),
+        ({"obs": np.where(PROBLEM["obs"] > 8, -999, PROBLEM["obs"])}, "obs: holds -999, which is a fill value"),
         ({"obs_sigma": 0}, "obs_sigma: holds 0"),
         ({"truth": np.zeros(3)}, "truth: has shape"),
         ({"background": None}, "has no background"),
@@ -99,6 +109,11 @@ def test_a_bad_problem_is_named(command, changes, message):
     [
         ([], "either --from RUN or --physical"),
         (["--physical", "--update-every=3"], "--update-every: needs a surrogate"),
+        (["--physical", "--members=5"], "--members: is for the methods"),
+        (["--physical", "--method=etkf", "--radius=2"], "--radius: is for the methods letkf, hybrid"),
+        (["--physical", "--method=etkf", "--window=2"], "--window: is for the methods"),
+        (["--physical", "--obs-every=2"], "--obs-every: is for a twin experiment with cycles"),
+        (["--physical", "--data.system=two_scale"], "need its fast variables too"),
         (["--physical", "--cycles=0"], "--cycles: got 0"),
         (["--physical", "--noise-free", "--cycles=3"], "--noise-free: "),
         (["--physical", "--data.time_step=1"], "data.time_step: the integration blows up"),

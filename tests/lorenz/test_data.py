@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, TrainingWindows
+from lightning_tasks.datamodules.lorenz.fill_values import first_gap
+from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.datamodules.lorenz.table import read_table
 from lightning_tasks.runtime.loader import Slot
 from tests.lorenz.support import quick_lorenz
@@ -39,13 +41,13 @@ def test_a_table_reads_alike_however_it_was_saved(
     top = [] if header is None else ["# " * (header == "comment") + separator.join(["Time"] * bool(time) + names)]
     path = tmp_path_factory.mktemp("table") / "séries 1.CSV"
     path.write_bytes(newline.join([*top, *map(separator.join, rows), "", ""]).encode(encoding))
-    assert np.array_equal(read_table(path, None), SERIES)
+    assert np.array_equal(read_table(path, None).values, SERIES)
 
 
 def test_an_index_and_a_time_column_are_both_left_out():
     rows = [f"{n},{n / 20},{','.join(map(str, row))}" for n, row in enumerate(SERIES)]
     Path("a.csv").write_text("\n".join([",t," + ",".join("abcdefgh"), *rows]))
-    assert np.array_equal(read_table(Path("a.csv"), None), SERIES)
+    assert np.array_equal(read_table(Path("a.csv"), None).values, SERIES)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,19 @@ def test_an_index_and_a_time_column_are_both_left_out():
         ("d,a\n2020-01-02,1.5\n2020-01-01,2.5\n", "jumps at line 3"),
         ("a,b\n1.5,2.5\n,\n0.5,1.5\n", "line 3 has no values"),
         ("a,b,hour\n1.5,2.5,1\n0.5,1.5,2\n", "'hour' stands among the sites"),
+        ("a;b\n1,037;980\n995;1,002\n", "comma of 1,037 in line 2 could mark thousands"),
+        ('a,b\n"1,037",980\n995,"1,002"\n', "could mark thousands"),
+        ("d,a\n1.1.2020,1.5\n2.1.2020,2.5\nTotal,4.0\n", "line 4 is a summary"),
+        ("a,b\n1.5,1.5\n0.5,2.5\n2.5,1.0\n4.5,5.0\n", "line 5 is the total"),
+        ("d;a\n02.02.2020;1,5\n01.02.2020;2,5\n31.01.2020;0,5\n", "jumps at line 3, backwards"),
+        ("d,a\n1/31/2020,1.5\n1/30/2020,2.5\n1/29/2020,0.5\n", "backwards"),
+        ("Yr Mo a\n80 2 1.5\n80 1 2.5\n79 12 0.5\n", "backwards"),
+        ("4,1.5\n3,2.5\n2,0.5\n1,0.5\n", "backwards"),
+        ("run,a\n" + "".join(f"{n // 3},{n % 2}.5\n" for n in range(9)), r"column 1 \(run\) counts"),
+        ("a,m\n" + "".join(f"{n % 2}.5,{n % 3}\n" for n in range(9)), r"column 2 \(m\) counts"),
+        ("run,a\nx,1.5\nx,2.5\ny,0.5\n", "labels such as 'x' repeats"),
+        ("1;5;2\n2,5;3,5;1,5\n0,5;4,5;3,5\n", "line 1 has whole numbers alone"),
+        ("a,b\n1.5,2.5\n-999,3.5\n0.5,1.5\n", "line 3 has -999, which is a fill value"),
         ("a,b,c,d\n", "fewer than two rows"),
         ("", "fewer than two rows"),
     ],
@@ -80,11 +95,47 @@ def test_a_table_that_is_bad_or_ambiguous(text, message):
         "year,month,day,a,b,c\n2020,1,31,{}\n2020,2,1,{}\n2020,2,2,{}\n,,,,,\n",
         "date,a,b,c\n20200130,{}\n20200131,{}\n20200201,{}\n",
         "0,45,90\n{}\n{}\n{}\n",
+        "Yr,Mo,Dy,a,b,c\n99,12,30,{}\n99,12,31,{}\n0,1,1,{}\n",
+        "Datum,10384,3772,10147\n30.01.2020,{}\n31.01.2020,{}\n01.02.2020,{}\n",
+        "date,time,a,b,c\n2020-01-30,12:00,{}\n2020-01-31,00:00,{}\n2020-01-31,12:00,{}\n",
+        "Wind speeds, 1971\ntime,a,b,c\ns,m/s,m/s,m/s\n0,{}\n1,{}\n2,{}\n",
     ],
 )
 def test_calendars_and_longitudes_are_no_data(text):
     Path("a.csv").write_text(text.format(*(",".join(map(str, row)) for row in SERIES[:3, :3])))
-    assert np.array_equal(read_table(Path("a.csv"), None), SERIES[:3, :3])
+    assert np.array_equal(read_table(Path("a.csv"), None).values, SERIES[:3, :3])
+
+
+def test_station_numbers_are_a_header_and_whole_measurements_are_not():
+    counts = np.random.default_rng(0).poisson(0.4, (60, 3))
+    for values in (SERIES[:, :3], counts):
+        np.savetxt("a.csv", values, "%g", ";", header="10384;3772;10147", comments="")
+        table = read_table(Path("a.csv"), None)
+        assert np.array_equal(table.values, values) and table.names == ["10384", "3772", "10147"]
+
+
+@given(st.sampled_from([9.96921e36, 1e20, -999, -9999, -99.9, 999.9, 32767]), st.sampled_from([0, 280]))
+def test_a_fill_value_is_found_and_a_measurement_is_not(fill, mean):
+    states = (SERIES + mean).astype(np.float32)
+    assert first_gap(states) is None
+    states[7, 2] = fill
+    assert first_gap(states) == (7, 2)
+    assert first_gap(np.arange(900.0, 1000)) is None
+
+
+def test_an_array_of_sites_by_time_is_turned_when_told():
+    np.save("a.npy", SERIES.T)
+    assert np.array_equal(LorenzDataModule("a.npy", time_axis=-1).trajectories("predict").states[0], SERIES)
+    assert LorenzDataModule("a.npy", time_axis=-2).trajectories("predict").sites == 60
+    np.save("b.npy", LorenzDataModule(members=2, val_members=1).trajectories("fit").states[0])
+    assert LorenzDataModule("b.npy").trajectories("predict").sites == 40  # though it has only 21 snapshots
+
+
+def test_variables_on_a_grid_are_scaled_apart():
+    np.save("a.npy", SERIES.reshape(60, 2, 2, 2) * np.array([1, 1000])[:, None, None])
+    data = LorenzDataModule("a.npy", state_shape=[2, 2, 2], periodic=[False, True], standardize=True)
+    assert data.trajectories("fit").layout.grid == Grid((2, 2), (False, True), 2)
+    assert data.statistics()[1] == pytest.approx([1] * 4 + [1000] * 4, rel=0.1)
 
 
 def test_data_of_another_size_is_advised_to_be_standardised():
@@ -96,7 +147,7 @@ def test_data_of_another_size_is_advised_to_be_standardised():
 
 def test_time_column_settles_it():
     Path("a.csv").write_text("0.1,2,3,4,5\n0.21,2,3,4,5\n0.3,1,3,4,5\n0.41,1,3,4,5\n")
-    assert [read_table(Path("a.csv"), told).shape[1] for told in (True, False)] == [4, 5]
+    assert [read_table(Path("a.csv"), told).values.shape[1] for told in (True, False)] == [4, 5]
 
 
 @pytest.mark.parametrize("shape", [(1, 200), (3, 100), (20, 9)])
@@ -145,6 +196,13 @@ def test_named_arrays_are_the_splits():
         (np.where(SERIES > 2.5, np.inf, SERIES), [], "a.npy: holds inf at ["),
         (np.array([[1.0], [1.0, 2.0]], object), [], "a.npy: holds ragged rows"),
         (SERIES[0], [], "a.npy: has shape (8,)"),
+        (np.where(SERIES > 2.5, 9.96921e36, SERIES), [], "a.npy: holds 9.96921e+36, which is a fill value"),
+        (SERIES.T, [], "its values suggest (sites, time)"),
+        (SERIES, ["--data.time_column=true"], "data.time_column: is for tables"),
+        (SERIES, ["--data.variables=t"], "data.variables: does not apply"),
+        (SERIES, ["--data.state_shape=[3,3]"], "data.state_shape: a.npy has 8 sites"),
+        (SERIES, ["--data.state_shape=[2,4]"], "the unet network is for one ring of sites"),
+        (None, ["--data.system=lorenz63"], "data.sites: lorenz63 has three variables"),
         (SERIES[:3], ["--data.val_fraction=0"], "a.npy: has 3 snapshots"),
         (SERIES[:25], [], "a.npy: the held-out part of it has 3 snapshots, and a rollout of 3"),
         (SERIES[:, :6], [], "a.npy: the U-Net halves the ring three times"),

@@ -201,11 +201,16 @@ def test_the_default_preset_forecasts_and_assimilates_like_the_equations(command
 def test_a_module_of_another_size_is_named():
     with pytest.raises(lt.InputError, match=r"data\.sites: Linear cannot take 16 sites .*cannot be multiplied"):
         quiet_trainer(fast_dev_run=True).fit(LorenzTask(network=nn.Linear(8, 8)), small_data())
+    for network in (nn.Linear(40, 8), nn.LSTM(40, 40), nn.BatchNorm2d(40)):
+        for job in (lt.forecast, lt.assimilate):
+            with pytest.raises(lt.InputError, match=f"{type(network).__name__} cannot take 40 sites"):
+                job(network)
 
 
-def test_the_stage_line_says_for_which_batch_its_rate_is(command):
-    printed = command("fit", *quick_lorenz("--staged_lr.reference_batch_size=1000", "--trainer.fast_dev_run=true")).out
-    assert "rate 0.01 for a batch of 1,000," in printed
+def test_the_stage_line_prints_the_rate_that_is_used(command):
+    scaled = ["--staged_lr.reference_batch_size=1000", "--staged_lr.scale=2", "--trainer.log_every_n_steps=1"]
+    assert "rate 6e-05," in command("fit", *quick_lorenz(*scaled, "--trainer.max_steps=1", "--name=a")).out
+    assert metric_lines("runs/a")[0]["train/lr"] == pytest.approx(6e-5)
 
 
 def test_a_later_stages_monitor_is_doubted_at_the_first_validation(command):
@@ -216,3 +221,5 @@ def test_a_later_stages_monitor_is_doubted_at_the_first_validation(command):
 
 def test_a_window_needs_cycles(command):
     assert "Give --cycles too" in command("lorenz", "assimilate", "--physical", "--window=2", expect=2).err
+    with pytest.raises(lt.InputError, match="window: is the length of a cycle"):
+        lt.assimilate(window=2)

@@ -13,7 +13,7 @@ from lightning_tasks.core.console import is_first_process
 from lightning_tasks.runtime import ranks
 from lightning_tasks.settings.presets import presets
 from tests.handwriting.support import QUICK_HANDWRITING, write_bank
-from tests.lorenz.support import QUICK_LORENZ
+from tests.lorenz.support import QUICK_LORENZ, QUICK_OBSERVED
 from tests.memory.support import QUICK_DISTILL, QUICK_MEMORY
 from tests.processes import Job, ddp_options, start_command
 from tests.runtime.support import signalling
@@ -32,7 +32,7 @@ from tests.support import (
 from tests.vision.support import QUICK_VISION
 
 pytestmark = pytest.mark.slow
-DEFAULT_PRESETS = [name for name in presets() if "-" not in name] + ["memory-distill.yaml"]
+DEFAULT_PRESETS = [name for name in presets() if "-" not in name] + ["lorenz-observed.yaml", "memory-distill.yaml"]
 BUSY_MEMORY = {
     "data.generations_per_epoch": 4,
     "model.decompose_every": 3,
@@ -54,6 +54,7 @@ QUICK_SETTINGS = {
     "go.yaml": QUICK_GO | {"model.kind": "b1c6nbt-fbrng-bnh"},
     "handwriting.yaml": QUICK_HANDWRITING | {"data.path": "bank.json"},
     "lorenz.yaml": QUICK_LORENZ,
+    "lorenz-observed.yaml": QUICK_OBSERVED,
     "memory.yaml": QUICK_MEMORY | BUSY_MEMORY,
     "memory-distill.yaml": QUICK_DISTILL | {"model.distill_steps": 5, "data.generations_per_epoch": 4},
     "vision.yaml": QUICK_VISION,

@@ -1,0 +1,70 @@
+"""The ensemble methods on DAPPER's standard Lorenz-96 set-up, on one thread: 1,000 cycles after 100, for three seeds.
+
+    python benchmarks/lorenz_assimilation.py [--original PYTHON] [--surrogate RUN]
+
+PYTHON is that of an environment with `pip install dapper`, which takes turns with us. With RUN, a run of
+lorenz-general.yaml, ienks is measured with that surrogate and with the equations that it learnt.
+"""
+
+import io
+import json
+import subprocess
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from side_by_side import Metrics, report, start_on_one_thread
+
+import lightning_tasks as lt
+
+EXPERIMENTS = {"etkf": (24, 1), "letkf": (7, 1), "ienks": (20, 4)}  # members, and snapshots between observations
+SEEDS, SPINUP, CYCLES = (1, 2, 3), 100, 1000
+DAPPERS_STEP = {"data.time_step": 0.05, "data.snapshot_steps": 1}
+
+
+def ours(method: str, seed: int, data: dict[str, Any], source: Path | None = None, cycles: int = CYCLES) -> Metrics:
+    """The time includes making the truth, which DAPPER's does not."""
+    (members, every), start = EXPERIMENTS[method], time.process_time()
+    options: dict[str, Any] = {"method": method, "members": members, "obs_every": every, "seed": seed, "device": "cpu"}
+    with redirect_stdout(io.StringIO()):
+        found: Any = lt.assimilate(
+            source, cycles=SPINUP + cycles, overrides=data | {"data.ensemble_seed": seed}, **options
+        )
+    scores = {"rmse": found.error, "spread": found.spread, "crps": found.site_crps}
+    return {name: own[SPINUP:].mean() for name, own in scores.items()} | {"cpu_s": time.process_time() - start}
+
+
+def dappers(python: Path, method: str, seed: int) -> Metrics:
+    command = [python, Path(__file__).parent / "originals/dapper_twin.py", method, str(seed)]
+    return json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
+
+
+def report_mean(name: str, runs: list[Metrics]) -> None:
+    each = {f"rmse_{seed}": run["rmse"] for seed, run in zip(SEEDS, runs, strict=True)}
+    report(name, {key: float(np.mean([run[key] for run in runs])) for key in runs[0]} | each)
+
+
+def main() -> None:
+    options = start_on_one_thread(__doc__, surrogate=Path)
+    if options.surrogate:
+        for name, source in {"the equations": None, "the surrogate": options.surrogate}.items():
+            report_mean(f"ienks with {name}", [ours("ienks", seed, {}, source) for seed in SEEDS])
+        return
+    ours("letkf", 0, DAPPERS_STEP, cycles=1)  # for the imports
+    for method in EXPERIMENTS:
+        pairs = [
+            (ours(method, s, DAPPERS_STEP), options.original and dappers(options.original, method, s)) for s in SEEDS
+        ]
+        report_mean(method, [own for own, _ in pairs])
+        if options.original:
+            report_mean(f"DAPPER's {method}", [theirs for _, theirs in pairs])
+    for sites in (400, 4000):
+        report(
+            f"letkf at {sites} sites, 300 cycles", ours("letkf", 1, DAPPERS_STEP | {"data.sites": sites}, cycles=200)
+        )
+
+
+if __name__ == "__main__":
+    main()
