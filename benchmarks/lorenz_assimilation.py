@@ -18,20 +18,21 @@ import numpy as np
 from side_by_side import Metrics, report, start_on_one_thread
 
 import lightning_tasks as lt
+from lightning_tasks.lorenz import Ensemble, Problem
 
 EXPERIMENTS = {"etkf": (24, 1), "letkf": (7, 1), "ienks": (20, 4)}  # members, and snapshots between observations
 SEEDS, SPINUP, CYCLES = (1, 2, 3), 100, 1000
-DAPPERS_STEP = {"data.time_step": 0.05, "data.snapshot_steps": 1}
+DAPPERS_STEP = {"time_step": 0.05, "snapshot_steps": 1}
 
 
-def ours(method: str, seed: int, data: dict[str, Any], source: Path | None = None, cycles: int = CYCLES) -> Metrics:
-    """The time includes making the truth, which DAPPER's does not."""
-    (members, every), start = EXPERIMENTS[method], time.process_time()
-    options: dict[str, Any] = {"method": method, "members": members, "obs_every": every, "seed": seed, "device": "cpu"}
+def ours(method: str, seed: int, system: dict[str, Any], source: Path | None = None, cycles: int = CYCLES) -> Metrics:
+    """As for DAPPER, the time is that of assimilating and scoring, without making the truth."""
+    members, every = EXPERIMENTS[method]
+    problem = Problem.cycled_twin(SPINUP + cycles, Ensemble(seed=seed, **system), seed, every)
+    options: dict[str, Any] = {"method": method, "members": members, "seed": seed, "device": "cpu"}
+    start = time.process_time()
     with redirect_stdout(io.StringIO()):
-        found: Any = lt.assimilate(
-            source, cycles=SPINUP + cycles, overrides=data | {"data.ensemble_seed": seed}, **options
-        )
+        found: Any = lt.assimilate(source, problem, overrides={f"data.{k}": v for k, v in system.items()}, **options)
     scores = {"rmse": found.error, "spread": found.spread, "crps": found.site_crps}
     return {name: own[SPINUP:].mean() for name, own in scores.items()} | {"cpu_s": time.process_time() - start}
 
@@ -61,9 +62,7 @@ def main() -> None:
         if options.original:
             report_mean(f"DAPPER's {method}", [theirs for _, theirs in pairs])
     for sites in (400, 4000):
-        report(
-            f"letkf at {sites} sites, 300 cycles", ours("letkf", 1, DAPPERS_STEP | {"data.sites": sites}, cycles=200)
-        )
+        report(f"letkf at {sites} sites, 300 cycles", ours("letkf", 1, DAPPERS_STEP | {"sites": sites}, cycles=200))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ class EvaluationWindows(Batches):
     def __init__(
         self, states: Tensor | Trajectories, leads: int, batch_size: int, phases: np.ndarray | None = None
     ) -> None:
-        members, self._snapshots, _ = states.shape if isinstance(states, Tensor) else states.states.shape
+        members, self._snapshots = map(int, (states if isinstance(states, Tensor) else states.states).shape[:2])
         self._rows = states.flatten(0, 1) if isinstance(states, Tensor) else states
         self._offsets = torch.arange(leads + 1, device=states.device if isinstance(states, Tensor) else "cpu")
         self._per_member = self._snapshots - leads

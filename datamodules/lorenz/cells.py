@@ -75,7 +75,7 @@ def numbers_in(path: Path, rows: list[Row], columns: Sequence[int], has_gaps: bo
             is_comma_decimal = not all(map(_MAYBE_THOUSANDS.fullmatch, with_comma))
             doubtful = doubtful or (number, with_comma[0])
         values[index] = np.array([number_in(cell) for cell in own], float)
-        for place in np.flatnonzero(~np.isfinite(values[index])):
+        for place in np.flatnonzero(~np.isfinite(values[index])).tolist():
             if not (has_gaps and own[place].lower() in _MISSING):
                 raise InputError(
                     f"{path}: line {number}, column {columns[place] + 1} is {own[place][:20]!r}. "

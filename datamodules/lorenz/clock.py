@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -73,10 +73,8 @@ class Clock:
         import cftime  # one of the two is a NetCDF file's
 
         distinct, places = np.unique(times, return_inverse=True)
-        dates = [
-            cftime.datetime(*date.timetuple()[:6], calendar=self.calendar)
-            for date in cftime.num2date(distinct, other.units, other.calendar)
-        ]
+        own: Any = partial(cftime.datetime, calendar=self.calendar)
+        dates = [own(*date.timetuple()[:6]) for date in cftime.num2date(distinct, other.units, other.calendar)]
         return np.asarray(cftime.date2num(dates, self.units, self.calendar), float)[places]
 
     def describe_step(self) -> str:

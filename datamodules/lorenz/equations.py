@@ -50,7 +50,7 @@ def two_scale(states: Tensor, forcing: float, time_step: float) -> Tensor:
 
 
 def kuramoto_sivashinsky(states: Tensor, forcing: float, time_step: float) -> Tensor:
-    """``u_t = -u u_x - u_xx - nu u_xxxx``, by Runge-Kutta steps in which the stiff linear part is integrated exactly."""
+    """``u_t = -u u_x - u_xx - nu u_xxxx``, by Runge-Kutta steps that integrate the stiff linear part exactly."""
     sites = states.shape[-1]
     half, slope = _spectral_factors(sites, time_step, states.device)
 

@@ -33,7 +33,7 @@ def open_dataset(path: Path) -> Any:
 
     options = {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
     with reading(path):
-        return xarray.open_dataset(path, decode_times=False, decode_timedelta=False, cache=False, **options)  # type: ignore[arg-type]
+        return xarray.open_dataset(path, decode_times=False, decode_timedelta=False, cache=False, **options)
 
 
 @contextmanager

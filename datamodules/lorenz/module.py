@@ -52,7 +52,8 @@ class LorenzDataModule(DataModule):
         seed: For the order. Default: that of ``seed_everything``.
         system: What is generated: lorenz96, lorenz63, two_scale (its slow variables) or kuramoto_sivashinsky.
         variables: Those of a NetCDF or Zarr file that make up a state. Default: all that change with time.
-        state_shape: Of an array's or a table's states: [variables], [variables, x] or [variables, y, x]. Default: a ring.
+        state_shape: Of an array's or a table's states: [variables], [variables, x] or [variables, y, x]. Default:
+            a ring.
         periodic: Whether the grid's dimensions wrap round, for all or for each. Default: an array's and a table's do,
             and of a NetCDF file's a longitude that spans the globe.
         time_axis: -1 if an array or a table is (sites, time), and -2 for (time, sites). Default: the latter, unless
@@ -145,7 +146,7 @@ class LorenzDataModule(DataModule):
         states, grid = data.climate(), data.layout.grid
         groups = states.reshape(len(states), data.sites if self.standardize == "per_site" else grid.variables, -1)
         mean, std = (reduce(groups, (0, 2), np.float64) for reduce in (np.mean, np.std))
-        repeats = groups.shape[2] if len(mean) > 1 else 1
+        repeats = groups.shape[2] if groups.shape[1] > 1 else 1
         return mean.repeat(repeats).tolist(), np.where(std.astype(np.float32) > 0, std, 1.0).repeat(repeats).tolist()
 
     def known_steps(self) -> Windows | None:
@@ -273,7 +274,7 @@ def _like(training: Trajectories, other: Trajectories) -> Trajectories:
     first, second = training.layout, other.layout
     if first.fields and second.fields and not first.fields.is_like(second.fields):
         raise InputError(f"{other.origin}: its variables, units or grid are not {training.origin}'s. Give the same.")
-    if None not in (periods := [first.clock.period, second.clock.period]) and not np.isclose(*periods, rtol=0.1):
+    if first.clock.period and second.clock.period and abs(first.clock.period / second.clock.period - 1) > 0.1:
         raise InputError(f"{other.origin}: its snapshots are not as far apart as {training.origin}'s. Give the same.")
     if first.site_names != second.site_names and sorted(first.site_names or [""]) == sorted(second.site_names or []):
         raise InputError(f"{other.origin}: has its columns in another order than {training.origin}. Give the same.")

@@ -66,7 +66,11 @@ def read_table(path: Path, time_column: bool | None) -> Table:
 
 def _without_header(path: Path, rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
     """A title may stand above the header, and units below it."""
-    wordy = list(takewhile(_is_wordy, (cells for _, cells in rows[:_SAMPLED_ROWS])))
+
+    def is_no_data(cells: list[str]) -> bool:
+        return _is_wordy(cells) or (len(cells) != len(rows[-1][1]) and re.match(r"[^\W\d]{3}", cells[0]) is not None)
+
+    wordy = list(takewhile(is_no_data, (cells for _, cells in rows[:_SAMPLED_ROWS])))
     rest = rows[len(wordy) :]
     if len(rest) > 2 and all(len(cells) < len(rest[0][1]) - 1 for cells in wordy) and _is_numbered_header(path, rest):
         return rest[0][1], rest[1:]

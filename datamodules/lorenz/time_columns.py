@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -115,8 +116,8 @@ def _clock_of_labels(path: Path, rows: list[Row], cells: list[str]) -> Clock:
     readings = []
     for is_day_first in (True, False):
         with suppress(ValueError, OverflowError):
-            options = {"default": datetime(2000, 1, 1), "dayfirst": is_day_first, "ignoretz": True}
-            readings.append(seconds_of([parser.parse(cells[index], **options) for index in firsts]))  # type: ignore[arg-type]
+            parse = partial(parser.parse, default=datetime(2000, 1, 1), dayfirst=is_day_first, ignoretz=True)
+            readings.append(seconds_of([parse(cells[index]) for index in firsts]))
     if not readings:
         return Clock()
     times = max(readings, key=lambda own: first_jump(own) or len(own))

@@ -54,7 +54,7 @@ class Stored:
 class Trajectories:
     """(members, time, sites) states. ``origin`` is their file, and ``part`` says which part of it they are.
 
-    If they are observations, ``errors`` is (members, time, sites, 2): the inverse errors, which are 0 in a gap, and lags.
+    If they are observations, ``errors`` is (members, time, sites, 2): the inverse errors, 0 in a gap, and the lags.
     """
 
     states: np.ndarray | Stored

@@ -88,7 +88,7 @@ class General(nn.Module):
         return x.permute(1, 2, 0).reshape(states.shape)
 
     def _kernel(self, variables: int) -> Tensor:
-        """Its weights are those of the point and of the differences from it, as neighbours in a smooth field are alike."""
+        """Its weights are for the point and the differences from it, as neighbours in a smooth field are alike."""
         weights = self.stencil.weight.unflatten(1, (variables, -1))
         size = weights.shape[2]
         is_middle = torch.arange(size, device=weights.device) == size // 2

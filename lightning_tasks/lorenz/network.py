@@ -90,7 +90,7 @@ class Scaling(nn.Module):
 
 
 class Surrogate(nn.Module):
-    """(batch, sites) to the next state, in the data's units. ``phases`` are the states', for a network that takes them."""
+    """(batch, sites) to the next state, in the data's units. ``phases`` are the states', if they count."""
 
     def __init__(self, network: nn.Module, scaling: Scaling | None = None, phases: Tensor | None = None) -> None:
         super().__init__()

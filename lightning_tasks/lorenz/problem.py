@@ -1,4 +1,4 @@
-"""What an assimilation is given: observations, a background and its covariance; from a file, or from a twin experiment."""
+"""What is assimilated: observations, a background and its covariance; from a file, or from a twin experiment."""
 
 import random
 from collections.abc import Callable, Mapping
@@ -95,7 +95,12 @@ class Problem:
 
     def at(self, row: int, background: np.ndarray, intervals: int, **changes: Any) -> Self:
         """One observation time alone, so many observation intervals after this background."""
-        own = {"obs": self.obs[row, None], "obs_sigma": self.obs_sigma[row, None], "truth": None, "ensemble": None}
+        own: dict[str, Any] = {
+            "obs": self.obs[row, None],
+            "obs_sigma": self.obs_sigma[row, None],
+            "truth": None,
+            "ensemble": None,
+        }
         own["obs_lag"] = None if self.obs_lag is None else self.obs_lag[row, None]
         return replace(self, background=background, obs_every=intervals * self.obs_every, **own, **changes)
 

@@ -281,12 +281,13 @@ class LorenzTask(Task):
         grid, name = data.layout.grid, self.hparams["name"]
         if name == "general":
             arguments = arguments_for(data, self.scaling, takes_phases) | (self.hparams["network_args"] or {})
-            self.network = create_network(name, arguments).to(self.device, self.dtype)
+            self.network = create_network(name, arguments).to(self.device).to(self.dtype)
             self.hparams["network_args"] = arguments
         elif name is not None and not grid.is_ring:
+            edges = " with edges" * (grid.points > 1 and not all(grid.wraps))
             raise InputError(
-                f"{data.origin or 'data.system'}: has {grid.describe()}{' that do not wrap round' * (grid.points > 1 and not all(grid.wraps))}, "
-                f"and the {name} network is for one ring of sites. Use lorenz-general.yaml."
+                f"{data.origin or 'data.system'}: has {grid.describe()}{edges}, and the {name} network is for one ring "
+                "of sites. Use lorenz-general.yaml."
             )
 
     def _set_scaling(self, mean: list[float] | None, std: list[float] | None) -> None:

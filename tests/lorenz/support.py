@@ -26,7 +26,10 @@ QUICK_LORENZ = {
 }
 QUICK_OBSERVED = {
     **{f"data.{key}": value for key, value in {"sites": 5, "members": 3, "val_members": 1, "snapshots": 6}.items()},
-    **{"data.batch_size": 2, "data.spinup": 0, "data.filter_members": 4, "data.time_step": 0.05},
+    "data.batch_size": 2,
+    "data.spinup": 0,
+    "data.filter_members": 4,
+    "data.time_step": 0.05,
     "data.snapshot_steps": 1,
     "stages": "[{epochs: 1, lr: 0.01, data: {rollout: 1}}, {epochs: 2, lr: 0.001, data: {rollout: 2}}]",
 }

@@ -92,7 +92,7 @@ def test_a_line_search_never_raises_the_cost(minimum, log_trial, wall):
         ({"b_inverse": np.eye(8)}, "b_inverse: has shape (8, 8)"),
         ({"obs": PROBLEM["obs"] * np.nan}, "obs: is not finite"),
         ({"obs": PROBLEM["obs"][:, :3]}, "obs: has shape (10, 3)"),
-        ({"obs": np.where(PROBLEM["obs"] > 8, -999, PROBLEM["obs"])}, "obs: holds -999, which is a fill value"),
+        ({"obs": np.where(PROBLEM["obs"] > 5, -999, PROBLEM["obs"])}, "obs: holds -999, which is a fill value"),
         ({"obs_sigma": 0}, "obs_sigma: holds 0"),
         ({"truth": np.zeros(3)}, "truth: has shape"),
         ({"background": None}, "has no background"),

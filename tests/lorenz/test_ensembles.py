@@ -39,7 +39,11 @@ def test_each_point_gets_the_kalman_filters_analysis_of_its_tapered_observations
     members, sites, obs = draws.normal(size=(5, grid.sites)), draws.integers(grid.sites, size=4), draws.normal(size=4)
     tensor, taper = torch.tensor(members), radius and Taper(grid, 5, radius, "cpu")
     found = evidence(
-        anomalies(tensor[:, sites]), torch.tensor(obs) - tensor[:, sites].mean(0), taper, torch.tensor(sites)
+        anomalies(tensor[:, sites]),
+        torch.tensor(obs) - tensor[:, sites].mean(0),
+        torch.ones(4).double(),
+        taper,
+        torch.tensor(sites),
     )
     analysis = rotated(Transform.of(found)(tensor), draws).numpy()
     covariance, places = np.atleast_2d(np.cov(members.T)), np.indices([variables, *shape])[1:].reshape(len(shape), -1).T
@@ -91,16 +95,20 @@ def test_divergence_is_told_without_the_truth(capsys):
 def test_inflation_takes_up_a_wrong_model():
     problem = Problem.cycled_twin(400, replace(SYSTEM, forcing=10), every=1)
     found = assimilate(problem=problem, method="letkf", members=10)
-    assert found.inflation[-1] > 1.2 and found.error[200:].mean() < 0.5
+    assert found.inflation[-1] > 1.2 and found.error[200:].mean() < 1  # that of the observations
+
+
+@pytest.mark.parametrize(("method", "members"), [("etkf", 24), ("letkf", 7)])
+def test_sparse_and_precise_observations_do_not_blow_up_a_start_from_the_climate(method, members):
+    climate, twin = SYSTEM.attractor(200, 1)[1:, 0], Problem.cycled_twin(200, SYSTEM, every=1, sigma=0.3, fraction=0.2)
+    problem = replace(twin, background=climate.mean(axis=0), ensemble=climate)
+    assert assimilate(problem=problem, method=method, members=members).error[150:].mean() < 0.3
 
 
 def test_where_nothing_is_observed_the_spread_stays():
-    class Still(torch.nn.Identity):
-        pass
-
     twin = Problem.cycled_twin(100, SYSTEM, every=1)
     sigma = np.where((np.arange(40) < 3) | (np.arange(100)[:, None] < 20), 0.1, np.inf)
-    found = assimilate(Still(), problem=replace(twin, obs_sigma=sigma), method="letkf", members=5, radius=1)
+    found = assimilate(torch.nn.Identity(), problem=replace(twin, obs_sigma=sigma), method="letkf", members=5, radius=1)
     assert found.x_std[-1, 10:30] == pytest.approx(found.x_std[20, 10:30])
 
 

@@ -164,7 +164,7 @@ def test_a_users_file_in_its_own_units(command):
     assert_close(predicted["forecast"][:-2, 1] - 1000, series[2:] - 1000, 0.05)
     assert predicted["snapshot"].tolist() == list(range(600))
     assert "per snapshot" in command("lorenz", "forecast", "--from=runs/a", "--climate-steps=80").out
-    assert "equations behind this data are not known" in command("lorenz", "assimilate", "--from=runs/a", expect=2).err
+    assert "Truth: the held-out" in command("lorenz", "assimilate", "--from=runs/a", "--cycles=2").out
 
 
 def test_a_module_of_the_users(command):
@@ -175,7 +175,7 @@ def test_a_module_of_the_users(command):
     before = copy.deepcopy(module.state_dict())
     assert len(lt.assimilate(module, update_every=1, iterations=2, overrides={"data.sites": 16}).update_loss) == 2
     assert not weights_differ(before, module.state_dict())
-    with pytest.raises(lt.InputError, match="keeps the shape"):
+    with pytest.raises(lt.InputError, match=r"it turns \(2, 16\) into \(2, 1\)"):
         quiet_trainer(max_steps=1).fit(LorenzTask(network=nn.Linear(16, 1)), small_data())
 
     network = "--model.network={class_path: torch.nn.Linear, init_args: {in_features: 8, out_features: 8}}"

@@ -52,9 +52,7 @@ def echo_analysis(result: Result, posed: Posed) -> None:
         echo(f"{len(result.x):,} cycles took {result.evaluations:,} evaluations.")
         if result.mean_error is not None:
             echo(f"Analysis RMSE {result.mean_error:.3f}, as the mean from cycle {result.settled_from + 1:,} on.")
-        echo(
-            "Its background covariance is the same in each cycle. --method letkf follows the errors, and gives error bars."
-        )
+        echo("Its covariance is the same in each cycle. --method letkf follows the errors, and gives error bars.")
     else:
         echo(f"J went from {result.cost[0]:.5g} to {result.cost[-1]:.5g} in {result.evaluations:,} evaluations.")
         if result.physical_cost is not None:
@@ -84,15 +82,14 @@ def _echo_ensemble(result: EnsembleAnalysis, posed: Posed) -> None:
     outside = (ranks[0] + ranks[-1]) / max(ranks.sum(), 1)
     target = "observations lie" if errors is None else "truth lies"
     echo(f"The {target} outside the members {outside:.1%} of the time; {2 / len(ranks):.1%} would be right.")
+    inflation = result.inflation[settled].mean()
     ratio = result.innovations[settled, 0].sum() / max(result.innovations[settled, 1].sum(), 1)
-    echo(
-        f"The squared innovations are {ratio:.2f} times as large as expected. Inflation {result.inflation[settled].mean():.3f}."
-    )
+    echo(f"The squared innovations are {ratio:.2f} times as large as expected. The inflation is {inflation:.3f}.")
     if len(lost := np.flatnonzero(result.diverged) + 1):
         warn(
-            f"the filter has diverged in {len(lost):,} cycles between {lost[0]:,} and {lost[-1]:,}: its innovations are "
-            "far too large, so its error bars are too small. Give more members or --method letkf, and check the "
-            "observations' units and errors."
+            f"the filter has diverged in {len(lost):,} cycles between {lost[0]:,} and {lost[-1]:,}: its "
+            "innovations are far too large, so its error bars are too small. Give more members, or letkf with a "
+            "smaller radius, and check the observations' units and errors."
         )
 
 

@@ -81,13 +81,11 @@ def users_problem(problem: GivenProblem, found: Source) -> Posed:
 
 
 def observed_problem(path: PathLike, first_guess: GivenProblem | None, found: Source, sigma: float | None) -> Posed:
-    """``first_guess`` may hold ``background``, and ``b_inverse`` or ``ensemble``. The climate stands in for the rest."""
+    """``first_guess`` may hold ``background``, and ``b_inverse`` or ``ensemble``. The rest is the climate's."""
     layout = _layout_of(found)
     readings = read_readings(absolute(path), layout.variables)
     seen = Observations.of(readings, layout, sigma)
-    echo(
-        f"Observations: {len(readings.values):,} of {len(seen.sites):,} sites in {len(seen.values):,} snapshots, from {readings.origin}"
-    )
+    echo(f"Observations: {len(readings.values):,} of {len(seen.sites):,} sites in {len(seen.values):,} snapshots")
     if isinstance(first_guess, str | os.PathLike):
         origin, given = display_path(absolute(first_guess)), read_arrays(absolute(first_guess), MAX_VALUES)
     else:

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from lightning_tasks.datamodules.lorenz.grid import Grid
 
+_RADIUS_OF_ONE_MEMBER = 2.7
+
 
 def gaspari_cohn(distance: np.ndarray) -> np.ndarray:
     """Their fifth-order taper (1999, equation 4.10), of a distance in half-widths. It is 0 from 2 on."""
@@ -27,7 +29,7 @@ class Taper:
 
     def __init__(self, grid: Grid, members: int, radius: float | None, device: torch.device | str) -> None:
         dimensions = len(grid.shape)
-        self.grid, self.radius = grid, radius or dimensions * members ** (1 / dimensions)
+        self.grid, self.radius = grid, radius or _RADIUS_OF_ONE_MEMBER * members ** (0.5 / dimensions)
         self._stencils, self.overlap = [], 1.0  # the mean weight, as weighted by itself
         for dimension, (length, wraps) in enumerate(zip(grid.shape, grid.wraps, strict=True)):
             reach = min(math.ceil(2 * self.radius) - 1, length // 2 if wraps else length - 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_tasks.lorenz.ensemble.covariance import covariance_of, precision_of
 from lightning_tasks.lorenz.ensemble.localisation import Taper
 from lightning_tasks.lorenz.ensemble.scores import cycle_record
-from lightning_tasks.lorenz.ensemble.transform import Transform, anomalies, evidence, rotated
+from lightning_tasks.lorenz.ensemble.transform import Transform, anomalies, evidence, moderated, rotated
 from lightning_tasks.lorenz.fourdvar import Minimiser, minimise
 from lightning_tasks.lorenz.observer import Observer
 from lightning_tasks.lorenz.physical import Model
@@ -56,13 +56,20 @@ class Filter:
         truth = self.problem.truth
         return None if truth is None or truth.ndim < 2 else self._tensor(truth[1:])
 
+    @cached_property
+    def _first_root(self) -> Tensor:
+        """``root.T @ root`` is the background's covariance."""
+        if self.problem.ensemble is not None:
+            return anomalies(self._tensor(self.problem.ensemble))
+        return torch.linalg.cholesky(self._tensor(self.problem.b_inverse)).inverse()
+
+    @cached_property
+    def _first_spread(self) -> Tensor:
+        return self._first_root.norm(dim=0)
+
     def first_state(self) -> Tensors:
-        problem, draws = self.problem, generator(self.seed)
-        if problem.ensemble is not None:
-            root = anomalies(self._tensor(problem.ensemble))
-        else:
-            root = torch.linalg.cholesky(self._tensor(problem.b_inverse)).inverse()
-        noise = self._tensor(draws.standard_normal((self.members, len(root)))) @ root
+        problem, root = self.problem, self._first_root
+        noise = self._tensor(generator(self.seed).standard_normal((self.members, len(root)))) @ root
         inflation = noise.new_ones(1 if self.taper is None else self.taper.grid.points, 1)
         return {"members": self._tensor(problem.background) + noise - noise.mean(0), "inflation": inflation}
 
@@ -72,7 +79,7 @@ class Filter:
             path.append(members := self._with_errors(self.model.later(snapshot).rollout(members, 1)[:, 0], draws))
         predicted = self._predicted(state["members"], torch.stack(path, dim=1), row)
         transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
-        analysis = transform(members)
+        analysis = self._reined_in(transform(members), members)
         following = {"members": rotated(analysis, draws), "inflation": transform.inflation}
         return following, self._record(members, predicted, analysis, transform, row, draws)
 
@@ -85,6 +92,11 @@ class Filter:
         errors = self.model_errors[self._tensor(draws.integers(len(self.model_errors), size=len(members)))]
         return members + math.sqrt(calls) * (errors - errors.mean(0))
 
+    def _reined_in(self, analysis: Tensor, forecast: Tensor) -> Tensor:
+        """Inflation may not widen a site's spread beyond the first guess's, as sparse observations would let it."""
+        limit = torch.maximum(self._first_spread, forecast.std(0))
+        return analysis.mean(0).lerp(analysis, (limit / analysis.std(0)).nan_to_num(1).clamp(max=1))
+
     def _predicted(self, start: Tensor, path: Tensor, row: int) -> Tensor:
         return self.observer.predicted(start, path, slice(row, row + 1))[:, 0]
 
@@ -92,8 +104,8 @@ class Filter:
         return self.observer.values[row] - predicted.mean(0)
 
     def _transform(self, spread: Tensor, innovations: Tensor, row: int, state: Tensors) -> Transform:
-        weights = self.observer.weights[row]
-        found = evidence(spread * weights, innovations * weights, self.taper, self.observer.sites)
+        weights = moderated(self.observer.weights[row], spread, innovations)
+        found = evidence(spread, innovations, weights, self.taper, self.observer.sites)
         return Transform.of(found, state["inflation"], self.taper)
 
     def _record(
@@ -123,7 +135,9 @@ class Smoother(Filter):
         forecast = self._model_in(row).rollout(state["members"], length * every)
         predicted = self._predicted(state["members"], forecast, row)
         transform, start, path = self._analyse(state, predicted, row, length)
-        start = self._with_errors(path[:, every - 1], draws, every) if length == self.window else start
+        start = self._reined_in(start, state["members"])
+        if length == self.window:
+            start = self._with_errors(self._reined_in(path[:, every - 1], forecast[:, every - 1]), draws, every)
         following = {"members": rotated(start, draws), "inflation": transform.inflation}
         return following, self._record(forecast[:, -1], predicted, path[:, -1], transform, row, draws)
 

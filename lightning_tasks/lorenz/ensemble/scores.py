@@ -19,7 +19,7 @@ _FEWEST_CYCLES, _FEWEST_OBSERVATIONS, _DIVERGED = 20, 100, 2.0
 
 
 def crps_of(members: Tensor, truth: Tensor) -> Tensor:
-    """The continuous ranked probability score at each site, of (members, sites). It is fair: their number adds no bias."""
+    """The continuous ranked probability score at each site, in the form that few members do not bias."""
     count = len(members)
     places = torch.arange(1 - count, count, 2, dtype=members.dtype, device=members.device)
     return (members - truth).abs().mean(0) - places @ members.sort(dim=0).values / (count * (count - 1))
@@ -34,7 +34,7 @@ def cycle_record(
     truth: Tensor | None,
     draws: np.random.Generator,
 ) -> Tensors:
-    """Without a truth, the ranks and the CRPS are the observations', among the forecasts with the observations' noise."""
+    """Without a truth, the ranks and the CRPS are the observations', among forecasts that get their noise."""
     misses = ((values - predicted.mean(0)) * weights).square() / (1 + predicted.var(0) * weights.square())
     record = {"x": analysis.mean(0), "x_std": analysis.std(0), "forecast": forecast.mean(0)}
     record["innovations"] = torch.stack([misses.sum(), (weights > 0).sum()])

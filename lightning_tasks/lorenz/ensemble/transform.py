@@ -12,6 +12,9 @@ from torch import Tensor
 from lightning_tasks.lorenz.ensemble.localisation import Taper
 
 _INFLATION_MEMORY = 50  # analyses
+_LARGEST_RATIO = 2
+_K_FACTOR = 2
+_IGNORED_RISE = 0.25  # of an error's variance. A filter that is on track then takes its observations as they are
 
 
 def anomalies(members: Tensor) -> Tensor:
@@ -19,18 +22,33 @@ def anomalies(members: Tensor) -> Tensor:
     return (members - members.mean(-2, keepdim=True)) / math.sqrt(members.shape[-2] - 1)
 
 
-def evidence(spread: Tensor, innovations: Tensor, taper: Taper | None = None, sites: Tensor | None = None) -> Tensor:
+def moderated(weights: Tensor, spread: Tensor, innovations: Tensor) -> Tensor:
+    """Inverse errors, lowered so that no observation moves the mean by more than a few times the spread.
+
+    After the K-factor of Sakov and Sandery (2017). Without it a first guess that is far off is bent out of shape.
+    """
+    variance, misses = (spread * weights).square().sum(-2), innovations * weights
+    raised = torch.hypot(1 + variance, variance.sqrt() * misses / _K_FACTOR) - variance
+    return weights / (raised - _IGNORED_RISE).clamp(min=1).sqrt()
+
+
+def evidence(
+    spread: Tensor, innovations: Tensor, weights: Tensor, taper: Taper | None = None, sites: Tensor | None = None
+) -> Tensor:
     """``[Y Y', Y d]`` as (..., domains, members, members + 1). With a taper each point is a domain, and otherwise all.
 
     Args:
-        spread: Y, the (..., members, observed) anomalies of what the members predict, over the observations' errors.
-        innovations: d, the (..., observed) observations less the mean prediction, likewise.
+        spread: Y, the (..., members, observed) anomalies of what the members predict.
+        innovations: d, the (..., observed) observations less the mean prediction.
+        weights: Their inverse errors, which are 0 in a gap.
+        taper: See there.
         sites: Where each observation lies.
     """
-    both = torch.cat([spread, innovations[..., None, :]], -2)
+    both = torch.cat([spread, innovations[..., None, :]], -2) * weights[..., None, :]
     if taper is None or sites is None:
-        return (spread @ both.mT)[..., None, :, :]
-    each = spread.movedim(-1, 0)[..., None] * both.movedim(-1, 0)[..., None, :]
+        return (both[..., :-1, :] @ both.mT)[..., None, :, :]
+    both = both.movedim(-1, 0).contiguous()
+    each = both[..., :-1, None] * both[..., None, :]
     at_points = each.new_zeros(taper.grid.points, *each.shape[1:])
     return taper(at_points.index_put_((sites % taper.grid.points,), each, accumulate=True)).movedim(0, -3)
 
@@ -55,12 +73,12 @@ class Transform:
     def of(cls, evidence: Tensor, inflation: Tensor | None = None, taper: Taper | None = None) -> Self:
         """Without ``inflation`` there is none, and with it the estimate is brought up to date."""
         strengths, basis = torch.linalg.eigh(evidence[..., :-1])
-        strengths, pulls = strengths.clamp(min=0), basis.mT @ evidence[..., -1:]
+        strengths, pulls = strengths.clamp(min=0), (evidence[..., None, :, -1] @ basis)[..., 0, :]
         applied = lasting = strengths.new_ones(())
         if inflation is not None:
-            applied, lasting = _estimated_inflation(strengths, pulls[..., 0], inflation, taper)
+            applied, lasting = _estimated_inflation(strengths, pulls, inflation, taper)
         variances = 1 / (1 / applied + strengths)
-        return cls(basis, variances, (basis @ (variances[..., None] * pulls)).mT, lasting)
+        return cls(basis, variances, (variances * pulls)[..., None, :] @ basis.mT, lasting)
 
     @cached_property
     def root(self) -> Tensor:
@@ -91,10 +109,11 @@ def _estimated_inflation(
     # A tapered observation has less noise than it is given. A little more is taken off, since few members also miss
     # errors that a small domain cannot show.
     noise = 1 if taper is None else taper.overlap * (members - 1) / members
-    ratio = (members + found) / (members + (signal * (noise + (1 - noise) * signal)).sum(-1, keepdim=True))
+    expected = (signal * (noise + (1 - noise) * signal)).sum(-1, keepdim=True)
+    ratio = ((members + found) / (members + expected)).clamp(max=_LARGEST_RATIO)
     # Where nothing is observed nothing would hold the spread in check, so there it is not inflated.
     applied = 1 + (inflation * ratio - 1) * (10 * signal.sum(-1, keepdim=True)).clamp(max=1)
-    return applied, (inflation * (1 + (ratio.clamp(max=2) - 1) / _INFLATION_MEMORY)).clamp(min=1)
+    return applied, (inflation * (1 + (ratio - 1) / _INFLATION_MEMORY)).clamp(min=1)
 
 
 def rotated(members: Tensor, draws: np.random.Generator) -> Tensor:

@@ -65,7 +65,7 @@ def reanalyse(
         if time >= min(_SETTLING, length // 2):
             terms = [innovations.square(), predicted.var(1), weights.square().reciprocal(), torch.ones_like(values)]
             sums += torch.stack(terms).where(weights > 0, 0).sum((1, 2))
-        found = evidence(anomalies(predicted) * weights[:, None], innovations * weights, taper, places)
+        found = evidence(anomalies(predicted), innovations, weights, taper, places)
         recent = torch.cat([recent[:, :, max(recent.shape[2] - min(lag, time), 0) :], forecast[:, :, None]], dim=2)
         recent = Transform.of(found)(recent.flatten(2)).view_as(recent)
         smoothed = slice(time + 1 - recent.shape[2], time + 1)

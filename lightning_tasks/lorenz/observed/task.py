@@ -103,7 +103,7 @@ class ObservedLorenzTask(LorenzTask):
 
     def _reanalysis(self, observed: Tensor, *key: int, **options: int) -> Reanalysis:
         """On the CPU if the device has no eigendecomposition."""
-        values, weights, lags = observed.to(self.device, self.dtype).unbind(2)
+        values, weights, lags = observed.to(self.dtype).to(self.device).unbind(2)
         scaled = torch.stack([self.scaling(values).where(weights > 0, 0), weights * self.scaling.std, lags], dim=2)
         place, members = "cpu" if self.device.type == "mps" else self.device, self._data.filter_members
         taper = Taper(self._data.trajectories("fit").layout.grid, members, _RADIUS, place)
