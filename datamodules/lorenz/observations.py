@@ -1,6 +1,7 @@
 """Observations on the rows of a model's snapshots: from a table, from NetCDF, or made from a known truth."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -132,15 +133,19 @@ def _numbered(labels: np.ndarray, names: list[str], count: int, what: str) -> np
     """Labels are names, or else numbers from 0."""
     distinct, places = np.unique(labels, return_inverse=True)
     texts = [re.sub(r"\.0*$", "", str(label)) for label in distinct]
-    known = {name.casefold(): number for number, name in enumerate(names)}
-    if all(text.casefold() in known for text in texts):
-        return np.array([known[text.casefold()] for text in texts])[places]
+    known = {_folded(name): number for number, name in enumerate(names)}
+    if all(_folded(text) in known for text in texts):
+        return np.array([known[_folded(text)] for text in texts])[places]
     for text in texts:
         if not (text.isdecimal() and int(text) < count) or any(name.isdecimal() for name in names):
-            wrong = next((own for own in texts if own.casefold() not in known), text) if names else text
+            wrong = next((own for own in texts if _folded(own) not in known), text) if names else text
             remedy = suggest(wrong, names[:50]) if names else f"Count them from 0 to {count - 1:,}."
             raise InputError(f"{what} {wrong[:30]!r} is none of the model's. {remedy}")
     return np.array(texts, int)[places]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _nearest(fields: Fields, variable: str, places: Mapping[str, np.ndarray], origin: Path | str) -> np.ndarray:
