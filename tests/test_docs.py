@@ -15,7 +15,7 @@ from lightning_tasks.settings.settings import Settings
 from tests.callbacks import user_module
 from tests.go.support import write_games
 from tests.handwriting.support import write_bank
-from tests.lorenz.support import WEIGHTS
+from tests.lorenz.support import WEIGHTS, daily_waves
 from tests.manual import PAGES, blocks_of, commands_in, file_name_of, save_files_of, shorten_presets
 from tests.support import DATA, ROOT, SAMPLE_FILES, weights_differ
 from tests.vision.support import write_pictures
@@ -62,6 +62,11 @@ def write_users_files():
         "{model: tests.own_project.support.Net, data: tests.own_project.support.Data, trainer: {max_epochs: 1}}"
     )
     Path("report.txt").write_text("fox=red " + "hill " * 40), Path("book.txt").write_text("The hill. " * 300)
+    daily_waves(120).to_netcdf("model.nc")
+    Path("stations.csv").write_text("time,lat,lon,variable,value,error\n2020-03-01T06:20,41,62,t,280.5,0.5")
+    Path("observations.csv").write_text(
+        "time,site,value,error" + "".join(f"\n{n},{n % 4},{n % 7},1" for n in range(60))
+    )
     Path("letter.txt").write_text("an ace can\nnone a on ocean one")
 
 

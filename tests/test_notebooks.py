@@ -23,7 +23,7 @@ NOTEBOOKS = {path.stem: path for path in sorted((ROOT / "notebooks").glob("*.ipy
 SHORTER = {
     "callbacks": "EPOCHS, TRAINING_POINTS = 2, 320",
     "memory": "CACHE_SIZES, TEST_PROMPTS = [8], 4",
-    "lorenz": "FORECAST, CYCLING = {'members': 2, 'leads': 5, 'climate_steps': 8}, {'cycles': 2, 'iterations': 2}",
+    "lorenz": "DAYS, STATIONS, CYCLES = 5, [4], 2",
 }
 
 
