@@ -157,7 +157,7 @@ def _loss_of(case: Case, timed: Timed, compiles: bool, channels_last: bool) -> C
         network, images = task.network.to(memory_format=torch.contiguous_format), images.contiguous()
         return lambda: task.criterion(network(images).float(), labels)
     if case.workload == "lorenz":
-        arguments = (task.network, task._windows(batch), task.hparams["clamp"])
+        arguments = (task.network, task._windows(batch)[0], task.hparams["clamp"])
         return lambda: compiled_if(compiles, _rollout_errors)(*arguments).sum()
     return lambda: compiled_if(compiles, kind._loss)(task, *batch)
 

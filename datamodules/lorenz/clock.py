@@ -1,8 +1,8 @@
 """The times of a series of snapshots."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from typing import Any, Self
@@ -14,32 +14,52 @@ TIME_NAME = re.compile(
     r"(t|(valid_)?time\w*|date\w*|steps?|snapshot|index|idx|unnamed: 0|)\s*([(\[].*)?", re.IGNORECASE
 )
 _DAYS_IN_A_YEAR = {"360_day": 360, "365_day": 365, "noleap": 365, "366_day": 366, "all_leap": 366}
+_ON_TIME, _MOST_SLACK = 1e-3, 0.2
 _LARGEST_STEP = 1.6  # times the usual one. Rounded times and months vary by less, and a missing row by more
 
 
 @dataclass(frozen=True)
 class Clock:
-    """Snapshot n is at ``start + n * step``. ``units`` and ``calendar`` are those of the CF conventions."""
+    """Snapshot n is at ``start + n * step``. ``units`` and ``calendar`` are those of the CF conventions.
+
+    Months are not quite even. ``offsets`` are by how much the snapshots whose times are known lie off that line, and a
+    time within ``slack`` steps of a snapshot is that snapshot's.
+    """
 
     start: float = 0.0
     step: float = 1.0
     units: str = ""
     calendar: str = "standard"
+    offsets: Mapping[int, float] = field(default_factory=dict, compare=False, repr=False)
+    slack: float = _ON_TIME
 
     @classmethod
     def of(cls, times: np.ndarray, units: str = "", calendar: str = "standard") -> Self:
         step = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1
-        return cls(float(times[0]), float(step), units, calendar)
+        clock = cls(float(times[0]), float(step), units, calendar).knowing(np.arange(len(times)), times)
+        return replace(
+            clock,
+            slack=min(_ON_TIME + 2 * max(map(abs, clock.offsets.values()), default=0) / abs(step or 1), _MOST_SLACK),
+        )
+
+    def knowing(self, snapshots: np.ndarray, times: np.ndarray) -> Self:
+        """The times of these snapshots."""
+        offsets = times - (self.start + self.step * snapshots)
+        is_off = abs(offsets) > 1e-6 * abs(self.step)
+        known = zip(snapshots[is_off].astype(int).tolist(), offsets[is_off].tolist(), strict=True)
+        return replace(self, offsets={**self.offsets, **dict(known)})
 
     @property
     def has_dates(self) -> bool:
         return " since " in self.units
 
     def at(self, snapshots: Any) -> Any:
-        return self.start + self.step * snapshots
+        offsets = np.vectorize(lambda own: self.offsets.get(own, 0), [float])(snapshots) if self.offsets else 0
+        return self.start + self.step * snapshots + offsets
 
     def from_snapshot(self, snapshot: int, every: int = 1) -> Self:
-        return replace(self, start=self.at(snapshot), step=self.step * every)
+        offsets = {(n - snapshot) // every: own for n, own in self.offsets.items() if (n - snapshot) % every == 0}
+        return replace(self, start=self.start + self.step * snapshot, step=self.step * every, offsets=offsets)
 
     @property
     def period(self) -> float | None:
@@ -56,7 +76,10 @@ class Clock:
         if not self.has_dates:
             return None
         try:
-            start, second = Clock(units=UNIX, calendar=self.calendar).translated(self.at(np.arange(2)), self) / 86_400
+            start, second = (
+                Clock(units=UNIX, calendar=self.calendar).translated(self.start + self.step * np.arange(2), self)
+                / 86_400
+            )
         except (ValueError, OverflowError):  # such as months since a date, which CF gives no length
             return None
         days = second - start
@@ -79,7 +102,11 @@ class Clock:
 
     def describe_step(self) -> str:
         unit = self.units.partition(" since ")[0]
-        return str(timedelta(seconds=round(self.step))) if unit == "seconds" else f"{self.step:.4g} {unit}".strip()
+        return (
+            str(timedelta(seconds=round(self.step)))
+            if unit == "seconds"
+            else f"{self.step:.4g} {unit[:-1] if self.step == 1 else unit}".strip()
+        )
 
 
 def seconds_of(dates: Sequence[datetime]) -> np.ndarray:

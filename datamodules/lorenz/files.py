@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,7 +95,10 @@ def _read_gridded(path: Path, form: Format) -> Trajectories:
             f"{origin}: a state has {sites:,} values, of {MOST_LOADED_VALUES // 10:,} at most. Give a part."
         )
     stored = Stored(fields, origin, range(members), range(snapshots))
-    states = stored if math.prod(fields.shape) > MOST_LOADED_VALUES else np.asarray(stored)
+    states: Stored | np.ndarray = stored
+    if math.prod(fields.shape) <= MOST_LOADED_VALUES:
+        with closing(fields):
+            states = np.asarray(stored)
     return Trajectories(states, Layout(fields.grid(form.periodic), fields.clock, fields=fields), origin)
 
 
@@ -134,5 +138,7 @@ def _looks_turned(states: np.ndarray) -> bool:
     if not 1 < states.shape[1] < states.shape[2]:
         return False
     along_time, along_sites = (np.square(np.diff(states[:4, :1000, :10_000], axis=axis)).mean() for axis in (1, 2))
+    if len(states) > 1 and states.shape[2] <= 2 * states.shape[1]:  # as short members of a smooth field may be
+        return False
     is_long = len(states) == 1 and states.shape[2] > 4 * states.shape[1]
     return bool(along_sites < along_time * (2 if is_long else 0.5))

@@ -13,7 +13,7 @@ def first_gap(values: np.ndarray) -> tuple[int, ...] | None:
     is_gap = ~(np.abs(values) < _HUGE)
     if values.size and not is_gap.any():
         for extreme in (values.min(), values.max()):
-            if abs(extreme) >= 99 and _USUAL.fullmatch(f"{abs(extreme):.6g}".replace(".", "")):
+            if (extreme <= -99 or extreme > 99) and _USUAL.fullmatch(f"{abs(extreme):.6g}".replace(".", "")):
                 rest = values[values != extreme]
                 rest = rest[np.abs(rest) != abs(extreme)]
                 if rest.size and (np.abs(rest - extreme).min() > 3 * rest.std() or extreme < 0 <= rest.min()):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, Clock, first_jump
 from lightning_tasks.datamodules.lorenz.grid import Grid
 
-_MEMBER_NAME = re.compile(r"member\w*|number|reali[sz]ation|ens\w*|run", re.IGNORECASE)
+MEMBER_NAME = re.compile(r"member\w*|number|reali[sz]ation|ens\w*|run", re.IGNORECASE)
 _BOUNDS_NAME = re.compile(r".*(bnds|bounds)", re.IGNORECASE)
 _KEPT_ATTRIBUTES = ("units", "long_name", "standard_name")  # others, such as valid_range, hold only for the input
 
@@ -71,12 +71,14 @@ class Fields:
         member: The first dimension's name.
         time: The second's.
         space: The grid's.
+        close: Lets go of the file, so that it can be written again.
     """
 
     dataset: Any
     member: str
     time: str
     space: tuple[str, ...]
+    close: Callable[[], None]
 
     @classmethod
     def open(cls, path: Path, names: Sequence[str] | None) -> Self:
@@ -94,8 +96,11 @@ class Fields:
                 raise SettingError("variables", f"{path.name} has no {name} along {time}. {suggest(name, timed)}")
         if not (names := list(dict.fromkeys(names or [name for name in timed if not name.endswith("error")]))):
             raise InputError(f"{path}: has no variable along {time}. Check that this is the right file.")
-        dataset = dataset[names].squeeze()
-        member = next(filter(_MEMBER_NAME.fullmatch, dataset.dims), "_member")
+        dataset, close = dataset[names].squeeze(), dataset.close
+        with reading(path):
+            for coordinate in dataset.coords.variables.values():
+                coordinate.load()
+        member = next(filter(MEMBER_NAME.fullmatch, dataset.dims), "_member")
         widest = max((dataset[name].dims for name in names), key=len)
         space = tuple(name for name in widest if name not in (member, time))[-2:]
         needed = [name for name in (member, time, *space) if name in dataset.dims]
@@ -108,7 +113,7 @@ class Fields:
         if times.dtype.kind not in "iuf" or (jump := first_jump(times.astype(float))) is not None:
             where = f"jumps at its value number {jump}" if times.dtype.kind in "iuf" else "holds no numbers"
             raise InputError(f"{path}: its {time} {where}. Give one rising, even series, oldest first.")
-        return cls(dataset, member, time, space)
+        return cls(dataset, member, time, space, close)
 
     @property
     def names(self) -> list[str]:
@@ -153,15 +158,26 @@ class Fields:
             parts.append(values.reshape(len(values), -1))
         return np.concatenate(parts, axis=1)
 
-    def is_like(self, other: "Fields") -> bool:
-        """In its variables, their units and their places."""
+    @property
+    def single_levels(self) -> dict[str, float]:
+        """The numeric coordinates that have one value, other than times and members' numbers."""
+        single = {name: own for name, own in self.dataset.coords.variables.items() if not own.dims}
+        return {
+            name: float(own)
+            for name, own in single.items()
+            if own.dtype.kind in "iuf" and self._is_fixed(own)
+            if not (MEMBER_NAME.fullmatch(name) or TIME_NAME.fullmatch(name))
+        }
 
-        def outline(fields: Fields) -> list[Any]:
-            data, names = fields.dataset, fields.names
-            axes = [data[own].to_numpy().tolist() for name in names for own in fields.dimensions_of(name)]
-            return [names, [data[name].attrs.get("units") for name in names], axes]
-
-        return outline(self) == outline(other)
+    def outline(self) -> dict[str, str]:
+        """In words, so that two files can be compared and a difference be told."""
+        axes = {own: self.dataset[own].to_numpy() for name in self.names for own in self.dimensions_of(name)}
+        spans = [f"{len(axis)} from {_label(axis[0])} to {_label(axis[-1])}" for axis in axes.values()]
+        units = [self.dataset[name].attrs.get("units", "no units") for name in self.names]
+        return {
+            "variables": ", ".join(f"{name} in {own}" for name, own in zip(self.names, units, strict=True)),
+            "grid": ", ".join([*spans, *(f"{name} {level:g}" for name, level in self.single_levels.items())]),
+        }
 
     def write(self, path: Path, states: Mapping[str, np.ndarray], leading: Mapping[str, np.ndarray]) -> Path:
         """As NetCDF, with the input's coordinates and units.
@@ -194,6 +210,10 @@ class Fields:
 
     def _is_fixed(self, coordinate: Any) -> bool:
         return not {self.member, self.time} & {*coordinate.dims} and " since " not in str(coordinate.attrs.get("units"))
+
+
+def _label(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, np.number) else str(value)
 
 
 def _spans_globe(degrees: np.ndarray) -> bool:

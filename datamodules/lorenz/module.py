@@ -251,7 +251,8 @@ class LorenzDataModule(DataModule):
             for name, path in self._given_paths.items():
                 if name != "train":
                     own = self._read(path)
-                    splits[name] = _like(splits["train"], own.get(name, own["train"]))
+                    splits[name] = own.get(name, own["train"])
+                    splits[name].layout.refuse_unlike(splits["train"].layout.outline(), splits[name].origin)
             if "val" not in splits and self.val_fraction:
                 splits["train"], splits["val"] = splits["train"].split(self.val_fraction)
             self._splits = splits
@@ -267,18 +268,6 @@ class LorenzDataModule(DataModule):
         states = system.trajectories(starts, self.snapshots)
         parts = {"train": states[: self.members], "val": states[self.members :]}
         return {name: Trajectories(part, system.layout, part=system.title) for name, part in parts.items()}
-
-
-def _like(training: Trajectories, other: Trajectories) -> Trajectories:
-    """Refuse sites that stand for something else than in training."""
-    first, second = training.layout, other.layout
-    if first.fields and second.fields and not first.fields.is_like(second.fields):
-        raise InputError(f"{other.origin}: its variables, units or grid are not {training.origin}'s. Give the same.")
-    if first.clock.period and second.clock.period and abs(first.clock.period / second.clock.period - 1) > 0.1:
-        raise InputError(f"{other.origin}: its snapshots are not as far apart as {training.origin}'s. Give the same.")
-    if first.site_names != second.site_names and sorted(first.site_names or [""]) == sorted(second.site_names or []):
-        raise InputError(f"{other.origin}: has its columns in another order than {training.origin}. Give the same.")
-    return other
 
 
 def _refuse_too_many(key: str, values: int) -> None:

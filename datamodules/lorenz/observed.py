@@ -12,11 +12,13 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.lorenz.batches import TrainingWindows
+from lightning_tasks.datamodules.lorenz.clock import Clock, first_jump
 from lightning_tasks.datamodules.lorenz.dynamics import Truth
+from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.datamodules.lorenz.gridded import Fields, is_gridded
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
-from lightning_tasks.datamodules.lorenz.observations import MAX_VALUES, Observations, simulated
+from lightning_tasks.datamodules.lorenz.observations import Observations, simulated
 from lightning_tasks.datamodules.lorenz.readings import Readings, read_readings
 from lightning_tasks.datamodules.lorenz.trajectories import Trajectories, Windows
 from lightning_tasks.runtime.loader import Batches, ResumableLoader, Slot
@@ -124,11 +126,22 @@ class ObservedLorenzDataModule(LorenzDataModule):
     def _read(self, path: Path) -> dict[str, Trajectories]:
         if self._layout is None and is_gridded(path):
             fields = Fields.open(path, self._format.variables)
-            clock = replace(fields.clock, step=self.interval or fields.clock.step)
+            clock = (
+                Clock(fields.clock.start, self.interval, fields.clock.units, fields.clock.calendar)
+                if self.interval
+                else fields.clock
+            )
+            fields.close()
             self._layout = Layout(fields.grid(self._format.periodic), clock, fields=fields)
-        readings = read_readings(path, () if self._layout is None else self._layout.variables)
+        readings = read_readings(path, self._layout)
         layout = self._layout = self._layout or self._layout_of(readings)
         found = Observations.of(readings, layout, self.obs_sigma)
+        if self.interval is None and (fraction := np.isfinite(found.sigma).any(axis=1).mean()) < 0.5:
+            raise SettingError(
+                "interval",
+                f"at the usual step of {readings.origin}, {layout.clock.describe_step()}, only {fraction:.0%} of the "
+                "snapshots are observed. Give the time from one snapshot to the next.",
+            )
         planes = np.zeros((3, 1, len(found.values), layout.grid.sites))
         planes[1] = math.inf
         planes[:, 0, :, found.sites] = np.stack([found.values, found.sigma, found.lag]).transpose(2, 0, 1)
@@ -136,23 +149,29 @@ class ObservedLorenzDataModule(LorenzDataModule):
         return {"train": _with_gaps_bridged(data, *planes)}
 
     def _layout_of(self, readings: Readings) -> Layout:
-        """Numbered sites lie on a ring, and named ones are variables at one point, unless ``state_shape`` is given."""
+        """Named sites are variables, in alphabetical order. Numbered ones are a ring, or ``state_shape``."""
+        origin, shape = readings.origin, self._format.state_shape
         if "site" not in readings.places or "variable" in readings.places:
-            raise InputError(f"{readings.origin}: tells no grid. Give the columns time, site and value, or NetCDF.")
-        labels, times = list(dict.fromkeys(readings.places["site"].tolist())), np.unique(readings.times)
+            raise InputError(f"{origin}: tells no grid. Give the columns time, site and value, or NetCDF.")
+        labels, times = np.unique(readings.places["site"]).tolist(), np.unique(readings.times)
         if len(times) < 2:
-            raise InputError(f"{readings.origin}: has one time alone. Give a series.")
-        clock = replace(readings.clock, start=times[0], step=self.interval or float(np.median(np.diff(times))))
-        shape = self._format.state_shape
-        if not all(label.isdecimal() for label in labels):
-            grid = replace(self._format, state_shape=shape or [len(labels)]).grid(len(labels), readings.origin)
-            return Layout(grid, clock, labels)
-        sites = math.prod(shape) if shape else max(map(int, labels)) + 1
-        if not shape and sites > min(4 * len(labels), MAX_VALUES):
+            raise InputError(f"{origin}: has one time alone. Give a series.")
+        if self.interval is None and first_jump(times) is None:
+            clock = Clock.of(times, readings.clock.units)
+        else:
+            clock = Clock(times[0], self.interval or float(np.median(np.diff(times))), readings.clock.units)
+        if not all(label.isdecimal() for label in labels) or shape == [len(labels)]:
+            if shape not in (None, [len(labels)]):
+                raise SettingError("state_shape", f"the names in {origin} tell no places. Number its sites from 0.")
+            return Layout(Grid([1], False, len(labels)), clock, labels)
+        numbers = sorted(map(int, labels))
+        if shape is None and (numbers[0] or numbers[-1] >= 4 * len(numbers)):
             raise SettingError(
-                "state_shape", f"most sites up to {sites - 1:,} are never observed. Number them from 0, or give this."
+                "state_shape",
+                f"the sites of {origin} run from {numbers[0]:,} to {numbers[-1]:,}. Number a ring's from 0, or give "
+                f"[{len(labels)}] for unrelated stations.",
             )
-        return Layout(self._format.grid(sites, readings.origin), clock)
+        return Layout(self._format.grid(math.prod(shape) if shape else numbers[-1] + 1, origin), clock)
 
 
 class _Series(Batches):

@@ -12,7 +12,15 @@ from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz.cells import Row, number_in, numbers_in, read_rows
 from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, UNIX, Clock
-from lightning_tasks.datamodules.lorenz.gridded import clock_of, is_gridded, open_dataset, reading, time_among
+from lightning_tasks.datamodules.lorenz.gridded import (
+    MEMBER_NAME,
+    clock_of,
+    is_gridded,
+    open_dataset,
+    reading,
+    time_among,
+)
+from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.time_columns import iso_times
 
 _MOST_VALUES = 50_000_000
@@ -49,9 +57,14 @@ class Readings:
     units: dict[str, str] = field(default_factory=dict)
 
 
-def read_readings(path: Path, variables: Collection[str] = ()) -> Readings:
-    """The values may stand under the name of one of the model's ``variables``."""
-    readings = _of_dataset(path, variables) if is_gridded(path) else _of_table(path, variables)
+def read_readings(path: Path, layout: Layout | None = None) -> Readings:
+    """The values may stand under the names of the model's variables, or in a table under those of its sites."""
+    variables, sites = ((), ()) if layout is None else (layout.variables, layout.site_names or ())
+    if is_gridded(path):
+        with open_dataset(path) as dataset:
+            readings = _of_dataset(dataset, path, variables)
+    else:
+        readings = _of_table(path, variables, sites)
     if not len(readings.values):
         raise InputError(f"{path}: holds no observation. Check that this is the right file.")
     if not np.isfinite(readings.times).all():
@@ -69,27 +82,19 @@ def _plain(name: str) -> str:
     return _USUAL_NAMES.get(name, name)
 
 
-def _of_table(path: Path, variables: Collection[str]) -> Readings:
-    rows, named = read_rows(path)[0], {_plain(name): name for name in variables}
-    top = next(
-        (
-            n
-            for n, (_, cells) in enumerate(rows[:100])
-            if {"value", *named} & {*map(_plain, cells)}
-            and len(cells) > 1
-            and any(c and TIME_NAME.fullmatch(c) for c in cells)
-        ),
-        None,
-    )
+def _of_table(path: Path, variables: Collection[str], sites: Collection[str]) -> Readings:
+    rows = read_rows(path)[0]
+    named = {_plain(name): ("variable", name) for name in variables} | {_plain(name): ("site", name) for name in sites}
+    top = next((n for n, (_, cells) in enumerate(rows[:100]) if _is_header(cells, named)), None)
     if top is None:
         raise InputError(f"{path}: has no header that names a time and a value. Begin it with: time,site,value,error")
-    names = [*map(_plain, rows[top][1])]
+    names, rows = [*map(_plain, rows[top][1])], rows[top + 1 :]
     times = [name for name in names if name.startswith(("time", "date", "valid_time"))]
-    times = times or [name for name in names if name and TIME_NAME.fullmatch(name)][-1:]
-    held = [name for name in names if name == "value" or name in named]
-    if len(held) > 1 or len({*names}) < len(names):
-        raise InputError(f"{path}: has several columns of values or of one name. Give a row for each observation.")
-    for number, cells in (rows := rows[top + 1 :]):
+    times = times or [name for name in names if name and TIME_NAME.fullmatch(name) and name not in named][-1:]
+    held = ["value"] if "value" in names else [name for name in names if name in named]
+    if len({*names}) < len(names) or len({named[name][0] for name in held if name in named}) > 1 or not times:
+        raise InputError(f"{path}: its columns' names are ambiguous. Give time, site, value and error, once each.")
+    for number, cells in rows:
         if len(cells) > len(names):
             raise InputError(
                 f"{path}: line {number} has {len(cells)} values, and the header {len(names)}. "
@@ -97,8 +102,8 @@ def _of_table(path: Path, variables: Collection[str]) -> Readings:
             )
         cells += [""] * (len(names) - len(cells))
     measured = numbers_in(path, rows, [names.index(name) for name in (*held, "error") if name in names], has_gaps=True)
-    is_given = ~np.isnan(measured[:, 0])
-    rows, measured = [row for row, keeps in zip(rows, is_given, strict=True) if keeps], measured[is_given]
+    lines, columns = np.nonzero(~np.isnan(measured[:, : len(held)]))
+    rows = [rows[line] for line in lines]
     moments = iso_times([" ".join(cells[names.index(name)] for name in sorted(times)) for _, cells in rows])
     clock = Clock(units=UNIX if len(moments) else "")
     if rows and not len(moments):
@@ -106,9 +111,15 @@ def _of_table(path: Path, variables: Collection[str]) -> Readings:
             raise InputError(f"{path}: not all of its times can be read. Give numbers, or dates as 2019-03-01T12:00.")
         moments = numbers_in(path, rows, [names.index(times[0])])[:, 0]
     places = {name: _column(rows, n, name) for n, name in enumerate(names) if name not in (*times, *held, "error")}
-    places |= {} if held == ["value"] else {"variable": np.full(len(rows), named[held[0]])}
-    errors = measured[:, 1] if "error" in names else np.full(len(rows), np.nan)
-    return Readings(display_path(path), moments, clock, measured[:, 0], errors, places)
+    if held != ["value"]:
+        places[named[held[0]][0]] = np.array([named[name][1] for name in held])[columns]
+    errors = measured[lines, -1] if "error" in names else np.full(len(rows), np.nan)
+    return Readings(display_path(path), moments, clock, measured[lines, columns], errors, places)
+
+
+def _is_header(cells: list[str], named: Collection[str]) -> bool:
+    has_values = any(_plain(cell) == "value" or _plain(cell) in named for cell in cells)
+    return len(cells) > 1 and has_values and any(cell and TIME_NAME.fullmatch(cell) for cell in cells)
 
 
 def _column(rows: list[Row], column: int, name: str) -> np.ndarray:
@@ -117,13 +128,16 @@ def _column(rows: list[Row], column: int, name: str) -> np.ndarray:
     return np.array(cells) if None in numbers else np.array(numbers)
 
 
-def _of_dataset(path: Path, variables: Collection[str]) -> Readings:
+def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Readings:
     """On a grid with gaps, or as a list of points. The errors of NAME are in NAME_error or in error."""
-    dataset = open_dataset(path)
     names = [name for name in dataset.data_vars if name in variables or _plain(name) == "value"]
     if not names or (time := time_among(dataset, list(dataset.variables))) is None:
         wanted = " or ".join([*(name for name in variables if " " not in name), "value"])
         raise InputError(f"{path}: has {', '.join(dataset.variables)}. Give a time, and observations named {wanted}.")
+    if members := [
+        own for name in names for own, size in dataset[name].sizes.items() if MEMBER_NAME.fullmatch(own) and size > 1
+    ]:
+        raise InputError(f"{path}: has several series along {members[0]}. Give one.")
     if sum(dataset[name].size for name in names) > _MOST_VALUES:
         raise InputError(f"{path}: has more than {_MOST_VALUES:,} values. Give a part of it.")
     with reading(path):

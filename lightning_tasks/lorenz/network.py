@@ -31,9 +31,7 @@ def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
 
 def arguments_for(data: Trajectories, scaling: "Scaling", takes_phases: bool) -> dict[str, Any]:
     """Those of the general network that follow from its training data. A cycle counts if the data has two of them."""
-    grid, period, climate = data.layout.grid, data.layout.clock.period, data.climate()
-    extremes = torch.tensor(np.stack([climate.min(axis=0), climate.max(axis=0)]), dtype=torch.float32, device="cpu")
-    largest = ((extremes - scaling.mean.cpu()) / scaling.std.cpu()).abs().max().item()
+    grid, period, largest = data.layout.grid, data.layout.clock.period, scaling.largest_in(data.climate())
     arguments: dict[str, Any] = {"bound": float(f"{_HEADROOM * largest:.2g}") or None}
     if not grid.is_ring:
         arguments |= {"shape": list(grid.shape), "periodic": list(grid.wraps), "variables": grid.variables}
@@ -85,6 +83,11 @@ class Scaling(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         return (states - self.mean) / self.std if self.is_on else states
 
+    def largest_in(self, states: np.ndarray) -> float:
+        """The size of the largest value of (N, sites) states, once they are scaled."""
+        extremes = torch.tensor(np.stack([states.min(axis=0), states.max(axis=0)]), dtype=torch.float32, device="cpu")
+        return ((extremes - self.mean.cpu()) / self.std.cpu()).abs().max().item()
+
     def undo(self, states: Tensor) -> Tensor:
         return states * self.std + self.mean if self.is_on else states
 
@@ -114,6 +117,12 @@ class Surrogate(nn.Module):
         for _ in range(leads):
             following.append(states := step(states))
         return self.scaling.undo(torch.stack(following, dim=1))
+
+    def would_cut_off(self, data: Trajectories) -> bool:
+        """Whether a sample of the states is past the general network's bound."""
+        bound = self.network.bound if isinstance(self.network, General) else None
+        is_comparable = bound is not None and len(self.scaling.mean) in (1, data.sites)
+        return is_comparable and self.scaling.largest_in(data.spread_windows(50, 0).states[:, 0]) > (bound or 0)
 
     def check_sites(self, sites: int, origin: str) -> None:
         """``origin`` is the file or key that sets their number."""

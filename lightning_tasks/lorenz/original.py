@@ -5,15 +5,17 @@ from pathlib import Path
 
 from lightning_tasks.components.state_dicts import (
     SavedNetwork,
+    export_description,
     is_state_dict,
     own_network,
     read_weights_file,
     without_wrappers,
 )
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.lorenz.network import NETWORKS
 from lightning_tasks.storage.checkpoint_format import Weights
 
-ARCHITECTURE = ("name", "network_args", "mean", "std", "system")
+ARCHITECTURE = ("name", "network_args", "mean", "std", "system", "layout")
 
 
 def read_saved_surrogate(path: Path, weights: Weights) -> SavedNetwork:
@@ -29,4 +31,7 @@ def read_saved_surrogate(path: Path, weights: Weights) -> SavedNetwork:
     # The file that assimilation writes its updated weights to.
     told = checkpoint.get("settings") if "net" in checkpoint else None
     settings |= {key: told[key] for key in ARCHITECTURE if key in told} if isinstance(told, Mapping) else {}
+    if exported := export_description(path, "LorenzTask"):
+        settings |= {key: exported[key] for key in ARCHITECTURE if key in exported}
+        settings |= {"name": exported["network"]} if exported.get("network") in NETWORKS else {}
     return SavedNetwork(path, state, settings, optimizer=checkpoint.get("opt"), scheduler=checkpoint.get("sch"))

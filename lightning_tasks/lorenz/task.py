@@ -68,6 +68,7 @@ class LorenzTask(Task):
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
         noise: In training, add white noise of so many times a lead's RMSE before the next lead. The network then learns
             to damp ripples, which would otherwise grow in a long forecast.
+        layout: The variables, units and grid that it was trained on, which other data must have. The data fills it in.
     """
 
     fixed_settings = (
@@ -80,7 +81,7 @@ class LorenzTask(Task):
     next_command = "lorenz forecast"
     other_prediction_suffixes = (".nc",)
     _workload = "lorenz"
-    _takes_observations = False
+    _takes_observations = _is_out_of_range = False
     _means: TrainingMeans
 
     def __init__(
@@ -104,6 +105,7 @@ class LorenzTask(Task):
         schedule: dict[str, float] | None = None,
         compile: bool = False,
         noise: float = 0.0,
+        layout: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["network"], logger=False)
@@ -126,6 +128,7 @@ class LorenzTask(Task):
         self._began_from_file, self._has_blown_up = saved is not None, False
         self._checked_sites = set[int]()
         self._layout: Layout | None = None
+        self.writing_predictions = self._writing_forecasts  # on the class it stays the plain writer of arrays
         self._start_means(0)
         self.settings_changed()
 
@@ -168,6 +171,7 @@ class LorenzTask(Task):
         if stage != "predict" and datamodule.serves_observations != self._takes_observations:
             raise InputError("ObservedLorenzTask and ObservedLorenzDataModule go together. Use lorenz-observed.yaml.")
         data = datamodule.trajectories(stage)
+        self.check_layout(data, is_training=stage == "fit")
         if stage == "fit" and datamodule.standardize and not self.scaling.is_on:
             if self._began_from_file:
                 raise SettingError("standardize", "the weights of model.init_from know unscaled data. Leave it out.")
@@ -180,6 +184,17 @@ class LorenzTask(Task):
             self.hparams["sites"] = data.sites
         if stage == "fit":
             self.hparams["system"] = datamodule.system and datamodule.system.arguments()
+            self.hparams["layout"] = (data.origin and data.layout.outline()) or None
+
+    def check_layout(self, data: Trajectories, is_training: bool = False) -> None:
+        """Refuse sites that stand for something else than before. Training may go on in another place."""
+        known = self.hparams["layout"] or {}
+        data.layout.refuse_unlike(
+            {key: own for key, own in known.items() if key != "grid" or not is_training}, data.origin
+        )
+        if not self._is_out_of_range and self.surrogate.would_cut_off(data):
+            self._is_out_of_range = True
+            warn(f"{data.origin or 'the data'} goes far beyond the training data. The surrogate cuts such values off.")
 
     def create_optimizer(self) -> Optimizer:
         return torch.optim.Adam(self.network.parameters(), self.hparams["lr"], foreach=True)
@@ -239,9 +254,6 @@ class LorenzTask(Task):
             warn("some forecasts blow up, and are not finite. Check that the states have the training data's units.")
         return {"forecast": forecast} | places
 
-    def writing_predictions(self, path: Path) -> AbstractContextManager[Callable[[Any], None]]:
-        return writing_forecasts(path, lambda: self._layout)
-
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
         """Draw one forecast beside the truth."""
         from lightning_tasks.lorenz.forecast import Skill
@@ -271,6 +283,9 @@ class LorenzTask(Task):
         """Before a checkpoint's weights are loaded: make room for their precision."""
         if entry.get("lorenz", {}).get("float64"):
             self.double()
+
+    def _writing_forecasts(self, path: Path) -> AbstractContextManager[Callable[[Any], None]]:
+        return writing_forecasts(path, lambda: self._layout)
 
     def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
         """In training. Also the number of windows."""

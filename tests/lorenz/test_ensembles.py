@@ -105,6 +105,14 @@ def test_sparse_and_precise_observations_do_not_blow_up_a_start_from_the_climate
     assert assimilate(problem=problem, method=method, members=members).error[150:].mean() < 0.3
 
 
+def test_a_surrogates_errors_are_scaled_up_where_new_data_is_harder():
+    steps = np.random.default_rng(0).normal(size=(400, 8)) * np.repeat([0.1, 0.3], 200)[:, None]
+    np.save("walk.npy", steps.cumsum(axis=0))
+    settings = {"data.path": "walk.npy", "data.val_fraction": 0.5}
+    found = lt.assimilate(torch.nn.Identity(), method="etkf", obs_sigma=0.3, overrides=settings)
+    assert found.mean_spread == pytest.approx(found.mean_error, rel=0.15) and found.mean_error < 0.27
+
+
 def test_where_nothing_is_observed_the_spread_stays():
     twin = Problem.cycled_twin(100, SYSTEM, every=1)
     sigma = np.where((np.arange(40) < 3) | (np.arange(100)[:, None] < 20), 0.1, np.inf)

@@ -70,8 +70,16 @@ def test_a_large_file_stays_on_the_disk_and_gives_the_same_batches(monkeypatch):
         (lambda d: d, {"variables": ["T"]}, "Did you mean t?"),
         (lambda d: d, {"time_column": True}, "time_column: does not apply"),
         (lambda d: d, {"periodic": [True]}, "periodic: the grid has 2 dimensions"),
-        (lambda d: d.isel(lat=[2, 1, 0]), {"val_path": "good.nc"}, "its variables, units or grid are not"),
-        (lambda d: d.isel(time=slice(None, None, 2)), {"val_path": "good.nc"}, "not as far apart"),
+        (
+            lambda d: d.isel(lat=[2, 1, 0]),
+            {"val_path": "good.nc"},
+            "its grid: 3 from 50 to 30, 6 from 0 to 300; in training: 3 from 30",
+        ),
+        (
+            lambda d: d.isel(time=slice(None, None, 2)),
+            {"val_path": "good.nc"},
+            "snapshots in a day or year: 24.0; in training: 12.0",
+        ),
     ],
 )
 def test_a_bad_file_is_named(change, settings, message):
@@ -96,7 +104,7 @@ def test_observations_read_alike_as_a_grid_as_points_and_as_a_table():
     rows.to_xarray().to_netcdf("points.nc")
     rows.rename(columns={"p": "value", "lat": "Latitude"}).assign(variable="p").to_csv("table.csv")
     for name in ("grid.nc", "points.nc", "table.csv"):
-        found = Observations.of(read_readings(Path(name), layout.variables), layout, None)
+        found = Observations.of(read_readings(Path(name), layout), layout, None)
         assert found.sites.tolist() == [26, 29] and found.clock.start == layout.clock.at(2)
         assert (found.sigma == 2).tolist() == [[True, True], [False, False], [False, True]]
         assert found.values[0] == pytest.approx(STATES[3, [26, 29]])
@@ -104,7 +112,30 @@ def test_observations_read_alike_as_a_grid_as_points_and_as_a_table():
     seen.to_netcdf("grid.nc"), rows.assign(lat=70).to_csv("table.csv")
     for name, message in {"grid.nc": "has p in hPa, and the model's is in Pa", "table.csv": "70 is outside"}.items():
         with pytest.raises(lt.InputError, match=message):
-            Observations.of(read_readings(Path(name), layout.variables), layout, 1)
+            Observations.of(read_readings(Path(name), layout), layout, 1)
+
+
+def observed(text, path="a.nc"):
+    Path("o.csv").write_text(text)
+    return Observations.of(read_readings(Path("o.csv"), layout := whole(path).layout), layout, 1)
+
+
+def test_months_keep_their_dates_also_after_the_training_data():
+    WAVES.t.assign_coords(time=np.arange("2000-01", "2008-01", dtype="M8[M]").astype("M8[s]")).to_netcdf("a.nc")
+    months = np.arange("2007-01", "2011-01", dtype="M8[M]").astype("M8[D]")
+    found = observed("time,site,value" + "".join(f"\n{month},0,280.5" for month in months))
+    assert found.sigma.tolist() == [[1]] * 48 and not found.lag.any()
+    assert found.clock.at(np.arange(1, 49)) == pytest.approx((months - np.datetime64("2000-01-01")).astype(int))
+
+
+def test_a_station_is_found_by_its_id_or_name_and_a_level_must_be_the_models():
+    stations = WAVES.t.isel(lat=0, lon=[0, 1, 2], drop=True).rename(lon="station")
+    stations.assign_coords(station=[10381, 3772, 10637], name=("station", [*"ABC"]), level=500).to_netcdf("a.nc")
+    for station in ("10637", "C"):
+        assert observed(f"time,station,level,value\n2020-03-01,{station},500,280.5").sites.tolist() == [2]
+    for row, message in {"10636,500": "'10636' is none", "C,850": "has level 850, and the model only 500"}.items():
+        with pytest.raises(lt.InputError, match=message):
+            observed(f"time,station,level,value\n2020-03-01,{row},280.5")
 
 
 def test_fields_with_gaps_are_observations_to_learn_from():
@@ -148,9 +179,21 @@ def test_a_file_goes_through_every_command_and_keeps_its_coordinates(command):
     following = xarray.load_dataset("all.nc", decode_timedelta=True).isel(lead=0, time=slice(-1))
     assert following.lead == np.timedelta64(1, "h") and np.std(following.t.to_numpy() - WAVES.t[1:].to_numpy()) < 0.15
 
+    for other, said in [
+        (WAVES[["p", "t"]], "its variables: p in Pa, t in K;"),
+        (WAVES.isel(lat=[2, 1, 0]), "its grid"),
+    ]:
+        other.to_netcdf("b.nc")
+        for words in (["predict"], ["lorenz", "assimilate"]):
+            assert said in command(*words, "--from=runs/a", "--data.path=b.nc", expect=2).err
+    WAVES.assign(t=WAVES.t.copy(data=WAVES.t + 30)).to_netcdf("b.nc")
+    assert "cuts such values off" in command("predict", "--from=runs/a", "--data.path=b.nc").err
+
     exported = torch.export.load(lt.export("runs/a", "a.pt2")).module()
     states, phases = torch.tensor(STATES[:3]).float(), torch.tensor([6, 7, 8]) / 24
     assert np.allclose(exported(states, phases)[:, :18].detach(), following.t[:3].to_numpy().reshape(3, -1), atol=1e-3)
+    again = lt.LorenzTask(init_from=lt.export("runs/a", "a.safetensors")).eval()
+    assert torch.allclose(again(states, phases), exported(states, phases))
     with pytest.raises(lt.InputError, match="knows the time of day"):
         lt.load("runs/a")(states)
 

@@ -21,7 +21,7 @@ ROWS = [("0.2", "3", "1.5", "1"), ("0.085", "0", "2.5", "0.5"), ("0.2", "3", "4.
 def read(text, layout=None, sigma=None, path=Path("o.csv")):
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     layout = layout or Ensemble().layout
-    return Observations.of(read_readings(path, layout.variables), layout, sigma)
+    return Observations.of(read_readings(path, layout), layout, sigma)
 
 
 @given(
@@ -101,3 +101,20 @@ def test_named_stations_and_dates():
     assert list(layout.variables) == ["Cork", "Sligo"] and layout.clock.step == 3600
     assert (weights == 0).nonzero().tolist() == [[3, 1]] and values[:3, 0].tolist() == [0.5, 1.5, 2.5]
     assert read("time,site,value,error\n2020-01-01T03:00+01:00,sligo,1,1\n", layout).sites.tolist() == [1]
+    assert read("time,Sligo,Cork\n2020-01-01T03:00,1.5,\n2020-01-01T04:00,,2.5", layout, 1).values.tolist() == [
+        [0, 1.5],
+        [2.5, 0],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([f"{n},{1 + n % 5}" for n in range(50)], "run from 1 to 5. Number a ring's from 0"),
+        ([f"{n // 5 + n % 5 / 100},{n % 5}" for n in range(50)], "interval: at the usual step of o.csv, 0.01, only 6%"),
+    ],
+)
+def test_a_table_that_leaves_its_grid_or_its_step_in_doubt(rows, message):
+    Path("o.csv").write_text("time,site,value" + "".join(f"\n{row},1.5" for row in rows))
+    with pytest.raises(lt.InputError, match=message):
+        ObservedLorenzDataModule("o.csv", obs_sigma=1).trajectories("fit")

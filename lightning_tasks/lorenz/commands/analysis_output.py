@@ -26,9 +26,10 @@ _MOST_LISTED_OBSERVATIONS = 500_000
 def write_analysis(folder: Path, result: Result, posed: Posed, updated: LorenzTask | None) -> None:
     problem, fields, clock = posed.problem, posed.layout.fields, posed.layout.clock
     times = {} if isinstance(result, Analysis) else {"time": clock.at(np.arange(1, len(result.x) + 1))}
+    names = {"site_names": posed.layout.site_names} if posed.layout.site_names else {}
     with reporting_write_errors(folder):
         written = [
-            write_arrays(folder / "analysis.npz", result.arrays() | times),
+            write_arrays(folder / "analysis.npz", result.arrays() | times | names),
             save_figure(result.plot(), folder / "analysis.png"),
         ]
         if fields is not None and times:

@@ -95,7 +95,7 @@ def _echo_forecast(result: Forecast, members: int) -> None:
     echo(f"Long runs:\n{'':>10}{'mean':>9}{'std':>9}   leading Lyapunov exponents{unit}")
     for name, climate in (("surrogate", result.climate), ("true", result.true_climate)):
         exponents = "" if climate.lyapunov is None else "  ".join(f"{value:.3f}" for value in climate.lyapunov[:4])
-        numbers = f"{climate.mean:>9.4g}{climate.std:>9.4g}   {exponents}"
+        numbers = f" {climate.mean:>8.4g} {climate.std:>8.4g}   {exponents}"
         echo(f"{name:>10}{numbers if np.isfinite(climate.std) else '   blows up'}".rstrip())
     if result.climate.lyapunov is None and np.isfinite(result.climate.std):
         echo(

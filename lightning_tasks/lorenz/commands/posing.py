@@ -83,7 +83,7 @@ def users_problem(problem: GivenProblem, found: Source) -> Posed:
 def observed_problem(path: PathLike, first_guess: GivenProblem | None, found: Source, sigma: float | None) -> Posed:
     """``first_guess`` may hold ``background``, and ``b_inverse`` or ``ensemble``. The rest is the climate's."""
     layout = _layout_of(found)
-    readings = read_readings(absolute(path), layout.variables)
+    readings = read_readings(absolute(path), layout)
     seen = Observations.of(readings, layout, sigma)
     echo(f"Observations: {len(readings.values):,} of {len(seen.sites):,} sites in {len(seen.values):,} snapshots")
     if isinstance(first_guess, str | os.PathLike):
@@ -124,6 +124,7 @@ def twin_problem(
         raise InputError(
             f"{found.data.path}: gives no truth for this twin experiment. Give --observations or --problem."
         )
+    _layout_of(found)
     with found.settings.explaining("data"):
         data, every, climate = found.data.trajectories("test"), sampling.obs_every or 1, _climate_of(found)
     if not (times := min((data.states.shape[1] - 1) // every, cycles or MAX_VALUES // data.sites)):
@@ -142,7 +143,10 @@ def _layout_of(found: Source) -> Layout:
     if found.data.system is not None:
         return found.data.system.layout
     with found.settings.explaining("data"):
-        return found.data.trajectories("fit").layout
+        data = found.data.trajectories("fit")
+    if found.task is not None:
+        found.task.check_layout(data)
+    return data.layout
 
 
 def _climate_of(found: Source) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One cycle of each ensemble method. Its state is the ``members`` and the ``inflation``."""
+"""One cycle of each ensemble method. Its state is the ``members``, the ``inflation`` and an ``error_scale``."""
 
 import math
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from lightning_tasks.runtime.random_state import generator
 
 _MOST_ITERATIONS, _TOLERANCE = 10, 0.1  # of a step, in the background's standard deviations
 _STATIC_WEIGHT = 0.2
+_SCALE_MEMORY, _LARGEST_SCALE = 10, 10
+_DOUBT = 7  # five times the scatter of one squared innovation, so that chance alone moves the scale little
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,26 +73,40 @@ class Filter:
         problem, root = self.problem, self._first_root
         noise = self._tensor(generator(self.seed).standard_normal((self.members, len(root)))) @ root
         inflation = noise.new_ones(1 if self.taper is None else self.taper.grid.points, 1)
-        return {"members": self._tensor(problem.background) + noise - noise.mean(0), "inflation": inflation}
+        members = self._tensor(problem.background) + noise - noise.mean(0)
+        return {"members": members, "inflation": inflation, "error_scale": noise.new_ones(())}
 
     def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
         draws, members, path = generator(self.seed, row), state["members"], []
         for snapshot in range(row * self.problem.obs_every, (row + 1) * self.problem.obs_every):
-            path.append(members := self._with_errors(self.model.later(snapshot).rollout(members, 1)[:, 0], draws))
+            path.append(
+                members := self._with_errors(self.model.later(snapshot).rollout(members, 1)[:, 0], state, draws)
+            )
         predicted = self._predicted(state["members"], torch.stack(path, dim=1), row)
         transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
         analysis = self._reined_in(transform(members), members)
-        following = {"members": rotated(analysis, draws), "inflation": transform.inflation}
+        following = self._following(state, rotated(analysis, draws), transform, predicted, row)
         return following, self._record(members, predicted, analysis, transform, row, draws)
 
     def _tensor(self, array: np.ndarray | None) -> Tensor:
         return torch.tensor(array, device=self.minimiser.device)
 
-    def _with_errors(self, members: Tensor, draws: np.random.Generator, calls: int = 1) -> Tensor:
+    def _with_errors(self, members: Tensor, state: Tensors, draws: np.random.Generator, calls: int = 1) -> Tensor:
         if self.model_errors is None:
             return members
         errors = self.model_errors[self._tensor(draws.integers(len(self.model_errors), size=len(members)))]
-        return members + math.sqrt(calls) * (errors - errors.mean(0))
+        return members + math.sqrt(calls) * state["error_scale"] * (errors - errors.mean(0))
+
+    def _following(self, state: Tensors, members: Tensor, transform: Transform, predicted: Tensor, row: int) -> Tensors:
+        """A surrogate may err more than on its training data, so its errors grow until they explain the innovations."""
+        scale = state["error_scale"]
+        if self.model_errors is not None:
+            weights = self.observer.weights[row]
+            count, spread = weights.sign().sum(), (predicted.var(0) * weights.square()).sum()
+            unexplained = (self._innovations(predicted, row) * weights).square().sum() - count - spread
+            step = (unexplained / (1 + spread + _DOUBT * count.sqrt())).clamp(max=2) / _SCALE_MEMORY
+            scale = (scale * step.exp()).clamp(1, _LARGEST_SCALE)
+        return {"members": members, "inflation": transform.inflation, "error_scale": scale}
 
     def _reined_in(self, analysis: Tensor, forecast: Tensor) -> Tensor:
         """Inflation may not widen a site's spread beyond the first guess's, as sparse observations would let it."""
@@ -137,8 +153,8 @@ class Smoother(Filter):
         transform, start, path = self._analyse(state, predicted, row, length)
         start = self._reined_in(start, state["members"])
         if length == self.window:
-            start = self._with_errors(self._reined_in(path[:, every - 1], forecast[:, every - 1]), draws, every)
-        following = {"members": rotated(start, draws), "inflation": transform.inflation}
+            start = self._with_errors(self._reined_in(path[:, every - 1], forecast[:, every - 1]), state, draws, every)
+        following = self._following(state, rotated(start, draws), transform, predicted, row)
         return following, self._record(forecast[:, -1], predicted, path[:, -1], transform, row, draws)
 
     def _model_in(self, row: int) -> Model:
