@@ -45,6 +45,8 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/go_shuffle.py
 	$(BIN)/python benchmarks/memory_parts.py $(call beside,$(EVO_MEMORY))
 	$(BIN)/python benchmarks/vision_loader.py
+	$(BIN)/python benchmarks/vision_loader.py --auto-augment rand-m9-mstd0.5-inc1
+	$(BIN)/python benchmarks/vision_stores.py
 	$(BIN)/python benchmarks/vision_step.py
 	$(BIN)/python benchmarks/lorenz_epoch.py $(call beside,$(FOURDVAR))
 	$(BIN)/python benchmarks/lorenz_assimilation.py $(call beside,$(DAPPER_PYTHON))

@@ -1,6 +1,7 @@
 """Training images per CPU second on one thread, from JPEG files and from the cache, beside timm's loader.
 
     python benchmarks/vision_loader.py [--data CLASS_FOLDERS] [--image-size 224] [--rounds 5]
+        [--auto-augment rand-m9-mstd0.5-inc1]
 
 Each loader decodes, crops at random, flips and batches. timm's also normalises, which we do on the device, so ours is
 timed with and without that. Without --data it makes 256 photo-like JPEGs of 500 x 375 pixels.
@@ -36,6 +37,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--auto-augment")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -45,6 +47,7 @@ def main() -> None:
             make_photos(root)
         stock = {
             "color_jitter": None,
+            "auto_augment": options.auto_augment,
             "interpolation": "bilinear",
             "use_prefetcher": False,
             "num_workers": 0,
@@ -53,7 +56,14 @@ def main() -> None:
         theirs = timm.data.create_loader(ImageFolder(root), (3, size, size), BATCH_SIZE, is_training=True, **stock)
         loaders = {"timm": (theirs, torch.as_tensor)}
         for name, cache in (("files", None), ("cache", Path(scratch, "cache"))):
-            data = VisionDataModule(root, batch_size=BATCH_SIZE, image_size=size, val_fraction=0, cache_path=cache)
+            data = VisionDataModule(
+                root,
+                batch_size=BATCH_SIZE,
+                image_size=size,
+                val_fraction=0,
+                cache_path=cache,
+                auto_augment=options.auto_augment,
+            )
             loaders[name] = (data.train_dataloader(), torch.as_tensor)
             loaders[f"{name}, normalised"] = (data.train_dataloader(), Normalize([0.5], [0.2], 3))
         # Interleaved, because a machine's speed drifts. The first round fills the caches.

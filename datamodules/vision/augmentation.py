@@ -1,14 +1,17 @@
-"""sota_imagenet's training augmentation, drawn for each image, in uint8, and computed only where it is drawn."""
+"""The training augmentation, drawn for each image, in uint8, and computed only where it is drawn."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.vision.preprocessing import LUMA, resized
 
 _CROP_ATTEMPTS = 100
@@ -36,6 +39,8 @@ class Augmentation:
     re_prob: float
     re_count: int
     flip_prob: float
+    auto_augment: str | None = None
+    shift: float = 0.0
 
     def __post_init__(self) -> None:
         checks.number("min_area", self.min_area, above=0, at_most=1)
@@ -47,6 +52,9 @@ class Augmentation:
             checks.interval(name, getattr(self, name), at_least=0)
         checks.number("hue_degrees", self.hue_degrees, at_least=0, at_most=180)
         checks.count("re_count", self.re_count, at_most=1000)
+        checks.number("shift", self.shift, at_least=0, at_most=0.5)
+        if self.auto_augment is not None:
+            _policy(self.auto_augment, 224, 3)
 
     def __call__(self, image: Tensor, size: int, interpolation: str, random: np.random.Generator) -> Tensor:
         """uint8 (C, H, W) to uint8 (C, size, size). The input is left as it was."""
@@ -55,6 +63,10 @@ class Augmentation:
         if self.random_interpolation:
             interpolation = "bicubic" if cubic < 0.5 else "bilinear"
         image = resized(image[:, top : top + height, left : left + width], size, size, interpolation)
+        if self.shift:
+            image = _shifted(image, *random.integers(-(most := round(self.shift * size)), most + 1, 2).tolist())
+        if self.auto_augment is not None:
+            image = _through_pillow(image, _policy(self.auto_augment, size, len(image)))
         if blur < self.blur_prob:
             image = _blurred(image, random.uniform(*_BLUR_SIGMAS))
         if twist < self.color_twist_prob:
@@ -99,6 +111,38 @@ def twisted(image: Tensor, contrast: float, brightness: float, saturation: float
     matrix = torch.tensor(brightness * contrast * (colours if len(image) == 3 else np.eye(1)), dtype=torch.float32)
     pixels = image.permute(1, 2, 0).float() @ matrix.T + brightness * (1 - contrast) * _MIDDLE_GREY
     return pixels.round_().clamp_(0, 255).to(torch.uint8).permute(2, 0, 1)
+
+
+@cache
+def _policy(name: str, size: int, channels: int) -> Callable[[Image.Image], Image.Image]:
+    """TrivialAugment is torchvision's, and RandAugment is timm's."""
+    from timm.data import rand_augment_transform
+    from torchvision.transforms import InterpolationMode, v2
+
+    if name == "trivial":
+        return v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR, fill=_MIDDLE_GREY)
+    settings = {
+        "translate_const": int(0.45 * size),
+        "img_mean": (_MIDDLE_GREY,) * channels,
+        "interpolation": Image.Resampling.BILINEAR,
+    }
+    try:
+        return rand_augment_transform(name, settings)
+    except (AssertionError, ValueError, KeyError, IndexError) as error:
+        raise SettingError(
+            "auto_augment", f"got {name!r}; give trivial, or RandAugment as in rand-m9-mstd0.5-inc1."
+        ) from error
+
+
+def _through_pillow(image: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
+    picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy())
+    changed = change(picture)
+    return image if changed is picture else torch.from_numpy(np.atleast_3d(np.array(changed))).permute(2, 0, 1)
+
+
+def _shifted(image: Tensor, down: int, across: int) -> Tensor:
+    """With black where it has moved away."""
+    return torch.nn.functional.pad(image, (across, -across, down, -down))
 
 
 def _blurred(image: Tensor, sigma: float) -> Tensor:

@@ -1,6 +1,7 @@
 """Batches of uint8 images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
 
-_ORDER, _AUGMENTATION = 0, 1
+_ORDER, _AUGMENTATION, _BLOCKS = 0, 1, 2
 _MOST_SUBSTITUTES = 100
 
 
@@ -40,6 +41,26 @@ class BadFiles:
                 warn(f"{problem}; it is left out.", on_any_rank=not on_all_ranks)
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """VisionDataModule describes the fields."""
+
+    shuffle: bool
+    seed: int
+    balanced: bool = False
+    repeats: int = 1
+
+    def order(self, count: int, epoch: int, strata: Callable[[], np.ndarray]) -> np.ndarray:
+        """An epoch's positions. It has as many as there are pictures, also if some come several times."""
+        random = random_state.generator(self.seed, _ORDER, epoch)
+        if self.balanced:
+            weights = 1 / np.bincount(labels := strata())[labels]
+            order = random.choice(count, count, p=weights / weights.sum())
+        else:
+            order = random.permutation(count) if self.shuffle else np.arange(count)
+        return order[: -(-count // self.repeats)].repeat(self.repeats)[:count]
+
+
 @dataclass
 class TrainingBatches(Batches):
     """Full batches of (images, labels). An image that turns out bad gives its place to another."""
@@ -50,8 +71,7 @@ class TrainingBatches(Batches):
     batch_size: int
     preprocessing: Preprocessing
     augmentation: Augmentation
-    shuffle: bool
-    seed: int
+    sampling: Sampling
     _order: tuple[int, np.ndarray] | None = None
 
     def count(self, world_size: int) -> int:
@@ -59,18 +79,29 @@ class TrainingBatches(Batches):
 
     def make(self, slot: Slot) -> tuple[Tensor, Tensor]:
         if self._order is None or self._order[0] != slot.epoch:
-            order = random_state.generator(self.seed, _ORDER, slot.epoch).permutation(len(self.split))
-            self._order = (slot.epoch, order if self.shuffle else np.arange(len(self.split)))
-        random = random_state.generator(self.seed, _AUGMENTATION, slot.epoch, slot.index, slot.rank)
+            self._order = (slot.epoch, self._epoch_order(slot.epoch))
+        key = (self.sampling.seed, _AUGMENTATION, slot.epoch, slot.index, slot.rank)
         size, interpolation = self.preprocessing.image_size, self.preprocessing.interpolation
-        images, labels = [], []
-        for position in self._order[1][slot.items(self.batch_size)].tolist():
-            image, label = self._read(position, random)
-            images.append(self.augmentation(image, size, interpolation, random))
-            labels.append(label)
-        return _stacked(images, size), torch.tensor(labels)
+        random, images, labels = random_state.generator(*key), [], []
+        # timm's and torchvision's policies draw from the global generators.
+        with random_state.seeded_host(*key) if self.augmentation.auto_augment else nullcontext():
+            for position in self._order[1][slot.items(self.batch_size)].tolist():
+                image, label = self._read(position, random)
+                images.append(self.augmentation(image, size, interpolation, random))
+                labels.append(label)
+        return _stacked(images, size), _targets(labels, self.split)
 
-    def _read(self, position: int, random: np.random.Generator) -> tuple[Tensor, int]:
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        """Pictures in blocks are shuffled within windows of a few blocks, which are drawn anew for each epoch."""
+        order, images = self.sampling.order(len(self.split), epoch, self.split.strata), self.split.images
+        if images.blocks is None or not (self.sampling.shuffle or self.sampling.balanced):
+            return order
+        count = int(images.blocks[-1]) + 1
+        places = random_state.generator(self.sampling.seed, _BLOCKS, epoch).permutation(count)
+        windows = places % -(-count // images.blocks_at_once)
+        return order[windows[images.blocks[self.split.indices[order]]].argsort(kind="stable")]
+
+    def _read(self, position: int, random: np.random.Generator) -> tuple[Tensor, int | np.ndarray]:
         for _ in range(_MOST_SUBSTITUTES):
             try:
                 return self.split.read(position, self.reader)
@@ -106,7 +137,20 @@ class EvaluationBatches(Batches):
             images.append(self.preprocessing(image))
             targets.append(split.images.name(int(split.indices[position])) if self.with_names else label)
         batch = _stacked(images, self.preprocessing.image_size)
-        return batch, targets if self.with_names else torch.tensor(targets, dtype=torch.int64)
+        return batch, targets if self.with_names else _targets(targets, self.splits[0])
+
+    def positions(self, slot: Slot, count: int) -> list[int]:
+        """Of the ``count`` images in that slot's batch. Only if some were left out are they read again."""
+        items = list(slot.items(self.batch_size, sum(map(len, self.splits))))
+        return items if len(items) == count else [item for item in items if self._is_good(item)]
+
+    def _is_good(self, item: int) -> bool:
+        split, position = self._find(item)
+        try:
+            split.read(position, self.reader)
+        except BadImage:
+            return False
+        return True
 
     def _find(self, item: int) -> tuple[Split, int]:
         for split in self.splits[:-1]:
@@ -114,6 +158,12 @@ class EvaluationBatches(Batches):
                 return split, item
             item -= len(split)
         return self.splits[-1], item
+
+
+def _targets(labels: Sequence[Any], split: Split) -> Tensor:
+    if split.width is None:
+        return torch.tensor(labels, dtype=torch.int64)
+    return torch.from_numpy(np.array(labels, np.float32).reshape(-1, split.width))
 
 
 def _stacked(images: Sequence[Tensor], size: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Which images each of training, validation, testing and prediction reads, and what their classes are."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +10,15 @@ import numpy as np
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.batches import BadFiles
-from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
-from lightning_tasks.datamodules.vision.files import Layout, find_layout, names_of_labels, open_everything, open_images
+from lightning_tasks.datamodules.vision.decoding import FULL_RANGE, BadImage, Decoder, brightest_of_deep
+from lightning_tasks.datamodules.vision.files import has_labels, names_of_labels, open_everything, open_images
 from lightning_tasks.datamodules.vision.image_set import ImageSet
+from lightning_tasks.datamodules.vision.labels import ColumnChoice
+from lightning_tasks.datamodules.vision.layouts import Finder, Layout, Place
 from lightning_tasks.datamodules.vision.splits import Split
 
 _DEFAULT_VAL_FRACTION = 0.1
+_SAMPLED_PICTURES = 200
 _MOST_CLASSES = 1_000_000
 
 
@@ -31,27 +35,30 @@ class Catalog:
     num_classes: int | None
     decoder: Decoder
     bad_files: BadFiles
-    _opened: dict[Path, Split] = field(default_factory=dict)
+    choice: ColumnChoice
+    labels_path: Path | None
+    _opened: dict[Place, Split] = field(default_factory=dict)
     _training: dict[Path, Split] = field(default_factory=dict)
 
     def training(self, path: Path) -> Split:
         """At ``path``, or at a stage's folder. In either, the images that validation has are left out."""
         if path not in self._training:
-            place = (self._layout if path == self.path else find_layout("path", path, self.use_tfrecords)).train
+            place = self._layout_of("path", path).train
             if place is None:
                 raise SettingError("path", f"{path} has no train split. Give the folder that holds train/ and val/.")
             split, val = self._open(place), self.validation
             if val is not None and self.holds_out:
-                split = split.without(val.keys())
-            elif val is not None and val.images.origin.resolve().is_relative_to(place.resolve()):
+                split = split.without(val)
+            elif val is not None and self.val_path and val.images.origin.resolve().is_relative_to(place.path.resolve()):
                 warn("val_path lies within the training data, so its scores will be too good. Move it out.")
+            _refuse_shared_groups(split, val)
             self._training[path] = split
         return self._training[path]
 
     @cached_property
     def validation(self) -> Split | None:
         if self.val_path is not None:
-            layout = find_layout("val_path", self.val_path, self.use_tfrecords)
+            layout = self._layout_of("val_path", self.val_path)
             return self._open(layout.val or layout.test or layout.train)
         if not self.holds_out:
             return self._open(self._layout.val or self._layout.test)
@@ -64,15 +71,19 @@ class Catalog:
 
     @cached_property
     def test(self) -> Split | None:
-        layout = (
-            self._layout if self.test_path is None else find_layout("test_path", self.test_path, self.use_tfrecords)
-        )
-        place = layout.test if self.test_path is None else layout.test or layout.val or layout.train
+        if self.test_path is None:
+            place = self._layout.test if self._has_labelled_test or self._layout.train is None else None
+        else:
+            layout = self._layout_of("test_path", self.test_path)
+            place = layout.test or layout.val or layout.train
         return self.validation if place is None else self._open(place)
 
     @cached_property
     def everything(self) -> list[Split]:
-        return [Split(images, np.arange(len(images))) for images in open_everything(self.path, self.use_tfrecords)]
+        return [
+            Split(images, np.arange(len(images)))
+            for images in open_everything(self.path, self.use_tfrecords, self.choice)
+        ]
 
     @cached_property
     def holds_out(self) -> bool:
@@ -84,6 +95,25 @@ class Catalog:
     @property
     def has_training_split(self) -> bool:
         return self._layout.train is not None
+
+    def white_level(self, split: Split) -> int:
+        """A camera of 10 or 12 bits writes 16-bit files, most of whose range stays dark."""
+        found: list[int] = []
+        # A few tell whether there are any. Pictures in blocks are slow to skip through.
+        spread = len(split) if split.images.blocks is None else min(len(split), _SAMPLED_PICTURES)
+        for count in (_SAMPLED_PICTURES // 25, _SAMPLED_PICTURES):
+            for index in split.indices[np.unique(np.linspace(0, spread - 1, count).astype(int))].tolist():
+                with suppress(BadImage):
+                    brightest = brightest_of_deep(split.images.data(index) or b"", self.decoder.max_pixels)
+                    found += [] if brightest is None else [brightest]
+            if not found:
+                return FULL_RANGE
+        level = next(2**bits - 1 for bits in range(8, 17, 2) if max(found) < 2**bits)
+        if level < FULL_RANGE:
+            echo(
+                f"The 16-bit pictures reach {max(found):,}, so {level:,} is taken as white. data.white_level sets that."
+            )
+        return level
 
     def names_of(self, images: ImageSet) -> list[str] | None:
         """What a set's own labels are called, if anything says."""
@@ -99,26 +129,28 @@ class Catalog:
 
     @cached_property
     def _layout(self) -> Layout:
-        return find_layout("path", self.path, self.use_tfrecords)
+        return Finder("path", self.use_tfrecords, self.choice, self.labels_path).layout(self.path)
 
-    @property
+    def _layout_of(self, key: str, path: Path) -> Layout:
+        return self._layout if path == self.path else Finder(key, self.use_tfrecords, self.choice).layout(path)
+
+    @cached_property
     def _has_labelled_test(self) -> bool:
-        """A competition's test/ holds bare images."""
-        test = self._layout.test
-        if test is None or not test.is_dir() or test.name.lower().endswith("_records"):
-            return test is not None
-        return any(child.is_dir() and not child.name.startswith(".") for child in test.iterdir())
+        return self._layout.test is not None and has_labels(self._layout.test, self.choice)
 
-    def _open(self, place: Path | None) -> Split:
+    def _open(self, place: Place | None) -> Split:
         assert place is not None, "a layout has at least one split"
         if place not in self._opened:
-            images = open_images(place, labelled=True)
+            images, missing = open_images(place, True, self.choice, self.class_names)
+            self.bad_files.meet(missing, on_all_ranks=True)
             digests, indices = images.contents(self.decoder), np.arange(len(images))
             if digests is not None:
                 self.bad_files.meet([each for each in digests if isinstance(each, BadImage)], on_all_ranks=True)
                 indices = indices[[not isinstance(each, BadImage) for each in digests]]
             if not len(indices):
-                raise InputError(f"{place}: none of its pictures can be read. Check that this is the right folder.")
+                raise InputError(
+                    f"{place.path}: none of its pictures can be read. Check that this is the right folder."
+                )
             self._check_names(images, is_training=place == self._layout.train)
             self._opened[place] = Split(images, indices, digests)
         return self._opened[place]
@@ -133,3 +165,13 @@ class Catalog:
             raise InputError(f"{problem} Give a name for each label from 0.")
         if highest + 1 < len(names) and is_training:
             warn(f"{problem} Its first name, {names[0]}, is taken for label 0.")
+
+
+def _refuse_shared_groups(training: Split, val: Split | None) -> None:
+    if training.groups is not None and val is not None and val.groups is not None:
+        shared = np.intersect1d(training.groups, val.groups)
+        if count := int((shared >= 0).sum()):
+            raise InputError(
+                f"{training.images.origin}: {count:,} groups, such as patients, have pictures in both training and "
+                "validation, so its scores would be too good. Keep each on one side, or rename the group's column."
+            )

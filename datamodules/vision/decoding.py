@@ -3,12 +3,13 @@
 import io
 import struct
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageStat
 from torch import Tensor
 
 from lightning_tasks.core.errors import InputError
@@ -23,6 +24,8 @@ UNSUPPORTED_SUFFIXES = frozenset([".heic", ".heif", ".jxl", ".jp2", ".svg", ".dn
 PIXEL_CEILING = 178_000_000  # Pillow's own
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
+FULL_RANGE = 65535
+_LIGHT = 200  # a drawing that is lighter than this would be lost on white
 _RANGES = {"F": (1, 255, 65535), "I": (255, 65535)}  # what may mean white where a pixel has 32 bits
 
 
@@ -37,10 +40,14 @@ class Decoder:
     Args:
         max_pixels: Larger images are refused from their header.
         max_side: Images with a longer side are shrunk to it.
+        white_level: The value that is white in a 16-bit image.
+        keeps_alpha: Lay a transparent image on a ground. Otherwise what lies under its transparency shows.
     """
 
     max_pixels: int
     max_side: int | None = None
+    white_level: int = FULL_RANGE
+    keeps_alpha: bool = True
 
     def __call__(self, file: BinaryIO, name: str) -> Tensor:
         """uint8 (3, H, W), with the channels last in memory."""
@@ -80,8 +87,27 @@ class Decoder:
             values, ranges = np.nan_to_num(values), _RANGES.get(upright.mode, (65535,))
             if (white := next((top for top in ranges if values.max() < 1.1 * top), None)) is None:
                 raise BadImage(f"{name}: has values up to {values.max():g}, which fit neither 8 nor 16 bits")
+            white = self.white_level if white == FULL_RANGE else white
             upright = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        elif self.keeps_alpha and upright.has_transparency_data:
+            upright = _on_a_ground(upright.convert("RGBA"))
         return np.array(upright.convert("RGB"))
+
+
+def brightest_of_deep(data: bytes, max_pixels: int) -> int | None:
+    """The largest value of a 16-bit image. None for any other file, of which only the header is read."""
+    with suppress(*_DECODER_ERRORS, Image.DecompressionBombError), warnings.catch_warnings(action="ignore"):
+        picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if picture.mode.startswith("I;16") and picture.width * picture.height <= max_pixels:
+            return int(np.asarray(picture).max())
+    return None
+
+
+def _on_a_ground(picture: Image.Image) -> Image.Image:
+    """White, or black under a light drawing."""
+    alpha = picture.getchannel("A")
+    is_light = alpha.getbbox() is not None and ImageStat.Stat(picture.convert("L"), alpha).mean[0] > _LIGHT
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "black" if is_light else "white"), picture)
 
 
 def _decode_jpeg(data: bytes, least_width: int, least_height: int) -> np.ndarray | None:

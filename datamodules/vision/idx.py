@@ -45,17 +45,11 @@ def read_idx(path: Path) -> np.ndarray:
     return values.reshape(shape)
 
 
-class IdxImages(ImageSet):
-    """Held in memory. The labels are in the file beside it that has ``labels-idx1`` in place of ``images-idx3``."""
+class ArrayImages(ImageSet):
+    """(N, H, W, C) pixels in memory."""
 
-    def __init__(self, origin: Path, labelled: bool) -> None:
-        self.origin = origin
-        pixels = read_idx(origin)
-        pixels = pixels[..., None] if pixels.ndim == 3 else pixels
-        if pixels.ndim != 4 or pixels.shape[3] not in (1, 3) or not pixels.size:
-            raise InputError(f"{origin}: has the shape {pixels.shape}. Give grey or RGB pictures, one after another.")
-        self._pixels, self.native_size = pixels, min(pixels.shape[1:3])
-        self._labels = self._read_labels() if labelled else np.zeros(len(pixels), np.int64)
+    def __init__(self, origin: Path, pixels: np.ndarray, labels: np.ndarray) -> None:
+        self.origin, self._pixels, self._labels, self.native_size = origin, pixels, labels, min(pixels.shape[1:3])
 
     def __len__(self) -> int:
         return len(self._pixels)
@@ -72,14 +66,24 @@ class IdxImages(ImageSet):
     def contents(self, decoder: Decoder) -> list[bytes | BadImage]:
         return [hashlib.blake2b(picture.data, digest_size=16).digest() for picture in self._pixels]
 
-    def _read_labels(self) -> np.ndarray:
-        own = IMAGES_FILE.fullmatch(self.origin.name)
-        for path in sorted(self.origin.parent.iterdir()):
-            if own and (found := _LABELS_FILE.fullmatch(path.name)) and found["split"].lower() == own["split"].lower():
-                labels = read_idx(path)
-                if labels.shape != (len(self),):
-                    raise InputError(
-                        f"{path}: has {labels.size:,} labels for {len(self):,} pictures. Use its own file."
-                    )
-                return labels.astype(np.int64)
-        raise InputError(f"{self.origin}: has no labels. Put the file with labels-idx1-ubyte in its name beside it.")
+
+def read_idx_images(origin: Path, labelled: bool) -> ArrayImages:
+    """The labels are in the file beside it that has ``labels-idx1`` in place of ``images-idx3``."""
+    pixels = read_idx(origin)
+    pixels = pixels[..., None] if pixels.ndim == 3 else pixels
+    if pixels.ndim != 4 or pixels.shape[3] not in (1, 3) or not pixels.size:
+        raise InputError(f"{origin}: has the shape {pixels.shape}. Give grey or RGB pictures, one after another.")
+    return ArrayImages(
+        origin, pixels, _read_labels(origin, len(pixels)) if labelled else np.zeros(len(pixels), np.int64)
+    )
+
+
+def _read_labels(origin: Path, count: int) -> np.ndarray:
+    own = IMAGES_FILE.fullmatch(origin.name)
+    for path in sorted(origin.parent.iterdir()):
+        if own and (found := _LABELS_FILE.fullmatch(path.name)) and found["split"].lower() == own["split"].lower():
+            labels = read_idx(path)
+            if labels.shape != (count,):
+                raise InputError(f"{path}: has {labels.size:,} labels for {count:,} pictures. Use its own file.")
+            return labels.astype(np.int64)
+    raise InputError(f"{origin}: has no labels. Put the file with labels-idx1-ubyte in its name beside it.")

@@ -1,8 +1,11 @@
-"""What the three formats have in common: numbered images, each with a name and a label."""
+"""What the formats have in common: numbered images, each with a name and a label."""
 
+import hashlib
 import io
+import unicodedata
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ from torch import Tensor
 from lightning_tasks.core.console import display_path
 from lightning_tasks.datamodules.vision.cache import ImageCache
 from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
+from lightning_tasks.datamodules.vision.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,10 @@ class Reader:
     decoder: Decoder
     cache: ImageCache | None = None
 
-    def __call__(self, source: str, offset: int = 0, data: bytes | None = None) -> Tensor:
-        """The image in a file, or the one whose ``data`` was found at an offset within it."""
+    def __call__(
+        self, source: str, offset: int = 0, data: bytes | None = None, name: Callable[[], str] | None = None
+    ) -> Tensor:
+        """The image in a file, or the one whose ``data`` was found at an offset within it, where it may have a name."""
 
         def decode() -> Tensor:
             with Path(source).open("rb") if data is None else io.BytesIO(data) as file:
@@ -32,7 +38,7 @@ class Reader:
         except (BadImage, OSError) as error:
             place = display_path(source) + ("" if data is None else f", the record at byte {offset:,}")
             problem = str(error) if isinstance(error, BadImage) else f": cannot be read ({error.strerror})"
-            raise BadImage(place + problem) from error
+            raise BadImage((place if name is None else name()) + problem) from error
 
 
 class ImageSet(ABC):
@@ -41,6 +47,9 @@ class ImageSet(ABC):
     origin: Path
     classes: list[str] | None = None
     native_size: int | None = None  # if all images are small and of one size
+    named: Labels | None = None  # unless its labels are bare numbers
+    blocks: np.ndarray | None = None  # each image's, if they are best read a few blocks at a time
+    blocks_at_once = 1
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -57,6 +66,10 @@ class ImageSet(ABC):
     def name(self, index: int) -> str:
         """How a user finds the image."""
 
+    def data(self, index: int) -> bytes | None:
+        """The image's file, unless it is held as pixels."""
+        return None
+
     def key(self, index: int) -> str:
         """What identifies the image wherever the set is moved, and in a shrunk copy of it."""
         return str(index)
@@ -64,3 +77,41 @@ class ImageSet(ABC):
     def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
         """A digest of each image or what is wrong with it, if the set is small enough to be read through at once."""
         return None
+
+
+class EncodedImages(ImageSet):
+    """Pictures that are files with names, and whose classes have names."""
+
+    @abstractmethod
+    def image(self, index: int, reader: Reader) -> Tensor: ...
+
+    @abstractmethod
+    def data(self, index: int) -> bytes: ...
+
+    def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
+        return self.image(index, reader), int(self._labels[index])
+
+    def labels(self) -> np.ndarray:
+        return self._labels
+
+    def _take(self, labels: Labels | None, count: int) -> None:
+        self.named, self.classes = labels, None if labels is None else labels.classes
+        self._labels = np.zeros(count, np.int64) if labels is None else labels.rarest()
+
+    def _key_of(self, index: int, name: str) -> str:
+        """As in class folders, so that the same pictures are held out in every format."""
+        key = unicodedata.normalize("NFC", name.rpartition(".")[0] or name)
+        folder = "" if self.named is None or self.named.is_multi else f"{self.named.classes[self._labels[index]]}/"
+        return key if key.startswith(folder) else folder + key
+
+    def _examined(self, decoder: Decoder) -> list[bytes | BadImage]:
+        found: list[bytes | BadImage] = []
+        # A JPEG decodes several times faster to an eighth of its size, and fails all the same.
+        decoder = replace(decoder, max_side=8)
+        for index in range(len(self)):
+            try:
+                decoder(io.BytesIO(data := self.data(index)), self.name(index))
+                found.append(hashlib.blake2b(data, digest_size=16).digest())
+            except BadImage as error:
+                found.append(error)
+        return found

@@ -1,8 +1,12 @@
 """The LightningDataModule over labelled images."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, fields
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields, replace
+from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo
@@ -12,25 +16,30 @@ from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.base import DataModule
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.datamodules.vision.augmentation import Augmentation
-from lightning_tasks.datamodules.vision.batches import BadFiles, EvaluationBatches, TrainingBatches
+from lightning_tasks.datamodules.vision.batches import BadFiles, EvaluationBatches, Sampling, TrainingBatches
 from lightning_tasks.datamodules.vision.cache import ImageCache
 from lightning_tasks.datamodules.vision.catalog import Catalog
-from lightning_tasks.datamodules.vision.decoding import PIXEL_CEILING, Decoder
+from lightning_tasks.datamodules.vision.decoding import FULL_RANGE, PIXEL_CEILING, Decoder
+from lightning_tasks.datamodules.vision.features import FeatureBatches, Features
 from lightning_tasks.datamodules.vision.image_set import Reader
+from lightning_tasks.datamodules.vision.labels import ColumnChoice
 from lightning_tasks.datamodules.vision.preprocessing import Preprocessing
 from lightning_tasks.datamodules.vision.splits import Split
-from lightning_tasks.runtime.loader import ResumableLoader, training_batches
+from lightning_tasks.runtime.loader import ResumableLoader, Slot, training_batches
 
 _SAMPLE = SAMPLES / "vision"
+# How runs decoded before this was a choice. Their checkpoints say nothing of it.
+FIRST_DECODING = {"white_level": FULL_RANGE, "keeps_alpha": False}
 _AUGMENTATION_SETTINGS = tuple(field.name for field in fields(Augmentation))
 
 
 class VisionDataModule(DataModule):
-    """Class folders, TFRecord shards or IDX files. A batch is uint8 (N, C, H, W) images and (N,) labels.
+    """Labelled pictures. A batch is uint8 (N, C, H, W) images, and (N,) labels or with several (N, classes) rows.
 
     Args:
-        path: A folder of class folders, or one with train/ and val/, with train_records/ and val_records/, or with IDX
-            files. For predict, any folder or one image. Default: the built-in part of Fashion-MNIST.
+        path: Class folders, or pictures with a table of labels, also in a zip file; or Parquet, tar, TFRecord, IDX or
+            CIFAR files. It may have splits. For predict, any folder or one image. Default: the built-in part of
+            Fashion-MNIST.
         val_path: Validation images. Default: the val split of ``path``, else its test split, else ``val_fraction``.
         test_path: Images for ``test``. Default: the test split of ``path``, else the validation images.
         batch_size: Training images per device.
@@ -61,15 +70,43 @@ class VisionDataModule(DataModule):
         max_side: Shrink images to this longest side as they are decoded, which is much faster for large photos.
         cache_path: Keep decoded images in this folder, at three bytes a pixel. The batches stay the same.
         use_tfrecords: Take the shards even where the class folders lie beside them.
-        class_names: What the labels of IDX files or shards mean. Default: the lines of a classes.txt beside them.
+        class_names: What numbered labels mean. Default: the lines of a classes.txt beside them.
         num_classes: The number of such labels, which saves reading all shards for the highest.
         num_workers: Processes that make batches ahead. Default: on Linux with CUDA the spare cores, up to 8; else 0.
         seed: For the order and the augmentation. Default: that of ``seed_everything``.
+        labels_path: A CSV, TSV or JSONL table of the labels of ``path``. Default: the one that lies with the pictures.
+        id_column: Its column that names the pictures, with or without their ending. Default: the one that does.
+        label_column: That of the labels, or a list with a column of 0 and 1 for each class. Default: found by its name.
+        group_column: Its pictures of one value stay on one side of the split. Default: patient_id or the like.
+        split_column: It holds train, val or test. Default: one named like split.
+        multi_label: Whether a picture may have several labels, between spaces, commas or bars. Default: found out.
+        auto_augment: trivial for TrivialAugment, or RandAugment in timm's words, such as rand-m9-mstd0.5-inc1.
+        shift: Move a training image by up to this fraction of its edge.
+        repeats: Serve each training image so many times in a row, augmented anew. An epoch stays as long.
+        balanced: Draw each class equally often.
+        white_level: The value that is white in 16-bit pictures. Default: the least of 255, 1023, 4095, 16383 and 65535
+            that a sample of the training pictures fits.
     """
 
     neutral_settings = ("num_workers", "test_path", "cache_path", "val_batch_size", "bad_files")
-    settings_of_path = ("use_tfrecords", "cache_path", "class_names", "num_classes")
-    staged_settings = ("path", "batch_size", "image_size", "interpolation", "num_workers", *_AUGMENTATION_SETTINGS)
+    settings_of_path = (
+        "use_tfrecords",
+        "cache_path",
+        "class_names",
+        "num_classes",
+        "labels_path",
+        *(field.name for field in fields(ColumnChoice)),
+    )
+    staged_settings = (
+        "path",
+        "batch_size",
+        "image_size",
+        "interpolation",
+        "num_workers",
+        "repeats",
+        "balanced",
+        *_AUGMENTATION_SETTINGS,
+    )
     _most_default_workers = 8
 
     def __init__(
@@ -107,6 +144,17 @@ class VisionDataModule(DataModule):
         num_classes: int | None = None,
         num_workers: int | None = None,
         seed: int | None = None,
+        labels_path: PathLike | None = None,
+        id_column: str | None = None,
+        label_column: list[str] | str | None = None,
+        group_column: str | None = None,
+        split_column: str | None = None,
+        multi_label: bool | None = None,
+        auto_augment: str | None = None,
+        shift: float = 0.0,
+        repeats: int = 1,
+        balanced: bool = False,
+        white_level: int | None = None,
     ) -> None:
         require_extra("vision", "VisionDataModule")
         super().__init__(path, val_path, test_path, num_workers, seed)
@@ -119,6 +167,14 @@ class VisionDataModule(DataModule):
         self.contrast_range, self.brightness_range = contrast_range, brightness_range
         self.saturation_range, self.hue_degrees = saturation_range, hue_degrees
         self.re_prob, self.re_count, self.flip_prob = re_prob, re_count, flip_prob
+        self.auto_augment, self.shift, self.repeats, self.balanced = auto_augment, shift, repeats, balanced
+        self.white_level = checks.optional_count("white_level", white_level)
+        self.backbone: Callable[[Tensor], Tensor] | None = None  # if a task sets it, fit serves its features
+        self._features: dict[str, Features] = {}
+        self._features_of: tuple[Path, Preprocessing] | None = None
+        self._scored: Any = None  # the batches of the latest evaluation
+        self._decoding: dict[str, Any] | None = None
+        self._model_is_multi: bool | None = None
         self._model_classes: list[str] | None = None
         self._model_preprocessing: Preprocessing | None = None
         self._stage = "fit"
@@ -128,8 +184,9 @@ class VisionDataModule(DataModule):
             raise SettingError("class_names", "give each class's name once.")
         max_pixels = checks.count("max_pixels", max_pixels, at_most=PIXEL_CEILING)
         decoder = Decoder(max_pixels, checks.optional_count("max_side", max_side))
-        cache_folder = checks.optional_path("cache_path", cache_path)
-        self._reader = Reader(decoder, None if cache_folder is None else ImageCache(cache_folder, decoder))
+        self._cache_folder = checks.optional_path("cache_path", cache_path)
+        if (labels_path := checks.optional_path("labels_path", labels_path)) is not None and not labels_path.is_file():
+            raise SettingError("labels_path", f"{labels_path} is no file. Give a CSV, TSV or JSONL table.")
         self._bad_files = BadFiles(skip=checks.choice("bad_files", bad_files, ("error", "skip")) == "skip")
         self._catalog = Catalog(
             self._training_path,
@@ -141,6 +198,8 @@ class VisionDataModule(DataModule):
             checks.optional_count("num_classes", num_classes),
             decoder,
             self._bad_files,
+            ColumnChoice(id_column, label_column, group_column, split_column, multi_label),
+            labels_path,
         )
 
     def settings_changed(self) -> None:
@@ -149,6 +208,10 @@ class VisionDataModule(DataModule):
         self.batch_size = checks.count("batch_size", self.batch_size)
         if self.num_workers is not None:
             self.num_workers = checks.count("num_workers", self.num_workers, at_least=0)
+        self.repeats, self.balanced = (
+            checks.count("repeats", self.repeats, at_most=100),
+            checks.flag("balanced", self.balanced),
+        )
         self._augmentation = Augmentation(**{name: getattr(self, name) for name in _AUGMENTATION_SETTINGS})
         given = {
             "image_size": self.image_size,
@@ -172,6 +235,40 @@ class VisionDataModule(DataModule):
             defaults = Preprocessing() if size is None else Preprocessing(size, crop_fraction=1.0)
         return Preprocessing(**asdict(defaults) | self._given)
 
+    @property
+    def decoding(self) -> dict[str, Any]:
+        """What turns a file into 8-bit RGB. A model keeps it, so that it always sees pictures alike."""
+        if self._decoding is None:
+            found = self.white_level or self._catalog.white_level(self._splits(self._stage)[0])
+            self._decoding = {"white_level": found, "keeps_alpha": True}
+        return self._decoding | ({} if self.white_level is None else {"white_level": self.white_level})
+
+    def has_several_labels(self, stage: str) -> bool:
+        """Whether a picture may have."""
+        return self._splits(stage)[0].is_multi
+
+    def class_counts(self) -> tuple[np.ndarray, int]:
+        """Of the training pictures, and their number."""
+        split = self._numbered(self._splits("fit")[0])
+        return split.counts(len(self.classes)), len(split)
+
+    def scored_positions(self, slot: Slot, count: int) -> list[int]:
+        """Where the pictures of a batch of the latest validation or test are in their split."""
+        return self._scored.positions(slot, count)
+
+    def names_at(self, stage: str, positions: Sequence[int]) -> list[str]:
+        split = self._splits(stage)[0]
+        return [split.images.name(int(split.indices[position])) for position in positions]
+
+    def pictures_at(self, stage: str, positions: Sequence[int]) -> list[Tensor]:
+        split, reader = self._splits(stage)[0], self._reader
+        return [self.preprocessing(split.images.read(int(split.indices[place]), reader)[0]) for place in positions]
+
+    @property
+    def features(self) -> dict[str, Features]:
+        """Those that ``backbone`` has given so far, by stage."""
+        return dict(self._features)
+
     def own_classes(self, stage: str) -> list[str]:
         """Those of the training images. Evaluating other images needs no training images, and takes theirs."""
         catalog = self._catalog
@@ -180,14 +277,22 @@ class VisionDataModule(DataModule):
             return catalog.classes_of(catalog.training(catalog.path).images)
         return catalog.classes_of(self._splits(stage)[0].images)
 
-    def serve(self, stage: str, classes: list[str] | None, preprocessing: Preprocessing | None) -> None:
-        """Number the classes as a model does, and take its preprocessing wherever none was given."""
+    def serve(
+        self,
+        stage: str,
+        classes: list[str] | None,
+        preprocessing: Preprocessing | None,
+        decoding: dict[str, Any] | None = None,
+        is_multi: bool | None = None,
+    ) -> None:
+        """Number the classes as a model does, and take its preprocessing and decoding wherever none was given."""
+        self._decoding, self._model_is_multi = decoding or self._decoding, is_multi
         self._stage, self._model_classes, self._model_preprocessing = stage, classes, preprocessing
 
     def setup(self, stage: str) -> None:
         self._stage = stage
-        if self._reader.cache is not None:
-            self._reader.cache.prepare()
+        if self._cache_folder is not None:
+            ImageCache(self._cache_folder, self._catalog.decoder).prepare()
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
         self.setup(stage)
@@ -204,7 +309,10 @@ class VisionDataModule(DataModule):
 
     def train_dataloader(self) -> ResumableLoader:
         split = self._numbered(self._splits("fit")[0])
-        arguments = (self.batch_size, self.preprocessing, self._augmentation, self.shuffle, self._seed)
+        sampling = Sampling(self.shuffle, self._seed, self.balanced, self.repeats)
+        if self.backbone is not None:
+            return ResumableLoader(self._feature_batches("fit", self.batch_size, sampling))
+        arguments = (self.batch_size, self.preprocessing, self._augmentation, sampling)
         return self._reading_ahead(TrainingBatches(split, self._reader, self._bad_files, *arguments))
 
     def val_dataloader(self) -> Any:
@@ -221,7 +329,8 @@ class VisionDataModule(DataModule):
         if self._stage != "fit":
             return {}
         defaults = None if self._model_preprocessing is None else asdict(self._model_preprocessing)
-        return {"default_preprocessing": defaults, "training_images": len(self._catalog.training(self._catalog.path))}
+        state = {"default_preprocessing": defaults, "training_images": len(self._catalog.training(self._catalog.path))}
+        return state | ({} if self.decoding == FIRST_DECODING else {"decoding": self.decoding})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._stage != "fit":
@@ -229,6 +338,7 @@ class VisionDataModule(DataModule):
         # By now the model has the size of the stage that it was saved in, which is no default for the others.
         defaults = state_dict["default_preprocessing"]
         self._model_preprocessing = None if defaults is None else Preprocessing(**defaults)
+        self._decoding = state_dict.get("decoding", FIRST_DECODING)
         if (before := state_dict["training_images"]) != (now := self.state_dict()["training_images"]):
             echo(f"The training data has changed, from {before:,} pictures to {now:,}.")
 
@@ -241,19 +351,48 @@ class VisionDataModule(DataModule):
         return [split]
 
     def _numbered(self, split: Split) -> Split:
-        return split.numbered_by(self.classes, self._catalog.names_of(split.images))
+        is_multi = self.has_several_labels(self._stage) if self._model_is_multi is None else self._model_is_multi
+        if split.is_multi and not is_multi:
+            raise InputError(
+                f"{split.images.origin}: has several labels for a picture, and the model takes one. "
+                "Train a new one on such data."
+            )
+        numbered = split.numbered_by(self.classes, self._catalog.names_of(split.images))
+        return replace(numbered, width=len(self.classes) if is_multi else None)
+
+    @property
+    def _reader(self) -> Reader:
+        decoder = replace(self._catalog.decoder, **self.decoding)
+        return Reader(decoder, None if self._cache_folder is None else ImageCache(self._cache_folder, decoder))
 
     def _describe(self, split: Split) -> str:
         origin = split.images.origin
         place = "the built-in sample" if origin.parent == _SAMPLE else display_path(origin)
         text = f"{len(split):,} {'held-out ' * split.is_held_out}pictures from {place}"
         if split.images.classes is not None and split.labels is not None:
-            present = {split.labels[label] for label in set(split.images.labels()[split.indices].tolist())}
-            if missing := [name for label, name in enumerate(self.classes) if label not in present]:
+            counts = split.counts(len(self.classes))
+            if missing := [name for name, count in zip(self.classes, counts, strict=True) if not count]:
                 text += f" (missing: {', '.join(missing[:5])}{', ...' * (len(missing) > 5)})"
         return text
 
     def _evaluation_loader(self, stage: str) -> ResumableLoader:
+        if self.backbone is not None and self._is_fitting:
+            loader = ResumableLoader(self._feature_batches(stage, self.val_batch_size, None))
+        else:
+            loader = self._pictures_in_order(stage)
+        self._scored = loader.batches
+        return loader
+
+    def _feature_batches(self, stage: str, batch_size: int, sampling: Sampling | None) -> FeatureBatches:
+        if self._features_of != (source := (self._training_path, self.preprocessing)):  # a stage may change them
+            self._features, self._features_of = {}, source
+        if stage not in self._features:
+            assert self.backbone is not None
+            self._features[stage] = Features.of(self._pictures_in_order(stage), self.backbone)
+        features = self._features[stage]
+        return FeatureBatches(features, batch_size, sampling, self._splits(stage)[0].strata()[features.positions])
+
+    def _pictures_in_order(self, stage: str) -> ResumableLoader:
         splits = [split if stage == "predict" else self._numbered(split) for split in self._splits(stage)]
         arguments = (self.val_batch_size, self.preprocessing, stage == "predict")
         return self._reading_ahead(EvaluationBatches(splits, self._reader, self._bad_files, *arguments))

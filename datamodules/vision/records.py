@@ -1,5 +1,6 @@
 """TFRecord shards as sota_imagenet writes them, read without TensorFlow."""
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,8 +15,10 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_read_errors
 from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
+from lightning_tasks.datamodules.vision.stores import Folder, suffix_of
 
 MAX_RECORD_BYTES = 500_000_000
+_SHARD = re.compile(r".*\.tfrec(ords?)?|.*-\d+-of-\d+", re.IGNORECASE)
 # A record is its length and that length's checksum, then the data and its checksum.
 _HEAD, _TAIL = 12, 4
 _VARINT, _DELIMITED = 0, 2
@@ -39,6 +42,9 @@ class RecordImages(ImageSet):
     def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
         data, label, _ = self._record(index)
         return reader(str(self._shards[self._shard_of[index]]), int(self._offsets[index]), data), label
+
+    def data(self, index: int) -> bytes:
+        return self._record(index)[0]
 
     def labels(self) -> np.ndarray:
         return self._all_labels
@@ -76,6 +82,17 @@ class RecordImages(ImageSet):
             raise BadImage(f"{place}: lacks the feature {error.args[0]}") from error
         except (OSError, ValueError, IndexError, TypeError, struct.error) as error:
             raise BadImage(f"{place}: is damaged") from error
+
+
+def shards_at(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path] if _SHARD.fullmatch(path.name) else []
+    takes_all = path.name.lower().endswith("_records")
+    return [
+        path / name
+        for name in Folder(path).entries("")[1]
+        if _SHARD.fullmatch(name) or (takes_all and suffix_of(name) not in (".txt", ".md", ".idx"))
+    ]
 
 
 def masked_checksum(data: bytes) -> bytes:

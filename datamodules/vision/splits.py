@@ -1,7 +1,7 @@
 """The images of a set that training or validation uses, under one numbering of the classes."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,6 +23,7 @@ class Split:
         digests: Of every image of the set, if it has been read through.
         labels: What each of the set's own labels becomes. None leaves them as they are.
         is_held_out: Whether the rest of the set is trained on.
+        width: For a multi-label model, its number of classes. A target is then a row of 0 and 1.
     """
 
     images: ImageSet
@@ -30,40 +31,74 @@ class Split:
     digests: Sequence[object] | None = None
     labels: Sequence[int] | None = None
     is_held_out: bool = False
+    width: int | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def read(self, position: int, reader: Reader) -> tuple[Tensor, int]:
+    def read(self, position: int, reader: Reader) -> tuple[Tensor, int | np.ndarray]:
         index = int(self.indices[position])
         image, label = self.images.read(index, reader)
+        if self.width is not None:
+            named, row = self.images.named, np.zeros(self.width, np.float32)
+            row[[self._numbered(own) for own in ((label,) if named is None else named.sets[named.codes[index]])]] = 1
+            return image, row
         if self.labels is not None and label >= len(self.labels):
             raise BadImage(
                 f"{self.images.name(index)}: has the label {label}, and there are {len(self.labels)} classes"
             )
-        return image, label if self.labels is None else self.labels[label]
+        return image, self._numbered(label)
+
+    @property
+    def is_multi(self) -> bool:
+        return self.images.named is not None and self.images.named.is_multi
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        groups = None if self.images.named is None else self.images.named.groups
+        return None if groups is None else groups[self.indices]
+
+    def strata(self) -> np.ndarray:
+        """Each picture's class in the set's own numbering; of several, the rarest."""
+        return self.images.labels()[self.indices]
+
+    def counts(self, classes: int) -> np.ndarray:
+        """How many pictures have each."""
+        own = np.bincount(self.strata()) if self.images.named is None else self.images.named.counts(self.indices)
+        return np.bincount([*map(self._numbered, range(len(own)))], own, classes)
 
     def keys(self) -> set[str]:
         return {self.images.key(index) for index in self.indices.tolist()}
 
-    def without(self, keys: Collection[str]) -> Self:
+    def without(self, other: "Split") -> Self:
+        """The other may be of another copy of the set."""
+        if other.images is self.images:
+            return replace(self, indices=np.setdiff1d(self.indices, other.indices, assume_unique=True))
+        keys = other.keys()
         return replace(self, indices=self.indices[[self.images.key(i) not in keys for i in self.indices.tolist()]])
 
     def held_out(self, fraction: float) -> Self:
         """That fraction of each class, chosen by a hash of the names, so that it depends on no seed and no order.
 
-        Images that are known to be copies of one another stay together, and each class keeps one to train on.
+        Images that are known to be copies of one another stay together, as a group's do,
+        and each class keeps one to train on.
         """
-        copies: dict[object, list[int]] = {}
-        for index in self.indices.tolist():
-            copies.setdefault(index if self.digests is None else self.digests[index], []).append(index)
-        labels = self.images.labels()
-        by_class: dict[int, list[list[int]]] = {}
-        for group in sorted(copies.values(), key=lambda group: _hash(self.images.key(group[0]))):
-            by_class.setdefault(int(labels[group[0]]), []).append(group)
-        counts = {label: min(max(round(fraction * len(own)), 1), len(own) - 1) for label, own in by_class.items()}
-        chosen = [index for label, own in by_class.items() for group in own[: counts[label]] for index in group]
-        return replace(self, indices=np.array(sorted(chosen), np.int64), is_held_out=True)
+        labels, groups = self.strata(), self.groups
+        together = np.arange(len(self)) if groups is None else np.unique(groups, return_inverse=True)[1]
+        seen: dict[object, int] = {}
+        for position, index in enumerate(self.indices.tolist() if self.digests is not None else ()):
+            if (first := seen.setdefault((self.digests or ())[index], position)) != position:
+                together[position if groups is None else together == together[position]] = together[first]
+        # A group counts for its rarest class, so that no class leaves training with another's groups.
+        order = np.arange(len(self)) if groups is None else np.bincount(labels)[labels].argsort(kind="stable")
+        _, firsts, owners = np.unique(together[order], return_index=True, return_inverse=True)
+        firsts = order[firsts]
+        hashes = np.fromiter((_hash(self.images.key(index)) for index in self.indices[firsts].tolist()), np.uint64)
+        ranked, sizes = np.lexsort((hashes, labels[firsts])), np.bincount(labels[firsts])
+        wanted = np.minimum(np.maximum((fraction * sizes).round(), 1), sizes - 1)
+        own, is_chosen = labels[firsts][ranked], np.zeros(len(firsts), bool)
+        is_chosen[ranked] = np.arange(len(ranked)) - (sizes.cumsum() - sizes)[own] < wanted[own]
+        return replace(self, indices=np.sort(self.indices[order[is_chosen[owners]]]), is_held_out=True)
 
     def numbered_by(self, classes: Sequence[str], own: Sequence[str] | None) -> Self:
         """With labels that index ``classes``. Without ``own`` names, its labels are taken to do so already."""
@@ -81,6 +116,9 @@ class Split:
                 )
         return replace(self, labels=[numbers.get(name, numbers.get(name.casefold(), 0)) for name in own])
 
+    def _numbered(self, label: int) -> int:
+        return label if self.labels is None else self.labels[label]
 
-def _hash(key: str) -> bytes:
-    return hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
+
+def _hash(key: str) -> int:
+    return int.from_bytes(hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest())

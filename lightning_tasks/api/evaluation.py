@@ -26,7 +26,7 @@ from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import PathLike, absolute, atomic_write, make_parent, reporting_write_errors
 from lightning_tasks.loggers.progress import EvaluationProgress
 from lightning_tasks.runtime.counters import Counters
-from lightning_tasks.runtime.hooks import is_default, task_hooks
+from lightning_tasks.runtime.hooks import TaskHooks, is_default, task_hooks
 from lightning_tasks.runtime.pruning import load_pruned_weights_too
 from lightning_tasks.runtime.singleton import callbacks_of, set_callbacks
 from lightning_tasks.settings.options import ConfigSources
@@ -84,6 +84,7 @@ def evaluate(command: str, sources: ConfigSources, source: str | None, weights: 
             if settings.switches.get("verbose", True):
                 echo(hooks.format_results(metrics))
             _record(loaded, command, metrics, time.monotonic() - started)
+            _write_tables(hooks, data, command, loaded.folder)
         return metrics
 
 
@@ -201,6 +202,17 @@ def _record(loaded: LoadedModel, command: str, metrics: dict[str, float], second
         warn(f"The figures were not recorded. {error}")
     else:
         echo(f"Appended to {display_path(file.path)}")
+
+
+def _write_tables(hooks: TaskHooks, data: Any, command: str, folder: Path) -> None:
+    try:
+        with reporting_write_errors(folder):
+            written = hooks.write_tables(data, command, folder)
+    except (RunFailed, InputError) as error:  # the figures are printed, and still wanted
+        warn(f"The tables were not written. {error}")
+    else:
+        for path in written:
+            echo(f"Wrote {display_path(path)}")
 
 
 def _die_on_sigterm(*_: Any) -> None:

@@ -24,6 +24,7 @@ from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import Weights
 
 _SIGNATURE = "exported_by"
+_NEEDS_A_FILE = "--out: give a file that ends in .safetensors, .pt2, .onnx. For KataGo's engine, see go export."
 
 
 def export(source: PathLike, out: PathLike, weights: Weights = "auto") -> Path:
@@ -31,7 +32,8 @@ def export(source: PathLike, out: PathLike, weights: Weights = "auto") -> Path:
 
     Args:
         source: A checkpoint, or a run folder for its best checkpoint, else its last.
-        out: A .safetensors file for the bare weights, .pt2 for ``torch.export.load``, or .onnx.
+        out: A .safetensors file for the bare weights, .pt2 for ``torch.export.load``, or .onnx. For a timm model
+            also a folder, which timm opens.
         weights: live, averaged, or auto for those that the run validated.
     """
     return export_from(*sources_for(source, None), weights, os.fspath(out))
@@ -48,6 +50,8 @@ def export_from(sources: ConfigSources, source: str | None, weights: Weights, ou
         path = path or loaded.folder / "exports" / "model.safetensors"
         exportable = task_hooks(task).exportable()
         description = _description(exportable, type(task).__name__, loaded.weights)
+        if _is_folder(path):
+            return _write_folder(exportable, path, description)
         _refuse_other_export(path, description)
         make_parent(path)
         with reporting_write_errors(path):
@@ -60,8 +64,10 @@ def export_from(sources: ConfigSources, source: str | None, weights: Weights, ou
 
 def _checked_target(out: str) -> Path:
     path = absolute(out)
-    if path.suffix.lower() not in _WRITERS or path.is_dir():
-        raise InputError(f"--out: give a file that ends in {', '.join(_WRITERS)}. For KataGo's engine, see go export.")
+    if _is_folder(path):
+        return path
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(_NEEDS_A_FILE)
     if path.suffix.lower() == ".onnx":
         require_extra("onnx", "--out: an ONNX file")
     if (beside := path.with_suffix(".json")).exists():
@@ -70,6 +76,27 @@ def _checked_target(out: str) -> Path:
                 return path
         raise InputError(f"--out: the export's description would overwrite {display_path(beside)}. Give another name.")
     return path
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() or not path.suffix
+
+
+def _write_folder(exportable: Exportable, folder: Path, description: str) -> Path:
+    if exportable.folder_config is None:
+        raise InputError(_NEEDS_A_FILE)
+    config, weights, own = exportable.folder_config(), folder / "model.safetensors", folder / "model.json"
+    if not own.exists() and (found := [path for path in (weights, folder / "config.json") if path.exists()]):
+        raise InputError(f"--out: would overwrite {display_path(found[0])}, which is no export of ours. Give another.")
+    _refuse_other_export(_checked_target(str(weights)), description)
+    make_parent(weights)
+    with reporting_write_errors(folder):
+        write_text(own, description)
+        with atomic_write(weights) as file:
+            _write_safetensors(exportable, file)
+        write_text(folder / "config.json", json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+    echo(f"Wrote {display_path(folder)}, which timm.create_model opens as local-dir:{display_path(folder)}")
+    return folder
 
 
 def _refuse_other_export(path: Path, description: str) -> None:

@@ -53,6 +53,9 @@ def close_run(run: Run, task: LightningModule, data: LightningDataModule | None,
         with reporting_write_errors(folder.figures), as_trained(task, trainer):
             folder.figures.mkdir(exist_ok=True)
             hooks.draw_figures(data, folder.figures)
+    with reporting_write_errors(run.path):
+        for table in hooks.write_tables(data, "fit", run.path):
+            echo(f"Table:      {display_path(table)}")
     for figure in folder.figure_files():
         echo(f"Picture:    {display_path(figure)}")
     command = hooks.next_command

@@ -11,6 +11,7 @@ _PACKAGES = {
     "japanese": ("fugashi",),
     "netcdf": ("xarray", "netCDF4", "zarr"),
     "onnx": ("onnx", "onnxscript"),
+    "parquet": ("pyarrow",),
     "wandb": ("wandb",),
 }
 

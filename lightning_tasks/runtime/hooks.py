@@ -28,6 +28,7 @@ class Exportable:
         weights: The bare weights, under the names that the network's own state dict gives them.
         description: Plain values that a user of the export needs, such as class names and preprocessing.
         free_axes: For an input, the names of further dimensions that stay free.
+        folder_config: If it can be a folder of model.safetensors and config.json, this gives the latter's content.
     """
 
     module: nn.Module
@@ -36,6 +37,7 @@ class Exportable:
     weights: dict[str, Tensor]
     description: dict[str, Any]
     free_axes: dict[str, dict[int, str]] = field(default_factory=dict)
+    folder_config: Callable[[], dict[str, Any]] | None = None
 
     def axes(self, name: str) -> dict[int, str]:
         """An input's free dimensions, with their names."""
@@ -94,6 +96,10 @@ class TaskHooks(_SettingsHooks):
 
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
         """Write PNG files into the folder when a run ends, with its best weights and in evaluation mode."""
+        return []
+
+    def write_tables(self, datamodule: Any, stage: str, folder: Path) -> list[Path]:
+        """Write files into the run folder after validate or test, and when a run ends, with its best weights."""
         return []
 
     def writing_predictions(self, path: Path) -> AbstractContextManager[Callable[[Any], None]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,12 +12,14 @@ from lightning_tasks.components.state_dicts import load_strictly
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.datamodules.vision.module import FIRST_DECODING
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.vision import network as networks
 from lightning_tasks.vision import surgery
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, MarginCriterion, create_criterion
 from lightning_tasks.vision.original import SavedClassifier
+from lightning_tasks.vision.timm_folder import timm_config
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class ClassifierConfig:
     criterion: str | nn.Module
     criterion_args: dict[str, Any] | None
     one_hot_targets: bool
+    multi_label: bool | None
+    decoding: dict[str, Any] | None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
@@ -56,7 +61,10 @@ class ClassifierConfig:
         # A margin criterion's weights are the real head, without which the network gives no classes.
         if "weight" in saved.criterion and self.criterion == "cross_entropy":
             keys += ["criterion", "criterion_args"]
-        return replace(self, pretrained=False, **{key: saved.settings[key] for key in keys})
+        later: dict[str, Any] = {
+            key: saved.settings.get(key) for key in ("multi_label", "decoding")
+        }  # earlier files lack them
+        return replace(self, pretrained=False, **later, **{key: saved.settings[key] for key in keys})
 
 
 class Classifier:
@@ -103,6 +111,8 @@ class Classifier:
             "preprocessing": None if self.preprocessing is None else asdict(self.preprocessing),
             **({"criterion": config.criterion} if isinstance(config.criterion, str) else {}),
             "criterion_args": config.criterion_args,
+            "multi_label": config.multi_label,
+            "decoding": config.decoding,
         }
 
     def resume(self, settings: Mapping[str, Any]) -> None:
@@ -113,6 +123,7 @@ class Classifier:
                 f"The checkpoint's classes are {_listed(before)}, and the data's {_listed(self.classes or [])}. "
                 "Give its classes to VisionTask, or start a new run from it with init_from."
             )
+        self.config = replace(self.config, decoding=settings.get("decoding"))
         if settings["preprocessing"] is not None:
             self.preprocessing = Preprocessing(**settings["preprocessing"])
 
@@ -127,17 +138,34 @@ class Classifier:
     def meet(self, data: Any, stage: str) -> None:
         """Take the classes from a VisionDataModule or impose them on it, and give it its default preprocessing."""
         is_evaluation = stage != "fit" and self._head_is_trained
+        if stage == "fit":
+            self._take_labels_of(data)
         if self.classes is None and is_evaluation and self.saved is not None:
             self.classes = self._trained_classes
         if self.classes is None and stage != "predict":
             self._take_classes(data.own_classes(stage), is_evaluation)
-        data.serve(stage, self.classes, self.preprocessing)
+        decoding = self.config.decoding
+        if decoding is None and stage != "fit" and self.weights_name != "pretrained":
+            decoding = FIRST_DECODING
+        data.serve(
+            stage, self.classes, self.preprocessing, None if stage == "fit" else decoding, bool(self.config.multi_label)
+        )
+        if stage == "fit":
+            self.config = replace(self.config, decoding=data.decoding)
+            self._balance(data)
         self._check_size(data.preprocessing.image_size)
 
     def prepare(self, images: Tensor) -> Tensor:
         images = self.normalize(images)
         is_batch = images.dim() == 4 and self.config.channels_last
         return images.contiguous(memory_format=torch.channels_last) if is_batch else images
+
+    def only_head(self) -> nn.Module:
+        """For embeddings that were computed once."""
+        heads = list(networks.head_layers(self.network).values())
+        if len(heads) != 1 or not isinstance(heads[0], nn.Linear):
+            raise SettingError("cache_features", f"{self.name} does not end in one linear layer. Leave it out.")
+        return heads[0]
 
     def head_weights(self) -> set[str]:
         heads = networks.head_layers(self.network).items()
@@ -157,7 +185,7 @@ class Classifier:
         for layer in self._kept_in_eval:
             layer.training = False
 
-    def exportable(self) -> Exportable:
+    def exportable(self, thresholds: Tensor | None = None) -> Exportable:
         preprocessing = self.preprocessing or Preprocessing()
         size, channels = preprocessing.image_size, len(self.normalize.mean)
         weights = surgery.plain_weights(self.network) | self.criterion.state_dict(prefix="criterion.")
@@ -176,8 +204,19 @@ class Classifier:
                 "std": self.normalize.std,
             },
         }
+        description |= {} if thresholds is None else {"thresholds": thresholds.tolist()}
+        description |= {} if self.config.decoding is None else {"decoding": self.config.decoding}
+        known = self.config.network_args or {}, self.class_names(), preprocessing, self.normalize
+        for_timm = partial(timm_config, self.network, self.criterion, *known)
         module = _Logits(self.network, self.criterion).to(memory_format=torch.contiguous_format)
-        return Exportable(module, {"images": torch.zeros(2, channels, size, size)}, ("logits",), weights, description)
+        return Exportable(
+            module,
+            {"images": torch.zeros(2, channels, size, size)},
+            ("logits",),
+            weights,
+            description,
+            folder_config=for_timm,
+        )
 
     def _build_network(self) -> nn.Module:
         config = self.config
@@ -200,7 +239,8 @@ class Classifier:
     def _build_criterion(self) -> Criterion:
         config = self.config
         if isinstance(config.criterion, str):
-            return create_criterion(config.criterion, config.criterion_args or {})
+            given = (config.criterion_args or {}).items()
+            return create_criterion(config.criterion, {k: v for k, v in given if (k, v) != ("weight", "balanced")})
         if config.criterion_args:
             raise SettingError("criterion_args", "are for the named criteria. Give a module its own init_args.")
         return (
@@ -208,6 +248,28 @@ class Classifier:
             if isinstance(config.criterion, Criterion)
             else Criterion(config.criterion, config.one_hot_targets)
         )
+
+    def _take_labels_of(self, data: Any) -> None:
+        """Several labels need a yes or a no for each class."""
+        is_multi = data.has_several_labels("fit")
+        self.config = replace(self.config, multi_label=is_multi or None)
+        if is_multi and isinstance(self.criterion, MarginCriterion):
+            raise SettingError(
+                "model.criterion", "takes one label for a picture, and the data has several. Give binary."
+            )
+        if is_multi and self.config.criterion == "cross_entropy":
+            self.config = replace(self.config, criterion="binary")
+            self.criterion = self._build_criterion()
+
+    def _balance(self, data: Any) -> None:
+        """Each class then weighs as much as any other, or under binary, its yeses as much as its noes."""
+        if (arguments := self.config.criterion_args or {}).get("weight") == "balanced":
+            counts, total = data.class_counts()
+            others = total - counts if isinstance(self.criterion, BinaryCrossEntropy) else total / len(counts)
+            weights = (others / counts.clip(min=1)).clip(min=1e-3).round(4).tolist()
+            weights += [1.0] * (self.class_count - len(weights))
+            self.config = replace(self.config, criterion_args=arguments | {"weight": weights})
+            self.criterion = self._build_criterion()
 
     def _start_head(self) -> None:
         saved, is_margin = self.saved, isinstance(self.criterion, MarginCriterion)

@@ -25,9 +25,10 @@ def as_rows(targets: Tensor, like: Tensor) -> Tensor:
 
 
 def top_hits(logits: Tensor, labels: Tensor) -> Tensor:
-    """How many labels have the highest score, and how many one of the five highest."""
-    hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-    return torch.stack([hits[:, 0].sum(), hits.sum()])
+    """How many pictures have a label of theirs at the highest score, and how many among the five highest."""
+    best = logits.topk(min(5, logits.shape[1])).indices
+    hits = best == labels[:, None] if labels.dim() == 1 else labels.gather(1, best) >= 0.5
+    return torch.stack([hits[:, 0].sum(), hits.any(dim=1).sum()])
 
 
 class Criterion(nn.Module):
@@ -105,7 +106,20 @@ class CrossEntropy(Criterion):
 
 
 class BinaryCrossEntropy(CrossEntropy):
-    """A yes-or-no question for each class. ``weight`` is that of the yes answers, and smoothing is ignored."""
+    """A yes-or-no question for each class. ``weight`` is that of the yes answers, and smoothing is ignored.
+
+    With ``threshold``, a class that has more than that share of a mixed picture counts as wholly there, as in timm.
+    """
+
+    def __init__(
+        self,
+        weight: Sequence[float] | None = None,
+        temperature: float | None = None,
+        normalize: bool = False,
+        threshold: float | None = None,
+    ) -> None:
+        super().__init__(weight, temperature, normalize)
+        self.threshold = None if threshold is None else checks.probability("threshold", threshold)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -115,6 +129,7 @@ class BinaryCrossEntropy(CrossEntropy):
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         rows = as_rows(targets, outputs)
+        rows = rows if self.threshold is None else (rows > self.threshold).to(rows)
         return F.binary_cross_entropy_with_logits(self.logits(outputs), rows, pos_weight=self.weight)
 
 

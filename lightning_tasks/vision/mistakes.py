@@ -20,15 +20,17 @@ class Mistakes:
         self._pairs: list[Tensor] = []
         self._worst: dict[str, Tensor] = {}
 
-    def add(self, images: Tensor, labels: Tensor, probabilities: Tensor) -> None:
-        """uint8 (N, C, H, W) images, (N,) labels and (N, classes) probabilities."""
+    def add(self, images: Tensor | None, labels: Tensor, probabilities: Tensor) -> None:
+        """uint8 (N, C, H, W) images if they are at hand, (N,) labels and (N, classes) probabilities."""
         probability, predicted = probabilities.max(dim=1)
         self._pairs.append(torch.stack([labels, predicted], dim=1))
         sureness, chosen = probability.masked_fill(predicted == labels, -1).topk(min(WORST_KEPT, len(labels)))
-        images = images[chosen]
-        if max(images.shape[2:]) > _THUMBNAIL:
-            images = F.interpolate(images.float(), _THUMBNAIL, mode="bilinear", antialias=True).round().byte()
-        new = {"images": images, "pairs": self._pairs[-1][chosen], "sureness": sureness}
+        new = {"pairs": self._pairs[-1][chosen], "sureness": sureness}
+        if images is not None:
+            images = images[chosen]
+            if max(images.shape[2:]) > _THUMBNAIL:
+                images = F.interpolate(images.float(), _THUMBNAIL, mode="bilinear", antialias=True).round().byte()
+            new = {"images": images} | new
         self._worst = _surest([self._worst, new])
 
     def summary(self) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def _surest(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     if not parts:
         return {}
     # A user's loader may change the images' size from batch to batch.
-    parts = [part for part in parts if part["images"].shape[1:] == parts[0]["images"].shape[1:]]
+    parts = [part for part in parts if "images" not in part or part["images"].shape[1:] == parts[0]["images"].shape[1:]]
     joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     order = joined["sureness"].argsort(descending=True, stable=True)[:WORST_KEPT]
     return {name: value[order] for name, value in joined.items()}

@@ -111,6 +111,16 @@ def head_layers(network: Any) -> dict[str, nn.Module]:
     return own if isinstance(found, tuple) else dict(list(own.items())[-1:])
 
 
+def embeddings_of(network: nn.Module, images: Tensor) -> Tensor:
+    """(N, width): what the head is given, or without a head the outputs."""
+    if not (heads := list(head_layers(network).values())):
+        return network(images).flatten(1)
+    given: list[Tensor] = []
+    with heads[0].register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
+        network(images)
+    return given[-1].flatten(1)
+
+
 def output_width(network: nn.Module, weights: Mapping[str, Tensor] | None = None) -> int | None:
     """The number of outputs, or the number that a state dict for this kind of network has."""
     weights = network.state_dict() if weights is None else weights

@@ -72,6 +72,8 @@ def _exported_settings(path: Path) -> dict[str, Any]:
             "network_args": about["network_args"],
             "weight_standardization": False,  # the export has applied it
             "classes": about["classes"],
+            "multi_label": "thresholds" in about or None,
+            "decoding": about.get("decoding"),
             "mean": steps["mean"],
             "std": steps["std"],
             "preprocessing": {

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from lightning_tasks.core.files import atomic_write
 from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
 
@@ -17,9 +19,22 @@ def writing_table(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     with atomic_write(path) as file:
 
         def append(batch: Mapping[str, Any]) -> None:
-            paths, labels = (as_text_cell(name, "./") for name in batch["path"]), map(as_text_cell, batch["label"])
-            probabilities = (f"{value:.6g}" for value in batch["probability"].tolist())
-            file.write(csv_bytes(zip(paths, labels, probabilities, strict=True)))
+            if not batch["path"]:
+                return
+            columns = {"path": [as_text_cell(name, "./") for name in batch["path"]]}
+            if "label" in batch:
+                columns |= {"label": [*map(as_text_cell, batch["label"])], "probability": _texts(batch["probability"])}
+            if "probabilities" in batch:
+                names = (f"p({name})" for name in batch["classes"])
+                columns |= dict(zip(names, map(_texts, batch["probabilities"].cpu().T), strict=True))
+            if "embedding" in batch:
+                columns |= {f"embedding_{n}": _texts(own) for n, own in enumerate(batch["embedding"].cpu().T)}
+            header = [] if file.tell() else [list(columns)]
+            file.write(csv_bytes([*header, *zip(*columns.values(), strict=True)]))
 
-        file.write(csv_bytes([COLUMNS]))
         yield append
+        file.write(b"" if file.tell() else csv_bytes([COLUMNS]))
+
+
+def _texts(values: Tensor) -> list[str]:
+    return [f"{value:.6g}" for value in values.tolist()]

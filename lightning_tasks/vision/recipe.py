@@ -46,6 +46,29 @@ def parameter_groups(
     ]
 
 
+def decayed_by_layer(groups: list[dict[str, Any]], network: nn.Module, lr: float, decay: float) -> list[dict[str, Any]]:
+    """Each group split by timm's layers, from the head down, each with ``decay`` times the rate of the one above."""
+    from timm.models import group_parameters
+
+    if not hasattr(network, "group_matcher"):
+        raise SettingError("layer_decay", "needs one of timm's models, which name their layers. Use backbone_lr_scale.")
+    own: Any = network
+    layers: Any = group_parameters(network, own.group_matcher(), reverse=True)
+    top = max(layers.values())
+    depths = {weight: top - layers.get(name, top) for name, weight in network.named_parameters()}
+    return [
+        group
+        | {
+            "name": f"{group['name']}_{depth}" if depth else group["name"],
+            "params": members,
+            "lr": group.get("lr", lr) * decay**depth,
+        }
+        for depth in range(top + 1)
+        for group in groups
+        if (members := [weight for weight in group["params"] if depths.get(weight, 0) == depth])
+    ]
+
+
 def find_optimizer(name: str) -> OptimizerFactory:
     """By its name in torch.optim or in timm, in any letter case, or by its import path."""
     factory = _imported_optimizer(name) if "." in name else _named_optimizer(name)

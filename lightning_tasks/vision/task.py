@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,19 +15,24 @@ from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.components.means import TrainingMeans
 from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.vision.module import VisionDataModule
 from lightning_tasks.loggers.media_log import log_figure, log_histograms
-from lightning_tasks.runtime import internals, random_state
+from lightning_tasks.loggers.metrics_log import log_agreed
+from lightning_tasks.runtime import internals, random_state, ranks
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
+from lightning_tasks.runtime.loader import Slot
 from lightning_tasks.storage.checkpoint_format import Weights
-from lightning_tasks.vision import recipe
+from lightning_tasks.vision import recipe, tables
 from lightning_tasks.vision.classifier import Classifier, ClassifierConfig
 from lightning_tasks.vision.losses import as_rows, top_hits
-from lightning_tasks.vision.mistakes import Mistakes
+from lightning_tasks.vision.mistakes import WORST_KEPT, Mistakes
 from lightning_tasks.vision.mixing import Mixing
+from lightning_tasks.vision.network import embeddings_of
 from lightning_tasks.vision.original import read_saved_classifier
+from lightning_tasks.vision.outcomes import Outcomes
 from lightning_tasks.vision.predictions import writing_table
 
 Batch = Sequence[Any]  # images, and labels or for predict paths
@@ -35,6 +41,8 @@ _MIXING = 7  # among the purposes that random draws are keyed by
 
 class VisionTask(Task):
     """An image classifier. A batch is uint8 or normalised float (N, C, H, W) images, and (N,) labels.
+
+    With several labels for a picture they are (N, classes) rows of 0 and 1.
 
     Args:
         name: A timm model such as resnet50 or resnet18.a1_in1k, or small16 or small32 for images under 64 pixels.
@@ -64,8 +72,8 @@ class VisionTask(Task):
         optimizer_args: Its other arguments, such as betas or nesterov.
         filter_from_wd: Any list exempts vectors and biases from weight decay, and the names that contain an entry.
         criterion: cross_entropy, binary, arcface, cosface, sphereface or adacos, or any loss module.
-        criterion_args: For the first two weight, temperature and normalize; for the others embedding_size, margin, and
-            scale or momentum.
+        criterion_args: For the first two weight (a list, or balanced), temperature and normalize, and for binary
+            threshold; for the others embedding_size, margin, and scale or momentum.
         label_smoothing: For the named criteria but binary.
         one_hot_targets: Give a loss module one-hot rows. Otherwise it gets labels, and rows only when mixing is on.
         mixup_alpha: Mixup's Beta parameter, usually 0.2. 0 is off.
@@ -73,16 +81,24 @@ class VisionTask(Task):
         mix_prob: The fraction of batches that are mixed.
         histograms: Log a histogram of each weight tensor to TensorBoard when an epoch starts.
         compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
+        layer_decay: Each of a timm model's layers gets this fraction of the learning rate of the one above it.
+        cache_features: With ``freeze_backbone``, compute each picture's features once, unaugmented, and train on those.
+        flip_average: Outside training, average the scores of each picture and its mirror image.
+        class_metrics: Also log balanced accuracy, F1 and the calibration error in ``fit``, as validate and test do.
+        outputs: What predict writes: the label, with each class's probabilities too, or embeddings.
+        multi_label: Whether a picture may have several labels. The data fills it in.
+        decoding: How the training pictures were made 8-bit RGB. The data fills it in.
     """
 
     fixed_settings = (
         *("name", "pretrained", "network_args", "network", "classes", "num_classes", "weight_standardization"),
         *("init_from", "init_weights", "init_optimizer", "mean", "std", "preprocessing"),
         *("optimizer", "filter_from_wd", "backbone_lr_scale", "criterion", "criterion_args"),
+        *("layer_decay", "multi_label", "decoding"),
     )
-    neutral_settings = ("histograms", "compile")
+    neutral_settings = ("histograms", "compile", "class_metrics", "outputs")
     staged_settings = ("freeze_backbone", "label_smoothing", "mixup_alpha", "cutmix_alpha", "mix_prob")
-    headline_metrics = ("top1", "top5")
+    headline_metrics = ("top1", "top5", "map")
     predictions_name = "predictions.csv"
     writing_predictions = staticmethod(writing_table)
     _workload = "vision"
@@ -123,6 +139,13 @@ class VisionTask(Task):
         mix_prob: float = 0.5,
         histograms: bool = False,
         compile: bool = False,
+        layer_decay: float | None = None,
+        cache_features: bool = False,
+        flip_average: bool = False,
+        class_metrics: bool = False,
+        outputs: Literal["label", "probabilities", "embeddings"] = "label",
+        multi_label: bool | None = None,
+        decoding: dict[str, Any] | None = None,
     ) -> None:
         require_extra("vision", "VisionTask")
         super().__init__()
@@ -132,6 +155,8 @@ class VisionTask(Task):
         checks.number("lr", lr, above=0)  # the groups' learning rates are kept relative to it
         for key in ("momentum", "weight_decay", "backbone_lr_scale"):
             checks.number(key, self.hparams[key], at_least=0)
+        checks.number("layer_decay", 1 if layer_decay is None else layer_decay, above=0, at_most=1)
+        checks.choice("outputs", outputs, ("label", "probabilities", "embeddings"))
         self._optimizer, saved = optimizer, self._read_start(init_from, init_weights, read_saved_classifier)
 
         layout = {"channels_last": False} if "lbfgs" in str(optimizer).lower() else {}  # it views its gradients as flat
@@ -143,7 +168,9 @@ class VisionTask(Task):
         self.hparams.update(self._classifier.settings(), pretrained=False)
         self._trainable = {key for key, weight in self.network.named_parameters() if weight.requires_grad}
         self._means = TrainingMeans(["loss", "top1", "top5"])
-        self._mistakes = Mistakes()
+        self._mistakes, self._outcomes, self._batch_index = Mistakes(), Outcomes(), 0
+        self.thresholds: Tensor | None = None  # of several labels: the probability from which each class counts
+        self._head: Callable[[Tensor], Tensor] | None = None
         self.last_validation: dict[str, Tensor] = {}
         self.settings_changed()
 
@@ -154,7 +181,17 @@ class VisionTask(Task):
 
     def forward(self, images: Tensor) -> Tensor:
         """The network's outputs: logits, or embeddings under a margin criterion."""
-        return self.network(self._classifier.prepare(images))
+        if self._head is not None and images.dim() == 2:
+            return self._head(images)
+        outputs = self.network(self._classifier.prepare(images))
+        if self.hparams["flip_average"] and not self.criterion.training:
+            outputs = (outputs + self.network(self._classifier.prepare(images.flip(-1)))) / 2
+        return outputs
+
+    def embeddings(self, images: Tensor) -> Tensor:
+        """(N, width): what the head is given."""
+        views = [images, images.flip(-1)] if self.hparams["flip_average"] else [images]
+        return torch.stack([embeddings_of(self.network, self._classifier.prepare(own)) for own in views]).mean(dim=0)
 
     def logits(self, images: Tensor) -> Tensor:
         """A score for each class, under any criterion."""
@@ -170,6 +207,10 @@ class VisionTask(Task):
         self._mixing = Mixing(settings["mixup_alpha"], settings["cutmix_alpha"], settings["mix_prob"])
         self._classifier.set_smoothing(settings["label_smoothing"])
         is_frozen, head = checks.flag("freeze_backbone", settings["freeze_backbone"]), self._classifier.head_weights()
+        if settings["cache_features"] and (self._mixing.is_on or not is_frozen):
+            raise SettingError(
+                "cache_features", "needs freeze_backbone true, and no mixing. Change those, or leave it out."
+            )
         for key, weight in self.network.named_parameters():
             if key in self._trainable and key not in head:
                 weight.requires_grad_(not is_frozen)
@@ -181,6 +222,14 @@ class VisionTask(Task):
         if isinstance(datamodule, VisionDataModule):
             self._classifier.meet(datamodule, stage)
             self.hparams.update(self._classifier.settings())
+            self.criterion = self._classifier.criterion
+            self._classifier.set_smoothing(self.hparams["label_smoothing"])
+            if stage == "fit" and self.hparams["cache_features"]:
+                datamodule.backbone, self._head = self._frozen_embeddings, self._classifier.only_head().forward
+        elif stage == "fit" and self.hparams["cache_features"]:
+            raise SettingError("cache_features", "needs a VisionDataModule. Leave it out.")
+        if stage == "fit" and self.hparams["layer_decay"]:
+            recipe.decayed_by_layer([], self.network, 1, 1)
 
     def create_optimizer(self) -> Optimizer:
         settings, head = self.hparams, self._classifier.head_weights()
@@ -188,6 +237,8 @@ class VisionTask(Task):
         backbone = weights.keys() - head if settings["backbone_lr_scale"] != 1 else ()
         backbone_lr, own = settings["lr"] * settings["backbone_lr_scale"], list(self.criterion.parameters())
         groups = recipe.parameter_groups(weights, own, settings["filter_from_wd"], backbone, backbone_lr)
+        if settings["layer_decay"]:
+            groups = recipe.decayed_by_layer(groups, self.network, settings["lr"], settings["layer_decay"])
         return self._optimizer_over(groups)
 
     def on_train_start(self) -> None:
@@ -205,17 +256,26 @@ class VisionTask(Task):
         if self._mixing.is_on:
             key = (random_state.run_seed(), _MIXING, self.current_epoch, batch_idx, self.global_rank)
             images, targets = self._mixing(images, self._rows(targets), random_state.generator(*key))
-        if batch_idx == 0:
+        if batch_idx == 0 and images.dim() > 2:
             self._draw_first_batch(images, targets)
         loss, logits = compiled_if(self.hparams["compile"], VisionTask._score)(self, images, targets)
-        self._means.add(torch.cat([loss.detach()[None] * len(images), top_hits(logits, _labels(targets))]), len(images))
+        self._means.add(
+            torch.cat([loss.detach()[None] * len(images), top_hits(logits, self._labels(targets))]), len(images)
+        )
         return loss
 
+    def on_validation_batch_start(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._batch_index = batch_idx
+
+    on_test_batch_start = on_validation_batch_start
+
     def score_batch(self, batch: Batch) -> Scores:
-        images, labels = batch[0], _labels(batch[1])
+        images, labels = batch[0], self._labels(batch[1])
         loss, logits = self._score(images, batch[1])
         if self.scored_split in ("val", "test"):
-            self._mistakes.add(self.normalize.undo(images), labels, self.criterion.probabilities(logits))
+            self._outcomes.add(self._batch_index, probabilities := self._probabilities(logits), labels)
+            if labels.dim() == 1:
+                self._mistakes.add(self.normalize.undo(images) if images.dim() > 2 else None, labels, probabilities)
         mass, (top1, top5) = torch.ones_like(loss) * self.criterion.mass(labels), top_hits(logits, labels)
         return {"loss": loss * mass, "mass": mass, "top1": top1, "top5": top5}, len(labels)
 
@@ -223,39 +283,67 @@ class VisionTask(Task):
         return {"loss": sums["loss"] / sums["mass"], "top1": sums["top1"] / count, "top5": sums["top5"] / count}
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> dict[str, Any]:
-        """Each image's most likely ``label`` with its ``probability``, and its ``path`` if the batch has them."""
+        """Each image's ``label`` with its ``probability``, or its ``embedding``; and its ``path`` if that is known.
+
+        Several labels are joined by bars, and the probability is the highest.
+        """
         images, *rest = [batch] if isinstance(batch, Tensor) else batch
-        logits = self.logits(images) if len(images) else torch.empty(0, 1)
-        probability, predicted = self.criterion.probabilities(logits).max(dim=1)
-        paths = {"path": list(rest[0])} if rest and not isinstance(rest[0], Tensor) else {}
-        classes = self.classes
-        return paths | {"label": [classes[index] for index in predicted.tolist()], "probability": probability}
+        found: dict[str, Any] = {"path": list(rest[0])} if rest and not isinstance(rest[0], Tensor) else {}
+        if self.hparams["outputs"] == "embeddings":
+            return found | {"embedding": self.embeddings(images).float() if len(images) else torch.empty(0, 0)}
+        probabilities, classes = (
+            self._probabilities(self.logits(images) if len(images) else torch.empty(0, 1)),
+            self.classes,
+        )
+        probability, predicted = probabilities.max(dim=1)
+        labels = [classes[index] for index in predicted.tolist()]
+        if self.hparams["multi_label"] and len(images):
+            passes = probabilities.cpu() >= (0.5 if self.thresholds is None else self.thresholds.cpu())
+            labels = ["|".join(compress(classes, row)) for row in passes.tolist()]
+        if self.hparams["outputs"] == "probabilities":
+            found |= {"probabilities": probabilities, "classes": classes}
+        return found | {"label": labels, "probability": probability}
+
+    def format_results(self, results: Mapping[str, float]) -> str:
+        scores = self.last_validation.get("class_scores")
+        return super().format_results(results) + (
+            "" if scores is None else f"\n\n{tables.format_classes(scores, self.classes)}"
+        )
+
+    def write_tables(self, datamodule: Any, stage: str, folder: Path) -> list[Path]:
+        return tables.write_tables(self.last_validation, self.classes, datamodule, stage, folder)
 
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
         """Draw the confusion matrix and the worst mistakes of the last validation."""
         from lightning_tasks.vision.plots import draw_confusion, draw_mistakes
 
-        if "images" not in self.last_validation:
+        if "pairs" not in (worst := self.last_validation):
             return []
+        if "images" not in worst:  # it saw features alone
+            wrong = worst["suspects"][worst["doubt"] > 0][:WORST_KEPT]
+            pictures = datamodule.pictures_at("validate", wrong[:, 0].tolist())
+            images = torch.stack(pictures) if pictures else torch.empty(0, 3, 8, 8, dtype=torch.uint8)
+            worst = worst | {"images": images, "pairs": wrong[:, 1:], "sureness": torch.full((len(wrong),), torch.nan)}
         return [
-            draw_confusion(self.last_validation["counts"], self.classes, folder / "confusion.png"),
-            draw_mistakes(self.last_validation, self.classes, folder / "mistakes.png"),
+            draw_confusion(worst["counts"], self.classes, folder / "confusion.png"),
+            draw_mistakes(worst, self.classes, folder / "mistakes.png"),
         ]
 
     def exportable(self) -> Exportable:
-        return self._classifier.exportable()
+        return self._classifier.exportable(self.thresholds)
 
     def training_state(self) -> dict[str, Any]:
         return {"last_validation": self.last_validation}
 
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
-        self.last_validation = state.get("last_validation", {})
+        self.take_results({"vision": state})
         self._classifier.resume(settings)
         self.hparams.update(self._classifier.settings())
 
     def take_results(self, entry: dict[str, Any]) -> None:
         """What a checkpoint's weights scored, for ``draw_figures``."""
         self.last_validation = entry.get("vision", {}).get("last_validation", {})
+        self.thresholds = self.last_validation.get("thresholds")
 
     def _optimizer_over(self, groups: list[dict[str, Any]]) -> Optimizer:
         factory = recipe.find_optimizer(self._optimizer) if isinstance(self._optimizer, str) else self._optimizer
@@ -266,6 +354,17 @@ class VisionTask(Task):
         if isinstance(data := internals.datamodule_of(self.trainer), VisionDataModule):
             self._classifier.preprocessing = data.preprocessing
             self.hparams["preprocessing"] = asdict(data.preprocessing)
+
+    @torch.no_grad()
+    def _frozen_embeddings(self, images: Tensor) -> Tensor:
+        self.network.eval()
+        return self.embeddings(images.to(self.device))
+
+    def _labels(self, targets: Tensor) -> Tensor:
+        return targets if targets.dim() == 1 or self.hparams["multi_label"] else targets.argmax(dim=1)
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.hparams["multi_label"] else self.criterion.probabilities(logits)
 
     def _rows(self, targets: Tensor) -> Tensor:
         return as_rows(targets, self.normalize.scale.new_empty(len(targets), self._classifier.class_count))
@@ -278,12 +377,25 @@ class VisionTask(Task):
             return self.criterion(outputs, targets), self.criterion.logits(outputs.detach()).detach()
 
     def _start_evaluation(self) -> None:
-        self._scores, self._mistakes = {}, Mistakes()
+        self._scores, self._mistakes, self._outcomes = {}, Mistakes(), Outcomes()
 
     def _end_evaluation(self) -> None:
         super()._end_evaluation()
+        data, is_fitting = internals.datamodule_of(self.trainer), self.trainer.state.fn == "fit"
+
+        def positions(index: int, count: int) -> list[int]:
+            assert isinstance(data, VisionDataModule)
+            return data.scored_positions(Slot(0, index, *ranks.rank_and_world_size()), count)
+
+        knows_places, thresholds = isinstance(data, VisionDataModule), None if is_fitting else self.thresholds
+        metrics, found = self._outcomes.summary(len(self.classes), positions if knows_places else None, thresholds)
+        if not is_fitting or self.hparams["class_metrics"] or self.hparams["multi_label"]:
+            log_agreed(
+                self, {f"{'test' if self.trainer.testing else 'val'}/{key}": own for key, own in metrics.items()}
+            )
         if not self.trainer.sanity_checking:
-            self.last_validation = self._mistakes.summary()
+            self.last_validation = self._mistakes.summary() | found
+            self.thresholds = found.get("thresholds") if is_fitting else self.thresholds
 
     def _draw_first_batch(self, images: Tensor, targets: Tensor) -> None:
         stages = Stages.find(self.trainer)
@@ -298,10 +410,6 @@ class VisionTask(Task):
             draw_batch(*shown, self.classes, f"The first training batch of stage {number}", path)
 
         log_figure(self.trainer, f"batch-stage-{number}", draw)
-
-
-def _labels(targets: Tensor) -> Tensor:
-    return targets if targets.dim() == 1 else targets.argmax(dim=1)
 
 
 def _precise(outputs: Tensor) -> Tensor:

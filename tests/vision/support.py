@@ -1,7 +1,10 @@
 """Picture folders and short runs."""
 
+import io
 import json
+import shutil
 import struct
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -108,3 +111,68 @@ def write_idx(path, array):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     header = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape)
     Path(path).write_bytes(header + array.astype(np.uint8).tobytes())
+
+
+def labelled_files(root):
+    """(class, name, bytes) of a tree of class folders."""
+    return [(path.parent.name, path.name, path.read_bytes()) for path in sorted(Path(root).glob("*/*"))]
+
+
+def write_kaggle(root, files, header="id,label"):
+    """Ids without their ending, and a test split without labels."""
+    for folder in ("train_images", "test_images"):
+        Path(root, folder).mkdir(parents=True)
+    for _, name, data in files:
+        Path(root, "train_images", name).write_bytes(data)
+    Path(root, "test_images", files[0][1]).write_bytes(files[-1][2])
+    Path(root, "train.csv").write_text("\n".join([header, *(f"{Path(name).stem},{label}" for label, name, _ in files)]))
+    Path(root, "test.csv").write_text(f"id\n{Path(files[0][1]).stem}")
+    Path(root, "sample_submission.csv").write_text(f"id,label\n{Path(files[0][1]).stem},x")
+    return Path(root)
+
+
+def write_parquet(path, files, group=4, labelled=True):
+    """As Hugging Face's datasets does, with the classes in an order of their own."""
+    import pyarrow
+    from pyarrow import parquet
+
+    names = sorted({label for label, _, _ in files}, reverse=True)
+    table = pyarrow.table(
+        {
+            "image": [{"bytes": data, "path": name} for _, name, data in files],
+            "label": [names.index(label) if labelled else -1 for label, _, _ in files],
+        }
+    )
+    features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    parquet.write_table(table, path, row_group_size=group)
+
+
+def write_tar_shards(root, files, shards=2, split="train"):
+    names = sorted({label for label, _, _ in files})
+    Path(root).mkdir(exist_ok=True)
+    Path(root, "classes.txt").write_text("\n".join(names))
+    for shard in range(shards):
+        with tarfile.open(Path(root, f"{split}-{shard:03}.tar"), "w") as archive:
+            for label, name, data in files[shard::shards]:
+                for member, content in {name: data, f"{Path(name).stem}.cls": b"%d" % names.index(label)}.items():
+                    about = tarfile.TarInfo(member)
+                    about.size = len(content)
+                    archive.addfile(about, io.BytesIO(content))
+
+
+def write_every_format(per_class=6):
+    """The same pictures and labels. Their names do not tell their classes."""
+    files = [
+        (label, f"{n * 7 % 1000:03}.png", data)
+        for n, (label, _, data) in enumerate(labelled_files(write_pictures("first", per_class)))
+    ]
+    for label, name, data in files:
+        Path("folders", label).mkdir(parents=True, exist_ok=True)
+        Path("folders", label, name).write_bytes(data)
+    write_kaggle("kaggle", files), write_tar_shards("tar", files)
+    write_parquet("hub/data/train-00000-of-00001.parquet", files)
+    write_parquet("hub/data/test-00000-of-00001.parquet", files[:2], labelled=False)
+    shutil.make_archive("folders", "zip", ".", "folders"), shutil.make_archive("kaggle", "zip", "kaggle")
+    return ["folders", "kaggle", "hub", "tar", "folders.zip", "kaggle.zip"]

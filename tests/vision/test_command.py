@@ -33,7 +33,7 @@ def table(path):
 
 
 def metrics(outcome):
-    words = outcome.out.partition("  val/")[2].partition("Appended")[0].split()
+    words = outcome.out.partition("  val/")[2].partition("\n\n")[0].partition("Appended")[0].split()
     return {name.removeprefix("val/"): float(value) for name, value in zip(words[::2], words[1::2], strict=True)}
 
 

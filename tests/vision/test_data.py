@@ -28,7 +28,7 @@ from tests.support import assert_identical
 from tests.vision.support import COLOURS, ODD, example, folder_run, write_idx, write_pictures, write_shard
 
 EXPECTED = json.loads((ODD / "expected.json").read_text(encoding="utf-8"))
-READ = Reader(Decoder(10**8))
+READ = Reader(Decoder(10**8, keeps_alpha=False))  # as the reference values and earlier runs have it
 
 
 def data_at(path, **settings):

@@ -1,0 +1,218 @@
+"""A table of labels, as CSV, TSV or JSON lines, and which picture each of its rows is about."""
+
+import csv
+import hashlib
+import io
+import json
+import re
+import sys
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import decode_text
+from lightning_tasks.datamodules.base import SPLIT_OF_NAME
+from lightning_tasks.datamodules.vision.decoding import SUFFIXES
+from lightning_tasks.datamodules.vision.labels import ColumnChoice, coded, plain, text_of
+from lightning_tasks.datamodules.vision.stores import MAX_FILE_BYTES, Store, suffix_of
+
+_TABLE_NAME = re.compile(r"(?!.*submission).*\.(csv|tsv|jsonl)|(train|val|test)(_annotations)?\.txt", re.IGNORECASE)
+_ID_NAME = re.compile(r"(file|image|img|picture|photo)_?(name|path|id|file)?|path|id(_code)?|name")
+_SPLIT_OF_CELL = SPLIT_OF_NAME | {"dev": "val", "true": "val", "false": "train"}
+_SAMPLED_ROWS = 50
+MISSING = -1
+
+
+def is_table(name: str) -> bool:
+    return _TABLE_NAME.fullmatch(name) is not None
+
+
+@dataclass(frozen=True, eq=False)
+class LabelTable:
+    """``columns`` are by their names, and a cell that holds a list is a tuple."""
+
+    origin: str
+    columns: dict[str, list[Any]]
+    choice: ColumnChoice
+
+    @classmethod
+    def read(cls, store: Store, name: str, choice: ColumnChoice) -> Self:
+        origin = store.shown(name)
+        if store.size(name) > MAX_FILE_BYTES:
+            raise InputError(f"{origin}: is larger than the limit of {MAX_FILE_BYTES:,} bytes. Give a part of it.")
+        text = decode_text(store.data(name), origin)
+        columns = _json_columns(text, origin) if text.lstrip()[:1] == "{" else _csv_columns(text, origin)
+        if not any(columns.values()):
+            raise InputError(f"{origin}: has no rows. Give a row for each picture, with its name and its label.")
+        return cls(origin, columns, choice)
+
+    @property
+    def has_labels(self) -> bool:
+        """A competition's test.csv has the pictures alone."""
+        others = {name: cells for name, cells in self.columns.items() if not _ID_NAME.fullmatch(plain(name))}
+        return bool(self.choice.labels(others, self.origin, can_be_missing=True))
+
+    @cached_property
+    def splits(self) -> dict[str, np.ndarray] | None:
+        """The rows of each, if a column tells them."""
+        if (name := self.choice.splits(list(self.columns), self.origin)) is None:
+            return None
+        cells, codes = coded(self.columns[name])
+        known = _SPLIT_OF_CELL | ({"1": "val", "0": "train"} if "valid" in plain(name) else {})
+        splits = [known.get(text_of(cell).lower()) for cell in cells]
+        if None in splits:
+            wrong = text_of(cells[splits.index(None)])[:20]
+            raise InputError(
+                f"{self.origin}: its column {name} holds {wrong!r}. Give train, val or test, or rename it."
+            )
+        return {str(split): np.flatnonzero(np.array([own == split for own in splits])[codes]) for split in set(splits)}
+
+    def match(self, pictures: Sequence[str], rows: np.ndarray) -> tuple[str, np.ndarray]:
+        """The column that names the pictures, and for those rows each one's place among them, or ``MISSING``."""
+        finder, names = _Finder(pictures, self.origin), list(self.columns)
+        sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)].tolist()
+        candidates = self.choice.named("id_column", names, self.origin) or names
+        hits = {name: len({finder(self.columns[name][row], True) for row in sample} - {MISSING}) for name in candidates}
+        best = [name for name in candidates if hits[name] == max(hits.values())]
+        best = [name for name in best if _ID_NAME.fullmatch(plain(name))] or best
+        cells = self.columns[best[0]]
+        if any(
+            finder(self.columns[name][row], True) != finder(cells[row], True) for name in best[1:] for row in sample
+        ):
+            raise SettingError("id_column", f"in {self.origin} both {best[0]} and {best[1]} name pictures. Give one.")
+        if not hits[best[0]]:
+            raise InputError(
+                f"{self.origin}: no column names a picture. Its first is {text_of(cells[rows[0]])[:60]!r}, and a "
+                f"picture is {pictures[0]}. Check that they belong together."
+            )
+        if best[0] and not _ID_NAME.fullmatch(plain(best[0])) and finder(best[0], True) != MISSING:
+            raise InputError(f"{self.origin}: has no header. Begin it with a line such as: id,label")
+        return best[0], np.fromiter((finder(cells[row]) for row in rows.tolist()), np.int64, len(rows))
+
+
+def group_numbers(cells: Sequence[Any]) -> np.ndarray:
+    """The same in every table. A picture without a group gets one of its own."""
+    distinct, codes = coded(cells)
+    digests = [hashlib.blake2b(text_of(cell).encode(errors="replace"), digest_size=7).hexdigest() for cell in distinct]
+    numbers = np.array([int(digest, 16) for digest in digests])[codes]
+    return np.where(np.array([not text_of(cell) for cell in distinct])[codes], -1 - np.arange(len(codes)), numbers)
+
+
+class _Finder:
+    """From an id, which may lack its ending or have more or fewer folders, to its picture."""
+
+    def __init__(self, pictures: Sequence[str], origin: str) -> None:
+        self._pictures, self._origin = pictures, origin
+        self._first: dict[str, int] = {}
+        self._others: dict[str, dict[str, list[int]]] = {}  # of names that several have, by their last folder
+        for index, name in enumerate(pictures):
+            stem = _normal(name[name.rfind("/") + 1 : name.rfind(".")])
+            if (first := self._first.setdefault(stem, index)) != index:
+                by_folder = self._others.setdefault(stem, {_last_folder(pictures[first]): [first]})
+                by_folder.setdefault(_last_folder(name), []).append(index)
+
+    def __call__(self, cell: Any, is_trial: bool = False) -> int:
+        if (index := self._first.get(cell)) is not None and cell not in self._others:
+            return index
+        whole = _normal(text_of(cell).replace("\\", "/").removeprefix("./"))
+        bare = whole[: whole.rfind(".")] if suffix_of(whole) in SUFFIXES else whole
+        if (index := self._first.get(stem := bare[bare.rfind("/") + 1 :])) is None:
+            return MISSING
+        if bare == stem and stem not in self._others:
+            return index
+        by_folder = self._others.get(stem, {"": [index]})
+        near = by_folder.get(_last_folder(bare)) if "/" in bare else None
+        paths = {
+            n: f"/{_normal(self._pictures[n]).rpartition('.')[0]}"
+            for n in near or [n for own in by_folder.values() for n in own]
+        }
+        found = [n for n, path in paths.items() if path.endswith(f"/{bare}") or f"/{bare}".endswith(path)]
+        found = [n for n in found if _normal(self._pictures[n]) == whole] or found
+        if len(found) > 1 and not is_trial:
+            both = " and ".join(self._pictures[n] for n in found[:2])
+            raise InputError(
+                f"{self._origin}: {whole[:60]!r} could be {both}. Give each picture's path, with its ending."
+            )
+        return found[0] if found else MISSING
+
+
+def _normal(text: str) -> str:
+    """macOS writes an accent as a letter of its own."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
+
+
+def _last_folder(name: str) -> str:
+    return _normal(name.rpartition("/")[0].rpartition("/")[2])
+
+
+def _json_columns(text: str, origin: str) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    count = 0
+    for number, line in enumerate(io.StringIO(text), 1):
+        if not line.strip():
+            continue
+        try:
+            for name, cell in json.loads(line).items():
+                if not isinstance(cell, dict) and (name in columns or len(columns) < 10_000):
+                    cells = columns.setdefault(name, [])
+                    cells += [None] * (count - len(cells))
+                    cells.append(tuple(map(text_of, cell)) if isinstance(cell, list) else cell)
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise InputError(f"{origin}: line {number} is no JSON object. Give one on each line.") from error
+        count += 1
+    return {name: cells + [None] * (count - len(cells)) for name, cells in columns.items()}
+
+
+def _csv_columns(text: str, origin: str) -> dict[str, list[Any]]:
+    """A title may stand above the header. Without a header, the first two columns are the picture and its label."""
+    lines = [line for line in islice(io.StringIO(text[:100_000]), _SAMPLED_ROWS) if line.strip(' \t\n,;|"\x1a')]
+    lines = [line for line in lines if not line.lower().startswith(("#", "sep="))]
+    if not lines:
+        return {}
+
+    def widths(mark: str) -> list[int]:
+        return [len(next(csv.reader([line.strip(" \n")], delimiter=mark, skipinitialspace=True))) for line in lines]
+
+    marks = [mark for mark in "\t,;|" if np.median(widths(mark)) > 1] or [" "]
+    mark = max(marks, key=lambda mark: sum(width > 1 for width in widths(mark)))
+    width, reader = int(np.median(widths(mark))), csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)
+    try:
+        rows = (row for row in reader if (row and row[0].strip(" \x1a")) or "".join(row).strip(" \x1a"))
+        top = next(
+            (
+                row
+                for row in rows
+                if not row[0].lower().startswith(("#", "sep="))
+                and len(row) >= width
+                and sum(map(bool, row)) >= min(width, 2)
+            ),
+            [],
+        )
+        names = [name.strip() for name in top]
+        has_header = not any(suffix_of(name) in SUFFIXES for name in names)
+        columns: list[list[Any]] = [[] if has_header else [name] for name in names]
+        names = names if has_header else ["image", "label", *map(str, range(3, len(names) + 1))][: len(names)]
+        if len(named := [plain(name) for name in names if name]) > len(set(named)):
+            raise InputError(f"{origin}: has two columns of one name. Rename one.")
+        for row in rows:
+            if len(row) != len(names):
+                if row[0].startswith("#"):
+                    continue
+                if any(row[len(names) :]):
+                    raise InputError(
+                        f"{origin}: line {reader.line_num} has {len(row)} cells, and the header {len(names)}. "
+                        "Put quotes round a cell that holds the separator."
+                    )
+                row += [""] * (len(names) - len(row))
+            columns[0].append(row[0])
+            for place in range(1, len(names)):
+                columns[place].append(sys.intern(row[place]))
+    except csv.Error as error:
+        raise InputError(f"{origin}: line {reader.line_num} is no row of a table ({error}). Check the file.") from error
+    return dict(zip(names, columns, strict=True))

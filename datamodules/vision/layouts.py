@@ -1,0 +1,240 @@
+"""Where the splits of a path lie, and what labels each."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lightning_tasks.core.console import display_path, warn
+from lightning_tasks.core.errors import SettingError
+from lightning_tasks.datamodules.base import SPLIT_OF_NAME
+from lightning_tasks.datamodules.vision.cifar import BATCH_FILE
+from lightning_tasks.datamodules.vision.folders import is_place_name, split_of, words_of
+from lightning_tasks.datamodules.vision.idx import IMAGES_FILE
+from lightning_tasks.datamodules.vision.label_table import LabelTable, is_table
+from lightning_tasks.datamodules.vision.labels import ColumnChoice
+from lightning_tasks.datamodules.vision.records import shards_at
+from lightning_tasks.datamodules.vision.stores import Archive, Folder, Store, suffix_of
+
+ARCHIVES, PARQUET = (".zip", ".tar"), ".parquet"
+_IMAGENET_TABLE = "LOC_val_solution.csv"  # Kaggle keeps it three folders above val/
+TableFile = tuple[Store, str]
+
+
+@dataclass(frozen=True)
+class Place:
+    """One split.
+
+    Args:
+        path: Its folder or file. Within an archive it is a path that only people can follow.
+        files: Those of Parquet or CIFAR.
+        store: Otherwise what holds its pictures, if they are files.
+        folder: Where they are in that.
+        table: Their labels, unless those are the folders or lie beside the pictures.
+        split: Only the table's rows of this split count.
+        is_shared: The table also has another folder's rows.
+    """
+
+    path: Path
+    files: tuple[Path, ...] = ()
+    store: Store | None = field(default=None, compare=False)
+    folder: str = ""
+    table: LabelTable | None = None
+    split: str | None = None
+    is_shared: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Data without splits is all ``train``."""
+
+    train: Place | None = None
+    val: Place | None = None
+    test: Place | None = None
+
+
+@dataclass(frozen=True)
+class Finder:
+    """``labels_path`` is the table that the user gave for this path. With ``choice`` None, no table is read."""
+
+    key: str
+    use_tfrecords: bool
+    choice: ColumnChoice | None
+    labels_path: Path | None = None
+
+    def layout(self, path: Path) -> Layout:
+        """Where both folders and shards are there, ``use_tfrecords`` chooses, and by default the folders win."""
+        if not path.exists():
+            raise SettingError(
+                self.key, f"{path} does not exist. Give a folder of pictures, or of files that hold them."
+            )
+        store = Folder(path if path.is_dir() else path.parent)
+        if not path.is_dir():
+            places = self._of_files([path], store, []) if _holds_pictures(path.name) else {"train": Place(path)}
+        elif not self.use_tfrecords and not store.has_pictures_in_folders() and (files := _picture_holders(store)):
+            places = self._of_files(files, store, self._tables(store, ""))
+        else:
+            records, idx = self._records_and_idx(store)
+            folders = self._split_folders(store, "", len(records))
+            if self.use_tfrecords and not records and not shards_at(path):
+                raise SettingError(
+                    "use_tfrecords", f"{path} has no train_records folder. Leave it out, or give another path."
+                )
+            if self.use_tfrecords or (not folders and (records or idx or shards_at(path))):
+                places = {
+                    split: Place(own)
+                    for split, own in (records or (not self.use_tfrecords and idx) or {"train": path}).items()
+                }
+            else:
+                places = self._of_tree(store, "", folders, [])
+        if self.labels_path is not None and not any(place.table for place in places.values()):
+            raise SettingError("labels_path", f"{display_path(path)} holds its labels itself. Leave it out.")
+        return Layout(**places)
+
+    def _of_files(self, files: list[Path], store: Folder, tables: list[TableFile]) -> dict[str, Place]:
+        by_split: dict[str, list[Path]] = {}
+        for file in files:
+            by_split.setdefault(
+                split_of(file.name) or split_of(str(file.parent.relative_to(store.path))) or "train", []
+            ).append(file)
+        places = {}
+        for split, own in ({"train": files} if len(files) == 1 else by_split).items():
+            if len({suffix_of(file.name) for file in own}) > 1 or len({file.parent for file in own}) > 1:
+                raise SettingError(
+                    self.key,
+                    f"{store.path} holds both {display_path(own[0])} and {display_path(own[-1])}. "
+                    "Give the folder of one set.",
+                )
+            if suffix_of(own[0].name) not in ARCHIVES:
+                places[split] = Place(own[0] if len(own) == 1 else own[0].parent, tuple(own))
+                continue
+            archive, top = Archive(own), ""
+            while (
+                len((found := archive.entries(top))[0]) == 1
+                and not any(map(is_table, found[1]))
+                and archive.entries(f"{top}{found[0][0]}/")[0]
+            ):
+                top += f"{found[0][0]}/"  # an archive often wraps all in one folder
+            if len(by_split) == 1:
+                return self._of_tree(archive, top, self._split_folders(archive, top, 0), tables)
+            places |= self._of_tree(archive, top, {split: ""}, tables)
+        return places
+
+    def _records_and_idx(self, store: Folder) -> tuple[dict[str, Path], dict[str, Path]]:
+        (folders, files), records, idx = store.entries(""), dict[str, Path](), dict[str, Path]()
+        for name in folders:
+            if name.lower().endswith("_records") and (
+                split := SPLIT_OF_NAME.get(name.lower().removesuffix("_records"))
+            ):
+                records.setdefault(split, store.path / name)
+        for name in files:
+            if "ubyte" in name.lower() and (found := IMAGES_FILE.fullmatch(name.lower())):
+                split = SPLIT_OF_NAME.get(re.split("[-_.]", found["split"])[-1], "train")
+                other = idx.setdefault(split, store.path / name)
+                if other.name.lower().removesuffix(".gz") != name.lower().removesuffix(".gz"):
+                    raise SettingError(
+                        self.key, f"{store.path} holds both {other.name} and {name}. Give one of those files."
+                    )
+        return records, idx
+
+    def _split_folders(self, store: Store, top: str, records: int) -> dict[str, str]:
+        names = store.entries(top)[0]
+        found = {SPLIT_OF_NAME[name.lower()]: name for name in reversed(names) if name.lower() in SPLIT_OF_NAME}
+        # Without train/ beside it, a folder called test among others is a class like them.
+        if "train" not in found and len(names) > len(found) + 2 * records:
+            found = {}
+        if not found and not records:
+            found = _loosely_named_splits(names)
+        others = [name for name in names if name not in found.values()]
+        if set(found) == {"train"} and others and not records:
+            if store.entries(f"{top}{found['train']}/")[0] or self._tables(store, top):
+                warn(
+                    f"{store.shown(top + found['train'])} is taken as the training split, "
+                    f"so {', '.join(others[:5])} are ignored."
+                )
+            else:
+                found = {}  # it holds images of trains
+        return {split: f"{name}/" for split, name in found.items()}
+
+    def _tables(self, store: Store, folder: str) -> list[TableFile]:
+        return [
+            (store, folder + name)
+            for name in store.entries(folder)[1]
+            if name[-3:].lower() in "csvtsvtxtonl" and is_table(name)
+        ]
+
+    def _of_tree(self, store: Store, top: str, folders: dict[str, str], beside: list[TableFile]) -> dict[str, Place]:
+        """A table is looked for only where the folders can be no classes, so that a stray one changes nothing."""
+        places = {
+            split: Place(store.path / top / folder, store=store, folder=top + folder)
+            for split, folder in (folders or {"train": ""}).items()
+        }
+        if self.choice is None:
+            return places
+        given: list[TableFile] = (
+            [] if self.labels_path is None else [(Folder(self.labels_path.parent), self.labels_path.name)]
+        )
+        is_flat = {split: all(map(is_place_name, store.entries(place.folder)[0])) for split, place in places.items()}
+        if not given and not any(is_flat.values()):
+            return places
+        common = [*self._tables(store, top), *beside]
+        for split in places if folders else ("train", "val", "test"):
+            place, is_first = places.get(split) or Place(store.path / top, store=store, folder=top), split == "train"
+            if not (is_first and given) and not is_flat.get(split, is_flat.get("train")):
+                continue
+            inside = self._tables(store, place.folder) if folders and not (is_first and given) else []
+            named = [own for own in common if split_of(own[1].rpartition("/")[2]) == split]
+            unnamed = given or [own for own in common if split_of(own[1].rpartition("/")[2]) is None]
+            shared = unnamed if is_first or (split == "val" and folders) else []
+            found = (given if is_first else []) or inside or named or _imagenet_table(store, split) or shared
+            if (table := self._one_table(found, is_needed=split != "test")) is None:
+                continue
+            if table.splits is not None and found is not inside:
+                return {own: Place(store.path / top, (), store, top, table, own) for own in table.splits}
+            is_shared = found is unnamed and is_flat.get("val", False) and "train" in places
+            places[split] = Place(place.path, (), store, place.folder, table, None, is_shared)
+        return places
+
+    def _one_table(self, files: list[TableFile], is_needed: bool) -> LabelTable | None:
+        assert self.choice is not None
+        usual = [
+            own
+            for own in files
+            if {"labels", "metadata", "annotations", "train"} & {*words_of(own[1].rpartition("/")[2])}
+        ]
+        if len(files := usual or files) > 1 and is_needed:
+            both = " and ".join(store.shown(name) for store, name in files[:2])
+            raise SettingError("labels_path", f"both {both} could hold the labels. Give one.")
+        table = LabelTable.read(*files[0], self.choice) if len(files) == 1 else None
+        return table if table is None or is_needed or table.has_labels else None
+
+
+def _holds_pictures(name: str) -> bool:
+    return suffix_of(name) in (*ARCHIVES, PARQUET) or BATCH_FILE.fullmatch(name) is not None
+
+
+def _picture_holders(store: Folder, folder: str = "", depth: int = 2) -> list[Path]:
+    """Archives, Parquet files and CIFAR's batches, unless TFRecord or IDX files lie beside them."""
+    folders, files = store.entries(folder)
+    if any(IMAGES_FILE.fullmatch(name) for name in files) or any(name.lower().endswith("_records") for name in folders):
+        return []
+    own = [store.path / folder / name for name in files if _holds_pictures(name)]
+    return own or [file for name in folders if depth for file in _picture_holders(store, f"{folder}{name}/", depth - 1)]
+
+
+def _loosely_named_splits(names: list[str]) -> dict[str, str]:
+    """Such as train_images, or seg_train beside seg_test. train_station among other classes is none."""
+    by_rest: dict[tuple[str, ...], dict[str, str]] = {}
+    for name in names:
+        if split := split_of(name):
+            rest = () if is_place_name(name) else tuple(word for word in words_of(name) if word not in SPLIT_OF_NAME)
+            by_rest.setdefault(rest, {}).setdefault(split, name)
+    for rest, found in by_rest.items():
+        is_most = 2 * sum(name in found.values() or is_place_name(name) for name in names) > len(names)
+        if "train" in found and is_most and (len(found) > 1 or not rest):
+            return found
+    return {}
+
+
+def _imagenet_table(store: Store, split: str) -> list[TableFile]:
+    above = [folder for folder in store.path.parents[:3] if split == "val" and (folder / _IMAGENET_TABLE).is_file()]
+    return [(Folder(folder), _IMAGENET_TABLE) for folder in above[:1]]

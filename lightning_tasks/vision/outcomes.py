@@ -1,0 +1,142 @@
+"""Each picture's result in an evaluation, and from them each class's scores and the likeliest wrong labels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torchmetrics.functional import classification
+
+from lightning_tasks.runtime import ranks
+
+MOST_SUSPECTS = 10_000  # a checkpoint holds them
+MOST_SCORED_CLASSES = 5000  # torchmetrics counts every pair of classes
+NO_CLASS = -1
+Tensors = dict[str, Tensor]
+
+
+def suspects_of(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """For each picture how doubtful its label is, and (N, 2): the doubted class, and the one that seems right.
+
+    With several labels it is the one yes or no that the (N, classes) scores are furthest from.
+    """
+    if targets.dim() > 1:
+        doubt, label = (scores - targets).abs().max(dim=1)
+        is_given = targets.gather(1, label[:, None])[:, 0] > 0
+        return doubt, torch.stack([label.where(is_given, NO_CLASS), label.where(~is_given, NO_CLASS)], dim=1)
+    rival, other = scores.scatter(1, targets[:, None], -torch.inf).max(dim=1)
+    return rival - scores.gather(1, targets[:, None])[:, 0], torch.stack([targets, other], dim=1)
+
+
+class Outcomes:
+    """They stay on the device until the evaluation ends."""
+
+    def __init__(self) -> None:
+        self._batches: dict[int, Tensors] = {}
+
+    def add(self, batch_index: int, probabilities: Tensor, targets: Tensor) -> None:
+        doubt, pairs = suspects_of(probabilities, targets)
+        own = {"doubt": doubt, "pairs": pairs}
+        if targets.dim() > 1:
+            own |= {"probabilities": probabilities.float(), "targets": targets.bool()}
+        else:
+            own |= dict(zip(("confidence", "predicted"), probabilities.max(dim=1), strict=True), targets=targets)
+        self._batches[batch_index] = own
+
+    def summary(
+        self, classes: int, positions: Callable[[int, int], list[int]] | None, thresholds: Tensor | None
+    ) -> tuple[dict[str, float], Tensors]:
+        """Metrics and tables, of all ranks, which must call this together.
+
+        Args:
+            classes: Their number.
+            positions: From a batch's index and length to its pictures' places in the data, if those are known.
+            thresholds: For several labels. None chooses each class's for its best F1.
+        """
+        own = [
+            {name: part.cpu() for name, part in batch.items()}
+            | ({} if positions is None else {"positions": torch.tensor(positions(index, len(batch["doubt"])))})
+            for index, batch in self._batches.items()
+        ]
+        if not (parts := [part for shard in ranks.gather(own) for part in shard]):
+            return {}, {}
+        found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        if "positions" in found:  # so that nothing depends on the number of ranks
+            found = {name: part[found["positions"].argsort()] for name, part in found.items()}
+        metrics, tables = _of_several(found, thresholds) if "probabilities" in found else _of_one(found, classes)
+        if "positions" in found:
+            order = found["doubt"].argsort(descending=True, stable=True)[:MOST_SUSPECTS]
+            suspects = torch.cat([found["positions"][:, None], found["pairs"]], dim=1)
+            tables |= {"suspects": suspects[order].int(), "doubt": found["doubt"][order].float()}
+        return metrics, tables
+
+
+def _of_one(found: Tensors, classes: int) -> tuple[dict[str, float], Tensors]:
+    predicted, labels, confidence = found["predicted"], found["targets"], found["confidence"].float().nan_to_num()
+    error = classification.binary_calibration_error(confidence, predicted == labels, validate_args=False)
+    metrics = {"calibration_error": error.item()}
+    if not 2 <= (classes := max(classes, int(predicted.max()) + 1)) <= MOST_SCORED_CLASSES:
+        return metrics, {}
+    functions = (
+        classification.multiclass_precision,
+        classification.multiclass_recall,
+        classification.multiclass_f1_score,
+    )
+    scores = torch.stack(
+        [score(predicted, labels, classes, average=None, validate_args=False) for score in functions], 1
+    )
+    counts = labels.bincount(minlength=classes)
+    _, recall, f1 = scores[counts > 0].mean(dim=0).tolist()
+    return metrics | {"balanced_accuracy": recall, "f1": f1}, {
+        "class_scores": torch.cat([counts[:, None], scores], dim=1)
+    }
+
+
+def _of_several(found: Tensors, thresholds: Tensor | None) -> tuple[dict[str, float], Tensors]:
+    probabilities, targets = found["probabilities"].nan_to_num(), found["targets"].long()
+    columns, counts = list(zip(probabilities.T, targets.T, strict=True)), targets.sum(dim=0)
+    if thresholds is None:
+        thresholds = torch.tensor([_best_threshold(*column) for column in columns])
+    functions = (
+        classification.multilabel_precision,
+        classification.multilabel_recall,
+        classification.multilabel_f1_score,
+    )
+    scores = [
+        score((probabilities >= thresholds).long(), targets, len(columns), average=None, validate_args=False)
+        for score in functions
+    ]
+    precisions = [float(classification.binary_average_precision(*own)) if own[1].any() else 0 for own in columns]
+    table = torch.stack([counts, *scores, torch.tensor(precisions), thresholds], dim=1)
+    error = classification.binary_calibration_error(probabilities.flatten(), targets.flatten(), validate_args=False)
+    f1, mean_precision = table[counts > 0][:, 3:5].mean(dim=0).nan_to_num().tolist()
+    metrics = {"map": mean_precision, "f1": f1, "calibration_error": error.item()}
+    return metrics, {"class_scores": table, "thresholds": thresholds}
+
+
+def _best_threshold(probabilities: Tensor, targets: Tensor) -> float:
+    """Halfway between the last picture that it lets pass and the next."""
+    if not targets.any():
+        return 0.5
+    precision, recall, edges = classification.binary_precision_recall_curve(probabilities, targets)
+    best = int((precision * recall / (precision + recall))[:-1].nan_to_num().argmax())
+    edges = edges.reshape(-1)
+    return float(edges[best] + (edges[best - 1] if best else 0)) / 2
+
+
+def left_out_scores(features: Tensor, rows: Tensor) -> Tensor:
+    """For each picture, the (N, classes) scores of a ridge regression that was fitted to all the others.
+
+    A head learns its few training pictures by heart, wrong labels too, so its own scores would doubt none.
+    """
+    rows, centred = rows.double(), (features - features.mean(dim=0)).double()
+    strengths, axes = torch.linalg.eigh(centred.T @ centred)
+    turned, means = centred @ axes, rows.mean(dim=0)
+    pulls = turned.T @ (rows - means)
+
+    def left_out(ridge: Tensor) -> Tensor:
+        shrunk = turned / (strengths + ridge)
+        leverage = (shrunk * turned).sum(dim=1, keepdim=True) + 1 / len(rows)
+        return rows - (rows - means - shrunk @ pulls) / (1 - leverage)
+
+    tried = map(left_out, strengths.mean().clamp(min=1e-12) * torch.logspace(-2, 2, 9))
+    return min(tried, key=lambda scores: (scores - rows).square().mean().item()).float()

@@ -1,0 +1,176 @@
+"""Sampling, policies and rates; several labels; the probe; what an evaluation tells; and timm's folder."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import timm.optim
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import lightning_tasks as lt
+from lightning_tasks.datamodules import VisionDataModule
+from lightning_tasks.datamodules.vision.batches import Sampling
+from lightning_tasks.vision.outcomes import Outcomes, left_out_scores
+from tests.vision.support import COLOURS, folder_run, write_pictures
+
+SMALL = {"model.name": "small16", "model.pretrained": False, "model.network_args": {"width": 4}, "data.image_size": 8}
+
+
+def table(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@given(st.integers(1, 50), st.integers(1, 4))
+def test_repeats_keep_the_epochs_length(count, repeats):
+    order = Sampling(True, 0, repeats=repeats).order(count, 0, None)
+    assert len(order) == count and len(set(order)) == -(-count // repeats) and np.bincount(order).max() <= repeats
+
+
+def test_balanced_sampling_and_weights_even_the_classes_out():
+    labels = np.repeat([0, 1, 2], [9000, 900, 100])
+    drawn = labels[Sampling(True, 0, balanced=True).order(len(labels), 0, lambda: labels)]
+    assert np.bincount(drawn) == pytest.approx([3333] * 3, rel=0.05)
+    write_pictures("a", 6, {"x": COLOURS["red"]}), write_pictures("a", 2, {"y": COLOURS["blue"]})
+    for criterion, weights in {"cross_entropy": [2 / 3, 2], "binary": [1 / 3, 3]}.items():
+        task = lt.VisionTask("small16", criterion=criterion, criterion_args={"weight": "balanced"})
+        task.check_data(VisionDataModule("a", val_fraction=0, image_size=8), "fit")
+        assert (
+            task.criterion.weight.tolist()
+            == pytest.approx(weights, abs=1e-4)
+            == task.hparams["criterion_args"]["weight"]
+        )
+
+
+@pytest.mark.parametrize("path", [None, "a"], ids=["grey", "colour"])
+@pytest.mark.parametrize(
+    "setting", [{"auto_augment": "trivial"}, {"auto_augment": "rand-m9-inc1"}, {"shift": 0.2}], ids=str
+)
+def test_an_augmentation_changes_pictures_and_depends_on_the_seed_alone(path, setting):
+    def first(**more):
+        data = VisionDataModule(path, batch_size=12, image_size=16, min_area=1, flip_prob=0, **more)
+        return next(iter(data.train_dataloader()))[0]
+
+    write_pictures("a")
+    state, changed = torch.get_rng_state(), first(**setting)
+    assert torch.equal(state, torch.get_rng_state())
+    torch.rand(1), np.random.rand()
+    assert torch.equal(changed, first(**setting)) and (changed != first()).flatten(1).any(dim=1).sum() >= 5
+
+
+def test_a_wrong_policy_is_named():
+    with pytest.raises(lt.InputError, match="auto_augment: got 'randaugment'"):
+        VisionDataModule(auto_augment="randaugment")
+
+
+def test_layer_decay_gives_timms_rates():
+    task = lt.VisionTask("test_vit", layer_decay=0.5, optimizer="adamw", lr=1, num_classes=3)
+    theirs = timm.optim.param_groups_layer_decay(task.network, layer_decay=0.5)
+    ours = task.create_optimizer().param_groups
+    assert ours[0]["lr"] == 1 and len(ours) > 5
+    assert {w: own["lr"] for own in ours for w in own["params"]} == {
+        w: own["lr_scale"] for own in theirs for w in own["params"]
+    }
+
+
+def test_flip_averaging_applies_outside_training():
+    task, images = lt.VisionTask("small16", flip_average=True, num_classes=3), torch.randn(2, 3, 8, 8)
+    assert not torch.allclose(task(images), task(images.flip(-1)))
+    assert torch.allclose(task.eval()(images), (task.network(images) + task.network(images.flip(-1))) / 2, atol=1e-6)
+
+
+def test_each_classes_scores_by_hand():
+    outcomes, chances = Outcomes(), torch.tensor([[0.9, 0.1, 0], [0.9, 0.1, 0], [0.3, 0.7, 0], [0.3, 0.7, 0]])
+    outcomes.add(0, chances, torch.tensor([0, 0, 0, 1]))
+    metrics, found = outcomes.summary(3, lambda *_: [5, 6, 7, 8], None)
+    assert found["class_scores"][:2].flatten().tolist() == pytest.approx([3, 1, 2 / 3, 0.8, 1, 0.5, 1, 2 / 3])
+    assert metrics == pytest.approx({"balanced_accuracy": 5 / 6, "f1": 11 / 15, "calibration_error": 0.15})
+    assert found["suspects"][0].tolist() == [7, 0, 1]
+
+    outcomes.add(0, torch.tensor([[0.4, 0.9], [0.3, 0.8], [0.1, 0.2]]), torch.tensor([[1.0, 0], [1, 1], [0, 0]]))
+    metrics, found = outcomes.summary(2, lambda *_: [0, 1, 2], None)
+    assert metrics["map"] == pytest.approx(0.75) and found["thresholds"].tolist() == pytest.approx([0.2, 0.5])
+    assert found["suspects"][0].tolist() == [0, -1, 1] and outcomes.summary(2, None, torch.ones(2))[0]["f1"] == 0
+
+
+def test_left_out_scores_do_not_know_a_pictures_own_label():
+    draws = torch.Generator().manual_seed(0)
+    labels = torch.arange(200) % 4
+    features = torch.randn(4, 300, generator=draws)[labels] + 2 * torch.randn(200, 300, generator=draws)
+    wrong = torch.where(torch.arange(200) < 10, (labels + 1) % 4, labels)
+    assert torch.equal(left_out_scores(features, torch.eye(4)[wrong]).argmax(dim=1), labels)
+
+
+@pytest.mark.slow
+@pytest.mark.figures
+def test_a_probe_sees_each_picture_once_and_lists_a_wrong_label_first(command, monkeypatch):
+    write_pictures("a", 10), Path("a/red/3.png").rename("a/blue/wrong.png")
+    seen, embed = [], lt.VisionTask.embeddings
+    monkeypatch.setattr(
+        lt.VisionTask, "embeddings", lambda task, images: seen.append(len(images)) or embed(task, images)
+    )
+    settings = SMALL | {
+        "data.path": "a",
+        "data.batch_size": 4,
+        "model.name": "test_vit",
+        "model.network_args": {"img_size": 32},
+        "data.image_size": 32,
+    }
+    run = lt.fit("vision-probe.yaml", settings | {"stages": "[{epochs: 10, lr: 0.01}]"})
+    assert sum(seen) == 30 and (run.path / "figures/mistakes.png").exists()
+    first, *rest = table(run.path / "all-doubtful-labels.csv")
+    assert (first["path"], first["label"], first["suggested"], len(rest)) == ("a/blue/wrong.png", "blue", "red", 29)
+    assert lt.validate(run.path)["val/loss"] == pytest.approx(run.best["val/loss"], rel=1e-4)
+
+    lt.export(run.path, "for timm")
+    model = timm.create_model("local-dir:for timm", pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 50, 3), dtype=np.uint8)).save("b.png")
+    (row,) = table(lt.predict(run.path, {"data.path": "b.png", "model.outputs": "probabilities"}))
+    ours = [float(row[f"p({name})"]) for name in model.pretrained_cfg["label_names"]]
+    assert model(prepare(Image.open("b.png"))[None]).softmax(1)[0].tolist() == pytest.approx(ours, abs=1e-4)
+    (row,) = table(lt.predict(run.path, {"data.path": "b.png", "model.outputs": "embeddings"}))
+    embedding = model.forward_head(model.forward_features(prepare(Image.open("b.png"))[None]), pre_logits=True)
+    assert [float(cell) for cell in list(row.values())[1:]] == pytest.approx(embedding[0].tolist(), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_an_evaluation_names_the_doubtful_picture_also_past_a_bad_file(command, monkeypatch):
+    write_pictures("a/train"), write_pictures("a/val", 3, seed=1)
+    Path("a/val/red/1.png").rename("a/val/green/wrong.png")
+    assert "Table:      runs/a/val-classes.csv" in command("fit", *folder_run("a", "--name=a")).out
+    monkeypatch.setattr("lightning_tasks.datamodules.vision.folders.CHECKED_FILES", 0)
+    Path("a/val/green/0.png").write_bytes(b"")
+    printed = command("test", "--from=runs/a", "--data.bad_files=skip").out
+    assert "test/balanced_accuracy" in printed and "green 3 1.000 0.667 0.800" in " ".join(printed.split())
+    assert list(table("runs/a/test-doubtful-labels.csv")[0].values())[:3] == ["a/val/green/wrong.png", "green", "red"]
+    assert "for timm's own models" in command("export", "--from=runs/a", "--out=folder", expect=2).err
+
+
+@pytest.mark.slow
+def test_several_labels_from_training_to_predictions(command):
+    Path("a").mkdir()
+    rows, draws = {}, np.random.default_rng(0)
+    for number in range(48):
+        has = [number % 2, number // 2 % 2, number // 4 % 2]
+        Image.fromarray((np.multiply(has, 200) + draws.integers(50, size=(8, 8, 3))).astype(np.uint8)).save(
+            f"a/{number}.png"
+        )
+        rows[f"a/{number}.png"] = "|".join(
+            sorted(name for name, own in zip(("red", "green", "blue"), has, strict=True) if own)
+        )
+    Path("a/labels.csv").write_text("file,tags\n" + "\n".join(f"{name},{tags}" for name, tags in rows.items()))
+    options = folder_run(
+        "a", "--name=a", "--data.val_fraction=0.3", "--data.batch_size=8", stages="[{epochs: 12, lr: [0.02, 0]}]"
+    )
+    assert "val/map 1" in command("fit", *options, "--model.optimizer=adam", "--checkpoint.monitor=val/map").out
+    assert lt.validate("runs/a")["val/f1"] == 1
+    assert {row["path"]: row["label"] for row in table(lt.predict("runs/a"))} == rows
+    lt.export("runs/a", "a.safetensors")
+    assert json.loads(Path("a.json").read_text())["thresholds"] == lt.load("runs/a").thresholds.tolist()
