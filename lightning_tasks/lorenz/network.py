@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_tasks.components.modes import in_evaluation_mode
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
@@ -146,14 +147,11 @@ class Surrogate(nn.Module):
 
 def _why_it_cannot_step(network: nn.Module, sites: int) -> str | None:
     """Tried in evaluation mode and on a generator of its own, so that it leaves no trace."""
-    modes, like = {part: part.training for part in network.modules()}, next(network.parameters(), torch.zeros(0))
+    like = next(network.parameters(), torch.zeros(0))
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            output = network.eval()(like.new_zeros(2, sites))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), in_evaluation_mode(network):
+            output = network(like.new_zeros(2, sites))
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
         return " ".join(str(error).split())[:200]
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
     found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
     return None if found == (2, sites) else f"it turns {(2, sites)} into {found}"

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_tasks.components.modes import in_evaluation_mode
 from lightning_tasks.components.state_dicts import load_strictly
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, warn
@@ -319,7 +320,7 @@ class Classifier:
             for layer in networks.head_layers(self.network).values() if self.gamma else ():
                 surgery.initialize(layer, self.gamma or 1)
             self._lay_out()
-        if self._head_is_trained and not keep and not quietly and not takes_embeddings:
+        if self._head_is_trained and self.class_count and not keep and not quietly and not takes_embeddings:
             echo(f"The head was for {self.class_count:,} other classes, and is replaced by a new one for {count:,}.")
         if not keep:
             self._head_is_trained, self._trained_classes = False, None
@@ -337,18 +338,15 @@ class Classifier:
     def _check_size(self, size: int) -> None:
         if size in self._checked_sizes:
             return
-        modes = {layer: layer.training for layer in self.network.modules()}
         try:
             example = self.normalize.scale.new_zeros(1, len(self.normalize.mean), size, size)
-            self.network.eval()(self.prepare(example))
+            with in_evaluation_mode(self.network):
+                self.network(self.prepare(example))
         except (RuntimeError, AssertionError, ValueError) as error:
             reason = " ".join(str(error).split())[:160]
             raise SettingError(
                 "image_size", f"{self.name} cannot take {size} pixels ({reason}). Give another."
             ) from error
-        finally:
-            for layer, training in modes.items():
-                layer.training = training
         self._checked_sizes.add(size)
 
 

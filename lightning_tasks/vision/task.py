@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.components.means import TrainingMeans
+from lightning_tasks.components.modes import in_evaluation_mode
 from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
@@ -357,8 +358,8 @@ class VisionTask(Task):
 
     @torch.no_grad()
     def _frozen_embeddings(self, images: Tensor) -> Tensor:
-        self.network.eval()
-        return self.embeddings(images.to(self.device))
+        with in_evaluation_mode(self.network):
+            return self.embeddings(images.to(self.device))
 
     def _labels(self, targets: Tensor) -> Tensor:
         return targets if targets.dim() == 1 or self.hparams["multi_label"] else targets.argmax(dim=1)
