@@ -1,4 +1,4 @@
-"""What a store and a large table cost, on one thread.
+"""What a store and a large table cost, on one thread under Linux.
 
     python benchmarks/vision_stores.py [--rounds 3] [--pictures 4000] [--rows 1000000]
 
@@ -7,7 +7,7 @@ memory to the first batch of a Kaggle folder with so many rows, beside one of 3,
 """
 
 import os
-import resource
+import re
 import shutil
 import statistics
 import sys
@@ -71,7 +71,8 @@ def to_first_batch(path: Path) -> Metrics:
     found, settings = {}, {"data.path": str(path), "trainer.max_steps": 1, "trainer.limit_val_batches": 0}
 
     def note(*_: object) -> None:
-        found.update(seconds=time.monotonic() - start, peak_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
+        peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]  # getrusage has the parent's too
+        found.update(seconds=time.monotonic() - start, peak_mb=int(peak) / 1e3)
 
     os.chdir(path.parent)
     fit, start = lt.fit, time.monotonic()

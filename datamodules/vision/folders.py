@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -65,8 +65,8 @@ class StoredImages(EncodedImages):
     def name(self, index: int) -> str:
         return self._store.shown(self._name(index))
 
-    def key(self, index: int) -> str:
-        return self._key_of(index, os.fsdecode(self._names[index]))
+    def keys(self, indices: np.ndarray) -> Iterator[str]:
+        return self._keys_of(indices, map(os.fsdecode, self._names[indices].tolist()))
 
     def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
         if len(self) > CHECKED_FILES or sum(self._store.size(self._name(n)) for n in range(len(self))) > CHECKED_BYTES:

@@ -4,7 +4,7 @@ import hashlib
 import io
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,9 +70,9 @@ class ImageSet(ABC):
         """The image's file, unless it is held as pixels."""
         return None
 
-    def key(self, index: int) -> str:
-        """What identifies the image wherever the set is moved, and in a shrunk copy of it."""
-        return str(index)
+    def keys(self, indices: np.ndarray) -> Iterator[str]:
+        """What identifies each image wherever the set is moved, and in a shrunk copy of it."""
+        return map(str, indices.tolist())
 
     def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
         """A digest of each image or what is wrong with it, if the set is small enough to be read through at once."""
@@ -98,11 +98,15 @@ class EncodedImages(ImageSet):
         self.named, self.classes = labels, None if labels is None else labels.classes
         self._labels = np.zeros(count, np.int64) if labels is None else labels.rarest()
 
-    def _key_of(self, index: int, name: str) -> str:
+    def _keys_of(self, indices: np.ndarray, names: Iterable[str]) -> Iterator[str]:
         """As in class folders, so that the same pictures are held out in every format."""
-        key = unicodedata.normalize("NFC", name.rpartition(".")[0] or name)
-        folder = "" if self.named is None or self.named.is_multi else f"{self.named.classes[self._labels[index]]}/"
-        return key if key.startswith(folder) else folder + key
+        folders = [f"{name}/" for name in self.classes or ()] if self.named and not self.named.is_multi else None
+        for label, name in zip(self._labels[indices].tolist(), names, strict=True):
+            key, folder = (
+                unicodedata.normalize("NFC", name.rpartition(".")[0] or name),
+                folders[label] if folders else "",
+            )
+            yield key if key.startswith(folder) else folder + key
 
     def _examined(self, decoder: Decoder) -> list[bytes | BadImage]:
         found: list[bytes | BadImage] = []

@@ -87,8 +87,8 @@ class ParquetImages(EncodedImages):
     def name(self, index: int) -> str:
         return f"{display_path(self._file_of(index))}#{self._paths[index].decode()}"
 
-    def key(self, index: int) -> str:
-        return self._key_of(index, self._paths[index].decode().rpartition("/")[2])
+    def keys(self, indices: np.ndarray) -> Iterator[str]:
+        return self._keys_of(indices, (path.decode().rpartition("/")[2] for path in self._paths[indices].tolist()))
 
     def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
         is_small = len(self) <= folders.CHECKED_FILES and sum(own[2] for own in self._groups) <= folders.CHECKED_BYTES

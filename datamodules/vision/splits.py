@@ -67,15 +67,12 @@ class Split:
         own = np.bincount(self.strata()) if self.images.named is None else self.images.named.counts(self.indices)
         return np.bincount([*map(self._numbered, range(len(own)))], own, classes)
 
-    def keys(self) -> set[str]:
-        return {self.images.key(index) for index in self.indices.tolist()}
-
     def without(self, other: "Split") -> Self:
         """The other may be of another copy of the set."""
         if other.images is self.images:
             return replace(self, indices=np.setdiff1d(self.indices, other.indices, assume_unique=True))
-        keys = other.keys()
-        return replace(self, indices=self.indices[[self.images.key(i) not in keys for i in self.indices.tolist()]])
+        keys = set(other.images.keys(other.indices))
+        return replace(self, indices=self.indices[[key not in keys for key in self.images.keys(self.indices)]])
 
     def held_out(self, fraction: float) -> Self:
         """That fraction of each class, chosen by a hash of the names, so that it depends on no seed and no order.
@@ -93,7 +90,7 @@ class Split:
         order = np.arange(len(self)) if groups is None else np.bincount(labels)[labels].argsort(kind="stable")
         _, firsts, owners = np.unique(together[order], return_index=True, return_inverse=True)
         firsts = order[firsts]
-        hashes = np.fromiter((_hash(self.images.key(index)) for index in self.indices[firsts].tolist()), np.uint64)
+        hashes = np.fromiter(map(_hash, self.images.keys(self.indices[firsts])), np.uint64)
         ranked, sizes = np.lexsort((hashes, labels[firsts])), np.bincount(labels[firsts])
         wanted = np.minimum(np.maximum((fraction * sizes).round(), 1), sizes - 1)
         own, is_chosen = labels[firsts][ranked], np.zeros(len(firsts), bool)

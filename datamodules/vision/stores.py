@@ -63,12 +63,15 @@ class Store(ABC):
 class Folder(Store):
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._listed: dict[str, tuple[list[str], list[str]]] = {}  # until its pictures have been asked for
 
     def entries(self, folder: str) -> tuple[list[str], list[str]]:
-        found: tuple[list[str], list[str]] = ([], [])
-        for entry in self._scan(folder):
-            found[not entry.is_dir()].append(entry.name)
-        return sorted(found[0]), sorted(found[1])
+        if folder not in self._listed:
+            found: tuple[list[str], list[str]] = ([], [])
+            for entry in self._scan(folder):
+                found[not entry.is_dir()].append(entry.name)
+            self._listed[folder] = sorted(found[0]), sorted(found[1])
+        return self._listed[folder]
 
     def pictures(self, folder: str) -> Iterator[str]:
         return self._walk(folder, "", {(self.path / folder).resolve()})
@@ -107,6 +110,7 @@ class Folder(Store):
 
     def _walk(self, top: str, prefix: str, above: set[Path]) -> Iterator[str]:
         folders, files = self.entries(top + prefix)
+        del self._listed[top + prefix]
         if prefix and "provenance.json" in files and "config.yaml" in files:
             return  # a run folder, with its figures
         below = set(folders)
