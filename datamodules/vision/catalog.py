@@ -12,6 +12,7 @@ from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.batches import BadFiles
 from lightning_tasks.datamodules.vision.decoding import FULL_RANGE, BadImage, Decoder, brightest_of_deep
 from lightning_tasks.datamodules.vision.files import has_labels, names_of_labels, open_everything, open_images
+from lightning_tasks.datamodules.vision.folders import StoredImages
 from lightning_tasks.datamodules.vision.image_set import ImageSet
 from lightning_tasks.datamodules.vision.labels import ColumnChoice
 from lightning_tasks.datamodules.vision.layouts import Finder, Layout, Place
@@ -51,7 +52,8 @@ class Catalog:
                 split = split.without(val)
             elif val is not None and self.val_path and val.images.origin.resolve().is_relative_to(place.path.resolve()):
                 warn("val_path lies within the training data, so its scores will be too good. Move it out.")
-            _refuse_shared_groups(split, val)
+            if val is not None and (self.val_path is None or not self.val_path.is_relative_to(path)):
+                _refuse_overlap(split, val)
             self._training[path] = split
         return self._training[path]
 
@@ -59,7 +61,7 @@ class Catalog:
     def validation(self) -> Split | None:
         if self.val_path is not None:
             layout = self._layout_of("val_path", self.val_path)
-            return self._open(layout.val or layout.test or layout.train)
+            return self._open(layout.val or self._labelled_test(layout) or layout.train)
         if not self.holds_out:
             return self._open(self._layout.val or self._layout.test)
         if self.val_fraction == 0:
@@ -75,7 +77,7 @@ class Catalog:
             place = self._layout.test if self._has_labelled_test or self._layout.train is None else None
         else:
             layout = self._layout_of("test_path", self.test_path)
-            place = layout.test or layout.val or layout.train
+            place = self._labelled_test(layout) or layout.val or layout.train
         return self.validation if place is None else self._open(place)
 
     @cached_property
@@ -138,6 +140,11 @@ class Catalog:
     def _has_labelled_test(self) -> bool:
         return self._layout.test is not None and has_labels(self._layout.test, self.choice)
 
+    def _labelled_test(self, layout: Layout) -> Place | None:
+        """Or a test split that is all there is, which opening it will then explain."""
+        is_alone = layout.train is None and layout.val is None
+        return layout.test if layout.test is not None and (is_alone or has_labels(layout.test, self.choice)) else None
+
     def _open(self, place: Place | None) -> Split:
         assert place is not None, "a layout has at least one split"
         if place not in self._opened:
@@ -167,8 +174,18 @@ class Catalog:
             warn(f"{problem} Its first name, {names[0]}, is taken for label 0.")
 
 
-def _refuse_shared_groups(training: Split, val: Split | None) -> None:
-    if training.groups is not None and val is not None and val.groups is not None:
+def _refuse_overlap(training: Split, val: Split) -> None:
+    first, second = training.images, val.images
+    count = (
+        first.shared_with(second)
+        if first is not second and isinstance(first, StoredImages) and isinstance(second, StoredImages)
+        else 0
+    )
+    if count:
+        raise InputError(
+            f"{first.origin}: {count:,} pictures are in both training and validation. Keep each on one side."
+        )
+    if training.groups is not None and val.groups is not None:
         shared = np.intersect1d(training.groups, val.groups)
         if count := int((shared >= 0).sum()):
             raise InputError(

@@ -46,7 +46,7 @@ def open_images(
         return StoredImages(store, folder, pictures, None), []
     if place.table is not None:
         return by_table(
-            store, folder, pictures, place.table, place.split, place.is_shared, names or _names_beside(store.path)
+            store, folder, pictures, place.table, place.split, place.siblings, names or _names_beside(store.path)
         )
     if isinstance(store, Archive) and (
         found := by_sidecars(store, folder, pictures, choice, names or _names_beside(store.path))
@@ -59,7 +59,9 @@ def has_labels(place: Place, choice: ColumnChoice) -> bool:
     """A competition's test split holds bare pictures."""
     if place.files and suffix_of(place.files[0].name) == PARQUET:
         return parquet.has_labels(place.files[0], choice)
-    if (store := place.store) is None or place.table is not None:
+    if place.table is not None:
+        return place.table.has_labels(place.split)
+    if (store := place.store) is None or shards_at(place.path):
         return True
     if isinstance(store, Archive) and sidecar_of(store, place.folder + next(store.pictures(place.folder), "")):
         return True

@@ -18,7 +18,7 @@ from lightning_tasks.datamodules.vision.stores import Store, suffix_of
 
 CHECKED_FILES, CHECKED_BYTES = 2000, 250_000_000
 _STORE_WORD = re.compile(
-    r"images?|imgs?|jpe?gs?|jpegimages|pngs?|pictures|pics|photos|files|data|(data)?set|shards?|part"
+    r"images?|imgs?|jpe?gs?|jpegimages|pngs?|pictures|pics|photos|files|data|(data)?set|shards?|part|batch"
 )
 
 
@@ -35,6 +35,16 @@ def is_place_name(name: str) -> bool:
     """Whether a folder is named for a split or for holding pictures, as train_images is, and not for a class."""
     words = words_of(name)
     return bool(words) and all(word in SPLIT_OF_NAME or _STORE_WORD.fullmatch(word) for word in words)
+
+
+def speaks_of_store(name: str) -> bool:
+    """The same for a name with other words too, as HAM10000_images_part_1 has. train_station is one as well."""
+    return any(map(is_place_name, words_of(name)))
+
+
+def may_be_stores(folders: Sequence[str]) -> bool:
+    """Whether a table beside these folders is a better guide than their names."""
+    return 2 * sum(map(speaks_of_store, folders)) + (not folders or any(map(is_place_name, folders))) > len(folders)
 
 
 class StoredImages(EncodedImages):
@@ -68,6 +78,10 @@ class StoredImages(EncodedImages):
     def keys(self, indices: np.ndarray) -> Iterator[str]:
         return self._keys_of(indices, map(os.fsdecode, self._names[indices].tolist()))
 
+    def shared_with(self, other: "StoredImages") -> int:
+        """How many of its files the other has too."""
+        return len(np.intersect1d(self._names, other._names)) if self.origin == other.origin else 0
+
     def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
         if len(self) > CHECKED_FILES or sum(self._store.size(self._name(n)) for n in range(len(self))) > CHECKED_BYTES:
             return None
@@ -95,20 +109,28 @@ def listed_pictures(store: Store, folder: str) -> list[str]:
 def in_class_folders(store: Store, folder: str, names: list[str]) -> StoredImages:
     origin, inside = store.path / folder, [name for name in names if "/" in name]
     tops, codes = coded([name.partition("/")[0] for name in inside])
-    places = [name for name in tops if is_place_name(name)]
+    places = [
+        name
+        for name in tops
+        if is_place_name(name) or (len(tops) < 20 and may_be_stores(tops) and speaks_of_store(name))
+    ]
     if not inside:
         raise InputError(
             f"{origin}: has pictures but no class folders. Move each into a folder named for its class, as in "
             f"{origin.name}/cat/{names[0]}, or give a table as data.labels_path. "
             "Only predict takes pictures without classes."
         )
-    if places == tops:
+    # jpeg beside png, or set1 beside set2, may be classes.
+    if all(is_place_name(name) and (split_of(name) or re.search("im(a|g)", name.lower())) for name in tops):
         raise InputError(
             f"{origin}: its folders {', '.join(tops[:5])} are named as splits or stores, and not as classes. "
             "Give a table of labels as data.labels_path, or the folder that holds the class folders."
         )
     if places:
-        warn(f"{store.shown(folder)}: {', '.join(places[:5])} is taken for a class. If it is none, move it out.")
+        warn(
+            f"{store.shown(folder)}: taken for classes: {', '.join(places[:5])}. Move out what is none, "
+            "or give a table of labels as data.labels_path."
+        )
     if loose := [name for name in names if "/" not in name]:
         warn(f"{store.shown(folder)}: {len(loose):,} pictures such as {loose[0]} are in no class folder, and ignored.")
     # macOS writes an accent as a letter of its own.

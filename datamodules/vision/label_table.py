@@ -52,11 +52,17 @@ class LabelTable:
             raise InputError(f"{origin}: has no rows. Give a row for each picture, with its name and its label.")
         return cls(origin, columns, choice)
 
-    @property
-    def has_labels(self) -> bool:
-        """A competition's test.csv has the pictures alone."""
+    def has_labels(self, split: str | None = None) -> bool:
+        """A competition's test rows have the pictures alone."""
         others = {name: cells for name, cells in self.columns.items() if not _ID_NAME.fullmatch(plain(name))}
-        return bool(self.choice.labels(others, self.origin, can_be_missing=True))
+        rows = slice(_SAMPLED_ROWS) if split is None else (self.splits or {})[split][:_SAMPLED_ROWS]
+        names = self.choice.labels(others, self.origin, can_be_missing=True)
+        return any(text_of(others[name][row]) for name in names for row in np.arange(len(others[name]))[rows])
+
+    def among(self, pictures: Sequence[str], column: str, rows: np.ndarray) -> np.ndarray:
+        """Which of those rows name one of these pictures."""
+        finder = _Finder(pictures, self.origin)
+        return np.array([finder(self.columns[column][row], True) != MISSING for row in rows.tolist()], bool)
 
     @cached_property
     def splits(self) -> dict[str, np.ndarray] | None:
@@ -137,7 +143,8 @@ class _Finder:
         if len(found) > 1 and not is_trial:
             both = " and ".join(self._pictures[n] for n in found[:2])
             raise InputError(
-                f"{self._origin}: {whole[:60]!r} could be {both}. Give each picture's path, with its ending."
+                f"{self._origin}: {whole[:60]!r} could be {both}. Give each picture's path, "
+                "or one of those folders as data.path with this table as data.labels_path."
             )
         return found[0] if found else MISSING
 

@@ -31,7 +31,7 @@ def labels_in(
     repeats = len(firsts) < count
     # In a table with a row for each picture and class, a space is part of a name.
     sets, codes, is_multi = read_labels(
-        chosen, None if repeats and choice.multi_label else choice.multi_label, origin, names
+        chosen, False if repeats and choice.multi_label else choice.multi_label, origin, names
     )
     if repeats and (codes != codes[firsts][owners]).any():
         if not choice.multi_label:
@@ -47,7 +47,7 @@ def labels_in(
     if not (is_multi := is_multi or bool(choice.multi_label)) and () in sets:
         empty = int((codes == sets.index(())).sum())
         raise InputError(f"{origin}: {empty:,} of its pictures have no label. Give each one, or remove those rows.")
-    group = choice.groups(list(columns), origin)
+    group = choice.groups([name for name in columns if name not in chosen], origin)
     return Labels.of(sets, codes, is_multi, None if group is None else group_numbers(columns[group])[firsts])
 
 
@@ -57,7 +57,7 @@ def by_table(
     pictures: list[str],
     table: LabelTable,
     split: str | None,
-    is_shared: bool,
+    siblings: Sequence[str],
     names: Sequence[str] | None,
 ) -> tuple[StoredImages, list[BadImage]]:
     """Also the rows whose pictures are missing.
@@ -68,19 +68,21 @@ def by_table(
         pictures: Their paths from there.
         table: Their labels.
         split: Take only the rows of this split.
-        is_shared: Whether the table also has rows for another folder.
+        siblings: The folders whose rows the table may have too.
         names: What numbered labels stand for.
     """
     total = len(next(iter(table.columns.values())))
     rows = np.arange(total) if split is None else (table.splits or {})[split]
     id_column, places = table.match(pictures, rows)
-    lost = [] if is_shared else rows[places == MISSING][:_MOST_NAMED].tolist()
+    lost = rows[places == MISSING]
+    for sibling in siblings if len(lost) else ():
+        lost = lost[~table.among(list(store.pictures(sibling)), id_column, lost)]
     missing = [
         BadImage(
             f"{table.origin}: names {text_of(table.columns[id_column][row])[:80]!r}, "
             f"which is not in {store.shown(folder)}"
         )
-        for row in lost
+        for row in lost[:_MOST_NAMED].tolist()
     ]
     kept, places = rows[places != MISSING].tolist(), places[places != MISSING]
     columns = {
@@ -101,8 +103,11 @@ def by_sidecars(
     if (ending := sidecar_of(store, folder + pictures[0])) is None:
         return None
     rows: list[dict[str, Any]] = []
+    # Of a sample's pictures the one with the plainest name counts, and NAME.mask.png does not.
+    by_sample = {_stem(store, folder + name, ending): name for name in sorted(pictures, key=len, reverse=True)}
+    pictures = sorted(by_sample.values())
     for picture in pictures:
-        if (name := _stem(folder + picture) + ending) not in store:
+        if (name := _stem(store, folder + picture, ending) + ending) not in store:
             raise InputError(f"{store.shown(folder + picture)}: has no {ending} file beside it. Give each picture one.")
         try:
             text = store.data(name).decode()
@@ -121,11 +126,13 @@ def by_sidecars(
 
 
 def sidecar_of(store: Archive, picture: str) -> str | None:
-    return next((ending for ending in _SIDECARS if _stem(picture) + ending in store), None)
+    return next((ending for ending in _SIDECARS if _stem(store, picture, ending) + ending in store), None)
 
 
-def _stem(name: str) -> str:
-    """Up to the first point of its last part, as WebDataset has it."""
+def _stem(store: Archive, name: str, ending: str) -> str:
+    """Without its own ending, or else up to the first point of its last part, as WebDataset has it."""
+    if (stem := name.rpartition(".")[0]) + ending in store:
+        return stem
     folder, slash, file = name.rpartition("/")
     return folder + slash + file.partition(".")[0]
 

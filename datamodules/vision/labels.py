@@ -1,6 +1,7 @@
 """Each picture's class or classes, from the columns of a table."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -55,7 +56,9 @@ class ColumnChoice:
             return [name for name in names if plain(name) in map(plain, wanted)]
         rest = [name for name in names if name and name not in (self.groups(names, origin), self.splits(names, origin))]
         usual = [name for name in rest if _LABEL_NAME.fullmatch(plain(name))]
-        is_matrix = all(text_of(cell).lower() in _YES + _NO for name in rest for cell in columns[name][:1000])
+        is_matrix = not any(plain(name).startswith("is_") for name in rest) and all(
+            text_of(cell).lower() in _YES + _NO for name in rest for cell in columns[name][:1000]
+        )
         if len(usual) == 1 or (not usual and (is_matrix or (len(rest) == 1 and not can_be_missing))):
             return usual or rest
         if can_be_missing and not usual:
@@ -130,6 +133,7 @@ def read_labels(
         origin: The table.
         names: What whole numbers stand for.
     """
+    are_indices = all(isinstance(cell, int | tuple) for cells in columns.values() for cell in cells[:1])
     if len(columns) > 1:
         rows, codes = coded(list(zip(*columns.values(), strict=True)))
         marks = [[text_of(cell).lower() for cell in row] for row in rows]
@@ -142,32 +146,44 @@ def read_labels(
         distinct, codes = coded(cells)
         is_listed = any(isinstance(cell, tuple) for cell in distinct)
         texts = [cell if isinstance(cell, tuple) else text_of(cell) for cell in distinct]
+        if not is_listed and all(re.fullmatch(r"\[.*\]|", str(text)) for text in texts) and any(texts):
+            texts, is_listed = (
+                [tuple(part.strip(" '\"") for part in str(text)[1:-1].split(",")) for text in texts],
+                True,
+            )
+        if names is not None:
+            texts = ["" if text == "-1" else text for text in texts]  # Hugging Face's mark for no label
         if plain(title) == "predictionstring":  # ImageNet's, with boxes after the class
             texts = [str(text).partition(" ")[0] for text in texts]
-        mark = None if is_listed else _separator([str(text) for text in texts], multi_label, origin)
+        mark = None if is_listed else _separator(title, [str(text) for text in texts], multi_label, origin)
         parts = (text if isinstance(text, tuple) else text.split(mark) if mark else [text] for text in texts)
         sets = [tuple(filter(None, map(text_of, own))) for own in parts]
         is_multi = is_listed or mark is not None
-    if (
-        names is not None
-        and all(name.isdecimal() for own in sets for name in own)
-        and not {*names} >= {n for own in sets for n in own}
-    ):
+    is_numbered = all(name.isdecimal() for own in sets for name in own)
+    if names is not None and is_numbered and (are_indices or not {*names} >= {name for own in sets for name in own}):
         if (highest := max((int(name) for own in sets for name in own), default=0)) >= len(names):
             raise InputError(
                 f"{origin}: has the label {highest}, and {len(names)} classes are named. Name each from 0."
             )
+        times = Counter(names)  # ImageNet has two classes called crane
+        names = [name if times[name] == 1 else f"{name} ({label})" for label, name in enumerate(names)]
         sets = [tuple(names[int(name)] for name in own) for own in sets]
-    spellings: dict[str, str] = {}
-    for name in (name for own in sets for name in own):
-        if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
-            raise InputError(f"{origin}: has both the labels {other!r} and {name!r}. Spell one class in one way.")
+    else:
+        _refuse_two_spellings(sets, origin)
     if multi_label is False and any(len(own) > 1 for own in sets):
         raise SettingError("multi_label", f"{origin} gives a picture several classes. Leave it out.")
     return sets, codes, is_multi if multi_label is None else multi_label
 
 
-def _separator(texts: list[str], multi_label: bool | None, origin: str) -> str | None:
+def _refuse_two_spellings(sets: list[tuple[str, ...]], origin: str) -> None:
+    """Single letters may differ by case alone."""
+    spellings: dict[str, str] = {}
+    for name in (name for own in sets for name in own):
+        if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
+            raise InputError(f"{origin}: has both the labels {other!r} and {name!r}. Spell one class in one way.")
+
+
+def _separator(title: str, texts: list[str], multi_label: bool | None, origin: str) -> str | None:
     """A space or a comma may also be part of a name."""
     if multi_label is False or (mark := next((m for m in "|;, " if any(m in text for text in texts)), None)) is None:
         return None
@@ -175,7 +191,8 @@ def _separator(texts: list[str], multi_label: bool | None, origin: str) -> str |
         return mark
     words, whole = [[word.strip() for word in text.split(mark)] for text in texts], set(texts)
     joined = [own for own in words if len(own) > 1]
-    if len({word for own in words for word in own}) < len(whole) or any(whole >= {*own} for own in joined):
+    is_plural = plain(title) in ("labels", "tags", "classes")
+    if is_plural or len({word for own in words for word in own}) < len(whole) or any(whole >= {*own} for own in joined):
         raise SettingError(
             "multi_label",
             f"{mark.join(joined[0])[:40]!r} in {origin} could be one class or several. Give true or false.",

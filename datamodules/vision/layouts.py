@@ -8,7 +8,7 @@ from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.vision.cifar import BATCH_FILE
-from lightning_tasks.datamodules.vision.folders import is_place_name, split_of, words_of
+from lightning_tasks.datamodules.vision.folders import is_place_name, may_be_stores, split_of, words_of
 from lightning_tasks.datamodules.vision.idx import IMAGES_FILE
 from lightning_tasks.datamodules.vision.label_table import LabelTable, is_table
 from lightning_tasks.datamodules.vision.labels import ColumnChoice
@@ -31,7 +31,7 @@ class Place:
         folder: Where they are in that.
         table: Their labels, unless those are the folders or lie beside the pictures.
         split: Only the table's rows of this split count.
-        is_shared: The table also has another folder's rows.
+        siblings: The folders whose rows the table may have too.
     """
 
     path: Path
@@ -40,7 +40,7 @@ class Place:
     folder: str = ""
     table: LabelTable | None = None
     split: str | None = None
-    is_shared: bool = False
+    siblings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,8 @@ class Finder:
             places = self._of_files(files, store, self._tables(store, ""))
         else:
             records, idx = self._records_and_idx(store)
-            folders = self._split_folders(store, "", len(records))
+            top = _below_wrapper(store)
+            folders = self._split_folders(store, top, len(records))
             if self.use_tfrecords and not records and not shards_at(path):
                 raise SettingError(
                     "use_tfrecords", f"{path} has no train_records folder. Leave it out, or give another path."
@@ -85,7 +86,7 @@ class Finder:
                     for split, own in (records or (not self.use_tfrecords and idx) or {"train": path}).items()
                 }
             else:
-                places = self._of_tree(store, "", folders, [])
+                places = self._of_tree(store, top, folders, [])
         if self.labels_path is not None and not any(place.table for place in places.values()):
             raise SettingError("labels_path", f"{display_path(path)} holds its labels itself. Leave it out.")
         return Layout(**places)
@@ -93,9 +94,14 @@ class Finder:
     def _of_files(self, files: list[Path], store: Folder, tables: list[TableFile]) -> dict[str, Place]:
         by_split: dict[str, list[Path]] = {}
         for file in files:
-            by_split.setdefault(
-                split_of(file.name) or split_of(str(file.parent.relative_to(store.path))) or "train", []
-            ).append(file)
+            split = split_of(file.name) or split_of(str(file.parent.relative_to(store.path)))
+            by_split.setdefault(split or "", []).append(file)
+        if "train" in by_split and (unknown := by_split.pop("", None)):
+            warn(
+                f"{display_path(store.path)}: {len(unknown):,} files such as {unknown[0].name} "
+                "are of no known split, and ignored."
+            )
+        by_split = {split or "train": own for split, own in by_split.items()}
         places = {}
         for split, own in ({"train": files} if len(files) == 1 else by_split).items():
             if len({suffix_of(file.name) for file in own}) > 1 or len({file.parent for file in own}) > 1:
@@ -143,10 +149,10 @@ class Finder:
         if "train" not in found and len(names) > len(found) + 2 * records:
             found = {}
         if not found and not records:
-            found = _loosely_named_splits(names)
+            found = _loosely_named_splits(store, top)
         others = [name for name in names if name not in found.values()]
         if set(found) == {"train"} and others and not records:
-            if store.entries(f"{top}{found['train']}/")[0] or self._tables(store, top):
+            if store.entries(f"{top}{found['train']}/")[0] or (may_be_stores(names) and self._tables(store, top)):
                 warn(
                     f"{store.shown(top + found['train'])} is taken as the training split, "
                     f"so {', '.join(others[:5])} are ignored."
@@ -173,10 +179,17 @@ class Finder:
         given: list[TableFile] = (
             [] if self.labels_path is None else [(Folder(self.labels_path.parent), self.labels_path.name)]
         )
-        is_flat = {split: all(map(is_place_name, store.entries(place.folder)[0])) for split, place in places.items()}
-        if not given and not any(is_flat.values()):
-            return places
+        is_flat = {split: may_be_stores(store.entries(place.folder)[0]) for split, place in places.items()}
         common = [*self._tables(store, top), *beside]
+        if (
+            not given
+            and not is_flat.get("train", True)
+            and (unused := _usual([*common, *self._tables(store, places["train"].folder)]))
+        ):
+            warn(
+                f"{unused[0][0].shown(unused[0][1])} is not used, as the folders are the classes. "
+                "To use it, give it as data.labels_path."
+            )
         for split in places if folders else ("train", "val", "test"):
             place, is_first = places.get(split) or Place(store.path / top, store=store, folder=top), split == "train"
             if not (is_first and given) and not is_flat.get(split, is_flat.get("train")):
@@ -190,22 +203,17 @@ class Finder:
                 continue
             if table.splits is not None and found is not inside:
                 return {own: Place(store.path / top, (), store, top, table, own) for own in table.splits}
-            is_shared = found is unnamed and is_flat.get("val", False) and "train" in places
-            places[split] = Place(place.path, (), store, place.folder, table, None, is_shared)
+            siblings = tuple(top + own for other, own in folders.items() if other != split and found is unnamed)
+            places[split] = Place(place.path, (), store, place.folder, table, None, siblings)
         return places
 
     def _one_table(self, files: list[TableFile], is_needed: bool) -> LabelTable | None:
         assert self.choice is not None
-        usual = [
-            own
-            for own in files
-            if {"labels", "metadata", "annotations", "train"} & {*words_of(own[1].rpartition("/")[2])}
-        ]
-        if len(files := usual or files) > 1 and is_needed:
+        if len(files := _usual(files) or files) > 1 and is_needed:
             both = " and ".join(store.shown(name) for store, name in files[:2])
             raise SettingError("labels_path", f"both {both} could hold the labels. Give one.")
         table = LabelTable.read(*files[0], self.choice) if len(files) == 1 else None
-        return table if table is None or is_needed or table.has_labels else None
+        return table if table is None or is_needed or table.has_labels() else None
 
 
 def _holds_pictures(name: str) -> bool:
@@ -215,22 +223,37 @@ def _holds_pictures(name: str) -> bool:
 def _picture_holders(store: Folder, folder: str = "", depth: int = 2) -> list[Path]:
     """Archives, Parquet files and CIFAR's batches, unless TFRecord or IDX files lie beside them."""
     folders, files = store.entries(folder)
-    if any(IMAGES_FILE.fullmatch(name) for name in files) or any(name.lower().endswith("_records") for name in folders):
+    has_records = shards_at(store.path / folder) or any(name.lower().endswith("_records") for name in folders)
+    if has_records or any(IMAGES_FILE.fullmatch(name) for name in files):
         return []
     own = [store.path / folder / name for name in files if _holds_pictures(name)]
     return own or [file for name in folders if depth for file in _picture_holders(store, f"{folder}{name}/", depth - 1)]
 
 
-def _loosely_named_splits(names: list[str]) -> dict[str, str]:
-    """Such as train_images, or seg_train beside seg_test. train_station among other classes is none."""
-    by_rest: dict[tuple[str, ...], dict[str, str]] = {}
+def _usual(tables: list[TableFile]) -> list[TableFile]:
+    return [own for own in tables if re.search("label|metadata|annotations|train", own[1].rpartition("/")[2].lower())]
+
+
+def _below_wrapper(store: Folder) -> str:
+    """Hugging Face's repositories keep their splits in data/."""
+    names = store.entries("")[0]
+    return f"{names[0]}/" if len(names) == 1 and "train" in store.entries(f"{names[0]}/")[0] else ""
+
+
+def _loosely_named_splits(store: Store, top: str) -> dict[str, str]:
+    """Such as train_images, or seg_train beside seg_test if it holds folders. train_station among classes is none."""
+    names, by_rest = store.entries(top)[0], dict[tuple[str, ...], dict[str, str]]()
     for name in names:
         if split := split_of(name):
             rest = () if is_place_name(name) else tuple(word for word in words_of(name) if word not in SPLIT_OF_NAME)
             by_rest.setdefault(rest, {}).setdefault(split, name)
-    for rest, found in by_rest.items():
-        is_most = 2 * sum(name in found.values() or is_place_name(name) for name in names) > len(names)
-        if "train" in found and is_most and (len(found) > 1 or not rest):
+    for rest, found in sorted(by_rest.items()) if may_be_stores(names) else ():
+        if "train" in found and (not rest or (len(found) > 1 and store.entries(f"{top}{found['train']}/")[0])):
+            if len(found) > 1 and (others := [name for name in names if split_of(name) and name not in found.values()]):
+                warn(
+                    f"{store.shown(top + found['train'])} is taken as the training split, "
+                    f"so {', '.join(others[:5])} are ignored."
+                )
             return found
     return {}
 

@@ -20,6 +20,7 @@ from lightning_tasks.datamodules.vision.image_set import Reader
 
 MAX_FILE_BYTES = 500_000_000
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_ILLUSTRATIONS = ("assets", "docs", "figures")  # of a repository's README
 _PICTURES = SUFFIXES | UNSUPPORTED_SUFFIXES
 _ARCHIVE_ERRORS = (OSError, EOFError, RuntimeError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 
@@ -83,6 +84,7 @@ class Folder(Store):
             if entry.is_dir()
             else folder and suffix_of(entry.name) in _PICTURES
             for entry in self._scan(folder)
+            if folder or entry.name.lower() not in _ILLUSTRATIONS
         )
 
     def size(self, name: str) -> int:

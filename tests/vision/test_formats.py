@@ -136,6 +136,7 @@ def test_a_table_reads_alike_however_it_was_saved(
         (",id,label\n0,a,1.0\n1,b,0", {"class_names": ["no", "yes"]}, ["yes", "no"]),
         ("id,x,y\na,1,0\nb,0,1", {}, ["x", "y"]),
         ("id,x,y,z\na,1,1,0\nb,0,0,1", {"label_column": ["x", "y"]}, ["x+y", ""]),
+        ("id,tags\na,\"['x', 'y']\"\nb,[]", {}, ["x+y", ""]),
         ("id,tags\na,x|y\nb,y", {}, ["x+y", "y"]),
         ("id,tags\na,x y\nb,y", {"multi_label": True}, ["x+y", "y"]),
         ("id,tags\na,x y\nb,y", {"multi_label": False}, ["x y", "y"]),
@@ -153,6 +154,8 @@ def test_the_forms_of_a_table(text, settings, expected):
     ("text", "message"),
     [
         ("id,kind,age\na,x,3\nb,y,4", "label_column: .* has the columns kind, age"),
+        ("id,is_train,cancer\na,1,0\nb,0,1", "label_column"),
+        ("id,tags\na,x y\nb,x z", "one class or several"),
         ("id,label,target\na,x,0\nb,y,1", "label_column"),
         ("one,two,label\na,b,x\nb,a,y", "id_column: .* both one and two"),
         ("id,tags\na,x y\nb,y\nc,x", "multi_label: 'x y' .* one class or several"),
@@ -218,6 +221,41 @@ def test_a_flat_validation_folder_beside_class_folders(val, table, text):
     assert served("set") == served("set", "test") == {"e": "y", "f": "x"}
 
 
+@pytest.mark.parametrize(
+    ("folders", "table"),
+    [
+        ({"HAM10000_images_part_1": "a", "HAM10000_images_part_2": "b"}, "HAM10000_metadata.csv"),
+        ({"train_images": "ab", "test_images": "c", "train_thumbnails": "cd", "test_thumbnails": "d"}, "train.csv"),
+        ({"data/train/batch_a": "a", "data/train/batch_b": "b"}, "data/train/metadata.csv"),
+        ({"train": "ab", "test": "c"}, "labels.csv"),
+    ],
+)
+def test_a_table_wins_over_folders_that_speak_of_stores(folders, table):
+    for folder, names in folders.items():
+        write_flat(f"set/{folder}", names)
+    Path("set", table).write_text("id,label\na,x\nb,y" + "\nc,x" * (table == "labels.csv"))
+    assert trained_on("set") == served("set", val_path="set") == {"a": "x", "b": "y"}
+
+
+def test_two_tables_must_not_share_a_picture():
+    (
+        write_flat("set"),
+        Path("set/train.csv").write_text("id,label\na,x\nb,y"),
+        Path("set/val.csv").write_text("id,label\nb,y"),
+    )
+    with pytest.raises(lt.InputError, match="1 pictures are in both training and validation"):
+        trained_on("set")
+
+
+def test_parquet_files_of_another_split_stay_out(capsys):
+    write_flat("a/1", "a"), write_flat("a/0", "b"), write_flat("hub/assets", "c")
+    write_parquet("hub/data/train.parquet", files := labelled_files("a"))
+    write_parquet("hub/data/unlabeled.parquet", files, labelled=False)
+    assert trained_on("hub") == {"a": "1", "b": "0"} and "of no known split" in capsys.readouterr().err
+    with pytest.raises(lt.InputError, match="2 of its pictures have no label"):
+        trained_on("hub/data/unlabeled.parquet")
+
+
 def test_splits_and_stores_are_not_taken_for_classes(capsys):
     files = labelled_files(write_pictures("first", 1, {"x": (9, 9, 99)}))
     (write_kaggle("kaggle", files) / "train.csv").unlink()
@@ -232,8 +270,8 @@ def test_splits_and_stores_are_not_taken_for_classes(capsys):
         write_flat(f"things/{name}", letter), write_flat("things/dog", "d")
     Path("things/notes.csv").write_text("id,label\na,q"), shutil.copy("kaggle/test.csv", "things/old.zip")
     assert trained_on("things")["a"] == "train_station" and not capsys.readouterr().err
-    write_flat("things/images", "e")
-    assert trained_on("things")["e"] == "images" and "images is taken for a class" in capsys.readouterr().err
+    write_flat("things/images", "e"), Path("things/notes.csv").unlink()
+    assert trained_on("things")["e"] == "images" and "taken for classes: images" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.parquet", "test_batch.bin"])
