@@ -185,7 +185,7 @@ def _refuse_two_spellings(sets: list[tuple[str, ...]], origin: str) -> None:
 
 def _separator(title: str, texts: list[str], multi_label: bool | None, origin: str) -> str | None:
     """A space or a comma may also be part of a name."""
-    if multi_label is False or (mark := next((m for m in "|;, " if any(m in text for text in texts)), None)) is None:
+    if multi_label is False or (mark := next((m for m in "|;, " if any(m in t.strip(m) for t in texts)), None)) is None:
         return None
     if multi_label or mark in "|;":
         return mark

@@ -137,6 +137,7 @@ def test_a_table_reads_alike_however_it_was_saved(
         ("id,x,y\na,1,0\nb,0,1", {}, ["x", "y"]),
         ("id,x,y,z\na,1,1,0\nb,0,0,1", {"label_column": ["x", "y"]}, ["x+y", ""]),
         ("id,tags\na,\"['x', 'y']\"\nb,[]", {}, ["x+y", ""]),
+        ("id,label\na,x;\nb,y", {}, ["x;", "y"]),
         ("id,tags\na,x|y\nb,y", {}, ["x+y", "y"]),
         ("id,tags\na,x y\nb,y", {"multi_label": True}, ["x+y", "y"]),
         ("id,tags\na,x y\nb,y", {"multi_label": False}, ["x y", "y"]),
