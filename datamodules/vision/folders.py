@@ -60,7 +60,7 @@ class StoredImages(EncodedImages):
     def __init__(self, store: Store, folder: str, names: Sequence[str], labels: Labels | None) -> None:
         self.origin, self._store, self._folder = store.path / folder, store, folder
         # One array and not a list, whose pages each forked worker would come to copy.
-        self._names = np.array([os.fsencode(name) for name in names])
+        self._names = np.array(os.fsencode("\0".join(names)).split(b"\0"))
         self._take(labels, len(names))
 
     def __len__(self) -> int:
@@ -76,7 +76,9 @@ class StoredImages(EncodedImages):
         return self._store.shown(self._name(index))
 
     def keys(self, indices: np.ndarray) -> Iterator[str]:
-        return self._keys_of(indices, map(os.fsdecode, self._names[indices].tolist()))
+        return self._keys_of(
+            indices, os.fsdecode(b"\0".join(self._names[indices].tolist())).split("\0")[: len(indices)]
+        )
 
     def shared_with(self, other: "StoredImages") -> int:
         """How many of its files the other has too."""
@@ -92,8 +94,8 @@ class StoredImages(EncodedImages):
 
 
 def listed_pictures(store: Store, folder: str) -> list[str]:
-    found = list(store.pictures(folder))
-    if others := [name for name in found if suffix_of(name) in UNSUPPORTED_SUFFIXES]:
+    found, endings = list(store.pictures(folder)), tuple(UNSUPPORTED_SUFFIXES)
+    if others := [name for name in found if name.lower().endswith(endings)]:
         warn(
             f"{store.shown(folder)}: {len(others):,} files such as {others[0]} are ignored. "
             "Convert them to JPEG or PNG."
