@@ -25,6 +25,8 @@ PIXEL_CEILING = 178_000_000  # Pillow's own
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
 FULL_RANGE = 65535
+# What a checkpoint that says nothing of its decoding was trained with.
+FIRST_DECODING = {"white_level": FULL_RANGE, "keeps_alpha": False}
 _LIGHT = 200  # a drawing that is lighter than this would be lost on white
 _RANGES = {"F": (1, 255, 65535), "I": (255, 65535)}  # what may mean white where a pixel has 32 bits
 

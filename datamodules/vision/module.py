@@ -19,7 +19,7 @@ from lightning_tasks.datamodules.vision.augmentation import Augmentation
 from lightning_tasks.datamodules.vision.batches import BadFiles, EvaluationBatches, Sampling, TrainingBatches
 from lightning_tasks.datamodules.vision.cache import ImageCache
 from lightning_tasks.datamodules.vision.catalog import Catalog
-from lightning_tasks.datamodules.vision.decoding import FULL_RANGE, PIXEL_CEILING, Decoder
+from lightning_tasks.datamodules.vision.decoding import FIRST_DECODING, PIXEL_CEILING, Decoder
 from lightning_tasks.datamodules.vision.features import FeatureBatches, Features
 from lightning_tasks.datamodules.vision.image_set import Reader
 from lightning_tasks.datamodules.vision.labels import ColumnChoice
@@ -28,8 +28,6 @@ from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime.loader import ResumableLoader, Slot, training_batches
 
 _SAMPLE = SAMPLES / "vision"
-# How runs decoded before this was a choice. Their checkpoints say nothing of it.
-FIRST_DECODING = {"white_level": FULL_RANGE, "keeps_alpha": False}
 _AUGMENTATION_SETTINGS = tuple(field.name for field in fields(Augmentation))
 
 

@@ -13,7 +13,7 @@ from lightning_tasks.components.state_dicts import load_strictly
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.datamodules.vision.module import FIRST_DECODING
+from lightning_tasks.datamodules.vision.decoding import FIRST_DECODING
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.vision import network as networks

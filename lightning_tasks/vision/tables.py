@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_tasks.core.files import atomic_write, make_parent
-from lightning_tasks.datamodules.vision.module import VisionDataModule
 from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
 from lightning_tasks.vision.losses import as_rows
 from lightning_tasks.vision.outcomes import MOST_SUSPECTS, NO_CLASS, left_out_scores, suspects_of
@@ -32,9 +32,12 @@ def format_classes(scores: Tensor, classes: Sequence[str]) -> str:
 
 
 def write_tables(
-    found: Mapping[str, Tensor], classes: Sequence[str], data: object, stage: str, folder: Path
+    found: Mapping[str, Tensor], classes: Sequence[str], data: Any, stage: str, folder: Path
 ) -> list[Path]:
-    """``found`` is from ``Outcomes.summary``. Where features are at hand, the training pictures are judged too."""
+    """``found`` is from ``Outcomes.summary``, and ``data`` is a VisionDataModule or None.
+
+    Where it has features, the training pictures are judged too.
+    """
     split, written = "test" if stage == "test" else "val", []
     if "class_scores" in found:
         scores = found["class_scores"]
@@ -43,7 +46,7 @@ def write_tables(
             for name, own in zip(classes, scores.tolist(), strict=False)
         ]
         written.append(_write(folder / f"{split}-classes.csv", [["class", *_COLUMNS[: scores.shape[1]]], *rows]))
-    if not isinstance(data, VisionDataModule):
+    if data is None:
         return written
     if stage == "fit" and data.features:
         split, (paths, doubt, pairs) = "all", _judged_by_the_others(data, len(classes))
@@ -60,7 +63,7 @@ def write_tables(
     return [*written, _write(folder / f"{split}-doubtful-labels.csv", [["path", "label", "suggested", "doubt"], *rows])]
 
 
-def _judged_by_the_others(data: VisionDataModule, classes: int) -> tuple[list[str], Tensor, Tensor]:
+def _judged_by_the_others(data: Any, classes: int) -> tuple[list[str], Tensor, Tensor]:
     parts = data.features
     values, targets = (
         torch.cat([own.values for own in parts.values()]),

@@ -312,7 +312,8 @@ class VisionTask(Task):
         )
 
     def write_tables(self, datamodule: Any, stage: str, folder: Path) -> list[Path]:
-        return tables.write_tables(self.last_validation, self.classes, datamodule, stage, folder)
+        data = datamodule if isinstance(datamodule, VisionDataModule) else None
+        return tables.write_tables(self.last_validation, self.classes, data, stage, folder)
 
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
         """Draw the confusion matrix and the worst mistakes of the last validation."""
