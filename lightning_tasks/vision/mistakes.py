@@ -1,6 +1,7 @@
 """What a validation got wrong, gathered on the device so that the figures need no second pass."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +43,14 @@ class Mistakes:
         worst = _surest([part[1] for part in parts])
         wrong = {name: value[worst["sureness"] >= 0] for name, value in worst.items()}
         return {"counts": torch.tensor([[*pair, times] for pair, times in counts], dtype=torch.int32), **wrong}
+
+
+def from_suspects(found: Mapping[str, Tensor], pictures_at: Callable[[list[int]], list[Tensor]]) -> dict[str, Tensor]:
+    """The worst mistakes of an evaluation that kept no thumbnails, as it saw features alone."""
+    wrong = found["suspects"][found["doubt"] > 0][:WORST_KEPT]
+    pictures = pictures_at(wrong[:, 0].tolist())
+    images = torch.stack(pictures) if pictures else torch.empty(0, 3, _THUMBNAIL, _THUMBNAIL, dtype=torch.uint8)
+    return {"images": images, "pairs": wrong[:, 1:], "sureness": torch.full((len(wrong),), torch.nan)}
 
 
 def _surest(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:

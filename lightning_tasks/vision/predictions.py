@@ -1,7 +1,8 @@
-"""predictions.csv."""
+"""From probabilities to labels, and predictions.csv."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,18 @@ from lightning_tasks.core.files import atomic_write
 from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
 
 COLUMNS = ("path", "label", "probability")
+
+
+def labelled(
+    probabilities: Tensor, classes: Sequence[str], is_multi: bool, thresholds: Tensor | None
+) -> dict[str, Any]:
+    """Several labels are joined by bars, and the probability is the highest."""
+    probability, predicted = probabilities.max(dim=1)
+    labels = [classes[index] for index in predicted.tolist()]
+    if is_multi and labels:
+        passes = probabilities.cpu() >= (0.5 if thresholds is None else thresholds.cpu())
+        labels = ["|".join(compress(classes, row)) for row in passes.tolist()]
+    return {"label": labels, "probability": probability}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import compress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,12 +29,12 @@ from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.vision import recipe, tables
 from lightning_tasks.vision.classifier import Classifier, ClassifierConfig
 from lightning_tasks.vision.losses import as_rows, top_hits
-from lightning_tasks.vision.mistakes import WORST_KEPT, Mistakes
+from lightning_tasks.vision.mistakes import Mistakes, from_suspects
 from lightning_tasks.vision.mixing import Mixing
 from lightning_tasks.vision.network import embeddings_of
 from lightning_tasks.vision.original import read_saved_classifier
 from lightning_tasks.vision.outcomes import Outcomes
-from lightning_tasks.vision.predictions import writing_table
+from lightning_tasks.vision.predictions import labelled, writing_table
 
 Batch = Sequence[Any]  # images, and labels or for predict paths
 _MIXING = 7  # among the purposes that random draws are keyed by
@@ -284,26 +284,15 @@ class VisionTask(Task):
         return {"loss": sums["loss"] / sums["mass"], "top1": sums["top1"] / count, "top5": sums["top5"] / count}
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> dict[str, Any]:
-        """Each image's ``label`` with its ``probability``, or its ``embedding``; and its ``path`` if that is known.
-
-        Several labels are joined by bars, and the probability is the highest.
-        """
+        """Each image's ``label`` and ``probability``, or its ``embedding``; and its ``path`` if that is known."""
         images, *rest = [batch] if isinstance(batch, Tensor) else batch
         found: dict[str, Any] = {"path": list(rest[0])} if rest and not isinstance(rest[0], Tensor) else {}
         if self.hparams["outputs"] == "embeddings":
             return found | {"embedding": self.embeddings(images).float() if len(images) else torch.empty(0, 0)}
-        probabilities, classes = (
-            self._probabilities(self.logits(images) if len(images) else torch.empty(0, 1)),
-            self.classes,
-        )
-        probability, predicted = probabilities.max(dim=1)
-        labels = [classes[index] for index in predicted.tolist()]
-        if self.hparams["multi_label"] and len(images):
-            passes = probabilities.cpu() >= (0.5 if self.thresholds is None else self.thresholds.cpu())
-            labels = ["|".join(compress(classes, row)) for row in passes.tolist()]
+        probabilities = self._probabilities(self.logits(images) if len(images) else torch.empty(0, 1))
         if self.hparams["outputs"] == "probabilities":
-            found |= {"probabilities": probabilities, "classes": classes}
-        return found | {"label": labels, "probability": probability}
+            found |= {"probabilities": probabilities, "classes": self.classes}
+        return found | labelled(probabilities, self.classes, bool(self.hparams["multi_label"]), self.thresholds)
 
     def format_results(self, results: Mapping[str, float]) -> str:
         scores = self.last_validation.get("class_scores")
@@ -322,10 +311,7 @@ class VisionTask(Task):
         if "pairs" not in (worst := self.last_validation):
             return []
         if "images" not in worst:  # it saw features alone
-            wrong = worst["suspects"][worst["doubt"] > 0][:WORST_KEPT]
-            pictures = datamodule.pictures_at("validate", wrong[:, 0].tolist())
-            images = torch.stack(pictures) if pictures else torch.empty(0, 3, 8, 8, dtype=torch.uint8)
-            worst = worst | {"images": images, "pairs": wrong[:, 1:], "sureness": torch.full((len(wrong),), torch.nan)}
+            worst = worst | from_suspects(worst, partial(datamodule.pictures_at, "validate"))
         return [
             draw_confusion(worst["counts"], self.classes, folder / "confusion.png"),
             draw_mistakes(worst, self.classes, folder / "mistakes.png"),
