@@ -30,7 +30,8 @@ MISSING = -1
 
 
 def is_table(name: str) -> bool:
-    return _TABLE_NAME.fullmatch(name) is not None
+    """The ending comes first, as that is quick among a million pictures."""
+    return name.lower().endswith((".csv", ".tsv", ".jsonl", ".txt")) and _TABLE_NAME.fullmatch(name) is not None
 
 
 @dataclass(frozen=True, eq=False)

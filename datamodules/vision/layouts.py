@@ -162,11 +162,7 @@ class Finder:
         return {split: f"{name}/" for split, name in found.items()}
 
     def _tables(self, store: Store, folder: str) -> list[TableFile]:
-        return [
-            (store, folder + name)
-            for name in store.entries(folder)[1]
-            if name[-3:].lower() in "csvtsvtxtonl" and is_table(name)
-        ]
+        return [(store, folder + name) for name in store.entries(folder)[1] if is_table(name)]
 
     def _of_tree(self, store: Store, top: str, folders: dict[str, str], beside: list[TableFile]) -> dict[str, Place]:
         """A table is looked for only where the folders can be no classes, so that a stray one changes nothing."""
