@@ -54,6 +54,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/callbacks_cost.py
 	$(BIN)/python benchmarks/lightning_cli.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/report_size.py
 
 # It installs nothing. It takes .venv if there is one, unless PYTHON is given on the command line.
 AT_HAND = $(if $(findstring command,$(origin PYTHON)),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
@@ -66,7 +67,7 @@ gpu-check:
 gpu-check-packages:
 	rm -rf build/packages
 	"$(AT_HAND)" -m pip install --quiet --no-deps --no-compile --only-binary :all: --target build/packages $(ARGS) \
-		$$(sed -nE 's/^ +(jsonargparse|chardet|omegaconf|simplejpeg|google-crc32c)(\[.*\])?/\1/p' setup.cfg) \
+		$$(sed -nE 's/^ +(jsonargparse|chardet|omegaconf|orjson|simplejpeg|google-crc32c)(\[.*\])?/\1/p' setup.cfg) \
 		docstring-parser typeshed-client
 
 $(INSTALLED): setup.cfg

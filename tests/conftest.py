@@ -140,6 +140,15 @@ def command(capsys):
 
 @pytest.fixture
 def browser(tmp_path):
+    yield from started_browser(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_browser(tmp_path_factory):
+    yield from started_browser(tmp_path_factory.mktemp("downloads"))
+
+
+def started_browser(downloads):
     from selenium import webdriver
 
     options = webdriver.ChromeOptions()
@@ -152,7 +161,7 @@ def browser(tmp_path):
         "window-size=900,800",
     ):
         options.add_argument(argument)
-    options.add_experimental_option("prefs", {"download.default_directory": str(tmp_path)})
+    options.add_experimental_option("prefs", {"download.default_directory": str(downloads)})
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
         yield driver

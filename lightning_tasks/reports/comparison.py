@@ -11,7 +11,8 @@ from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import PathLike, absolute, atomic_write, make_parent, reporting_write_errors
 from lightning_tasks.reports import pages, tables
 from lightning_tasks.reports.curves import draw_curves
-from lightning_tasks.reports.finding import find_runs
+from lightning_tasks.reports.places import find_runs
+from lightning_tasks.reports.series import series_of
 from lightning_tasks.reports.snapshot import Snapshot
 from lightning_tasks.storage.figures import as_png
 from lightning_tasks.storage.metrics_file import AXES
@@ -84,7 +85,7 @@ class Report:
 
         arguments = self._checked(names) or self._logged_names(), checks.choice("x", x or self._x, AXES)
         pyplot.close(figure := pyplot.figure())  # or a notebook would show it twice
-        return draw_curves(figure, self._runs, *arguments)
+        return draw_curves(figure, series_of(self._runs), *arguments)
 
     def save(self, out: PathLike) -> Path:
         """The file's ending chooses its form."""
@@ -103,7 +104,7 @@ class Report:
     def _png(self) -> bytes:
         from matplotlib.figure import Figure
 
-        return as_png(draw_curves(Figure(), self._runs, self._logged_names(), self._x))
+        return as_png(draw_curves(Figure(), series_of(self._runs), self._logged_names(), self._x))
 
     def _logged_names(self) -> list[str]:
         if not self._names:

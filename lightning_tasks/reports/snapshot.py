@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import dropwhile, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_read_errors
 from lightning_tasks.core.locking import is_locked
+from lightning_tasks.reports.columns import as_columns, numbers_of
 from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.options import flat
 from lightning_tasks.storage.headlines import headline_names, names_of
@@ -22,6 +24,8 @@ from lightning_tasks.storage.metrics_file import AXES, COMMAND, STAGE
 from lightning_tasks.storage.run_folder import RunFolder
 
 MAX_METRICS_BYTES = 500_000_000
+MOST_POINTS = 2000  # of a curve
+_AXES_OF = itemgetter(*AXES)
 _FIGURE_FOLDERS = ("figures", "forecast", "analysis")
 
 
@@ -42,17 +46,16 @@ class Snapshot:
         self.status = self._status()
         self.best_step = _step_of(path / "checkpoints" / "best.ckpt")
         lines = self._read_lines()
-        self.lines = [_numbers_of(line) for line in lines if COMMAND not in line]
-        self._tests = [_numbers_of(line) for line in lines if line.get(COMMAND) == "test"]
-        self.keys = list(dict.fromkeys(key for line in self.lines for key in line if key not in (*AXES, STAGE)))
+        trained = [line for line in lines if COMMAND not in line]
+        self._tests = [numbers_of(line) for line in lines if line.get(COMMAND) == "test"]
+        self.progress: dict[str, float] = {axis: trained[-1][axis] if trained else 0 for axis in AXES}
+        columns, until = as_columns(trained), math.inf if self.best_step is None else self.best_step
+        self._at_best = {key: value for own in columns for key, value in own.latest(until).items()}
+        self.keys = [key for own in columns for key in own.keys if key != STAGE]
+        self.columns = [own.thinned(MOST_POINTS).only(self.keys) for own in columns if own.keys != (STAGE,)]
         self.error = str(self._provenance.get("error") or "")
         declared = self._provenance.get("headline_metrics") if headline_metrics is None else headline_metrics
         self.headline_names = headline_names(self.keys, declared if isinstance(declared, list | tuple) else None)
-
-    @property
-    def progress(self) -> dict[str, float]:
-        """The step, epoch, samples and seconds of the last line."""
-        return {axis: self.lines[-1][axis] if self.lines else 0 for axis in AXES}
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -63,16 +66,11 @@ class Snapshot:
     @property
     def best_stage(self) -> float | None:
         """The stage in which those metrics were logged."""
-        return self._at_best.get(STAGE)
+        return int(stage) if math.isfinite(stage := self._at_best.get(STAGE, math.nan)) else None
 
     @property
     def tested_step(self) -> float | None:
         return self._tests[-1]["step"] if self._tests else None
-
-    @cached_property
-    def _at_best(self) -> dict[str, float]:
-        until = math.inf if self.best_step is None else self.best_step
-        return {key: value for line in self.lines if line["step"] <= until for key, value in line.items()}
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -94,8 +92,17 @@ class Snapshot:
         return str(self.settings.get("model", "")).rpartition(".")[2]
 
     @property
-    def figures(self) -> list[Path]:
-        return [figure for name in _FIGURE_FOLDERS for figure in sorted((self.path / name).glob("[!.]*.png"))]
+    def loop_folder(self) -> Path | None:
+        """That of the self-play loop whose training this is."""
+        base = self.path.parent.parent
+        return base if self.path == base / "train" / "loop" and (base / "loop.json").is_file() else None
+
+    @cached_property
+    def figures(self) -> dict[str, Path]:
+        """By their names."""
+        paths = [figure for name in _FIGURE_FOLDERS for figure in sorted((self.path / name).glob("[!.]*.png"))]
+        own = {path.relative_to(self.path).with_suffix("").as_posix().removeprefix("figures/"): path for path in paths}
+        return own | {path.stem: path for path in (self.loop_folder.glob("elo.png") if self.loop_folder else ())}
 
     def keys_of(self, name: str) -> list[str]:
         return [key for key in self.keys if name in names_of(key)]
@@ -118,19 +125,17 @@ class Snapshot:
                     "Use TensorBoard."
                 )
             lines = metrics.read()
-        usable = [line for line in lines if all(_is_number(line.get(axis)) for axis in AXES)]
+        usable = list(filter(_has_axes, lines))
         if len(usable) < len(lines):
             warn(f"{display_path(metrics.path)}: lines that lack {', '.join(AXES)} as numbers are left out.")
         return usable
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e308
-
-
-def _numbers_of(line: dict[str, Any]) -> dict[str, Any]:
-    """NaN stands for a value that was not finite, so that an earlier one is not taken for the latest."""
-    return {key: v if _is_number(v) else math.nan for key, v in line.items() if isinstance(v, int | float | None)}
+def _has_axes(line: dict[str, Any]) -> bool:
+    try:
+        return math.isfinite(sum(_AXES_OF(line)))
+    except (KeyError, TypeError, OverflowError):
+        return False
 
 
 def _step_of(checkpoint: Path) -> int | None:

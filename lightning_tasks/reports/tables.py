@@ -3,15 +3,17 @@
 import codecs
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.reports.differences import differing_settings
+from lightning_tasks.reports.series import Series
 from lightning_tasks.reports.snapshot import Snapshot
 from lightning_tasks.settings.options import chooses_validation_data
 from lightning_tasks.storage.headlines import names_of, split_and_name
@@ -23,19 +25,21 @@ _SCORED_SPLITS = ("val", "test")
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as text. ``marked`` has the (row, column) of those to stress, and ``notes`` go below."""
+    """Cells as text. ``marked`` has the (row, column) of those to stress, and ``notes`` are of failures."""
 
     header: list[str]
     body: list[list[str]]
     marked: set[tuple[int, int]] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    caption: str = ""
 
 
 def overview(runs: Mapping[str, Snapshot], names: Sequence[str]) -> Table:
-    """How far each run is, and the named metrics of its best checkpoint."""
-    keys = list(dict.fromkeys(key for name in names for run in runs.values() for key in _scored_keys(run, name)))
-    columns = {
-        "run": list(runs),
+    """The named metrics of each run's best checkpoint, first those that chose it, and then how far the run is."""
+    keys = _shown_keys(runs.values(), names)
+    columns = {"run": list(runs)}
+    columns |= {key: [f"{run.metrics[key]:.4g}" if key in run.metrics else "" for run in runs.values()] for key in keys}
+    columns |= {
         "model": [run.workload for run in runs.values()],
         "status": [run.status for run in runs.values()],
         "steps": [_count(run.progress["step"]) for run in runs.values()],
@@ -45,11 +49,37 @@ def overview(runs: Mapping[str, Snapshot], names: Sequence[str]) -> Table:
         "its stage": [_count(run.best_stage) for run in runs.values()],
         "tested step": [_count(run.tested_step) for run in runs.values()],
     }
-    columns |= {key: [f"{run.metrics[key]:.4g}" if key in run.metrics else "" for run in runs.values()] for key in keys}
     header = [name for name, cells in columns.items() if any(cells) or name not in ("its stage", "tested step")]
     body = [list(cells) for cells in zip(*(columns[name] for name in header), strict=True)]
     notes = [f"{label}: {run.error}" for label, run in runs.items() if run.error]
     return Table(header, body, {(row, header.index(key)) for row, key in _winners(runs) if key in keys}, notes)
+
+
+def over_seeds(series: Sequence[Series], names: Sequence[str]) -> Table | None:
+    """The same metrics as a mean with its range, if some runs differ only in their seed."""
+    if all(len(own.runs) == 1 for own in series):
+        return None
+    keys = _shown_keys([run for own in series for run in own.runs.values()], names)
+    body = [[own.label, *(_mean_and_range(own.runs.values(), key) for key in keys)] for own in series]
+    return Table(["runs", *keys], body, caption="Means, with the lowest and the highest. The charts shade that range.")
+
+
+def _mean_and_range(runs: Iterable[Snapshot], key: str) -> str:
+    values = np.array([run.metrics[key] for run in runs if key in run.metrics])
+    if len(values) < 2:
+        return "".join(f"{value:.4g}" for value in values)
+    return f"{values.mean():.4g} ({values.min():.4g} to {values.max():.4g})"
+
+
+def _shown_keys(runs: Collection[Snapshot], names: Sequence[str]) -> list[str]:
+    keys = dict.fromkeys(key for name in names for run in runs for key in _scored_keys(run, name))
+    monitored = {_monitored_key(run) for run in runs}
+    return sorted(keys, key=lambda key: key not in monitored)
+
+
+def _monitored_key(run: Snapshot) -> str:
+    monitor = split_and_name(str(run.settings.get("checkpoint.monitor")))
+    return next((key for key in run.metrics if split_and_name(key) == monitor), "")
 
 
 def _count(value: float | None) -> str:
@@ -66,8 +96,7 @@ def _winners(runs: Mapping[str, Snapshot]) -> list[tuple[int, str]]:
     """Only the monitored metric is known to be better one way, and only for one model, stage and validation set."""
     contests: dict[tuple[Any, ...], dict[int, float]] = {}
     for row, run in enumerate(runs.values()):
-        monitor, mode = (str(run.settings.get(f"checkpoint.{name}")) for name in ("monitor", "mode"))
-        key = next((key for key in run.metrics if split_and_name(key) == split_and_name(monitor)), "")
+        key, mode = _monitored_key(run), str(run.settings.get("checkpoint.mode"))
         data = str({name: value for name, value in sorted(run.settings.items()) if chooses_validation_data(name)})
         if math.isfinite(score := run.metrics.get(key, math.nan)):
             contests.setdefault((key, mode, run.workload, run.best_stage, data), {})[row] = score * (-1) ** (

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
     from torch import Tensor  # the shuffler reads arrays without torch
 
 
-def read_arrays(path: Path, max_values: int) -> dict[str, np.ndarray]:
-    """The members of an .npz file by name, or an .npy file's one array under the file's stem."""
+def read_arrays(path: Path, max_values: int, only: Collection[str] | None = None) -> dict[str, np.ndarray]:
+    """The members of an .npz file by name, perhaps ``only`` some, or an .npy file's one array under the file's stem."""
     with reading_arrays(path, "a NumPy file", "Copy it again, or write it with numpy.save or numpy.savez"):
         with path.open("rb") as file:
             if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
                 return {path.stem: _read_numbers(file, str(path), max_values)}
         arrays: dict[str, np.ndarray] = {}
         with zipfile.ZipFile(path) as archive:
-            for member in archive.namelist():
+            for member in (own for own in archive.namelist() if only is None or own.removesuffix(".npy") in only):
                 name, room = member.removesuffix(".npy"), max_values - sum(array.size for array in arrays.values())
                 with archive.open(member) as inner:
                     arrays[name] = _read_numbers(inner, f"{path}: {name}", room)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from lightning_tasks.core.files import reporting_write_errors, write_text
 
 AXES = ("step", "epoch", "samples", "seconds")
@@ -28,9 +30,12 @@ class MetricsFile:
         lines, raw = [], self.path.read_bytes()
         for text in raw.decode(json.detect_encoding(raw), "replace").splitlines():
             try:
-                line = json.loads(text)
-            except json.JSONDecodeError:
-                continue
+                line = orjson.loads(text)  # four times as fast, but it refuses NaN and a path that is no Unicode
+            except ValueError:
+                try:
+                    line = json.loads(text)
+                except (ValueError, RecursionError):
+                    continue
             if isinstance(line, dict):
                 lines.append(line)
         return lines

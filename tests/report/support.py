@@ -27,3 +27,11 @@ def write_run(path, losses=(3.0, 1.0, 2.0), best_step=20, outcome="finished", na
 
 def model(**arguments):
     return {"class_path": "mine.Task", "init_args": arguments}
+
+
+def write_lines(path, lines, **settings):
+    """A run with just these values, a line for each step from 1 on."""
+    folder = write_run(path, best_step=None, **settings)
+    axes = [{"step": step, "epoch": 0, "samples": 8 * step, "seconds": step / 4} for step in range(1, len(lines) + 1)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(a | b) + "\n" for a, b in zip(axes, lines, strict=True)))
+    return folder

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,13 +16,13 @@ from lightning.pytorch import Callback
 from PIL import Image
 
 import lightning_tasks as lt
-from lightning_tasks.reports import finding, snapshot
-from lightning_tasks.reports.curves import MOST_POINTS, thinned
+from lightning_tasks.reports import findings, places, snapshot
+from lightning_tasks.reports.columns import as_columns, kept_rows
 from lightning_tasks.reports.differences import differing_settings
 from lightning_tasks.storage.spreadsheet import as_text_cell
 from tests.lorenz.support import QUICK_LORENZ, quick_lorenz
 from tests.processes import start_command
-from tests.report.support import model, write_run
+from tests.report.support import model, write_lines, write_run
 from tests.support import DATA, checkpoint_of
 
 pytestmark = pytest.mark.slow
@@ -62,7 +63,7 @@ def test_a_row_has_the_best_checkpoints_figures_and_the_settings_that_differ(com
         "",
         "0.3",
     ]
-    assert printed.splitlines()[1].split() == ["a", "Task", "finished", "30", "1,920", "00:04", "20", "1", "0.2"]
+    assert printed.splitlines()[1].split() == ["a", "1", "0.2", "Task", "finished", "30", "1,920", "00:04", "20"]
 
 
 def test_the_best_figures_are_those_that_validating_the_run_gives():
@@ -138,10 +139,14 @@ def test_damaged_parts_of_a_run_cost_only_themselves(command):
         file.write('{"step": "x"}\n[1]\n{"step": 40, "epo')
     (run / "checkpoints/best.ckpt").write_bytes(b"PK")
     (run / "config.yaml").write_text("model: text")
+    (run / "val-classes.csv").write_text("class,f1\ncat")
+    (run / "analysis").mkdir()
+    (run / "analysis/analysis.npz").write_bytes(b"PK")
     (run / "figures").mkdir()
     (run / "figures/cut.png").write_bytes(b"\x89PNG")
     warnings = command("report", "a").err
     assert "config.yaml is not as fit wrote it" in warnings
+    assert "the file for the table of classes is not" in warnings and "the file for spread against error" in warnings
     assert "cut.png is no whole PNG" in warnings and "as numbers are left out" in warnings
     assert lt.Run("a").best == {"step": 30, "train/loss": 1.0, "val/loss": 2.0, "val/top1": 0.3}
 
@@ -184,7 +189,7 @@ def test_bad_input(command, arguments, message):
 
 def test_the_limits_are_kept(command, monkeypatch):
     write_run("runs/a"), write_run("runs/b")
-    monkeypatch.setattr(finding, "MAX_RUNS", 1)
+    monkeypatch.setattr(places, "MAX_RUNS", 1)
     monkeypatch.setattr(snapshot, "MAX_METRICS_BYTES", 100)
     assert "more than the 1 " in command("report", "runs", expect=2).err
     assert "larger than the 100 bytes" in command("report", "runs/a", expect=2).err
@@ -238,10 +243,49 @@ def test_exactly_the_settings_that_differ_are_listed(drawn):
     assert differing_settings([first, second]) == expected
 
 
-@given(st.integers(1, 5000))
-def test_a_thinned_curve_keeps_its_ends_and_its_order(length):
-    kept = thinned(list(range(length)))
-    assert (kept[0], kept[-1], len(kept)) == (0, length - 1, min(length, MOST_POINTS)) and kept == sorted(set(kept))
+@given(st.integers(3, 5000).flatmap(lambda n: st.tuples(st.just(n), st.integers(1, n - 2), st.integers(1, n - 1))))
+def test_a_thinned_curve_keeps_its_ends_its_order_its_spike_and_its_first_gap(drawn):
+    length, spike, gap = drawn
+    values = np.linspace([9, 9], [0, 0], length)
+    values[spike, 0] += 1
+    values[gap:, 1] = np.nan
+    kept = kept_rows(values, 20).tolist()
+    assert {0, spike, gap, length - 1} <= set(kept) and kept == sorted(set(kept)) and len(kept) <= 20
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(0, 9) | st.none() | st.just("text"))))
+def test_columns_hold_each_number_of_the_lines_in_order(lines):
+    lines = [dict.fromkeys(("step", "epoch", "samples", "seconds"), step) | line for step, line in enumerate(lines)]
+    found = {
+        key: list(zip(own.axis("step"), np.nan_to_num(values, nan=-1), strict=True))
+        for own in as_columns(lines)
+        for key, values in zip(own.keys, own.values.T, strict=True)
+    }
+    numbers = {key: [line for line in lines if line.get(key, "text") != "text"] for key in "abc"}
+    assert found == {
+        key: [(line["step"], -1 if line[key] is None else line[key]) for line in own]
+        for key, own in numbers.items()
+        if own
+    }
+
+
+def test_a_mean_over_seeds_is_of_those_that_have_got_so_far():
+    losses = {"a": (1, 1, 1, 1), "b": (3, None, 5), "again": (9,)}
+    runs = [
+        write_lines(name, [{"val/loss": loss} for loss in own], seed_everything=int(name == "b"), name=name)
+        for name, own in losses.items()
+    ]
+    mean, again = (axes := lt.report(runs).plot().axes[0]).lines
+    np.testing.assert_equal(mean.get_ydata(), [2, np.nan, 3, 1])
+    assert again.get_ydata() == [9] and len(axes.collections) == 1
+    assert "<td>3 (1 to 5)</td>" in lt.report(runs)._repr_html_()
+
+
+def test_the_classes_of_several_runs_lie_side_by_side_with_the_worst_first():
+    for name, rows in {"a": "cat,2,0.9\ndog,2,0.5\nelk,0,0", "b": "cat,2,0.7\ndog,2,0.6"}.items():
+        (write_run(f"runs/{name}") / "test-classes.csv").write_text(f"class,pictures,f1\n{rows}")
+    table = findings.class_tables(lt.report("runs")._runs)["Classes in the test: F1"]
+    assert [table.header, *table.body] == [["class", "a", "b"], ["dog", "0.500", "0.600"], ["cat", "0.900", "0.700"]]
 
 
 @given(st.floats(allow_nan=False, allow_infinity=False), st.sampled_from("=+-@"))

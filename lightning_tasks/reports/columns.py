@@ -1,0 +1,103 @@
+"""A run's logged lines as arrays, of which a report keeps only as much as a chart can show."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_tasks.storage.metrics_file import AXES
+
+Line = Mapping[str, Any]
+_PLACE = "\0"  # as a key for the number of a line
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Metrics that were logged in the same lines.
+
+    Args:
+        keys: Their names.
+        axes: (lines, 4), in the order of ``AXES``.
+        values: (lines, keys), with NaN for what was not finite.
+        bounds: (2, lines, keys): the lowest and the highest, where the values are means of several runs.
+    """
+
+    keys: tuple[str, ...]
+    axes: np.ndarray
+    values: np.ndarray
+    bounds: np.ndarray | None = None
+
+    def axis(self, name: str) -> np.ndarray:
+        return self.axes[:, AXES.index(name)]
+
+    def only(self, keys: Collection[str]) -> Self:
+        kept = [column for column, key in enumerate(self.keys) if key in keys]
+        bounds = None if self.bounds is None else self.bounds[..., kept]
+        return replace(self, keys=tuple(self.keys[at] for at in kept), values=self.values[:, kept], bounds=bounds)
+
+    def thinned(self, most: int) -> Self:
+        kept = kept_rows(self.values if self.bounds is None else np.hstack([*self.bounds]), most)
+        bounds = None if self.bounds is None else self.bounds[:, kept]
+        return replace(self, axes=self.axes[kept], values=self.values[kept], bounds=bounds)
+
+    def latest(self, until_step: float = math.inf) -> dict[str, float]:
+        rows = np.flatnonzero(self.axis("step") <= until_step)
+        return dict(zip(self.keys, self.values[rows[-1]].tolist(), strict=True)) if len(rows) else {}
+
+
+def kept_rows(values: np.ndarray, most: int) -> np.ndarray:
+    """Evenly spaced ones from the first to the last, and each column's sharpest spike or first gap."""
+    if len(values) <= most:
+        return np.arange(len(values))
+    with np.errstate(all="ignore"):
+        spikes = np.unique(np.abs(np.diff(values, 2, axis=0)).argmax(axis=0) + 1)
+    gaps = np.isnan(values).argmax(axis=0)
+    marked = np.concatenate([np.unique(gaps[gaps > 0]), spikes])[: most // 2 - 1]
+    return np.union1d(np.linspace(0, len(values) - 1, most - len(marked)).round().astype(int), marked)
+
+
+def as_columns(lines: Sequence[Line]) -> list[Columns]:
+    """Each key is in one of them. The lines have all axes, and what is no number in them is left out."""
+    try:
+        tables = _by_keys(lines)
+    except (TypeError, ValueError, OverflowError):  # checking every value first would take most of a report's time
+        tables = _by_keys(map(numbers_of, lines))
+    homes: dict[str, list[int]] = defaultdict(list)
+    for number, table in enumerate(tables):
+        for key in table:
+            homes[key].append(number)
+    together: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    for key in (key for key in homes if key not in (_PLACE, *AXES)):
+        together[tuple(homes[key])].append(key)
+    return [_joined([tables[number] for number in numbers], keys) for numbers, keys in together.items()]
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e308
+
+
+def numbers_of(line: Line) -> dict[str, float]:
+    """NaN stands for a value that was not finite, so that an earlier one is not taken for the latest."""
+    return {key: v if is_number(v) else math.nan for key, v in line.items() if isinstance(v, int | float | None)}
+
+
+def _by_keys(lines: Iterable[Line]) -> list[dict[str, np.ndarray]]:
+    rows: dict[tuple[str, ...], list[Any]] = defaultdict(list)
+    for place, line in enumerate(lines):
+        own = rows[tuple(line)]
+        own.append(place)
+        own.extend(line.values())
+    return [
+        dict(zip((_PLACE, *keys), np.fromiter(own, float, len(own)).reshape(-1, len(keys) + 1).T, strict=True))
+        for keys, own in rows.items()
+    ]
+
+
+def _joined(tables: Sequence[Mapping[str, np.ndarray]], keys: Sequence[str]) -> Columns:
+    joined = np.hstack([[table[key] for key in (_PLACE, *AXES, *keys)] for table in tables])
+    joined = (joined[1:, joined[0].argsort()] if len(tables) > 1 else joined[1:]).T
+    joined[np.isinf(joined)] = math.nan
+    return Columns(tuple(keys), joined[:, : len(AXES)], joined[:, len(AXES) :])
