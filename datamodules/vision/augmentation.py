@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.datamodules.vision.preprocessing import LUMA, resized
+from lightning_tasks.datamodules.vision.preprocessing import LUMA, resized, through_pillow
 
 _CROP_ATTEMPTS = 100
 _BLUR_WINDOW, _BLUR_SIGMAS = 11, (0.5, 1.1)
@@ -66,7 +66,7 @@ class Augmentation:
         if self.shift:
             image = _shifted(image, *random.integers(-(most := round(self.shift * size)), most + 1, 2).tolist())
         if self.auto_augment is not None:
-            image = _through_pillow(image, _policy(self.auto_augment, size, len(image)))
+            image = through_pillow(image, _policy(self.auto_augment, size, len(image)))
         if blur < self.blur_prob:
             image = _blurred(image, random.uniform(*_BLUR_SIGMAS))
         if twist < self.color_twist_prob:
@@ -127,17 +127,15 @@ def _policy(name: str, size: int, channels: int) -> Callable[[Image.Image], Imag
         "interpolation": Image.Resampling.BILINEAR,
     }
     try:
-        return rand_augment_transform(name, settings)
+        policy = rand_augment_transform(name, settings)
     except (AssertionError, ValueError, KeyError, IndexError) as error:
         raise SettingError(
             "auto_augment", f"got {name!r}; give trivial, or RandAugment as in rand-m9-mstd0.5-inc1."
         ) from error
-
-
-def _through_pillow(image: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
-    picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy())
-    changed = change(picture)
-    return image if changed is picture else torch.from_numpy(np.atleast_3d(np.array(changed))).permute(2, 0, 1)
+    for operation in policy.ops:
+        if operation.name.startswith("Translate"):  # by whole pixels, which blurs nothing and is ten times as fast
+            operation.kwargs["resample"] = Image.Resampling.NEAREST
+    return policy
 
 
 def _shifted(image: Tensor, down: int, across: int) -> Tensor:

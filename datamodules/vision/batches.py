@@ -134,7 +134,7 @@ class EvaluationBatches(Batches):
             except BadImage as error:
                 self.bad_files.meet([error])
                 continue
-            images.append(self.preprocessing(image))
+            images.append(self.preprocessing(image, self.reader.decoder.resizes_like_timm))
             targets.append(split.images.name(int(split.indices[position])) if self.with_names else label)
         batch = _stacked(images, self.preprocessing.image_size)
         return batch, targets if self.with_names else _targets(targets, self.splits[0])

@@ -4,7 +4,7 @@ import io
 import struct
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import numpy as np
@@ -23,6 +23,8 @@ SUFFIXES = frozenset(
 UNSUPPORTED_SUFFIXES = frozenset([".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".cr2", ".nef", ".arw", ".dcm"])
 PIXEL_CEILING = 178_000_000  # Pillow's own
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
+
+_JFIF, _METADATA, _SCAN = b"\xff\xd8\xff\xe0", 0xE1, 0xDA  # JPEG's markers
 
 FULL_RANGE = 65535
 # What a checkpoint that says nothing of its decoding was trained with.
@@ -44,12 +46,14 @@ class Decoder:
         max_side: Images with a longer side are shrunk to it.
         white_level: The value that is white in a 16-bit image.
         keeps_alpha: Lay a transparent image on a ground. Otherwise what lies under its transparency shows.
+        resizes_like_timm: Evaluation resizes the image with Pillow, whose rounding torch's faster kernel lacks.
     """
 
     max_pixels: int
     max_side: int | None = None
     white_level: int = FULL_RANGE
     keeps_alpha: bool = True
+    resizes_like_timm: bool = field(default=False, repr=False)  # not in the cache's key, as the pixels are the same
 
     def __call__(self, file: BinaryIO, name: str) -> Tensor:
         """uint8 (3, H, W), with the channels last in memory."""
@@ -73,15 +77,30 @@ class Decoder:
     def _scale(self, *sides: int) -> float:
         return 1.0 if self.max_side is None else min(self.max_side / max(sides), 1.0)
 
+    def _least_size(self, *sides: int) -> list[int]:
+        return [int(side * self._scale(*sides)) for side in sides]
+
+    def _plain_jpeg(self, file: BinaryIO) -> np.ndarray | None:
+        """One that cannot name an orientation needs nothing of Pillow, which reads a header in Python."""
+        import simplejpeg
+
+        data = start + file.read() if (start := file.read(len(_JFIF))) == _JFIF else b""
+        with suppress(ValueError, KeyError):
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            if colours in ("YCbCr", "Gray") and width * height <= self.max_pixels and not _has_metadata(data):
+                return _decode_jpeg(data, *self._least_size(width, height))
+        return None
+
     def _pixels(self, file: BinaryIO, name: str) -> np.ndarray:
+        if (pixels := self._plain_jpeg(file)) is not None:
+            return pixels
         picture = Image.open(file, formats=_FORMATS)
         width, height = picture.size
         if width * height > self.max_pixels:
             raise BadImage(f"{name}: has {width:,} x {height:,} pixels, and data.max_pixels is {self.max_pixels:,}")
         if picture.format in ("JPEG", "MPO") and picture.mode in ("RGB", "L"):
             file.seek(0)
-            pixels = _decode_jpeg(file.read(), *(int(side * self._scale(width, height)) for side in (width, height)))
-            if pixels is not None:
+            if (pixels := _decode_jpeg(file.read(), *self._least_size(width, height))) is not None:
                 return _upright(pixels, picture.getexif().get(ExifTags.Base.Orientation))
         upright = ImageOps.exif_transpose(picture)
         if upright.mode.startswith(("I", "F")):  # which converting would clip to white
@@ -110,6 +129,14 @@ def _on_a_ground(picture: Image.Image) -> Image.Image:
     alpha = picture.getchannel("A")
     is_light = alpha.getbbox() is not None and ImageStat.Stat(picture.convert("L"), alpha).mean[0] > _LIGHT
     return Image.alpha_composite(Image.new("RGBA", picture.size, "black" if is_light else "white"), picture)
+
+
+def _has_metadata(jpeg: bytes) -> bool:
+    """EXIF or XMP in a segment before the pixels, or a header that is not plainly laid out."""
+    place = 2
+    while len(head := jpeg[place : place + 4]) == 4 and head[0] == 0xFF and head[1] not in (_METADATA, _SCAN, 0xFF):
+        place += 2 + int.from_bytes(head[2:])
+    return head[:2] != bytes([0xFF, _SCAN])
 
 
 def _decode_jpeg(data: bytes, least_width: int, least_height: int) -> np.ndarray | None:

@@ -238,7 +238,7 @@ class VisionDataModule(DataModule):
         """What turns a file into 8-bit RGB. A model keeps it, so that it always sees pictures alike."""
         if self._decoding is None:
             found = self.white_level or self._catalog.white_level(self._splits(self._stage)[0])
-            self._decoding = {"white_level": found, "keeps_alpha": True}
+            self._decoding = {"white_level": found, "keeps_alpha": True, "resizes_like_timm": True}
         return self._decoding | ({} if self.white_level is None else {"white_level": self.white_level})
 
     def has_several_labels(self, stage: str) -> bool:

@@ -1,11 +1,13 @@
 """From a decoded image to a network's input: the same for validation, prediction and the users of an export."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from lightning_tasks.core import checks
@@ -43,13 +45,19 @@ class Preprocessing:
             return math.floor(self.image_size / self.crop_fraction)
         return max(16 * math.floor((1.14 * self.image_size + 8) / 16), self.image_size)
 
-    def __call__(self, image: Tensor) -> Tensor:
-        """uint8 (C, H, W) to uint8 (C, S, S), rounding sizes as torchvision's Resize and CenterCrop do."""
+    def __call__(self, image: Tensor, like_timm: bool = False) -> Tensor:
+        """uint8 (C, H, W) to uint8 (C, S, S), rounding sizes as torchvision's Resize and CenterCrop do.
+
+        ``like_timm`` gives Pillow's very pixels, from which torch's differ by a grey level here and there.
+        """
         shorter = min(image.shape[1:])
         # A thin strip would otherwise be blown up to gigabytes, only for its middle to be kept.
         image = _middle(image, _LONGEST_ASPECT * shorter)
         height, width = (int(self.resize * side / shorter) for side in image.shape[1:])
-        return _middle(resized(image, height, width, self.interpolation), self.image_size)
+        if not like_timm or image.shape[1:] == (height, width):
+            return _middle(resized(image, height, width, self.interpolation), self.image_size)
+        method = Image.Resampling[self.interpolation.upper()]
+        return _middle(through_pillow(image, lambda picture: picture.resize((width, height), method)), self.image_size)
 
 
 def resized(image: Tensor, height: int, width: int, interpolation: str) -> Tensor:
@@ -58,6 +66,12 @@ def resized(image: Tensor, height: int, width: int, interpolation: str) -> Tenso
         return image
     batch = image[None].contiguous(memory_format=torch.channels_last)
     return F.interpolate(batch, (height, width), mode=interpolation, antialias=True)[0]
+
+
+def through_pillow(image: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
+    picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy())
+    changed = change(picture)
+    return image if changed is picture else torch.from_numpy(np.atleast_3d(np.array(changed))).permute(2, 0, 1)
 
 
 def _middle(image: Tensor, edge: int) -> Tensor:

@@ -75,13 +75,13 @@ def as_columns(lines: Sequence[Line]) -> list[Columns]:
     return [_joined([tables[number] for number in numbers], keys) for numbers, keys in together.items()]
 
 
-def is_number(value: Any) -> bool:
+def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 1e308
 
 
-def numbers_of(line: Line) -> dict[str, float]:
+def numbers_of(line: Line) -> dict[str, Any]:
     """NaN stands for a value that was not finite, so that an earlier one is not taken for the latest."""
-    return {key: v if is_number(v) else math.nan for key, v in line.items() if isinstance(v, int | float | None)}
+    return {key: v if _is_number(v) else math.nan for key, v in line.items() if isinstance(v, int | float | None)}
 
 
 def _by_keys(lines: Iterable[Line]) -> list[dict[str, np.ndarray]]:

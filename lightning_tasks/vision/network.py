@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.datamodules.vision.preprocessing import INTERPOLATIONS, Preprocessing
 
-SMALL_WIDTHS = {"small16": 16, "small32": 32}
 
 
 class SmallNet(nn.Sequential):
@@ -23,21 +22,46 @@ class SmallNet(nn.Sequential):
         layers: list[nn.Module] = []
         for level in range(3):
             layers += [nn.MaxPool2d(2)] if level else []
-            for _ in range(2):
-                channels = width << level
-                layers += [nn.Conv2d(in_chans, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels)]
-                layers.append(nn.ReLU(inplace=True))
-                in_chans = channels
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(in_chans, num_classes))
+            layers += _convolution(in_chans, width << level) + _convolution(in_chans := width << level, in_chans)
+        super().__init__(*layers, *_head(in_chans, num_classes))
+
+
+class QuickNet(nn.Sequential):
+    """Six convolutions too, but it leaves the full size at once, and spends what that saves on a fourth level."""
+
+    def __init__(self, width: int = 32, num_classes: int = 1000, in_chans: int = 3) -> None:
+        super().__init__(
+            *_convolution(in_chans, width),
+            *_convolution(width, 2 * width, stride=2),
+            *_convolution(2 * width, 2 * width),
+            nn.MaxPool2d(2, ceil_mode=True),
+            *_convolution(2 * width, 4 * width),
+            *_convolution(4 * width, 4 * width),
+            nn.MaxPool2d(2, ceil_mode=True),
+            *_convolution(4 * width, 8 * width),
+            *_head(8 * width, num_classes),
+        )
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+def _head(width: int, classes: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)]
+
+
+_OURS = {"small16": (SmallNet, 16), "small32": (SmallNet, 32), "quick32": (QuickNet, 32)}
 
 
 def create_network(name: str, pretrained: bool, arguments: Mapping[str, Any]) -> nn.Module:
     """One of ours, or any of timm's."""
-    if name in SMALL_WIDTHS and pretrained:
+    if name in _OURS and pretrained:
         raise SettingError("pretrained", f"{name} has no pretrained weights. Name a timm model that has.")
     try:
-        if name in SMALL_WIDTHS:
-            return SmallNet(**{"width": SMALL_WIDTHS[name], **arguments})
+        if name in _OURS:
+            kind, width = _OURS[name]
+            return kind(**{"width": width, **arguments})
         return _from_timm(name, pretrained, arguments)
     except TypeError as error:
         raise SettingError("network_args", f"{name} cannot be built with these ({error}). Correct them.") from error
@@ -49,7 +73,7 @@ def _from_timm(name: str, pretrained: bool, arguments: Mapping[str, Any]) -> nn.
     if ":" not in name:  # as in hf-hub:owner/model
         architecture, _, tag = name.partition(".")
         if not timm.is_model(architecture):
-            nearest = suggest(architecture, [*SMALL_WIDTHS, *timm.list_models()], listed=False)
+            nearest = suggest(architecture, [*_OURS, *timm.list_models()], listed=False)
             hint = nearest if nearest.endswith("?") else "timm.list_models() lists them."
             raise SettingError("name", f"no model is called {architecture}. {hint}")
         known = timm.list_pretrained(f"{architecture}.*") if tag or pretrained else []

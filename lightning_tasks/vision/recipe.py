@@ -9,8 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_tasks.components.muon import MuonAdamW
 from lightning_tasks.core.errors import SettingError, suggest
+from lightning_tasks.vision.network import head_layers
 
+MUON_ADAMW = "muon_adamw"
 _UNMET_NEEDS = {"SparseAdam": "takes only sparse gradients", "Adahessian": "needs second derivatives"}
 OptimizerFactory = Callable[..., Optimizer]
 
@@ -69,6 +72,21 @@ def decayed_by_layer(groups: list[dict[str, Any]], network: nn.Module, lr: float
     ]
 
 
+def split_for_muon(groups: list[dict[str, Any]], network: nn.Module) -> list[dict[str, Any]]:
+    """Muon takes the matrices and convolutions between the first layer and the head, and AdamW all else."""
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    heads = list(head_layers(network).values())
+    inner = [layer for layer in layers[1:] if not any(layer is head for head in heads)]
+    # A standardised convolution keeps its weight one level down.
+    hidden = {weight for layer in inner for weight in layer.parameters() if weight.dim() > 1}
+    return [
+        group | {"name": group["name"] + "_muon" * is_muon, "params": members, "muon": is_muon}
+        for group in groups
+        for is_muon in (False, True)
+        if (members := [weight for weight in group["params"] if (weight in hidden) == is_muon])
+    ]
+
+
 def find_optimizer(name: str) -> OptimizerFactory:
     """By its name in torch.optim or in timm, in any letter case, or by its import path."""
     factory = _imported_optimizer(name) if "." in name else _named_optimizer(name)
@@ -87,6 +105,7 @@ def _imported_optimizer(name: str) -> OptimizerFactory:
 
 def _named_optimizer(name: str) -> OptimizerFactory:
     own = {key.lower(): cls for key, cls in vars(torch.optim).items() if isinstance(cls, type) and cls is not Optimizer}
+    own |= {MUON_ADAMW: MuonAdamW}
     if name.lower() in own:
         return own[name.lower()]
     import timm.optim

@@ -46,7 +46,7 @@ class VisionTask(Task):
     With several labels for a picture they are (N, classes) rows of 0 and 1.
 
     Args:
-        name: A timm model such as resnet50 or resnet18.a1_in1k, or small16 or small32 for images under 64 pixels.
+        name: A timm model such as resnet50 or resnet18.a1_in1k, or for under 64 pixels small16, small32 or quick32.
         pretrained: Start from timm's weights, and take their statistics and preprocessing as the defaults.
         network_args: For timm.create_model, such as drop_path_rate.
         network: Any module from images to logits, in place of a name.
@@ -66,7 +66,7 @@ class VisionTask(Task):
         channels_last: Keep weights and images in that memory layout, which is faster on most devices.
         freeze_backbone: Train the head alone, with the rest in evaluation mode. A later stage may thaw it.
         backbone_lr_scale: The learning rate of all but the head, relative to the head's.
-        optimizer: A name from torch.optim or timm.optim, an import path, or in Python a class or function.
+        optimizer: muon_adamw, a name from torch.optim or timm.optim, an import path, or in Python a class or function.
         lr: The learning rate. Given on top of a config with stages, it becomes their highest learning rate.
         momentum: For the optimisers that have one.
         weight_decay: As the optimiser understands it.
@@ -240,6 +240,8 @@ class VisionTask(Task):
         groups = recipe.parameter_groups(weights, own, settings["filter_from_wd"], backbone, backbone_lr)
         if settings["layer_decay"]:
             groups = recipe.decayed_by_layer(groups, self.network, settings["lr"], settings["layer_decay"])
+        if str(self._optimizer).lower() == recipe.MUON_ADAMW:
+            groups = recipe.split_for_muon(groups, self.network)
         return self._optimizer_over(groups)
 
     def on_train_start(self) -> None:
