@@ -1,6 +1,6 @@
 # Learn a real hand on a CPU. Give a bank of recorded words as --data.path FILE.
 #
-# It writes letter by letter and checks its spelling with a reader. docs/workloads/handwriting-letter.md is the guide.
+# It writes letter by letter and checks its spelling with a reader. docs/workloads/handwriting.md is the guide.
 seed_everything: 0
 
 model:

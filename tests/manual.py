@@ -38,6 +38,7 @@ _SHORTER = {
     "lorenz-general.yaml": {"data": _SHORT_SPINUP, "trainer": {"max_steps": 2}},
     "lorenz-observed.yaml": {"data": _SHORT_SPINUP | {"filter_members": 4}, "trainer": {"max_steps": 2}},
     "handwriting.yaml": _HAND | {"trainer": {"max_steps": 2}},
+    "handwriting-paper.yaml": _HAND | {"data": {"val_size": 2, "num_words": 1}, "trainer": {"max_steps": 2}},
     "handwriting-laptop.yaml": _HAND | {"trainer": {"max_steps": 2}},
 }
 
@@ -66,12 +67,13 @@ def shorten_presets():
 
 
 def commands_in(script):
-    """The arguments of each call of ours, as a real shell hands them over. No other program is run."""
+    """The arguments of each call of ours, as a real shell hands them over. Another program's begin with !NAME."""
     stand_ins = r"""
         lightning-tasks() { printf '%s\0' "$@" $'\n'; }
         srun() { "$@"; }
         torchrun() { while [ "$1" != lightning_tasks ]; do shift; done; shift; lightning-tasks "$@"; }
-        make() { :; }; pip() { :; }; jupyter() { :; }; python() { :; }
+        command_not_found_handle() { lightning-tasks "!$@"; }
+        hash yes head; hashed=$(hash -l); PATH=/nowhere; eval "$hashed"
         SLURM_NNODES=2 SLURM_NTASKS_PER_NODE=4
     """
     printed = subprocess.run(["bash", "-euc", stand_ins + script], capture_output=True, text=True, check=True).stdout

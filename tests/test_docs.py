@@ -1,13 +1,16 @@
 """The manual's examples and commands run, and its links are valid."""
 
+import os
 import re
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from torch import nn
 
+from lightning_tasks.cli.main import main
 from lightning_tasks.cli.training import _flags
 from lightning_tasks.go.commands.train import FLAGS
 from lightning_tasks.settings.options import ConfigSources
@@ -17,17 +20,22 @@ from tests.go.support import write_games
 from tests.handwriting.support import write_bank
 from tests.lorenz.support import WEIGHTS, daily_waves
 from tests.manual import PAGES, blocks_of, commands_in, file_name_of, save_files_of, shorten_presets
-from tests.support import DATA, ROOT, SAMPLE_FILES, weights_differ
+from tests.processes import Job
+from tests.support import DATA, ROOT, SAMPLE_FILES, WORKLOADS, weights_differ
 from tests.vision.support import write_pictures
 
-# They run for minutes or for ever, or need a large model, an account or more processes. Only their options are checked.
-NOT_QUICK = re.compile(
-    r"go (loop|match|play|train)|b18c384nbt|smollm2|llama3|imagenet|-paper|--logger wandb|--trainer.devices|--cycles",
-    re.IGNORECASE,
-)
-SHORTER = {"lorenz forecast": ["--climate_steps=100"]}
+_TABLE = (ROOT / "docs/development.md").read_text(encoding="utf-8").partition("| A command with")[2].partition("\n\n")[0]
+NOT_RUN = re.compile("|".join(map(re.escape, re.findall(r"`(.+?)`", _TABLE))))
+_FEW_GAMES = ["--board-size=5", "--games=1", "--visits=2", "--threads=1"]
+SHORTER = {
+    "lorenz forecast": ["--climate_steps=100"],
+    "go match": _FEW_GAMES,
+    "go loop": [*_FEW_GAMES, "--games=6", "--generations=1", "--min-rows=20", "--samples-per-generation=128"],
+    "go train": ["-batch-size=4", "-samples-per-epoch=4", "-max-epochs-this-instance=1", "-pos-len=9"],
+}
 # What a page takes for granted from an earlier one.
-TRAINED_BEFORE = {"katago": "go.yaml", "export": "vision.yaml"}
+TRAINED_BEFORE = {"katago": "go.yaml", "export": "vision.yaml", "selfplay": "go.yaml"}
+WITH_THE_ENGINE = ("go", "go-games", "selfplay")
 
 
 def name_of(page):
@@ -53,7 +61,8 @@ def write_users_files():
         shutil.copy(SAMPLE_FILES[0], folder)
     shutil.copy(SAMPLE_FILES[1], "rows.npz")
     shutil.copy(DATA / "go/export/trained-b2c16-swa/model.ckpt", "model.ckpt")
-    shutil.copy(DATA / "go/export/trained-b2c16-swa/model.bin.gz", "net.bin.gz")
+    for name in ("net", "new", "old"):
+        shutil.copy(DATA / "go/export/trained-b2c16-swa/model.bin.gz", f"{name}.bin.gz")
     Path("games").mkdir(), shutil.move(write_games(), "games")
     write_pictures("pictures"), write_pictures("new_pictures", per_class=1)
     shutil.copy(WEIGHTS, "model.pth")
@@ -94,19 +103,58 @@ def test_the_smoke_tests_pass(tmp_path):
     assert (tmp_path / "run/metrics.jsonl").exists()
 
 
+def run_shortened(arguments, command):
+    if "--trainer.strategy" in arguments:  # here both nodes are one machine
+        is_on_nodes = "--trainer.num_nodes" in arguments
+        ranks = [{"LOCAL_RANK": "0", "NODE_RANK": str(rank)} if is_on_nodes else {} for rank in range(2)]
+        Job(run_as_rank, [*arguments, "--fresh"], ranks, ranks=2).finish()
+    elif arguments[:2] == ["go", "play"]:
+        Job(play_a_move, arguments).finish()
+    else:
+        shorter = ["--cycles=3"] if "--cycles" in arguments else SHORTER.get(" ".join(arguments[:2]), [])
+        command(*arguments, *shorter)
+
+
+def run_as_rank(arguments, ranks):
+    os.environ.update(ranks[int(os.environ["LOCAL_RANK"])])
+    return main(arguments)
+
+
+def run_module(name, *arguments):
+    os.chdir(ROOT)
+    sys.argv = [name, *arguments]
+    runpy.run_module(name, run_name="__main__")
+
+
+def play_a_move(arguments):
+    Path("moves").write_text("boardsize 5\ngenmove b\n")
+    os.dup2(os.open("moves", os.O_RDONLY), 0)
+    return main([*arguments, "--visits=2"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=name_of(p), marks=[pytest.mark.engine] * (p.stem in WITH_THE_ENGINE)) for p in PAGES]
+)
 def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
     monkeypatch.setattr("webbrowser.open", lambda address: True)
-    shorten_presets(), write_users_files(), save_files_of(page)
-    if page.stem in TRAINED_BEFORE:
-        command("fit", "--config", TRAINED_BEFORE[page.stem])
-    script = "\n".join(blocks_of(page, "sh"))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    script = "\n".join(blocks_of(page, "sh") + [own.replace("$ ", "") for own in blocks_of(page, "console")])
     commands = commands_in(script)
     assert len(commands) >= len(re.findall(r"lightning[-_]tasks \w", script))
+    if commands:
+        shorten_presets(), write_users_files(), save_files_of(page)
+    if page.stem in TRAINED_BEFORE:
+        command("fit", "--config", TRAINED_BEFORE[page.stem])
+    if page.stem == "katago":
+        command("go", "shuffle", "selfplay", "--out-dir=base/shuffleddata/first", "--min-rows=10")
     for arguments in commands:
-        if not NOT_QUICK.search(" ".join(arguments)):
-            command(*arguments, *SHORTER.get(" ".join(arguments[:2]), []))
+        if arguments[0].startswith("!"):
+            if not NOT_RUN.search(" ".join(arguments)[1:]):
+                assert arguments[0] == "!python"
+                Job(run_module, *arguments[2:]).finish()
+        elif not NOT_RUN.search(" ".join(arguments)):
+            run_shortened(arguments, command)
         elif arguments[0] in ("fit", "validate", "test"):
             overrides = []
             configs = _flags(arguments[0]).read(arguments[1:], overrides).config
@@ -169,6 +217,14 @@ def test_the_index_leads_to_every_page_and_each_opens_with_a_command():
     index = ROOT / "docs/README.md"
     assert {file for file, _ in links_of(index)} == set(PAGES[1:]) - {index} and (index, "") in links_of(PAGES[0])
     assert [name_of(page) for page in PAGES[1:] if page.read_text(encoding="utf-8").split("\n")[2] != "```sh"] == []
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_a_workloads_page_opens_with_three_commands_and_a_table_against_another_tool(workload):
+    page = ROOT / f"docs/workloads/{workload}.md"
+    assert len(commands_in(blocks_of(page, "sh")[0])) <= 3
+    opening = page.read_text(encoding="utf-8").partition("\n## ")[0]
+    assert opening.count("\n|---") == 1 and re.search(r"\| With .+ \| Here \|", opening)
 
 
 def test_the_guide_for_a_lightning_project_fits_on_a_screen():

@@ -26,7 +26,10 @@ from lightning_tasks.storage.run_folder import RunFolder
 
 _LIGHTNINGS_DEFAULT_EPOCHS = 1000
 # For a preset: the one that has its earlier recipe, and a setting with the value that tells that recipe's runs.
-_EARLIER = {"go.yaml": ("go-sgd.yaml", "model.optimizer", "sgd")}
+_EARLIER = {
+    "go.yaml": ("go-sgd.yaml", "model.optimizer", "sgd"),
+    "vision-fashion-mnist.yaml": ("vision-fashion-mnist-sgd.yaml", "model.optimizer", "sgd"),
+}
 # For a preset: the settings that it has gained, with their defaults. A run that began without them goes on so.
 _SPELLING = {"model.monotonic": False, "model.reader": False}
 _GAINED: dict[str, dict[str, Any]] = {

@@ -29,7 +29,7 @@ class SmallNet(nn.Sequential):
 class QuickNet(nn.Sequential):
     """Six convolutions too, but it leaves the full size at once, and spends what that saves on a fourth level."""
 
-    def __init__(self, width: int = 32, num_classes: int = 1000, in_chans: int = 3) -> None:
+    def __init__(self, width: int = 24, num_classes: int = 1000, in_chans: int = 3) -> None:
         super().__init__(
             *_convolution(in_chans, width),
             *_convolution(width, 2 * width, stride=2),
@@ -51,7 +51,7 @@ def _head(width: int, classes: int) -> list[nn.Module]:
     return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)]
 
 
-_OURS = {"small16": (SmallNet, 16), "small32": (SmallNet, 32), "quick32": (QuickNet, 32)}
+_OURS = {"small16": (SmallNet, 16), "small32": (SmallNet, 32), "quick24": (QuickNet, 24)}
 
 
 def create_network(name: str, pretrained: bool, arguments: Mapping[str, Any]) -> nn.Module:

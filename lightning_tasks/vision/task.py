@@ -46,7 +46,7 @@ class VisionTask(Task):
     With several labels for a picture they are (N, classes) rows of 0 and 1.
 
     Args:
-        name: A timm model such as resnet50 or resnet18.a1_in1k, or for under 64 pixels small16, small32 or quick32.
+        name: A timm model such as resnet50 or resnet18.a1_in1k, or for under 64 pixels small16, small32 or quick24.
         pretrained: Start from timm's weights, and take their statistics and preprocessing as the defaults.
         network_args: For timm.create_model, such as drop_path_rate.
         network: Any module from images to logits, in place of a name.

@@ -26,8 +26,10 @@ NEW_DEFAULTS += [
     ("games", "160", "120"),
     ("gate-games", "40", "20"),
 ]
-# Of handwriting-laptop.yaml, and for new runs only. docs/workloads/handwriting.md has the old flag.
+# Of handwriting-laptop.yaml, and for new runs only. docs/workloads/handwriting-model.md has the old flag.
 NEW_DEFAULTS += [("monitor", "val/loss", "train/loss")]
+# A preset that has a better recipe now. Its runs go on with the earlier one, which has this name.
+RENAMED = {"vision-fashion-mnist.yaml": "vision-fashion-mnist-sgd.yaml"}
 
 
 def pinned(release, part):
@@ -58,7 +60,8 @@ def test_signatures(release):
 
 @pytest.mark.parametrize("part", [surface.flags, surface.presets, surface.folders], ids=lambda part: part.__name__)
 def test_command_line(release, part):
-    assert unmet(pinned(release, part.__name__), part()) == []
+    released = {RENAMED.get(name, name): value for name, value in pinned(release, part.__name__).items()}
+    assert unmet(released, part()) == []
 
 
 @pytest.fixture
