@@ -24,13 +24,15 @@ from tests.processes import Job
 from tests.support import DATA, ROOT, SAMPLE_FILES, WORKLOADS, weights_differ
 from tests.vision.support import write_pictures
 
-_TABLE = (ROOT / "docs/development.md").read_text(encoding="utf-8").partition("| A command with")[2].partition("\n\n")[0]
+_TABLE = (
+    (ROOT / "docs/development.md").read_text(encoding="utf-8").partition("| A command with")[2].partition("\n\n")[0]
+)
 NOT_RUN = re.compile("|".join(map(re.escape, re.findall(r"`(.+?)`", _TABLE))))
 _FEW_GAMES = ["--board-size=5", "--games=1", "--visits=2", "--threads=1"]
 SHORTER = {
     "lorenz forecast": ["--climate_steps=100"],
     "go match": _FEW_GAMES,
-    "go loop": [*_FEW_GAMES, "--games=6", "--generations=1", "--min-rows=20", "--samples-per-generation=128"],
+    "go loop": [*_FEW_GAMES, "--games=6", "--generations=1", "--min-rows=64", "--samples-per-generation=128"],
     "go train": ["-batch-size=4", "-samples-per-epoch=4", "-max-epochs-this-instance=1", "-pos-len=9"],
 }
 # What a page takes for granted from an earlier one.

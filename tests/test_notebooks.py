@@ -1,6 +1,7 @@
 """The notebooks run in a real kernel, on shortened presets, and are stored with their results."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -22,9 +23,18 @@ NOTEBOOKS = {path.stem: path for path in sorted((ROOT / "notebooks").glob("*.ipy
 # In place of the values in each one's cell of parameters.
 SHORTER = {
     "callbacks": "EPOCHS, TRAINING_POINTS = 2, 320",
-    "memory": "CACHE_SIZES, TEST_PROMPTS = [8], 4",
+    "memory": "COMMON, CACHE_SIZES, QUESTIONS, PARAGRAPHS = {'data.generated': 'demo'}, '8', 1, 1",
+    "go": "GAMES, STEPS = 10, 2",
+    "vision": "TRAINING, VALIDATION, SWAPPED = 20, 10, 1",
+    "handwriting": "LETTER = 'an ace'",
     "lorenz": "DAYS, STATIONS, CYCLES = 5, [4], 2",
 }
+# A shell's failure would not fail the cell, and each new process would import torch again.
+IN_THE_KERNEL = """
+import contextlib, shlex, sys, lightning_tasks.cli.main
+with contextlib.redirect_stderr(sys.stdout):
+    assert lightning_tasks.cli.main.main(shlex.split(f'''\\1 ''')) == 0
+"""
 
 
 def outputs_of(notebook):
@@ -33,7 +43,9 @@ def outputs_of(notebook):
 
 def figures_in(notebook):
     shown = [output.data for output in outputs_of(notebook) if "data" in output]
-    return sum(("image/png" in data) + data.get("text/html", "").count("<img") for data in shown)
+    return sum(
+        ("image/png" in data) + data.get("text/html", "").count("<img") + ("image/svg+xml" in data) for data in shown
+    )
 
 
 def complaints_in(notebook):
@@ -79,6 +91,8 @@ def test_it_runs(name, kernel):
     (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
     parameters.source += "\n" + SHORTER.get(name, "")
     shorten_presets()
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cell.source = re.sub(r"^!lightning-tasks (.*)", IN_THE_KERNEL, cell.source.replace("\\\n", ""), flags=re.M)
     execute(notebook, kernel)
     assert complaints_in(notebook) == [] and figures_in(notebook) >= 3
 

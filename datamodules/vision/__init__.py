@@ -1,1 +1,1 @@
-"""Images from class folders, TFRecord shards and IDX files."""
+"""Labelled pictures: finding them in folders, tables and stores, splitting them, and making batches."""

@@ -1,23 +1,20 @@
 """The training augmentation, drawn for each image, in uint8, and computed only where it is drawn."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.errors import SettingError
+from lightning_tasks.datamodules.vision.policies import MIDDLE_GREY, policy_named
 from lightning_tasks.datamodules.vision.preprocessing import LUMA, resized, through_pillow
 
 _CROP_ATTEMPTS = 100
 _BLUR_WINDOW, _BLUR_SIGMAS = 11, (0.5, 1.1)
 _ERASED_SIDES = (0.05, 0.25)
-_MIDDLE_GREY = 128
 _RGB_TO_YIQ = np.array([LUMA, (0.596, -0.274, -0.322), (0.211, -0.523, 0.312)])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
 
@@ -54,7 +51,7 @@ class Augmentation:
         checks.count("re_count", self.re_count, at_most=1000)
         checks.number("shift", self.shift, at_least=0, at_most=0.5)
         if self.auto_augment is not None:
-            _policy(self.auto_augment, 224, 3)
+            policy_named(self.auto_augment, 224, 3)
 
     def __call__(self, image: Tensor, size: int, interpolation: str, random: np.random.Generator) -> Tensor:
         """uint8 (C, H, W) to uint8 (C, size, size). The input is left as it was."""
@@ -66,7 +63,7 @@ class Augmentation:
         if self.shift:
             image = _shifted(image, *random.integers(-(most := round(self.shift * size)), most + 1, 2).tolist())
         if self.auto_augment is not None:
-            image = through_pillow(image, _policy(self.auto_augment, size, len(image)))
+            image = through_pillow(image, policy_named(self.auto_augment, size, len(image)))
         if blur < self.blur_prob:
             image = _blurred(image, random.uniform(*_BLUR_SIGMAS))
         if twist < self.color_twist_prob:
@@ -100,7 +97,7 @@ class Augmentation:
         corners = random.random((int(self.re_count), 2))
         ends = corners + random.uniform(*_ERASED_SIDES, corners.shape)
         for top, left, bottom, right in (size * np.hstack([corners, ends])).round().astype(int).tolist():
-            image[:, top:bottom, left:right] = _MIDDLE_GREY
+            image[:, top:bottom, left:right] = MIDDLE_GREY
         return image
 
 
@@ -109,33 +106,8 @@ def twisted(image: Tensor, contrast: float, brightness: float, saturation: float
     cos, sin = (saturation * part(math.radians(hue_degrees)) for part in (math.cos, math.sin))
     colours = _YIQ_TO_RGB @ np.array([(1, 0, 0), (0, cos, sin), (0, -sin, cos)]) @ _RGB_TO_YIQ
     matrix = torch.tensor(brightness * contrast * (colours if len(image) == 3 else np.eye(1)), dtype=torch.float32)
-    pixels = image.permute(1, 2, 0).float() @ matrix.T + brightness * (1 - contrast) * _MIDDLE_GREY
+    pixels = image.permute(1, 2, 0).float() @ matrix.T + brightness * (1 - contrast) * MIDDLE_GREY
     return pixels.round_().clamp_(0, 255).to(torch.uint8).permute(2, 0, 1)
-
-
-@cache
-def _policy(name: str, size: int, channels: int) -> Callable[[Image.Image], Image.Image]:
-    """TrivialAugment is torchvision's, and RandAugment is timm's."""
-    from timm.data import rand_augment_transform
-    from torchvision.transforms import InterpolationMode, v2
-
-    if name == "trivial":
-        return v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR, fill=_MIDDLE_GREY)
-    settings = {
-        "translate_const": int(0.45 * size),
-        "img_mean": (_MIDDLE_GREY,) * channels,
-        "interpolation": Image.Resampling.BILINEAR,
-    }
-    try:
-        policy = rand_augment_transform(name, settings)
-    except (AssertionError, ValueError, KeyError, IndexError) as error:
-        raise SettingError(
-            "auto_augment", f"got {name!r}; give trivial, or RandAugment as in rand-m9-mstd0.5-inc1."
-        ) from error
-    for operation in policy.ops:
-        if operation.name.startswith("Translate"):  # by whole pixels, which blurs nothing and is ten times as fast
-            operation.kwargs["resample"] = Image.Resampling.NEAREST
-    return policy
 
 
 def _shifted(image: Tensor, down: int, across: int) -> Tensor:

@@ -47,6 +47,7 @@ class Decoder:
         white_level: The value that is white in a 16-bit image.
         keeps_alpha: Lay a transparent image on a ground. Otherwise what lies under its transparency shows.
         resizes_like_timm: Evaluation resizes the image with Pillow, whose rounding torch's faster kernel lacks.
+        is_rough: Decode a JPEG a tenth sooner, with coarser colour edges. It is for pictures that a policy distorts.
     """
 
     max_pixels: int
@@ -54,6 +55,7 @@ class Decoder:
     white_level: int = FULL_RANGE
     keeps_alpha: bool = True
     resizes_like_timm: bool = field(default=False, repr=False)  # not in the cache's key, as the pixels are the same
+    is_rough: bool = False
 
     def __call__(self, file: BinaryIO, name: str) -> Tensor:
         """uint8 (3, H, W), with the channels last in memory."""
@@ -77,8 +79,21 @@ class Decoder:
     def _scale(self, *sides: int) -> float:
         return 1.0 if self.max_side is None else min(self.max_side / max(sides), 1.0)
 
-    def _least_size(self, *sides: int) -> list[int]:
-        return [int(side * self._scale(*sides)) for side in sides]
+    def _jpeg(self, data: bytes, width: int, height: int) -> np.ndarray | None:
+        """Pillow's pixels, a fifth sooner, or None for an oddity that Pillow may cope with.
+
+        Pillow fills in what is missing from the middle of a file without a word, and this does not.
+        """
+        import simplejpeg
+
+        scale, haste = self._scale(width, height), dict.fromkeys(("fastdct", "fastupsample"), self.is_rough)
+        try:
+            least = {"min_width": int(width * scale), "min_height": int(height * scale)}
+            return simplejpeg.decode_jpeg(data, strict=True, **least, **haste)
+        except ValueError as error:
+            if "premature end" in str(error).lower() or "bad Huffman" in str(error):
+                raise
+            return None
 
     def _plain_jpeg(self, file: BinaryIO) -> np.ndarray | None:
         """One that cannot name an orientation needs nothing of Pillow, which reads a header in Python."""
@@ -88,7 +103,7 @@ class Decoder:
         with suppress(ValueError, KeyError):
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
             if colours in ("YCbCr", "Gray") and width * height <= self.max_pixels and not _has_metadata(data):
-                return _decode_jpeg(data, *self._least_size(width, height))
+                return self._jpeg(data, width, height)
         return None
 
     def _pixels(self, file: BinaryIO, name: str) -> np.ndarray:
@@ -100,7 +115,7 @@ class Decoder:
             raise BadImage(f"{name}: has {width:,} x {height:,} pixels, and data.max_pixels is {self.max_pixels:,}")
         if picture.format in ("JPEG", "MPO") and picture.mode in ("RGB", "L"):
             file.seek(0)
-            if (pixels := _decode_jpeg(file.read(), *self._least_size(width, height))) is not None:
+            if (pixels := self._jpeg(file.read(), width, height)) is not None:
                 return _upright(pixels, picture.getexif().get(ExifTags.Base.Orientation))
         upright = ImageOps.exif_transpose(picture)
         if upright.mode.startswith(("I", "F")):  # which converting would clip to white
@@ -137,21 +152,6 @@ def _has_metadata(jpeg: bytes) -> bool:
     while len(head := jpeg[place : place + 4]) == 4 and head[0] == 0xFF and head[1] not in (_METADATA, _SCAN, 0xFF):
         place += 2 + int.from_bytes(head[2:])
     return head[:2] != bytes([0xFF, _SCAN])
-
-
-def _decode_jpeg(data: bytes, least_width: int, least_height: int) -> np.ndarray | None:
-    """Pillow's pixels, a fifth sooner, or None for an oddity that Pillow may cope with.
-
-    Pillow fills in what is missing from the middle of a file without a word, and this does not.
-    """
-    import simplejpeg
-
-    try:
-        return simplejpeg.decode_jpeg(data, min_width=least_width, min_height=least_height, strict=True)
-    except ValueError as error:
-        if "premature end" in str(error).lower() or "bad Huffman" in str(error):
-            raise
-        return None
 
 
 def _upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:

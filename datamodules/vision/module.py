@@ -259,7 +259,7 @@ class VisionDataModule(DataModule):
         return [split.images.name(int(split.indices[position])) for position in positions]
 
     def pictures_at(self, stage: str, positions: Sequence[int]) -> list[Tensor]:
-        split, reader = self._splits(stage)[0], self._reader
+        split, reader = self._splits(stage)[0], self._reader()
         return [self.preprocessing(split.images.read(int(split.indices[place]), reader)[0]) for place in positions]
 
     @property
@@ -310,8 +310,9 @@ class VisionDataModule(DataModule):
         sampling = Sampling(self.shuffle, self._seed, self.balanced, self.repeats)
         if self.backbone is not None:
             return ResumableLoader(self._feature_batches("fit", self.batch_size, sampling))
+        reader = self._reader(is_rough=self.auto_augment is not None)
         arguments = (self.batch_size, self.preprocessing, self._augmentation, sampling)
-        return self._reading_ahead(TrainingBatches(split, self._reader, self._bad_files, *arguments))
+        return self._reading_ahead(TrainingBatches(split, reader, self._bad_files, *arguments))
 
     def val_dataloader(self) -> Any:
         does_without = not self._needs_validation_data and self._catalog.validation is None
@@ -358,9 +359,8 @@ class VisionDataModule(DataModule):
         numbered = split.numbered_by(self.classes, self._catalog.names_of(split.images))
         return replace(numbered, width=len(self.classes) if is_multi else None)
 
-    @property
-    def _reader(self) -> Reader:
-        decoder = replace(self._catalog.decoder, **self.decoding)
+    def _reader(self, is_rough: bool = False) -> Reader:
+        decoder = replace(self._catalog.decoder, is_rough=is_rough, **self.decoding)
         return Reader(decoder, None if self._cache_folder is None else ImageCache(self._cache_folder, decoder))
 
     def _describe(self, split: Split) -> str:
@@ -393,4 +393,4 @@ class VisionDataModule(DataModule):
     def _pictures_in_order(self, stage: str) -> ResumableLoader:
         splits = [split if stage == "predict" else self._numbered(split) for split in self._splits(stage)]
         arguments = (self.val_batch_size, self.preprocessing, stage == "predict")
-        return self._reading_ahead(EvaluationBatches(splits, self._reader, self._bad_files, *arguments))
+        return self._reading_ahead(EvaluationBatches(splits, self._reader(), self._bad_files, *arguments))

@@ -1,9 +1,10 @@
-"""Running a network as in evaluation, without losing which of its layers train."""
+"""The mode and the precision in which a network is scored."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 @contextmanager
@@ -15,3 +16,8 @@ def in_evaluation_mode(network: nn.Module) -> Iterator[None]:
     finally:
         for layer, is_training in modes.items():
             layer.training = is_training
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    """For a loss under mixed precision. Float64 stays as it is."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))

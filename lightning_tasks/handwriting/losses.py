@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.datamodules.handwriting.tokens import PAD
 
 SCORES = ("loss", "tokens", "exact", "examples")
@@ -19,5 +20,5 @@ def score_sums(logits: Tensor, targets: Tensor, on_padding: bool = False) -> Ten
     is_real = targets != PAD
     tokens = (is_real | on_padding).sum()
     exact = ((logits.argmax(dim=2) == targets) | ~is_real).all(dim=1)
-    loss = mean_loss(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, on_padding)
+    loss = mean_loss(at_least_float32(logits), targets, on_padding)
     return torch.stack([loss * tokens, tokens, exact.sum(), torch.ones_like(exact).sum()])

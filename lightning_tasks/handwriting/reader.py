@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.datamodules.handwriting.tokens import FIRST_PEN_UP, PAD
 from lightning_tasks.handwriting.pen import Pen, squashed, waves
 
@@ -37,9 +38,7 @@ class Reader(nn.Module):
             hidden = hidden + layer(around).relu()
         logits = self.norms[-1](hidden) @ self.characters.weight.T / _WIDTH**0.5
         only_blank = _IMPOSSIBLE * torch.arange(logits.shape[2], device=tokens.device).sign()
-        return torch.where(
-            is_point, logits.to(torch.promote_types(logits.dtype, torch.float32)), only_blank
-        ).log_softmax(2)
+        return torch.where(is_point, at_least_float32(logits), only_blank).log_softmax(2)
 
 
 def without(ids: Tensor, dropped: Tensor) -> Tensor:

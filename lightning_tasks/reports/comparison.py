@@ -15,6 +15,7 @@ from lightning_tasks.reports.places import find_runs
 from lightning_tasks.reports.series import series_of
 from lightning_tasks.reports.snapshot import Snapshot
 from lightning_tasks.storage.figures import as_png
+from lightning_tasks.storage.headlines import names_of
 from lightning_tasks.storage.metrics_file import AXES
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class Report:
         return tables.as_text(tables.overview(self._runs, self._names))
 
     def _repr_html_(self) -> str:
-        return pages.cell(self._runs, self._names, self._png() if self._names else None)
+        return pages.cell(self._runs, self._names, self._png() if self._with_curves(self._names) else None)
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -83,7 +84,7 @@ class Report:
         # Through pyplot, because a notebook displays figures only once that has been used.
         from matplotlib import pyplot
 
-        arguments = self._checked(names) or self._logged_names(), checks.choice("x", x or self._x, AXES)
+        arguments = self._to_draw(self._checked(names) or self._names), checks.choice("x", x or self._x, AXES)
         pyplot.close(figure := pyplot.figure())  # or a notebook would show it twice
         return draw_curves(figure, series_of(self._runs), *arguments)
 
@@ -104,17 +105,22 @@ class Report:
     def _png(self) -> bytes:
         from matplotlib.figure import Figure
 
-        return as_png(draw_curves(Figure(), series_of(self._runs), self._logged_names(), self._x))
+        return as_png(draw_curves(Figure(), series_of(self._runs), self._to_draw(self._names), self._x))
 
-    def _logged_names(self) -> list[str]:
-        if not self._names:
+    def _with_curves(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if any(run.keys_of(name) for run in self._runs.values())]
+
+    def _to_draw(self, names: Sequence[str]) -> list[str]:
+        if not names:
             raise InputError(f"{', '.join(self._runs)}: nothing has been logged yet. Train for longer.")
-        return self._names
+        if not (drawn := self._with_curves(names)):
+            raise SettingError("metrics", f"{', '.join(names)}: only a test has logged it. Give one that has a curve.")
+        return drawn
 
     def _checked(self, names: Sequence[str]) -> list[str]:
         for name in names:
-            if not any(run.keys_of(name) for run in self._runs.values()):
-                keys = dict.fromkeys(key for run in self._runs.values() for key in run.keys)
+            keys = dict.fromkeys(key for run in self._runs.values() for key in (*run.keys, *run.metrics))
+            if not any(name in names_of(key) for key in keys):
                 hint = suggest(name, keys) if keys else "Train for longer."
                 raise SettingError("metrics", f"{name} is not logged. {hint}")
         return list(dict.fromkeys(names))

@@ -19,6 +19,7 @@ from lightning_tasks.reports.series import Series, colour_of
 from lightning_tasks.reports.snapshot import Snapshot
 from lightning_tasks.reports.tables import Table
 from lightning_tasks.storage.arrays import read_arrays
+from lightning_tasks.storage.spreadsheet import as_typed
 
 _MAX_BYTES = _MAX_VALUES = 50_000_000
 _MOST_POINTS, _MOST_CLASSES = 100, 100
@@ -135,7 +136,7 @@ def class_tables(runs: Mapping[str, Snapshot]) -> dict[str, Table]:
 
 
 def _read_classes(text: str) -> dict[str, dict[str, float]]:
-    rows = {row.pop("class"): row for row in csv.DictReader(io.StringIO(text))}
+    rows = {as_typed(row.pop("class")): row for row in csv.DictReader(io.StringIO(text))}
     return {
         name: {key: float(value) for key, value in ({"f1": row["f1"]} | row).items()}
         for name, row in rows.items()
@@ -150,7 +151,8 @@ def _worst_first(rows: Mapping[str, Mapping[str, float]], ranked_by: Sequence[st
         [name, *(f"{rows[name][key]:,.{3 * (key != 'pictures')}f}" if key in rows[name] else "" for key in columns)]
         for name in names[:_MOST_CLASSES]
     ]
-    caption = f"The {len(body)} worst of {len(rows):,} classes." if len(rows) > len(body) else ""
+    caption = f"The {len(body)} worst of {len(rows):,} classes. " if len(rows) > len(body) else ""
+    caption += "From the latest evaluation, whatever its data and weights were."
     return Table(["class", *columns], body, caption=caption)
 
 
@@ -158,5 +160,5 @@ def _worst_first(rows: Mapping[str, Mapping[str, float]], ranked_by: Sequence[st
 def _leaving_out(what: str, run: Snapshot) -> Iterator[None]:
     try:
         yield
-    except (InputError, KeyError, TypeError, ValueError, csv.Error):
+    except (InputError, KeyError, TypeError, ValueError, AttributeError, csv.Error):
         warn(f"{display_path(run.path)}: the file for {what} is not as it was written, and is left out.")

@@ -30,8 +30,13 @@ class Series:
     @cached_property
     def columns(self) -> list[Columns]:
         longest, *others = sorted(self.runs.values(), key=lambda run: -run.progress["step"])
-        theirs = [own for run in others for own in run.columns]
-        return [_mean(own, theirs) for own in longest.columns] if others else longest.columns
+        if not others:
+            return longest.columns
+        found, rest = [], [own for run in (longest, *others) for own in run.columns]
+        while rest:
+            found.append(_mean(first := rest.pop(0), rest))
+            rest = [part for own in rest if (part := own.only(set(own.keys) - set(first.keys))).keys]
+        return found
 
 
 def series_of(runs: Mapping[str, Snapshot]) -> list[Series]:

@@ -60,8 +60,13 @@ def over_seeds(series: Sequence[Series], names: Sequence[str]) -> Table | None:
     if all(len(own.runs) == 1 for own in series):
         return None
     keys = _shown_keys([run for own in series for run in own.runs.values()], names)
-    body = [[own.label, *(_mean_and_range(own.runs.values(), key) for key in keys)] for own in series]
-    return Table(["runs", *keys], body, caption="Means, with the lowest and the highest. The charts shade that range.")
+    body = []
+    for own in series:
+        furthest = max(run.progress["step"] for run in own.runs.values())
+        done = [run for run in own.runs.values() if run.status == "finished" or run.progress["step"] == furthest]
+        body.append([own.label, *(_mean_and_range(done, key) for key in keys), f"{len(done)} of {len(own.runs)}"])
+    caption = "Means, with the lowest and the highest. A run that has not finished counts only if none is further."
+    return Table(["runs", *keys, "counted"], body, caption=caption)
 
 
 def _mean_and_range(runs: Iterable[Snapshot], key: str) -> str:
@@ -99,9 +104,8 @@ def _winners(runs: Mapping[str, Snapshot]) -> list[tuple[int, str]]:
         key, mode = _monitored_key(run), str(run.settings.get("checkpoint.mode"))
         data = str({name: value for name, value in sorted(run.settings.items()) if chooses_validation_data(name)})
         if math.isfinite(score := run.metrics.get(key, math.nan)):
-            contests.setdefault((key, mode, run.workload, run.best_stage, data), {})[row] = score * (-1) ** (
-                mode != "min"
-            )
+            contest = (key, mode, str(run.settings.get("model")), run.best_stage, data)
+            contests.setdefault(contest, {})[row] = score if mode == "min" else -score
     return [
         (row, contest[0])
         for contest, scores in contests.items()

@@ -14,6 +14,11 @@ def as_text_cell(text: str, guard: str = "'") -> str:
     return guard + text if _FORMULA.match(text) else text
 
 
+def as_typed(cell: str) -> str:
+    """Without that guard."""
+    return cell[1:] if as_text_cell(cell[1:]) == cell else cell
+
+
 def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(rows)

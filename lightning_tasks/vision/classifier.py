@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -15,12 +14,10 @@ from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.decoding import FIRST_DECODING
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
-from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.vision import network as networks
 from lightning_tasks.vision import surgery
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, MarginCriterion, create_criterion
 from lightning_tasks.vision.original import SavedClassifier
-from lightning_tasks.vision.timm_folder import timm_config
 
 
 @dataclass(frozen=True)
@@ -186,39 +183,6 @@ class Classifier:
         for layer in self._kept_in_eval:
             layer.training = False
 
-    def exportable(self, thresholds: Tensor | None = None) -> Exportable:
-        preprocessing = self.preprocessing or Preprocessing()
-        size, channels = preprocessing.image_size, len(self.normalize.mean)
-        weights = surgery.plain_weights(self.network) | self.criterion.state_dict(prefix="criterion.")
-        description = {
-            "model": self.name,
-            "network_args": self.config.network_args or {},
-            "classes": self.class_names(),
-            "probabilities": "sigmoid" if isinstance(self.criterion, BinaryCrossEntropy) else "softmax",
-            "preprocessing": {
-                "channels": "RGB" if channels == 3 else "grey",
-                "resize_shorter_side": preprocessing.resize,
-                "interpolation": preprocessing.interpolation,
-                "center_crop": size,
-                "divide_by": 255,
-                "mean": self.normalize.mean,
-                "std": self.normalize.std,
-            },
-        }
-        description |= {} if thresholds is None else {"thresholds": thresholds.tolist()}
-        description |= {} if self.config.decoding is None else {"decoding": self.config.decoding}
-        known = self.config.network_args or {}, self.class_names(), preprocessing, self.normalize
-        for_timm = partial(timm_config, self.network, self.criterion, *known)
-        module = _Logits(self.network, self.criterion).to(memory_format=torch.contiguous_format)
-        return Exportable(
-            module,
-            {"images": torch.zeros(2, channels, size, size)},
-            ("logits",),
-            weights,
-            description,
-            folder_config=for_timm,
-        )
-
     def _build_network(self) -> nn.Module:
         config = self.config
         if config.network is not None:
@@ -348,15 +312,6 @@ class Classifier:
                 "image_size", f"{self.name} cannot take {size} pixels ({reason}). Give another."
             ) from error
         self._checked_sizes.add(size)
-
-
-class _Logits(nn.Module):
-    def __init__(self, network: nn.Module, criterion: Criterion) -> None:
-        super().__init__()
-        self.network, self.criterion = network, criterion
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.criterion.logits(self.network(images))
 
 
 def _listed(classes: Sequence[str]) -> str:

@@ -11,7 +11,6 @@ from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.datamodules.vision.preprocessing import INTERPOLATIONS, Preprocessing
 
 
-
 class SmallNet(nn.Sequential):
     """Three pairs of 3x3 convolutions with batch norm, for images of about 16 to 64 pixels.
 

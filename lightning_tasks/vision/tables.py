@@ -4,13 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_tasks.core.files import atomic_write, make_parent
 from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
-from lightning_tasks.vision.losses import as_rows
-from lightning_tasks.vision.outcomes import MOST_SUSPECTS, NO_CLASS, left_out_scores, suspects_of
+from lightning_tasks.vision.doubtful_labels import NO_CLASS, judged_by_the_others
 
 _COLUMNS = ("pictures", "precision", "recall", "f1", "average_precision", "threshold")
 _MOST_PRINTED = 20
@@ -49,7 +47,7 @@ def write_tables(
     if data is None:
         return written
     if stage == "fit" and data.features:
-        split, (paths, doubt, pairs) = "all", _judged_by_the_others(data, len(classes))
+        split, (paths, doubt, pairs) = "all", judged_by_the_others(data, len(classes))
     elif "suspects" in found:
         paths = data.names_at("test" if stage == "test" else "validate", found["suspects"][:, 0].tolist())
         doubt, pairs = found["doubt"], found["suspects"][:, 1:]
@@ -61,18 +59,6 @@ def write_tables(
         for path, (given, other), own in zip(paths, pairs.tolist(), doubt.tolist(), strict=True)
     ]
     return [*written, _write(folder / f"{split}-doubtful-labels.csv", [["path", "label", "suggested", "doubt"], *rows])]
-
-
-def _judged_by_the_others(data: Any, classes: int) -> tuple[list[str], Tensor, Tensor]:
-    parts = data.features
-    values, targets = (
-        torch.cat([own.values for own in parts.values()]),
-        torch.cat([own.targets for own in parts.values()]),
-    )
-    doubt, pairs = suspects_of(left_out_scores(values, as_rows(targets, torch.empty(len(targets), classes))), targets)
-    paths = [path for stage, own in parts.items() for path in data.names_at(stage, own.positions.tolist())]
-    order = doubt.argsort(descending=True, stable=True)[:MOST_SUSPECTS]
-    return [paths[place] for place in order.tolist()], doubt[order], pairs[order]
 
 
 def _write(path: Path, rows: list[list[str]]) -> Path:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.components.means import TrainingMeans
-from lightning_tasks.components.modes import in_evaluation_mode
+from lightning_tasks.components.modes import at_least_float32, in_evaluation_mode
 from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
@@ -26,8 +26,9 @@ from lightning_tasks.runtime import internals, random_state, ranks
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
 from lightning_tasks.runtime.loader import Slot
 from lightning_tasks.storage.checkpoint_format import Weights
-from lightning_tasks.vision import recipe, tables
+from lightning_tasks.vision import optimizers, recipe, tables
 from lightning_tasks.vision.classifier import Classifier, ClassifierConfig
+from lightning_tasks.vision.exportable import exportable_of
 from lightning_tasks.vision.losses import as_rows, top_hits
 from lightning_tasks.vision.mistakes import Mistakes, from_suspects
 from lightning_tasks.vision.mixing import Mixing
@@ -198,7 +199,7 @@ class VisionTask(Task):
         """A score for each class, under any criterion."""
         outputs = self(images)
         with torch.autocast(self.device.type, enabled=False):
-            return self.criterion.logits(_precise(outputs))
+            return self.criterion.logits(at_least_float32(outputs))
 
     def describe(self) -> str:
         return f"{self._classifier.name}, {parameter_count(self):,} parameters, {len(self.classes):,} classes"
@@ -240,7 +241,7 @@ class VisionTask(Task):
         groups = recipe.parameter_groups(weights, own, settings["filter_from_wd"], backbone, backbone_lr)
         if settings["layer_decay"]:
             groups = recipe.decayed_by_layer(groups, self.network, settings["lr"], settings["layer_decay"])
-        if str(self._optimizer).lower() == recipe.MUON_ADAMW:
+        if str(self._optimizer).lower() == optimizers.MUON_ADAMW:
             groups = recipe.split_for_muon(groups, self.network)
         return self._optimizer_over(groups)
 
@@ -320,7 +321,7 @@ class VisionTask(Task):
         ]
 
     def exportable(self) -> Exportable:
-        return self._classifier.exportable(self.thresholds)
+        return exportable_of(self._classifier, self.thresholds)
 
     def training_state(self) -> dict[str, Any]:
         return {"last_validation": self.last_validation}
@@ -336,9 +337,9 @@ class VisionTask(Task):
         self.thresholds = self.last_validation.get("thresholds")
 
     def _optimizer_over(self, groups: list[dict[str, Any]]) -> Optimizer:
-        factory = recipe.find_optimizer(self._optimizer) if isinstance(self._optimizer, str) else self._optimizer
+        factory = optimizers.find_optimizer(self._optimizer) if isinstance(self._optimizer, str) else self._optimizer
         common = {key: self.hparams[key] for key in ("lr", "momentum", "weight_decay")}
-        return recipe.create_optimizer(factory, groups, common, self.hparams["optimizer_args"] or {})
+        return optimizers.create_optimizer(factory, groups, common, self.hparams["optimizer_args"] or {})
 
     def _note_preprocessing(self) -> None:
         if isinstance(data := internals.datamodule_of(self.trainer), VisionDataModule):
@@ -363,7 +364,7 @@ class VisionTask(Task):
         """The loss, and the logits without a gradient."""
         outputs = self(images)
         with torch.autocast(self.device.type, enabled=False):
-            outputs = _precise(outputs)
+            outputs = at_least_float32(outputs)
             return self.criterion(outputs, targets), self.criterion.logits(outputs.detach()).detach()
 
     def _start_evaluation(self) -> None:
@@ -400,7 +401,3 @@ class VisionTask(Task):
             draw_batch(*shown, self.classes, f"The first training batch of stage {number}", path)
 
         log_figure(self.trainer, f"batch-stage-{number}", draw)
-
-
-def _precise(outputs: Tensor) -> Tensor:
-    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))

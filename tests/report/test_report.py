@@ -278,14 +278,26 @@ def test_a_mean_over_seeds_is_of_those_that_have_got_so_far():
     mean, again = (axes := lt.report(runs).plot().axes[0]).lines
     np.testing.assert_equal(mean.get_ydata(), [2, np.nan, 3, 1])
     assert again.get_ydata() == [9] and len(axes.collections) == 1
-    assert "<td>3 (1 to 5)</td>" in lt.report(runs)._repr_html_()
+    assert "<td>3 (1 to 5)</td><td>2 of 2</td>" in lt.report(runs)._repr_html_()
+
+    failed = write_lines("c", [{"val/loss": 99, "val/f1": 0.5}], seed_everything=2, outcome="failed")
+    report = lt.report([*runs, failed], metrics=["loss"])
+    assert "<td>3 (1 to 5)</td><td>2 of 3</td>" in report._repr_html_()
+    assert report.plot("f1").axes[0].lines[0].get_ydata() == [0.5]
+
+
+def test_a_metric_that_only_a_test_logged_is_in_the_table_and_has_no_curve(command):
+    write_lines("a", [{"val/loss": 1}, {"command": "test", "test/f1": 0.25}])
+    assert command("report", "a", "--metrics=f1").out.splitlines()[1].split()[:2] == ["a", "0.25"]
+    assert len(lt.report("a", metrics="f1,loss").plot().axes) == 1
+    assert "only a test has logged it" in command("report", "a", "--metrics=f1", "--out=a.png", expect=2).err
 
 
 def test_the_classes_of_several_runs_lie_side_by_side_with_the_worst_first():
-    for name, rows in {"a": "cat,2,0.9\ndog,2,0.5\nelk,0,0", "b": "cat,2,0.7\ndog,2,0.6"}.items():
+    for name, rows in {"a": "'-ve,2,0.9\ndog,2,0.5\nelk,0,0", "b": "'-ve,2,0.7\ndog,2,0.6"}.items():
         (write_run(f"runs/{name}") / "test-classes.csv").write_text(f"class,pictures,f1\n{rows}")
     table = findings.class_tables(lt.report("runs")._runs)["Classes in the test: F1"]
-    assert [table.header, *table.body] == [["class", "a", "b"], ["dog", "0.500", "0.600"], ["cat", "0.900", "0.700"]]
+    assert [table.header, *table.body] == [["class", "a", "b"], ["dog", "0.500", "0.600"], ["-ve", "0.900", "0.700"]]
 
 
 @given(st.floats(allow_nan=False, allow_infinity=False), st.sampled_from("=+-@"))

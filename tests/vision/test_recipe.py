@@ -15,8 +15,12 @@ from PIL import Image
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import VisionDataModule
+from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.datamodules.vision.batches import Sampling
-from lightning_tasks.vision.outcomes import Outcomes, left_out_scores
+from lightning_tasks.datamodules.vision.decoding import FIRST_DECODING
+from lightning_tasks.datamodules.vision.policies import sheared
+from lightning_tasks.vision.doubtful_labels import left_out_scores
+from lightning_tasks.vision.outcomes import Outcomes
 from tests.vision.support import COLOURS, folder_run, write_pictures
 
 SMALL = {"model.name": "small16", "model.pretrained": False, "model.network_args": {"width": 4}, "data.image_size": 8}
@@ -67,6 +71,45 @@ def test_an_augmentation_changes_pictures_and_depends_on_the_seed_alone(path, se
 def test_a_wrong_policy_is_named():
     with pytest.raises(lt.InputError, match="auto_augment: got 'randaugment'"):
         VisionDataModule(auto_augment="randaugment")
+
+
+@given(st.floats(-0.9, 0.9), st.booleans(), st.sampled_from([(), (3,)]))
+def test_our_shear_is_timms_but_for_the_pictures_edge(factor, is_vertical, channels):
+    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(14, 20, *channels), dtype=np.uint8))
+    theirs = timm.data.auto_augment.shear_y if is_vertical else timm.data.auto_augment.shear_x
+    expected = np.asarray(theirs(picture, factor, resample=Image.Resampling.BILINEAR, fillcolor="#808080"), int)
+    is_near_edge = np.asarray(sheared(Image.new("L", picture.size), factor, is_vertical)) % 128 > 0
+    # Pillow's weights are floats, and ours 256ths.
+    assert abs(expected - sheared(picture, factor, is_vertical))[~is_near_edge].max() <= 1 and is_near_edge.mean() < 0.1
+
+
+def test_muon_takes_the_layers_between_the_first_and_the_head():
+    task = lt.VisionTask("quick24", optimizer="Muon_AdamW", filter_from_wd=[], num_classes=3)
+    names = {weight: name for name, weight in task.network.named_parameters()}
+    groups = task.create_optimizer().param_groups
+    assert [[names[w] for w in own["params"]] for own in groups if own["muon"]] == [
+        [f"{layer}.weight" for layer in (3, 6, 10, 13, 17)]
+    ]
+    assert sum(len(own["params"]) for own in groups) == len(names)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_evaluation_has_timms_very_pixels_unless_the_model_is_an_earlier_one(interpolation):
+    Path("a/cat").mkdir(parents=True)
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(75, 110, 3), dtype=np.uint8)).save("a/cat/b.jpg")
+    theirs = timm.data.create_transform(24, interpolation=interpolation, crop_pct=0.8, normalize=False)
+    data = VisionDataModule("a", image_size=24, crop_fraction=0.8, interpolation=interpolation)
+    for decoding, is_same in ((None, True), (FIRST_DECODING, False)):
+        data.serve("predict", None, None, decoding)
+        assert torch.equal(next(iter(data.predict_dataloader()))[0][0], theirs(Image.open("a/cat/b.jpg"))) == is_same
+
+
+@pytest.mark.slow
+def test_a_run_of_the_earlier_fashion_recipe_goes_on_with_it(command):
+    options = ["--name=a", f"--data.path={SAMPLES / 'vision'}", "--trainer.limit_val_batches=1"]
+    command("fit", "--config=vision-fashion-mnist-sgd.yaml", *options, "--trainer.max_steps=1")
+    printed = command("fit", "--config=vision-fashion-mnist.yaml", *options, "--trainer.max_steps=2").out
+    assert "has the recipe of vision-fashion-mnist-sgd.yaml" in printed and "Finished at step 2" in printed
 
 
 def test_layer_decay_gives_timms_rates():

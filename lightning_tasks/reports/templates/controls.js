@@ -1,10 +1,10 @@
-// The reader's choices, and the panels that follow from them. The address holds the choices, so that Back, a reload and
-// a bookmark all return to them.
+// The reader's choices, and the panels that follow from them. The address holds the choices, so that a reload, a
+// bookmark and Back from another page all return to them.
 const LOGARITHMIC_FROM = 100;
 const byId = (id) => document.getElementById(id);
-const curves = DATA.series.flatMap(({ label, colour, groups }, number) =>
+const curves = DATA.series.flatMap(({ label, colour, groups }) =>
   groups.flatMap(({ axes, curves }) =>
-    curves.map(([kind, names, key, y, low, high]) => ({ label, colour, number, axes, kind, names, key, y, low, high }))));
+    curves.map(([kind, names, key, y, low, high]) => ({ label, colour, axes, kind, names, key, y, low, high }))));
 const allNames = [...new Set(curves.map((curve) => curve.names[0]))].sort();
 let names = [];
 
@@ -17,7 +17,7 @@ const unticked = (name) => boxes(name).filter((box) => !box.checked).map((box) =
 
 function chosenLines(name) {
   const [runs, splits] = [unticked("run"), unticked("split")], axis = byId("axis").value;
-  const lines = curves.filter((curve) => curve.names.includes(name) && !runs.includes(`${curve.number}`) && !splits.includes(curve.kind));
+  const lines = curves.filter((curve) => curve.names.includes(name) && !runs.includes(curve.label) && !splits.includes(curve.kind));
   const start = byId("start").value * Math.max(0, ...lines.map((line) => line.axes[axis].at(-1)));
   return lines.flatMap((line) => {
     const first = line.axes[axis].findIndex((x) => x >= start), rest = (values) => values?.slice(first);
@@ -40,7 +40,7 @@ function drawMetric(place, name) {
 function drawFindings() {
   const runs = unticked("run");
   DATA.charts.forEach((chart, number) => {
-    const lines = chart.lines.filter((line) => line.of.some((own) => !runs.includes(`${own}`))).map((line) => {
+    const lines = chart.lines.filter((line) => line.of.some((own) => !runs.includes(DATA.series[own].label))).map((line) => {
       const [x, y, error] = line.points[0].map((_, column) => line.points.map((point) => point[column]));
       return { ...line, x, y, error };
     });
@@ -92,7 +92,7 @@ function restoreChoices() {
     byId(id).value ||= first;
   }
   for (const box of [...boxes("run"), ...boxes("split")]) box.checked = !choices.getAll(`no-${box.name}`).includes(box.value);
-  names = choices.has("axis") ? choices.getAll("panel") : DATA.names;
+  names = choices.has("axis") ? choices.getAll("panel") : DATA.names.filter((name) => curves.some((curve) => curve.names.includes(name)));
   drawAll();
 }
 
