@@ -7,6 +7,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "agg"
 os.environ["PYTHONPATH"] = __file__.removesuffix("conftest.py") + "startup"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many images set it, and each new process would compile anew
+# With glibc, or page faults take a tenth of the time.
+os.environ |= {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864",
+    "MALLOC_MMAP_THRESHOLD_": "33554432",
+}
 
 import gc
 import re

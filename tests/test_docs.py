@@ -148,6 +148,8 @@ def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
         shorten_presets(), write_users_files(), save_files_of(page)
     if page.stem in TRAINED_BEFORE:
         command("fit", "--config", TRAINED_BEFORE[page.stem])
+    if page.stem == "selfplay":
+        shutil.rmtree("base")  # its loop starts from nothing
     if page.stem == "katago":
         command("go", "shuffle", "selfplay", "--out-dir=base/shuffleddata/first", "--min-rows=10")
     for arguments in commands:

@@ -100,31 +100,31 @@ def test_on_a_laptop_the_results_come_first_and_the_best_run_is_marked(page):
     assert page.each("#overview td div", "getComputedStyle(it, '::after').content") == ["none", '" ★"']
 
 
-@pytest.mark.parametrize("keeps_the_page", [True, False])
-def test_the_controls_and_the_curves_agree_after_back(page, keeps_the_page):
+def test_the_controls_and_the_curves_agree_after_back_and_after_a_reload(page):
     page.open(two_runs())
     page.choose("axis", "seconds")
     page.choose("scale", "logarithmic")
     for control in ("#runs input", "#splits input", "#panels section:last-child button"):
         page.find(control)[0].click()
     page.browser.get("data:text/html,elsewhere")
-    page.browser.back()
-    if not keeps_the_page:
-        page.browser.refresh()
-    assert page.each("#axis, #scale", "it.value") == ["seconds", "logarithmic"]
-    assert page.each("[type=checkbox]", "it.checked") == [False, True, False, True]
-    assert page.curves() == {("b", "val/loss"): ([1.5, 3, 4.5, 6], [4, None, 0.5, 0.25])}
-    assert page.each("#panels .chart", "it.layout.yaxis.type") == ["log"] and page.texts(".xtitle") == ["seconds"]
+    for come_back in (page.browser.back, page.browser.refresh):
+        come_back()
+        assert page.each("#axis, #scale", "it.value") == ["seconds", "logarithmic"]
+        assert page.each("[type=checkbox]", "it.checked") == [False, True, False, True]
+        assert page.curves() == {("b", "val/loss"): ([1.5, 3, 4.5, 6], [4, None, 0.5, 0.25])}
+        assert page.each("#panels .chart", "it.layout.yaxis.type") == ["log"] and page.texts(".xtitle") == ["seconds"]
 
 
-@pytest.mark.parametrize("losses", [(2.3, 2.1, 2.05), (7, 3, 0.9), (60, 1), (5,)])
-def test_a_short_logarithmic_axis_has_labels_and_steps_are_whole(page, losses):
-    page.open(write_lines("a", [{"val/loss": loss} for loss in losses]))
+def test_a_short_logarithmic_axis_has_labels_and_steps_are_whole(page):
+    curves = {"a": (2.3, 2.1, 2.05), "b": (7, 3, 0.9), "c": (60, 1), "d": (5,)}
+    lines = [{f"val/{name}": own[at] for name, own in curves.items() if at < len(own)} for at in range(3)]
+    page.open(write_lines("a", lines), metrics=list(curves))
     page.choose("scale", "logarithmic")
-    labels = [float(text) for text in page.texts(".ytick text")]
-    assert len(labels) >= 3 and labels == sorted(set(labels))
-    steps = [int(text) for text in page.texts(".xtick text")]
-    assert set(range(1, len(losses) + 1)) <= set(steps) and len(set(steps)) == len(steps)
+    for name, values in curves.items():
+        labels = [float(text) for text in page.texts(f"[title={name}] .ytick text")]
+        assert len(labels) >= 3 and labels == sorted(set(labels))
+        steps = [int(text) for text in page.texts(f"[title={name}] .xtick text")]
+        assert set(range(1, len(values) + 1)) <= set(steps) and len(set(steps)) == len(steps)
 
 
 def test_val_and_val_live_are_told_apart_even_as_single_points(page):

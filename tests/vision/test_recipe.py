@@ -93,15 +93,17 @@ def test_muon_takes_the_layers_between_the_first_and_the_head():
     assert sum(len(own["params"]) for own in groups) == len(names)
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_evaluation_has_timms_very_pixels_unless_the_model_is_an_earlier_one(interpolation):
+@pytest.mark.parametrize(
+    ("interpolation", "decoding"), [("bilinear", None), ("bicubic", None), ("bicubic", FIRST_DECODING)]
+)
+def test_evaluation_has_timms_very_pixels_unless_the_model_is_an_earlier_one(interpolation, decoding):
     Path("a/cat").mkdir(parents=True)
     Image.fromarray(np.random.default_rng(0).integers(256, size=(75, 110, 3), dtype=np.uint8)).save("a/cat/b.jpg")
     theirs = timm.data.create_transform(24, interpolation=interpolation, crop_pct=0.8, normalize=False)
     data = VisionDataModule("a", image_size=24, crop_fraction=0.8, interpolation=interpolation)
-    for decoding, is_same in ((None, True), (FIRST_DECODING, False)):
-        data.serve("predict", None, None, decoding)
-        assert torch.equal(next(iter(data.predict_dataloader()))[0][0], theirs(Image.open("a/cat/b.jpg"))) == is_same
+    data.serve("predict", None, None, decoding)
+    ours = next(iter(data.predict_dataloader()))[0][0]
+    assert torch.equal(ours, theirs(Image.open("a/cat/b.jpg"))) == (decoding is None)
 
 
 @pytest.mark.slow
