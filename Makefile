@@ -37,6 +37,7 @@ lint: $(INSTALLED)
 	cd build/typed && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p lightning_tasks
 
 # To take turns with an original, name its checkout: make bench KATAGO=DIR GO_ROWS=FILE EVO_MEMORY=DIR FOURDVAR=DIR CURSIVE=DIR DAPPER_PYTHON=FILE
+# Those that score your data or a trained run need it named: PHOTOS=DIR MEMORY_RUN=DIR HAND_RUN=DIR GO_NET=FILE GO_LOOP=DIR
 beside = $(if $(1),--original "$(1)")
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/workloads.py
@@ -55,6 +56,11 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/lightning_cli.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/report_size.py
+	$(if $(PHOTOS),$(BIN)/python benchmarks/vision_probe.py --data "$(PHOTOS)")
+	$(if $(MEMORY_RUN),$(BIN)/python benchmarks/memory_speed.py "$(MEMORY_RUN)")
+	$(if $(HAND_RUN),$(BIN)/python benchmarks/handwriting_spelling.py "$(HAND_RUN)")
+	$(if $(GO_NET),$(BIN)/python benchmarks/go_finetune.py "$(GO_NET)" build/go-finetune)
+	$(if $(GO_LOOP),$(BIN)/python benchmarks/go_loop.py "$(GO_LOOP)")
 
 # It installs nothing. It takes .venv if there is one, unless PYTHON is given on the command line.
 AT_HAND = $(if $(findstring command,$(origin PYTHON)),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
