@@ -1,6 +1,7 @@
 """What every workload owes to speed, counted and never timed: no read from the device, compiling, half precision."""
 
 import math
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,12 +14,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 
 import lightning_tasks as lt
-from lightning_tasks.api.allocator import keeping_freed_memory
 from lightning_tasks.components import compiling
 from lightning_tasks.runtime.loader import workers_for
 from tests.handwriting.support import QUICK_HANDWRITING
 from tests.lorenz.support import QUICK_LORENZ
-from tests.processes import Job
 from tests.support import QUICK_GO, checkpoint_of, weights_differ
 from tests.vision.support import QUICK_VISION
 
@@ -133,24 +132,27 @@ def test_the_language_model_takes_half_precisions(dtype):
     assert lt.fit("memory.yaml", settings | {"model.dtype": dtype, "data.val_size": 16}).latest["val/score"] == 1
 
 
-def faults_of_a_second_allocation():
-    import resource
+FAULTS_OF_A_SECOND_ALLOCATION = """
+import resource
+from lightning_tasks.api.allocator import keeping_freed_memory
 
-    def faults():
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        bytearray(50_000_000)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(50_000_000)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-    with keeping_freed_memory():
-        faults()
-        kept = faults()
+with keeping_freed_memory():
     faults()
-    assert kept < faults() / 10
+    kept = faults()
+faults()
+assert kept < faults() / 10
+"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc")
-def test_freed_memory_is_kept_during_a_run_and_not_after_it():
-    Job(faults_of_a_second_allocation).finish()
+def test_freed_memory_is_kept_during_a_run_and_not_after_it(monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES"), monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_")  # the tests' own
+    subprocess.run([sys.executable, "-c", FAULTS_OF_A_SECOND_ALLOCATION], check=True)
 
 
 @pytest.mark.parametrize(
