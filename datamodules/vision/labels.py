@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+from unicodedata import normalize
 
 import numpy as np
 
@@ -157,7 +158,7 @@ def read_labels(
             texts = [str(text).partition(" ")[0] for text in texts]
         mark = None if is_listed else _separator(title, [str(text) for text in texts], multi_label, origin)
         parts = (text if isinstance(text, tuple) else text.split(mark) if mark else [text] for text in texts)
-        sets = [tuple(filter(None, map(text_of, own))) for own in parts]
+        sets = [tuple(normalize("NFC", name) for name in map(text_of, own) if name) for own in parts]
         is_multi = is_listed or mark is not None
     is_numbered = all(name.isdecimal() for own in sets for name in own)
     if names is not None and is_numbered and (are_indices or not {*names} >= {name for own in sets for name in own}):
@@ -179,7 +180,9 @@ def _refuse_two_spellings(sets: list[tuple[str, ...]], origin: str) -> None:
     """Single letters may differ by case alone."""
     spellings: dict[str, str] = {}
     for name in (name for own in sets for name in own):
-        if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
+        if (other := spellings.setdefault(normalize("NFKC", name).casefold().removesuffix("."), name)) != name and len(
+            name
+        ) > 1:
             raise InputError(f"{origin}: has both the labels {other!r} and {name!r}. Spell one class in one way.")
 
 

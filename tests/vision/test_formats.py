@@ -15,6 +15,7 @@ from lightning_tasks.cli.main import main
 from lightning_tasks.core.console import is_first_process
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.datamodules.vision import parquet
+from lightning_tasks.datamodules.vision.labels import read_labels
 from lightning_tasks.runtime import ranks
 from tests.processes import Job, ddp_options
 from tests.vision.support import (
@@ -165,6 +166,7 @@ def test_the_forms_of_a_table(text, settings, expected):
         ("id,label\np,x\nq,y", "no column names a picture"),
         ("id,label\na,x\nb,", "1 of its pictures have no label"),
         ("id,label\na,Cat\nb,cat", "both the labels 'Cat' and 'cat'"),
+        ("id,label\na,cat.\nb,\uff43at", "both the labels 'cat.' and '\uff43at'"),
         ("id,label\na,x\nb,y,z\nc,x", "line 3 has 3 cells"),
         ("id,label\nd,x\nb,y", "'d' could be 1/d.png and 2/d.png"),
         ("a,x\nb,y\nc,x", "has no header"),
@@ -328,3 +330,7 @@ def test_a_cameras_bits_are_found_kept_with_the_model_and_an_earlier_run_stays_a
     assert served_to(last) == 0
     command("fit", *options, "--trainer.max_steps=2")
     assert served_to(last) == 0 and "decoding" not in torch.load(last)["VisionDataModule"]
+
+
+def test_an_accent_is_one_letter_however_it_was_saved():
+    assert set(read_labels({"label": ["caf\xe9", "cafe\u0301"]}, None, "table")[0]) == {("caf\xe9",)}
