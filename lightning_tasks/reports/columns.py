@@ -72,7 +72,24 @@ def as_columns(lines: Sequence[Line]) -> list[Columns]:
     together: dict[tuple[int, ...], list[str]] = defaultdict(list)
     for key in (key for key in homes if key not in (_PLACE, *AXES)):
         together[tuple(homes[key])].append(key)
-    return [_joined([tables[number] for number in numbers], keys) for numbers, keys in together.items()]
+    found = [_joined([tables[number] for number in numbers], keys) for numbers, keys in together.items()]
+    if found:
+        _add_epoch_fractions(found)
+    return found
+
+
+def _add_epoch_fractions(found: Sequence[Columns]) -> None:
+    """A line has only its epoch's number, so an epoch's points would stand on top of each other. Its first stays."""
+    steps, epochs = (np.concatenate([own.axis(name) for own in found]) for name in ("step", "epoch"))
+    numbers, places = np.unique(epochs, return_inverse=True)
+    starts = np.full(len(numbers), math.inf)
+    np.minimum.at(starts, places, steps)
+    lengths = np.diff(starts, append=starts[-1])
+    lengths[-1] = lengths[-2:][0]  # the last one may not be over, and is taken to be like the one before
+    np.maximum.at(lengths, places, steps - starts[places] + 1)
+    for own in found:
+        at = numbers.searchsorted(own.axis("epoch"))
+        own.axis("epoch")[:] += (own.axis("step") - starts[at]) / lengths[at]
 
 
 def _is_number(value: Any) -> bool:

@@ -92,7 +92,7 @@ def _as_data(columns: Columns) -> dict[str, Any]:
     """A curve has its values, and if they are means, the lowest and the highest."""
     layers = [columns.values, *(() if columns.bounds is None else columns.bounds)]
     return {
-        "axes": {axis: _rounded(columns.axis(axis), 6 if axis == "seconds" else 15) for axis in AXES},
+        "axes": {axis: _rounded(columns.axis(axis), 6 if axis in ("epoch", "seconds") else 15) for axis in AXES},
         "curves": [
             [split_and_name(key)[0], names_of(key), key, *(_rounded(layer[:, at], 5) for layer in layers)]
             for at, key in enumerate(columns.keys)

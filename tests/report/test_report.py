@@ -253,6 +253,14 @@ def test_a_thinned_curve_keeps_its_ends_its_order_its_spike_and_its_first_gap(dr
     assert {0, spike, gap, length - 1} <= set(kept) and kept == sorted(set(kept)) and len(kept) <= 20
 
 
+@given(st.integers(1, 12), st.integers(1, 60))
+def test_the_lines_of_an_epoch_are_spread_over_it(length, steps):
+    axes = [{"step": done + 1, "epoch": done // length, "samples": 0, "seconds": 0} for done in range(steps)]
+    train, val = as_columns([*(own | {"train/loss": 1} for own in axes), axes[-1] | {"val/loss": 1}])
+    assert train.axis("epoch") == pytest.approx(np.arange(steps) / min(length, steps))
+    assert val.axis("epoch") == train.axis("epoch")[-1]
+
+
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(0, 9) | st.none() | st.just("text"))))
 def test_columns_hold_each_number_of_the_lines_in_order(lines):
     lines = [dict.fromkeys(("step", "epoch", "samples", "seconds"), step) | line for step, line in enumerate(lines)]
