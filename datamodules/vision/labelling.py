@@ -90,7 +90,8 @@ def by_table(
         for name, cells in table.columns.items()
         if name != id_column
     }
-    labels, chosen = labels_in(columns, table.choice, table.origin, names, places), np.unique(places).tolist()
+    labels = labels_in(columns, table.choice, table.origin, names, places)
+    chosen = np.flatnonzero(np.bincount(places)).tolist()  # np.unique hashes them, which takes a second for a million
     if folder and split is None and len(chosen) < len(pictures):
         warn(f"{store.shown(folder)}: {len(pictures) - len(chosen):,} pictures are not in {table.origin}, and ignored.")
     return _below_common_folder(store, folder, [pictures[place] for place in chosen], labels), missing
