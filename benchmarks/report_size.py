@@ -1,6 +1,7 @@
 """The time to write a report of many long runs, its size, and the time until Chromium has drawn all of its charts.
 
 The runs are made up. One line in a hundred is a validation's, and each line has --metrics numbers besides its axes.
+The page is opened five times, each in a new browser.
 """
 
 import argparse
@@ -59,7 +60,9 @@ def main() -> None:
             [sys.executable, "-m", "lightning_tasks", "report", "runs"], cwd=name, check=True, stdout=subprocess.DEVNULL
         )
         seconds, page = time.perf_counter() - start, Path(name) / "report.html"
-        print(f"Written in {seconds:.1f} s, {page.stat().st_size / 1e6:.1f} MB, open in {seconds_to_open(page):.1f} s")
+        least, median, most = np.percentile([seconds_to_open(page) for _ in range(5)], [0, 50, 100])
+        print(f"Written in {seconds:.1f} s, {page.stat().st_size / 1e6:.1f} MB")
+        print(f"Open in {median:.1f} s ({least:.1f} to {most:.1f})")
 
 
 if __name__ == "__main__":
