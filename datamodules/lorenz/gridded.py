@@ -50,7 +50,8 @@ def reading(path: Path | str) -> Iterator[None]:
 
 
 def time_among(dataset: Any, names: Sequence[str]) -> str | None:
-    """The one that holds dates, or else is named as a time."""
+    """The one that holds dates, or else is named as a time. Their order does not matter."""
+    names = sorted(names, key=lambda name: (name != "time", not TIME_NAME.fullmatch(name), name))
     dated = [name for name in names if clock_of(dataset[name]).has_dates]
     return next(iter(dated or [name for name in names if TIME_NAME.fullmatch(name)]), None)
 
@@ -82,13 +83,13 @@ class Fields:
 
     @classmethod
     def open(cls, path: Path, names: Sequence[str] | None) -> Self:
-        """Without ``names``, all that change with time."""
+        """Without ``names``, all that change with time, sorted: Zarr lists them in the order that its reads end."""
         dataset = open_dataset(path)
         if (time := time_among(dataset, [name for name, size in dataset.sizes.items() if size > 1])) is None:
             raise InputError(f"{path}: none of its dimensions {', '.join(dataset.dims)} is a time. Name one time.")
         timed = [
             name
-            for name, variable in dataset.data_vars.items()
+            for name, variable in sorted(dataset.data_vars.items())
             if time in variable.dims and variable.dtype.kind in "iuf" and not _BOUNDS_NAME.fullmatch(name)
         ]
         for name in names or ():

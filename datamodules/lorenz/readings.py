@@ -130,7 +130,7 @@ def _column(rows: list[Row], column: int, name: str) -> np.ndarray:
 
 def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Readings:
     """On a grid with gaps, or as a list of points. The errors of NAME are in NAME_error or in error."""
-    names = [name for name in dataset.data_vars if name in variables or _plain(name) == "value"]
+    names = [name for name in sorted(dataset.data_vars) if name in variables or _plain(name) == "value"]
     if not names or (time := time_among(dataset, list(dataset.variables))) is None:
         wanted = " or ".join([*(name for name in variables if " " not in name), "value"])
         raise InputError(f"{path}: has {', '.join(dataset.variables)}. Give a time, and observations named {wanted}.")
@@ -141,7 +141,7 @@ def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Reading
     if sum(dataset[name].size for name in names) > _MOST_VALUES:
         raise InputError(f"{path}: has more than {_MOST_VALUES:,} values. Give a part of it.")
     with reading(path):
-        parts = [_columns_of(dataset, name, time, [n for n in dataset.variables if n not in names]) for name in names]
+        parts = [_columns_of(dataset, name, time, sorted({*dataset.variables} - {*names})) for name in names]
     if any("time" not in part for part in parts):
         raise InputError(f"{path}: its observations are not along {time}. Give each a time.")
     columns = {

@@ -16,24 +16,25 @@ from lightning_tasks.datamodules.lorenz.readings import read_readings
 from tests.lorenz.support import daily_waves
 
 WAVES = daily_waves()
-STATES = np.concatenate([WAVES[name].to_numpy().reshape(96, -1) for name in "tp"], axis=1)
+STATES = np.concatenate([WAVES[name].to_numpy().reshape(96, -1) for name in "pt"], axis=1)
 
 
 def whole(path, **settings):
     return LorenzDataModule(path, **settings).trajectories("predict")
 
 
-def test_both_formats_read_alike_in_any_order_of_dimensions():
+def test_both_formats_read_alike_in_any_order_of_dimensions_and_variables():
     WAVES.to_netcdf("a.nc"), WAVES.to_zarr("a.zarr", consolidated=False)
-    mixed = WAVES.assign(t=WAVES.t.transpose("lat", "time", "lon"), p=WAVES.p.transpose("lon", "lat", "time"))
+    mixed = WAVES.assign(p=WAVES.p.transpose("lat", "time", "lon"), t=WAVES.t.transpose("lon", "lat", "time"))
     mixed.assign(height=WAVES.lat * WAVES.lon).expand_dims(level=[850]).to_netcdf("b.nc")
     WAVES.isel(time=slice(40)).convert_calendar("noleap").to_netcdf("c.nc")
-    for path in ("a.nc", "a.zarr", "b.nc", "c.nc"):
+    WAVES[["p", "t"]].to_netcdf("d.nc")
+    for path in ("a.nc", "a.zarr", "b.nc", "c.nc", "d.nc"):
         data = whole(path)
         assert np.array_equal(data.states[0], STATES[: data.states.shape[1]])
         assert data.layout.grid == Grid((3, 6), (False, True), 2)
         assert data.layout.clock.period == pytest.approx(24) and data.layout.clock.phases(1) == pytest.approx(7 / 24)
-    assert np.array_equal(whole("a.nc", variables="p").states[0], STATES[:, 18:])
+    assert np.array_equal(whole("a.nc", variables="t,p").states[0], np.roll(STATES, 18, axis=1))
 
 
 def test_levels_are_variables_and_members_are_series():
@@ -41,7 +42,7 @@ def test_levels_are_variables_and_members_are_series():
         [xarray.concat([WAVES.t + n + 10 * m for n in range(3)], "level") for m in range(2)], "number"
     ).to_netcdf("a.nc")
     data = whole("a.nc")
-    assert data.layout.grid.variables == 3 and np.allclose(data.states[1, :, 36:], STATES[:, :18] + 12)
+    assert data.layout.grid.variables == 3 and np.allclose(data.states[1, :, 36:], STATES[:, 18:] + 12)
 
 
 def test_a_large_file_stays_on_the_disk_and_gives_the_same_batches(monkeypatch):
@@ -61,7 +62,7 @@ def test_a_large_file_stays_on_the_disk_and_gives_the_same_batches(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "settings", "message"),
     [
-        (lambda d: d.where(d.lat < 50), {}, "t holds nan at time number 0"),
+        (lambda d: d.where(d.lat < 50), {}, "p holds nan at time number 0"),
         (lambda d: d.where(d.time != d.time[5], 9.96921e36), {}, "a fill value for missing data, at time number 5"),
         (lambda d: d.drop_isel(time=9), {}, "time jumps at its value number 9"),
         (lambda d: d.isel(time=slice(None, None, -1)), {}, "oldest first"),
@@ -105,9 +106,9 @@ def test_observations_read_alike_as_a_grid_as_points_and_as_a_table():
     rows.rename(columns={"p": "value", "lat": "Latitude"}).assign(variable="p").to_csv("table.csv")
     for name in ("grid.nc", "points.nc", "table.csv"):
         found = Observations.of(read_readings(Path(name), layout), layout, None)
-        assert found.sites.tolist() == [26, 29] and found.clock.start == layout.clock.at(2)
+        assert found.sites.tolist() == [8, 11] and found.clock.start == layout.clock.at(2)
         assert (found.sigma == 2).tolist() == [[True, True], [False, False], [False, True]]
-        assert found.values[0] == pytest.approx(STATES[3, [26, 29]])
+        assert found.values[0] == pytest.approx(STATES[3, [8, 11]])
     seen.p.attrs["units"] = "hPa"
     seen.to_netcdf("grid.nc"), rows.assign(lat=70).to_csv("table.csv")
     for name, message in {"grid.nc": "has p in hPa, and the model's is in Pa", "table.csv": "70 is outside"}.items():
@@ -180,7 +181,7 @@ def test_a_file_goes_through_every_command_and_keeps_its_coordinates(command):
     assert following.lead == np.timedelta64(1, "h") and np.std(following.t.to_numpy() - WAVES.t[1:].to_numpy()) < 0.15
 
     for other, said in [
-        (WAVES[["p", "t"]], "its variables: p in Pa, t in K;"),
+        (WAVES.rename(p="u"), "its variables: t in K, u in Pa;"),
         (WAVES.isel(lat=[2, 1, 0]), "its grid"),
     ]:
         other.to_netcdf("b.nc")
@@ -191,7 +192,7 @@ def test_a_file_goes_through_every_command_and_keeps_its_coordinates(command):
 
     exported = torch.export.load(lt.export("runs/a", "a.pt2")).module()
     states, phases = torch.tensor(STATES[:3]).float(), torch.tensor([6, 7, 8]) / 24
-    assert np.allclose(exported(states, phases)[:, :18].detach(), following.t[:3].to_numpy().reshape(3, -1), atol=1e-3)
+    assert np.allclose(exported(states, phases)[:, 18:].detach(), following.t[:3].to_numpy().reshape(3, -1), atol=1e-3)
     again = lt.LorenzTask(init_from=lt.export("runs/a", "a.safetensors")).eval()
     assert torch.allclose(again(states, phases), exported(states, phases))
     with pytest.raises(lt.InputError, match="knows the time of day"):
