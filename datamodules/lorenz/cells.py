@@ -13,6 +13,7 @@ from lightning_tasks.core.files import read_text
 MAX_TABLE_BYTES = 200_000_000
 WHOLE = re.compile(r"[-+]?\d+")
 _WITH_DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
+_DATE_OR_TIME = re.compile(r"\d+([-/:]\d|\.\d+\.)[^,]*")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 _COMMENT = re.compile(r"\s*(sep=|#(?!N/A|[A-Z/0]+[!?]))", re.IGNORECASE)  # but not a spreadsheet's error, as #DIV/0!
 _EMPTY = ' \t,;"\x1a'
@@ -29,7 +30,8 @@ def read_rows(path: Path) -> tuple[list[Row], list[int]]:
         return [], []
     last = lines[-1][1]
     separator = next((mark for mark in ";\t|," if mark in last.strip()), " ")
-    if separator == "," and len(words := last.split()) > 1 and all(map(_WITH_DECIMAL_COMMA.fullmatch, words)):
+    words = [word for word in last.split() if not _DATE_OR_TIME.fullmatch(word)]
+    if separator == "," and len(words) > 1 and all(map(_WITH_DECIMAL_COMMA.fullmatch, words)):
         separator = " "
     rows = []
     for number, line in lines:

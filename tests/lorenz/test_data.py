@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lightning_tasks import InputError
@@ -28,6 +28,7 @@ SERIES = np.random.default_rng(0).normal(size=(60, 8)).round(4)
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     newline=st.sampled_from(["\n", "\r\n"]),
 )
+@example(separator=" ", decimal_comma=True, header=None, time="dates", encoding="utf-8", newline="\n")
 def test_a_table_reads_alike_however_it_was_saved(
     tmp_path_factory, separator, decimal_comma, header, time, encoding, newline
 ):
