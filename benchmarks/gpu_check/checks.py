@@ -66,7 +66,7 @@ def _scores(run: str, device: str) -> dict[str, float]:
     return {key: value for key, value in scores.items() if _is_compared(key)}
 
 
-def _difference(found: Mapping[str, float], expected: Mapping[str, float], tolerance: float) -> str:
+def difference(found: Mapping[str, float], expected: Mapping[str, float], tolerance: float) -> str:
     assert expected and found.keys() == expected.keys(), f"logged {list(found)}, and not {list(expected)}"
     errors = {key: abs(found[key] - value) / max(abs(value), 1e-6) for key, value in expected.items()}
     for key, error in errors.items():
@@ -76,8 +76,8 @@ def _difference(found: Mapping[str, float], expected: Mapping[str, float], toler
 
 def agrees_with_the_cpu(case: Case) -> str:
     on_cpu = _fit(case._replace(device="cpu"), "on-cpu")
-    training = _difference(_losses(_trained(case)), _losses(on_cpu), TRAINING_TOLERANCE)
-    scoring = _difference(_scores(on_cpu, case.device), _scores(on_cpu, "cpu"), SCORING_TOLERANCE)
+    training = difference(_losses(_trained(case)), _losses(on_cpu), TRAINING_TOLERANCE)
+    scoring = difference(_scores(on_cpu, case.device), _scores(on_cpu, "cpu"), SCORING_TOLERANCE)
     return f"the losses of {STEPS} steps {training}; those of the same weights {scoring}"
 
 
@@ -88,9 +88,9 @@ def trains_a_transformer(case: Case) -> str:
     own = {"model.init_from": _fit(on_cpu, "start", network | {"trainer.max_steps": 1}), "data.path": write_games()}
     own |= {"model.optimizer": "normuon", "model.attn_logit_penalty_cap": 0.1, "model.distillation_scale": 1}
     expected = _losses(_fit(on_cpu, "transformer-on-cpu", own))
-    plain = _difference(_losses(_fit(case, "transformer", own)), expected, TRAINING_TOLERANCE)
+    plain = difference(_losses(_fit(case, "transformer", own)), expected, TRAINING_TOLERANCE)
     mixed = _losses(_fit(case, "transformer-mixed", own | {"trainer.precision": "bf16-mixed"}))
-    return f"the losses {plain} of the CPU's, and in bf16-mixed {_difference(mixed, expected, MIXED_TOLERANCE)}"
+    return f"the losses {plain} of the CPU's, and in bf16-mixed {difference(mixed, expected, MIXED_TOLERANCE)}"
 
 
 def trains_in(precision: str, case: Case) -> str:
@@ -104,7 +104,7 @@ def trains_in(precision: str, case: Case) -> str:
     assert None not in losses.values(), f"a loss is not finite: {losses}"
     halvings = 16 - math.log2(saved.get("MixedPrecision", {}).get("scale", 2**16))
     assert halvings < saved["global_step"], "the gradient scaler skipped every step"
-    near = _difference({first: losses[first]}, {first: _losses(_trained(case))[first]}, MIXED_TOLERANCE)
+    near = difference({first: losses[first]}, {first: _losses(_trained(case))[first]}, MIXED_TOLERANCE)
     return f"{saved['global_step']} steps; the first loss {near} of that in float32"
 
 
@@ -124,7 +124,7 @@ def opens_without_the_gpu(trained_in: Path, case: Case) -> str:
     run = shutil.copytree(trained_in / "runs/float32", "runs/float32")
     logged = next(line for line in metric_lines(run) if line["step"] == STEPS and "val/loss" in line)
     scores = _scores(f"{run}/checkpoints/last.ckpt", "cpu")
-    scoring = _difference(scores, {key: logged[key] for key in scores}, SCORING_TOLERANCE)
+    scoring = difference(scores, {key: logged[key] for key in scores}, SCORING_TOLERANCE)
     before = checkpoint_of(run)["state_dict"]
     _fit(case._replace(device="cpu"), "float32", {"trainer.max_steps": STEPS + 1})
     assert len(metric_lines(run)) > STEPS and weights_differ(before, checkpoint_of(run)["state_dict"])

@@ -20,6 +20,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 import lightning_tasks as lt
+from benchmarks.gpu_check.checks import MIXED_TOLERANCE, difference
 from benchmarks.gpu_check.jobs import Case, Skipped
 from benchmarks.made_up_data import make_go_rows, make_language_model, make_photos
 from lightning_tasks.components.compiling import compiled_if
@@ -37,7 +38,7 @@ _PRESETS = {
 _BATCH_SIZES = {"go": 256, "memory": 16, "vision": 256, "lorenz": 250, "handwriting": 32}
 _FULL_BATCH_BYTES = 64e9
 # The warm-up and the timed steps. Vision's warm-up uses up what its workers have read ahead.
-_STEPS = {"go": (5, 20), "memory": (1, 2), "vision": (30, 40), "lorenz": (20, 200), "handwriting": (10, 60)}
+_STEPS = {"go": (5, 20), "memory": (1, 2), "vision": (45, 45), "lorenz": (20, 200), "handwriting": (10, 60)}
 _DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 _MEMORY_TOKENS = 256
 
@@ -119,7 +120,7 @@ def _settings(case: Case) -> dict[str, Any]:
         photos = sorted(Path("photos").rglob("*.jpg"))
         for number in range(max(sum(_steps(case)) * batch_size, 1000)):
             _link(photos[number % len(photos)], Path(f"images/{number % 1000}/{number}.jpg"))
-        settings |= {"data.path": "images", "data.val_fraction": 0, "data.num_workers": None}
+        settings |= {"data.path": "images", "data.val_fraction": 0}
     elif case.workload == "memory":
         make_language_model(Path("model"))
         settings |= {"model.language_model": "model", "model.cache_size": 64, "data.context_words": _MEMORY_TOKENS}
@@ -162,6 +163,10 @@ def _loss_of(case: Case, timed: Timed, compiles: bool, channels_last: bool) -> C
     return lambda: compiled_if(compiles, kind._loss)(task, *batch)
 
 
+def _autocast(case: Case, precision: str) -> torch.autocast:
+    return torch.autocast(torch.device(case.device).type, _DTYPES.get(precision), enabled=precision in _DTYPES)
+
+
 def _training_step(case: Case, timed: Timed, precision: str, **how: bool) -> Callable[[], object]:
     loss, device_type = _loss_of(case, timed, **how), torch.device(case.device).type
     optimizer = torch.optim.SGD(timed.task.parameters(), lr=1e-6, momentum=0.9)
@@ -169,7 +174,7 @@ def _training_step(case: Case, timed: Timed, precision: str, **how: bool) -> Cal
 
     def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast(device_type, _DTYPES.get(precision), enabled=precision in _DTYPES):
+        with _autocast(case, precision):
             value = loss()
         scaler.scale(value).backward()
         scaler.step(optimizer)
@@ -207,8 +212,9 @@ def _bare(case: Case, timed: Timed, precision: str, compiles: bool = False, chan
 def fit_beside_bare_loop(compiles: bool, case: Case) -> str:
     timed = _timed_fit(case, compiles)
     speed, peak = _bare(case, timed, timed.precision, compiles)
+    precision = str(timed.task.evaluator.dtype).removeprefix("torch.") if case.workload == "memory" else timed.precision
     return (
-        f"batch {timed.batch_size}, {timed.precision}: fit {timed.speed:,.0f}/s{timed.peak}; "
+        f"batch {timed.batch_size}, {precision}: fit {timed.speed:,.0f}/s{timed.peak}; "
         f"bare loop {speed:,.0f}/s{peak}; {timed.speed / speed:.0%}"
     )
 
@@ -223,10 +229,21 @@ def bare_loop_with(precision: str | None, case: Case, tf32: bool = False, channe
     return f"{speed:,.0f}/s{peak}"
 
 
-def fill_compilers_cache(case: Case) -> str:
-    """On disk, where the timed process finds it."""
-    _timed_fit(case, True, (1, 1))
-    return "for the timing below"
+def _loss_and_gradient_norm(case: Case, timed: Timed, compiles: bool) -> dict[str, float]:
+    timed.task.zero_grad()
+    loss = _loss_of(case, timed, compiles, channels_last=True)
+    with _autocast(case, timed.precision):
+        value = loss()
+    value.backward()
+    norm = torch.nn.utils.get_total_norm([own.grad for own in timed.task.parameters() if own.grad is not None])
+    return {"the loss": value.item(), "the gradient's norm": norm.item()}
+
+
+def compiles_rightly(case: Case) -> str:
+    """This also fills the compiler's cache on disk, where the timed process finds it."""
+    timed = _timed_fit(case, True, (1, 1))
+    compiled, eager = (_loss_and_gradient_norm(case, timed, compiles) for compiles in (True, False))
+    return f"the loss and the gradient's norm {difference(compiled, eager, MIXED_TOLERANCE)} of the eager ones"
 
 
 def eager_timings(workload: str) -> dict[str, Callable[[Case], str]]:

@@ -24,7 +24,8 @@ def compiled_if(is_wanted: bool, function: Callable[P, T]) -> Callable[P, T]:
 def _compiled(function: Callable[P, T]) -> Callable[P, T]:
     from torch._dynamo.exc import BackendCompilerFailed, ShortenTraceback
 
-    optimised = torch.compile(function)
+    # On a GPU Inductor pads strides, with which torch 2.11 gives the Lorenz U-Net wrong gradients and no error.
+    optimised = torch.compile(function, options={"comprehensive_padding": False})
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:

@@ -78,7 +78,7 @@ def losses(preset, name, **settings):
 def compiler(monkeypatch):
     """Tracing and autograd as usual, without the minutes that the C++ compiler would take."""
     counter, compile_ = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=counter, fullgraph=True))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=counter, fullgraph=True))
     yield counter
     compiling._compiled.cache_clear()
     torch.compiler.reset()
@@ -96,7 +96,7 @@ def test_a_compiler_that_fails_is_one_line(command, monkeypatch):
         raise OSError("no compiler")
 
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=broken))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=broken))
     try:
         outcome = command("fit", "--config=lorenz.yaml", "--model.compile=true", "--trainer.fast_dev_run=1", expect=1)
     finally:
