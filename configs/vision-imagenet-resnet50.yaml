@@ -23,7 +23,6 @@ data:
     batch_size: 256
     val_batch_size: 250
     num_classes: 1000
-    num_workers: 6
 
 trainer:
   precision: 16-mixed
