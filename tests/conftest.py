@@ -45,6 +45,12 @@ def pytest_addoption(parser):
     parser.addoption("--core-only", action="store_true", help="leave out what needs an extra or a tool of [dev]")
 
 
+def pytest_configure(config):
+    # The other tests expect the CPU's sums, which repeat bit for bit, where the device auto would take a GPU.
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("--core-only") and collection_path.name in BEYOND_THE_CORE:
         return True
@@ -74,7 +80,7 @@ def pytest_runtest_setup(item):
     import torch
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and -m gpu")
     if item.get_closest_marker("engine") and shutil.which("katago") is None:
         pytest.skip("katago is not on PATH")
     if item.get_closest_marker("browser") and shutil.which("chromedriver") is None:

@@ -29,6 +29,8 @@ _IGNORED_WARNINGS = (
     r"Total length of `list` across ranks is zero",  # a run without validation data, which has said so
     r"Attribute '.*' is an instance of `nn.Module`",  # only its config is saved among the hyperparameters
     r"Checkpoint directory .* exists and is not empty",  # as it is at every resume
+    r"GPU available but not used",  # only by the user's choice, and our first lines name the device
+    r"The AccumulateGrad node's stream does not match",  # Lightning sets DDP up on a stream of its own
     # Those along an axis of length 1 make no difference.
     r"Grad strides do not match.*\sgrad.sizes\(\) = \[(\d+, )*1[,\]]",
 )

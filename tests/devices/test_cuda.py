@@ -1,0 +1,64 @@
+"""What the simulated device cannot show: real kernels, NCCL, and the waits that torch itself counts."""
+
+import math
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+import lightning_tasks as lt
+from lightning_tasks.settings.presets import presets
+from tests.processes import Job
+from tests.short_runs import QUICK, shortened, workload_of
+from tests.support import WORKLOADS, assert_identical, checkpoint_of, metric_lines
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+REPEATABLE = {"device": "cuda", "trainer.deterministic": True, "trainer.log_every_n_steps": 1}
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_each_preset_trains_with_repeatable_kernels(preset):
+    mixed = {} if workload_of(preset) == "memory" else {"trainer.precision": "bf16-mixed"}
+    run = lt.fit(preset, shortened(preset) | REPEATABLE | mixed).path
+    assert "cuda" in checkpoint_of(run)["callbacks"]["ExactResume"]["random"][0]
+    losses = [line["train/loss"] for line in metric_lines(run) if "train/loss" in line]
+    assert losses and all(map(math.isfinite, losses))
+
+
+def train_alone_and_under_ddp(preset):
+    settings = shortened(preset) | REPEATABLE
+    lt.fit(preset, settings, name="alone")
+    backends = []
+    notes = LambdaCallback(on_train_start=lambda *_: backends.append(torch.distributed.get_backend()))
+    lt.fit(preset, settings | {"trainer.strategy": "ddp"}, name="ddp", callbacks=[notes])
+    assert backends == ["nccl"]
+    assert_identical(*(checkpoint_of(f"runs/{name}")["state_dict"] for name in ("ddp", "alone")))
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_one_rank_under_nccl_equals_a_plain_run(workload):
+    assert "stream" not in Job(train_alone_and_under_ddp, f"{workload}.yaml").finish()
+
+
+@pytest.mark.parametrize("workload", ["go", "vision", "lorenz", "handwriting"])
+def test_a_step_does_not_wait(workload):
+    def refuse_waits(trainer, *_):
+        torch.cuda.set_sync_debug_mode("error" if trainer.global_step in (1, 2) else "default")
+
+    settings = {"trainer.max_steps": 4, "trainer.limit_val_batches": 0, "stages": None, "data.batch_size": 2}
+    settings |= {"adaptive_weight_decay.refresh_every_n_batches": 50} if workload == "go" else {}
+    settings |= {"data.rollout": 3} if workload == "lorenz" else {}
+    settings |= {"device": "cuda", "trainer.log_every_n_steps": 9}
+    try:
+        run = lt.fit(
+            f"{workload}.yaml",
+            QUICK[workload] | settings,
+            callbacks=[LambdaCallback(on_train_batch_start=refuse_waits)],
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert checkpoint_of(run.path)["global_step"] == 4
+
+
+def test_choosing_the_cpu_beside_a_gpu_brings_no_warning(command):
+    assert not command("fit", "--config=lorenz.yaml", "--device=cpu", "--trainer.max_steps=1").err
