@@ -23,6 +23,7 @@ data:
     batch_size: 256
     val_batch_size: 250
     num_classes: 1000
+    num_workers: 6  # too few for an H100; null takes the spare cores
 
 trainer:
   precision: 16-mixed

@@ -58,6 +58,6 @@ class DataModule(DataModuleHooks, LightningDataModule):
         """Training can do without."""
         return self.trainer is not None and not self._is_fitting
 
-    def _reading_ahead(self, batches: Batches) -> ResumableLoader:
-        workers = workers_for(self.trainer, self.num_workers, self._most_default_workers)
+    def _reading_ahead(self, batches: Batches, most_workers: int | None = None) -> ResumableLoader:
+        workers = workers_for(self.trainer, self.num_workers, most_workers or self._most_default_workers)
         return ResumableLoader(batches, workers, pin_memory=is_on_cuda(self.trainer))

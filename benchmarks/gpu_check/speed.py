@@ -120,7 +120,7 @@ def _settings(case: Case) -> dict[str, Any]:
         photos = sorted(Path("photos").rglob("*.jpg"))
         for number in range(max(sum(_steps(case)) * batch_size, 1000)):
             _link(photos[number % len(photos)], Path(f"images/{number % 1000}/{number}.jpg"))
-        settings |= {"data.path": "images", "data.val_fraction": 0}
+        settings |= {"data.path": "images", "data.val_fraction": 0, "data.num_workers": None}
     elif case.workload == "memory":
         make_language_model(Path("model"))
         settings |= {"model.language_model": "model", "model.cache_size": 64, "data.context_words": _MEMORY_TOKENS}

@@ -312,7 +312,8 @@ class VisionDataModule(DataModule):
             return ResumableLoader(self._feature_batches("fit", self.batch_size, sampling))
         reader = self._reader(is_rough=self.auto_augment is not None)
         arguments = (self.batch_size, self.preprocessing, self._augmentation, sampling)
-        return self._reading_ahead(TrainingBatches(split, reader, self._bad_files, *arguments))
+        batches = TrainingBatches(split, reader, self._bad_files, *arguments)
+        return self._reading_ahead(batches, None if self.auto_augment else self._few_workers_for(split))
 
     def val_dataloader(self) -> Any:
         does_without = not self._needs_validation_data and self._catalog.validation is None
@@ -393,4 +394,10 @@ class VisionDataModule(DataModule):
     def _pictures_in_order(self, stage: str) -> ResumableLoader:
         splits = [split if stage == "predict" else self._numbered(split) for split in self._splits(stage)]
         arguments = (self.val_batch_size, self.preprocessing, stage == "predict")
-        return self._reading_ahead(EvaluationBatches(splits, self._reader(), self._bad_files, *arguments))
+        batches = EvaluationBatches(splits, self._reader(), self._bad_files, *arguments)
+        return self._reading_ahead(batches, self._few_workers_for(splits[0]))
+
+    def _few_workers_for(self, split: Split) -> int | None:
+        """Small pictures that stay small cost less to prepare than many workers cost to start in each epoch."""
+        size = split.images.native_size
+        return 2 if size and self.preprocessing.image_size <= 2 * size else None

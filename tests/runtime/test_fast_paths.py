@@ -15,11 +15,12 @@ from torch.overrides import TorchFunctionMode
 
 import lightning_tasks as lt
 from lightning_tasks.components import compiling
+from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.runtime.loader import workers_for
 from tests.handwriting.support import QUICK_HANDWRITING
 from tests.lorenz.support import QUICK_LORENZ
 from tests.support import QUICK_GO, checkpoint_of, weights_differ
-from tests.vision.support import QUICK_VISION
+from tests.vision.support import QUICK_VISION, write_pictures
 
 pytestmark = pytest.mark.slow
 GRADIENT_PRESETS = {
@@ -163,3 +164,16 @@ def test_workers_default_to_the_spare_cores_beside_a_gpu(monkeypatch, device, de
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
     trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device(device)), num_devices=devices)
     assert workers_for(trainer, given, most=8) == workers
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers"),
+    [({}, 2), ({"image_size": 224}, 15), ({"auto_augment": "rand-m9"}, 15), ({"path": "pictures"}, 15)],
+)
+def test_small_pictures_that_need_no_decoding_take_few_workers(monkeypatch, settings, workers):
+    write_pictures("pictures")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    data = VisionDataModule(**{"image_size": 28, "batch_size": 4} | settings)
+    data.setup("fit")
+    data.trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("cuda")), num_devices=1)
+    assert data.train_dataloader().num_workers == workers
