@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_tasks as lt
+from lightning_tasks.memory.cache.store import Store
 from lightning_tasks.settings.presets import presets
 from tests.processes import Job
 from tests.short_runs import QUICK, shortened, workload_of
@@ -58,6 +59,31 @@ def test_a_step_does_not_wait(workload):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert checkpoint_of(run.path)["global_step"] == 4
+
+
+def operators_of(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = call()
+    return result, [event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")]
+
+
+@pytest.mark.parametrize(("queries", "window"), [(1, None), (5, None), (300, None), (400, None), (300, 50)])
+def test_a_cache_attends_in_bfloat16_as_on_the_cpu_and_never_through_cudnn(queries, window):
+    torch.manual_seed(0)
+    query, keys, values = (torch.randn(2, *shape, 64).bfloat16() for shape in [(6, queries), (2, 400), (2, 400)])
+    expected = Store.of(keys.float(), values.float(), 0).attend(query.float(), 400, 0.125, window)
+    store = Store.of(keys.cuda(), values.cuda(), 0)
+    found, operators = operators_of(lambda: store.attend(query.cuda(), 400, 0.125, window))
+    torch.testing.assert_close(found.cpu().float(), expected, atol=2**-6, rtol=2**-6)  # bfloat16 has 8 bits
+    assert operators and not any("cudnn" in name for name in operators)
+    if window is None and torch.cuda.get_device_capability() >= (8, 0):
+        assert operators == ["aten::_scaled_dot_product_flash_attention"]
+
+
+def test_handwriting_never_attends_through_cudnn():
+    settings = QUICK["handwriting"] | {"device": "cuda", "trainer.precision": "bf16-mixed", "trainer.max_steps": 1}
+    _, operators = operators_of(lambda: lt.fit("handwriting.yaml", settings | {"model.width": 64}))
+    assert operators and not any("cudnn" in name for name in operators)
 
 
 def test_choosing_the_cpu_beside_a_gpu_brings_no_warning(command):

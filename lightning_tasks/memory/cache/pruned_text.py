@@ -12,6 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_tasks.components.attention import fused_attention
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write, make_parent, reporting_write_errors
 from lightning_tasks.memory.cache.new_tokens import NewTokens
@@ -121,10 +122,6 @@ class Questions:
                     positions = store.positions.repeat_interleave(query.shape[1] // store.heads, 1)
                     visible[..., : len(store)] = positions[:, :, None] > own - tokens.window
                 key, value = torch.cat([store.keys, key], 2), torch.cat([store.values, value], 2)
-                heads.append(
-                    functional.scaled_dot_product_attention(
-                        query, key, value, visible, scale=tokens.scale, enable_gqa=True
-                    )
-                )
+                heads.append(fused_attention(query, key, value, visible, scale=tokens.scale, enable_gqa=True))
             rows.append(torch.cat(heads, 1))
         return torch.cat(rows)

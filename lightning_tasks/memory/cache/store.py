@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_tasks.components.attention import flash_mask, fused_attention
+
 FILLER = -1  # the index, and the position, of a slot that only fills a row up to the length of the batch's longest
 # The fused kernels skip no work under a mask, so many queries at once would pay for all of their own square.
 _QUERIES_UNDER_A_MASK = 256
@@ -74,6 +76,9 @@ class Store:
     def attend(self, query: Tensor, seen: int, scale: float, window: int | None) -> Tensor:
         """With the fused kernels. The queries are those of its newest tokens, which end the first ``seen``."""
         queries, tokens = query.shape[2], len(self)
+        is_plain = 1 < queries < tokens and self._shows_all(seen, window)
+        if is_plain and (causal := flash_mask(query, self.keys, self.values)) is not None:
+            return fused_attention(query, self.keys, self.values, causal, scale=scale, enable_gqa=True)
         if _QUERIES_UNDER_A_MASK < queries < tokens:
             outputs, later = [], queries
             for part in query.split(_QUERIES_UNDER_A_MASK, 2):
@@ -86,7 +91,7 @@ class Store:
         elif 1 < queries < tokens:
             visible = query.new_ones(queries, tokens, dtype=torch.bool).tril_(tokens - queries)
         is_causal = visible is None and queries > 1
-        return functional.scaled_dot_product_attention(
+        return fused_attention(
             query, self.keys, self.values, visible, is_causal=is_causal, scale=scale, enable_gqa=True
         )
 
@@ -102,11 +107,14 @@ class Store:
 
     def visible(self, queries: int, seen: int, window: int | None) -> Tensor | None:
         """(rows, heads, queries, tokens), or None where causality is all there is to it."""
-        if not self.has_fillers and (window is None or seen <= window):
+        if self._shows_all(seen, window):
             return None
         positions = self.positions[:, :, None]
         own = torch.arange(seen - queries, seen, device=positions.device)[:, None]
         return (positions <= own) & (positions >= (0 if window is None else (own - window + 1).clamp(min=0)))
+
+    def _shows_all(self, seen: int, window: int | None) -> bool:
+        return not self.has_fillers and (window is None or seen <= window)
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
         parts: dict[str, Any] = {name: change(part) for name, part in vars(self).items() if isinstance(part, Tensor)}
