@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -145,7 +146,7 @@ def _timed_fit(case: Case, compiles: bool, steps: tuple[int, int] | None = None)
 
 def _loss_of(case: Case, timed: Timed, compiles: bool, channels_last: bool) -> Callable[[], Tensor]:
     """Through the functions that the task compiles, which are so compiled only once."""
-    task, batch, kind = timed.task.to(case.device).train(), timed.batch, type(timed.task)
+    task, batch, kind = timed.task.to(case.device), timed.batch, type(timed.task)
     if case.workload == "go":
         inputs, targets = task._unpack(batch)
         inputs = inputs if channels_last else inputs._replace(planes=inputs.planes.contiguous())
@@ -230,11 +231,14 @@ def bare_loop_with(precision: str | None, case: Case, tf32: bool = False, channe
 
 
 def _loss_and_gradient_norm(case: Case, timed: Timed, compiles: bool) -> dict[str, float]:
+    """It leaves the running statistics as they were, since batch renorm's results depend on them."""
+    before = deepcopy(timed.task.state_dict())
     timed.task.zero_grad()
     loss = _loss_of(case, timed, compiles, channels_last=True)
     with _autocast(case, timed.precision):
         value = loss()
     value.backward()
+    timed.task.load_state_dict(before)
     norm = torch.nn.utils.get_total_norm([own.grad for own in timed.task.parameters() if own.grad is not None])
     return {"the loss": value.item(), "the gradient's norm": norm.item()}
 
