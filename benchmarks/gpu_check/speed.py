@@ -151,7 +151,7 @@ def _loss_of(case: Case, timed: Timed, compiles: bool, channels_last: bool) -> C
         inputs, targets = task._unpack(batch)
         inputs = inputs if channels_last else inputs._replace(planes=inputs.planes.contiguous())
         arguments = (task, inputs, targets, task.seki.update(inputs, targets))
-        return lambda: compiled_if(compiles, kind._score)(*arguments)[0] / len(inputs.planes)
+        return lambda: compiled_if(compiles, kind._training_score)(*arguments)[0] / len(inputs.planes)
     if case.workload == "vision":
         images, labels = task.normalize(batch[0]), batch[1]
         if channels_last:
