@@ -1,6 +1,7 @@
 """A run's logged lines as arrays, of which a report keeps only as much as a chart can show."""
 
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -59,12 +60,9 @@ def kept_rows(values: np.ndarray, most: int) -> np.ndarray:
     return np.union1d(np.linspace(0, len(values) - 1, most - len(marked)).round().astype(int), marked)
 
 
-def as_columns(lines: Sequence[Line]) -> list[Columns]:
+def as_columns(lines: Iterable[Line]) -> list[Columns]:
     """Each key is in one of them. The lines have all axes, and what is no number in them is left out."""
-    try:
-        tables = _by_keys(lines)
-    except (TypeError, ValueError, OverflowError):  # checking every value first would take most of a report's time
-        tables = _by_keys(map(numbers_of, lines))
+    tables = _by_keys(lines)
     homes: dict[str, list[int]] = defaultdict(list)
     for number, table in enumerate(tables):
         for key in table:
@@ -102,13 +100,17 @@ def numbers_of(line: Line) -> dict[str, Any]:
 
 
 def _by_keys(lines: Iterable[Line]) -> list[dict[str, np.ndarray]]:
-    rows: dict[tuple[str, ...], list[Any]] = defaultdict(list)
+    """Each line is packed as it comes, since millions of Python's floats take long to make room for."""
+    rows: dict[tuple[str, ...], bytearray] = defaultdict(bytearray)
     for place, line in enumerate(lines):
-        own = rows[tuple(line)]
-        own.append(place)
-        own.extend(line.values())
+        try:
+            packed = struct.pack(f"{len(line) + 1}d", place, *line.values())
+        except struct.error:  # checking every value first would take most of a report's time
+            line = numbers_of(line)
+            packed = struct.pack(f"{len(line) + 1}d", place, *line.values())
+        rows[tuple(line)] += packed
     return [
-        dict(zip((_PLACE, *keys), np.fromiter(own, float, len(own)).reshape(-1, len(keys) + 1).T, strict=True))
+        dict(zip((_PLACE, *keys), np.frombuffer(own).reshape(-1, len(keys) + 1).T, strict=True))
         for keys, own in rows.items()
     ]
 

@@ -3,7 +3,7 @@
 import math
 import pickletools
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import dropwhile, islice
@@ -45,11 +45,9 @@ class Snapshot:
         self._provenance = self._folder.read_provenance()
         self.status = self._status()
         self.best_step = _step_of(path / "checkpoints" / "best.ckpt")
-        lines = self._read_lines()
-        trained = [line for line in lines if COMMAND not in line]
-        self._tests = [numbers_of(line) for line in lines if line.get(COMMAND) == "test"]
-        self.progress: dict[str, float] = {axis: trained[-1][axis] if trained else 0 for axis in AXES}
-        columns, until = as_columns(trained), math.inf if self.best_step is None else self.best_step
+        self._tests: list[dict[str, Any]] = []
+        self.progress: dict[str, float] = dict.fromkeys(AXES, 0)
+        columns, until = as_columns(self._training_lines()), math.inf if self.best_step is None else self.best_step
         self._at_best = {key: value for own in columns for key, value in own.latest(until).items()}
         self.keys = [key for own in columns for key in own.keys if key != STAGE]
         self.columns = [own.thinned(MOST_POINTS).only(self.keys) for own in columns if own.keys != (STAGE,)]
@@ -116,19 +114,25 @@ class Snapshot:
             return "not recorded"
         return str(self._folder.read_provenance().get("outcome") or "killed")  # it may have ended just now
 
-    def _read_lines(self) -> list[dict[str, Any]]:
-        metrics = self._folder.metrics
+    def _training_lines(self) -> Iterator[dict[str, Any]]:
+        """One at a time. On the way it notes the tests, and how far the run has got."""
+        metrics, last, are_all_usable = self._folder.metrics, self.progress, True
         with reporting_read_errors(metrics.path):
             if metrics.path.is_file() and metrics.path.stat().st_size > MAX_METRICS_BYTES:
                 raise InputError(
                     f"{display_path(metrics.path)}: larger than the {MAX_METRICS_BYTES:,} bytes that a report reads. "
                     "Use TensorBoard."
                 )
-            lines = metrics.read()
-        usable = list(filter(_has_axes, lines))
-        if len(usable) < len(lines):
+            for line in metrics.lines():
+                if not _has_axes(line):
+                    are_all_usable = False
+                elif COMMAND not in line:
+                    yield (last := line)
+                elif line[COMMAND] == "test":
+                    self._tests.append(numbers_of(line))
+        self.progress = {axis: last[axis] for axis in AXES}
+        if not are_all_usable:
             warn(f"{display_path(metrics.path)}: lines that lack {', '.join(AXES)} as numbers are left out.")
-        return usable
 
 
 def _has_axes(line: dict[str, Any]) -> bool:

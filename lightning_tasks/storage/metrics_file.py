@@ -1,9 +1,10 @@
 """metrics.jsonl. No torch is imported."""
 
+import io
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +25,23 @@ class MetricsFile:
         self.path = path
 
     def read(self) -> list[dict[str, Any]]:
-        """All whole lines. One that a kill cut short, or that is being written, is left out."""
+        return list(self.lines())
+
+    def lines(self) -> Iterator[dict[str, Any]]:
+        """All whole ones. One that a kill cut short, or that is being written, is left out."""
         if not self.path.is_file():
-            return []
-        lines, raw = [], self.path.read_bytes()
-        for text in raw.decode(json.detect_encoding(raw), "replace").splitlines():
-            try:
-                line = orjson.loads(text)  # four times as fast, but it refuses NaN and a path that is no Unicode
-            except ValueError:
+            return
+        with self.path.open("rb") as raw:
+            for text in io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "replace"):
                 try:
-                    line = json.loads(text)
-                except (ValueError, RecursionError):
-                    continue
-            if isinstance(line, dict):
-                lines.append(line)
-        return lines
+                    line = orjson.loads(text)  # four times as fast, but it refuses NaN and a path that is no Unicode
+                except ValueError:
+                    try:
+                        line = json.loads(text)
+                    except (ValueError, RecursionError):
+                        continue
+                if isinstance(line, dict):
+                    yield line
 
     def append(self, line: Mapping[str, Any]) -> None:
         """Add a line, with null for what is not finite, since JSON has no NaN."""
