@@ -70,7 +70,7 @@ class VisionDataModule(DataModule):
         use_tfrecords: Take the shards even where the class folders lie beside them.
         class_names: What numbered labels mean. Default: the lines of a classes.txt beside them.
         num_classes: The number of such labels, which saves reading all shards for the highest.
-        num_workers: Processes that make batches ahead. Default: on Linux with CUDA the spare cores, up to 16; else 0.
+        num_workers: Processes that make batches ahead. Default: on Linux with CUDA up to 16 spare cores; else 0.
         seed: For the order and the augmentation. Default: that of ``seed_everything``.
         labels_path: A CSV, TSV or JSONL table of the labels of ``path``. Default: the one that lies with the pictures.
         id_column: Its column that names the pictures, with or without their ending. Default: the one that does.
