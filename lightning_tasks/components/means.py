@@ -1,6 +1,6 @@
 """Means of many metrics, kept in one tensor on the device so that a step costs no read from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -76,17 +76,14 @@ class TrainingMeans:
 
     def after_optimizer_step(self, trainer: Trainer) -> None:
         """Log a line if one is due, and end the run if none of its batches had a finite loss."""
-        is_due = internals.is_logging_step(trainer)
-        logs = is_due or is_last_step(trainer)
-        if not logs and not (trainer.is_last_batch and _may_be_monitored(trainer)):
-            return
-        means = self._running.means()
-        if "loss" not in means and logs:
-            raise Diverged(f"the loss is not finite at step {trainer.global_step:,}")
-        line = means | {"lr": trainer.optimizers[0].param_groups[0]["lr"]}
-        publish = log_now if logs else internals.show_to_callbacks
-        publish(trainer, {f"train/{name}": value for name, value in line.items()})
-        if is_due:  # and not after a last step, so that an extended run logs what an unbroken one does
+
+        def line(is_logged: bool) -> dict[str, float]:
+            means = self._running.means()
+            if "loss" not in means and is_logged:
+                raise Diverged(f"the loss is not finite at step {trainer.global_step:,}")
+            return means | {"lr": trainer.optimizers[0].param_groups[0]["lr"]}
+
+        if publish_training_line(trainer, line):
             self._running.load_states([])
 
     def gathered(self) -> list[dict[str, Any]]:
@@ -97,6 +94,25 @@ class TrainingMeans:
         """Take this rank's shard of what ``gathered`` returned, on any number of ranks."""
         rank, world_size = ranks.rank_and_world_size()
         self._running.load_states(states[rank::world_size])
+
+
+def publish_training_line(trainer: Trainer, line: Callable[[bool], Mapping[str, float]]) -> bool:
+    """After an optimiser step, log the ``train/...`` metrics if a line is due, or show them to the callbacks.
+
+    Args:
+        trainer: The trainer, whose ranks must all call this together.
+        line: Returns the metrics, given whether they will be logged. It is called only when they are needed.
+
+    Returns:
+        Whether the means should restart. They do not after a run's last step, so that an extended run logs what an
+        unbroken one does.
+    """
+    is_due = internals.is_logging_step(trainer)
+    is_logged = is_due or is_last_step(trainer)
+    if is_logged or (trainer.is_last_batch and _may_be_monitored(trainer)):
+        publish = log_now if is_logged else internals.show_to_callbacks
+        publish(trainer, {f"train/{name}": value for name, value in line(is_logged).items()})
+    return is_due
 
 
 def _may_be_monitored(trainer: Trainer) -> bool:

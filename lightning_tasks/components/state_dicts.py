@@ -1,4 +1,4 @@
-"""Weights from other trainers' files, loaded strictly."""
+"""Reading the file that ``init_from`` names, and loading its weights strictly."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -22,7 +22,7 @@ _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 
 @dataclass(frozen=True)
 class SavedNetwork:
-    """``settings`` are those of the task's arguments that the file tells."""
+    """A network's weights from a file, with those of the task's settings that the file records."""
 
     path: Path
     network: dict[str, Tensor]
@@ -32,8 +32,64 @@ class SavedNetwork:
     scheduler: Any = None
 
 
+@dataclass(frozen=True)
+class WeightsFile:
+    """A file of weights, classified as one task's checkpoint, as its export, or as something else.
+
+    Attributes:
+        path: The file. For a run folder it is the checkpoint that was chosen.
+        kind: ``foreign`` covers bare state dicts, other trainers' files and the checkpoints of other tasks.
+        content: Everything in the file.
+        state: A checkpoint's chosen weights for the whole task, or an export's tensors. Empty for a foreign file.
+        settings: A checkpoint's hyperparameters, or an export's description. Empty for a foreign file.
+        weights_name: Which weights were chosen: live, slow or averaged.
+    """
+
+    path: Path
+    kind: Literal["checkpoint", "export", "foreign"]
+    content: dict[str, Any]
+    state: dict[str, Tensor]
+    settings: dict[str, Any]
+    weights_name: str = "live"
+
+    def saved_network(self, keys: Sequence[str]) -> SavedNetwork:
+        """Return the network of a checkpoint or an export, with those of the named settings that it records."""
+        network = with_prefix(self.state, "network.") if self.kind == "checkpoint" else self.state
+        settings = {key: self.settings[key] for key in keys if key in self.settings}
+        optimizer = next(iter(self.content.get("optimizer_states", [])), None)
+        return SavedNetwork(self.path, network, settings, self.weights_name, optimizer)
+
+    def foreign_state(self, *keys: str) -> dict[str, Tensor] | None:
+        """Return the state dict under the first of ``keys`` that a foreign file has, or else the whole file.
+
+        The prefixes of DDP and torch.compile are removed. The result is None if there is no state dict in that place,
+        or if the file is a checkpoint of another of our tasks.
+        """
+        state = next((self.content[key] for key in keys if key in self.content), self.content)
+        return without_wrappers(state) if ENTRY not in self.content and is_state_dict(state) else None
+
+
+def open_weights(path: Path, task: str, weights: Weights = "auto", allow: Sequence[Any] = ()) -> WeightsFile:
+    """Read a run folder's checkpoint, a file of ``torch.save`` or a safetensors file, and classify it.
+
+    Args:
+        path: The file or the run folder.
+        task: The name of the task's class, as its checkpoints and exports record it.
+        weights: Which of a checkpoint's weights to take. Only our checkpoints can have averaged ones.
+        allow: Harmless globals that a foreign file may hold, as for ``read_checkpoint``.
+    """
+    path = checkpoint_at(path)
+    content = read_weights_file(path, weights, allow)
+    if content.get(ENTRY, {}).get("task") == task:
+        state, name = chosen_weights(content, weights, path)
+        return WeightsFile(path, "checkpoint", content, state, content["hyper_parameters"], name)
+    if description := export_description(path, task):
+        return WeightsFile(path, "export", content, content, description)
+    return WeightsFile(path, "foreign", content, {}, {})
+
+
 def read_weights_file(path: Path, weights: Weights, allow: Sequence[Any] = ()) -> dict[str, Any]:
-    """What ``init_from`` names: a file of ``torch.save``, or of safetensors. Only ours can have averaged weights."""
+    """Return the content of a file of ``torch.save`` or of a safetensors file."""
     checks.choice("init_weights", weights, ("auto", "live", "averaged"))
     path = checkpoint_at(path)
     content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_checkpoint(path, allow)
@@ -55,7 +111,7 @@ def own_network(
 
 
 def export_description(path: Path, task: str) -> dict[str, Any]:
-    """What ``export`` wrote beside a file of that task's weights; empty for any other file."""
+    """Return the description that ``export`` wrote beside a task's weights, or an empty dict for any other file."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         description = json.loads(path.with_suffix(".json").read_bytes())
         if path.suffix.lower() == ".safetensors" and description["task"] == task:
@@ -69,12 +125,12 @@ def is_state_dict(state: Any) -> bool:
 
 
 def without_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the prefixes of DDP and torch.compile."""
+    """Return a state dict without the prefixes that DDP and torch.compile add."""
     return {_WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
 
 
 def with_prefix(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """The entries below a prefix, without it."""
+    """Return the entries whose keys begin with a prefix, with the prefix removed."""
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
@@ -82,11 +138,11 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Any], path: Path, wha
     """Copy finite weights into a module that they fit exactly, or say which of them does not.
 
     Args:
-        module: The receiver.
+        module: The module that receives the weights.
         weights: Its state dict. Batch norm's step counters, which some libraries do not keep, may be missing.
-        path: Where they came from.
+        path: The file that the weights came from.
         what: The module's name in a message.
-        remedy: What to do if they do not fit.
+        remedy: The sentence that tells the user what to do if the weights do not fit.
     """
     expected = module.state_dict()
     weights = {key: value for key, value in expected.items() if key.endswith("num_batches_tracked")} | dict(weights)
@@ -100,10 +156,19 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Any], path: Path, wha
     if misfits:
         more = f", and {len(misfits) - 1:,} more" if len(misfits) > 1 else ""
         raise InputError(f"{path}: does not fit {what} ({misfits[0]}{more}). {remedy}")
-    for key, value in weights.items():
-        if not value.isfinite().all():
-            raise InputError(f"{path}: {key} is not finite, so that run diverged. Use an earlier checkpoint.")
+    refuse_non_finite(weights, path)
     module.load_state_dict(weights)
+
+
+def first_non_finite(weights: Mapping[str, Tensor]) -> str | None:
+    """Return the name of the first tensor that holds a NaN or an infinity, or None if all are finite."""
+    return next((name for name, tensor in weights.items() if not tensor.isfinite().all()), None)
+
+
+def refuse_non_finite(weights: Mapping[str, Tensor], path: Path) -> None:
+    """Raise an InputError if any of the weights that were read from ``path`` is not finite."""
+    if name := first_non_finite(weights):
+        raise InputError(f"{path}: {name} is not finite, so that run diverged. Use an earlier checkpoint.")
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:

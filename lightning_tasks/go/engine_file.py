@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from lightning_tasks.components.state_dicts import first_non_finite
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
@@ -75,6 +76,8 @@ def engine_bytes(
     arch = network.arch
     if problem := why_not_exportable(arch):
         raise InputError(f"This network cannot be exported: {problem}. Train a kind that the engine can run.")
+    if bad := first_non_finite(network.state_dict()):
+        raise InputError(f"{bad} is not finite, so that run diverged. Export an earlier checkpoint.")
     own_version = 17 if _needs_version_17(arch) else arch.version
     version = as_version or own_version
     if version != own_version and (own_version, version) != (14, 15):
@@ -113,8 +116,6 @@ class _Writer:
 
     def floats(self, values: Tensor) -> None:
         values = values.detach().to("cpu", torch.float32)
-        if not values.isfinite().all():
-            raise InputError("This network has weights that are not finite. Export an earlier checkpoint.")
         self.parts.append(b"@BIN@" + values.numpy().astype("<f4").tobytes() + b"\n")
 
     def conv(self, name: str, weight: Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_tasks.components.state_dicts import first_non_finite
 from lightning_tasks.core.errors import Diverged
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.recipe import GROUPS_OF_V117, follows_v117
@@ -114,7 +115,7 @@ def readers_of(arch: Architecture) -> list[str]:
 
 def write_katago_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
     """Atomically, and never with weights that would make the engine abort."""
-    if bad := next((name for name, tensor in checkpoint["model"].items() if not tensor.isfinite().all()), None):
+    if bad := first_non_finite(checkpoint["model"]):
         raise Diverged(f"{bad} is not finite, so {path} was not written")
     write_checkpoint(dict(checkpoint), path)
 

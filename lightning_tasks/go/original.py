@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_tasks.components.state_dicts import without_wrappers
+from lightning_tasks.components.state_dicts import load_strictly, without_wrappers
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import read_text
@@ -55,14 +54,7 @@ class SavedNetwork:
 
     def load_into(self, network: GoNetwork) -> None:
         """Copy the weights into the network, which they must fit exactly."""
-        expected = network.state_dict()
-        for name in sorted(expected.keys() | self.weights.keys()):
-            saved = self.weights.get(name)
-            if name not in expected or not isinstance(saved, Tensor) or saved.shape != expected[name].shape:
-                raise InputError(f"{self.path}: {name} does not fit the file's own config. Use an unedited checkpoint.")
-            if not torch.isfinite(saved).all():
-                raise InputError(f"{self.path}: {name} is not finite, so that run diverged. Use an earlier checkpoint.")
-        network.load_state_dict(self.weights)
+        load_strictly(network, self.weights, self.path, "the file's own config", "Use an unedited checkpoint.")
 
 
 def _plain_dict(default_factory: object = None) -> dict[Any, Any]:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
 from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.components.compiling import compiled_if
+from lightning_tasks.components.means import publish_training_line
 from lightning_tasks.components.task import Scores, Task
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
@@ -31,9 +32,8 @@ from lightning_tasks.go.original import read_saved_network
 from lightning_tasks.go.recipe import OptimizerOptions, RecipeName, follows_v117
 from lightning_tasks.go.regularisers import Regularisers
 from lightning_tasks.go.training_metrics import DivergenceWatch, TrainingMetrics
-from lightning_tasks.loggers.metrics_log import log_now
 from lightning_tasks.runtime import internals, ranks
-from lightning_tasks.runtime.counters import Counters, is_last_step
+from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
 from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.engine_files import is_engine_file
@@ -300,14 +300,11 @@ class GoTask(Task):
         self.train_metrics.add_step(norm, (*self._lr_and_weight_decay, cap), statistics, loop.measuring)
 
     def after_optimizer_step(self) -> None:
-        trainer = self.trainer
-        is_due = internals.is_logging_step(trainer)
-        logs = is_due or is_last_step(trainer)
-        if logs or trainer.is_last_batch:
+        def line(is_logged: bool) -> dict[str, float]:
             self._check_divergence()
-            line = {f"train/{name}": value for name, value in self.training_line().items()}
-            (log_now if logs else internals.show_to_callbacks)(trainer, line)
-        if is_due:
+            return self.training_line()
+
+        if publish_training_line(self.trainer, line):
             self.train_metrics.start_next_line()
 
     def training_line(self) -> dict[str, float]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from lightning_tasks.core.console import echo
+from lightning_tasks.core.text_table import aligned
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.baselines import baselines
 from lightning_tasks.memory.cache.policy import Policy
@@ -60,10 +61,3 @@ def format_comparison(metrics: Mapping[str, float]) -> str:
         sizes = (f"{own['cache_size']:,.1f}", f"{own['peak_bytes']:,.0f}", f"{own['state_bytes']:,.0f}")
         rows.append((title, f"{own['score']:.3f} ± {own['score_error']:.3f}", gap, *sizes, f"{own['seconds']:,.1f}"))
     return aligned(rows, "± is one standard error over the prompts. Sizes are means for one prompt.")
-
-
-def aligned(rows: Sequence[Sequence[str]], *notes: str) -> str:
-    """A table whose first column has the titles."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["   ".join([title.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for title, *cells in rows]
-    return "\n".join(f"  {line}".rstrip() for line in (*lines, *notes))

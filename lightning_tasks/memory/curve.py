@@ -8,10 +8,11 @@ from typing import Self
 import numpy as np
 
 from lightning_tasks.core.errors import SettingError
+from lightning_tasks.core.text_table import aligned
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.baselines import FullCache, baselines
 from lightning_tasks.memory.cache.policy import Policy, checked_size, tokens_of
-from lightning_tasks.memory.comparison import TITLES, aligned
+from lightning_tasks.memory.comparison import TITLES
 from lightning_tasks.memory.evaluator import Outcome
 from lightning_tasks.memory.losses import scores_of
 from lightning_tasks.memory.metrics import Metrics, below, score_metrics, standard_error

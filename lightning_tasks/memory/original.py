@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.components.state_dicts import read_weights_file, with_prefix, without_wrappers
+from lightning_tasks.components.state_dicts import read_weights_file, refuse_non_finite, with_prefix, without_wrappers
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.memory.cma import packed
@@ -90,13 +90,12 @@ def read_any_memory(source: Path, weights: Weights = "auto") -> SavedMemory | Sa
             saved = SavedMemory(
                 source, with_prefix(content["state_dict"], "search."), content[ENTRY]["memory"]["settings"], "run"
             )
-        vectors = [saved.state[key] for key in ("mean", "best_member", "statistics", "best_statistics")]
+        vectors = {key: saved.state[key] for key in ("mean", "best_member", "statistics", "best_statistics")}
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(
             f"{source}: holds no evolved memory. Give a run of memory.yaml, or evo-memory's ckpt.pt."
         ) from error
-    if not all(vector.isfinite().all() for vector in vectors):
-        raise InputError(f"{source}: its parameters are not finite, so that run diverged. Use an earlier checkpoint.")
+    refuse_non_finite(vectors, source)
     return saved
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from lightning_tasks.core.console import display_path
+from lightning_tasks.core.text_table import aligned
 from lightning_tasks.reports.differences import differing_settings
 from lightning_tasks.reports.series import Series
 from lightning_tasks.reports.snapshot import Snapshot
@@ -157,6 +158,4 @@ def as_csv(table: Sequence[Mapping[str, Any]]) -> bytes:
 
 
 def as_text(table: Table) -> str:
-    lines = [table.header, *table.body]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join([*("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines), *table.notes])
+    return aligned([table.header, *table.body], *table.notes, numeric=False, indent="")

@@ -46,7 +46,7 @@ def test_counters_are_taken_over_only_on_request(saved):
     ("edit", "message"),
     [
         (lambda saved: saved["config"].update(use_trunk_gates=True), "config key use_trunk_gates: not implemented"),
-        (lambda saved: saved["model"].pop("linear_global.weight"), "linear_global.weight does not fit"),
+        (lambda saved: saved["model"].pop("linear_global.weight"), "does not fit .*linear_global.weight"),
         (lambda saved: saved["model"]["linear_global.weight"].fill_(torch.nan), "is not finite"),
         (lambda saved: saved.pop("model"), "holds no Go network"),
     ],
