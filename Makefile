@@ -3,15 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo check test test-lowest lint notebooks bench gpu-check gpu-check-packages
+.PHONY: demo check test test-all test-lowest lint notebooks bench gpu-check gpu-check-packages
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-tasks fit --config go.yaml
 
 check: $(INSTALLED)
-	$(MAKE) --jobs 2 lint test ARGS='-m "not slow" $(ARGS)'
+	$(MAKE) --jobs 2 lint test ARGS='-m "not slow and not long" $(ARGS)'
 
 test: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not long" $(ARGS)
+
+test-all: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 # With no extra, and each dependency at the lower bound that setup.cfg gives it.

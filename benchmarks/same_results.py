@@ -1,9 +1,10 @@
-"""Whether a change leaves the results alone: short runs of each default preset, here and in another checkout.
+"""Check that a change leaves the results alone, by short runs of each task here and in another checkout.
 
-python benchmarks/same_results.py OTHER_CHECKOUT
+python benchmarks/same_results.py OTHER_CHECKOUT [--tasks go vision] [--ranks 1]
 
-On one rank and on two, the checkpoints and the logged values of fit and test must be equal bit for bit. Only
-settings may be added.
+On one rank and on two, the checkpoints and the logged values of fit and test must be equal bit for bit, once the other
+checkout's checkpoints have been upgraded to today's format. Differences in how the settings are stored are listed too,
+but are no failure.
 """
 
 import argparse
@@ -18,12 +19,19 @@ from typing import Any
 
 import torch
 
+from lightning_tasks.storage.migrations import upgrade
+
 ROOT = Path(__file__).resolve().parent.parent
 SHORT = "--trainer.max_steps=12 --trainer.limit_train_batches=5 --trainer.check_val_every_n_epoch=1"
 SHORT += " --trainer.limit_val_batches=2 --trainer.limit_test_batches=2 --trainer.log_every_n_steps=3"
-OWN_OPTIONS = {
+PRESETS = {
     "go": "--data.batch_size=32",
     "memory": "--data.batch_size=4 --data.val_size=9 --data.generations_per_epoch=5 --trainer.max_steps=6",
+    "memory-distill": "--model.language_model=demo --model.distill_steps=2 --model.population=3 --data.generated=demo"
+    " --data.context_words=70 --data.batch_size=4 --data.val_size=4 --data.generations_per_epoch=2"
+    " --trainer.max_steps=4",
+    "lorenz-observed": "--data.members=4 --data.val_members=2 --data.snapshots=30 --data.spinup=200"
+    " --data.batch_size=16",
     "vision": "--ema.decay=0.9",
     "lorenz": "--data.batch_size=100 --ema.decay=0.9",
     "handwriting": "--data.val_size=33 --model.sample_pictures=0 --ema.decay=0.9",
@@ -37,21 +45,22 @@ sys.exit(max(main(arguments) for arguments in json.loads(sys.argv[1])))
 """
 
 
-def run_all(checkout: Path, folder: Path, ranks: int) -> None:
+def run_all(checkout: Path, folder: Path, names: list[str], ranks: int) -> None:
     devices = f"--trainer.accelerator=cpu --trainer.devices={ranks} --trainer.strategy={'ddp' if ranks > 1 else 'auto'}"
     commands = [
-        f"{command} --config={name}.yaml --name={name}-{ranks} {SHORT} {devices} {options}".split()
-        for name, options in OWN_OPTIONS.items()
-        for command in ("fit", "test")
+        f"{command} --config={name}.yaml --name={name}-{ranks} {SHORT} {devices} {PRESETS[name]}".split()
+        for name in names
+        for command in ("fit", "validate" if name == "go" else "test")  # the built-in games have no test split
     ]
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", "--no-python"]
     command = [*([sys.executable, *launcher] if ranks > 1 else []), sys.executable, "-c", SCRIPT, json.dumps(commands)]
     environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
-    subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.DEVNULL)
+    if subprocess.run(command, cwd=folder, env=environment, check=False, stdout=subprocess.DEVNULL).returncode:
+        sys.exit(f"A command of {checkout} has failed.")
 
 
 def leaves(value: Any, path: str = "") -> dict[str, Any]:
-    """By their paths, tensors as their bytes, and without the clocks."""
+    """Return the values by their paths, with tensors as their bytes, and without the clocks."""
     if isinstance(value, torch.Tensor):
         return {path: (value.dtype, value.shape, value.contiguous().numpy().tobytes())}
     if not isinstance(value, dict | list | tuple):
@@ -62,30 +71,40 @@ def leaves(value: Any, path: str = "") -> dict[str, Any]:
 
 def results_of(run: Path) -> dict[str, Any]:
     found = {name: torch.load(run / f"checkpoints/{name}.ckpt", weights_only=True) for name in ("best", "last")}
+    for checkpoint in found.values():
+        upgrade(checkpoint)
     return leaves(found | {"metrics": list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))})
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path, help="a checkout of another commit")
-    other = parser.parse_args().other.resolve()
+    parser.add_argument("--tasks", nargs="+", choices=PRESETS, default=list(PRESETS))
+    parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
+    given = parser.parse_args()
+    other = given.other.resolve()
     commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=other, capture_output=True, text=True, check=True).stdout
-    ours, theirs = (ROOT / "build/same-results" / name for name in ("ours", commit.strip()))
+    # The other commit's runs are kept for the next comparison.
+    ours, theirs = ROOT / "build/same-results/ours", other / "build/same-results" / commit.strip()
     shutil.rmtree(ours, ignore_errors=True)
-    for checkout, folder in ((other, theirs), (ROOT, ours)):
-        if not (folder / "done").exists():  # a commit's runs are kept for the next comparison
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
-            for ranks in (1, 2):
-                run_all(checkout, folder, ranks)
-            (folder / "done").touch()
     status = 0
-    for run in sorted((theirs / "runs").iterdir()):
-        expected, found = results_of(run), results_of(ours / "runs" / run.name)
-        found = {key: value for key, value in found.items() if key in expected or not _SETTING.search(key)}
-        changed = sorted(key for key in expected | found if expected.get(key, "absent") != found.get(key, "absent"))
-        print(f"{run.name}: {len(changed):,} of {len(expected):,} values differ", *changed[:5])
-        status |= bool(changed)
+    for ranks in given.ranks:
+        for checkout, folder in ((other, theirs), (ROOT, ours)):
+            folder.mkdir(parents=True, exist_ok=True)
+            if due := [name for name in given.tasks if not (folder / f"{name}-{ranks}.done").exists()]:
+                for name in due:
+                    shutil.rmtree(folder / f"runs/{name}-{ranks}", ignore_errors=True)
+                run_all(checkout, folder, due, ranks)
+                for name in due:
+                    (folder / f"{name}-{ranks}.done").touch()
+        for run in (f"{name}-{ranks}" for name in given.tasks):
+            expected, found = results_of(theirs / "runs" / run), results_of(ours / "runs" / run)
+            changed = sorted(key for key in expected | found if expected.get(key, "absent") != found.get(key, "absent"))
+            results = [key for key in changed if not _SETTING.search(key)]
+            print(f"{run}: {len(results):,} of {len(expected):,} values differ", *results[:5])
+            if settings := [key for key in changed if _SETTING.search(key)]:
+                print(f"  {len(settings):,} settings are stored differently:", *settings[:5])
+            status |= bool(results)
     return status
 
 

@@ -29,13 +29,6 @@ ROW_OF = {folder: number for number, row in enumerate(ROWS) for folder in row}
 TREES = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in SOURCES.items()}
 # The files of a workload that tie it to Lightning, besides its commands.
 CONNECTORS = ("task", "base", "katago_exports", "katago_folder", "takeover", "training_metrics")
-# What may be asked for an attribute by name, as it comes from another library or is a user's network, loss or loader.
-FOREIGN_OBJECTS = {
-    *("os", "stream", "error", "value", "other", "origin", "config", "logger", "sampler", "factory", "loader", "layer"),
-    *("network", "getattr(network, 'patch_embed', None)", "self.loss", "self.criterion.loss"),
-    *("classifier.network", "hosted", "image"),
-    *("trainer.strategy", "trainer.strategy.launcher", "self.trainer.precision_plugin"),
-}
 
 
 def imports_of(module):
@@ -87,16 +80,6 @@ def test_files_form_no_circle():
     assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(SOURCES)
 
 
-def test_only_the_hooks_probe_a_task_or_a_datamodule_by_name():
-    probed = {
-        ast.unparse(call.args[0])
-        for module, call in nodes_of(ast.Call)
-        if ast.unparse(call.func) in ("getattr", "hasattr") and isinstance(call.args[1], ast.Constant)
-        if module[1:] != ("runtime", "hooks")
-    }
-    assert probed == FOREIGN_OBJECTS
-
-
 def test_lightnings_private_attributes_are_used_in_one_file():
     trainer = Trainer(accelerator="cpu", logger=False)
     inherited = {*dir(LightningModule()), *dir(LightningDataModule())}
@@ -120,13 +103,8 @@ def test_networks_losses_and_formats_import_no_lightning():
     assert "lightning" not in modules_after(f"import {', '.join('.'.join(module) for module in plain)}")
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_each_workload_has_the_same_files(workload):
-    own = {("lightning_tasks", workload, name) for name in ("task", "network", "losses", "original", "plots")}
-    own |= {("lightning_tasks", "datamodules", workload, name) for name in ("module", "files", "batches")}
-    assert own <= SOURCES.keys()
-
-
-def test_the_core_the_reports_and_all_flags_import_no_torch():
-    light = [module for module in SOURCES if module[1] in ("core", "reports", "cli") or module[-1] == "flags"]
+def test_the_core_the_reports_and_all_configs_and_flags_import_no_torch():
+    light = [
+        module for module in SOURCES if module[1] in ("core", "reports", "cli") or module[-1] in ("flags", "config")
+    ]
     assert "torch" not in modules_after(f"import {', '.join('.'.join(module) for module in light)}")

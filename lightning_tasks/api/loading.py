@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from lightning_tasks.api.relocation import Relocation
+from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
@@ -125,7 +126,8 @@ class LoadedCheckpoint:
         saved = self.checkpoint.get("hyper_parameters", {})
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
             saved = {key: value for key, value in saved.items() if key in taken}
-        return {key: saved[key] for key in task_hooks(cls).fixed_settings if key in saved}
+        spec = ["spec"] if is_built_in(cls) else []
+        return {key: saved[key] for key in (*task_hooks(cls).fixed_settings, *spec) if key in saved}
 
     def load_into(self, task: LightningModule, weights: Weights) -> str:
         """Give a task the chosen weights, and say which they are."""

@@ -12,7 +12,7 @@ from lightning_tasks.callbacks.stage_plan import highest_lr, read_stages
 from lightning_tasks.callbacks.staged_lr import StagedLR
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.core.console import display_path
-from lightning_tasks.runtime.hooks import data_hooks, task_hooks
+from lightning_tasks.runtime.hooks import connect, data_hooks, task_hooks
 from lightning_tasks.runtime.singleton import callbacks_of
 from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.options import flat
@@ -44,8 +44,7 @@ def check_data(
     def check() -> None:
         if stage == "fit":
             task_hooks(task).check_ranks(world_size)
-        data_hooks(data).check_splits(stage)
-        task_hooks(task).check_data(data, stage)
+        connect(task, data, stage)
         if description := data_hooks(data).check_input(stage, world_size):
             descriptions.append(f"Data:   {description}")
         hooks = {"model": task_hooks(task), "data": data_hooks(data)}

@@ -13,15 +13,16 @@ from torch.optim import Optimizer
 from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.components.means import RunningMeans, TrainingMeans
 from lightning_tasks.components.optimizers import group_settings, take_over_state
-from lightning_tasks.components.step_schedule import chosen_schedule
+from lightning_tasks.components.step_schedule import chosen_schedule, saved_schedule
 from lightning_tasks.core import checks
+from lightning_tasks.core.config import Configured, DataSpec, TaskConfig
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.loggers.metrics_log import log_agreed
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.divergence import LossWatch
-from lightning_tasks.runtime.hooks import TaskHooks, data_hooks
+from lightning_tasks.runtime.hooks import TaskHooks, connect, data_hooks
 from lightning_tasks.storage.arrays import writing_arrays
 from lightning_tasks.storage.checkpoint_format import (
     ENTRY,
@@ -82,9 +83,7 @@ class Task(TaskHooks, LightningModule):
     def setup(self, stage: str) -> None:
         Counters.of(self.trainer)
         LossWatch.of(self.trainer)
-        data = internals.datamodule_of(self.trainer)
-        data_hooks(data).check_splits(stage)
-        self.check_data(data, stage)
+        connect(self, internals.datamodule_of(self.trainer), stage)
 
     def configure_optimizers(self) -> Optimizer:
         optimizer = self.create_optimizer()
@@ -177,6 +176,50 @@ class Task(TaskHooks, LightningModule):
             self.scored_split, totals = split, self._scores.get(split, RunningMeans(names)).totals()
             metrics = self.compute_metrics({name: total for name, (total, _) in totals.items()}, totals[names[0]][1])
             log_agreed(self, {f"{split}/{name}": value for name, value in metrics.items()})
+
+
+class BuiltInTask(Configured, Task):
+    """A task that is made from a ``Config``. A checkpoint holds that config, and ``spec``: what it was trained on."""
+
+    config: TaskConfig
+    spec: Any  # a DataSpec, or None until the task has weights or has been adapted to data
+
+    def __init__(self, config: TaskConfig, spec: DataSpec | None = None, started_from: Any = None) -> None:
+        """``started_from`` is what was read from ``config.init_from``. The task's config no longer names the file."""
+        super().__init__()
+        switches = [key for key in ("init_optimizer", "init_schedule") if getattr(config, key, False)]
+        self.initial_weights = None if started_from is None else started_from.weights_name
+        self._optimizer_source = started_from if "init_optimizer" in switches else None
+        taken: dict[str, Any] = dict.fromkeys(switches, False)
+        if "init_schedule" in switches:
+            taken["schedule"] = saved_schedule(started_from.scheduler, started_from.path)
+        self.config, self.spec = config.changed(init_from=None, **taken), spec
+        self.hparams.update(self.config.plain())  # for Lightning and its loggers; our code reads the config
+        self._stage: str | None = None
+
+    @property
+    def lr(self) -> Any:
+        """The configured learning rate. Setting it, as Lightning's Tuner does, gives the task a new config."""
+        return dict(self.config).get("lr")
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self.config = self.config.changed(lr=value)
+
+    def setup(self, stage: str) -> None:
+        self._stage = stage
+        super().setup(stage)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        spec = None if self.spec is None else self.spec.plain()
+        checkpoint["hyper_parameters"] = dict(self.hparams) | self.config.plain() | {"spec": spec}
+        super().on_save_checkpoint(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """``load_training_state`` takes back ``settings["spec"]``, after which the weights may need other data."""
+        super().on_load_checkpoint(checkpoint)
+        if self._stage is not None:
+            data_hooks(internals.datamodule_of(self.trainer)).data_spec(self._stage, self.data_requirements())
 
 
 def is_built_in(cls: type) -> bool:

@@ -80,6 +80,13 @@ class TaskHooks(_SettingsHooks):
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Before any work, raise if the module cannot use this DataModule, which is None for bare loaders."""
 
+    def data_requirements(self) -> Any:
+        """Return a frozen value that says what the weights need of the data, such as their classes or image size."""
+        return None
+
+    def adapt_to(self, spec: Any, stage: str) -> None:
+        """Size the network to the data's description of itself, or raise if it cannot fit. It may be called again."""
+
     def better_monitor(self) -> tuple[str, Literal["min", "max"]] | None:
         """The metric and mode that choose best.ckpt on this data, unless the user names one. It follows check_data."""
         return None
@@ -137,6 +144,10 @@ class DataModuleHooks(_SettingsHooks):
     def check_splits(self, stage: str) -> None:
         """Raise if the data that chooses a checkpoint is the training data or the test data."""
 
+    def data_spec(self, stage: str, required: Any = None) -> Any:
+        """Return a frozen description of the data, as it is served to a module with these ``data_requirements``."""
+        return None
+
     def check_input(self, stage: str, world_size: int = 1) -> str | None:
         """Raise now what fit, validate, test or predict would raise later, and otherwise say what it will read."""
         return None
@@ -150,6 +161,15 @@ def task_hooks(module: object) -> TaskHooks:
 def data_hooks(data: object) -> DataModuleHooks:
     """The same for a DataModule, a bare loader or None."""
     return data if isinstance(data, DataModuleHooks) else cast(DataModuleHooks, _WithDefaults(data, DataModuleHooks))
+
+
+def connect(module: object, data: object, stage: str) -> None:
+    """Check the data, have it describe itself, and give the module that description. Neither changes the other."""
+    data_hooks(data).check_splits(stage)
+    task_hooks(module).check_data(data, stage)
+    spec = data_hooks(data).data_spec(stage, task_hooks(module).data_requirements())
+    if spec is not None:
+        task_hooks(module).adapt_to(spec, stage)
 
 
 def is_default(hook: Callable[..., Any]) -> bool:

@@ -3,12 +3,18 @@
 import argparse
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import NoneType
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
+from lightning_tasks.core.config import Config, alternatives
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import absolute, read_text
+from lightning_tasks.settings.config_file import parse_yaml
 from lightning_tasks.settings.options import PLAIN_KEYS, SECTIONS
+
+AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 class HelpShown(Exception):
@@ -27,6 +33,20 @@ def path(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("is empty. Give a path, or leave it out")
     return text
+
+
+def _typed_value(text: str) -> Any:
+    """Read a number, true, false or a list as YAML does. Other text stays text, for the Config to judge."""
+    with suppress(InputError):
+        if isinstance(value := parse_yaml(text, "", text_levels=-1), int | float | list):
+            return value
+    return text
+
+
+def _placeholder(kinds: tuple[Any, ...]) -> str:
+    if words := [str(word) for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]:
+        return "{" + ",".join(words) + "}"
+    return {int: "N", float: "X", Path: "PATH"}.get(kinds[0], "TEXT")
 
 
 @contextmanager
@@ -61,6 +81,27 @@ class Flags(argparse.ArgumentParser):
             settings = {"type": kind, "default": default, "metavar": metavar} | settings
         action = self.add_argument(*([f"-{short}"] if short else []), f"--{name}", help=help, **settings)
         self._named |= dict.fromkeys(filter(None, (short, name.replace("_", "-"))), action)
+
+    def declare(self, config_class: type[Config], *names: str) -> None:
+        """Add a flag for each of these settings, or for all. One that is on by default is switched off by --no-NAME."""
+        for name in names or config_class.names():
+            field, flag = config_class.model_fields[name], name.replace("_", "-")
+            about = config_class.help(name).replace("``", "").replace("%", "%%")
+            if field.annotation is bool and field.default:
+                self.flag(f"no-{flag}", bool, f"Switch off: {about}", dest=name, action="store_const", const=False)
+            elif field.annotation is bool:
+                self.flag(flag, bool, about, dest=name, action="store_const", const=True)
+            else:
+                about += "" if field.is_required() or field.default is None else f" (default: {field.default})"
+                kinds = alternatives(field.annotation)
+                read = path if Path in kinds else str if set(kinds) <= {str, NoneType} else _typed_value
+                self.flag(flag, read, about, dest=name, metavar=_placeholder(kinds))
+
+    def config(self, config_class: type[AnyConfig], given: argparse.Namespace, **values: Any) -> AnyConfig:
+        """Return the config that the declared flags give, on top of ``values``. An error names the flag."""
+        typed = {name: value for name in config_class.names() if (value := vars(given).get(name)) is not None}
+        with naming_flags():
+            return config_class(**values | typed)
 
     def flags_for_weights(self, sources: str, has_averages: bool = True) -> None:
         """``--from`` and ``--config`` both give ``source``, as the ending of a config tells it apart."""

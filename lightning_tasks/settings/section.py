@@ -15,6 +15,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightning_tasks.core.config import config_class_of
 from lightning_tasks.core.errors import InputError, suggest
 from lightning_tasks.core.files import absolute
 from lightning_tasks.runtime.hooks import data_hooks, task_hooks
@@ -47,8 +48,9 @@ def _new_parser() -> LightningArgumentParser:
 
 def _add_section(parser: LightningArgumentParser, name: str, cls: type) -> list[str]:
     """Give a parser the options of a class, and return their keys."""
+    skip: Any = {"spec"} if config_class_of(cls) else set()
     return parser.add_class_arguments(
-        cls, name, fail_untyped=False, instantiate=False, skip=_NOT_CONFIGURABLE.get(name)
+        cls, name, fail_untyped=False, instantiate=False, skip=skip | _NOT_CONFIGURABLE.get(name, set())
     )
 
 

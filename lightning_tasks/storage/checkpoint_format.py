@@ -6,12 +6,13 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_tasks.core import checks
+from lightning_tasks.core.config import Weights as Weights
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.file_kinds import kind_of
@@ -22,8 +23,6 @@ from lightning_tasks.storage.provenance_file import invocations
 from lightning_tasks.storage.pruned_names import named_like
 
 _BEFORE_TORCH_1_6 = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
-
-Weights = Literal["auto", "live", "averaged"]
 
 
 class DamagedCheckpoint(InputError):

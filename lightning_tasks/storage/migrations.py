@@ -1,9 +1,10 @@
 """Bringing what earlier releases wrote up to today's format. No other module knows an old key or an old default."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ENTRY = "lightning_tasks"
 _HYPERPARAMETERS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
 _ANY_LENGTH = 10**9
@@ -13,15 +14,18 @@ _SMALLEST_RING = 4
 def upgrade(checkpoint: dict[str, Any]) -> None:
     """Bring a checkpoint to today's format, in place. One that has it, or that is not ours, stays as it is."""
     entry = checkpoint.get(ENTRY, {})
-    if entry.get("format_version") != 1:
-        return
-    if config := entry.get("config"):
-        entry["config"] = {"optimizer": None, "lr_scheduler": None} | config
-        # What the user chose was not recorded. These are often given for one invocation only.
-        entry["given_settings"] = ["trainer.max_steps", "trainer.max_epochs"]
-    if upgrade_task := _OF_TASK.get(entry.get("task")):
-        upgrade_task(_OfFormat1(checkpoint, entry))
-    entry["format_version"] = FORMAT_VERSION
+    version, old = entry.get("format_version"), _Stored(checkpoint, entry)
+    if version == 1:
+        if config := entry.get("config"):
+            entry["config"] = {"optimizer": None, "lr_scheduler": None} | config
+            # What the user chose was not recorded. These are often given for one invocation only.
+            entry["given_settings"] = ["trainer.max_steps", "trainer.max_epochs"]
+        if to_format_2 := _TO_FORMAT_2.get(entry.get("task")):
+            to_format_2(old)
+    if version in (1, 2):
+        if to_format_3 := _TO_FORMAT_3.get(entry.get("task")):
+            to_format_3(old)
+        entry["format_version"] = FORMAT_VERSION
 
 
 def upgrade_loop(record: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +52,7 @@ def upgrade_export(description: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _OfFormat1:
+class _Stored:
     """``entry`` is this package's part of ``checkpoint``. Both are changed in place."""
 
     checkpoint: dict[str, Any]
@@ -68,8 +72,22 @@ class _OfFormat1:
         for arguments in self.arguments(section):
             arguments.update({key: value for key, value in values.items() if key not in arguments})
 
+    def make_spec(self, *names: str, still_settings: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Move what the data had filled in from the model's arguments into its ``spec``, and return that.
 
-def _upgrade_go(old: _OfFormat1) -> None:
+        Those in ``still_settings`` can be given too, so the hyperparameters get back the value that the config has.
+        """
+        filled = self.checkpoint.get("hyper_parameters", {})
+        spec = {name: filled.get(name) for name in (*names, *still_settings)}
+        given = self.arguments("model")[0] if self.entry.get("config") else {}
+        filled.update({name: given.get(name) for name in still_settings}, spec=spec)
+        for arguments in self.arguments("model"):
+            for name in names:
+                arguments.pop(name, None)
+        return spec
+
+
+def _upgrade_go(old: _Stored) -> None:
     old.fill("model", optimizer="sgd", recipe=None)
     state = old.entry["go"]
     state.setdefault("norm_baselines", {"normal": state["norm_baseline"]})
@@ -82,7 +100,7 @@ def _upgrade_go(old: _OfFormat1) -> None:
         of_rank["train_metrics"] = of_rank.pop("figures")
 
 
-def _upgrade_memory(old: _OfFormat1) -> None:
+def _upgrade_memory(old: _Stored) -> None:
     if state := old.entry.get("distilled_memory"):
         state["settings"]["weights_signature"] = None
     else:
@@ -95,7 +113,7 @@ def _upgrade_memory(old: _OfFormat1) -> None:
             data["max_tokens"] = _ANY_LENGTH
 
 
-def _upgrade_vision(old: _OfFormat1) -> None:
+def _upgrade_vision(old: _Stored) -> None:
     # The test split could validate, and nothing looked for copies, for a table beside class folders or for HEIC files.
     old.fill("data", strict_layout=False, black_level=None)
     # Names were sorted, whatever numbers the data gave them.
@@ -128,7 +146,7 @@ def _preprocessing(old: dict[str, Any] | None) -> dict[str, Any] | None:
     return None if old is None else old | {"crop_mode": "center", "aspect": 1.0, "fill": [0, 0, 0]}
 
 
-def _upgrade_lorenz(old: _OfFormat1) -> None:
+def _upgrade_lorenz(old: _Stored) -> None:
     trained = old.checkpoint.get("hyper_parameters", {})
     old.fill("model", noise=0.0)
     old.fill("data", phases=False, dimensions=None)
@@ -159,11 +177,11 @@ def _keep_reading(data: dict[str, Any], trained: dict[str, Any]) -> None:
         data["state_shape"] = data.get("state_shape") or [1, trained["sites"]]
 
 
-def _upgrade_handwriting(old: _OfFormat1) -> None:
+def _upgrade_handwriting(old: _Stored) -> None:
     old.fill("model", monotonic=False, reader=False)
 
 
-_OF_TASK = {
+_TO_FORMAT_2 = {
     "GoTask": _upgrade_go,
     "MemoryTask": _upgrade_memory,
     "DistilledMemoryTask": _upgrade_memory,
@@ -171,4 +189,11 @@ _OF_TASK = {
     "LorenzTask": _upgrade_lorenz,
     "ObservedLorenzTask": _upgrade_lorenz,
     "HandwritingTask": _upgrade_handwriting,
+}
+_TO_FORMAT_3: dict[str | None, Callable[[_Stored], object]] = {
+    # Go
+    # Memory
+    # Vision
+    # Lorenz
+    # Handwriting
 }
