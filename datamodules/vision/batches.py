@@ -12,12 +12,12 @@ from torch import Tensor
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.augmentation import Augmentation
-from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import Reader
 from lightning_tasks.datamodules.vision.preprocessing import Preprocessing
 from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
+from lightning_tasks.storage.stores import BadFile
 
 _ORDER, _AUGMENTATION, _BLOCKS = 0, 1, 2
 _MOST_SUBSTITUTES = 100
@@ -31,7 +31,7 @@ class BadFiles:
     skip: bool
     _reported: set[str] = field(default_factory=set)
 
-    def meet(self, problems: Sequence[BadImage], on_all_ranks: bool = False) -> None:
+    def meet(self, problems: Sequence[BadFile], on_all_ranks: bool = False) -> None:
         """Raise, or say once that they are left out."""
         if problems and not self.skip:
             more = f", and {len(problems) - 1:,} more cannot be used either" if len(problems) > 1 else ""
@@ -106,7 +106,7 @@ class TrainingBatches(Batches):
         for _ in range(_MOST_SUBSTITUTES):
             try:
                 return self.split.read(position, self.reader)
-            except BadImage as error:
+            except BadFile as error:
                 self.bad_files.meet([error])
                 position = int(random.integers(len(self.split)))
         raise InputError(f"{self.split.images.origin}: {_MOST_SUBSTITUTES} images in a row are bad. Check the data.")
@@ -132,7 +132,7 @@ class EvaluationBatches(Batches):
             split, position = self._find(item)
             try:
                 image, label = split.read(position, self.reader)
-            except BadImage as error:
+            except BadFile as error:
                 self.bad_files.meet([error])
                 continue
             images.append(self.preprocessing(image))
@@ -149,7 +149,7 @@ class EvaluationBatches(Batches):
         split, position = self._find(item)
         try:
             split.read(position, self.reader)
-        except BadImage:
+        except BadFile:
             return False
         return True
 

@@ -11,7 +11,7 @@ from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.splits import no_test_data
 from lightning_tasks.datamodules.vision.batches import BadFiles
-from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder, range_of_deep
+from lightning_tasks.datamodules.vision.decoding import Decoder, range_of_deep
 from lightning_tasks.datamodules.vision.depth import FULL_RANGE, levels_for
 from lightning_tasks.datamodules.vision.files import has_labels, names_of_labels, open_everything, open_images
 from lightning_tasks.datamodules.vision.folders import split_of
@@ -20,6 +20,7 @@ from lightning_tasks.datamodules.vision.labels import ColumnChoice, are_numbers
 from lightning_tasks.datamodules.vision.layouts import Finder, Layout, Place
 from lightning_tasks.datamodules.vision.overlap import refuse_overlap, without_copies
 from lightning_tasks.datamodules.vision.splits import Split
+from lightning_tasks.storage.stores import BadFile
 
 _DEFAULT_VAL_FRACTION = 0.1
 _SAMPLED_IMAGES = 200
@@ -127,7 +128,7 @@ class Catalog:
         spread = len(split) if split.images.blocks is None else min(len(split), _SAMPLED_IMAGES)
         for count in (_SAMPLED_IMAGES // 25, _SAMPLED_IMAGES):
             for index in split.indices[np.unique(np.linspace(0, spread - 1, count).astype(int))].tolist():
-                with suppress(BadImage):
+                with suppress(BadFile):
                     extremes = range_of_deep(split.images.data(index) or b"", self.decoder.max_pixels)
                     found += [] if extremes is None else [extremes]
             if not found:
@@ -214,8 +215,8 @@ class Catalog:
             self.bad_files.meet(missing, on_all_ranks=True)
             digests, indices = images.contents(self.decoder), np.arange(len(images))
             if digests is not None:
-                self.bad_files.meet([each for each in digests if isinstance(each, BadImage)], on_all_ranks=True)
-                indices = indices[[not isinstance(each, BadImage) for each in digests]]
+                self.bad_files.meet([each for each in digests if isinstance(each, BadFile)], on_all_ranks=True)
+                indices = indices[[not isinstance(each, BadFile) for each in digests]]
             if not len(indices):
                 raise InputError(f"{place.path}: none of its images can be read. Check that this is the right folder.")
             self._check_names(images, place)

@@ -12,10 +12,10 @@ import torch
 from PIL import ExifTags, Image, ImageOps, ImageStat
 from torch import Tensor
 
-from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import kind_of
 from lightning_tasks.datamodules.vision.depth import FULL_RANGE, deep_values, eight_bits, extremes, has_deep_planes
 from lightning_tasks.datamodules.vision.preprocessing import resized
+from lightning_tasks.storage.stores import BadFile
 
 # Pillow opens more, but some of those, such as EPS, start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
@@ -24,6 +24,7 @@ SUFFIXES = frozenset(
     [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"]
 )
 UNSUPPORTED_SUFFIXES = frozenset([".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".cr2", ".nef", ".arw", ".dcm"])
+IMAGE_SUFFIXES = SUFFIXES | UNSUPPORTED_SUFFIXES
 PIXEL_CEILING = 178_000_000  # Pillow's own
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
@@ -31,10 +32,6 @@ _JFIF, _METADATA, _SCAN = b"\xff\xd8\xff\xe0", 0xE1, 0xDA  # JPEG's markers
 
 _LIGHT = 200  # a drawing that is lighter than this would be lost on white
 _RANGES = {"F": (1, 255, 65535), "I": (255, 65535)}  # what may be white where each image has its own scale
-
-
-class BadImage(InputError):
-    """One image cannot be used. The message is its name and the reason."""
 
 
 @dataclass(frozen=True)
@@ -65,14 +62,14 @@ class Decoder:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of odd metadata, and of sizes for which we have a limit of our own
                 pixels = self._pixels(file, name)
-        except BadImage:
+        except BadFile:
             raise
         except Image.DecompressionBombError as error:
-            raise BadImage(f"{name}: has more than the {self.max_pixels:,} pixels of data.max_pixels") from error
+            raise BadFile(f"{name}: has more than the {self.max_pixels:,} pixels of data.max_pixels") from error
         except Image.UnidentifiedImageError as error:
-            raise BadImage(f"{name}: {_what_it_is(file)}") from error
+            raise BadFile(f"{name}: {_what_it_is(file)}") from error
         except _DECODER_ERRORS as error:
-            raise BadImage(f"{name}: is damaged or cut short ({error})") from error
+            raise BadFile(f"{name}: is damaged or cut short ({error})") from error
         image = torch.from_numpy(pixels).permute(2, 0, 1)
         scale = self._scale(*image.shape[1:])
         height, width = (max(round(side * scale), 1) for side in image.shape[1:])
@@ -114,13 +111,13 @@ class Decoder:
         picture = Image.open(file, formats=_FORMATS)
         width, height = picture.size
         if width * height > self.max_pixels:
-            raise BadImage(f"{name}: has {width:,} x {height:,} pixels, and data.max_pixels is {self.max_pixels:,}")
+            raise BadFile(f"{name}: has {width:,} x {height:,} pixels, and data.max_pixels is {self.max_pixels:,}")
         if picture.format in ("JPEG", "MPO") and picture.mode in ("RGB", "L"):
             file.seek(0)
             if (pixels := self._jpeg(file.read(), width, height)) is not None:
                 return _upright(pixels, picture.getexif().get(ExifTags.Base.Orientation))
         if has_deep_planes(picture) and not self.scales_each_image:
-            raise BadImage(f"{name}: has a 16-bit plane for each colour, and only interleaved colours are read")
+            raise BadFile(f"{name}: has a 16-bit plane for each colour, and only interleaved colours are read")
         values = None if self.scales_each_image and picture.mode[0] not in "IF" else deep_values(picture, file)
         if values is None:
             upright = ImageOps.exif_transpose(picture)
@@ -137,11 +134,11 @@ class Decoder:
             highest = np.nan_to_num(values).max()
             white = next((top for top in _RANGES.get(mode, (FULL_RANGE,)) if highest < 1.1 * top), None)
             if white is None:
-                raise BadImage(f"{name}: has values up to {highest:g}, which fit neither 8 nor 16 bits")
+                raise BadFile(f"{name}: has values up to {highest:g}, which fit neither 8 nor 16 bits")
             if white < FULL_RANGE:
                 return white
         elif self.white_level is None and values.itemsize > 2:
-            raise BadImage(f"{name}: has 32 bits a pixel, unlike the other images, and data.white_level is not given")
+            raise BadFile(f"{name}: has 32 bits a pixel, unlike the other images, and data.white_level is not given")
         return FULL_RANGE if self.white_level is None else self.white_level
 
 

@@ -8,7 +8,7 @@ from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import read_text
 from lightning_tasks.datamodules.vision import parquet
 from lightning_tasks.datamodules.vision.cifar import read_cifar
-from lightning_tasks.datamodules.vision.decoding import SUFFIXES, BadImage
+from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES, SUFFIXES
 from lightning_tasks.datamodules.vision.folders import (
     StoredImages,
     in_class_folders,
@@ -23,7 +23,7 @@ from lightning_tasks.datamodules.vision.labelling import by_sidecars, by_table, 
 from lightning_tasks.datamodules.vision.labels import ColumnChoice
 from lightning_tasks.datamodules.vision.layouts import PARQUET, Finder, Place
 from lightning_tasks.datamodules.vision.records import RecordImages, shards_at
-from lightning_tasks.datamodules.vision.stores import Archive, Folder, suffix_of
+from lightning_tasks.storage.stores import Archive, BadFile, Folder, extension_of
 
 _READ = (
     "a folder, an image such as a JPEG or PNG file, or a zip, uncompressed tar, Parquet, TFRecord, IDX or CIFAR file"
@@ -33,7 +33,7 @@ _MAX_NAMES_BYTES = 10_000_000
 
 def open_images(
     place: Place, labelled: bool, choice: ColumnChoice, names: Sequence[str] | None = None, strict: bool = True
-) -> tuple[ImageSet, list[BadImage]]:
+) -> tuple[ImageSet, list[BadFile]]:
     """A split's images, and those that cannot be had: rows without a file, and files of a format that is not read.
 
     Args:
@@ -44,7 +44,7 @@ def open_images(
         strict: False passes over other formats and a table beside class folders, and takes any folder for a class.
     """
     path, store, folder = place.path, place.store, place.folder
-    if place.files and suffix_of(place.files[0].name) == PARQUET:
+    if place.files and extension_of(place.files[0].name) == PARQUET:
         return parquet.ParquetImages(place.files, choice, names, labelled), []
     if place.files:
         return read_cifar(place.files), []
@@ -54,10 +54,10 @@ def open_images(
         hidden = [each.resolve() for each in place.hidden]
         return RecordImages(path, [shard for shard in shards if shard.resolve() not in hidden], labelled), []
     if store is None:
-        if suffix_of(path.name) not in SUFFIXES:
+        if extension_of(path.name) not in SUFFIXES:
             refuse_other_kind(path, _READ)
             raise InputError(f"{path}: is no image, and no file of a format that holds some. Give {_READ}.")
-        store, pictures, unread = Folder(path.parent), [path.name], list[BadImage]()
+        store, pictures, unread = Folder(path.parent), [path.name], list[BadFile]()
     else:
         pictures, unread = listed_pictures(store, folder)
     unread = unread if strict else []
@@ -78,18 +78,20 @@ def open_images(
 
 def has_labels(place: Place, choice: ColumnChoice) -> bool:
     """A competition's test split holds bare images."""
-    if place.files and suffix_of(place.files[0].name) == PARQUET:
+    if place.files and extension_of(place.files[0].name) == PARQUET:
         return parquet.has_labels(place.files[0], choice)
     if place.table is not None:
         return place.table.has_labels(place.split)
     if (store := place.store) is None or shards_at(place.path):
         return True
-    if isinstance(store, Archive) and sidecar_of(store, place.folder + next(store.pictures(place.folder), "")):
+    if isinstance(store, Archive) and sidecar_of(
+        store, place.folder + next(store.files(place.folder, IMAGE_SUFFIXES), "")
+    ):
         return True
     return not all(map(is_place_name, store.entries(place.folder)[0]))
 
 
-def open_everything(path: Path, use_tfrecords: bool, choice: ColumnChoice) -> list[tuple[ImageSet, list[BadImage]]]:
+def open_everything(path: Path, use_tfrecords: bool, choice: ColumnChoice) -> list[tuple[ImageSet, list[BadFile]]]:
     """All images at a path, without labels, as ``open_images`` gives them."""
     layout = Finder("path", use_tfrecords, None).layout(path)
     places = [place for place in (layout.train, layout.val, layout.test) if place is not None]

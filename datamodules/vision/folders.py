@@ -11,10 +11,10 @@ from torch import Tensor
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
-from lightning_tasks.datamodules.vision.decoding import READ_FORMATS, UNSUPPORTED_SUFFIXES, BadImage, Decoder
+from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES, READ_FORMATS, UNSUPPORTED_SUFFIXES, Decoder
 from lightning_tasks.datamodules.vision.image_set import EncodedImages, ImageSet, Reader
 from lightning_tasks.datamodules.vision.labels import Labels, coded
-from lightning_tasks.datamodules.vision.stores import Store, suffix_of
+from lightning_tasks.storage.stores import Archive, BadFile, Store, extension_of
 
 CHECKED_FILES, CHECKED_BYTES = 2000, 250_000_000
 _SIZED_FILES = 300_000
@@ -70,10 +70,14 @@ class StoredImages(EncodedImages):
         return len(self._names)
 
     def image(self, index: int, reader: Reader) -> Tensor:
-        return self._store.image(self._name(index), reader)
+        name = self._name(index)
+        if not isinstance(self._store, Archive):
+            return reader(f"{self._store.path}/{name}")
+        archive, offset, _ = self._store.locate(name)
+        return reader(str(archive), offset, self._store.read(name), lambda: self.name(index))
 
     def data(self, index: int) -> bytes:
-        return self._store.data(self._name(index))
+        return self._store.read(self._name(index))
 
     def name(self, index: int) -> str:
         return self._store.shown(self._name(index))
@@ -95,7 +99,7 @@ class StoredImages(EncodedImages):
             return None
         return np.array([self._store.size(self._name(index)) for index in range(len(self))])
 
-    def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
+    def contents(self, decoder: Decoder) -> list[bytes | BadFile] | None:
         if len(self) > CHECKED_FILES or sum(self._store.size(self._name(n)) for n in range(len(self))) > CHECKED_BYTES:
             return None
         return self._examined(decoder)
@@ -104,15 +108,15 @@ class StoredImages(EncodedImages):
         return self._folder + os.fsdecode(self._names[index])
 
 
-def listed_pictures(store: Store, folder: str) -> tuple[list[str], list[BadImage]]:
+def listed_pictures(store: Store, folder: str) -> tuple[list[str], list[BadFile]]:
     """The images below a folder, and those of a format that is not read. A raw file beside its JPEG is neither."""
-    found, endings = list(store.pictures(folder)), tuple(UNSUPPORTED_SUFFIXES)
+    found, endings = list(store.files(folder, IMAGE_SUFFIXES)), tuple(UNSUPPORTED_SUFFIXES)
     if others := [name for name in found if name.lower().endswith(endings)]:
-        found = [name for name in found if suffix_of(name) not in UNSUPPORTED_SUFFIXES]
+        found = [name for name in found if extension_of(name) not in UNSUPPORTED_SUFFIXES]
         stems = {name.rpartition(".")[0] for name in found}
         others = [name for name in others if name.rpartition(".")[0] not in stems]
-    kinds = {store.shown(folder + name): suffix_of(name)[1:].upper() for name in others}
-    unread = [BadImage(f"{name}: is {kind}, and only {READ_FORMATS} are read") for name, kind in kinds.items()]
+    kinds = {store.shown(folder + name): extension_of(name)[1:].upper() for name in others}
+    unread = [BadFile(f"{name}: is {kind}, and only {READ_FORMATS} are read") for name, kind in kinds.items()]
     if not found and unread:
         raise InputError(f"{unread[0]}. Convert the images.")
     if not found:

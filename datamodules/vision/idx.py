@@ -14,8 +14,9 @@ from torch import Tensor
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
-from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
+from lightning_tasks.datamodules.vision.decoding import Decoder
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader, digest_of
+from lightning_tasks.storage.stores import BadFile
 
 MAX_IDX_BYTES = 2_000_000_000
 IMAGES_FILE = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?", re.IGNORECASE)
@@ -64,7 +65,7 @@ class ArrayImages(ImageSet):
     def name(self, index: int) -> str:
         return f"{display_path(self.origin)}#{index}"
 
-    def contents(self, decoder: Decoder) -> list[bytes | BadImage]:
+    def contents(self, decoder: Decoder) -> list[bytes | BadFile]:
         return [digest_of(picture.data) for picture in self._pixels]
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.datamodules.vision.cache import ImageCache
-from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
+from lightning_tasks.datamodules.vision.decoding import Decoder
 from lightning_tasks.datamodules.vision.labels import Labels
+from lightning_tasks.storage.stores import BadFile
 
 COMPARED_BYTES = 1_000_000_000  # the most that is read to find the copies of images in a large set
 
@@ -42,10 +43,10 @@ class Reader:
 
         try:
             return decode() if self.cache is None else self.cache.get(source, offset, decode)
-        except (BadImage, OSError) as error:
+        except (BadFile, OSError) as error:
             place = display_path(source) + ("" if data is None else f", the record at byte {offset:,}")
-            problem = str(error) if isinstance(error, BadImage) else f": cannot be read ({error.strerror})"
-            raise BadImage((place if name is None else name()) + problem) from error
+            problem = str(error) if isinstance(error, BadFile) else f": cannot be read ({error.strerror})"
+            raise BadFile((place if name is None else name()) + problem) from error
 
 
 class ImageSet(ABC):
@@ -64,7 +65,7 @@ class ImageSet(ABC):
 
     @abstractmethod
     def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
-        """uint8 (C, H, W) with its label, or BadImage."""
+        """uint8 (C, H, W) with its label, or BadFile."""
 
     @abstractmethod
     def labels(self) -> np.ndarray:
@@ -94,7 +95,7 @@ class ImageSet(ABC):
         """Do away with ``blocks``, by a temporary copy in that folder or in the system's."""
         raise NotImplementedError
 
-    def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
+    def contents(self, decoder: Decoder) -> list[bytes | BadFile] | None:
         """A digest of each image or what is wrong with it, if the set is small enough to be read through at once."""
         return None
 
@@ -128,14 +129,14 @@ class EncodedImages(ImageSet):
             )
             yield key if key.startswith(folder) else folder + key
 
-    def _examined(self, decoder: Decoder) -> list[bytes | BadImage]:
-        found: list[bytes | BadImage] = []
+    def _examined(self, decoder: Decoder) -> list[bytes | BadFile]:
+        found: list[bytes | BadFile] = []
         # A JPEG decodes several times faster to an eighth of its size, and fails all the same.
         decoder = replace(decoder, max_side=8, white_level=1)
         for index in range(len(self)):
             try:
                 decoder(io.BytesIO(data := self.data(index)), self.name(index))
                 found.append(digest_of(data))
-            except BadImage as error:
+            except BadFile as error:
                 found.append(error)
         return found

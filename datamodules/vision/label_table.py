@@ -16,8 +16,8 @@ from lightning_tasks.core.files import decode_text
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.vision.decoding import SUFFIXES
 from lightning_tasks.datamodules.vision.labels import ColumnChoice, coded, is_label, plain, text_of
-from lightning_tasks.datamodules.vision.stores import MAX_FILE_BYTES, Store, suffix_of
 from lightning_tasks.datamodules.vision.table_text import csv_columns, json_columns
+from lightning_tasks.storage.stores import MAX_FILE_BYTES, Store, extension_of
 
 _TABLE_NAME = re.compile(r"(?!.*submission).*\.(csv|tsv|jsonl)|(train|val|test)(_annotations)?\.txt", re.IGNORECASE)
 _ID_NAME = re.compile(r"(file|image|img|picture|photo)_?(name|path|id|file)?|path|id(_code)?|name")
@@ -44,7 +44,7 @@ class LabelTable:
         origin = store.shown(name)
         if store.size(name) > MAX_FILE_BYTES:
             raise InputError(f"{origin}: is larger than the limit of {MAX_FILE_BYTES:,} bytes. Give a part of it.")
-        raw = store.data(name)
+        raw = store.read(name)
         try:
             text = decode_text(raw, origin)
             columns = json_columns(text, origin) if text.lstrip()[:1] == "{" else csv_columns(text, origin)
@@ -136,7 +136,7 @@ class _Finder:
         if (index := self._first.get(cell)) is not None and cell not in self._others:
             return index
         whole = _normal(text_of(cell).replace("\\", "/").removeprefix("./"))
-        bare = whole[: whole.rfind(".")] if suffix_of(whole) in SUFFIXES else whole
+        bare = whole[: whole.rfind(".")] if extension_of(whole) in SUFFIXES else whole
         if (index := self._first.get(stem := bare[bare.rfind("/") + 1 :])) is None:
             return MISSING
         if bare == stem and stem not in self._others:

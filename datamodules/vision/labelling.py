@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.datamodules.vision.decoding import BadImage
+from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES
 from lightning_tasks.datamodules.vision.folders import StoredImages
 from lightning_tasks.datamodules.vision.label_table import MISSING, LabelTable, group_numbers
 from lightning_tasks.datamodules.vision.labels import (
@@ -23,7 +23,7 @@ from lightning_tasks.datamodules.vision.labels import (
     read_labels,
     text_of,
 )
-from lightning_tasks.datamodules.vision.stores import Archive, Store, sample_key
+from lightning_tasks.storage.stores import Archive, BadFile, Store, sample_key
 
 _SIDECARS = (".cls", ".json")
 _MOST_NAMED = 100_000
@@ -75,7 +75,7 @@ def by_table(
     split: str | None,
     siblings: Sequence[str],
     names: Sequence[str] | None,
-) -> tuple[StoredImages, list[BadImage]]:
+) -> tuple[StoredImages, list[BadFile]]:
     """Also the rows whose images are missing.
 
     Args:
@@ -97,9 +97,9 @@ def by_table(
         rows, places = rows[is_here], places[is_here]
     lost = rows[places == MISSING]
     for sibling in siblings if len(lost) else ():
-        lost = lost[~table.among(list(store.pictures(sibling)), id_column, lost)]
+        lost = lost[~table.among(list(store.files(sibling, IMAGE_SUFFIXES)), id_column, lost)]
     missing = [
-        BadImage(
+        BadFile(
             f"{table.origin}: names {text_of(table.columns[id_column][row])[:80]!r}, "
             f"which is not in {store.shown(folder)}"
         )
@@ -167,7 +167,7 @@ def by_sidecars(
     rows: list[dict[str, Any]] = []
     for _, name in samples:
         try:
-            text = store.data(name).decode()
+            text = store.read(name).decode()
             cells = {"label": text} if ending == ".cls" else json.loads(text)
             rows.append(
                 {
@@ -195,14 +195,14 @@ def _label_files(store: Archive, picture: str, ending: str) -> list[str]:
     for stem in (picture.rpartition(".")[0], key):
         if stem + ending in store:
             return [stem + ending]
-    return [f"{key}.{field}" for field in store.below(f"{key}.") if field.endswith(ending) and "/" not in field]
+    return [f"{key}.{field}" for field in store.files(f"{key}.") if field.endswith(ending) and "/" not in field]
 
 
 def _label_file(store: Archive, picture: str, ending: str, choice: ColumnChoice) -> str:
     if not (files := _label_files(store, picture, ending)):
         raise InputError(f"{store.shown(picture)}: has no {ending} file beside it. Give each image one.")
     if ending == ".cls" and choice.label_column is not None:
-        fields = list(store.below(key := f"{sample_key(picture)}."))
+        fields = list(store.files(key := f"{sample_key(picture)}."))
         return key + choice.named("label_column", fields, store.shown(key[:-1]))[0]
     if len(files) > 1:
         both = " and ".join(name[len(sample_key(name)) + 1 :] for name in files[:2])

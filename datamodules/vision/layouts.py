@@ -8,15 +8,17 @@ from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.vision.cifar import BATCH_FILE
+from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES
 from lightning_tasks.datamodules.vision.folders import is_place_name, may_be_stores, split_of, words_of
 from lightning_tasks.datamodules.vision.idx import IMAGES_FILE
 from lightning_tasks.datamodules.vision.label_table import LabelTable, is_table
 from lightning_tasks.datamodules.vision.labels import ColumnChoice
 from lightning_tasks.datamodules.vision.records import shards_at
-from lightning_tasks.datamodules.vision.stores import Archive, Folder, Store, suffix_of
+from lightning_tasks.storage.stores import Archive, Folder, Store, extension_of
 
 ARCHIVES, PARQUET = (".zip", ".tar"), ".parquet"
 _IMAGENET_TABLE = "LOC_val_solution.csv"  # Kaggle keeps it three folders above val/
+_ILLUSTRATIONS = ("assets", "docs", "figures")  # of a repository's README
 _NAMES_FILE = "classes.txt"
 TableFile = tuple[Store, str]
 
@@ -58,7 +60,7 @@ class Place:
         return first == second and self.hidden == other.hidden and self._archives() == other._archives()
 
     def _archives(self) -> list[Path]:
-        return [file.resolve() for file in self.store.files] if isinstance(self.store, Archive) else []
+        return [file.resolve() for file in self.store.archives] if isinstance(self.store, Archive) else []
 
 
 @dataclass(frozen=True)
@@ -123,12 +125,12 @@ class Finder:
 
     def _files_of_images(self, store: Folder) -> list[Path]:
         """Archives and the like, unless there are loose images. Parquet files may list those beside them."""
-        if not store.has_pictures_in_folders():
+        if not _has_images_in_folders(store):
             return _picture_holders(store)
         folders, files = store.entries("")
         if self.labels_path or self._tables(store, "") or not all(map(_is_images_folder, folders)):
             return []
-        return [store.path / name for name in files if suffix_of(name) == PARQUET]
+        return [store.path / name for name in files if extension_of(name) == PARQUET]
 
     def _of_files(self, files: list[Path], store: Folder, tables: list[TableFile]) -> dict[str, Place]:
         by_split: dict[str, list[Path]] = {}
@@ -143,13 +145,13 @@ class Finder:
         by_split = {split or "train": own for split, own in by_split.items()}
         places = {}
         for split, own in ({"train": files} if len(files) == 1 else by_split).items():
-            if len({suffix_of(file.name) for file in own}) > 1 or len({file.parent for file in own}) > 1:
+            if len({extension_of(file.name) for file in own}) > 1 or len({file.parent for file in own}) > 1:
                 raise SettingError(
                     self.key,
                     f"{store.path} holds both {display_path(own[0])} and {display_path(own[-1])}. "
                     "Give the folder of one set.",
                 )
-            if suffix_of(own[0].name) not in ARCHIVES:
+            if extension_of(own[0].name) not in ARCHIVES:
                 places[split] = Place(own[0] if len(own) == 1 else own[0].parent, tuple(own))
                 continue
             archive, top = Archive(own), ""
@@ -258,12 +260,25 @@ def _names_file(place: Place, given: Path) -> Path | None:
     return None
 
 
+def _has_images_in_folders(store: Folder, folder: str = "", depth: int = 4) -> bool:
+    """Return whether any subfolder holds an image. The search stops at the first, so it is quick among millions."""
+    for entry in store.scan(folder):
+        if not entry.is_dir():
+            if folder and extension_of(entry.name) in IMAGE_SUFFIXES:
+                return True
+            continue
+        is_searched = depth and (folder or entry.name.lower() not in _ILLUSTRATIONS)
+        if is_searched and _has_images_in_folders(store, f"{folder}{entry.name}/", depth - 1):
+            return True
+    return False
+
+
 def _is_images_folder(name: str) -> bool:
     return is_place_name(name) and split_of(name) is None
 
 
 def _holds_pictures(name: str) -> bool:
-    return suffix_of(name) in (*ARCHIVES, PARQUET) or BATCH_FILE.fullmatch(name) is not None
+    return extension_of(name) in (*ARCHIVES, PARQUET) or BATCH_FILE.fullmatch(name) is not None
 
 
 def _picture_holders(store: Folder, folder: str = "", depth: int = 2) -> list[Path]:

@@ -9,9 +9,9 @@ import numpy as np
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.splits import unseen_items
-from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import COMPARED_BYTES, digest_of
 from lightning_tasks.datamodules.vision.splits import Split
+from lightning_tasks.storage.stores import BadFile
 
 _NAME = {"train": "training", "val": "validation", "test": "test"}
 
@@ -73,6 +73,6 @@ def _digests(first: Split, second: Split) -> list[dict[int, object]]:
     found: list[dict[int, object]] = [{}, {}]
     for each, own_sizes, digests in zip(splits, sizes, found, strict=True):
         for index in each.indices[np.isin(own_sizes, shared)].tolist():
-            with suppress(BadImage):  # reported when the image is wanted
+            with suppress(BadFile):  # reported when the image is wanted
                 digests[index] = digest_of(each.images.data(index) or b"")
     return found

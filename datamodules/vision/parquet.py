@@ -17,11 +17,11 @@ from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.datamodules.vision import folders
-from lightning_tasks.datamodules.vision.decoding import SUFFIXES, BadImage, Decoder
+from lightning_tasks.datamodules.vision.decoding import SUFFIXES, Decoder
 from lightning_tasks.datamodules.vision.image_set import COMPARED_BYTES, EncodedImages, Reader
 from lightning_tasks.datamodules.vision.labelling import labels_in
 from lightning_tasks.datamodules.vision.labels import ColumnChoice, is_label
-from lightning_tasks.datamodules.vision.stores import Folder, suffix_of
+from lightning_tasks.storage.stores import BadFile, Folder, extension_of
 
 WINDOW_BYTES = 256_000_000  # of the row groups that a process holds
 _MAX_GROUP_BYTES = 2_000_000_000
@@ -87,7 +87,7 @@ class ParquetImages(EncodedImages):
     def data(self, index: int) -> bytes:
         if (data := self._embedded(index)) is None:
             file = self._linked_file(index)
-            return Folder(file.parent).data(file.name)
+            return Folder(file.parent).read(file.name)
         return data
 
     def sizes(self) -> np.ndarray | None:
@@ -95,7 +95,7 @@ class ParquetImages(EncodedImages):
             return None
         sizes = np.zeros(len(self), np.int64)
         for index in range(len(self)):
-            with suppress(BadImage):  # reported when the image is wanted
+            with suppress(BadFile):  # reported when the image is wanted
                 sizes[index] = len(self._embedded(index) or b"") or self._linked_file(index).stat().st_size
         return sizes
 
@@ -110,7 +110,7 @@ class ParquetImages(EncodedImages):
     def keys(self, indices: np.ndarray) -> Iterator[str]:
         return self._keys_of(indices, (path.decode().rpartition("/")[2] for path in self._paths[indices].tolist()))
 
-    def contents(self, decoder: Decoder) -> list[bytes | BadImage] | None:
+    def contents(self, decoder: Decoder) -> list[bytes | BadFile] | None:
         is_small = len(self) <= folders.CHECKED_FILES and sum(own[2] for own in self._groups) <= folders.CHECKED_BYTES
         return self._examined(decoder) if is_small else None
 
@@ -154,7 +154,7 @@ class ParquetImages(EncodedImages):
         for start in (folder, folder.parent, Path.cwd()):
             if (start / path).is_file():
                 return start / path
-        raise BadImage(f"{self.name(index)}: has no bytes, and there is no file at its path")
+        raise BadFile(f"{self.name(index)}: has no bytes, and there is no file at its path")
 
     def _file_of(self, index: int) -> Path:
         return self._files[self._groups[int(self._starts.searchsorted(index, "right")) - 1][0]]
@@ -196,7 +196,9 @@ def _image_columns(parquet: Any, choice: ColumnChoice, file: Path) -> tuple[str 
     if not found.keys() & (named or found):
         texts = [own.name for own in schema if str(own.type).endswith("string")]
         rows = [row for batch in islice(parquet.iter_batches(1, columns=texts), 1) for row in batch.to_pylist()]
-        found = {name: (None, name) for row in rows for name, cell in row.items() if suffix_of(cell or "") in SUFFIXES}
+        found = {
+            name: (None, name) for row in rows for name, cell in row.items() if extension_of(cell or "") in SUFFIXES
+        }
     chosen = [name for name in named or found if name in found]
     if len(chosen) != 1:
         raise SettingError(

@@ -14,9 +14,8 @@ from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import reporting_read_errors
-from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import COMPARED_BYTES, ImageSet, Reader
-from lightning_tasks.datamodules.vision.stores import Folder, suffix_of
+from lightning_tasks.storage.stores import BadFile, Folder, extension_of
 
 MAX_RECORD_BYTES = 500_000_000
 _SHARD = re.compile(r".*\.tfrec(ords?)?|.*-\d+-of-\d+", re.IGNORECASE)
@@ -52,7 +51,7 @@ class RecordImages(ImageSet):
             return None
         sizes = np.zeros(len(self), np.int64)
         for index in range(len(self)):
-            with suppress(BadImage):  # reported when its image is wanted
+            with suppress(BadFile):  # reported when its image is wanted
                 sizes[index] = len(self.data(index))
         return sizes
 
@@ -66,7 +65,7 @@ class RecordImages(ImageSet):
     def _all_labels(self) -> np.ndarray:
         labels = np.zeros(len(self), np.int64)
         for index in range(len(self)):
-            with suppress(BadImage):  # reported when its image is wanted
+            with suppress(BadFile):  # reported when its image is wanted
                 labels[index] = self._record(index)[1]
         return labels
 
@@ -86,12 +85,12 @@ class RecordImages(ImageSet):
             if not 0 <= label < 2**31:
                 raise ValueError(label)
             return data, label, bytes(features.get("image/filename", b"")).decode(errors="replace")
-        except BadImage:
+        except BadFile:
             raise
         except KeyError as error:
-            raise BadImage(f"{place}: lacks the feature {error.args[0]}") from error
+            raise BadFile(f"{place}: lacks the feature {error.args[0]}") from error
         except (OSError, ValueError, IndexError, TypeError, struct.error) as error:
-            raise BadImage(f"{place}: is damaged") from error
+            raise BadFile(f"{place}: is damaged") from error
 
 
 def shards_at(path: Path) -> list[Path]:
@@ -101,7 +100,7 @@ def shards_at(path: Path) -> list[Path]:
     return [
         path / name
         for name in Folder(path).entries("")[1]
-        if _SHARD.fullmatch(name) or (takes_all and suffix_of(name) not in (".txt", ".md", ".idx"))
+        if _SHARD.fullmatch(name) or (takes_all and extension_of(name) not in (".txt", ".md", ".idx"))
     ]
 
 
@@ -116,7 +115,7 @@ def masked_checksum(data: bytes) -> bytes:
 def _verify(data: bytes, stored: bytes, place: str) -> None:
     # Some writers leave it at zero.
     if stored not in (bytes(_TAIL), masked_checksum(data)):
-        raise BadImage(f"{place}: is damaged, as its checksum shows")
+        raise BadFile(f"{place}: is damaged, as its checksum shows")
 
 
 def parse_example(message: bytes) -> dict[str, memoryview | int]:

@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from lightning_tasks.core.errors import InputError, suggest
-from lightning_tasks.datamodules.vision.decoding import BadImage
 from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader
 from lightning_tasks.datamodules.vision.labels import are_numbers
+from lightning_tasks.storage.stores import BadFile
 
 _UNKNOWN = -1
 
@@ -47,9 +47,7 @@ class Split:
             row[[self._numbered(own) for own in ((label,) if named is None else named.sets[named.codes[index]])]] = 1
             return image, row
         if self.labels is not None and label >= len(self.labels):
-            raise BadImage(
-                f"{self.images.name(index)}: has the label {label}, and there are {len(self.labels)} classes"
-            )
+            raise BadFile(f"{self.images.name(index)}: has the label {label}, and there are {len(self.labels)} classes")
         return image, self._numbered(label)
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.decoding import SUFFIXES
 from lightning_tasks.datamodules.vision.labels import plain, text_of
-from lightning_tasks.datamodules.vision.stores import suffix_of
+from lightning_tasks.storage.stores import extension_of
 
 _SAMPLED_ROWS = 50
 
@@ -61,7 +61,7 @@ def csv_columns(text: str, origin: str) -> dict[str, list[Any]]:
             [],
         )
         names = [name.strip() for name in top]
-        has_header = not any(suffix_of(name) in SUFFIXES for name in names)
+        has_header = not any(extension_of(name) in SUFFIXES for name in names)
         columns: list[list[Any]] = [[] if has_header else [name] for name in names]
         names = names if has_header else ["image", "label", *map(str, range(3, len(names) + 1))][: len(names)]
         if len(named := [plain(name) for name in names if name]) > len(set(named)):

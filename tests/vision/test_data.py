@@ -20,10 +20,11 @@ from PIL import Image, ImageOps
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.datamodules.vision import folders
-from lightning_tasks.datamodules.vision.decoding import BadImage, Decoder
+from lightning_tasks.datamodules.vision.decoding import Decoder
 from lightning_tasks.datamodules.vision.idx import read_idx
 from lightning_tasks.datamodules.vision.image_set import Reader
 from lightning_tasks.datamodules.vision.records import RecordImages, parse_example
+from lightning_tasks.storage.stores import BadFile
 from tests.support import assert_identical
 from tests.vision.support import COLOURS, ODD, example, folder_run, write_idx, write_pictures, write_shard
 
@@ -64,7 +65,7 @@ def test_each_odd_file_has_its_outcome(name):
     ]
     assert path.is_file() and len(found) == (expected["outcome"] == "load")
     if expected["outcome"] == "bad":
-        with pytest.raises(BadImage, match=path.name):
+        with pytest.raises(BadFile, match=path.name):
             READ(str(path))
     for position in found:
         image, label = split.read(position, READ)
@@ -106,7 +107,7 @@ def test_a_jpeg_that_lacks_its_middle_is_bad_and_one_with_stray_bytes_is_not():
     data = Path("whole.jpg").read_bytes()
     Path("hole.jpg").write_bytes(data[:1000] + data[-2:])
     Path("stray.jpg").write_bytes(data[:-2] + bytes(range(1, 40)) + data[-2:])
-    with pytest.raises(BadImage, match="damaged"):
+    with pytest.raises(BadFile, match="damaged"):
         READ("hole.jpg")
     assert torch.equal(READ("stray.jpg"), READ("whole.jpg"))
 
