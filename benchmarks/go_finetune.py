@@ -14,9 +14,9 @@ from pathlib import Path
 
 import lightning_tasks as lt
 from lightning_tasks.go.commands.networks import play_match
-from lightning_tasks.go.commands.referee import Program
-from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.match import Match
+from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.engine.referee import Program
 
 GNU_GO = "--mode gtp --level 10 --chinese-rules --positional-superko"
 COLUMNS = "ABCDEFGHJKLMNOPQRST"

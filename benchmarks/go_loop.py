@@ -12,10 +12,10 @@ from pathlib import Path
 from go_finetune import GNU_GO
 
 from lightning_tasks.core.cores import available_cores
-from lightning_tasks.go.commands.loop_record import LoopRecord
 from lightning_tasks.go.commands.networks import play_match
-from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.match import Match
+from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.loop_record import LoopRecord
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from lightning_tasks.lorenz.observed.task import ObservedLorenzTask as ObservedLorenzTask
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
     from lightning_tasks.memory.distilled.task import DistilledMemoryTask as DistilledMemoryTask
-    from lightning_tasks.memory.task import MemoryTask as MemoryTask
+    from lightning_tasks.memory.evolved.task import MemoryTask as MemoryTask
     from lightning_tasks.reports.comparison import Report as Report
     from lightning_tasks.reports.comparison import report as report
     from lightning_tasks.reports.run import Run as Run

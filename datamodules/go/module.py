@@ -22,13 +22,13 @@ from lightning_tasks.datamodules.go.batches import (
     as_tensors,
 )
 from lightning_tasks.datamodules.go.files import FoundFiles, files_below, find_files, holds_rows
-from lightning_tasks.datamodules.go.ledger import Ledger, LiveRules
-from lightning_tasks.datamodules.go.live import LiveBatches, LiveValidation
+from lightning_tasks.datamodules.go.live.batches import LiveBatches, LiveValidation
+from lightning_tasks.datamodules.go.live.ledger import Ledger, LiveRules
+from lightning_tasks.datamodules.go.live.watcher import ShuffleWatcher
 from lightning_tasks.datamodules.go.row_set import NO_GAME, RowSet, refuse_mixed_sizes, refuse_other_edge
 from lightning_tasks.datamodules.go.sgf.conversion import Converter
 from lightning_tasks.datamodules.go.sgf.games import RULES
 from lightning_tasks.datamodules.go.sgf.sources import holds_records, record_files
-from lightning_tasks.datamodules.go.shuffles import ShuffleWatcher
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.datamodules.splits import no_test_data, unseen_items
 from lightning_tasks.runtime.loader import ResumableLoader, is_on_cuda, training_batches

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.go.architecture import SQUARED_GAINS
-from lightning_tasks.go.blocks import Unit
+from lightning_tasks.go.layers.blocks import Unit
 from lightning_tasks.go.network import GoNetwork
 
 

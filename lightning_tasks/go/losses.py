@@ -16,8 +16,8 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.go.rows import Inputs, Targets, score_bins
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.heads import POINTS_PER_UNIT, Estimates, HeadOutputs, estimates
-from lightning_tasks.go.layers import Board, at_least_float32
+from lightning_tasks.go.layers.basic import Board, at_least_float32
+from lightning_tasks.go.layers.heads import POINTS_PER_UNIT, Estimates, HeadOutputs, estimates
 
 EVALUATION_SEKI_SCALE = 7.0
 _KATAGO_SOURCE_METADATA = 151

@@ -11,12 +11,15 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.datamodules.go.rows import KOMI_PARITY_INPUT
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.blocks import levelling, make_blocks
-from lightning_tasks.go.heads import HeadOutputs, PolicyHead, ValueHead
-from lightning_tasks.go.layers import Board, activation, conv, linear
-from lightning_tasks.go.norms import RMSTrunkEnd, ScaleAndBias, make_norm
+from lightning_tasks.go.layers.basic import Board, activation, conv, linear
+from lightning_tasks.go.layers.blocks import levelling, make_blocks
+from lightning_tasks.go.layers.heads import HeadOutputs, PolicyHead, ValueHead
+from lightning_tasks.go.layers.norms import RMSTrunkEnd, ScaleAndBias, make_norm
+from lightning_tasks.runtime.hooks import Exportable
 
 _BOARD_AREA_METADATA = 86
+PREDICTED = ("policy", "value", "misc", "moremisc", "ownership")
+_EXAMPLE_EDGE = 19
 
 
 class MetadataEncoder(nn.Module):
@@ -104,3 +107,26 @@ class GoNetwork(nn.Module):
             values = value_head(trunk, board, global_inputs[:, KOMI_PARITY_INPUT])
             outputs.append(HeadOutputs(policy_head(trunk, board), *values))
         return outputs
+
+
+class _MainHeads(nn.Module):
+    def __init__(self, network: GoNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> tuple[Tensor, ...]:
+        main = self.network(planes, global_inputs, metadata)[0]
+        return tuple(getattr(main, name) for name in PREDICTED)
+
+
+def exportable_network(network: GoNetwork) -> Exportable:
+    """The raw outputs of the main heads, for tensors of any edge."""
+    inputs = {
+        "planes": torch.ones(2, INPUT_PLANES, _EXAMPLE_EDGE, _EXAMPLE_EDGE),
+        "global_inputs": torch.zeros(2, GLOBAL_INPUTS),
+        **({} if network.metadata_encoder is None else {"metadata": torch.zeros(2, METADATA_INPUTS)}),
+    }
+    free_axes = {"planes": {2: "edge", 3: "edge"}}
+    return Exportable(
+        _MainHeads(network), inputs, PREDICTED, network.state_dict(), {"config": network.config}, free_axes
+    )

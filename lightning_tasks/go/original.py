@@ -13,7 +13,7 @@ from lightning_tasks.components.state_dicts import load_strictly, without_wrappe
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import read_text
-from lightning_tasks.go.from_engine.rebuild import read_engine_file
+from lightning_tasks.go.engine.model_reader import read_engine_file
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.storage.checkpoint_format import (
     ENTRY,

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
 from lightning_tasks.datamodules.go.rows import Inputs, Targets
-from lightning_tasks.go.heads import POINTS_PER_UNIT, HeadOutputs
+from lightning_tasks.go.layers.heads import POINTS_PER_UNIT, HeadOutputs
 from lightning_tasks.storage.figures import save_figure
 
 _WOOD, _POLICY, _SEARCH = "#e3c17f", "#0b7a75", "#d1261a"

@@ -12,10 +12,10 @@ from torch.nn import functional as F
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.go.rows import Inputs, Targets
-from lightning_tasks.go.heads import POINTS_PER_UNIT, HeadOutputs
-from lightning_tasks.go.layers import Board, at_least_float32
+from lightning_tasks.go.layers.basic import Board, at_least_float32
+from lightning_tasks.go.layers.heads import POINTS_PER_UNIT, HeadOutputs
+from lightning_tasks.go.layers.transformer import Attention
 from lightning_tasks.go.network import GoNetwork
-from lightning_tasks.go.transformer import Attention
 
 _ROW_WEIGHT, _IS_FINISHED = 25, 27
 _POINTS_FACTOR, _RAW_FACTOR = 0.002, 0.1  # about what the losses on real targets have

@@ -23,11 +23,10 @@ from lightning_tasks.datamodules.go.arrays import GLOBALS, METADATA
 from lightning_tasks.datamodules.go.module import GoDataModule
 from lightning_tasks.go import gradients
 from lightning_tasks.go import recipe as recipes
-from lightning_tasks.go.exportable import PREDICTED, exportable_network
-from lightning_tasks.go.heads import HeadOutputs
 from lightning_tasks.go.kinds import config_for_kind
+from lightning_tasks.go.layers.heads import HeadOutputs
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions, SekiScale
-from lightning_tasks.go.network import GoNetwork
+from lightning_tasks.go.network import PREDICTED, GoNetwork, exportable_network
 from lightning_tasks.go.original import read_saved_network
 from lightning_tasks.go.recipe import OptimizerOptions, RecipeName, follows_v117
 from lightning_tasks.go.regularisers import Regularisers

@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_tasks.components.means import RunningMeans
 from lightning_tasks.core.errors import Diverged
 from lightning_tasks.go.gradients import statistic_names
+from lightning_tasks.go.layers.norms import BatchRenorm
 from lightning_tasks.go.network import GoNetwork
-from lightning_tasks.go.norms import BatchRenorm
 from lightning_tasks.go.recipe import parameter_groups
 
 SETTING_NAMES = ("pslr_batch", "wdnormal_batch", "gnorm_cap_batch")

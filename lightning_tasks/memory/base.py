@@ -1,6 +1,9 @@
 """What the evolved and the distilled memory's LightningModules share: the language model, testing and predicting."""
 
-from collections.abc import Mapping, Sequence
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,23 +12,48 @@ import torch
 from lightning_tasks.components.task import Task
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, RunFailed
-from lightning_tasks.core.files import reporting_write_errors
+from lightning_tasks.core.files import atomic_write, reporting_write_errors
 from lightning_tasks.datamodules.memory.module import MemoryDataModule
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.loggers.metrics_log import log_agreed
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
+from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.comparison import TITLES, matched_baselines
 from lightning_tasks.memory.curve import Curve, format_curve, points, read_sizes
-from lightning_tasks.memory.evaluator import Evaluator
+from lightning_tasks.memory.evaluator import Evaluator, Outcome
 from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.metrics import Metrics, below
-from lightning_tasks.memory.predictions import prediction, writing_lines
 from lightning_tasks.memory.reading import Reader
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.storage.results import writing_result
 from lightning_tasks.storage.run_folder import RunFolder
 
 Batch = Sequence[Prompt]
+
+
+def prediction(prompt: Prompt, outcome: Outcome) -> dict[str, Any]:
+    return {
+        "dataset": prompt.task,
+        "index": prompt.number,
+        "_id": prompt.name,
+        "pred": outcome.text,
+        "answers": list(prompt.answers),
+        "all_classes": list(prompt.classes) or None,
+        "score": None if math.isnan(outcome.score) else outcome.score,
+        "cache_size": float(over_layers(outcome.usage)["cache_size"]),
+    }
+
+
+@contextmanager
+def writing_lines(path: Path) -> Iterator[Callable[[Sequence[dict[str, Any]]], None]]:
+    """Yield a function that takes a batch's predictions. The file appears once it is whole."""
+    with atomic_write(path) as file:
+
+        def write(lines: Sequence[dict[str, Any]]) -> None:
+            text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+            file.write(text.encode("utf-8", "backslashreplace"))
+
+        yield write
 
 
 class PruningTask(Task):

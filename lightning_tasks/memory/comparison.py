@@ -9,9 +9,8 @@ from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.baselines import baselines
 from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.evaluator import Evaluator, Outcome
-from lightning_tasks.memory.evolved import MemoryPolicy
-from lightning_tasks.memory.losses import scores_of
-from lightning_tasks.memory.metrics import Metrics, below, score_metrics, standard_error
+from lightning_tasks.memory.evolved.policy import MemoryPolicy
+from lightning_tasks.memory.metrics import Metrics, below, score_metrics, scores_of, standard_error
 
 TITLES = {
     "full": "full cache",

@@ -14,8 +14,7 @@ from lightning_tasks.memory.cache.baselines import FullCache, baselines
 from lightning_tasks.memory.cache.policy import Policy, checked_size, tokens_of
 from lightning_tasks.memory.comparison import TITLES
 from lightning_tasks.memory.evaluator import Outcome
-from lightning_tasks.memory.losses import scores_of
-from lightning_tasks.memory.metrics import Metrics, below, score_metrics, standard_error
+from lightning_tasks.memory.metrics import Metrics, below, score_metrics, scores_of, standard_error
 from lightning_tasks.memory.reading import Reader
 from lightning_tasks.runtime import ranks
 

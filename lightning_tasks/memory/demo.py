@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_tasks.datamodules.memory.demo_text import FACTS_IN_A_TEXT, FILLERS, START, VOCABULARY, demo_text
+from lightning_tasks.datamodules.memory.generated import FACTS_IN_A_TEXT, FILLERS, START, VOCABULARY, demo_text
 from lightning_tasks.runtime import random_state
 
 DEMO_MODEL = Path(__file__).parent / "demo_model"

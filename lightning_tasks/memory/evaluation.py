@@ -10,9 +10,10 @@ import numpy as np
 
 from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.evaluator import Evaluator, Outcome
-from lightning_tasks.memory.evolution import Evolution
-from lightning_tasks.memory.evolved import MemoryPolicy
-from lightning_tasks.memory.metrics import Metrics, below, cache_details, evaluation_metrics, parameter_details
+from lightning_tasks.memory.evolved.generation import Evolution
+from lightning_tasks.memory.evolved.metrics import cache_details, evaluation_metrics, parameter_details
+from lightning_tasks.memory.evolved.policy import MemoryPolicy
+from lightning_tasks.memory.metrics import Metrics, below
 from lightning_tasks.runtime import ranks
 
 

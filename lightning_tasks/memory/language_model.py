@@ -6,8 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -17,7 +19,6 @@ from lightning_tasks.core.extras import require_extra
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape, use_our_attention
 from lightning_tasks.memory.demo import DEMO_MODEL
-from lightning_tasks.memory.identity import ModelIdentity, signature_of
 from lightning_tasks.memory.rollout import Request
 
 DEMO = "demo"
@@ -26,6 +27,40 @@ _BREAK = "\ue001"  # no token spans it
 # The date is the one that Llama 3's template gives where it has no clock.
 _STOPPED_CLOCK = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}{{ '' }}"
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+_SAMPLED = 8  # tokens, and dimensions of each
+_ROUNDING = 2**-7  # between any two of float32, bfloat16 and float16
+
+
+def signature_of(model: Any) -> list[float]:
+    """A few of its input embeddings' values. Training changes them, while quantisation and adapters leave them."""
+    weight = model.get_input_embeddings().weight.detach()
+    # The first tokens are the common ones, which any training moves. Later ones may have been added to the vocabulary.
+    step = max(min(len(weight), 800) // _SAMPLED, 1)
+    values: list[float] = weight[step - 1 :: step][:_SAMPLED, :_SAMPLED].float().flatten().tolist()
+    return values
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """A name can stand for other weights as time passes, so it decides only where there is no signature."""
+
+    name: str
+    signature: Sequence[float] | None = None
+
+    def mismatch(self, model: Any) -> str | None:
+        """None if the model is this one. Otherwise a sentence on how it differs."""
+        found = str(model.name_or_path)
+        if self.signature is None:
+            is_same = not found or _last_part(found) == _last_part(self.name)
+        else:
+            own, expected = (torch.tensor(values, device="cpu") for values in (signature_of(model), self.signature))
+            is_same = own.shape == expected.shape and torch.allclose(own, expected, rtol=_ROUNDING, atol=1e-6)
+        return None if is_same else f"It was made with {self.name}, and {found or 'this model'} has other weights."
+
+
+def _last_part(name: str) -> str:
+    """A folder may have been moved, or hold a download from the hub."""
+    return PurePath(DEMO_MODEL if name == "demo" else name).name.casefold()
 
 
 class TooLong(InputError):

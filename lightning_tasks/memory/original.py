@@ -16,7 +16,7 @@ from lightning_tasks.core.files import read_text
 from lightning_tasks.memory.cma import packed
 from lightning_tasks.memory.design import ARCHITECTURE, DESIGN, Design
 from lightning_tasks.memory.distilled.saved import SavedDistilled, distilled_in
-from lightning_tasks.memory.network import Layout
+from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.memory.recipe import INHERITED
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.datamodules.memory.prompts import Prompt
-from lightning_tasks.memory.cache.attention import cache_shape, decoder_of
+from lightning_tasks.memory.cache.attention import cache_shape, decoder_of, frequencies_for
 from lightning_tasks.memory.cache.batch_cache import BatchCache
-from lightning_tasks.memory.cache.frequencies import frequencies_for
-from lightning_tasks.memory.cache.new_tokens import Attention, NewTokens
 from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.cache.pruned_text import PrunedText, Questions
-from lightning_tasks.memory.cache.store import Store
+from lightning_tasks.memory.cache.store import Attention, NewTokens, Store
 from lightning_tasks.memory.evaluator import Evaluator, Outcome, score_of
 from lightning_tasks.memory.rollout import Request
 

@@ -11,8 +11,8 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.memory.cma import RATES
 from lightning_tasks.memory.design import OPERATION, Design
+from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.memory.language_model import DEMO, DTYPES
-from lightning_tasks.memory.network import Layout
 
 # Left out, these are what the file of init_from says.
 INHERITED = ("language_model", "rope_theta", "max_positions", *OPERATION)

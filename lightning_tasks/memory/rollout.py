@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.memory.cache.attention import cache_shape, decoder_of
+from lightning_tasks.memory.cache.attention import cache_shape, decoder_of, frequencies_for, is_long
 from lightning_tasks.memory.cache.batch_cache import BatchCache
-from lightning_tasks.memory.cache.frequencies import frequencies_for, is_long
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cache.policy import Policy
-from lightning_tasks.memory.running_stats import RunningStats
+from lightning_tasks.memory.cache.running_stats import RunningStats
 
 
 @dataclass(frozen=True)

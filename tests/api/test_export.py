@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lightning_tasks as lt
-from lightning_tasks.go.exportable import PREDICTED
+from lightning_tasks.go.network import PREDICTED
 from tests.handwriting.support import quick_handwriting
 from tests.lorenz.support import quick_lorenz
 from tests.support import quick_go

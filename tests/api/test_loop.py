@@ -14,9 +14,9 @@ import yaml
 
 import lightning_tasks as lt
 from lightning_tasks.cli.main import main
-from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.match import Match
-from lightning_tasks.go.selfplay import SelfPlay
+from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.engine.selfplay import SelfPlay
 from tests.go.support import V117
 from tests.processes import Job
 from tests.release.runs import unpack

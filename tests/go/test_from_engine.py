@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.go.engine_file import engine_bytes
+from lightning_tasks.go.engine.model_reader import read_engine_file
+from lightning_tasks.go.engine.model_writer import engine_bytes
 from lightning_tasks.go.from_engine import records
-from lightning_tasks.go.from_engine.rebuild import read_engine_file
 from tests.go.support import EXPORT, TINY_TRANSFORMER, V117, assert_engine_agrees, position_inputs, raw_evaluations
 from tests.support import SAMPLE_FILES, metric_lines, quiet_trainer
 

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_tasks as lt
-from lightning_tasks.go.commands import referee
-from lightning_tasks.go.commands.loop_record import LoopRecord
 from lightning_tasks.go.commands.networks import board_size_for
-from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.match import Match, Result
+from lightning_tasks.go.engine import referee
+from lightning_tasks.go.engine.match import Match, Result
+from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.loop_record import LoopRecord
 from tests.go.support import TINY_TRANSFORMER
 from tests.support import DATA, quick_go
 

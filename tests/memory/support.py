@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightning_tasks.datamodules.memory.demo_text import demo_text
+from lightning_tasks.datamodules.memory.generated import demo_text
 from lightning_tasks.memory import Design, DistilledPolicy, MemoryPolicy
 from lightning_tasks.memory.cache.attention import FAMILIES
 from lightning_tasks.memory.distilled.policy import Tuning
 from lightning_tasks.memory.distilled.scorer import quantiles_of
-from lightning_tasks.memory.network import Layout
+from lightning_tasks.memory.evolved.network import Layout
 from tests.support import DATA, as_options
 
 REFERENCE = DATA / "memory"

@@ -17,7 +17,7 @@ from lightning_tasks.datamodules import MemoryDataModule
 from lightning_tasks.memory import DEMO_MODEL, MemoryPolicy, evicting
 from lightning_tasks.memory.curve import RIVALS, read_sizes
 from lightning_tasks.memory.distilled.labels import label
-from lightning_tasks.memory.distilled.regression import moments_of, solve
+from lightning_tasks.memory.distilled.scorer import moments_of, solve
 from tests.memory.support import QUICK_DISTILL, own_tasks, quick, random_model
 from tests.processes import Job, ddp_options
 from tests.support import as_options, checkpoint_of, metric_lines, quiet_trainer

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 import lightning_tasks as lt
-from lightning_tasks.datamodules.memory.demo_text import demo_text
+from lightning_tasks.datamodules.memory.generated import demo_text
 from lightning_tasks.memory import DEMO_MODEL, H2O, Prompt, Scoring, SnapKV, evicting
 from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.reading import Reader

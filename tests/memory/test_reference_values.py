@@ -15,11 +15,11 @@ from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory import Design, MemoryPolicy, evicting
 from lightning_tasks.memory.cache.attention import use_our_attention
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
-from lightning_tasks.memory.cma import Constants
-from lightning_tasks.memory.losses import over_tasks, task_fitness
+from lightning_tasks.memory.cache.running_stats import RunningStats
+from lightning_tasks.memory.cma import Constants, Search
+from lightning_tasks.memory.evolved.losses import task_fitness
+from lightning_tasks.memory.metrics import over_tasks
 from lightning_tasks.memory.rollout import Request, Runner
-from lightning_tasks.memory.running_stats import RunningStats
-from lightning_tasks.memory.search import Search
 from tests.memory.support import REFERENCE, arrays, tiny_llama
 
 METRICS = json.loads((REFERENCE / "metrics.json").read_text(encoding="utf-8"))

@@ -9,8 +9,8 @@ from lightning_tasks.go.commands.games import add_engine_flags, play, sgf
 from lightning_tasks.go.commands.loop_flags import loop
 from lightning_tasks.go.commands.shuffle import shuffle
 from lightning_tasks.go.commands.train import LEFT_OUT, train
-from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.match import GTP, Match
+from lightning_tasks.go.engine.match import GTP, Match
+from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.settings.flags import Flags, path, whole_number
 
 _SOURCE = "a checkpoint, ours or KataGo's, an engine file, or a run folder"

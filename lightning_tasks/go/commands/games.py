@@ -12,7 +12,7 @@ from lightning_tasks.core.files import absolute
 from lightning_tasks.datamodules.go.sgf.conversion import Converter
 from lightning_tasks.datamodules.go.sgf.games import RULES
 from lightning_tasks.datamodules.go.sgf.sources import record_files
-from lightning_tasks.go.engine import Engine, gtp_settings
+from lightning_tasks.go.engine.process import Engine, gtp_settings
 from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 from lightning_tasks.storage.engine_files import is_engine_file
 

@@ -30,18 +30,18 @@ from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.datamodules.go.files import finished_children
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule
-from lightning_tasks.go.commands.loop_record import LoopRecord, result_of
 from lightning_tasks.go.commands.networks import engine_file_of, network_to_play, write_metadata
-from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.engine_file import (
+from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.model_writer import (
     engine_name,
     has_plain_ffn,
     needs_engine_117,
     why_not_exportable,
     write_engine_file,
 )
-from lightning_tasks.go.match import Match
-from lightning_tasks.go.selfplay import SelfPlay
+from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.engine.selfplay import SelfPlay
+from lightning_tasks.go.loop_record import LoopRecord, result_of
 from lightning_tasks.runtime.stop_requests import StopReason
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import ENTRY

@@ -5,10 +5,10 @@ from argparse import Namespace
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.go.commands.games import PLAYED_RULES, add_engine_flags
-from lightning_tasks.go.commands.loop_record import RECIPE, LoopRecord
-from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.match import Match
-from lightning_tasks.go.selfplay import SelfPlay
+from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.engine.selfplay import SelfPlay
+from lightning_tasks.go.loop_record import RECIPE, LoopRecord
 from lightning_tasks.settings.flags import Flags, path, whole_number
 
 _BOARD_SIZE = 7

@@ -19,10 +19,8 @@ from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.commands.loop_record import LoopRecord
-from lightning_tasks.go.commands.referee import play_games
-from lightning_tasks.go.engine import Engine
-from lightning_tasks.go.engine_file import (
+from lightning_tasks.go.engine.match import GTP, Match, Result, saved_result
+from lightning_tasks.go.engine.model_writer import (
     LOGIT_BOUND_LIMIT,
     engine_bytes,
     engine_name,
@@ -30,13 +28,15 @@ from lightning_tasks.go.engine_file import (
     needs_engine_117,
     write_engine_file,
 )
-from lightning_tasks.go.katago_checkpoint import (
+from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.engine.referee import play_games
+from lightning_tasks.go.katago.checkpoint import (
     as_katago_checkpoint,
     readers_of,
     with_plain_gammas,
     write_katago_checkpoint,
 )
-from lightning_tasks.go.match import GTP, Match, Result, saved_result
+from lightning_tasks.go.loop_record import LoopRecord
 from lightning_tasks.go.original import SavedNetwork, has_average, is_from_v117, read_go_checkpoint, saved_network
 from lightning_tasks.storage.checkpoint_format import ENTRY
 from lightning_tasks.storage.engine_files import is_engine_file

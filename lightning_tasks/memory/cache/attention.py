@@ -14,8 +14,8 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, Update
-from lightning_tasks.memory.cache.new_tokens import Attention, NewTokens
 from lightning_tasks.memory.cache.policy import Policy
+from lightning_tasks.memory.cache.store import Attention, NewTokens
 
 IMPLEMENTATION = "evicting"
 # Those whose logits the tests compare with the stock model's.
@@ -157,3 +157,38 @@ def _attend(
     projection = next(child for name, child in module.named_children() if name in _PROJECTIONS)
     tokens = NewTokens(query, key, value, inputs, scaling, sliding_window, frequencies, projection)
     return batch_cache.attend(module.layer_idx, tokens).transpose(1, 2).contiguous(), None
+
+
+def is_long(config: Any, length: int) -> bool:
+    """Whether a text of this length takes the long frequencies. Without LongRoPE none does."""
+    rope = _longrope(config)
+    return rope is not None and length > rope["original_max_position_embeddings"]
+
+
+@contextmanager
+def frequencies_for(model: Any, length: int) -> Iterator[None]:
+    """Within this block every pass takes the frequencies of a text of ``length`` tokens.
+
+    transformers chooses by each pass's highest position, so the early keys of a long text would get the short ones.
+    """
+    if _longrope(model.config) is None:
+        yield
+        return
+    rotary = decoder_of(model).rotary_emb
+    stock = type(rotary).forward
+
+    def forward(states: torch.Tensor, position_ids: torch.Tensor) -> Any:
+        stock(rotary, states, position_ids.new_full((1, 1), length - 1))  # which chooses them
+        return inspect.unwrap(stock)(rotary, states, position_ids)
+
+    vars(rotary)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(rotary)["forward"]
+
+
+def _longrope(config: Any) -> dict[str, Any] | None:
+    config = config.get_text_config()
+    rope: dict[str, Any] = getattr(config, "rope_parameters", None) or {}
+    return rope if rope.get("rope_type") == "longrope" else None

@@ -1,16 +1,18 @@
 """The usual hand-made rules, behind the same interface as an evolved memory."""
 
+from copy import copy
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lightning_tasks.core import checks
-from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, with_newest
-from lightning_tasks.memory.cache.rivals import ExpectedAttention, KeyDiff, SnapKV
-from lightning_tasks.memory.features import AttentionSums
+from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Policy, Verdict, with_newest
 
 SINKS = 4
+_SAFEGUARD = 0.2  # Ada-KV's: the fraction of cache_size that each head keeps in any case
 
 
 @dataclass
@@ -41,6 +43,31 @@ class FullCache(Recency):
         super().__init__(None, interval)
 
 
+class AttentionSums:
+    """All the attention that each token has had."""
+
+    floats_per_token = 1
+
+    def __init__(self) -> None:
+        self.sums = torch.empty(0)
+
+    def observe(self, attention: Tensor) -> None:
+        earlier, self.sums = self.sums, attention.sum(2)
+        if earlier.numel():
+            self.sums[..., : earlier.shape[-1]] += earlier
+
+    def catch_up(self) -> None:
+        pass
+
+    def keep(self, slots: Tensor, shape: torch.Size) -> None:
+        self.sums = self.sums.flatten()[slots].view(shape)
+
+    def of_rows(self, rows: Tensor) -> Self:
+        other = copy(self)
+        other.sums = self.sums[rows] if self.sums.numel() else self.sums
+        return other
+
+
 @dataclass
 class H2O(_TopK):
     """Half of the cache for the newest tokens, and half for those with the most attention (arXiv 2306.14048)."""
@@ -60,6 +87,107 @@ class L2(_TopK):
     def judge(self, candidates: Candidates) -> Verdict:
         scores = -candidates.keys.float().norm(dim=-1)
         return Verdict(scores, scores)
+
+
+@dataclass
+class _Rival(HeadPolicy):
+    """With ``adaptive`` the heads of a layer compete for its tokens, as in Ada-KV (arXiv 2407.11550)."""
+
+    cache_size: int
+    interval: int = 2048
+    adaptive: bool = True
+
+    def __post_init__(self) -> None:
+        self.cache_size = checks.count("cache_size", self.cache_size)
+        self.interval = checks.count("interval", self.interval)
+        checks.flag("adaptive", self.adaptive)
+
+    def budgets(self, candidates: Candidates, ranking: Tensor) -> list[int] | Tensor:
+        rows, heads, tokens = ranking.shape
+        if not self.adaptive or tokens <= self.cache_size:
+            return [self.cache_size] * heads
+        safe = max(int(_SAFEGUARD * self.cache_size), 1)
+        contested = ranking.where(candidates.positions >= 0, -torch.inf).sort(descending=True).values[..., safe:]
+        winners = contested.flatten(1).topk(heads * (self.cache_size - safe)).indices // (tokens - safe)
+        return winners.new_full((rows, heads), safe).scatter_add_(1, winners, torch.ones_like(winners))
+
+
+@dataclass
+class SnapKV(_Rival):
+    """Keeps the newest ``window`` tokens, and those that they attend to, with their neighbours (arXiv 2404.14469).
+
+    The window's default is 64, or half of a smaller cache.
+    """
+
+    window: int | None = None
+    pooling: int = 5
+    reads_queries = True
+
+    def judge(self, candidates: Candidates) -> Verdict:
+        recent = candidates.recent
+        assert recent is not None
+        query = recent.query[:, :, -(self.window or min(64, max(self.cache_size // 2, 1))) :]
+        window = query.shape[2]
+        scores = candidates.store.attention(query, candidates.seen, recent.scale, recent.window).mean((2, 3))
+        scores[..., -window:] = 0
+        scores = functional.avg_pool1d(scores, self.pooling, 1, self.pooling // 2)[..., : scores.shape[2]]
+        return Verdict(scores, with_newest(scores, window))
+
+
+@dataclass
+class KeyDiff(_Rival):
+    """Keeps the keys that point furthest from their head's mean direction (arXiv 2504.15364)."""
+
+    adaptive: bool = False
+
+    def judge(self, candidates: Candidates) -> Verdict:
+        scores = key_differences(candidates.keys)
+        return Verdict(scores, scores)
+
+
+@dataclass
+class ExpectedAttention(_Rival):
+    """Keeps the sinks, and the tokens that the next ``horizon`` queries should draw most on (arXiv 2510.00636).
+
+    Those queries are taken to be Gaussian, with the mean and covariance of the queries since the last update.
+    """
+
+    horizon: int = 512
+    sinks: int = 4
+    reads_queries = True
+
+    def judge(self, candidates: Candidates) -> Verdict:
+        recent = candidates.recent
+        assert recent is not None
+        store, seen = candidates.store, candidates.seen
+        query = recent.query[:, :, -max(seen - self.sinks, 1) :].float() * recent.scale
+        if recent.frequencies is not None:
+            query = _turned_to_the_future(query, recent.frequencies.float(), seen, self.horizon)
+        query, keys = query.unflatten(1, (store.heads, -1)), store.keys.float()[:, :, None]
+        mean = query.mean(3, keepdim=True)
+        covariance = (query - mean).mT @ (query - mean) / query.shape[3]
+        logits = ((mean + keys @ covariance / 2) * keys).sum(-1)
+        is_judged = store.positions >= self.sinks
+        attention = logits.where(is_judged[:, :, None], -torch.inf).softmax(-1).mean(2)
+        scores = attention * store.values.float().norm(dim=-1)
+        return Verdict(scores, scores.where(is_judged, torch.inf))
+
+
+def key_differences(keys: Tensor) -> Tensor:
+    """Minus the cosine between each of the (rows, heads, tokens, size) keys and their mean direction."""
+    directions = functional.normalize(keys.float(), dim=-1)
+    return -(directions * functional.normalize(directions.sum(2, keepdim=True), dim=-1)).sum(-1)
+
+
+def _turned_to_the_future(query: Tensor, frequencies: Tensor, seen: int, horizon: int) -> Tensor:
+    """The newest queries with their own rotation undone, and the mean rotation of the coming positions applied."""
+    angles = torch.arange(seen - query.shape[2], seen + horizon, device=query.device)[:, None] * frequencies
+    (own_cos, next_cos), (own_sin, next_sin) = (
+        (wave[:-horizon], wave[-horizon:].mean(0)) for wave in (angles.cos(), angles.sin())
+    )
+    cos, sin = next_cos * own_cos + next_sin * own_sin, next_sin * own_cos - next_cos * own_sin
+    first, second, plain = query.tensor_split([len(frequencies), 2 * len(frequencies)], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, plain], -1)
 
 
 def baselines(cache_size: int, interval: int) -> dict[str, Policy]:

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from lightning_tasks.memory.cache.head_cache import layer_cache_for
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
-from lightning_tasks.memory.cache.new_tokens import NewTokens
 from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.cache.pruned_text import PrunedText
-from lightning_tasks.memory.cache.store import joined
-from lightning_tasks.memory.running_stats import RunningStats
+from lightning_tasks.memory.cache.running_stats import RunningStats
+from lightning_tasks.memory.cache.store import NewTokens, joined
 
 
 @dataclass

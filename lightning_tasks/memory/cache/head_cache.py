@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache, Update, in_float32
-from lightning_tasks.memory.cache.new_tokens import NewTokens
 from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Policy, best_slots
-from lightning_tasks.memory.cache.store import Store, filled_up, joined
+from lightning_tasks.memory.cache.store import NewTokens, Store, filled_up, joined
 
 
 class HeadCache(LayerCache):

@@ -9,12 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.memory.cache.new_tokens import NewTokens
-from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, best_slots
-from lightning_tasks.memory.cache.store import Store
+from lightning_tasks.memory.cache.policy import Candidates, Policy, Tracker, Verdict, best_slots
+from lightning_tasks.memory.cache.running_stats import RunningStats
+from lightning_tasks.memory.cache.store import NewTokens, Store
 from lightning_tasks.memory.cache.usage import UPDATE_METRICS, layer_usage
-from lightning_tasks.memory.features import Tracker
-from lightning_tasks.memory.running_stats import RunningStats
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,31 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from lightning_tasks.core import checks
-from lightning_tasks.memory.cache.new_tokens import NewTokens
-from lightning_tasks.memory.cache.store import FILLER, Store
-from lightning_tasks.memory.features import Tracker
+from lightning_tasks.memory.cache.store import FILLER, NewTokens, Store
+
+
+class Tracker(Protocol):
+    """Remembers something of the attention on each token of a layer's cache."""
+
+    floats_per_token: int
+
+    def observe(self, attention: Tensor) -> None:
+        """Take (rows, KV heads, new queries, tokens) weights. The newest tokens are the last."""
+
+    def catch_up(self) -> None:
+        """Before an update, cover all tokens that have been observed."""
+
+    def keep(self, slots: Tensor, shape: torch.Size) -> None:
+        """Keep these of the flattened (rows, heads, tokens), which then have ``shape``."""
+
+    def of_rows(self, rows: Tensor) -> Self:
+        """A copy for these rows."""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import atomic_write, reporting_write_errors
 from lightning_tasks.core.nested import with_home, without_home
-from lightning_tasks.memory.cache.new_tokens import NewTokens
-from lightning_tasks.memory.cache.store import Store
+from lightning_tasks.memory.cache.store import NewTokens, Store
 from lightning_tasks.storage.results import writing_result
 
 _ENTRY, _VERSION = "lightning_tasks.cache", 1

@@ -11,16 +11,13 @@ from torch import Tensor
 
 from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.datamodules.memory.prompts import Prompt
-from lightning_tasks.memory.cma import Constants
+from lightning_tasks.memory.cma import Constants, Search
 from lightning_tasks.memory.distilled.labels import label
 from lightning_tasks.memory.distilled.policy import DistilledPolicy, tuning_of
-from lightning_tasks.memory.distilled.regression import moments_of, solve
-from lightning_tasks.memory.distilled.scorer import TokenScorer, quantiles_of
+from lightning_tasks.memory.distilled.scorer import TokenScorer, moments_of, quantiles_of, solve
 from lightning_tasks.memory.evaluator import score_of
-from lightning_tasks.memory.losses import over_tasks, task_means
-from lightning_tasks.memory.metrics import Metrics
+from lightning_tasks.memory.metrics import Metrics, over_tasks, task_means
 from lightning_tasks.memory.reading import Reader
-from lightning_tasks.memory.search import Search
 from lightning_tasks.runtime import random_state, ranks
 
 Item = TypeVar("Item")

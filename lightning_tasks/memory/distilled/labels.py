@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_tasks.datamodules.memory.prompts import Prompt
-from lightning_tasks.memory.cache.new_tokens import NewTokens
-from lightning_tasks.memory.cache.store import Store
+from lightning_tasks.memory.cache.store import NewTokens, Store
 from lightning_tasks.memory.language_model import without_middle
 from lightning_tasks.memory.reading import Reader
 

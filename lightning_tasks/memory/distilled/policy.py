@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.memory.cache.new_tokens import NewTokens
+from lightning_tasks.memory.cache.baselines import key_differences
 from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Verdict, checked_size, tokens_of, with_newest
-from lightning_tasks.memory.cache.rivals import key_differences
-from lightning_tasks.memory.identity import ModelIdentity
+from lightning_tasks.memory.cache.store import NewTokens
+from lightning_tasks.memory.language_model import ModelIdentity
 
 _WINDOW_FRACTION, _LONGEST_WINDOW = 1 / 8, 128
 # In a long text the scorer finds more worth keeping than a head has room for, and an unusual key then decides.

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_tasks.components.state_dicts import export_description, read_weights_file, with_prefix
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.memory.distilled.policy import DistilledPolicy, Tuning, tuning_of
-from lightning_tasks.memory.identity import ModelIdentity
+from lightning_tasks.memory.language_model import ModelIdentity
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 
 TASK, WORKLOAD = "DistilledMemoryTask", "distilled_memory"

@@ -16,15 +16,14 @@ from lightning_tasks.loggers.metrics_log import log_agreed, log_now
 from lightning_tasks.memory.base import Batch, PruningTask, prompts_of, same_on_all_ranks
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.policy import checked_size
+from lightning_tasks.memory.cma import Search
 from lightning_tasks.memory.curve import Curve
 from lightning_tasks.memory.distilled import fitting
 from lightning_tasks.memory.distilled.policy import REMEDY, DistilledPolicy, Tuning, tuning_of
 from lightning_tasks.memory.distilled.saved import DESCRIBED, SIGNATURE, WORKLOAD, read_distilled
 from lightning_tasks.memory.distilled.scorer import TokenScorer
-from lightning_tasks.memory.identity import ModelIdentity
-from lightning_tasks.memory.language_model import DEMO, DTYPES, LanguageModel
+from lightning_tasks.memory.language_model import DEMO, DTYPES, LanguageModel, ModelIdentity
 from lightning_tasks.memory.metrics import below, search_metrics
-from lightning_tasks.memory.search import Search
 from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.storage.checkpoint_format import Weights
 

@@ -1,0 +1,1 @@
+"""KataGo's C++ engine: running it, playing games with it, and reading and writing its model files."""

@@ -1,0 +1,168 @@
+"""Two networks play each other in the engine. No torch is imported."""
+
+import math
+import re
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import RunFailed
+from lightning_tasks.core.files import reporting_write_errors, write_text
+from lightning_tasks.datamodules.go.sgf.games import RULES, Rules
+from lightning_tasks.go.engine.process import Engine, gtp_settings, thread_settings
+
+GTP = "gtp:"  # in front of a player that is a program
+_Z_95 = 1.96
+_PLAYERS = ("A", "B")
+_AREA_AND_SUPERKO = Rules("positional")
+_CHOICE_OF_MOVES: dict[str, object] = {
+    "allowResignation": False,  # a weak network's opinion of the game is worth nothing
+    "resignThreshold": -1,
+    "resignConsecTurns": 1,
+    # Enough chance in the opening that the games differ.
+    "chosenMoveTemperatureEarly": 0.6,
+    "chosenMoveTemperature": 0.2,
+}
+
+
+def elo_of(score: float) -> float:
+    """The rating difference at which a player expects this fraction of the points."""
+    return math.copysign(math.inf, score - 0.5) if score in (0, 1) else 400 * math.log10(score / (1 - score))
+
+
+@dataclass(frozen=True)
+class Result:
+    """From the first player's side. A game without a result counts as a draw."""
+
+    wins: int
+    losses: int
+    draws: int
+
+    @property
+    def games(self) -> int:
+        return self.wins + self.losses + self.draws
+
+    @property
+    def score(self) -> float:
+        return (self.wins + self.draws / 2) / self.games
+
+    @property
+    def elo(self) -> float:
+        """A clean sweep counts as half a point short of one, to stay finite."""
+        margin = 0.5 / max(self.games, 2)
+        return elo_of(min(max(self.score, margin), 1 - margin))
+
+    @property
+    def elo_interval(self) -> tuple[float, float]:
+        """From Wilson's 95% interval for the score."""
+        prior = _Z_95**2 / self.games
+        centre = (self.score + prior / 2) / (1 + prior)
+        radius = math.sqrt(prior * (self.score * (1 - self.score) + prior / 4)) / (1 + prior)
+        return elo_of(centre - radius if self.score > 0 else 0), elo_of(centre + radius if self.score < 1 else 1)
+
+    def __str__(self) -> str:
+        low, high = self.elo_interval
+        return (
+            f"{self.wins} wins, {self.losses} losses and {self.draws} draws: win rate {self.score:.1%}, "
+            f"Elo {self.elo:+.0f} (95%: {low:+.0f} to {high:+.0f})"
+        )
+
+
+@dataclass(frozen=True)
+class Match:
+    """Equal visits, and colours that alternate. Without ``rules``: area scoring, positional superko, no suicide."""
+
+    games: int = 100
+    visits: int = 32
+    board_size: int = 9
+    komi: float | None = None
+    threads: int = 1
+    rules: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("games", "visits", "threads"):
+            checks.count(f"--{name}", getattr(self, name))
+        checks.count("--board-size", self.board_size, at_least=5, at_most=19)
+        if self.komi is not None:
+            checks.count("--komi, doubled", 2 * self.komi, at_least=-300, at_most=300)
+
+    @property
+    def actual_komi(self) -> float:
+        """By default a fair one. The first move is worth more on the smallest boards."""
+        fair = {5: 24.0, 6: 4.0, 7: 9.0, 8: 10.0}.get(self.board_size, 6.0 if self._rules.territory else 7.0)
+        return fair if self.komi is None else self.komi
+
+    @property
+    def _rules(self) -> Rules:
+        return _AREA_AND_SUPERKO if self.rules is None else RULES[self.rules]
+
+    def game_settings(self) -> dict[str, object]:
+        """For the engine's own games, in a match or in self-play."""
+        return thread_settings(self.threads) | {
+            "bSizes": self.board_size,
+            "bSizeRelProbs": 1,
+            "maxMovesPerGame": 4 * self.board_size**2,
+            "komiMean": self.actual_komi,
+            "koRules": self._rules.ko.upper(),
+            "scoringRules": "TERRITORY" if self._rules.territory else "AREA",
+            "taxRules": ("NONE", "SEKI", "ALL")[self._rules.tax],
+            "multiStoneSuicideLegals": self._rules.suicide,
+            "hasButtons": False,
+            "handicapProb": 0,
+            "handicapCompensateKomiProb": 0,
+        }
+
+    def gtp_settings(self) -> dict[str, object]:
+        """For the engine as one player under a referee, who knows the default rules alone."""
+        rules = {"koRule": "POSITIONAL", "scoringRule": "AREA", "taxRule": "NONE", "multiStoneSuicideLegal": False}
+        return gtp_settings(self.visits, 1) | rules | {"hasButton": False, "whiteHandicapBonus": 0} | _CHOICE_OF_MOVES
+
+    def play(self, engine: Engine, first: Path, second: Path, records: Path) -> Result:
+        """Play the two model files, and write the games to ``records``."""
+        with tempfile.TemporaryDirectory() as scratch:
+            # Copies with plain names: the engine's config cannot hold every path, and it tells formats by their ending.
+            models = [f"{player}{_ending(model)}" for player, model in zip(_PLAYERS, (first, second), strict=True)]
+            for source, name in zip((first, second), models, strict=True):
+                shutil.copyfile(source, Path(scratch, name))
+            engine.run("match", self._settings(models), ["-sgf-output-dir", "games"], Path(scratch))
+            games = [
+                line for path in sorted(Path(scratch).glob("games/*.sgfs")) for line in path.read_text().splitlines()
+            ]
+        if len(games) != self.games:
+            raise RunFailed(f"The engine played {len(games)} of {self.games} games. Run the command again.")
+        return saved_result(games, records)
+
+    def _settings(self, models: list[str]) -> dict[str, object]:
+        players = {f"botName{index}": player for index, player in enumerate(_PLAYERS)}
+        files = {f"nnModelFile{index}": model for index, model in enumerate(models)}
+        return self.game_settings() | {
+            "numBots": 2,
+            **players,
+            **files,
+            "numGamesTotal": self.games,
+            "maxVisits": self.visits,
+            **_CHOICE_OF_MOVES,
+        }
+
+
+def saved_result(games: list[str], records: Path) -> Result:
+    """Write the games, an SGF on each line with players A and B, and count them."""
+    with reporting_write_errors(records):
+        records.parent.mkdir(parents=True, exist_ok=True)
+        write_text(records, "".join(f"{game}\n" for game in games))
+    winners = [_winner(game) for game in games]
+    return Result(winners.count("A"), winners.count("B"), winners.count(None))
+
+
+def _ending(model: Path) -> str:
+    return (
+        next(end for end in (".txt.gz", ".txt", ".bin", ".bin.gz", "") if model.name.lower().endswith(end)) or ".bin.gz"
+    )
+
+
+def _winner(game: str) -> str | None:
+    colour = re.search(r"RE\[([BW])\+", game)
+    player = re.search(rf"P{colour[1]}\[(\w+)\]", game) if colour else None
+    return player[1] if player else None

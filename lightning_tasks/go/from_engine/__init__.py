@@ -1,1 +1,0 @@
-"""A trainable network from a model file of KataGo's engine."""

@@ -1,0 +1,225 @@
+"""The trunk's residual blocks.
+
+Attribute names are KataGo's state-dict keys, and their order is that of its optimiser's parameters.
+N is rows, L the board tensor's edge, H attention heads, and S and T source and target points.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_tasks.go.architecture import (
+    ATTENTION,
+    GATED_FFN,
+    NESTED_TRANSFORMERS,
+    PLAIN_FFN,
+    POOLING_SUFFIX,
+    Architecture,
+)
+from lightning_tasks.go.layers.basic import (
+    Board,
+    activation,
+    at_least_float32,
+    conv,
+    convolve_together,
+    initial_values,
+    linear,
+    pool,
+)
+from lightning_tasks.go.layers.norms import make_norm
+from lightning_tasks.go.layers.transformer import Attention, FeedForward
+
+
+class _PooledConv(nn.Module):
+    """A 3x3 convolution beside a branch that carries information across the whole board."""
+
+    def __init__(self, arch: Architecture, inputs: int, outputs: int, scale: float) -> None:
+        super().__init__()
+        if arch.norm_kind in ("bnorm", "brenorm"):
+            branch_scale, self._mix_scale = math.sqrt(scale), 0.6 * math.sqrt(scale)
+        else:
+            branch_scale = self._mix_scale = math.sqrt(0.6 * scale)
+        self.conv1r = conv(inputs, outputs, 3, 0.8 * scale, arch.activation)
+        self.conv1g = conv(inputs, arch.gpool_num_channels, 3, branch_scale, arch.activation)
+        self.normg = make_norm(arch, arch.gpool_num_channels)
+        self.act = activation(arch.activation)
+
+    def _main_and_branch(self, x: Tensor, board: Board) -> tuple[Tensor, Tensor]:
+        main, branch = convolve_together(x, self.conv1r, self.conv1g)
+        return main, self.normg(branch, board, self.act)
+
+
+class GlobalPoolConv(_PooledConv):
+    """The branch is pooled over the board and becomes a bias for each channel."""
+
+    def __init__(self, arch: Architecture, inputs: int, outputs: int, scale: float) -> None:
+        super().__init__(arch, inputs, outputs, scale)
+        self.linear_g = linear(3 * arch.gpool_num_channels, outputs, self._mix_scale, arch.activation)
+
+    def forward(self, x: Tensor, board: Board) -> Tensor:
+        main, branch = self._main_and_branch(x, board)
+        return main + self.linear_g(pool(branch, board).to(x.dtype))[:, :, None, None]
+
+
+class AttentionPoolConv(_PooledConv):
+    """Each point reads the branch through unscaled attention, once as a mean and once at constant variance."""
+
+    def __init__(self, arch: Architecture, inputs: int, outputs: int, scale: float) -> None:
+        super().__init__(arch, inputs, outputs, scale)
+        self.heads = arch.num_attention_pool_heads
+        self.conv1k = conv(inputs, arch.gpool_num_channels, 1, math.sqrt(2), "identity")
+        self.conv1q = conv(inputs, arch.gpool_num_channels, 1, math.sqrt(2), "identity")
+        self.conv_mix = conv(2 * arch.gpool_num_channels, outputs, 1, self._mix_scale, arch.activation)
+
+    def forward(self, x: Tensor, board: Board) -> Tensor:
+        rows, _, edge, _ = x.shape
+        main, branch = self._main_and_branch(x, board)
+        keys, queries, values = (
+            tensor.reshape(rows, self.heads, -1, edge * edge) for tensor in (self.conv1k(x), self.conv1q(x), branch)
+        )
+        off_board = 1 - board.mask.reshape(rows, 1, -1, 1)
+        attention_nhst = (at_least_float32(keys.mT @ queries) - 6000 * off_board).softmax(dim=2)
+        mean = values @ attention_nhst.to(values.dtype)
+        levelled = mean * (0.1 * attention_nhst.square().sum(dim=2, keepdim=True).rsqrt())
+        read = torch.cat([part.reshape(rows, -1, edge, edge) for part in (mean, levelled)], dim=1)
+        return main + self.conv_mix(read.to(x.dtype) * board.mask)
+
+
+class Unit(nn.Module):
+    """Norm, activation, convolution."""
+
+    def __init__(
+        self,
+        arch: Architecture,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        scale: float,
+        *,
+        fixed_scale: float | None = None,
+        pools: bool = False,
+        closes_block: bool = False,
+    ) -> None:
+        super().__init__()
+        if arch.norm_kind != "fixup":
+            scale = 1.0
+        elif closes_block:
+            scale = 0.0
+        self.norm = make_norm(arch, inputs, fixed_scale, closes_block=closes_block)
+        self.act = activation(arch.activation)
+        self.convpool: nn.Module | None = None
+        self.conv1x1: nn.Conv2d | None = None
+        if pools:
+            pooled_conv = AttentionPoolConv if arch.use_attention_pool else GlobalPoolConv
+            self.convpool = pooled_conv(arch, inputs, outputs, scale)
+        elif kernel == 3 and arch.use_repvgg_linear:
+            self.conv1x1 = conv(inputs, outputs, 1, 0.6 * scale, arch.activation)
+            self.conv = conv(inputs, outputs, 3, 0.8 * scale, arch.activation)
+        elif kernel == 3 and arch.use_repvgg_init:
+            self.conv = conv(inputs, outputs, 3, 0.8 * scale, arch.activation)
+            centre = self.conv.weight.detach()[:, :, 1, 1]
+            centre += initial_values(centre, 0.6 * scale, arch.activation, inputs)
+        else:
+            self.conv = conv(inputs, outputs, kernel, scale, arch.activation)
+
+    def kernel(self) -> Tensor:
+        """The convolution's weight. A parallel 1x1 convolution is folded into its centre, which saves running it."""
+        if self.conv1x1 is None:
+            return self.conv.weight
+        return self.conv.weight + F.pad(self.conv1x1.weight, (1, 1, 1, 1))
+
+    def forward(self, x: Tensor, board: Board) -> Tensor:
+        x = self.norm(x, board, self.act)
+        if self.convpool is not None:
+            return self.convpool(x, board)
+        return F.conv2d(x, self.kernel(), padding=self.conv.padding)
+
+
+class RegularBlock(nn.Module):
+    """Two 3x3 units."""
+
+    def __init__(self, arch: Architecture, width: int, pools: bool, scale: float, fixed_scale: float) -> None:
+        super().__init__()
+        mid = arch.mid_num_channels - (arch.gpool_num_channels if pools else 0)
+        self.normactconv1 = Unit(arch, width, mid, 3, scale, fixed_scale=fixed_scale, pools=pools)
+        self.normactconv2 = Unit(arch, mid, width, 3, scale, closes_block=True)
+
+    def forward(self, x: Tensor, board: Board) -> Tensor:
+        return x + self.normactconv2(self.normactconv1(x, board), board)
+
+
+class BottleneckBlock(nn.Module):
+    """``depth`` 3x3 units between a narrowing and a widening 1x1 unit."""
+
+    def __init__(
+        self, arch: Architecture, width: int, pools: bool, scale: float, fixed_scale: float, depth: int
+    ) -> None:
+        super().__init__()
+        scale **= 1 / (depth + 1)
+        widths = [arch.mid_num_channels] * (depth + 1)
+        widths[1] -= arch.gpool_num_channels if pools else 0
+        self.normactconvp = Unit(arch, width, widths[0], 1, scale, fixed_scale=fixed_scale)
+        self.normactconvstack = nn.ModuleList(
+            Unit(arch, widths[index], widths[index + 1], 3, scale, pools=pools and index == 0) for index in range(depth)
+        )
+        self.normactconvq = Unit(arch, widths[-1], width, 1, scale, closes_block=True)
+
+    def forward(self, x: Tensor, board: Board) -> Tensor:
+        inner = self.normactconvp(x, board)
+        for unit in self.normactconvstack:
+            inner = unit(inner, board)
+        return x + self.normactconvq(inner, board)
+
+
+class NestedBlock(nn.Module):
+    """Blocks of the given kinds between a narrowing and a widening 1x1 unit. Attention and its FFN count as one."""
+
+    def __init__(
+        self, arch: Architecture, width: int, pools: bool, scale: float, fixed_scale: float, kinds: list[str]
+    ) -> None:
+        super().__init__()
+        depth = kinds.count(kinds[0])
+        scale **= 1 / (depth + 1)
+        inner_width = arch.mid_num_channels
+        if kinds[0] == "bottlenest2":
+            inner_width = arch.outermid_num_channels or inner_width
+        inner_kinds = [kinds[0] + POOLING_SUFFIX * pools, *kinds[1:]]
+        self.normactconvp = Unit(arch, width, inner_width, 1, scale, fixed_scale=fixed_scale)
+        self.blockstack = make_blocks(arch, inner_kinds, inner_width, scale)
+        self.normactconvq = Unit(arch, inner_width, width, 1, scale, fixed_scale=levelling(depth), closes_block=True)
+
+    def forward(self, x: Tensor, board: Board) -> Tensor:
+        inner = self.normactconvp(x, board)
+        for block in self.blockstack:
+            inner = block(inner, board)
+        return x + self.normactconvq(inner, board)
+
+
+def levelling(blocks_before: int) -> float:
+    """The factor that returns the residual stream to unit variance, each block having added 1."""
+    return 1 / math.sqrt(blocks_before + 1)
+
+
+def make_blocks(arch: Architecture, kinds: list[str], width: int, scale: float) -> nn.ModuleList:
+    """Residual blocks on a stream of ``width`` channels; ``scale`` is each one's fixup initialisation."""
+    blocks = nn.ModuleList()
+    for index, name in enumerate(kinds):
+        kind = name.removesuffix(POOLING_SUFFIX)
+        common = (arch, width, kind != name, scale, levelling(index))
+        if kind == "regular":
+            blocks.append(RegularBlock(*common))
+        elif kind == ATTENTION:
+            blocks.append(Attention(arch, width))
+        elif kind in (GATED_FFN, PLAIN_FFN):
+            blocks.append(FeedForward(arch, width, gated=kind == GATED_FFN))
+        elif kind in NESTED_TRANSFORMERS:
+            blocks.append(NestedBlock(*common, kinds=NESTED_TRANSFORMERS[kind]))
+        elif kind == "bottlenest2bottlenest2":
+            blocks.append(NestedBlock(*common, kinds=["bottlenest2"] * 2))
+        elif kind.startswith("bottlenest"):
+            blocks.append(NestedBlock(*common, kinds=["regular"] * int(kind[-1])))
+        else:
+            blocks.append(BottleneckBlock(*common, depth=int(kind.removeprefix("bottle") or 1)))
+    return blocks

@@ -1,0 +1,54 @@
+"""Fitness: the tasks' scores against the full cache's, less the auxiliary losses."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.memory.cache.usage import over_layers
+from lightning_tasks.memory.evaluator import Outcome
+from lightning_tasks.memory.metrics import task_means
+from lightning_tasks.memory.recipe import AUXILIARY, Recipe
+
+
+def task_fitness(scores: np.ndarray, prompts: Sequence[Prompt], references: np.ndarray | None) -> dict[str, np.ndarray]:
+    """Each task's mean score over the full cache's on the same prompts. Where that has scored nothing, over 1."""
+    means = task_means(scores, prompts)
+    full = {} if references is None else task_means(references, prompts)
+    return {task: mean / (full[task] + 1e-9) if full.get(task, 0) > 0 else mean for task, mean in means.items()}
+
+
+def auxiliary_losses(outcomes: Sequence[Sequence[Outcome]], scorers: Tensor, per_head: bool) -> dict[str, np.ndarray]:
+    """For each member: the tokens that pass, and the mean square of its (members, k) scorer's parameters."""
+    usage = over_layers(np.array([[outcome.usage for outcome in member] for member in outcomes]))
+    sparsity = usage["passing_per_head" if per_head else "passing"].mean(1)
+    return {"sparsity": sparsity, "l2": scorers.double().square().mean(1).numpy()}
+
+
+class Coefficients(nn.Module):
+    """How far the auxiliary losses' weights have moved, by gradient steps towards their targets.
+
+    These are the task's only parameters, so their optimiser is also the one whose steps count the generations.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shifts = nn.ParameterDict({name: torch.zeros(()) for name in AUXILIARY})
+
+    def weights(self, recipe: Recipe) -> dict[str, float]:
+        """Of the losses that are in use. Evaluations take the recipe's own, so that their losses can be compared."""
+        weights = {}
+        for name, start in recipe.weights.items():
+            shift = self.shifts[name].detach()
+            weights[name] = max(float(start * shift.exp() if recipe.adapt_logarithm else start + shift), 0)
+        return weights
+
+    def set_gradients(self, losses: Mapping[str, np.ndarray], recipe: Recipe) -> None:
+        """A loss above its target gains weight."""
+        for name, target in recipe.targets.items():
+            shift = self.shifts[name]
+            if not recipe.adapt_logarithm:  # or it would have to climb back from below zero
+                shift.data.clamp_(min=-recipe.weights[name])
+            shift.grad = torch.full_like(shift, target - float(losses[name].mean()))

@@ -1,0 +1,72 @@
+"""The metrics that are logged for a generation and for an evaluation of an evolved policy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.memory.cache.running_stats import RunningStats
+from lightning_tasks.memory.cache.usage import USAGE, over_layers
+from lightning_tasks.memory.evaluator import Outcome
+from lightning_tasks.memory.evolved.generation import MemberScores
+from lightning_tasks.memory.evolved.network import Layout
+from lightning_tasks.memory.metrics import (
+    Metrics,
+    below,
+    over_tasks,
+    score_metrics,
+    scores_of,
+    spread_metrics,
+    task_means,
+    value_metrics,
+)
+
+DETAILS = ("features", "scores", "kept_indices")
+
+
+def population_metrics(scored: MemberScores, prompts: Sequence[Prompt]) -> Metrics:
+    scores = task_means(scores_of(scored.outcomes), prompts)
+    usage = over_layers(np.array([[outcome.usage for outcome in member] for member in scored.outcomes]))
+    metrics = {"loss": 1 - scored.fitness.mean(), "score": over_tasks(scores).mean()}
+    metrics |= {"cache_size": usage["cache_size"].mean(), "aux_loss": scored.penalty.mean()}
+    metrics |= _over_members("fitness", scored.fitness)
+    for task in scores if len(scores) > 1 else ():
+        metrics |= _over_members(f"{task}/score", scores[task]) | _over_members(f"{task}/fitness", scored.tasks[task])
+    return metrics
+
+
+def candidate_metrics(scored: MemberScores) -> Metrics:
+    each = {f"{number}/fitness": fitness for number, fitness in enumerate(scored.fitness)}
+    return {"winner": float(scored.fitness.argmax())} | each
+
+
+def evaluation_metrics(scored: MemberScores, prompts: Sequence[Prompt]) -> Metrics:
+    metrics = {"loss": 1 - scored.fitness[0], "fitness": scored.fitness[0], "aux_loss": scored.penalty[0]}
+    metrics |= {f"{task}/fitness": fitness[0] for task, fitness in scored.tasks.items() if len(scored.tasks) > 1}
+    return metrics | score_metrics(scored.outcomes[0], prompts)
+
+
+def cache_details(outcomes: Sequence[Outcome]) -> Metrics:
+    """Everything about the cache, for each layer and overall."""
+    usage = np.mean([outcome.usage for outcome in outcomes], 0)
+    metrics = below("overall", {name: float(value) for name, value in over_layers(usage).items()})
+    for layer, values in enumerate(usage):
+        metrics |= below(f"layer_{layer}", dict(zip(USAGE, values, strict=True)))
+    for name in DETAILS:
+        if found := [outcome.stats[name] for outcome in outcomes if name in outcome.stats]:
+            layers = [RunningStats.merged(layer.parts()) for layer in RunningStats.merged(found).parts()]
+            named = {"overall": RunningStats.merged(layers)} | {f"layer_{n}": stats for n, stats in enumerate(layers)}
+            for prefix, stats in named.items():
+                metrics |= spread_metrics(f"{prefix}/{name}", stats.mean, stats.var.sqrt(), stats.low, stats.high)
+    return metrics
+
+
+def parameter_details(layout: Layout, parameters: Tensor) -> Metrics:
+    parts = {part: layout.part_of(parameters[None], part) for part in ("features", "scorer", "selection")}
+    return {k: v for part, values in parts.items() if values.numel() for k, v in value_metrics(part, values).items()}
+
+
+def _over_members(name: str, values: np.ndarray) -> Metrics:
+    found = {"mean": values.mean(), "std": values.std(), "best": values.max(), "worst": values.min()}
+    return {f"{name}_{key}": float(value) for key, value in found.items()}

@@ -1,0 +1,179 @@
+"""The evolved memory as a cache policy, and what ``export`` writes of it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError, suggest
+from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, with_newest
+from lightning_tasks.memory.cache.running_stats import RunningStats
+from lightning_tasks.memory.cma import Search
+from lightning_tasks.memory.design import DESIGN, Design
+from lightning_tasks.memory.distilled.policy import DistilledPolicy
+from lightning_tasks.memory.evolved.features import Spectrogram, recency_features
+from lightning_tasks.memory.evolved.network import Layout, Scorer, score
+from lightning_tasks.memory.original import SavedMemory, read_any_memory
+from lightning_tasks.runtime import random_state
+from lightning_tasks.runtime.hooks import Exportable
+
+_LEAST_DEVIATION = 1e-7
+
+
+class MemoryPolicy(Policy):
+    """A network that scores each token by the spectrogram of its attention.
+
+    Args:
+        design: Its settings.
+        parameters: The flat vector, or (members, size) for a population. Default: zeros.
+        mean: Of the spectrogram, for each frequency. Without it the features stay raw.
+        var: The same for its variance.
+        seed: For probabilistic selection.
+    """
+
+    def __init__(
+        self,
+        design: Design | None = None,
+        parameters: Tensor | None = None,
+        mean: Tensor | None = None,
+        var: Tensor | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.design, self.parameters, self.mean, self.var, self.seed = design or Design(), parameters, mean, var, seed
+        self.interval, self.cache_size = self.design.interval, self.design.cache_size
+        self._layout = Layout(self.design)
+        self._on_device: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
+
+    @staticmethod
+    def load(source: PathLike, **settings: Any) -> "MemoryPolicy | DistilledPolicy":
+        """From a run folder, a checkpoint of ours or of evo-memory, or an exported .safetensors file.
+
+        Args:
+            source: The file or folder.
+            settings: These override the file's: any of ``Design``, and ``evaluate`` as mean or best. A distilled
+                memory has only ``cache_size`` and ``interval``.
+        """
+        for key in settings:
+            if key not in (*DESIGN, "evaluate"):
+                raise SettingError(key, f"unknown setting. {suggest(key, (*DESIGN, 'evaluate'))}")
+        if not isinstance(saved := read_any_memory(absolute(source)), SavedMemory):
+            return saved.policy(**settings)
+        settings = {"evaluate": "mean"} | saved.settings | settings
+        design = Design.of(settings | (saved.architecture(settings) if saved.kind == "original" else {}))
+        return policy_from(saved.state, design, checks.choice("evaluate", settings["evaluate"], ("mean", "best")))
+
+    def __repr__(self) -> str:
+        changed = {key: value for key, value in vars(self.design).items() if value != getattr(Design, key)}
+        return f"MemoryPolicy({', '.join(f'{key}={value!r}' for key, value in changed.items())})"
+
+    @property
+    def common_tokens(self) -> int:
+        if self.design.learned_ema:
+            return 0
+        idle_updates = (self.cache_size or 0) // self.interval if self.design.selection == "top_k" else 0
+        return (idle_updates + 1) * self.interval - 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.parameters, self.mean, self.var) if part is not None)
+
+    def resized(self, cache_size: int) -> "MemoryPolicy":
+        """The same under another limit."""
+        return MemoryPolicy(
+            replace(self.design, cache_size=cache_size), self.parameters, self.mean, self.var, self.seed
+        )
+
+    def bind(self, layers: int, heads: int) -> None:
+        self._layout = Layout(self.design, layers, heads)
+        self._on_device.clear()
+        if self.parameters is not None and self.parameters.shape[-1] != self._layout.size:
+            raise InputError(
+                f"The memory has {self.parameters.shape[-1]:,} parameters, and its settings need "
+                f"{self._layout.size:,} on {layers} layers of {heads} KV heads. Give the settings and, unless it is "
+                "shared, the kind of model that it was evolved with."
+            )
+
+    def tracker(self, layer: int, members: Tensor | None, device: torch.device) -> Spectrogram:
+        design = self.design
+        if not design.learned_ema:
+            return Spectrogram(design.window, design.hop, design.ema)
+        return Spectrogram(design.window, design.hop, self._weights(layer, members, device)["ema"][..., 0].sigmoid())
+
+    def judge(self, candidates: Candidates) -> Verdict:
+        design, positions, spectrum = self.design, candidates.positions, candidates.tracker.average
+        _, mean, deviation = self._tensors(positions.device)
+        ages = candidates.seen - 1 - positions + design.recency_from
+        features = torch.cat([recency_features(ages, design.recency_features), (spectrum - mean) / deviation], -1)
+        weights = self._weights(candidates.layer, candidates.members, positions.device)
+        scores = score(design, weights, features, positions >= 0 if candidates.has_fillers else None)
+        if design.selection == "top_k":
+            return Verdict(scores, scores, None, features, spectrum)
+        ranking = with_newest(scores)
+        threshold = design.threshold_shift + self._threshold(candidates, weights)
+        return Verdict(scores, ranking, ranking >= threshold, features, spectrum)
+
+    def _threshold(self, candidates: Candidates, weights: dict[str, Tensor]) -> Tensor | float:
+        if self.design.selection == "learned_threshold":
+            return weights["threshold"][..., 0].exp()
+        if self.design.selection != "probabilistic":
+            return 0.0
+        # A score beats logistic noise with probability sigmoid(score). Drawn by position, it is the same in any batch.
+        positions, draws = candidates.positions, random_state.generator(self.seed, candidates.layer, candidates.seen)
+        noise = torch.from_numpy(draws.logistic(size=(positions.shape[1], candidates.seen)).astype(np.float32))
+        noise = noise.to(positions.device).expand(len(positions), -1, -1)
+        return self.design.temperature * noise.gather(2, positions.clamp(min=0).long())
+
+    def _weights(self, layer: int, members: Tensor | None, device: torch.device) -> dict[str, Tensor]:
+        population = self._tensors(device)[0]
+        if members is None or len(population) == 1:
+            return self._layout.weights(population[:1], layer)
+        return {name: weight[members] for name, weight in self._layout.weights(population, layer).items()}
+
+    def _tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """The population, mean and deviation, copied once to each device that holds a layer."""
+        if device not in self._on_device:
+            population = torch.atleast_2d(self._layout.initial() if self.parameters is None else self.parameters)
+            mean = torch.zeros(()) if self.mean is None else self.mean
+            deviation = torch.ones(()) if self.var is None else self.var.sqrt().clamp(min=_LEAST_DEVIATION)
+            self._on_device[device] = (
+                population.float().to(device),
+                mean.float().to(device),
+                deviation.float().to(device),
+            )
+        return self._on_device[device]
+
+
+def solution_of(search: Search, design: Design, evaluate: str) -> MemoryPolicy:
+    """Return the policy that a search currently offers as its solution."""
+    return policy_from(vars(search) | {"mean": search.cma.mean}, design, evaluate)
+
+
+def policy_from(state: Mapping[str, Any], design: Design, evaluate: str) -> MemoryPolicy:
+    """The mean, or the best member if that is asked for or has been chosen, each with its own statistics."""
+    is_best = evaluate == "best" or bool(state["has_chosen"])
+    statistics = state["best_statistics" if is_best else "statistics"]
+    return policy_with(design, state["best_member" if is_best else "mean"], statistics)
+
+
+def policy_with(design: Design, parameters: Tensor, statistics: RunningStats | Tensor | None) -> MemoryPolicy:
+    stats = RunningStats.unstacked(statistics) if isinstance(statistics, Tensor) else statistics
+    return (
+        MemoryPolicy(design, parameters) if stats is None else MemoryPolicy(design, parameters, stats.mean, stats.var)
+    )
+
+
+def exportable_memory(layout: Layout, policy: MemoryPolicy, description: dict[str, Any]) -> Exportable:
+    """The traced network is the scorer alone. The bare weights are all that ``MemoryPolicy.load`` needs."""
+    scorer, design = Scorer(layout, policy.parameters), layout.design
+    features = torch.zeros(2, *(() if design.sharing == "shared" else layout.model_shape), 5, design.features)
+    weights = {"parameters": scorer.vector}
+    if policy.mean is not None and policy.var is not None:
+        weights |= {"mean": policy.mean, "var": policy.var}
+        description = description | {"spectrum_mean": policy.mean.tolist(), "spectrum_var": policy.var.tolist()}
+    free_axes = {"features": {features.dim() - 2: "tokens"}}
+    return Exportable(scorer, {"features": features}, ("scores",), weights, description, free_axes)
