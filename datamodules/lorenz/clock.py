@@ -1,9 +1,9 @@
 """The times of a series of snapshots."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -16,6 +16,17 @@ TIME_NAME = re.compile(
     r"(t|(valid_)?time\w*|date\w*|steps?|snapshot|index|idx|unnamed: 0|)\s*([(\[].*)?", re.IGNORECASE
 )
 COUNTER_NAME = re.compile(r"snapshot|index|idx|unnamed: 0|", re.IGNORECASE)
+CALENDAR_NAME = re.compile(r"(year|month|week|day|hour|minute|second)s?", re.IGNORECASE)
+_SHORT_NAMES = {
+    **dict.fromkeys(("yr", "yy", "yyyy"), "year"),
+    **dict.fromkeys(("mo", "mon", "mth", "mm"), "month"),
+    **dict.fromkeys(("dy", "dd", "doy", "jday"), "day"),
+    **dict.fromkeys(("hr", "hh"), "hour"),
+    **dict.fromkeys(("mn", "min"), "minute"),
+    "wk": "week",
+    "sec": "second",
+}
+_SECONDS_IN = {"day": 86_400.0, "hour": 3600.0, "minute": 60.0, "second": 1.0}
 _DAYS_IN_A_YEAR = {"julian": 365.25, "360_day": 360, "365_day": 365, "noleap": 365, "366_day": 366, "all_leap": 366}
 _ON_TIME, _MOST_SLACK = 1e-3, 0.2
 # By how much a step may differ from the usual one. Months differ by a tenth, and numbers may have been rounded.
@@ -123,9 +134,26 @@ class Clock:
         )
 
 
-def seconds_of(dates: Sequence[datetime]) -> np.ndarray:
-    """In ``UNIX`` units. A date without a zone is in UTC."""
-    return np.array([date.replace(tzinfo=date.tzinfo or UTC).timestamp() for date in dates])
+def calendar_part(name: str, cell: str) -> str | None:
+    """Return which part of a date a table's column holds, such as the year, or None."""
+    if CALENDAR_NAME.fullmatch(name):
+        return name.lower().removesuffix("s")
+    return _SHORT_NAMES.get(name.lower()) if re.fullmatch(r"[-+]?\d+", cell) else None
+
+
+def calendar_times(columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    """Return the times in ``UNIX`` units of a year's column and those of its parts, or None if they are no dates."""
+    try:
+        parts = {part: cells.astype(np.int64) for part, cells in columns.items()}
+        years = parts.pop("year")
+    except (KeyError, ValueError, OverflowError):
+        return None
+    years = years if years.max() > 99 else 1900 + np.unwrap(years, period=100)
+    months = parts.pop("month", np.ones_like(years))
+    if "week" in parts or not ((years > 0) & (years < 10_000) & (months > 0) & (months <= 12)).all():
+        return None
+    starts = (12 * (years - 1970) + months - 1).astype("M8[M]").astype("M8[s]").astype(float)
+    return starts + sum((parts[part] - (part == "day")) * _SECONDS_IN[part] for part in parts)
 
 
 def first_jump(times: np.ndarray, has_dates: bool = False) -> int | None:

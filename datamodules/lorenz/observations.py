@@ -40,33 +40,29 @@ class Observations:
 
         Values and errors are converted to the units of the layout. ``sigma`` is in the units of the values.
         """
-        origin, values = readings.origin, readings.values
+        origin, clock = readings.origin, layout.clock
         sites, errors = sites_of(readings, layout), _errors(readings, sigma)
         refuse_unused(readings, layout)
-        for name, own in layout.variables.items():
-            if (gap := first_gap(chosen := values[(sites >= own.start) & (sites < own.stop)])) is not None:
-                raise InputError(f"{origin}: holds {describe_gap(chosen[gap])} for {name}. Leave such a value empty.")
-        clock, wanted = layout.clock, layout.units_at(sites)
-        is_own = (readings.error_units != "") & ~np.isnan(readings.errors)
-        factors, offsets = _conversions(readings.units, wanted, origin)
-        errors = errors * _conversions(np.where(is_own, readings.error_units, readings.units), wanted, origin)[0]
-        values = values * factors + offsets
-        snapshots = ((times := _times(readings, clock)) - clock.start) / clock.step
-        rows = np.ceil(snapshots - clock.slack)
-        start, lag = rows.min() - 1, np.where(rows - snapshots > clock.slack, rows - snapshots, 0)
-        if (rows.max() - start) * layout.grid.sites > MAX_VALUES:
+        _refuse_fill_values(readings, sites, layout)
+        values, errors = _in_units_of(layout, readings, sites, errors)
+        rows, lag, clock = _on_snapshots(_times(readings, clock), clock)
+        if (length := rows.max() + 1) * layout.grid.sites > MAX_VALUES:
             raise InputError(
-                f"{origin}: its times span {rows.max() - start:,.0f} snapshots of {layout.grid.sites:,} sites, and the "
+                f"{origin}: its times span {length:,.0f} snapshots of {layout.grid.sites:,} sites, and the "
                 f"limit is {MAX_VALUES:,} values. Check that they are in the model's units, or give a part."
             )
-        observed, columns = np.unique(sites, return_inverse=True)
-        sums = np.zeros((int(rows.max() - start), len(observed), 3))
-        terms = np.stack([np.ones_like(lag), values, lag], axis=1) / errors[:, None] ** 2
-        np.add.at(sums, ((rows - start - 1).astype(int), columns), terms)
+        observed = np.flatnonzero(np.bincount(sites))
+        cells = rows.astype(int) * len(observed) + observed.searchsorted(sites)
+        del rows, sites  # with millions of observations, each array counts
+
+        def weighted_sum(terms: np.ndarray | float) -> np.ndarray:
+            return np.bincount(cells, terms / errors**2, int(length) * len(observed)).reshape(-1, len(observed))
+
+        precision = weighted_sum(1.0)
         with np.errstate(divide="ignore", invalid="ignore"):
-            means, combined = np.nan_to_num(sums[..., 1:] / sums[..., :1]), sums[..., 0] ** -0.5
-        clock = clock.knowing(rows[lag == 0], times[lag == 0]).from_snapshot(int(start))
-        return cls(observed, means[..., 0], combined, means[..., 1], clock)
+            lag = np.nan_to_num(weighted_sum(lag) / precision, copy=False)
+            values = np.nan_to_num(weighted_sum(values) / precision, copy=False)
+            return cls(observed, values, precision**-0.5, lag, clock)
 
 
 def simulated(
@@ -80,19 +76,65 @@ def simulated(
     return np.where(is_seen, values, 0), np.where(is_seen, errors, np.inf)
 
 
-def _conversions(given: np.ndarray, wanted: np.ndarray, origin: str) -> tuple[np.ndarray, np.ndarray]:
-    """The factor and the offset for each observation. Where either unit is unknown, it stays as it is."""
-    factors, offsets = np.ones(len(given)), np.zeros(len(given))
+def _refuse_fill_values(readings: Readings, sites: np.ndarray, layout: Layout) -> None:
+    for name, part in layout.variables.items():
+        values = readings.values[(sites >= part.start) & (sites < part.stop)]
+        if (gap := first_gap(values)) is not None:
+            raise InputError(
+                f"{readings.origin}: holds {describe_gap(values[gap])} for {name}. Leave such a value empty."
+            )
+
+
+def _in_units_of(
+    layout: Layout, readings: Readings, sites: np.ndarray, errors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values and the errors, converted to the units that the layout has at their sites."""
+    has_error_unit = (readings.error_units != "") & ~np.isnan(readings.errors)
+    if not has_error_unit.any() and (readings.units == "").all():
+        return readings.values, errors
+    wanted = layout.units_at(np.arange(layout.grid.sites))
+    error_units = np.where(has_error_unit, readings.error_units, readings.units)
+    return (
+        _converted(readings.values, readings.units, wanted, sites, readings.origin),
+        _converted(errors, error_units, wanted, sites, readings.origin, is_difference=True),
+    )
+
+
+def _on_snapshots(times: np.ndarray, clock: Clock) -> tuple[np.ndarray, np.ndarray, Clock]:
+    """Return each time's row from 0, how far it lags behind that row, and a clock that starts before the first row."""
+    lag = (times - clock.start) / clock.step
+    rows = np.ceil(lag - clock.slack)
+    np.subtract(rows, lag, out=lag)
+    lag[lag <= clock.slack] = 0
+    is_told = lag == 0
+    is_told[:-1] &= times[:-1] != times[1:]  # of the observations at one time, one is enough
+    first = rows.min()
+    clock = clock.knowing(rows[is_told], times[is_told]).from_snapshot(int(first - 1))
+    rows -= first
+    return rows, lag, clock
+
+
+def _converted(
+    values: np.ndarray,
+    given: np.ndarray,
+    wanted: np.ndarray,
+    sites: np.ndarray,
+    origin: str,
+    is_difference: bool = False,
+) -> np.ndarray:
+    """Convert each value from its ``given`` unit to the one ``wanted`` at its site, if both are known."""
+    values = values.copy()
     for unit in filter(None, np.unique(given).tolist()):
-        for other in filter(None, np.unique(wanted[given == unit]).tolist()):
+        for other in filter(None, np.unique(wanted).tolist()):
+            if not (chosen := (given == unit) & (wanted == other)[sites]).any():
+                continue
             if (found := conversion(unit, other)) is None:
                 raise InputError(
                     f"{origin}: has values in {unit}, which cannot be converted to the model's {other}. "
                     "Convert them, or correct the unit."
                 )
-            chosen = (given == unit) & (wanted == other)
-            factors[chosen], offsets[chosen] = found
-    return factors, offsets
+            values[chosen] = values[chosen] * found[0] + (0 if is_difference else found[1])
+    return values
 
 
 def _times(readings: Readings, clock: Clock) -> np.ndarray:

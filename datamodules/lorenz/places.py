@@ -28,7 +28,7 @@ def sites_of(readings: Readings, layout: Layout) -> np.ndarray:
     elif has_coordinates and len(variables) > 1:
         raise InputError(f"{origin}: does not say what it observes. Give a column variable, of {', '.join(variables)}.")
     else:
-        which = np.zeros(len(readings.values), int)
+        which = np.zeros(len(readings.values), np.uint8)
     starts = np.array([own.start for own in variables.values()])[which]
     if fields is None or not has_coordinates:
         dimensions = [] if fields is None else [own for name in fields.names for own in fields.dimensions_of(name)]
@@ -66,7 +66,7 @@ def _refuse_other_levels(readings: Readings, fields: Fields) -> None:
 
 def _numbered(labels: np.ndarray, names: list[str], count: int, what: str) -> np.ndarray:
     """Labels are names, or else numbers from 0."""
-    distinct, places = np.unique(labels, return_inverse=True)
+    places = (distinct := np.unique(labels)).searchsorted(labels)  # return_inverse would take thrice the memory
     texts = [re.sub(r"\.0*$", "", str(label)) for label in distinct]
     known = {_folded(name): number for number, name in enumerate(names)}
     if all(_folded(text) in known for text in texts):

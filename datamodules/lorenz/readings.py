@@ -1,22 +1,23 @@
 """A file of observations as it stands: a time, a place, a value and an error for each."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz import cf
-from lightning_tasks.datamodules.lorenz.cells import Row, number_in, numbers_in, read_rows
-from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, UNIX, Clock, first_jump
+from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, UNIX, Clock, calendar_part, calendar_times, first_jump
 from lightning_tasks.datamodules.lorenz.gridded import is_gridded, open_dataset, reading
 from lightning_tasks.datamodules.lorenz.layout import Layout
-from lightning_tasks.datamodules.lorenz.time_columns import calendar_part, calendar_times, iso_times, local_times
 from lightning_tasks.datamodules.lorenz.units import listed_unit, split_unit
+from lightning_tasks.datamodules.tables import NumberReader, Rows, Table, distinct, iso_dates, local_dates, number_in
 
 _MOST_VALUES = 50_000_000
 _USUAL_NAMES = {
@@ -83,56 +84,96 @@ def _plain(name: str) -> str:
 
 
 def _of_table(path: Path, variables: Collection[str], sites: Collection[str]) -> Readings:
-    rows = read_rows(path, "NetCDF as .nc, Zarr, or a text table such as CSV")[0]
+    table = Table.of_numbers(path, "NetCDF as .nc, Zarr, or a text table such as CSV")
     named = {_plain(name): ("variable", name) for name in variables} | {_plain(name): ("site", name) for name in sites}
-    top = next((n for n, (_, cells) in enumerate(rows[:100]) if _is_header(cells, named)), None)
-    if top is None:
-        raise InputError(f"{path}: has no header that names a time and a value. Begin it with: time,site,value,error")
-    header, rows = rows[top][1], rows[top + 1 :]
-    names = [*map(_plain, header)]
+    units, header_line = _header_of(table, named)
+    names = list(units)
     held = ["value"] if "value" in names else [name for name in names if name in named]
-    if len({*names}) < len(names) or len({named[name][0] for name in held if name in named}) > 1:
-        raise InputError(f"{path}: its columns' names are ambiguous. Give time, site, value and error, once each.")
-    for number, cells in rows:
-        if len(cells) > len(names):
+    if len({named[name][0] for name in held if name in named}) > 1:
+        raise _ambiguous_names(table)
+    error_names = [next((each for each in (f"{name}_error", "error") if each in names), None) for name in held]
+    numeric = [*held, *sorted({name for name in error_names if name})]
+
+    # The text of one block is let go before the next is read. Only the rows that hold an observation are kept.
+    numbers, values, errors, held_columns = NumberReader(table.origin, allows_gaps=True), [], [], []
+    time: _TimeColumns | None = None
+    lines, place_blocks = [], dict[str, list[np.ndarray]]()
+    for rows in table.blocks(below=header_line):
+        if len(long := rows[rows.cells[:, len(names) :].astype(bool).any(axis=1)]):
             raise InputError(
-                f"{path}: line {number} has {len(cells)} values, and the header {len(names)}. "
+                f"{path}: line {long.lines[0]} has {long.lengths()[0]} values, and the header {len(names)}. "
                 "Give rows of one length, with semicolons between decimal commas."
             )
-        cells += [""] * (len(names) - len(cells))
-    units = {name: split_unit(heading)[1] for name, heading in zip(names, header, strict=True)}
-    if rows and _holds_units(names, rows[0][1]):
-        listed, rows = rows[0][1], rows[1:]
-        units = {name: units[name] or listed_unit(cell) for name, cell in zip(names, listed, strict=True)}
-
-    error_names = [next((own for own in (f"{name}_error", "error") if own in names), None) for name in held]
-    numeric = [*held, *sorted({name for name in error_names if name})]
-    measured = numbers_in(path, rows, [names.index(name) for name in numeric], has_gaps=True)
-    lines, columns = np.nonzero(~np.isnan(measured[:, : len(held)]))
-    if not len(lines):
+        measured = numbers.read(rows, [names.index(name) for name in numeric])
+        observed, columns = np.nonzero(~np.isnan(measured[:, : len(held)]))
+        if not len(observed):
+            continue
+        rows = rows[observed]
+        gaps = np.full(len(measured), np.nan)
+        of_errors = np.stack([measured[:, numeric.index(name)] if name else gaps for name in error_names], axis=1)
+        values.append(measured[observed, columns])
+        errors.append(of_errors[observed, columns])
+        held_columns.append(columns.astype(np.min_scalar_type(len(held))))
+        lines.append(rows.lines.astype(np.int32))
+        time = time or _TimeColumns(table, [None if name in numeric else name for name in names], rows.cells[0])
+        time.add(rows)
+        for column, name in enumerate(names):
+            if name not in numeric and column not in time.columns:
+                place_blocks.setdefault(name, []).append(_place_column(rows.cells[:, column], name))
+    numbers.finish()
+    if time is None:
         raise InputError(f"{path}: holds no observation. Check that this is the right file.")
-    no_errors = np.full(len(rows), np.nan)
-    errors = np.stack([measured[:, numeric.index(name)] if name else no_errors for name in error_names], axis=1)
-    rows = [rows[line] for line in lines]
 
-    times, moments, has_dates = _times_of(path, rows, [None if name in numeric else name for name in names])
-    places = {name: _column(rows, n, name) for n, name in enumerate(names) if name not in (*times, *numeric)}
-    value_units = np.array([units[name] for name in held])[columns]
+    def read_again(columns: list[int]) -> Rows:
+        rows = table.rows(header_line, columns)
+        return rows[rows.lines.searchsorted(np.concatenate(lines))]
+
+    times, has_dates = time.finish(read_again)
+    places = {}
+    for name, blocks in place_blocks.items():
+        is_alike = len({block.dtype.kind for block in blocks}) == 1
+        places[name] = _joined(blocks) if is_alike else _place_column(read_again([names.index(name)]).cells[:, 0], name)
+    which = _joined(held_columns)
+    value_units = _spread([units[name] for name in held], which)
     if (listed_units := places.pop("units", None)) is not None:
         value_units = np.where(listed_units != "", listed_units, value_units)
     if held != ["value"]:
-        places[named[held[0]][0]] = np.array([named[name][1] for name in held])[columns]
+        places[named[held[0]][0]] = _spread([named[name][1] for name in held], which)
     return Readings(
         display_path(path),
-        moments,
-        Clock(units=UNIX if has_dates else units[times[0]]),
-        measured[lines, columns],
-        errors[lines, columns],
+        times,
+        Clock(units=UNIX if has_dates else units[names[time.columns[0]]]),
+        _joined(values),
+        _joined(errors),
         places,
         value_units,
-        np.array([units[name] if name else "" for name in error_names])[columns],
+        _spread([units[name] if name else "" for name in error_names], which),
         [*places],
     )
+
+
+def _header_of(table: Table, named: Collection[str]) -> tuple[dict[str, str], int]:
+    """Return each column's unit by the column's plain name, and the line below which the observations begin."""
+    top = [row for rows in islice(table.blocks(), 1) for row in zip(rows.lines, rows[:101].as_lists(), strict=False)]
+    found = next((number for number, (_, cells) in enumerate(top[:100]) if _is_header(cells, named)), None)
+    if found is None:
+        raise InputError(
+            f"{table.origin}: has no header that names a time and a value. Begin it with: time,site,value,error"
+        )
+    line, header = top[found]
+    units = {_plain(heading): split_unit(heading)[1] for heading in header}
+    if len(units) < len(header):
+        raise _ambiguous_names(table)
+    next_line, cells = top[min(found + 1, len(top) - 1)]
+    cells = cells + [""] * (len(units) - len(cells))
+    if next_line > line and len(cells) == len(units) and _holds_units(list(units), cells):
+        listed = zip(units.items(), cells, strict=True)
+        return {name: unit or listed_unit(cell) for (name, unit), cell in listed}, next_line
+    return units, line
+
+
+def _ambiguous_names(table: Table) -> InputError:
+    return InputError(f"{table.origin}: its columns' names are ambiguous. Give time, site, value and error, once each.")
 
 
 def _is_header(cells: list[str], named: Collection[str]) -> bool:
@@ -149,49 +190,99 @@ def _holds_units(names: list[str], cells: list[str]) -> bool:
     )
 
 
-def _times_of(path: Path, rows: list[Row], names: list[str | None]) -> tuple[list[str], np.ndarray, bool]:
-    """The columns that hold the time, each row's time, and whether those are dates. None marks a column of values."""
-    parts: dict[str, int] = {}
-    for column, name in enumerate(names):
-        if name and (part := calendar_part(name, rows[0][1][column])):
-            parts[part] = column
-    if "year" in parts and len(moments := calendar_times(rows, parts)):
-        return [names[column] or "" for column in parts.values()], moments, True
-    times = sorted(name for name in names if name and name.startswith(("time", "date", "valid_time")))
-    times = ["valid_time"] if "valid_time" in times else times
-    if not (times := times or [name for name in names if name and TIME_NAME.fullmatch(name)][-1:]):
-        raise InputError(f"{path}: its columns' names are ambiguous. Give time, site, value and error, once each.")
-    cells = [" ".join(own[names.index(name)] for name in times) for _, own in rows]
-    if len(moments := iso_times(cells)):
-        return times, moments, True
-    if len(times) == 1 and number_in(cells[0]) is not None:
-        return times, numbers_in(path, rows, [names.index(times[0])])[:, 0], False
-    return times, _local_dates(path, rows, cells), True
+class _TimeColumns:
+    """Reads the times of a table of observations.
+
+    Numbers and ISO dates are converted block by block. Other dates can only be understood all together, as one row may
+    show whether the day comes first or the century has turned.
+
+    Args:
+        table: The table.
+        names: Its columns' names, with None for those of values and errors.
+        first_row: The cells of its first observation.
+    """
+
+    def __init__(self, table: Table, names: list[str | None], first_row: np.ndarray) -> None:
+        self._origin, self._numbers = table.origin, NumberReader(table.origin)
+        self._blocks: list[np.ndarray] = []
+        self._kind: Literal["date", "number", "other"] | None = None
+        found = [name and calendar_part(name, cell) for name, cell in zip(names, first_row, strict=False)]
+        self._calendar = {part: column for column, part in enumerate(found) if part}
+        if calendar_times({part: first_row[[column]] for part, column in self._calendar.items()}) is not None:
+            self.columns, self._kind = list(self._calendar.values()), "other"
+            return
+        times = sorted(name for name in names if name and name.startswith(("time", "date", "valid_time")))
+        times = ["valid_time"] if "valid_time" in times else times
+        if not (times := times or [name for name in names if name and TIME_NAME.fullmatch(name)][-1:]):
+            raise _ambiguous_names(table)
+        self._calendar, self.columns = {}, [names.index(name) for name in times]
+
+    def add(self, rows: Rows) -> None:
+        """Convert a block's times, if they are ISO dates or numbers."""
+        cells = _with_spaces(rows.cells[:, self.columns])
+        if self._kind in (None, "date") and (times := iso_dates(cells)) is not None:
+            self._kind = "date"
+            self._blocks.append(times)
+        elif self._kind == "number" or (self._kind is None and number_in(cells[0]) is not None):
+            self._kind = "number"
+            self._blocks.append(self._numbers.read(rows, self.columns)[:, 0])
+        else:
+            self._kind = "other"
+
+    def finish(self, read_again: Callable[[list[int]], Rows]) -> tuple[np.ndarray, bool]:
+        """Return all times, and whether they are dates. ``read_again`` gives some columns of all observations."""
+        if self._kind != "other":
+            self._numbers.finish()
+            return _joined(self._blocks), self._kind == "date"
+        rows = read_again(self.columns)
+        if not self._calendar:
+            return _unambiguous_dates(self._origin, rows), True
+        if (times := calendar_times(dict(zip(self._calendar, rows.cells.T, strict=True)))) is None:
+            raise InputError(f"{self._origin}: its {', '.join(self._calendar)} are not always a date. Correct them.")
+        return times, True
 
 
-def _local_dates(path: Path, rows: list[Row], cells: list[str]) -> np.ndarray:
-    """Where either the day or the month could come first, the order that alone makes the times even is taken."""
-    distinct, firsts, places = np.unique(cells, return_index=True, return_inverse=True)
-    readings = local_times(distinct.tolist())
+def _unambiguous_dates(origin: str, rows: Rows) -> np.ndarray:
+    """Read local dates. If either the day or the month could come first, the order that makes them even is taken."""
+    texts, codes = distinct(_with_spaces(rows.cells))
+    readings = local_dates(texts)
     even = [times for times in readings if first_jump(np.unique(times), has_dates=True) is None]
     if len(chosen := even or readings) == 1:
-        return chosen[0][places]
+        return chosen[0][codes]
     if readings:
-        first, problem = firsts[readings[0] != readings[1]].min(), "could have its day or its month first"
-    elif unread := [index for index in sorted(firsts) if not local_times([cells[index]])]:
-        first, problem = unread[0], "cannot be read as a date"
+        first, problem = int((readings[0] != readings[1]).argmax()), "could have its day or its month first"
+    elif (unread := next((n for n, text in enumerate(texts) if not local_dates([text])), None)) is not None:
+        first, problem = unread, "cannot be read as a date"
     else:
         first, problem = 0, "and other dates differ in whether the day or the month comes first"
     raise InputError(
-        f"{path}: the time {cells[first][:30]!r} in line {rows[first][0]} {problem}. "
+        f"{origin}: the time {texts[first][:30]!r} in line {rows.lines[codes == first][0]} {problem}. "
         "Give numbers, or dates as 2019-03-01T12:00."
     )
 
 
-def _column(rows: list[Row], column: int, name: str) -> np.ndarray:
-    cells = [own[column][:100] for _, own in rows]
-    numbers = [None] if name in ("site", "variable", "units") else [*map(number_in, cells)]
-    return np.array(cells) if None in numbers else np.array(numbers)
+def _with_spaces(cells: np.ndarray) -> np.ndarray:
+    """Join each row's cells, such as a date and a time of day."""
+    return reduce(lambda left, right: left + " " + right, cells.T)
+
+
+def _place_column(cells: np.ndarray, name: str) -> np.ndarray:
+    """Return a column as numbers if it holds only numbers and is no column of names, and otherwise as text."""
+    texts, codes = distinct(cells)
+    numbers = [None] if name in ("site", "variable", "units") else [*map(number_in, texts)]
+    return np.array([text[:100] for text in texts] if None in numbers else numbers)[codes]
+
+
+def _spread(texts: list[str], which: np.ndarray) -> np.ndarray:
+    """Return the text that ``which`` picks for each observation. It takes no memory if all texts are equal."""
+    return np.broadcast_to(np.array(texts[0]), which.shape) if len(set(texts)) == 1 else np.array(texts)[which]
+
+
+def _joined(blocks: list[np.ndarray]) -> np.ndarray:
+    """Concatenate a list of blocks and empty it, so that they are not held twice."""
+    whole = np.concatenate(blocks)
+    blocks.clear()
+    return whole
 
 
 def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Readings:

@@ -14,15 +14,16 @@ from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import decode_text
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
+from lightning_tasks.datamodules.tables import Table, json_lines
 from lightning_tasks.datamodules.vision.decoding import SUFFIXES
 from lightning_tasks.datamodules.vision.labels import ColumnChoice, coded, is_label, plain, text_of
-from lightning_tasks.datamodules.vision.table_text import csv_columns, json_columns
-from lightning_tasks.storage.stores import MAX_FILE_BYTES, Store, extension_of
+from lightning_tasks.storage.stores import Store, extension_of
 
 _TABLE_NAME = re.compile(r"(?!.*submission).*\.(csv|tsv|jsonl)|(train|val|test)(_annotations)?\.txt", re.IGNORECASE)
 _ID_NAME = re.compile(r"(file|image|img|picture|photo)_?(name|path|id|file)?|path|id(_code)?|name")
 _SPLIT_OF_CELL = SPLIT_OF_NAME | {"dev": "val", "true": "val", "false": "train"}
 _SAMPLED_ROWS = 50
+_MOST_COLUMNS = 10_000
 MISSING = -1
 
 
@@ -42,12 +43,10 @@ class LabelTable:
     @classmethod
     def read(cls, store: Store, name: str, choice: ColumnChoice) -> Self:
         origin = store.shown(name)
-        if store.size(name) > MAX_FILE_BYTES:
-            raise InputError(f"{origin}: is larger than the limit of {MAX_FILE_BYTES:,} bytes. Give a part of it.")
         raw = store.read(name)
         try:
             text = decode_text(raw, origin)
-            columns = json_columns(text, origin) if text.lstrip()[:1] == "{" else csv_columns(text, origin)
+            columns = _json_columns(text, origin) if text.lstrip()[:1] == "{" else _csv_columns(text, origin)
             if not any(columns.values()):
                 raise InputError(f"{origin}: has no rows. Give a row for each image, with its name and its label.")
         except InputError:
@@ -117,6 +116,44 @@ def group_numbers(cells: Sequence[Any]) -> np.ndarray:
     digests = [hashlib.blake2b(text_of(cell).encode(errors="replace"), digest_size=7).hexdigest() for cell in distinct]
     numbers = np.array([int(digest, 16) for digest in digests])[codes]
     return np.where(np.array([not text_of(cell) for cell in distinct])[codes], -1 - np.arange(len(codes)), numbers)
+
+
+def _json_columns(text: str, origin: str) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    count = 0
+    for _, record in json_lines(text, origin):
+        for name, cell in record.items():
+            if not isinstance(cell, dict) and (name in columns or len(columns) < _MOST_COLUMNS):
+                cells = columns.setdefault(name, [])
+                cells += [None] * (count - len(cells))
+                cells.append(tuple(map(text_of, cell)) if isinstance(cell, list) else cell)
+        count += 1
+    return {name: cells + [None] * (count - len(cells)) for name, cells in columns.items()}
+
+
+def _csv_columns(text: str, origin: str) -> dict[str, list[Any]]:
+    """Return the columns below the header. Without a header, the first two are the image and its label."""
+    table = Table.of_labels(text, origin)
+    top = [(line, cells) for line, cells in table.top() if not cells[0].lower().startswith(("#", "sep="))]
+    # A title has fewer cells than the rows below it, or a single one that is not empty.
+    width = int(np.median([len(cells) for _, cells in top] or 0))
+    full = [(line, cells) for line, cells in top if len(cells) >= width and sum(map(bool, cells)) >= min(width, 2)]
+    if not full:
+        return {}
+    line, names = full[0][0], [name.strip() for name in full[0][1]]
+    if any(extension_of(name) in SUFFIXES for name in names):
+        line, names = line - 1, ["image", "label", *map(str, range(3, len(names) + 1))][: len(names)]
+    if len(named := [plain(name) for name in names if name]) > len(set(named)):
+        raise InputError(f"{origin}: has two columns of one name. Rename one.")
+    rows = table.rows(below=line)
+    is_remark = [bool(re.match(r"#(?!\d)", cell)) and extension_of(cell) not in SUFFIXES for cell in rows.cells[:, 0]]
+    rows = rows[~np.array(is_remark, bool) | (rows.lengths() == len(names))]
+    if len(long := rows[rows.lengths() > len(names)]):
+        raise InputError(
+            f"{origin}: line {long.lines[0]} has {long.lengths()[0]} cells, and the header {len(names)}. "
+            "Put quotes round a cell that holds the separator."
+        )
+    return dict(zip(names, rows.cells.T.tolist(), strict=False))
 
 
 class _Finder:

@@ -117,3 +117,23 @@ def test_a_table_that_leaves_its_grid_or_its_step_in_doubt(rows, message):
     Path("o.csv").write_text("time,site,value" + "".join(f"\n{row},1.5" for row in rows))
     with pytest.raises(lt.InputError, match=message):
         ObservedLorenzDataModule("o.csv", obs_sigma=1).trajectories("fit")
+
+
+@pytest.mark.parametrize(
+    ("header", "time", "expected"),
+    [
+        ("time", lambda day: str(day.astype(int)), lambda days: days.astype(int)),
+        ("time", str, None),
+        ("date", lambda day: f"{day.item():%d/%m/%Y}", None),
+        ("Yr;Mo;Dy", lambda day: f"{day.item():%y;%m;%d}", None),
+    ],
+)
+def test_a_table_of_several_blocks_is_understood_as_a_whole(monkeypatch, header, time, expected):
+    """The century turns, the decimal comma shows and the ids stop being numbers only after the first block."""
+    monkeypatch.setattr("lightning_tasks.datamodules.tables._CELLS_IN_A_BLOCK", 1)
+    days = np.datetime64("1999-01-01") + np.arange(600)
+    rows = [f"{time(day)};{'07' if n < 400 else 'x'};{'1,500' if n < 400 else '1,5'}" for n, day in enumerate(days)]
+    Path("o.csv").write_text("\n".join([f"{header};id;value", *rows[:300], f"{time(days[0])};07;", *rows[300:]]))
+    found = read_readings(Path("o.csv"))
+    assert np.array_equal(found.times, expected(days) if expected else days.astype("M8[s]").astype(int))
+    assert set(found.values) == {1.5} and found.places["id"].tolist() == ["07"] * 400 + ["x"] * 200

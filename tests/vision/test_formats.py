@@ -132,6 +132,7 @@ def test_a_table_reads_alike_however_it_was_saved(
         ('{"file_name": "a.png", "label": "x"}\n\n{"file_name": "b.png", "label": 2}', {}, ["x", "2"]),
         ('{"file_name": "a.png", "labels": ["x", "y"]}\n{"file_name": "b.png", "labels": []}', {}, ["x+y", ""]),
         ("a.png,x\nb.png,y", {}, ["x", "y"]),
+        ("a.png,007,\n# a remark\nb.png,7x,blurred", {"label_column": "label"}, ["007", "7x"]),
         (",id,label\n0,a,1.0\n1,b,0", {"class_names": ["no", "yes"]}, ["yes", "no"]),
         ("id,x,y\na,1,0\nb,0,1", {}, ["x", "y"]),
         ("id,x,y,z\na,1,1,0\nb,0,0,1", {"label_column": ["x", "y"]}, ["x+y", ""]),
@@ -170,7 +171,7 @@ def test_the_forms_of_a_table(text, settings, expected):
         ("a,x\nb,y\nc,x", "has no header"),
         ("id,label,split\na,x,train\nb,y,holdout", "holds 'holdout'"),
         ("id,label,split,patient\na,x,train,1\nb,y,train,2\nc,y,val,2", "1 groups, such as patients"),
-        ('{"id": "a", "label": "x"}\n[1]', "line 2 is no JSON object"),
+        ('{"id": "a", "label": "x"}\n[1]', "line 2: is not a JSON object"),
         ("id,label", "has no rows"),
     ],
 )
