@@ -63,7 +63,7 @@ def main() -> None:
     for name, source in (("before", options.network), ("after", run.path)):
         scores = lt.test(source, data | {"trainer.default_root_dir": folder / name})
         print(f"{name}: predicts {scores['test/pacc1']:.1%} of {scores['test/nsamp']:,.0f} moves")
-    match = Match(options.match_games, visits=32, board_size=size, komi=7.5)
+    match = Match(games=options.match_games, visits=32, board_size=size, komi=7.5, threads=1)
     play_match(Engine(), match, run.path, f"gtp:{options.gnugo} {GNU_GO}", folder)
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from go_finetune import GNU_GO
 
-from lightning_tasks.core.cores import available_cores
 from lightning_tasks.go.commands.networks import play_match
 from lightning_tasks.go.engine.match import Match
 from lightning_tasks.go.engine.process import Engine
@@ -28,7 +27,7 @@ def main() -> None:
     options = parser.parse_args()
     if (record := LoopRecord.read(options.folder / "loop.json")) is None:
         parser.error(f"{options.folder} holds no loop")
-    match = Match(options.games, options.visits, record.board_size, komi=7.5, threads=available_cores())
+    match = Match(games=options.games, visits=options.visits, board_size=record.board_size, komi=7.5)
     for seconds in (record.seconds, *(60 * minutes for minutes in options.minutes)):
         for best in [network for network in record.accepted if network["seconds"] <= seconds][-1:]:
             model, opponent = options.folder / "models" / best["name"], f"gtp:{options.gnugo} {GNU_GO}"

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from lightning_tasks.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_tasks.datamodules.go.config import GoDataConfig as GoDataConfig
     from lightning_tasks.datamodules.go.module import GoDataModule as GoDataModule
     from lightning_tasks.datamodules.handwriting.module import HandwritingDataModule as HandwritingDataModule
     from lightning_tasks.datamodules.lorenz.module import LorenzDataModule as LorenzDataModule
     from lightning_tasks.datamodules.lorenz.observed import ObservedLorenzDataModule as ObservedLorenzDataModule
+    from lightning_tasks.datamodules.memory.config import MemoryDataConfig as MemoryDataConfig
     from lightning_tasks.datamodules.memory.module import MemoryDataModule as MemoryDataModule
     from lightning_tasks.datamodules.vision.module import VisionDataModule as VisionDataModule
 

@@ -22,12 +22,15 @@ if TYPE_CHECKING:
     from lightning_tasks.components.task import Task as Task
     from lightning_tasks.core.errors import InputError as InputError
     from lightning_tasks.core.errors import RunFailed as RunFailed
+    from lightning_tasks.go.config import GoConfig as GoConfig
     from lightning_tasks.go.task import GoTask as GoTask
     from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
     from lightning_tasks.lorenz.commands.assimilation import assimilate as assimilate
     from lightning_tasks.lorenz.commands.forecasting import forecast as forecast
     from lightning_tasks.lorenz.observed.task import ObservedLorenzTask as ObservedLorenzTask
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
+    from lightning_tasks.memory.config import DistilledMemoryConfig as DistilledMemoryConfig
+    from lightning_tasks.memory.config import MemoryConfig as MemoryConfig
     from lightning_tasks.memory.distilled.task import DistilledMemoryTask as DistilledMemoryTask
     from lightning_tasks.memory.evolved.task import MemoryTask as MemoryTask
     from lightning_tasks.reports.comparison import Report as Report

@@ -17,6 +17,7 @@ METADATA_INPUTS = 192
 GLOBAL_TARGET_COLUMNS = 64
 NEWEST_GLOBAL_TARGET_COLUMNS = 80  # from v1.17; no loss reads the added ones
 EXTRA_SCORE_RADIUS = 60
+MIN_EDGE, MAX_EDGE = 4, 37
 
 
 def edge_from_packed_width(width: int) -> int:

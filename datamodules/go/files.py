@@ -1,14 +1,13 @@
 """Which npz files a path stands for: one file, a raw self-play folder, or a shuffler's output."""
 
 import json
-import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import reporting_read_errors
-from lightning_tasks.storage.results import names_of_results
+from lightning_tasks.storage.stores import Folder
 
 _ARCHIVE_ENDINGS = (".tgz", ".tar.gz", ".tar", ".zip")
 
@@ -53,7 +52,7 @@ def newest_first(folders: list[Path]) -> list[Path]:
 
 def _own_split(folder: Path) -> FoundFiles:
     parts = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
-    train, val = (npz_files_below(parts[name]) if name in parts else [] for name in ("train", "val"))
+    train, val = (files_below(parts[name]) if name in parts else [] for name in ("train", "val"))
     window = None
     with suppress(OSError, ValueError, LookupError, TypeError):  # the window is only logged
         start, end = json.loads((folder / "train.json").read_bytes())["range"]
@@ -61,38 +60,29 @@ def _own_split(folder: Path) -> FoundFiles:
     return FoundFiles(train, val, window)
 
 
-def _walk(folder: Path, endings: tuple[str, ...] = (".npz",)) -> tuple[list[Path], list[Path]]:
-    """The npz files below a folder, and apart from them the shufflers' folders. Each real folder counts once."""
-    files, shuffles, seen = [], [], set()
-    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        here = Path(parent)
-        if here.resolve() in seen:
-            folders.clear()
-            continue
-        seen.add(here.resolve())
-        if here != folder and "train.json" in names and "train" in folders:
-            shuffles.append(here)
-            folders.clear()
-            continue
-        results = names_of_results(here)
-        folders[:] = sorted(filter(_is_finished, set(folders) - results))
-        files += [here / name for name in set(names) - results if name.lower().endswith(endings) and _is_finished(name)]
-    return sorted(files), shuffles
+def _walk(folder: Path, extensions: tuple[str, ...] = (".npz",)) -> tuple[list[Path], list[Path]]:
+    """Return the finished files below a folder, and separately the shufflers' output folders, which are not entered."""
+    store, shuffles = Folder(folder), dict[Path, Path]()
+
+    def enters(name: str) -> bool:
+        if not _is_finished(Path(name).name):
+            return False
+        folders, files = store.entries(name)
+        if is_shuffle := "train.json" in files and "train" in folders:
+            shuffles.setdefault((folder / name).resolve(), folder / name)
+        return not is_shuffle
+
+    return sorted(folder / name for name in store.files("", extensions, enters)), list(shuffles.values())
 
 
-def files_below(folder: Path, endings: tuple[str, ...]) -> list[Path]:
-    """Without hidden and unfinished ones."""
-    return _walk(folder, endings)[0]
+def files_below(folder: Path, extensions: tuple[str, ...] = (".npz",)) -> list[Path]:
+    """Return the finished files below a folder, except those of any shuffles further down."""
+    return _walk(folder, extensions)[0]
 
 
 def holds_rows(path: Path) -> bool:
     with reporting_read_errors(path):
         return path.is_dir() and bool(_search_folder(path).train)
-
-
-def npz_files_below(folder: Path) -> list[Path]:
-    """Leaving out any shuffles further down."""
-    return _walk(folder)[0]
 
 
 def finished_children(folder: Path) -> list[Path]:
@@ -103,7 +93,3 @@ def finished_children(folder: Path) -> list[Path]:
 def _is_finished(name: str) -> bool:
     """KataGo writes under ``*.tmp`` and renames; macOS leaves ``._*`` files beside copies."""
     return not name.startswith(".") and not name.lower().endswith(".tmp")
-
-
-def _raise(error: OSError) -> None:
-    raise error

@@ -15,13 +15,13 @@ from numpy.lib import format as npy
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write, write_text
 from lightning_tasks.datamodules.go import arrays as npz
+from lightning_tasks.datamodules.go.arrays import MAX_EDGE, MIN_EDGE
 from lightning_tasks.storage.arrays import read_header, reading_arrays
 
 Arrays = dict[str, np.ndarray]
 
 INPUT_ARRAYS = (npz.PLANES, npz.GLOBALS)
 TARGET_ARRAYS = (npz.POLICY_TARGETS, npz.GLOBAL_TARGETS, npz.SCORE_TARGETS, npz.BOARD_TARGETS)
-MIN_EDGE, MAX_EDGE = 4, 37
 MAX_FILE_BYTES = 4 * 2**30  # unpacked; about 560,000 rows at 19x19
 _OUTPUT_COMPRESSION = 4  # zlib's default, 6, is much slower and saves little
 

@@ -12,14 +12,14 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import Config, setting
+from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.core.locking import LOCK_NAME, FolderLock
@@ -41,37 +41,36 @@ _FILE_ORDER, _DEALING, _MIXING = range(3)
 _OFFSET = np.dtype("<u8")
 
 
-@dataclass(frozen=True)
-class Shuffler:
-    """The options of KataGo's shuffler of the same names, and three of ours.
+class Shuffler(Config):
+    """Shuffles a window. All settings but ``val_fraction`` and ``seed`` are options of KataGo's shuffler."""
 
-    Args:
-        hash_bounds: Take only the files whose name's hash lies within these.
-        val_fraction: Write ``train/`` and ``val/`` in the output folder, with this fraction of the games in ``val/``.
-        seed: The same seed and files give the same output, with any number of threads.
-    """
-
-    keep_target_rows: int | None = 20_000_000
-    approx_rows_per_out_file: int = 70_000
-    approx_rows_per_bucket: int | None = None
-    worker_group_size: int = 80_000
-    num_processes: int = 1
-    include_meta: bool = False
-    exclude_qvalues: bool = False
-    out_tmp_dir: Path | None = None
-    hash_bounds: tuple[float, float] = (0.0, 1.0)
-    val_fraction: float | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        sizes = ("keep_target_rows", "approx_rows_per_out_file", "approx_rows_per_bucket", "worker_group_size")
-        for name in (*sizes, "num_processes"):
-            checks.optional_count(f"--{name.replace('_', '-')}", getattr(self, name))
-        checks.number("--val-fraction", self.val_fraction or 0, at_least=0, at_most=0.9)
-        checks.count("--seed", self.seed, at_least=0)
+    keep_target_rows: int | Literal["all"] = setting(20_000_000, at_least=1)
+    """Keep a random sample of this many rows of the window."""
+    approx_rows_per_out_file: int = setting(70_000, at_least=1)
+    """The approximate number of rows in each output file."""
+    val_fraction: float | None = setting(None, at_least=0, at_most=0.9)
+    """Write OUT/train and OUT/val, with this fraction of the games in val."""
+    only_include_md5_path_prop_lbound: float = setting(0.0)
+    """Take only the files whose name's hash is at least this."""
+    only_include_md5_path_prop_ubound: float = setting(1.0)
+    """Take only the files whose name's hash is below this."""
+    include_meta: bool = setting(False)
+    """Keep the metadata array, which every file must then have."""
+    exclude_qvalues: bool = setting(False)
+    """Leave out the q-value array."""
+    seed: int = setting(0, at_least=0)
+    """The same seed and files give the same output, with any number of threads."""
+    num_processes: int = setting(available_cores(), at_least=1)
+    """The number of threads. Each holds one group of files or one bucket in memory."""
+    worker_group_size: int = setting(80_000, at_least=1)
+    """The number of rows that a thread reads at a time."""
+    approx_rows_per_bucket: int | None = setting(None, at_least=1)
+    """The number of rows that a thread mixes at a time. The default is one output file's."""
+    out_tmp_dir: Path | None = setting(None)
+    """The folder for scratch files. By default they go beside the output."""
 
     def kept_fraction(self, window_rows: int) -> float:
-        return min(1.0, (self.keep_target_rows or window_rows) / window_rows)
+        return 1.0 if isinstance(self.keep_target_rows, str) else min(1.0, self.keep_target_rows / window_rows)
 
     def write(self, window: Window, out: Path, warn: Callable[[str], None]) -> dict[Path, int]:
         """Shuffle into ``out``, which appears whole or not at all. Returns the rows in each folder written."""
@@ -80,7 +79,8 @@ class Shuffler:
         beside = out.with_name(f"{out.name}.json")
         if self.val_fraction is None and beside.is_file() and not re.match(rb'\{"range": \[', beside.read_bytes()):
             raise InputError(f"--out-dir: its range of rows would overwrite {beside}. Give another name.")
-        chosen = [file for file in window.files if self.hash_bounds[0] <= file.name_hash < self.hash_bounds[1]]
+        low, high = self.only_include_md5_path_prop_lbound, self.only_include_md5_path_prop_ubound
+        chosen = [file for file in window.files if low <= file.name_hash < high]
         if not chosen:
             warn(
                 f"None of the window's {len(window.files)} files has a name hash within the bounds, so {out} is empty. "

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import Config, setting
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import absolute, read_text
 from lightning_tasks.datamodules.go.files import find_files
@@ -56,24 +57,21 @@ class Window:
     end: int
 
 
-@dataclass(frozen=True)
-class WindowRule:
-    """The options of KataGo's shuffler of the same names."""
+class WindowRule(Config):
+    """The size of the window, with the options of KataGo's shuffler of the same names."""
 
-    min_rows: int = 250_000
-    max_rows: int | None = None
-    expand_window_per_row: float = 1.0
-    taper_window_exponent: float = 1.0
-    taper_window_scale: float | None = None
-    add_to_data_rows: float = 0.0
-
-    def __post_init__(self) -> None:
-        checks.count("--min-rows", self.min_rows)
-        checks.optional_count("--max-rows", self.max_rows)
-        checks.number("--expand-window-per-row", self.expand_window_per_row, at_least=0)
-        checks.number("--taper-window-exponent", self.taper_window_exponent, above=0, at_most=4)
-        checks.optional_positive("--taper-window-scale", self.taper_window_scale)
-        checks.number("--add-to-data-rows", self.add_to_data_rows)
+    min_rows: int = setting(250_000, at_least=1)
+    """The smallest window. With fewer rows, nothing is written."""
+    max_rows: int | None = setting(None, at_least=1)
+    """The largest window."""
+    expand_window_per_row: float = setting(1.0, at_least=0)
+    """The rows by which the window grows at first for each new row. KataGo's scripts use 0.4."""
+    taper_window_exponent: float = setting(1.0, above=0, at_most=4)
+    """The power of the total rows with which the window grows. KataGo's scripts use 0.65."""
+    taper_window_scale: float | None = setting(None, above=0)
+    """The number of rows at which the power law sets in. The default is --min-rows."""
+    add_to_data_rows: float = setting(0.0)
+    """Size the window as if there were this many more rows."""
 
     def size(self, usable_rows: int) -> int:
         """A power law in the rows, shifted to pass through ``min_rows`` with the slope ``expand_window_per_row``."""
@@ -98,16 +96,27 @@ class WindowRule:
         return Window(taken, total, usable, desired, end - rows, end)
 
 
-@dataclass(frozen=True)
-class Listing:
-    """How files are found; the options of KataGo's shuffler of the same names, and ``order``."""
+class Listing(Config):
+    """Finds the self-play files. All settings but ``order`` are options of KataGo's shuffler."""
 
-    exclude: Path | None = None
-    exclude_prefix: str = ""
-    exclude_basename: bool = False
-    summary_file: Path | None = None
-    skip_mtime_range: tuple[float, float] | None = None
-    order: str = "mtime"
+    exclude: Path | None = setting(None)
+    """A text file that lists .npz files to ignore, one on each line."""
+    exclude_prefix: str | None = setting(None)
+    """Text to put in front of each line of --exclude."""
+    exclude_basename: bool = setting(False)
+    """Match the lines of --exclude by file name alone."""
+    skip_mtime_range_start: float | None = setting(None)
+    """Ignore the files that were written between this Unix time and --skip-mtime-range-end."""
+    skip_mtime_range_end: float | None = setting(None)
+    """The Unix time at which the range of --skip-mtime-range-start ends."""
+    summary_file: Path | None = setting(None)
+    """The row counts that KataGo's summarize_old_selfplay_files.py has cached."""
+    order: Literal["mtime", "name"] = setting("mtime")
+    """Whether a file's modification time or its network's name says how new it is."""
+
+    def check(self) -> None:
+        if (self.skip_mtime_range_start is None) != (self.skip_mtime_range_end is None):
+            raise InputError("--skip-mtime-range-start and --skip-mtime-range-end go together. Give both.")
 
     def files(self, folders: Sequence[Path], warn: Callable[[str], None]) -> list[ListedFile]:
         """Every usable file, oldest first. One whose headers cannot be read is named and left out."""
@@ -121,17 +130,16 @@ class Listing:
             except (InputError, OSError) as error:
                 warn(f"Skipped {error}")
                 continue
-            skipped = (
-                self.skip_mtime_range is not None and self.skip_mtime_range[0] <= file.mtime <= self.skip_mtime_range[1]
-            )
-            listed += [file] if file.rows and not skipped else []
+            start, end = self.skip_mtime_range_start, self.skip_mtime_range_end
+            if file.rows and not (start is not None and end is not None and start <= file.mtime <= end):
+                listed.append(file)
         if self.order == "name":
             return sorted(listed, key=lambda file: (file.network_samples or 0, file.path))
         return sorted(listed, key=lambda file: (file.mtime, file.path))
 
     def _excluded(self) -> set[str]:
         text = "" if self.exclude is None else read_text(self.exclude, _MAX_LIST_BYTES)
-        paths = [absolute(self.exclude_prefix + line.strip()) for line in text.splitlines() if line.strip()]
+        paths = [absolute((self.exclude_prefix or "") + line.strip()) for line in text.splitlines() if line.strip()]
         return {*map(str, paths), *(path.name for path in paths)}
 
     def _summary(self) -> dict[Path, tuple[float, int]]:

@@ -33,6 +33,9 @@ _TEMPLATES_BY_TASKS = {
     "lcc repobench-p": "{context}{input}",
 }
 _TEMPLATES = {name: template for names, template in _TEMPLATES_BY_TASKS.items() for name in names.split()}
+# What the task ``needles`` mixes, so that a test asks for kinds of fact that have chosen nothing.
+TRAINING_KINDS, TEST_KINDS = ("dates", "codes", "towns"), ("numbers", "names", "words")
+GENERATED_TASKS = ("demo", "passkey", "key_values", "needles", *TRAINING_KINDS, *TEST_KINDS)
 
 
 def task_name(name: str) -> str:

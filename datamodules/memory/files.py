@@ -11,7 +11,7 @@ from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import read_text
 from lightning_tasks.datamodules.memory.catalog import task_name
 from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
-from lightning_tasks.storage.results import data_in
+from lightning_tasks.storage.stores import Folder
 
 MAX_TASK_BYTES = 1_000_000_000
 MAX_JSON_BYTES = 50_000_000
@@ -107,7 +107,7 @@ def _filled(template: str, fields: dict[str, str]) -> str:
 
 
 def _jsonl_in(folder: Path) -> list[Path]:
-    return [file for file in data_in(folder, "*") if file.suffix.lower() == ".jsonl"]
+    return Folder(folder).paths([".jsonl"], recursive=False) if folder.is_dir() else []
 
 
 def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -71,8 +71,6 @@ KINDS = {
         "What is the secret word for the {}?", "The secret word for the {} is", lambda draws: _one_of(_WORDS, draws), 4
     ),
 }
-# What the task ``needles`` mixes, so that a test asks for kinds of fact that have chosen nothing.
-TRAINING_KINDS, TEST_KINDS = ("dates", "codes", "towns"), ("numbers", "names", "words")
 
 
 def needle_prompts(kinds: Sequence[str], prose: Prose, words: int | None, needles: int, draws: Draws) -> list[Prompt]:

@@ -11,7 +11,7 @@ import numpy as np
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.datamodules.samples import SAMPLES
-from lightning_tasks.storage.results import data_in
+from lightning_tasks.storage.stores import Folder
 
 SUFFIXES = (".txt", ".md")
 MAX_BYTES = 200_000_000
@@ -59,7 +59,7 @@ class Prose:
 
 def text_files(path: Path) -> list[Path]:
     """The file, or a folder's, if they are plain text. A folder with .jsonl files holds tasks instead."""
-    files = data_in(path, "**/*") if path.is_dir() else [path]
+    files = Folder(path).paths((*SUFFIXES, ".jsonl")) if path.is_dir() else [path]
     if any(file.suffix.lower() == ".jsonl" for file in files):
         return []
     return [file for file in files if file.suffix.lower() in SUFFIXES and file.is_file()]

@@ -50,6 +50,7 @@ _OPTIONAL_WIDTHS = (
     *("outermid_num_channels", "transformer_heads", "transformer_kv_heads", "transformer_ffn_channels"),
     *("attention_query_head_dim", "attention_value_head_dim"),
 )
+LOGIT_BOUND_LIMIT = 25_000.0  # half-precision engines hide off-board keys by adding -30,000
 
 
 @dataclass(frozen=True)

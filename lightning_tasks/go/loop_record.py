@@ -6,13 +6,50 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from lightning_tasks.core.config import setting
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write, read_text, reporting_write_errors, write_text
 from lightning_tasks.go.engine.match import Result
+from lightning_tasks.go.engine.selfplay import SelfPlay
 from lightning_tasks.storage.migrations import upgrade_loop
 
 RECIPE = "go-loop.yaml"
 _MAX_BYTES = 100_000_000
+
+
+class LoopConfig(SelfPlay):
+    """The settings of ``go loop`` that hold for one command."""
+
+    generations: int | None = setting(None, at_least=1)
+    """The total number of networks to train. The default is 16, or no limit with --time-limit."""
+    time_limit: str | None = setting(None)
+    """Begin no further stage after this time, given as seconds, 90m, 12h or HH:MM:SS."""
+    min_rows: int = setting(6000, at_least=1)
+    """The smallest window of rows to train on."""
+    samples_per_generation: int = setting(24_000, at_least=1)
+    """The number of rows to train on in each generation."""
+    gate_games: int = setting(20, at_least=1)
+    """The number of games that a new network plays against the best one."""
+    gate_visits: int | None = setting(8, at_least=1)  # None stands for as many as in self-play
+    """The number of visits for each move of the gating games."""
+    gate_score: float | None = setting(None, at_least=0, at_most=1)
+    """The fraction of the points that a new network needs to be accepted. The default is 0.4, or 0.5 with --from."""
+    final_games: int = setting(100, at_least=0)
+    """The number of games that the best network plays against the first at the end."""
+
+    @property
+    def last_generation(self) -> int | None:
+        """The generation after which the loop ends, or None if only the time limit ends it."""
+        return 16 if self.generations is None and self.time_limit is None else self.generations
+
+    def accepts(self, score: float, has_start: bool) -> bool:
+        """Return whether a new network that scored this in the gating games replaces the best one.
+
+        A short match is noisy, and from scratch a new network is nearly always the better one, so the default is
+        lenient. It is stricter after a trained start, whose strength could be lost.
+        """
+        default = 0.5 if has_start else 0.4
+        return score >= (default if self.gate_score is None else self.gate_score)
 
 
 @dataclass

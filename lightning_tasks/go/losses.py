@@ -5,17 +5,16 @@ The main and the intermediate heads are stacked on a leading axis H and computed
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.go.rows import Inputs, Targets, score_bins
 from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.config import GoConfig
 from lightning_tasks.go.layers.basic import Board, at_least_float32
 from lightning_tasks.go.layers.heads import POINTS_PER_UNIT, Estimates, HeadOutputs, estimates
 
@@ -24,34 +23,6 @@ _KATAGO_SOURCE_METADATA = 151
 
 # For each name: its value per row, (H, N), and that row's weight.
 _PerRow = dict[str, tuple[Tensor, Tensor]]
-
-
-@dataclass(frozen=True)
-class LossOptions:
-    """The loss's settings; GoTask's arguments of the same names describe them."""
-
-    soft_policy_weight_scale: float = 8.0
-    disable_optimistic_policy: bool = False
-    meta_kata_only_soft_policy: bool = False
-    value_loss_scale: float = 0.6
-    td_value_loss_scales: Sequence[float] = (0.6, 0.6, 0.6)
-    seki_loss_scale: float = 1.0
-    variance_time_loss_scale: float = 1.0
-    scoring_loss_scale: float = 0.5
-    q_score_weighting: str = "visits"
-    main_loss_scale: float | None = None
-    intermediate_loss_scale: float | None = None
-    detach_score_stdev: bool = False
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name.endswith("_scale") and value is not None:
-                checks.number(name, value, at_least=0)
-        if len(self.td_value_loss_scales) != 3:
-            raise SettingError("td_value_loss_scales", "give three numbers, for the long, mid and short horizon.")
-        for scale in self.td_value_loss_scales:
-            checks.number("td_value_loss_scales", scale, at_least=0)
-        checks.choice("q_score_weighting", self.q_score_weighting, ("visits", "sqrt_visits"))
 
 
 class _RowWeights(NamedTuple):
@@ -75,9 +46,9 @@ def _row_weights(columns: Tensor) -> _RowWeights:
     )
 
 
-def _factors(arch: Architecture, options: LossOptions) -> dict[str, tuple[float, float]]:
+def _factors(arch: Architecture, config: GoConfig) -> dict[str, tuple[float, float]]:
     """For each name, the constant inside the logged metric and that metric's factor in the total loss."""
-    soft = options.soft_policy_weight_scale
+    soft = config.soft_policy_weight_scale
     table = {
         "p0loss": (1.0, 1.0 if arch.version <= 11 else 0.93),
         "p1loss": (0.15, 1.0),
@@ -87,19 +58,19 @@ def _factors(arch: Architecture, options: LossOptions) -> dict[str, tuple[float,
         "p0loptw": (1.0, 0.0),
         "p0sopt": (1.0, 0.2),
         "p0soptw": (1.0, 0.0),
-        "vloss": (1.2, options.value_loss_scale),
-        **{f"tdvloss{number}": (1.2, scale) for number, scale in enumerate(options.td_value_loss_scales, start=1)},
+        "vloss": (1.2, config.value_loss_scale),
+        **{f"tdvloss{number}": (1.2, scale) for number, scale in enumerate(config.td_value_loss_scales, start=1)},
         "tdsloss": (0.0004, 1.0),
         "oloss": (1.5, 1.0),
-        "sloss": (4.0, options.scoring_loss_scale),
+        "sloss": (4.0, config.scoring_loss_scale),
         "fploss": (0.25, 1.0),
-        "skloss": (1.0, options.seki_loss_scale),
+        "skloss": (1.0, config.seki_loss_scale),
         "smloss": (0.0015, 1.0),
         "sbcdfloss": (0.02, 1.0),
         "sbpdfloss": (0.02, 1.0),
         "sdregloss": (0.001, 1.0),
         "leadloss": (0.006, 1.0),
-        "vtimeloss": (0.0003, options.variance_time_loss_scale),
+        "vtimeloss": (0.0003, config.variance_time_loss_scale),
         "evstloss": (2.0, 1.0),
         "esstloss": (0.00002, 1.0),
     }
@@ -108,8 +79,8 @@ def _factors(arch: Architecture, options: LossOptions) -> dict[str, tuple[float,
     return table | {"pacc1": (1.0, 0.0), "vsquare": (1.0, 0.0)}
 
 
-def _head_scales(arch: Architecture, options: LossOptions) -> list[float]:
-    main, intermediate = options.main_loss_scale, options.intermediate_loss_scale
+def _head_scales(arch: Architecture, config: GoConfig) -> list[float]:
+    main, intermediate = config.main_loss_scale, config.intermediate_loss_scale
     if not arch.has_intermediate_head:
         if intermediate is not None:
             raise SettingError("intermediate_loss_scale", "this network has no intermediate heads. Leave it out.")
@@ -127,10 +98,10 @@ class GoLoss(nn.Module):
     constants: Tensor
     factors: Tensor
 
-    def __init__(self, arch: Architecture, options: LossOptions) -> None:
+    def __init__(self, arch: Architecture, config: GoConfig, began_as_engine_file: bool = False) -> None:
         super().__init__()
-        self.arch, self.options = arch, options
-        table = _factors(arch, options)
+        self.arch, self.config, self.began_as_engine_file = arch, config, began_as_engine_file
+        table = _factors(arch, config)
         self._term_names = list(table)
         self.names = [
             "loss",
@@ -139,9 +110,14 @@ class GoLoss(nn.Module):
             *("ptentr", "ptsoftentr", "sekiweightscale", "wsum"),
         ]
         constants, factors = torch.tensor(list(table.values())).unbind(1)
-        head_scales = torch.tensor(_head_scales(arch, options))
+        head_scales = torch.tensor(_head_scales(arch, config))
         self.register_buffer("constants", constants.clone(), persistent=False)
         self.register_buffer("factors", head_scales[:, None] * factors, persistent=False)
+
+    @property
+    def detaches_score_stdev(self) -> bool:
+        given = self.config.detach_score_stdev
+        return self.began_as_engine_file if given is None else given
 
     def forward(
         self, heads: Sequence[HeadOutputs], inputs: Inputs, targets: Targets, seki_scale: Tensor | float
@@ -153,10 +129,10 @@ class GoLoss(nn.Module):
         policies = _policy_targets(targets.visits, board)
         misses = _shortterm_misses(estimated, targets.columns)
         optimism = self._optimism(estimated, targets.columns, misses, weights)
-        if self.options.detach_score_stdev:
+        if self.detaches_score_stdev:
             estimated = estimated._replace(score_stdev=estimated.score_stdev.detach())
         soft_fraction = weights.one
-        if self.options.meta_kata_only_soft_policy:
+        if self.config.meta_kata_only_soft_policy:
             if inputs.metadata is None:
                 raise SettingError("meta_kata_only_soft_policy", "needs rows with metadataInputNC. Switch it off.")
             soft_fraction = inputs.metadata[:, _KATAGO_SOURCE_METADATA]
@@ -168,7 +144,7 @@ class GoLoss(nn.Module):
             | _belief_terms(outputs, estimated, targets, weights)
         )
         if targets.q_values is not None:
-            per_row |= _q_terms(outputs.policy, targets.q_values, weights, self.options.q_score_weighting)
+            per_row |= _q_terms(outputs.policy, targets.q_values, weights, self.config.q_score_weighting)
         values, row_weights = zip(*(per_row[name] for name in self._term_names), strict=True)
         weighted = torch.stack(values, dim=1) * (torch.stack(torch.broadcast_tensors(*row_weights), -2) * weights.row)
         sums = weighted.sum(dim=2) * self.constants
@@ -186,7 +162,7 @@ class GoLoss(nn.Module):
         self, estimated: Estimates, columns: Tensor, misses: tuple[Tensor, Tensor], weights: _RowWeights
     ) -> tuple[Tensor, Tensor]:
         """Row weights of the long- and short-term optimistic policies: how much better things went than expected."""
-        if self.arch.version <= 11 or self.options.disable_optimistic_policy:
+        if self.arch.version <= 11 or self.config.disable_optimistic_policy:
             constant = (weights.policy * (0.0 if self.arch.version <= 11 else 0.5)).expand_as(estimated.lead)
             return constant, constant
 

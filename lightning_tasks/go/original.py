@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from lightning_tasks.components.state_dicts import load_strictly, without_wrappers
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.go.engine.model_reader import read_engine_file
@@ -98,7 +97,6 @@ def plain_weight_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def saved_network(checkpoint: dict[str, Any], weights: Weights, path: Path) -> SavedNetwork:
     """The chosen weights of a checkpoint. For KataGo's, ``auto`` means the live ones."""
-    checks.choice("init_weights", weights, ("auto", "live", "averaged"))
     return (_from_ours if ENTRY in checkpoint else _from_katago)(checkpoint, weights, path)
 
 

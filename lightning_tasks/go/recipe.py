@@ -5,23 +5,19 @@ That of December 2024 knows only SGD, so AdamW and Muon always have v1.17's grou
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from lightning_tasks.components.muon import MuonAdamW
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.config import GoConfig
 from lightning_tasks.go.network import GoNetwork
 
 PER_SAMPLE_LR = 3e-5
 MOMENTUM = 0.9
-OPTIMIZERS = ("sgd", "adamw", "muon", "normuon")
-RECIPES = ("dec2024", "v1.17")
-RecipeName = Literal["dec2024", "v1.17"]
 _GROUP_NAMES = ("normal", "normal_gamma", "output", "noreg", "output_noreg")
 GROUPS_OF_V117 = ("input", "input_noreg", "normal", "normal_attn", "normal_gamma", "noreg", "output", "output_noreg")
 _WEIGHT_DECAY_BATCH_SIZE = 256
@@ -29,31 +25,9 @@ _ADAPTIVE_LR = 1.33 * PER_SAMPLE_LR
 _INPUT_LAYERS = ("conv_spatial.", "linear_global.", "metadata_encoder.")
 
 
-@dataclass(frozen=True)
-class OptimizerOptions:
-    """GoTask's arguments of the same names describe them."""
-
-    recipe: str | None = None
-    head_lr_factor: float = 0.5
-    noreg_lr_factor: float = 1.0
-    input_wd_factor: float = 1.0
-    normal_wd_factor: float = 1.0
-    normal_attn_wd_factor: float = 1.0
-    ns_steps: int = 5
-
-    def __post_init__(self) -> None:
-        checks.count("ns_steps", self.ns_steps, at_most=100)
-        for name, value in vars(self).items():
-            if name.endswith("_factor"):
-                checks.number(name, value, at_least=0)
-
-
-_DEFAULTS = OptimizerOptions()
-
-
 def follows_v117(arch: Architecture, recipe: str | None) -> bool:
     """Without a choice, only a network that needs it does."""
-    if recipe is not None and checks.choice("recipe", recipe, RECIPES) == "dec2024" and arch.has_parts_of_v117:
+    if recipe == "dec2024" and arch.has_parts_of_v117:
         raise SettingError("recipe", "that of December 2024 knows no transformers or RMS norms. Give v1.17.")
     return recipe == "v1.17" or arch.has_parts_of_v117
 
@@ -117,22 +91,21 @@ def _weight_decays(arch: Architecture, optimizer: str) -> dict[str, tuple[float,
     }
 
 
-def optimizer_groups(
-    network: GoNetwork, global_batch_size: int, optimizer: str = "sgd", options: OptimizerOptions = _DEFAULTS
-) -> list[dict[str, Any]]:
+def optimizer_groups(network: GoNetwork, global_batch_size: int, config: GoConfig) -> list[dict[str, Any]]:
     """At lr scale 1, each with the rule that ``AdaptiveWeightDecay`` is to apply to it. The first is ``normal``.
 
     The loss is a sum over rows, so SGD's coupled weight decay grows with the batch. The others ignore the gradient's
     size, so their lr and weight decay follow the batch's root.
     """
-    of_v117 = optimizer != "sgd" or follows_v117(network.arch, options.recipe)
+    optimizer = config.optimizer
+    of_v117 = optimizer != "sgd" or follows_v117(network.arch, config.recipe)
     members = (v117_parameter_groups if of_v117 else parameter_groups)(network)
-    if "input" not in members and options.input_wd_factor != 1:
+    if "input" not in members and config.input_wd_factor != 1:
         raise SettingError("input_wd_factor", "the SGD of December 2024 has no such group. Set recipe to v1.17.")
     root, groups = math.sqrt(global_batch_size / _WEIGHT_DECAY_BATCH_SIZE), []
     for name, (decay, steerer, power) in _weight_decays(network.arch, optimizer).items():
-        factor = options.head_lr_factor if name.startswith("output") else 1.0
-        factor *= options.noreg_lr_factor if name.endswith("noreg") else 1.0
+        factor = config.head_lr_factor if name.startswith("output") else 1.0
+        factor *= config.noreg_lr_factor if name.endswith("noreg") else 1.0
         group: dict[str, Any] = {"name": name, "params": list(members.get(name, {}).values())}
         if optimizer.endswith("muon"):
             group["muon"] = name in ("normal", "normal_attn")
@@ -141,44 +114,31 @@ def optimizer_groups(
             lr, decay = PER_SAMPLE_LR * factor, decay * global_batch_size / _WEIGHT_DECAY_BATCH_SIZE
         else:
             lr, decay = _ADAPTIVE_LR * root * factor, decay * root
-        group |= {"lr": lr, "weight_decay": decay * vars(options).get(f"{name}_wd_factor", 1.0)}
+        group |= {"lr": lr, "weight_decay": decay * config.weight_decay_factors.get(name, 1.0)}
         groups.append(group | {"decay_steered_by": steerer, "decay_lr_exponent": power})
     return [group for group in groups if group["params"]]
 
 
-def create_optimizer(
-    network: GoNetwork,
-    optimizer: str,
-    global_batch_size: int,
-    lr_factor: float = 1,
-    muon_adam_lr_factor: float = 1,
-    options: OptimizerOptions = _DEFAULTS,
-) -> Optimizer:
-    """At lr scale 1. The two factors are not for SGD."""
-    groups = optimizer_groups(network, global_batch_size, optimizer, options)
-    if optimizer == "sgd":
+def create_optimizer(network: GoNetwork, global_batch_size: int, config: GoConfig) -> Optimizer:
+    """Return the optimiser that the config names, with its learning rates at scale 1."""
+    groups = optimizer_groups(network, global_batch_size, config)
+    if config.optimizer == "sgd":
         return SGD(groups, momentum=MOMENTUM, foreach=True)
     for group in groups:
-        group["lr"] *= lr_factor * (1 if group.get("muon", True) else muon_adam_lr_factor)
-    if optimizer == "adamw":
+        group["lr"] *= config.adaptive_lr_factor * (1 if group.get("muon", True) else config.muon_adam_lr_factor)
+    if config.optimizer == "adamw":
         return AdamW(groups, foreach=True)
-    normuon = optimizer == "normuon"
-    return MuonAdamW(groups, _ADAPTIVE_LR, betas=(0.95, 0.995), eps=1e-6, ns_steps=options.ns_steps, normuon=normuon)
+    normuon = config.optimizer == "normuon"
+    return MuonAdamW(groups, _ADAPTIVE_LR, betas=(0.95, 0.995), eps=1e-6, ns_steps=config.ns_steps, normuon=normuon)
 
 
-def gradient_cap(
-    arch: Architecture,
-    lr_scale: float,
-    clip_scale: float,
-    optimizer: str = "sgd",
-    global_batch_size: int = 256,
-    recipe: str | None = None,
-) -> float:
-    """The largest gradient norm that is applied unclipped."""
-    cap: float = 11_000 if optimizer != "sgd" else 5500 if arch.normalises_blocks else 2500
-    if optimizer != "sgd" or follows_v117(arch, recipe):
+def gradient_cap(arch: Architecture, lr_scale: float, global_batch_size: int, config: GoConfig) -> float:
+    """Return the largest gradient norm that is applied without clipping."""
+    is_sgd = config.optimizer == "sgd"
+    cap: float = (5500 if arch.normalises_blocks else 2500) if is_sgd else 11_000
+    if not is_sgd or follows_v117(arch, config.recipe):
         cap *= math.sqrt(global_batch_size / _WEIGHT_DECAY_BATCH_SIZE)
-    return cap * clip_scale / math.sqrt(max(1e-7, lr_scale))
+    return cap * config.gnorm_clip_scale / math.sqrt(max(1e-7, lr_scale))
 
 
 def warmup_phases(arch: Architecture, recipe: str | None = None) -> list[dict[str, Any]]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.go.rows import Inputs, Targets
+from lightning_tasks.go.config import GoConfig
 from lightning_tasks.go.layers.basic import Board, at_least_float32
 from lightning_tasks.go.layers.heads import POINTS_PER_UNIT, HeadOutputs
 from lightning_tasks.go.layers.transformer import Attention
@@ -24,19 +24,16 @@ _POINTS_FACTOR, _RAW_FACTOR = 0.002, 0.1  # about what the losses on real target
 class Regularisers:
     """From GoTask's settings. It is no module, so the teacher is neither trained, averaged nor exported."""
 
-    def __init__(self, settings: Mapping[str, Any], network: GoNetwork, is_trained: bool) -> None:
+    def __init__(self, config: GoConfig, network: GoNetwork, is_trained: bool) -> None:
+        self.config = config
         self.factors: dict[str, float] = {}  # by the logged names
-        self.logit_cap = settings["attn_logit_penalty_cap"]
-        if self.logit_cap is not None:
-            cap, coeff, fraction = (f"attn_logit_penalty_{key}" for key in ("cap", "coeff", "batch_frac"))
+        if config.attn_logit_penalty_cap is not None:
             if not any(isinstance(layer, Attention) for layer in network.modules()):
-                raise SettingError(cap, "this network has no attention layers. Leave it out.")
-            checks.number(cap, self.logit_cap, at_least=0)
-            self.factors["alogitpen"] = checks.number(coeff, settings[coeff], at_least=0)
-            self._fraction = checks.number(fraction, settings[fraction], above=0, at_most=1)
-        if scale := checks.number("distillation_scale", settings["distillation_scale"], at_least=0):
-            self.factors["distloss"] = scale
-        self.teacher = deepcopy(network) if scale and is_trained else None
+                raise SettingError("attn_logit_penalty_cap", "this network has no attention layers. Leave it out.")
+            self.factors["alogitpen"] = config.attn_logit_penalty_coeff
+        if config.distillation_scale:
+            self.factors["distloss"] = config.distillation_scale
+        self.teacher = deepcopy(network) if config.distillation_scale and is_trained else None
 
     def start(self, device: torch.device) -> None:
         if self.teacher is not None:
@@ -49,8 +46,8 @@ class Regularisers:
     ) -> tuple[list[Tensor], Tensor | None]:
         """The terms in the order of ``factors``, and the largest bound on a logit if those are penalised."""
         terms, largest = [], None
-        if self.logit_cap is not None:
-            penalty, largest = logit_penalty(logit_bounds, self.logit_cap, self._fraction)
+        if (cap := self.config.attn_logit_penalty_cap) is not None:
+            penalty, largest = logit_penalty(logit_bounds, cap, self.config.attn_logit_penalty_batch_frac)
             terms.append(penalty)
         if self.teacher is not None and "distloss" in self.factors:
             terms.append(distillation_loss(student, self.teacher(*inputs)[0], inputs, targets))

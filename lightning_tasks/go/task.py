@@ -1,10 +1,9 @@
 """The LightningModule that connects KataGo's network, losses and optimiser."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,27 +13,24 @@ from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
 from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.components.means import publish_training_line
-from lightning_tasks.components.task import Scores, Task
-from lightning_tasks.core import checks
-from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.files import PathLike
+from lightning_tasks.components.task import BuiltInTask, Scores
+from lightning_tasks.core.config import takes
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBALS, METADATA
 from lightning_tasks.datamodules.go.module import GoDataModule
-from lightning_tasks.go import gradients
-from lightning_tasks.go import recipe as recipes
-from lightning_tasks.go.kinds import config_for_kind
+from lightning_tasks.datamodules.go.spec import GoSpec
+from lightning_tasks.go import gradients, recipe
+from lightning_tasks.go.config import GoConfig
 from lightning_tasks.go.layers.heads import HeadOutputs
-from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, LossOptions, SekiScale
+from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, SekiScale
 from lightning_tasks.go.network import PREDICTED, GoNetwork, exportable_network
 from lightning_tasks.go.original import read_saved_network
-from lightning_tasks.go.recipe import OptimizerOptions, RecipeName, follows_v117
 from lightning_tasks.go.regularisers import Regularisers
 from lightning_tasks.go.training_metrics import DivergenceWatch, TrainingMetrics
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
-from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.engine_files import is_engine_file
 
 Batch = Mapping[str, Any]
@@ -42,169 +38,63 @@ _EXAMPLE_POSITIONS = 5
 _ONE_THREAD_CHANNELS = 16
 
 
-class GoTask(Task):
-    """KataGo's Go networks and losses, with its recipe of December 2024 or that of v1.17.
+class GoTask(BuiltInTask):
+    """KataGo's Go networks and losses, with its training recipe of December 2024 or of v1.17.
 
-    The lr is KataGo's at scale 1. Warm-up, adaptive weight decay, renorm limits, lookahead and averaging are callbacks.
-
-    Args:
-        kind: A model name such as b6c96 or b18c384nbt-fson-mish-rvgl-bnh.
-        architecture: Keys of KataGo's model config that replace the kind's; without a kind, the whole config.
-        init_from: Start from this checkpoint, ours or KataGo's, or from an engine file such as net.bin.gz. Its
-            architecture replaces the two settings above.
-        init_weights: Which of its weights: live, averaged, or auto for those that its run validated.
-        init_counters: Also take over its sample count, which places the schedule, and its seki average.
-        soft_policy_weight_scale: The factor of the two soft policy losses.
-        disable_optimistic_policy: Train the two optimistic policies on all rows alike.
-        meta_kata_only_soft_policy: Train the soft policies only on rows whose metadata says KataGo self-play.
-        value_loss_scale: The factor of the game result's loss.
-        td_value_loss_scales: The factors of the long, mid and short TD value losses.
-        seki_loss_scale: The factor of the seki loss.
-        variance_time_loss_scale: The factor of the variance time loss.
-        scoring_loss_scale: The factor of the scoring loss; KataGo v1.17 has 0.25.
-        q_score_weighting: Weigh each move's score q-value by visits, as KataGo v1.17 does, or by sqrt_visits.
-        main_loss_scale: The factor of the main heads. Default: 1; with intermediate heads 0.5, or 0.2 for -bnh.
-        intermediate_loss_scale: The factor of the intermediate heads. Default: 0.5, or 0.8 for -bnh.
-        gnorm_clip_scale: A factor on the cap of the gradient norm.
-        gradient_stats: Log the size of every weight tensor and of its gradient.
-        train_metrics_decay: What the logged training losses keep of their past at each batch.
-        optimizer: sgd, adamw, or muon or normuon for the blocks' weights with AdamW for the rest, each with KataGo's
-            settings.
-        adaptive_lr_factor: Multiplies the lr of adamw and muon. Unlike staged_lr.scale it leaves weight decay alone.
-        muon_adam_lr_factor: With muon, a further factor for the weights that AdamW takes.
-        compile: Run training's forward pass and loss through torch.compile. The first step then takes a while.
-        recipe: Whose SGD, and whose layout for checkpoints in KataGo's form. Default: dec2024, but v1.17 for a network
-            with transformer blocks or an RMS norm.
-        head_lr_factor: On the lr of the heads.
-        noreg_lr_factor: On the lr of biases, betas and the other parameters that have almost no weight decay.
-        input_wd_factor: On the weight decay of the layers that read the inputs. Not with the SGD of dec2024.
-        normal_wd_factor: On that of the blocks' weights, but for attention.
-        normal_attn_wd_factor: On that of attention.
-        ns_steps: Muon's Newton-Schulz iterations.
-        attn_logit_penalty_cap: Penalise attention heads whose logits could exceed this.
-        attn_logit_penalty_coeff: The factor of that penalty.
-        attn_logit_penalty_batch_frac: The fraction of a batch that it looks at.
-        tf32_matmul: While training, let matrix products in float32 use TF32.
-        detach_score_stdev: Keep the score's deviation from following the score belief. Default: if the network
-            began as an engine file, which has no score belief, so that the untrained one would drag the deviation.
-        distillation_scale: On rows from game records, the factor of a loss that keeps the value, score, ownership and
-            passing of init_from.
+    The learning rate is KataGo's at scale 1. Its schedule and warm-up, adaptive weight decay, the renorm limits,
+    lookahead and weight averaging are callbacks.
     """
 
-    fixed_settings = ("kind", "architecture", "init_from", "init_weights", "init_counters", "optimizer", "recipe")
-    neutral_settings = ("gradient_stats", "train_metrics_decay", "compile")
-    staged_settings = ("gnorm_clip_scale",)
+    config: GoConfig
     headline_metrics = ("p0loss", "vloss", "pacc1")
     _workload = "go"
 
-    def __init__(
-        self,
-        kind: str | None = "b2c16",
-        architecture: dict[str, Any] | None = None,
-        init_from: PathLike | None = None,
-        init_weights: Weights = "auto",
-        init_counters: bool = False,
-        soft_policy_weight_scale: float = 8.0,
-        disable_optimistic_policy: bool = False,
-        meta_kata_only_soft_policy: bool = False,
-        value_loss_scale: float = 0.6,
-        td_value_loss_scales: Sequence[float] = (0.6, 0.6, 0.6),
-        seki_loss_scale: float = 1.0,
-        variance_time_loss_scale: float = 1.0,
-        scoring_loss_scale: float = 0.5,
-        q_score_weighting: str = "visits",
-        main_loss_scale: float | None = None,
-        intermediate_loss_scale: float | None = None,
-        gnorm_clip_scale: float = 1.0,
-        gradient_stats: bool = False,
-        train_metrics_decay: float = 0.999,
-        optimizer: Literal["sgd", "adamw", "muon", "normuon"] = "sgd",
-        adaptive_lr_factor: float = 1.0,
-        muon_adam_lr_factor: float = 1.0,
-        compile: bool = False,
-        recipe: RecipeName | None = None,
-        head_lr_factor: float = 0.5,
-        noreg_lr_factor: float = 1.0,
-        input_wd_factor: float = 1.0,
-        normal_wd_factor: float = 1.0,
-        normal_attn_wd_factor: float = 1.0,
-        ns_steps: int = 5,
-        attn_logit_penalty_cap: float | None = None,
-        attn_logit_penalty_coeff: float = 0.001,
-        attn_logit_penalty_batch_frac: float = 1.0,
-        tf32_matmul: bool = False,
-        detach_score_stdev: bool | None = None,
-        distillation_scale: float = 0.0,
-    ) -> None:
-        super().__init__()
-        self.save_hyperparameters(logger=False)
-        self.gnorm_clip_scale = gnorm_clip_scale
-        self.settings_changed()
-        self.gradient_stats = gradient_stats
-        self._optimizer = checks.choice("optimizer", optimizer, recipes.OPTIMIZERS)
-        self._lr_factors = [
-            checks.number(key, self.hparams[key], above=0) for key in ("adaptive_lr_factor", "muon_adam_lr_factor")
-        ]
-        checks.flag("compile", compile)
-        decay = checks.number("train_metrics_decay", train_metrics_decay, at_least=0, at_most=1)
-        self._optimizer_options = OptimizerOptions(
-            **{own.name: self.hparams[own.name] for own in fields(OptimizerOptions)}
-        )
-
-        if distillation_scale and not (init_from or kind or architecture):
-            raise SettingError("init_from", "give the network to fine-tune, such as a .bin.gz file.")
-        saved = self._read_start(init_from, init_weights, read_saved_network)
-        self.network = _named_network(kind, architecture) if saved is None else saved.fresh_network()
-        self._began_as_engine_file = saved is not None and is_engine_file(saved.path)
-        is_v117 = follows_v117(self.network.arch, recipe)
-        recipes.optimizer_groups(self.network, 1, optimizer, self._optimizer_options)  # refuses what does not fit
-        baseline = float(half_squared_norm(recipes.parameter_groups(self.network)["normal"].values()))
-        inputs = recipes.v117_parameter_groups(self.network)["input"].values()
+    @takes(GoConfig, GoSpec)
+    def __init__(self, config: GoConfig, spec: GoSpec | None = None) -> None:
+        saved = None if config.init_from is None else read_saved_network(config.init_from, config.init_weights)
+        network = GoNetwork(config.katago_config()) if saved is None else saved.fresh_network()
+        kind = config.kind if saved is None else None
+        super().__init__(config.changed(kind=kind, architecture=network.config), spec, started_from=saved)
+        self.network = network
+        is_v117 = recipe.follows_v117(network.arch, config.recipe)
+        recipe.optimizer_groups(network, 1, config)  # refuses the settings that do not fit this network
+        baseline = float(half_squared_norm(recipe.parameter_groups(self.network)["normal"].values()))
+        inputs = recipe.v117_parameter_groups(self.network)["input"].values()
         input_fraction = float(half_squared_norm(inputs)) / baseline
         self.initial_samples, self.seki = 0, SekiScale()
         if saved is not None:
             saved.load_into(self.network)
             baseline = saved.norm_baseline or baseline
-            if init_counters:
+            if config.init_counters:
                 self.initial_samples, self.seki = saved.samples, SekiScale(*saved.seki_average)
         self.weight_norm_baselines = {"normal": baseline}
-        if optimizer != "sgd" or is_v117:  # these steer the layers that read the inputs apart
+        if config.optimizer != "sgd" or is_v117:  # these steer the layers that read the inputs apart
             self.weight_norm_baselines = {"normal": (1 - input_fraction) * baseline, "input": input_fraction * baseline}
         if saved is not None and is_v117:
             self.weight_norm_baselines |= saved.v117_baselines
-        self.hparams.update(kind=kind if saved is None else None, architecture=self.network.config)
 
-        self.loss = GoLoss(self.network.arch, self._loss_options())
+        self.loss = GoLoss(network.arch, config, saved is not None and is_engine_file(saved.path))
         self._board_area: Tensor | None = None  # of the largest board in the first batch that was trained on
-        self._regularisers = Regularisers(self.hparams, self.network, is_trained=saved is not None)
+        self._regularisers = Regularisers(config, self.network, is_trained=saved is not None)
         names = [*self.loss.names, *self._regularisers.factors]
-        self.train_metrics = TrainingMetrics(self.network, names, decay, gradient_stats)
+        self.train_metrics = TrainingMetrics(self.network, names, config.train_metrics_decay, config.gradient_stats)
         self.divergence = DivergenceWatch()
         self._lr_and_weight_decay = (0.0, 0.0)
         self._matmul_precision: str | None = None  # to go back to
         self.last_validation: dict[str, float] = {}
 
-    def _loss_options(self) -> LossOptions:
-        given = self.hparams["detach_score_stdev"]
-        values: dict[str, Any] = {field.name: self.hparams[field.name] for field in fields(LossOptions)}
-        values["detach_score_stdev"] = self._began_as_engine_file if given is None else given
-        return LossOptions(**values)
-
     def unused_settings(self, stage: str) -> dict[str, str]:
-        unused: dict[str, str] = {}
+        unused = super().unused_settings(stage)
         if self.initial_weights is not None:
             unused |= dict.fromkeys(("kind", "architecture"), "the architecture is that of model.init_from")
-        if stage == "fit" and self._optimizer == "sgd":
+        if stage == "fit" and self.config.optimizer == "sgd":
             unused["adaptive_lr_factor"] = "model.optimizer is sgd"
-        if stage == "fit" and "muon" not in self._optimizer:
-            unused |= dict.fromkeys(("muon_adam_lr_factor", "ns_steps"), f"model.optimizer is {self._optimizer}")
-        if stage == "fit" and self.hparams["attn_logit_penalty_cap"] is None:
+        if stage == "fit" and "muon" not in self.config.optimizer:
+            unused |= dict.fromkeys(("muon_adam_lr_factor", "ns_steps"), f"model.optimizer is {self.config.optimizer}")
+        if stage == "fit" and self.config.attn_logit_penalty_cap is None:
             penalty = ("attn_logit_penalty_coeff", "attn_logit_penalty_batch_frac")
             unused |= dict.fromkeys(penalty, "there is no model.attn_logit_penalty_cap")
         return unused
-
-    def settings_changed(self) -> None:
-        self.gnorm_clip_scale = checks.number("gnorm_clip_scale", self.gnorm_clip_scale, above=0)
 
     def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
         """The outputs of the main heads, then those of the intermediate heads if the network has them."""
@@ -218,19 +108,20 @@ class GoTask(Task):
     def describe(self) -> str:
         arch = self.network.arch
         shape = f"{len(arch.block_kind)} blocks of {arch.trunk_num_channels} channels, {arch.norm_kind}"
-        return f"{self.hparams['kind'] or shape}, {parameter_count(self):,} parameters"
+        return f"{self.config.kind or shape}, {parameter_count(self):,} parameters"
 
-    def check_data(self, datamodule: Any, stage: str) -> None:
-        """Refuse rows that lack what this network or loss reads."""
-        is_sample = isinstance(datamodule, GoDataModule) and datamodule.path is None
-        if is_sample and stage == "fit" and self.hparams["distillation_scale"]:
+    def data_requirements(self) -> frozenset[str]:
+        """Return the names of the optional arrays that the network or the loss reads."""
+        needs_metadata = self.network.metadata_encoder is not None or self.config.meta_kata_only_soft_policy
+        return frozenset([METADATA] if needs_metadata else [])
+
+    def adapt_to(self, spec: Any, stage: str) -> None:
+        """Refuse rows that lack what this network or loss reads. The network fits any board, so nothing is resized."""
+        if not isinstance(spec, GoSpec):
+            return
+        if spec.is_sample and stage == "fit" and self.config.distillation_scale:
             raise InputError("data.path: give the SGF games to fine-tune on, as a file, a folder or a zip.")
-        needs_metadata = self.network.metadata_encoder is not None or self.loss.options.meta_kata_only_soft_policy
-        if (
-            needs_metadata
-            and isinstance(datamodule, GoDataModule)
-            and (path := datamodule.file_without(METADATA, stage))
-        ):
+        if path := spec.files_without.get(METADATA):
             raise InputError(
                 f"{path}: lacks {METADATA}, which a -meta model.kind and model.meta_kata_only_soft_policy "
                 "need. Give rows that have it as data.path, or do without them."
@@ -248,17 +139,14 @@ class GoTask(Task):
         if batch_size is None:
             raise InputError("GoTask's weight decay follows the batch size. Give its loader a batch_size attribute.")
         self._global_batch_size = batch_size * self._batches_per_step
-        lr_factor, adam_factor = self._lr_factors
-        return recipes.create_optimizer(
-            self.network, self._optimizer, self._global_batch_size, lr_factor, adam_factor, self._optimizer_options
-        )
+        return recipe.create_optimizer(self.network, self._global_batch_size, self.config)
 
     def on_train_start(self) -> None:
-        # Otherwise no setting of this task has a say in the learning rates, and a scheduler may have moved them.
-        if self._optimizer != "sgd" or self._optimizer_options != OptimizerOptions():
+        # With plain SGD no setting has a say in the learning rates, and a user's scheduler may have moved them.
+        if not self.config.is_plain_sgd:
             super().on_train_start()
         self._regularisers.start(self.device)
-        self._matmul_precision = torch.get_float32_matmul_precision() if self.hparams["tf32_matmul"] else None
+        self._matmul_precision = torch.get_float32_matmul_precision() if self.config.tf32_matmul else None
         if self._matmul_precision is not None:
             torch.set_float32_matmul_precision("high")
 
@@ -278,7 +166,7 @@ class GoTask(Task):
         inputs, targets = self._unpack(batch)
         if self._board_area is None:
             self._board_area = inputs.planes[:, 0].float().sum((1, 2)).max()
-        score = compiled_if(self.hparams["compile"], GoTask._training_score)
+        score = compiled_if(self.config.compile, GoTask._training_score)
         total, metrics, self.train_metrics.largest_logit_bound = score(
             self, inputs, targets, self.seki.update(inputs, targets)
         )
@@ -287,12 +175,11 @@ class GoTask(Task):
         return total * self._batches_per_step
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        statistics = gradients.gradient_statistics(self.network) if self.gradient_stats else None
+        statistics = gradients.gradient_statistics(self.network) if self.config.gradient_stats else None
         if self.network.arch.use_repvgg_learning_rate:
             gradients.double_centre_taps(self.network)
         loop = self._loop
-        of_run = (self._optimizer, self._global_batch_size, self._optimizer_options.recipe)
-        cap = recipes.gradient_cap(self.network.arch, loop.lr_scale, self.gnorm_clip_scale, *of_run)
+        cap = recipe.gradient_cap(self.network.arch, loop.lr_scale, self._global_batch_size, self.config)
         found = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
         norm = gradients.clip_gradients([gradient for gradient in found if gradient is not None], cap)
         self.divergence.note(norm)
@@ -357,7 +244,7 @@ class GoTask(Task):
             "norm_baselines": dict(self.weight_norm_baselines),
             "last_validation": self.last_validation,
             "board_size": None if self._board_area is None else math.isqrt(int(self._board_area)),
-            "began_as_engine_file": self._began_as_engine_file,
+            "began_as_engine_file": self.loss.began_as_engine_file,
             "non_finite_streak": int(self.divergence.streak),
             "ranks": ranks.gather({"seki": self.seki.state_dict(), "train_metrics": self.train_metrics.state_dict()}),
         } | self._regularisers.state_dict()
@@ -368,8 +255,7 @@ class GoTask(Task):
         self._regularisers.load_state_dict(state, self.network)
         self.last_validation = state["last_validation"]
         self._board_area = state["board_size"] and torch.tensor(state["board_size"] ** 2, device="cpu")
-        self._began_as_engine_file = state["began_as_engine_file"]
-        self.loss.options = self._loss_options()
+        self.loss.began_as_engine_file = state["began_as_engine_file"]
         self.divergence = DivergenceWatch(state["non_finite_streak"])
         self.seki.load_state_dict(state["ranks"][rank % len(state["ranks"])]["seki"])
         self.train_metrics.load_states([saved["train_metrics"] for saved in state["ranks"][rank::world_size]])
@@ -400,7 +286,8 @@ class GoTask(Task):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """With the regularisers, and the largest bound on an attention logit if those are penalised."""
         bounds: list[Tensor] = []
-        heads = self(*inputs) if self._regularisers.logit_cap is None else self.network(*inputs, logit_bounds=bounds)
+        has_penalty = self.config.attn_logit_penalty_cap is not None
+        heads = self.network(*inputs, logit_bounds=bounds) if has_penalty else self(*inputs)
         with torch.autocast(self.device.type, enabled=False):
             total, metrics = self.loss(heads, inputs, targets, seki_scale)
         terms, largest = self._regularisers(heads[0], bounds, inputs, targets)
@@ -410,13 +297,3 @@ class GoTask(Task):
 
     def _start_evaluation(self) -> None:
         self._scores, self.last_validation = {}, {}
-
-
-def _named_network(kind: str | None, architecture: Mapping[str, Any] | None) -> GoNetwork:
-    if kind is None and not architecture:
-        raise SettingError("kind", "give a model name such as b6c96, or an architecture, or init_from.")
-    config = ({} if kind is None else config_for_kind(kind)) | dict(architecture or {})
-    try:
-        return GoNetwork(config)
-    except SettingError as error:
-        raise SettingError(f"architecture.{error.key}", error.problem) from error

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from lightning_tasks.memory.cache.baselines import KeyDiff as KeyDiff
     from lightning_tasks.memory.cache.baselines import Recency as Recency
     from lightning_tasks.memory.cache.baselines import SnapKV as SnapKV
+    from lightning_tasks.memory.config import Design as Design
     from lightning_tasks.memory.demo import DEMO_MODEL as DEMO_MODEL
-    from lightning_tasks.memory.design import Design as Design
     from lightning_tasks.memory.distilled.policy import DistilledPolicy as DistilledPolicy
     from lightning_tasks.memory.distilled.task import DistilledMemoryTask as DistilledMemoryTask
     from lightning_tasks.memory.evolved.policy import MemoryPolicy as MemoryPolicy

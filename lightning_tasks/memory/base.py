@@ -9,17 +9,25 @@ from typing import Any, ClassVar
 
 import torch
 
-from lightning_tasks.components.task import Task
+from lightning_tasks.components.task import BuiltInTask
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import atomic_write, reporting_write_errors
 from lightning_tasks.datamodules.memory.module import MemoryDataModule
 from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.datamodules.memory.spec import MemorySpec
 from lightning_tasks.loggers.metrics_log import log_agreed
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cache.usage import over_layers
-from lightning_tasks.memory.comparison import TITLES, matched_baselines
-from lightning_tasks.memory.curve import Curve, format_curve, points, read_sizes
+from lightning_tasks.memory.comparison import (
+    EVICTING_BASELINES,
+    TITLES,
+    Comparison,
+    curves,
+    format_comparison,
+    matched_baselines,
+)
+from lightning_tasks.memory.config import PruningConfig
 from lightning_tasks.memory.evaluator import Evaluator, Outcome
 from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.metrics import Metrics, below
@@ -56,22 +64,17 @@ def writing_lines(path: Path) -> Iterator[Callable[[Sequence[dict[str, Any]]], N
         yield write
 
 
-class PruningTask(Task):
-    """A subclass sets ``settings`` and ``language_model``, and has a ``policy`` that can be ``resized``."""
+class PruningTask(BuiltInTask):
+    """A task that learns an eviction policy. A subclass sets ``language_model``, and has a ``policy`` to be resized."""
 
+    config: PruningConfig
     headline_metrics: Sequence[str] = ("score", "cache_size")
     next_command = "test"
     predictions_name = "predictions.jsonl"
     writing_predictions = staticmethod(writing_lines)
     title: ClassVar[str]  # of its policy, in tables and figures
     _drawn_baselines: ClassVar[Sequence[str]] = ("recency", "h2o", "l2")
-    settings: dict[str, Any]
     language_model: LanguageModel
-
-    def __init__(self, cache_sizes: Sequence[float] | str | None) -> None:
-        super().__init__()
-        self._cache_sizes = None if cache_sizes is None else read_sizes(cache_sizes)
-        self._warnings: set[str] = set()
 
     @property
     def policy(self) -> Any:
@@ -80,35 +83,32 @@ class PruningTask(Task):
     @property
     def reader(self) -> Reader:
         """It prunes a context before it sees the questions."""
-        options = CacheOptions(self.settings.get("chunk_size", CacheOptions.chunk_size))
-        return Reader(self.language_model, self.device, self._language_dtype, 0, options)
+        return Reader(self.language_model, self.device, self._language_dtype, 0, self._cache_options)
 
     @property
     def evaluator(self) -> Evaluator:
         return self.reader
 
-    def check_data(self, datamodule: Any, stage: str) -> None:
-        """Find the language model, and see that it can take the data's prompts."""
-        self.language_model.tokenizer  # noqa: B018 - it is read, or raises
-        longest = datamodule.longest(stage) if isinstance(datamodule, MemoryDataModule) else []
-        for prompt in (*examples(datamodule, stage), *longest):
-            self.language_model.request(prompt)
+    def adapt_to(self, spec: Any, stage: str) -> None:
+        """Find the language model, and raise if it cannot take the data's prompts."""
+        if isinstance(spec, MemorySpec):
+            for prompt in (*spec.examples, *spec.longest):
+                self.language_model.request(prompt)
 
     def setup(self, stage: str) -> None:
         if self.trainer.precision not in ("32-true", "bf16-mixed"):
             raise InputError("trainer.precision: only the language model has one. Give it as model.dtype.")
         super().setup(stage)
 
-    def on_test_epoch_start(self) -> None:
-        self._start_evaluation()
-        self._curve = Curve(self._test_sizes, self.policy.resized)
-
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._curve.add(self.reader, prompts_of(batch))
+        comparison = self._comparisons.setdefault("test", Comparison())
+        comparison.add_at_sizes(
+            self.reader, self.policy.resized, prompts_of(batch), self._test_sizes, EVICTING_BASELINES
+        )
 
     def on_test_epoch_end(self) -> None:
-        log_agreed(self, found := below("test", self._curve.of_all_ranks().metrics()))
-        if self._cache_sizes is not None and self.trainer.is_global_zero:
+        log_agreed(self, found := below("test", self._comparisons["test"].of_all_ranks().metrics()))
+        if self.config.cache_sizes is not None and self.trainer.is_global_zero:
             self._draw_curve(found, RunFolder(Path(self.trainer.default_root_dir)).figures / "curve.png")
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, Any]]:
@@ -117,22 +117,23 @@ class PruningTask(Task):
 
     def format_results(self, results: Mapping[str, float]) -> str:
         if "test/full/score" in results:
-            return format_curve(results, list(self._test_sizes), self.title)
+            return format_comparison(results, list(self._test_sizes), self.title)
         return super().format_results(results)
 
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
         """Which tokens of a validation prompt the solution and the baselines keep."""
         from lightning_tasks.memory.plots import draw_kept_tokens
 
-        if not (prompts := examples(datamodule, "validate")[:1]):
+        if not isinstance(datamodule, MemoryDataModule):
             return []
+        prompts = datamodule.examples("validate")[:1]
         others = matched_baselines(self.policy, self.evaluator.run(self.policy, prompts)[0], prompts)
         policies = {self.title: self.policy} | {TITLES[name]: others[name] for name in self._drawn_baselines}
         return [draw_kept_tokens(self.evaluator, policies, prompts[0], folder / "kept.png")]
 
     @property
     def _language_dtype(self) -> torch.dtype:
-        if (name := self.settings["dtype"]) == "auto":
+        if (name := self.config.dtype) == "auto":
             is_mixed = (trainer := internals.trainer_of(self)) is not None and trainer.precision == "bf16-mixed"
             name = "bfloat16" if is_mixed or self.device.type == "cuda" else "float32"
         return getattr(torch, name)
@@ -140,33 +141,29 @@ class PruningTask(Task):
     @property
     def _test_sizes(self) -> dict[str, float]:
         """By what their metrics' names begin with."""
-        sizes = self._cache_sizes
-        return {"": self.policy.cache_size} if sizes is None else {f"at_{size:g}/": size for size in sizes}
+        return {f"at_{size:g}/": size for size in self.config.curve_sizes()} or {"": self.policy.cache_size}
+
+    @property
+    def _cache_options(self) -> CacheOptions:
+        return CacheOptions()
+
+    def _start_evaluation(self) -> None:
+        self._comparisons: dict[str, Comparison] = {}  # by split
 
     def _draw_curve(self, metrics: Metrics, path: Path) -> None:
         from lightning_tasks.memory.plots import draw_curve
 
-        curves = {
-            title: [(point["bytes"], point["score"], point["score_error"]) for point in own]
-            for title, own in points(metrics, list(self._test_sizes), self.title).items()
+        points = {
+            title: [(point["bytes"], point["score"], point["score_error"]) for point in curve]
+            for title, curve in curves(metrics, list(self._test_sizes), self.title).items()
         }
         try:
             with writing_result(path, in_run=True) as staged, reporting_write_errors(path):
-                draw_curve(curves, (metrics["test/full/cache_bytes"], metrics["test/full/score"]), staged)
+                draw_curve(points, (metrics["test/full/cache_bytes"], metrics["test/full/score"]), staged)
         except (RunFailed, InputError) as error:  # the table is still wanted
             warn(f"The curve was not drawn. {error}")
         else:
-            echo(f"Picture: {display_path(path)}")
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            warn(text)
-
-
-def examples(datamodule: Any, stage: str) -> list[Prompt]:
-    """The first prompt of each task, if the data is ours."""
-    return datamodule.examples(stage) if isinstance(datamodule, MemoryDataModule) else []
+            echo(f"Figure: {display_path(path)}")
 
 
 def prompts_of(batch: Any) -> Batch:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from lightning_tasks.memory.cache.running_stats import RunningStats
 
-RATES = ("c_m", "c_1", "c_mu", "c_sigma", "d_sigma", "c_c")
 _LEAST_EIGENVALUE = 1e-20
 
 
@@ -35,7 +34,7 @@ class Constants:
 
     @staticmethod
     def of(n: int, members: int, elite_ratio: float = 0.5, rates: Mapping[str, float] | None = None) -> "Constants":
-        """For ``n`` parameters. ``rates`` override any of RATES, and leave the weights as they are."""
+        """For ``n`` parameters. ``rates`` override any of the learning rates, and leave the weights as they are."""
         mu = min(max(1, math.floor(members * elite_ratio)), members - 1)
         raw = math.log((members + 1) / 2) - np.log(np.arange(1, members + 1))
         mu_eff, mu_negative = (float(part.sum() ** 2 / np.square(part).sum()) for part in (raw[:mu], raw[mu:]))

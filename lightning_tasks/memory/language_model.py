@@ -18,15 +18,14 @@ from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape, use_our_attention
+from lightning_tasks.memory.config import DEMO
 from lightning_tasks.memory.demo import DEMO_MODEL
 from lightning_tasks.memory.rollout import Request
 
-DEMO = "demo"
 _MARK = "\ue000end of the context\ue000"  # finds that place again in what a chat template makes
 _BREAK = "\ue001"  # no token spans it
 # The date is the one that Llama 3's template gives where it has no clock.
 _STOPPED_CLOCK = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}{{ '' }}"
-DTYPES = ("auto", "float32", "bfloat16", "float16")
 _SAMPLED = 8  # tokens, and dimensions of each
 _ROUNDING = 2**-7  # between any two of float32, bfloat16 and float16
 
@@ -60,7 +59,7 @@ class ModelIdentity:
 
 def _last_part(name: str) -> str:
     """A folder may have been moved, or hold a download from the hub."""
-    return PurePath(DEMO_MODEL if name == "demo" else name).name.casefold()
+    return PurePath(DEMO_MODEL if name == DEMO else name).name.casefold()
 
 
 class TooLong(InputError):
@@ -88,8 +87,6 @@ class LanguageModel:
     """
 
     def __init__(self, name: str, rope_theta: float | None = None, max_positions: int | None = None) -> None:
-        if not name.strip():
-            raise SettingError("language_model", "is empty. Give demo, a folder, or a name on the Hugging Face hub.")
         self.name, self.rope_theta, self.max_positions = name, rope_theta, max_positions
         self.is_demo = name == DEMO
         self._source = str(DEMO_MODEL) if self.is_demo else os.path.expanduser(name)  # noqa: PTH111 - it may be no path

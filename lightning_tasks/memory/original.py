@@ -14,13 +14,12 @@ from lightning_tasks.components.state_dicts import read_weights_file, refuse_non
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.memory.cma import packed
-from lightning_tasks.memory.design import ARCHITECTURE, DESIGN, Design
+from lightning_tasks.memory.config import MODEL_SETTINGS, Architecture, Design
 from lightning_tasks.memory.distilled.saved import SavedDistilled, distilled_in
 from lightning_tasks.memory.evolved.network import Layout
-from lightning_tasks.memory.recipe import INHERITED
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 
-DESCRIBED = tuple(dict.fromkeys((*DESIGN, *INHERITED)))  # what our files say of a memory
+DESCRIBED = (*Design.names(), *MODEL_SETTINGS)  # what our files say of a memory
 _MAX_DESCRIPTION_BYTES = 100_000
 _SCALAR = np.float64(0).__reduce__()[0]
 # The original's best score is a NumPy number, under the name of whichever NumPy wrote it.
@@ -54,7 +53,7 @@ class SavedMemory:
     def architecture(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The original's files do not say: the given one if it fits, else the usual one of that size."""
         if self.kind != "original":
-            return {key: self.settings[key] for key in ARCHITECTURE if key in self.settings}
+            return {key: self.settings[key] for key in Architecture.names() if key in self.settings}
         design, size = Design.of(given), len(self.state["mean"])
         if design.sharing != "shared" or Layout(design).size == size:
             return {}
@@ -80,7 +79,7 @@ def read_any_memory(source: Path, weights: Weights = "auto") -> SavedMemory | Sa
     try:
         if "evolution_state" in content:
             saved = SavedMemory(
-                source, _from_original(content["evolution_state"]), {"interval": Design.interval}, "original"
+                source, _from_original(content["evolution_state"]), {"interval": Design().interval}, "original"
             )
         elif "parameters" in content:
             saved = SavedMemory(

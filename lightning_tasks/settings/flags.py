@@ -44,9 +44,10 @@ def _typed_value(text: str) -> Any:
 
 
 def _placeholder(kinds: tuple[Any, ...]) -> str:
+    first = {int: "N", float: "X", Path: "PATH", bool: "{true,false}"}.get(kinds[0])
     if words := [str(word) for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]:
-        return "{" + ",".join(words) + "}"
-    return {int: "N", float: "X", Path: "PATH"}.get(kinds[0], "TEXT")
+        return "{" + ",".join([first, *words] if first else words) + "}"
+    return first or "TEXT"
 
 
 @contextmanager

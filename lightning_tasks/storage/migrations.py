@@ -193,6 +193,7 @@ _TO_FORMAT_2 = {
 _TO_FORMAT_3: dict[str | None, Callable[[_Stored], object]] = {
     # Go
     # Memory
+    "MemoryTask": lambda old: old.make_spec("inherited"),
     # Vision
     # Lorenz
     # Handwriting

@@ -143,7 +143,7 @@ def test_a_starting_network_plays_first_and_the_rules_are_remembered(command):
 @pytest.mark.parametrize(("share", "least", "most"), [(0, 0.9, 1), (0.75, 0.1, 0.4)])
 def test_a_cheap_search_gives_no_row(share, least, most):
     Path("my base/models").mkdir(parents=True)
-    SelfPlay(20, 8, Match(board_size=5), share).play(Engine(), Path("my base"))
+    SelfPlay(games=20, visits=8, cheap_share=share).play(Engine(), Match(board_size=5), Path("my base"))
     moves = sum(len(re.findall(r";[BW]\[", game)) for game in game_records("selfplay/*/sgfs/*"))
     rows = sum(len(np.load(path)["globalInputNC"]) for path in Path("my base/selfplay").glob("*/tdata/*.npz"))
     assert least <= rows / moves <= most

@@ -232,7 +232,7 @@ def test_killed_at_random_it_ends_with_the_same_files(ranks):
         ("-lr-schedule (0,2),(1M,3),(1000k,1)", "start at 0 and rise"),
         ("-lr-schedule 0:2", "give points such as"),
         ("-lr-schedule (0,nan)", "factors above 0"),
-        ("-recipe v1.16", "--recipe: 'v1.16' is not supported. Did you mean v1.17"),
+        ("-recipe v1.16", "-recipe (model.recipe): got 'v1.16'"),
         ("-recipe dec2024 -model-kind b2c16-rnh", "knows no transformers or RMS norms"),
         ("-input-wd-factor 2", "-input-wd-factor (model.input_wd_factor): the SGD of December 2024 has no such group"),
         ("-attn-logit-penalty-cap 9", "this network has no attention layers"),

@@ -18,8 +18,9 @@ from lightning_tasks.datamodules.go import arrays as npz
 from lightning_tasks.datamodules.go.sgf import conversion, sources
 from lightning_tasks.datamodules.go.sgf.board import PASS, Grid, points_of
 from lightning_tasks.datamodules.go.sgf.features import Replay, as_planes
-from lightning_tasks.datamodules.go.sgf.games import RULES, BadGame, Game, read_game
+from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, read_game
 from lightning_tasks.datamodules.go.sgf.metadata import metadata_rows
+from lightning_tasks.datamodules.go.sgf.rules import RULES
 from lightning_tasks.datamodules.go.sgf.syntax import games_in
 from lightning_tasks.datamodules.go.sgf.targets import game_rows
 from tests.go.support import V117

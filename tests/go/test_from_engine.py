@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import GoDataModule
+from lightning_tasks.go.engine import model_records as records
 from lightning_tasks.go.engine.model_reader import read_engine_file
 from lightning_tasks.go.engine.model_writer import engine_bytes
-from lightning_tasks.go.from_engine import records
 from tests.go.support import EXPORT, TINY_TRANSFORMER, V117, assert_engine_agrees, position_inputs, raw_evaluations
 from tests.support import SAMPLE_FILES, metric_lines, quiet_trainer
 
@@ -138,4 +138,4 @@ def test_a_network_from_an_engine_file_keeps_its_score_deviation_apart_also_afte
     trainer.fit(task, GoDataModule(SAMPLE_FILES[0], batch_size=2))
     trainer.save_checkpoint("a.ckpt")
     tasks = [task, lt.GoTask.load_from_checkpoint("a.ckpt"), lt.GoTask()]
-    assert [own.loss.options.detach_score_stdev for own in tasks] == [True, True, False]
+    assert [task.loss.detaches_score_stdev for task in tasks] == [True, True, False]

@@ -120,7 +120,7 @@ def test_a_match_is_played_on_the_board_that_the_networks_know(command):
 def test_an_engine_on_a_gpu_gets_enough_games_to_fill_its_batches(backend, games):
     Path("engine").write_text(f'#!/bin/sh\necho "Using {backend} backend"; [ $1 = version ] || cp "$3" seen.cfg')
     Path("engine").chmod(0o755)
-    Engine("engine").run("selfplay", Match().game_settings(), [], Path.cwd())
+    Engine("engine").run("selfplay", Match(threads=1).game_settings(), [], Path.cwd())
     assert {f"numGameThreads = {games}", f"nnMaxBatchSize = {games}"} <= {*Path("seen.cfg").read_text().splitlines()}
 
 

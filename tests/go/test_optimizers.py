@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from lightning_tasks import GoTask
+from lightning_tasks import GoConfig, GoTask
 from lightning_tasks.components.muon import MuonAdamW, _orthogonalised
 from lightning_tasks.go.recipe import create_optimizer, gradient_cap
 from tests.support import DATA, assert_same_run, checkpoint_of, metric_lines, quick_go
@@ -18,13 +18,15 @@ pytestmark = pytest.mark.slow
 )
 def test_rates_decays_and_the_cap_follow_the_root_of_the_batch(optimizer, normal):
     network = GoTask("b2c16-fbrng-meta").network
-    groups = {group["name"]: group for group in create_optimizer(network, optimizer, 1024).param_groups}
+    groups = {
+        group["name"]: group for group in create_optimizer(network, 1024, GoConfig(optimizer=optimizer)).param_groups
+    }
     expected = {"normal": normal, "input": (1.33 * 3e-5 * 2, 0.006 * 2), "output": (1.33 * 3e-5, 0.004 * 2)}
     for name, pair in expected.items():
         assert (groups[name]["lr"], groups[name]["weight_decay"]) == pytest.approx(pair)
     assert sum(len(group["params"]) for group in groups.values()) == len(list(network.parameters()))
     assert [name for name, group in groups.items() if group.get("muon")] == ["normal"] * (optimizer == "muon")
-    assert gradient_cap(network.arch, 4, 1, optimizer, 1024) == 11_000
+    assert gradient_cap(network.arch, 4, 1024, GoConfig(optimizer=optimizer)) == 11_000
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])

@@ -36,7 +36,9 @@ def test_a_generation_draws_tasks_and_prompts_without_replacement():
     assert {(len(set(batch)), len({prompt.task for prompt in batch})) for batch in batches} == {(6, 2)}
     assert len({tuple(batch) for batch in batches}) == 10
     other = MemoryDataModule("LongBench", tasks="lb/hotpotqa", val_tasks=["hotpotqa", "qasper"])
-    held = {task: {p.number for p in served(other.val_dataloader()) if p.task == task} for task in other.val_tasks}
+    held = {
+        task: {p.number for p in served(other.val_dataloader()) if p.task == task} for task in other.config.val_tasks
+    }
     assert held["hotpotqa"] == held["qasper"] and not held["qasper"] & {
         p.number for p in served(other.train_dataloader())
     }

@@ -15,7 +15,7 @@ from lightning_tasks import DistilledMemoryTask
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules import MemoryDataModule
 from lightning_tasks.memory import DEMO_MODEL, MemoryPolicy, evicting
-from lightning_tasks.memory.curve import RIVALS, read_sizes
+from lightning_tasks.memory.comparison import EVICTING_BASELINES
 from lightning_tasks.memory.distilled.labels import label
 from lightning_tasks.memory.distilled.scorer import moments_of, solve
 from tests.memory.support import QUICK_DISTILL, own_tasks, quick, random_model
@@ -89,7 +89,7 @@ def test_on_a_real_model_a_few_texts_make_a_memory_that_beats_every_baseline():
     trainer = quiet_trainer(max_steps=2, limit_val_batches=0)
     trainer.fit(task, data)
     (found,) = trainer.test(task, data, verbose=False)
-    assert found["test/score"] > max(found[f"test/{name}/score"] for name in RIVALS)
+    assert found["test/score"] > max(found[f"test/{name}/score"] for name in EVICTING_BASELINES)
     assert found["test/cache_bytes"] <= found["test/full/cache_bytes"] / 4
 
 
@@ -102,7 +102,7 @@ def test_the_preset_runs_and_its_result_can_be_used(command):
     table = command("test", "--from=runs/a", "--cache-sizes=1/2, 16").out
     assert [table.count(f"\n  {title} ") for title in ("full cache", "distilled", "SnapKV", "H2O")] == [1, 2, 2, 2]
     line = metric_lines("runs/a")[-1]
-    assert {line[f"test/at_16/{name}cache_size"] for name in ("", *(f"{name}/" for name in RIVALS))} == {16}
+    assert {line[f"test/at_16/{name}cache_size"] for name in ("", *(f"{name}/" for name in EVICTING_BASELINES))} == {16}
     assert line["test/at_16/cache_bytes"] / line["test/full/cache_bytes"] == 16 / line["test/full/cache_size"]
     assert line["test/at_16/policy_bytes"] > MemoryPolicy.load("runs/a").nbytes > 0
     assert line["test/full/score"] == 1 and Path("runs/a/figures/curve.png").stat().st_size
@@ -163,4 +163,4 @@ def test_evolution_goes_on_from_a_file_with_the_scorer_as_it_is(command):
 @pytest.mark.parametrize("sizes", ["", "0", "-1", "1/0", "2.5", "nan", "a quarter", ",".join(map(str, range(2, 30)))])
 def test_sizes_that_mean_nothing_are_refused(sizes):
     with pytest.raises(lt.InputError, match="cache_sizes"):
-        read_sizes(sizes)
+        lt.DistilledMemoryConfig(cache_sizes=sizes)

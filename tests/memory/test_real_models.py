@@ -13,7 +13,8 @@ import lightning_tasks as lt
 from lightning_tasks.datamodules import MemoryDataModule
 from lightning_tasks.memory import DEMO_MODEL, FullCache, MemoryPolicy, Prompt, Scoring, SnapKV, evicting, reading
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
-from lightning_tasks.memory.commands import generation
+from lightning_tasks.memory.commands.generation import answer_questions
+from lightning_tasks.memory.config import GenerateConfig
 from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.rollout import Request, Runner
 from tests.memory.support import QUICK_DISTILL, random_model, random_tokens
@@ -115,7 +116,7 @@ def test_other_weights_of_the_same_name_and_shape_are_refused(command):
         lt.fit("memory-distill.yaml", settings | {"trainer.max_steps": 2})
     assert "has other weights" in command("validate", f"--from={run.path}", expect=2).err
     with pytest.raises(lt.InputError, match="has other weights"):
-        generation.ask(Path("a.safetensors"), ["the"], None, {})
+        answer_questions("", None, {}, GenerateConfig(load_cache="a.safetensors", question=["the"]))
 
 
 def test_prompts_that_were_trained_or_validated_on_are_no_test(command):

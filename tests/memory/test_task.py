@@ -271,7 +271,7 @@ def test_a_model_in_a_folder_is_found_again_from_elsewhere(command, monkeypatch)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--model.interval=40"], "model.interval: 40 is no multiple of the hop, 16"),
+        (["--model.interval=40"], "model.interval: 40 is not a multiple of the hop, 16"),
         (["--model.language_model=./no/such/model"], "model.language_model: ./no/such/model cannot be found"),
         (["--model.cache_size=null"], "model.cache_size: top_k"),
         (["--model.population=3", *ddp_options(2)], "model.population: 3 members do not fit 2 ranks"),

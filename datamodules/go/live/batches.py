@@ -16,7 +16,8 @@ from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.go.arrays import GLOBALS
 from lightning_tasks.datamodules.go.batches import Augmentation, as_tensors, evaluation_batch
-from lightning_tasks.datamodules.go.live.ledger import Ledger, LiveRules
+from lightning_tasks.datamodules.go.config import GoDataConfig
+from lightning_tasks.datamodules.go.live.ledger import Ledger
 from lightning_tasks.datamodules.go.live.watcher import Shuffle, ShuffleWatcher
 from lightning_tasks.datamodules.go.row_file import Arrays, RowFile
 from lightning_tasks.datamodules.go.row_set import refuse_other_edge
@@ -44,11 +45,8 @@ class LiveBatches(Batches):
 
     trainer: Trainer
 
-    def __init__(
-        self, watcher: ShuffleWatcher, rules: LiveRules, batch_size: int, mixes_rows: bool, pos_len: int | None
-    ) -> None:
-        self.watcher, self.rules, self.batch_size = watcher, rules, batch_size
-        self.mixes_rows, self.pos_len = mixes_rows, pos_len
+    def __init__(self, watcher: ShuffleWatcher, config: GoDataConfig) -> None:
+        self.watcher, self.config, self.batch_size = watcher, config, config.batch_size
         self.augmentation = Augmentation(0)
         self.ledger = Ledger()
         self.at_end_of_sub_epoch = False
@@ -60,13 +58,13 @@ class LiveBatches(Batches):
         self._has_served = False
 
     def count(self, world_size: int) -> int:
-        return self._batches_per_sub_epoch(world_size) * self.rules.sub_epochs
+        return self._batches_per_sub_epoch(world_size) * self.config.sub_epochs
 
     def make(self, slot: Slot) -> dict[str, Any]:
         length, size = self._batches_per_sub_epoch(slot.world_size), self.batch_size * slot.world_size
         if slot.index % length == 0:
             if slot.index == 0 and self._has_served:
-                pause_together(self.trainer, self.rules.sleep_seconds_per_epoch)
+                pause_together(self.trainer, self.config.sleep_seconds_per_epoch)
             self._together(lambda: self._admit(length * size, begins_epoch=slot.index == 0))
         rows = self._take(size, range(slot.rank * self.batch_size, (slot.rank + 1) * self.batch_size))
         self.ledger.samples_since_reload += size
@@ -77,7 +75,7 @@ class LiveBatches(Batches):
         """The newest shuffle, checked against the settings."""
         shuffle = self.watcher.look()
         if shuffle is not None:
-            refuse_other_edge(next(iter(shuffle.train.values())), self.pos_len)
+            refuse_other_edge(next(iter(shuffle.train.values())), self.config.pos_len)
             training_batches(shuffle.rows, self.batch_size, world_size)
         return shuffle
 
@@ -87,7 +85,7 @@ class LiveBatches(Batches):
         """The validation rows of the shuffle in use, each once over all ranks."""
         rank, world_size = ranks.rank_and_world_size()
         readings = self._together(self._validation_files)
-        if self.rules.randomize_val:
+        if self.config.randomize_val:
             order = generator(augmentation.seed, _VALIDATION_ORDER, self.trainer.current_epoch).permutation(
                 len(readings)
             )
@@ -107,7 +105,7 @@ class LiveBatches(Batches):
     def _batches_per_sub_epoch(self, world_size: int) -> int:
         """Whole optimiser steps, so that each sub-epoch ends where a checkpoint can be written."""
         group = self.trainer.accumulate_grad_batches
-        steps = self.rules.samples_per_epoch / (self.rules.sub_epochs * self.batch_size * world_size * group)
+        steps = self.config.live_epoch / (self.config.sub_epochs * self.batch_size * world_size * group)
         return max(1, round(steps)) * group
 
     def _together(self, decide: Callable[[], T | NotYet]) -> T:
@@ -115,24 +113,24 @@ class LiveBatches(Batches):
             outcome = decide()
             return outcome if isinstance(outcome, NotYet) else (outcome, self.ledger)
 
-        outcome, self.ledger = decide_together(self.trainer, with_ledger, self.rules.poll_seconds)
+        outcome, self.ledger = decide_together(self.trainer, with_ledger, self.config.poll_seconds)
         return outcome
 
     def _reload(self) -> Shuffle | NotYet:
         self._shuffle = self.look(self.trainer.world_size)
         if self._shuffle is None:
             return NotYet(
-                f"{display_path(self.watcher.path)} holds no finished shuffle yet.", self.rules.quit_if_no_data
+                f"{display_path(self.watcher.path)} holds no finished shuffle yet.", self.config.quit_if_no_data
             )
-        self.ledger.reload(self._shuffle, self.rules, self.augmentation.seed)
+        self.ledger.reload(self._shuffle, self.config, self.augmentation.seed)
         return self._shuffle
 
     def _admit(self, rows: int, begins_epoch: bool) -> NotYet | None:
-        samples, limit = Counters.of(self.trainer).samples, self.rules.max_training_samples
+        samples, limit = Counters.of(self.trainer).samples, self.config.max_training_samples
         if begins_epoch and limit is not None and samples >= limit:
             return NotYet(f"{samples:,} samples have been trained on, and the limit is {limit:,}.", ends_fit=True)
         shuffle = self._reload()
-        return shuffle if isinstance(shuffle, NotYet) else self.ledger.admit(shuffle, self.rules, rows, begins_epoch)
+        return shuffle if isinstance(shuffle, NotYet) else self.ledger.admit(shuffle, self.config, rows, begins_epoch)
 
     def _draw(self) -> tuple[_Reading, _Reading | None] | NotYet:
         """The file to read now, and the one that is likely to follow."""
@@ -141,7 +139,7 @@ class LiveBatches(Batches):
             return shuffle
         if self._unreadable.issuperset(shuffle.train.values()):
             raise InputError(f"{display_path(shuffle.folder)}: none of its training files can be used. Shuffle again.")
-        while name := self.ledger.draw(shuffle, self.rules, self.augmentation.seed):
+        while name := self.ledger.draw(shuffle, self.config, self.augmentation.seed):
             if shuffle.train[name] not in self._unreadable:
                 upcoming = [_Reading(shuffle.train[next_name], shuffle.arrays) for next_name in self.ledger.queue[-1:]]
                 return _Reading(shuffle.train[name], shuffle.arrays), next(iter(upcoming), None)
@@ -149,7 +147,7 @@ class LiveBatches(Batches):
         self._shuffle = None
         return NotYet(
             f"every file of {display_path(shuffle.folder)} is used up. A new shuffle is needed.",
-            self.rules.quit_if_no_data,
+            self.config.quit_if_no_data,
         )
 
     def _validation_files(self) -> list[_Reading]:
@@ -184,7 +182,7 @@ class LiveBatches(Batches):
                 self.ledger.current = self._shuffle = None
                 self._unreadable.add(reading.file)
         self._rows, self._order = rows, np.arange(len(rows[GLOBALS]))
-        if self.mixes_rows:
+        if self.config.shuffle:
             key = (_ROW_ORDER, self.ledger.passes, len(self.ledger.queue))
             generator(self.augmentation.seed, *key).shuffle(self._order)
         if upcoming is not None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, warn
+from lightning_tasks.datamodules.go.config import GoDataConfig
 from lightning_tasks.datamodules.go.live.watcher import Shuffle
 from lightning_tasks.runtime.random_state import generator
 from lightning_tasks.runtime.waiting import NotYet
@@ -13,31 +13,6 @@ _REMEMBERED_SHUFFLES = 20
 _FILE_ORDER = 10  # distinct from the purposes in batches.py
 # As in KataGo, an epoch may begin when it is all but paid for.
 _NEARLY = 0.99
-
-
-@dataclass(frozen=True)
-class LiveRules:
-    """GoDataModule's arguments of the same names describe these."""
-
-    samples_per_epoch: int
-    sub_epochs: int = 1
-    bucket_per_new_row: float | None = None
-    bucket_size: float | None = None
-    stop_when_bucket_limited: bool = False
-    max_samples_since_reload: float | None = None
-    no_repeat_files: bool = False
-    quit_if_no_data: bool = False
-    max_training_samples: int | None = None
-    randomize_val: bool = False
-    sleep_seconds_per_epoch: float = 0.0
-    poll_seconds: float = 5.0
-
-    def __post_init__(self) -> None:
-        checks.count("sub_epochs", self.sub_epochs)
-        for name in ("bucket_per_new_row", "bucket_size", "max_samples_since_reload", "poll_seconds"):
-            checks.optional_positive(name, getattr(self, name))
-        checks.count("max_training_samples", self.max_training_samples or 0, at_least=0)
-        checks.number("sleep_seconds_per_epoch", self.sleep_seconds_per_epoch, at_least=0)
 
 
 @dataclass
@@ -56,7 +31,7 @@ class Ledger:
     bucket_level: float | None = None
     bucket_mark: int | None = None  # the end of the rows that have been paid into the bucket
 
-    def reload(self, shuffle: Shuffle, rules: LiveRules, seed: int) -> None:
+    def reload(self, shuffle: Shuffle, config: GoDataConfig, seed: int) -> None:
         """Take notice of a shuffle, if it is a new one."""
         if shuffle.identity != self.shuffle:
             start, end = shuffle.window
@@ -75,24 +50,24 @@ class Ledger:
             self.used, self.inherited_paths = dict(list(self.used.items())[-_REMEMBERED_SHUFFLES:]), []
             used = {name for names in self.used.values() for name in names}
             self.queue = [name for name in self._next_order(shuffle, seed) if name not in used]
-        self._fill_bucket(rules)
+        self._fill_bucket(config)
 
-    def admit(self, shuffle: Shuffle, rules: LiveRules, rows: int, begins_epoch: bool) -> NotYet | None:
+    def admit(self, shuffle: Shuffle, config: GoDataConfig, rows: int, begins_epoch: bool) -> NotYet | None:
         """Pay for a sub-epoch of so many rows, or say why it cannot begin."""
-        limit, epoch = rules.max_samples_since_reload, rules.samples_per_epoch
+        limit, epoch = config.max_samples_since_reload, config.live_epoch
         if limit is not None and self.samples_since_reload and self.samples_since_reload + _NEARLY * rows > limit:
             return NotYet(
                 f"{self.samples_since_reload:,} samples have been trained on this shuffle, and the limit is "
                 f"{limit:,.0f}. A new shuffle is needed."
             )
-        pays = begins_epoch and rules.bucket_per_new_row is not None
+        pays = begins_epoch and config.bucket_per_new_row is not None
         if pays and (self.bucket_level or 0) <= _NEARLY * epoch:
             return NotYet(
                 f"the train bucket holds {self.bucket_level:,.0f} rows, and an epoch takes {epoch:,}. "
                 "New self-play rows fill it.",
-                rules.stop_when_bucket_limited,
+                config.stop_when_bucket_limited,
             )
-        if rules.no_repeat_files and (left := self._rows_left(shuffle)) < rows:
+        if config.no_repeat_files and (left := self._rows_left(shuffle)) < rows:
             remedy = (
                 "A shuffle of new rows, or with another seed, is needed."
                 if shuffle.rows >= rows
@@ -101,18 +76,18 @@ class Ledger:
             return NotYet(
                 f"{rows:,} rows are needed without repeating a file, and {display_path(shuffle.folder)} has {left:,} "
                 f"unused ones. {remedy}",
-                rules.quit_if_no_data,
+                config.quit_if_no_data,
             )
         if pays:
             self.bucket_level = (self.bucket_level or 0) - epoch
         return None
 
-    def draw(self, shuffle: Shuffle, rules: LiveRules, seed: int) -> str | None:
+    def draw(self, shuffle: Shuffle, config: GoDataConfig, seed: int) -> str | None:
         """The file to read from: the current one if it has rows left, else the next. None if all are used up."""
         if self.current is not None and self.offset < shuffle.train[self.current].rows:
             return self.current
         if not self.queue:
-            if rules.no_repeat_files:
+            if config.no_repeat_files:
                 return None
             self.queue, self.used[shuffle.identity] = self._next_order(shuffle, seed), {}
         self.current, self.offset = self.queue.pop(), 0
@@ -128,16 +103,16 @@ class Ledger:
         begun = 0 if self.current is None else shuffle.train[self.current].rows - self.offset
         return begun + sum(shuffle.train[name].rows for name in self.queue)
 
-    def _fill_bucket(self, rules: LiveRules) -> None:
-        if rules.bucket_per_new_row is None:
+    def _fill_bucket(self, config: GoDataConfig) -> None:
+        if config.bucket_per_new_row is None:
             return
         end = self.window[1]
-        level = rules.samples_per_epoch if self.bucket_level is None else self.bucket_level
+        level = config.live_epoch if self.bucket_level is None else self.bucket_level
         # Rows that were there already earn nothing.
         new_rows = 0 if self.bucket_mark is None else end - self.bucket_mark
         if new_rows > 0:
-            capacity = max(rules.bucket_size or float("inf"), rules.samples_per_epoch)
-            level = min(level + rules.bucket_per_new_row * new_rows, capacity)
+            capacity = max(config.bucket_size or float("inf"), config.live_epoch)
+            level = min(level + config.bucket_per_new_row * new_rows, capacity)
         elif new_rows < 0:
             warn(f"The shuffles now end at row {end:,}, not {self.bucket_mark:,}. New rows are counted from there.")
         self.bucket_level, self.bucket_mark = level, end

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import reporting_read_errors
-from lightning_tasks.datamodules.go.files import finished_children, newest_first, npz_files_below
+from lightning_tasks.datamodules.go.files import files_below, finished_children, newest_first
 from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, RowFile
 from lightning_tasks.datamodules.go.row_set import refuse_mixed_sizes, shared_arrays
 
@@ -51,12 +50,7 @@ class ShuffleWatcher:
         if not self.path.is_dir() and not self.path.is_symlink() and not expected:
             problem = "is a file" if self.path.exists() else "does not exist"
             raise SettingError("path", f"{self.path} {problem}. Give the folder that the shuffler writes to.")
-        if (
-            self.path.is_dir()
-            and self.look() is None
-            and not (self.path / "train").is_dir()
-            and npz_files_below(self.path)
-        ):
+        if self.path.is_dir() and self.look() is None and not (self.path / "train").is_dir() and files_below(self.path):
             raise SettingError(
                 "path",
                 f"{self.path} holds raw rows, not a shuffle. Shuffle them with `lightning-tasks go shuffle`, or train "
@@ -64,10 +58,14 @@ class ShuffleWatcher:
             )
 
     def look(self) -> Shuffle | None:
-        """The newest finished shuffle, if there is one."""
-        with reporting_read_errors(self.path), suppress(FileNotFoundError):  # it may be being replaced at this moment
-            return self._newest()
-        return None
+        """Return the newest finished shuffle, or None if there is none or it is being replaced at this moment."""
+        try:
+            with reporting_read_errors(self.path):
+                return self._newest()
+        except InputError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                return None
+            raise
 
     def _newest(self) -> Shuffle | None:
         if not self.path.is_dir():
@@ -90,7 +88,7 @@ class ShuffleWatcher:
             ) from error
         known, self._described = self._described, {}
         places = (folder / "train", folder / "val") if summary.parent == folder else (folder, None)
-        paths = [npz_files_below(place) if place and place.is_dir() else [] for place in places]
+        paths = [files_below(place) if place and place.is_dir() else [] for place in places]
         train, val = ([file for path in part if (file := self._describe(path, known)) and file.rows] for part in paths)
         if paths[0] and not train:
             raise InputError(f"{display_path(folder)}: none of its training files can be read. Shuffle again.")

@@ -9,20 +9,22 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import Config, setting
 from lightning_tasks.core.console import Heartbeat, display_path, echo
+from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_write_errors
-from lightning_tasks.datamodules.go.arrays import GLOBALS
-from lightning_tasks.datamodules.go.row_file import MAX_EDGE, MIN_EDGE, Arrays, write_rows
+from lightning_tasks.datamodules.go.arrays import GLOBALS, MAX_EDGE, MIN_EDGE
+from lightning_tasks.datamodules.go.row_file import Arrays, write_rows
 from lightning_tasks.datamodules.go.sgf.encoding import spellings
-from lightning_tasks.datamodules.go.sgf.games import RULES, BadGame, Game, text_of
+from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, text_of
+from lightning_tasks.datamodules.go.sgf.rules import RuleName
 from lightning_tasks.datamodules.go.sgf.sources import read_games
 from lightning_tasks.datamodules.go.sgf.targets import game_rows
 
@@ -48,21 +50,17 @@ class Tally:
         return [f"{count:,} {why} (first in {self.first_files[why]})" for why, count in self.problems.most_common()]
 
 
-@dataclass(frozen=True)
-class Converter:
-    """``pos_len`` None is the largest board among the games. ``rules`` are for games that name none."""
+class Converter(Config):
+    """Converts SGF games into rows. Its settings are the flags of ``go sgf``."""
 
-    pos_len: int | None = 19
-    player: str | None = None
-    rules: str | None = None
-    processes: int = 1
-
-    def __post_init__(self) -> None:
-        if self.pos_len is not None:
-            checks.count("pos_len", self.pos_len, at_least=MIN_EDGE, at_most=MAX_EDGE)
-        if self.rules is not None:
-            checks.choice("rules", self.rules, RULES)
-        checks.count("num_processes", self.processes, at_most=1024)
+    pos_len: int | None = setting(19, at_least=MIN_EDGE, at_most=MAX_EDGE)  # None takes the largest board of the games
+    """The edge length of the board tensors. Games on larger boards are skipped."""
+    player: str | None = setting(None)
+    """Take only this player's moves."""
+    rules: RuleName | None = setting(None)
+    """The rules for games that name none. By default their komi decides."""
+    num_processes: int = setting(available_cores(), at_least=1, at_most=1024)
+    """The number of games to convert at once."""
 
     def write(self, files: Sequence[Path], folder: Path) -> Tally:
         """The folder appears whole, by a rename. It must not be there yet, or be empty."""
@@ -90,7 +88,7 @@ class Converter:
     def cached(self, files: Sequence[Path], cache: Path) -> Path:
         """The folder of these files' rows, which one process writes if it is not there yet."""
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
-        key = ascii([_ROWS_VERSION, replace(self, processes=1), stamps])
+        key = ascii([_ROWS_VERSION, self.pos_len, self.player, self.rules, stamps])
         folder = cache / hashlib.sha256(key.encode()).hexdigest()[:16]
         if not folder.is_dir():
             with reporting_write_errors(cache):
@@ -133,17 +131,17 @@ class Converter:
     def _converted(
         self, games: Iterator[tuple[str, Game, tuple[bool, bool]]], edge: int
     ) -> Iterator[tuple[str, _Converted]]:
-        if self.processes == 1 or multiprocessing.current_process().daemon:  # which may have no children
+        if self.num_processes == 1 or multiprocessing.current_process().daemon:  # which may have no children
             yield from ((name, game_rows(game, edge, colours)) for name, game, colours in games)
             return
         pool, waiting = (
-            ProcessPoolExecutor(self.processes, initializer=_follow_parent),
+            ProcessPoolExecutor(self.num_processes, initializer=_follow_parent),
             deque[tuple[str, Future[_Converted]]](),
         )
         try:
             for name, game, colours in games:
                 waiting.append((name, pool.submit(game_rows, game, edge, colours)))
-                if len(waiting) > 4 * self.processes:
+                if len(waiting) > 4 * self.num_processes:
                     first, future = waiting.popleft()
                     yield first, future.result()
             yield from ((name, future.result()) for name, future in waiting)

@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from lightning_tasks.datamodules.go.row_file import MAX_EDGE
+from lightning_tasks.datamodules.go.arrays import MAX_EDGE
 from lightning_tasks.datamodules.go.sgf.board import PASS, Grid
+from lightning_tasks.datamodules.go.sgf.rules import RULES, Rules
 from lightning_tasks.datamodules.go.sgf.syntax import GAME_INFO, Node
 
 MAX_MOVES = 5000
@@ -17,25 +18,6 @@ class BadGame(Exception):
     """Its message is the reason under which it is counted."""
 
 
-@dataclass(frozen=True)
-class Rules:
-    """``tax`` is 1 if the eyes of a seki score nothing, and 2 if no group's two eyes do."""
-
-    ko: str  # simple, positional or situational
-    territory: bool = False
-    tax: int = 0
-    suicide: bool = False
-    free_stones: int | None = None  # White gets a point for each handicap stone beyond so many; None for no points
-    komi: float = 7.5
-
-
-RULES = {
-    **dict.fromkeys(("japanese", "korean"), Rules("simple", territory=True, tax=1, komi=6.5)),
-    "chinese": Rules("simple", free_stones=0),
-    **dict.fromkeys(("aga", "bga", "french"), Rules("situational", free_stones=1)),
-    **dict.fromkeys(("nz", "new-zealand"), Rules("situational", suicide=True, komi=7)),
-    **dict.fromkeys(("tromp-taylor", "ing", "goe"), Rules("positional", suicide=True)),
-}
 _KATAGOS_RULES = re.compile(
     r"ko(simple|positional|situational)score(area|territory)tax(none|seki|all)sui([01])(button1)?(whbn(-1)?)?"
 )

@@ -1,11 +1,8 @@
 """The game records in files, folders and zips."""
 
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
@@ -15,10 +12,10 @@ from lightning_tasks.datamodules.go.files import files_below
 from lightning_tasks.datamodules.go.sgf.encoding import record_text
 from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, read_game
 from lightning_tasks.datamodules.go.sgf.syntax import games_in
+from lightning_tasks.storage.stores import Archive, Folder
 
 MAX_FILE_BYTES = 256 * 2**20
 _RECORDS = (".sgf", ".sgfs")
-_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def record_files(path: Path) -> list[Path]:
@@ -34,8 +31,8 @@ def holds_records(file: Path) -> bool:
     """Whether it is an SGF file, or a zip with one."""
     if file.suffix.lower() != ".zip":
         return True
-    with suppress(*_DAMAGE), zipfile.ZipFile(file) as archive:
-        return any(name.lower().endswith(_RECORDS) for name in archive.namelist())
+    with suppress(InputError):
+        return any(Archive([file]).files(extensions=_RECORDS))
     return False
 
 
@@ -66,23 +63,19 @@ def _other_kind(contents: bytes, otherwise: str) -> BadGame:
 
 
 def _contents(file: Path) -> Iterator[tuple[str, bytes | BadGame]]:
-    name = display_path(file)
+    """Yield the name and the bytes of an SGF file, or of each one in a zip."""
+    is_zip = file.suffix.lower() == ".zip"
     try:
-        if file.suffix.lower() != ".zip":
-            with file.open("rb") as stream:
-                yield name, _read(stream, file.stat().st_size)
-            return
-        with zipfile.ZipFile(file) as archive:
-            for member in sorted(archive.infolist(), key=lambda member: member.filename):
-                if member.filename.lower().endswith(_RECORDS) and not Path(member.filename).name.startswith("."):
-                    try:
-                        with archive.open(member) as packed:
-                            yield f"{name}/{member.filename}", _read(packed, member.file_size)
-                    except _DAMAGE:
-                        yield f"{name}/{member.filename}", BadGame("unreadable file")
-    except _DAMAGE:
-        yield name, BadGame("unreadable file")
-
-
-def _read(stream: IO[bytes], size: int) -> bytes | BadGame:
-    return stream.read(size) if size <= MAX_FILE_BYTES else BadGame(f"file of over {MAX_FILE_BYTES >> 20} MB")
+        store = Archive([file]) if is_zip else Folder(file.parent)
+    except InputError:
+        yield display_path(file), BadGame("unreadable file")
+        return
+    for name in store.files(extensions=_RECORDS) if is_zip else [file.name]:
+        try:
+            yield store.shown(name), store.read(name, MAX_FILE_BYTES)
+        except InputError:
+            is_large = store.size(name) > MAX_FILE_BYTES
+            yield (
+                store.shown(name),
+                BadGame(f"file of over {MAX_FILE_BYTES >> 20} MB" if is_large else "unreadable file"),
+            )

@@ -5,7 +5,8 @@ import math
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
-from lightning_tasks.go.commands.games import add_engine_flags, play, sgf
+from lightning_tasks.go.architecture import LOGIT_BOUND_LIMIT
+from lightning_tasks.go.commands.games import play, sgf
 from lightning_tasks.go.commands.loop_flags import loop
 from lightning_tasks.go.commands.shuffle import shuffle
 from lightning_tasks.go.commands.train import LEFT_OUT, train
@@ -30,7 +31,9 @@ def export(args: list[str]) -> None:
     flags.flag("model-name", str, "the same as --name", dest="name")
     flags.flag("use-swa", bool, "with --export-dir, the averaged weights if they were ever updated")
     flags.flag("export-14-as-15", bool, "the same as --as-version 15")
-    flags.flag("attn-logit-bound-limit", float, "refuse a network whose attention logits could exceed this", 25_000)
+    flags.flag(
+        "attn-logit-bound-limit", float, "refuse a network whose attention logits could exceed this", LOGIT_BOUND_LIMIT
+    )
     flags.flag("ignore-attn-logit-bound", bool, "export it all the same")
     flags.refused = dict.fromkeys(("export-15-or-16-as-17", "export-random-initialized-model"), LEFT_OUT)
     given = flags.read(args)
@@ -68,19 +71,19 @@ def match(args: list[str]) -> None:
     flags = Flags("go match", "Play two networks or GTP programs, and print the result from the first one's side.")
     flags.add_argument("a", type=path, metavar="A", help=f"{_SOURCE}; or any program as 'gtp:COMMAND'")
     flags.add_argument("b", type=path, metavar="B", help="the same, or `untrained` for A's network before training")
-    flags.flag("games", whole_number, "how many to play", 100)
-    flags.flag("visits", whole_number, "for each move of a network", 32)
-    flags.flag("board-size", whole_number, "the board's edge (default: that which the networks were trained on)")
-    flags.flag("komi", float, "default: a fair one for the board")
-    flags.flag("out", path, "the folder for the game records", "matches")
-    add_engine_flags(flags)
+    flags.flag(
+        "board-size", whole_number, "The edge length of the board. The default is the one that A and B trained on."
+    )
+    flags.flag("out", path, "The folder for the game records.", "matches")
+    flags.declare(Match, "games", "visits", "komi", "katago", "threads")
     given = flags.read(args)
-    engine = None if given.a.startswith(GTP) and given.b.startswith(GTP) else Engine(given.katago)
+    rules = flags.config(Match, given)
+    engine = None if given.a.startswith(GTP) and given.b.startswith(GTP) else Engine(rules.katago)
 
     from lightning_tasks.go.commands.networks import board_size_for, play_match
 
-    size = board_size_for([given.a, given.b]) if given.board_size is None else given.board_size
-    rules = Match(given.games, given.visits, size, given.komi, given.threads)
+    if given.board_size is None and (size := board_size_for([given.a, given.b])):
+        rules = flags.config(Match, given, board_size=size)
     play_match(engine, rules, given.a, given.b, given.out)
 
 

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,6 @@ from tqdm import tqdm
 from lightning_tasks.api.identity import changes_since, is_fixed
 from lightning_tasks.api.relocation import Relocation
 from lightning_tasks.api.training import settings_to_train_with, train
-from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, transcript, warn
 from lightning_tasks.core.errors import InputError, Stopped
 from lightning_tasks.core.files import reporting_write_errors
@@ -40,9 +39,8 @@ from lightning_tasks.go.engine.model_writer import (
     write_engine_file,
 )
 from lightning_tasks.go.engine.process import Engine
-from lightning_tasks.go.engine.selfplay import SelfPlay
-from lightning_tasks.go.loop_record import LoopRecord, result_of
-from lightning_tasks.runtime.stop_requests import StopReason
+from lightning_tasks.go.loop_record import LoopConfig, LoopRecord, result_of
+from lightning_tasks.runtime.stop_requests import StopReason, seconds_in
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import ENTRY
 from lightning_tasks.storage.run_folder import RunFolder
@@ -54,39 +52,32 @@ _START_NAME = "start"
 _KEPT_SHUFFLES = 3
 
 
-@dataclass(frozen=True)
-class LoopPlan:
-    """What one command asks for. Without ``generations``, only ``time_limit`` ends the loop.
+class Loop:
+    """The self-play loop in one folder.
 
-    ``settings`` go on top of the recipe. ``fresh`` is the record of a folder that has none yet.
+    Args:
+        base: The loop's folder.
+        engine: KataGo's engine.
+        config: The settings of this command.
+        match: The board, rules, komi and threads of all games.
+        record: The record to begin with if the folder has none yet.
+        settings: The training settings that go on top of the recipe.
+        command: The command line, for the training run's provenance.
     """
 
-    selfplay: SelfPlay
-    match: Match
-    window: WindowRule
-    generations: int | None
-    samples_per_generation: int
-    final_games: int
-    time_limit: float | None
-    settings: Sequence[tuple[str, str]]
-    gate_visits: int
-    gate_score: float
-    fresh: LoopRecord
-
-    def __post_init__(self) -> None:
-        checks.optional_count("--generations", self.generations)
-        checks.count("--gate-visits", self.gate_visits)
-        checks.number("--gate-score", self.gate_score, at_least=0, at_most=1)
-        checks.count("--samples-per-generation", self.samples_per_generation)
-        checks.count("--final-games", self.final_games, at_least=0)
-
-
-class Loop:
-    """One base folder's loop."""
-
-    def __init__(self, base: Path, engine: Engine, plan: LoopPlan, command: Sequence[str]) -> None:
-        self.base, self.engine, self.plan, self.command = base, engine, plan, command
-        self.record = plan.fresh
+    def __init__(
+        self,
+        base: Path,
+        engine: Engine,
+        config: LoopConfig,
+        match: Match,
+        record: LoopRecord,
+        settings: Sequence[tuple[str, str]],
+        command: Sequence[str],
+    ) -> None:
+        self.base, self.engine, self.config, self.match = base, engine, config, match
+        self.record, self.settings, self.command = record, settings, command
+        self._seconds = math.inf if config.time_limit is None else seconds_in("--time-limit", config.time_limit)
         self._training = RunFolder(base / "train" / _TRAINING_NAME)
         self._clock = time.monotonic()
 
@@ -103,14 +94,14 @@ class Loop:
                     (self.base / name).mkdir(exist_ok=True)
             self._save()
             self._accept_start()
-            last = self.plan.generations or math.inf
+            last = self.config.last_generation or math.inf
             if self.record.generation <= last:
                 echo(
                     f"{display_path(self.base)}: starting at generation {self.record.generation}, "
                     f"stage {self.record.stage}."
                 )
             while self.record.generation <= last:
-                if self.plan.time_limit is not None and time.monotonic() - started >= self.plan.time_limit:
+                if time.monotonic() - started >= self._seconds:
                     echo("Stopped by the time limit. Run the same command again to go on.")
                     self._name_results()
                     return self.record
@@ -120,8 +111,8 @@ class Loop:
 
     def _read_record(self) -> None:
         self.record = LoopRecord.read(self.base / "loop.json") or self.record
-        self.record.settings |= dict(self.plan.settings)
-        self.record.rules, self.record.komi = self.plan.match.rules, self.plan.match.komi
+        self.record.settings |= dict(self.settings)
+        self.record.rules, self.record.komi = self.match.rules, self.match.komi
 
     def _accept_start(self) -> None:
         """It plays the first games, and the first trained network must pass the gate against it."""
@@ -149,17 +140,21 @@ class Loop:
     def _selfplay(self) -> None:
         for best in self._models_in("models")[-1:]:
             os.utime(best / "model.bin.gz")  # the engine takes the newest file, and a copy may have lost the order
-        self.plan.selfplay.play(self.engine, self.base)
+        self.config.play(self.engine, self.match, self.base)
         self.record.shuffles.append(f"{datetime.now(UTC):%Y%m%d-%H%M%S}")
 
     def _shuffle(self) -> str | None:
         shuffles = [self.base / "shuffleddata" / name for name in self.record.shuffles]
         if not shuffles[-1].exists():
-            window = self.plan.window.choose(Listing().files([self.base / "selfplay"], warn))
-            if window.total_rows < self.plan.window.min_rows:
+            # The window grows as it does in KataGo's scripts.
+            rule = WindowRule(min_rows=self.config.min_rows, expand_window_per_row=0.4, taper_window_exponent=0.65)
+            window = rule.choose(Listing().files([self.base / "selfplay"], warn))
+            if window.total_rows < self.config.min_rows:
                 return "selfplay"
-            keep = 2 * self.plan.samples_per_generation
-            Shuffler(keep, num_processes=self.plan.match.threads, val_fraction=0).write(window, shuffles[-1], warn)
+            keep = 2 * self.config.samples_per_generation
+            Shuffler(keep_target_rows=keep, num_processes=self.match.threads, val_fraction=0).write(
+                window, shuffles[-1], warn
+            )
         for old in set(shuffles[:-_KEPT_SHUFFLES]) - {shuffles[-1]}:
             shutil.rmtree(old, ignore_errors=True)
         del self.record.shuffles[:-_KEPT_SHUFFLES]
@@ -201,15 +196,18 @@ class Loop:
         verdict = "the first network"
         for best in self._models_in("models")[-1:]:
             records = self.base / "gatekeepersgf" / candidate.name / "games.sgfs"
-            gate = replace(self.plan.match, visits=self.plan.gate_visits)
+            gate = self.match.changed(
+                games=self.config.gate_games, visits=self.config.gate_visits or self.config.visits
+            )
             result = gate.play(self.engine, candidate / "model.bin.gz", best / "model.bin.gz", records)
             base_elo = next((network["elo"] for network in self.record.networks if network["name"] == best.name), 0.0)
-            entry |= asdict(result) | {"accepted": result.score >= self.plan.gate_score, "elo": base_elo + result.elo}
+            is_accepted = self.config.accepts(result.score, has_start=self.record.start is not None)
+            entry |= asdict(result) | {"accepted": is_accepted, "elo": base_elo + result.elo}
             outcome = "accepted" if entry["accepted"] else "rejected"
             verdict = f"scores {result.score:.0%} against the best, {outcome}, Elo {entry['elo']:+.0f}"
         entry["seconds"] = self.record.seconds + time.monotonic() - self._clock
         clock = tqdm.format_interval(entry["seconds"])
-        out_of = f"/{self.plan.generations}" if self.plan.generations else ""
+        out_of = f"/{self.config.last_generation}" if self.config.last_generation else ""
         echo(f"generation {self.record.generation}{out_of}  {clock}  {candidate.name}: {verdict}")
         return entry
 
@@ -218,10 +216,10 @@ class Loop:
         if not models:
             raise InputError(f"{self.base / 'models'}: holds no network any more. Start a loop in another folder.")
         first, best = models[0], models[-1]
-        pairing = {"name": best.name, "opponent": first.name, "games": self.plan.final_games}
-        if first != best and self.plan.final_games:
+        pairing = {"name": best.name, "opponent": first.name, "games": self.config.final_games}
+        if first != best and self.config.final_games:
             if record.final_match is None or not pairing.items() <= record.final_match.items():
-                match = replace(self.plan.match, games=self.plan.final_games)
+                match = self.match.changed(games=self.config.final_games, visits=self.config.visits)
                 records = self.base / "gatekeepersgf" / best.name / "against-first.sgfs"
                 result = match.play(self.engine, best / "model.bin.gz", first / "model.bin.gz", records)
                 self._save()
@@ -251,7 +249,7 @@ class Loop:
             "data": {
                 "path": self.base / "shuffleddata",
                 "live": True,
-                "samples_per_epoch": self.plan.samples_per_generation,
+                "samples_per_epoch": self.config.samples_per_generation,
             },
             "trainer.default_root_dir": self._training.path,
             "trainer.max_epochs": self.record.last_epoch,
@@ -268,7 +266,7 @@ class Loop:
 
     def _check_training(self) -> None:
         """Refuse now what training or the export would refuse only after games have been played."""
-        for key, _ in self.plan.settings:
+        for key, _ in self.settings:
             if key.startswith(
                 ("trainer.max_", "trainer.dev", "trainer.default_root", "name", "ckpt_path", "data.path")
             ):
@@ -279,7 +277,7 @@ class Loop:
             settings, _ = settings_to_train_with(self._training_sources(), fresh=False)
         settings.build_callbacks()
         batch_size = settings.build("data").batch_size
-        if batch_size > min(self.plan.window.min_rows, self.plan.samples_per_generation):
+        if batch_size > min(self.config.min_rows, self.config.samples_per_generation):
             raise InputError(f"--min-rows and --samples-per-generation must be at least data.batch_size, {batch_size}.")
         if newest := self._training.checkpoints.newest():
             for change in changes_since(newest[1][ENTRY]["config"], settings, Relocation.of(self._training)):

@@ -18,10 +18,9 @@ from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
-from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.architecture import LOGIT_BOUND_LIMIT, Architecture
 from lightning_tasks.go.engine.match import GTP, Match, Result, saved_result
 from lightning_tasks.go.engine.model_writer import (
-    LOGIT_BOUND_LIMIT,
     engine_bytes,
     engine_name,
     has_plain_ffn,
@@ -164,12 +163,12 @@ def model_file(source: PathLike, scratch: Path, label: str, engine: Engine, trai
     return scratch / f"{label}.bin.gz"
 
 
-def board_size_for(players: Sequence[str]) -> int:
+def board_size_for(players: Sequence[str]) -> int | None:
     """The board that the networks among a match's players were trained on."""
     networks = [own for own in players if not own.startswith(GTP) and absolute(own).exists()]
     sizes = {size for network in networks if (size := _trained_board_size(absolute(network)))}
     if len(sizes) == 1 or not networks:
-        return next(iter(sizes), Match.board_size)
+        return next(iter(sizes), None)
     problem = f"were trained on {' and '.join(map(str, sorted(sizes)))}" if sizes else "do not say which they know"
     raise InputError(f"--board-size: the networks {problem}. Give the board to play on, such as 9 or 19.")
 

@@ -7,8 +7,11 @@ from argparse import ArgumentTypeError, Namespace
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
+from lightning_tasks.core.config import alternatives
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
+from lightning_tasks.datamodules.go.config import GoDataConfig
+from lightning_tasks.go.config import GoConfig
 from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 from lightning_tasks.settings.options import ConfigSources
 
@@ -43,49 +46,65 @@ class _Flag(NamedTuple):
     default: Any = None
 
 
+def _setting(key: str, default: Any = None) -> _Flag:
+    """Return the flag for a setting of the task or the data, with that setting's type and help."""
+    section, _, name = key.partition(".")
+    config_class = GoConfig if section == "model" else GoDataConfig
+    field = config_class.model_fields[name]
+    kind = {bool: bool, int: whole_number, float: float}.get(alternatives(field.annotation)[0], numbers)
+    about = config_class.help(name).replace("``", "")
+    if default is None and field.default is not None and kind is not bool:
+        about += f" (default: {field.default})"
+    return _Flag(kind, about, key, default)
+
+
 _NOT_NEEDED = ("data-prefetch-depth", "aurora-pp-iterations", "aurora-pp-beta")
 FLAGS = {
     "traindir": _Flag(path, "the training folder", "trainer.default_root_dir"),
     "datadir": _Flag(path, "a shuffle, a link to one, or a folder of them", "data.path"),
     "latestdatadir": _Flag(path, "the same", "data.path"),
-    "pos-len": _Flag(whole_number, "refuse rows of another tensor size", "data.pos_len"),
-    "batch-size": _Flag(whole_number, "rows per device", "data.batch_size"),
+    "pos-len": _setting("data.pos_len"),
+    "batch-size": _setting("data.batch_size"),
     "model-kind": _Flag(str, "the network, if there is no checkpoint yet"),
     "initial-checkpoint": _Flag(path, "go on from this one if the folder has none"),
     "always-initial-checkpoint": _Flag(bool, "and also if it has one"),
-    "recipe": _Flag(str, "dec2024 or v1.17: whose SGD, warm-up and -lr-scale-auto (default: v1.17 only if it must be)"),
+    "recipe": _Flag(
+        str,
+        "dec2024 or v1.17: whose SGD, warm-up and -lr-scale-auto (default: v1.17 only if it must be)",
+        "model.recipe",
+    ),
     "exportdir": _Flag(path, "where checkpoints go for the export script"),
     "exportprefix": _Flag(str, "the start of their names (default: the training folder's name)"),
     "no-export": _Flag(bool, "write none"),
     "epochs-per-export": _Flag(whole_number, "export after every so many epochs", default=1),
     "export-prob": _Flag(float, "and then with this probability", default=1.0),
     "samples-per-epoch": _Flag(whole_number, "over all devices", "data.samples_per_epoch", 1_000_000),
-    "sub-epochs": _Flag(whole_number, "look for a new shuffle so many times an epoch", "data.sub_epochs", 1),
+    "sub-epochs": _setting("data.sub_epochs"),
     "max-epochs-this-instance": _Flag(whole_number, "stop after so many more epochs; negative for no limit"),
-    "max-training-samples": _Flag(whole_number, "begin no epoch beyond this", "data.max_training_samples"),
-    "sleep-seconds-per-epoch": _Flag(float, "pause between epochs", "data.sleep_seconds_per_epoch", 1),
-    "max-train-bucket-per-new-data": _Flag(float, "rows to train on for each new row", "data.bucket_per_new_row"),
-    "max-train-bucket-size": _Flag(float, "the most that can be saved up", "data.bucket_size"),
-    "stop-when-train-bucket-limited": _Flag(bool, "stop rather than wait", "data.stop_when_bucket_limited"),
-    "max-train-steps-since-last-reload": _Flag(float, "samples on one shuffle", "data.max_samples_since_reload"),
-    "no-repeat-files": _Flag(bool, "use each shuffled file once", "data.no_repeat_files"),
-    "quit-if-no-data": _Flag(bool, "stop rather than wait for files", "data.quit_if_no_data"),
-    "max-val-samples": _Flag(whole_number, "validate on no more rows", "data.val_max_rows"),
-    "randomize-val": _Flag(bool, "take the validation files in random order", "data.randomize_val"),
+    "max-training-samples": _setting("data.max_training_samples"),
+    "sleep-seconds-per-epoch": _setting("data.sleep_seconds_per_epoch", 1),
+    "max-train-bucket-per-new-data": _setting("data.bucket_per_new_row"),
+    "max-train-bucket-size": _setting("data.bucket_size"),
+    "stop-when-train-bucket-limited": _setting("data.stop_when_bucket_limited"),
+    "max-train-steps-since-last-reload": _setting("data.max_samples_since_reload"),
+    "no-repeat-files": _setting("data.no_repeat_files"),
+    "quit-if-no-data": _setting("data.quit_if_no_data"),
+    "max-val-samples": _setting("data.val_max_rows"),
+    "randomize-val": _setting("data.randomize_val"),
     "lr-scale": _Flag(float, "a factor on the learning rate (default: 1)", "staged_lr.scale"),
     "lr-scale-auto": _Flag(bool, "a factor that falls from 8 to 0.25 over 600 million samples; v1.17's is slower"),
     "lr-scale-auto2": _Flag(float, "this times a factor that falls from 12 to 0.05 over 600 million samples"),
     "lr-schedule": _Flag(schedule, "factors from so many samples on, as '(0,12),(20M,9)'"),
-    "head-lr-factor": _Flag(float, "on the rate of the heads (default: 0.5)", "model.head_lr_factor"),
-    "noreg-lr-factor": _Flag(float, "on that of biases and betas", "model.noreg_lr_factor"),
-    "input-wd-factor": _Flag(float, "on the weight decay of the first layers", "model.input_wd_factor"),
-    "normal-wd-factor": _Flag(float, "on that of the blocks, but for attention", "model.normal_wd_factor"),
-    "normal-attn-wd-factor": _Flag(float, "on that of attention", "model.normal_attn_wd_factor"),
-    "attn-logit-penalty-cap": _Flag(float, "penalise logits that could exceed this", "model.attn_logit_penalty_cap"),
-    "attn-logit-penalty-coeff": _Flag(float, "with this factor (default: 0.001)", "model.attn_logit_penalty_coeff"),
-    "attn-logit-penalty-batch-frac": _Flag(float, "on this much of a batch", "model.attn_logit_penalty_batch_frac"),
+    "head-lr-factor": _setting("model.head_lr_factor"),
+    "noreg-lr-factor": _setting("model.noreg_lr_factor"),
+    "input-wd-factor": _setting("model.input_wd_factor"),
+    "normal-wd-factor": _setting("model.normal_wd_factor"),
+    "normal-attn-wd-factor": _setting("model.normal_attn_wd_factor"),
+    "attn-logit-penalty-cap": _setting("model.attn_logit_penalty_cap"),
+    "attn-logit-penalty-coeff": _setting("model.attn_logit_penalty_coeff"),
+    "attn-logit-penalty-batch-frac": _setting("model.attn_logit_penalty_batch_frac"),
     "no-lr-warmup": _Flag(bool, "start at the full rate"),
-    "gnorm-clip-scale": _Flag(float, "a factor on the gradient cap", "model.gnorm_clip_scale", 1.0),
+    "gnorm-clip-scale": _setting("model.gnorm_clip_scale"),
     "gnorm-stats-debug": _Flag(bool, "log every tensor's size, and save nothing", "model.gradient_stats"),
     "swa-period-samples": _Flag(float, "between snapshots (default: half an epoch)"),
     "swa-scale": _Flag(float, "about how many snapshots are averaged", "swa.scale", 8.0),
@@ -98,24 +117,24 @@ FLAGS = {
     "use-adamw": _Flag(bool, "AdamW with v1.17's settings, in place of SGD"),
     "use-muon": _Flag(bool, "Muon for the blocks' weights and AdamW for the rest, with v1.17's settings"),
     "use-normuon": _Flag(bool, "the same, with steps of even size for all outputs"),
-    "ns-steps": _Flag(whole_number, "Muon's Newton-Schulz iterations (default: 5)", "model.ns_steps"),
-    "use-tf32-matmul": _Flag(bool, "let matrix products in float32 use TF32", "model.tf32_matmul"),
-    "muon-adam-lr-factor": _Flag(float, "with -use-muon, on the rate of the rest", "model.muon_adam_lr_factor"),
-    "compile": _Flag(bool, "run the step through torch.compile, as v1.17 does by default", "model.compile"),
+    "ns-steps": _setting("model.ns_steps"),
+    "use-tf32-matmul": _setting("model.tf32_matmul"),
+    "muon-adam-lr-factor": _setting("model.muon_adam_lr_factor"),
+    "compile": _setting("model.compile"),
     "no-compile": _Flag(bool, "accepted for v1.17's scripts; it is the default here"),
     "brenorm-avg-momentum": _Flag(float, "the rate of the renorm statistics", "brenorm.momentum"),
     "brenorm-target-rmax": _Flag(float, "the limit that rmax approaches", "brenorm.target_rmax"),
     "brenorm-target-dmax": _Flag(float, "the limit that dmax approaches", "brenorm.target_dmax"),
     "brenorm-adjustment-scale": _Flag(float, "over about so many samples", "brenorm.adjustment_samples"),
-    "soft-policy-weight-scale": _Flag(float, "a loss factor", "model.soft_policy_weight_scale", 8.0),
-    "value-loss-scale": _Flag(float, "a loss factor", "model.value_loss_scale", 0.6),
-    "td-value-loss-scales": _Flag(numbers, "three loss factors", "model.td_value_loss_scales", "0.6,0.6,0.6"),
-    "seki-loss-scale": _Flag(float, "a loss factor", "model.seki_loss_scale", 1.0),
-    "variance-time-loss-scale": _Flag(float, "a loss factor", "model.variance_time_loss_scale", 1.0),
-    "main-loss-scale": _Flag(float, "the factor of the main heads", "model.main_loss_scale"),
-    "intermediate-loss-scale": _Flag(float, "that of the intermediate heads", "model.intermediate_loss_scale"),
-    "disable-optimistic-policy": _Flag(bool, "train it on all rows alike", "model.disable_optimistic_policy"),
-    "meta-kata-only-soft-policy": _Flag(bool, "soft policy on self-play rows only", "model.meta_kata_only_soft_policy"),
+    "soft-policy-weight-scale": _setting("model.soft_policy_weight_scale"),
+    "value-loss-scale": _setting("model.value_loss_scale"),
+    "td-value-loss-scales": _setting("model.td_value_loss_scales"),
+    "seki-loss-scale": _setting("model.seki_loss_scale"),
+    "variance-time-loss-scale": _setting("model.variance_time_loss_scale"),
+    "main-loss-scale": _setting("model.main_loss_scale"),
+    "intermediate-loss-scale": _setting("model.intermediate_loss_scale"),
+    "disable-optimistic-policy": _setting("model.disable_optimistic_policy"),
+    "meta-kata-only-soft-policy": _setting("model.meta_kata_only_soft_policy"),
     "print-config": _Flag(bool, "print the equivalent config for `lightning-tasks fit`, and stop"),
     **{name: _Flag(float, "accepted for v1.17's scripts; not needed") for name in _NOT_NEEDED},
 }

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_tasks.core.config import FIXED
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.config import GoConfig
 from lightning_tasks.go.katago.checkpoint import WRITER
 from lightning_tasks.go.katago.folder import CHECKPOINT, digest_of
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.original import read_go_checkpoint, read_saved_network
-from lightning_tasks.go.task import GoTask
 from lightning_tasks.settings.options import flat
 from lightning_tasks.storage.checkpoint_format import ENTRY
 from lightning_tasks.storage.run_folder import RunFolder
@@ -45,7 +46,7 @@ def find_folder_start(
     if newest is not None and "config" in newest[1].get(ENTRY, {}) and _is_up_to_date(newest[1], katagos):
         entry = newest[1][ENTRY]
         stored = flat(entry["config"])
-        keys = ["seed_everything", *(f"model.{name}" for name in GoTask.fixed_settings)]
+        keys = ["seed_everything", *(f"model.{name}" for name in GoConfig.with_role(FIXED))]
         is_same = (stored["model.optimizer"], stored["model.recipe"]) == (optimizer, recipe)
         if is_same or not katagos.is_file():
             settings = {key: stored[key] for key in keys if key in stored}

@@ -7,11 +7,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_tasks.core import checks
-from lightning_tasks.core.errors import RunFailed
+from lightning_tasks.core.config import setting
+from lightning_tasks.core.errors import RunFailed, SettingError
 from lightning_tasks.core.files import reporting_write_errors, write_text
-from lightning_tasks.datamodules.go.sgf.games import RULES, Rules
-from lightning_tasks.go.engine.process import Engine, gtp_settings, thread_settings
+from lightning_tasks.datamodules.go.sgf.rules import RULES, EngineRuleName, Rules
+from lightning_tasks.go.engine.process import Engine, EngineConfig, gtp_settings, thread_settings
 
 GTP = "gtp:"  # in front of a player that is a program
 _Z_95 = 1.96
@@ -70,23 +70,23 @@ class Result:
         )
 
 
-@dataclass(frozen=True)
-class Match:
-    """Equal visits, and colours that alternate. Without ``rules``: area scoring, positional superko, no suicide."""
+class Match(EngineConfig):
+    """A match with equal visits and alternating colours."""
 
-    games: int = 100
-    visits: int = 32
-    board_size: int = 9
-    komi: float | None = None
-    threads: int = 1
-    rules: str | None = None
+    games: int = setting(100, at_least=1)
+    """The number of games to play."""
+    visits: int = setting(32, at_least=1)
+    """The number of visits for each move of a network."""
+    board_size: int = setting(9, at_least=5, at_most=19)
+    """The edge length of the board."""
+    komi: float | None = setting(None, at_least=-150, at_most=150)
+    """The komi. The default is a fair one for the board and the rules."""
+    rules: EngineRuleName | None = setting(None)
+    """The rules. The default is area scoring with positional superko and no suicide."""
 
-    def __post_init__(self) -> None:
-        for name in ("games", "visits", "threads"):
-            checks.count(f"--{name}", getattr(self, name))
-        checks.count("--board-size", self.board_size, at_least=5, at_most=19)
-        if self.komi is not None:
-            checks.count("--komi, doubled", 2 * self.komi, at_least=-300, at_most=300)
+    def check(self) -> None:
+        if self.komi is not None and 2 * self.komi % 1:
+            raise SettingError("komi", f"got {self.komi:g}; give a multiple of 0.5.")
 
     @property
     def actual_komi(self) -> float:

@@ -12,6 +12,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.architecture import (
+    LOGIT_BOUND_LIMIT,
     NESTED_TRANSFORMERS,
     PLAIN_FFN,
     POOLING_SUFFIX,
@@ -28,7 +29,6 @@ MAX_NAME_LENGTH = 96
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 _ENGINE_BLOCKS = ("regular", "bottlenest2", "bottlenest3", *TRANSFORMER_KINDS)
 ENGINE_ACTIVATIONS = ("relu", "mish", "silu", "identity")
-LOGIT_BOUND_LIMIT = 25_000.0  # half-precision engines hide off-board keys by adding -30,000
 # Of TD score, score mean, score deviation, lead, variance time, and the short-term value and score errors.
 OUTPUT_MULTIPLIERS = (20.0, 20.0, 20.0, 20.0, 40.0, 0.25, 150.0)
 _EPSILON = 1e-20  # training's own is inside the running deviation already

@@ -13,6 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from lightning_tasks.core.config import Config, setting
+from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import PathLike, absolute
 
@@ -52,6 +54,15 @@ def gtp_settings(visits: int, threads: int) -> dict[str, object]:
         "resignConsecTurns": 3,
         **dict.fromkeys(("logAllGTPCommunication", "logSearchInfo", "logToStderr"), False),
     }
+
+
+class EngineConfig(Config):
+    """The settings of every command that runs the engine."""
+
+    katago: Path | None = setting(None)
+    """The engine's program. The default is katago on PATH."""
+    threads: int = setting(available_cores(), at_least=1)
+    """The number of cores that the engine may use."""
 
 
 class Engine:

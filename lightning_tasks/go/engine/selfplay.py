@@ -1,9 +1,9 @@
 """Self-play in the engine, set up for small networks on a CPU. No torch is imported."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_tasks.core import checks
+from lightning_tasks.core.config import Config, setting
 from lightning_tasks.go.engine.match import Match
 from lightning_tasks.go.engine.process import Engine
 
@@ -16,38 +16,41 @@ _UNUSED_PROBABILITIES = (
 )
 
 
-@dataclass(frozen=True)
-class SelfPlay:
-    """The board, rules, komi and threads are those of ``match``.
+class SelfPlay(Config):
+    """One generation of self-play.
 
-    A cheap search only moves the game on, so that the same time gives more games for the value to learn from.
+    A cheap search gives no training row. It only moves the game on, so that the same time yields more games for the
+    value head to learn from.
     """
 
-    games: int
-    visits: int
-    match: Match
-    cheap_share: float = 0.0
-    cheap_visits: int | None = None
+    games: int = setting(120, at_least=1)
+    """The number of self-play games in each generation."""
+    visits: int = setting(48, at_least=2)
+    """The number of visits for a full search in self-play, and for each move of the final match."""
+    cheap_share: float = setting(0.5, at_least=0, at_most=0.95)
+    """The fraction of self-play moves that get a cheap search, and give no row."""
+    cheap_visits: int | None = setting(None, at_least=2)
+    """The number of visits for a cheap search. The default is a sixth of --visits."""
 
-    def __post_init__(self) -> None:
-        checks.count("--games", self.games)
-        checks.count("--visits", self.visits, at_least=2)
-        checks.number("--cheap-share", self.cheap_share, at_least=0, at_most=0.95)
+    def check(self) -> None:
         if self.cheap_visits is not None:
-            checks.count("--cheap-visits", self.cheap_visits, at_least=2, at_most=self.visits)
+            checks.count("cheap_visits", self.cheap_visits, at_most=self.visits)
 
-    def play(self, engine: Engine, base: Path) -> None:
-        """With the newest network in ``base/models``, or at random if there is none, into ``base/selfplay``."""
+    def play(self, engine: Engine, match: Match, base: Path) -> None:
+        """Play into ``base/selfplay`` with the newest network in ``base/models``, or at random if there is none.
+
+        The board, the rules, the komi and the threads are those of ``match``.
+        """
         arguments = ["-models-dir", "models", "-output-dir", "selfplay", "-max-games-total", str(self.games)]
-        engine.run("selfplay", self._settings(), arguments, base)
+        engine.run("selfplay", self._settings(match), arguments, base)
 
-    def _settings(self) -> dict[str, object]:
+    def _settings(self, match: Match) -> dict[str, object]:
         cheap_visits = self.cheap_visits or max(self.visits // 6, 2)
         return {
-            **self.match.game_settings(),
+            **match.game_settings(),
             **dict.fromkeys(_UNUSED_PROBABILITIES, 0),
             **dict.fromkeys(("forkGameMinChoices", "forkGameMaxChoices", "earlyForkGameMaxChoices"), 1),
-            "dataBoardLen": self.match.board_size,
+            "dataBoardLen": match.board_size,
             # Small files, so that a kill loses few games.
             "maxRowsPerTrainFile": 2000,
             "firstFileRandMinProp": 1.0,

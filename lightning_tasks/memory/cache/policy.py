@@ -7,7 +7,6 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from lightning_tasks.core import checks
 from lightning_tasks.memory.cache.store import FILLER, NewTokens, Store
 
 
@@ -128,11 +127,6 @@ class HeadPolicy(Policy):
     @abstractmethod
     def budgets(self, candidates: Candidates, ranking: Tensor) -> list[int] | Tensor:
         """How many tokens each head keeps. A (rows, KV heads) tensor costs a wait for the device."""
-
-
-def checked_size(key: str, size: Any) -> float:
-    """A cache size: a number of tokens, or up to 1 a fraction of the text."""
-    return size if checks.number(key, size, above=0) <= 1 else checks.count(key, size)
 
 
 def tokens_of(size: float, text: int) -> int:

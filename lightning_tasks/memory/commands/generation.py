@@ -10,7 +10,6 @@ from typing import Any
 from lightning_tasks.api.lightning_context import quiet_lightning
 from lightning_tasks.api.loaded_model import load_model, load_named_model
 from lightning_tasks.components.devices import chosen_device
-from lightning_tasks.core import checks
 from lightning_tasks.core.console import aside, display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors
@@ -19,12 +18,11 @@ from lightning_tasks.memory.base import PruningTask
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.pruned_text import PrunedText
 from lightning_tasks.memory.cache.usage import over_layers
-from lightning_tasks.memory.design import OPERATION
+from lightning_tasks.memory.config import MODEL_SETTINGS, OPERATION, GenerateConfig
 from lightning_tasks.memory.distilled.saved import SIGNATURE, SavedDistilled
 from lightning_tasks.memory.distilled.task import DistilledMemoryTask
 from lightning_tasks.memory.language_model import LanguageModel, ModelIdentity, TooLong
 from lightning_tasks.memory.original import read_any_memory
-from lightning_tasks.memory.recipe import INHERITED
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.results import refuse_overwriting, writing_result
@@ -32,86 +30,64 @@ from lightning_tasks.storage.results import refuse_overwriting, writing_result
 _USUAL_NEW_TOKENS, _USUAL_RUN = 64, "memory.yaml"
 
 
-def generate(
-    text: str,
-    source: PathLike,
-    overrides: Mapping[str, Any],
-    max_new_tokens: int | None = None,
-    chat: bool | None = None,
-    picture: PathLike | None = None,
-    device: str = "auto",
-) -> str:
-    """Print the greedy answer, and all else on stderr. ``chat`` defaults to what the run was trained with."""
-    if picture is not None and Path(picture).suffix.lower() != ".png":
-        raise SettingError("picture", f"{picture} does not end in .png. Give such a file.")
-    task, prompt = _prepared(text, source, overrides, max_new_tokens, chat, device)
+def answer_prompt(text: str, source: PathLike | None, overrides: Mapping[str, Any], config: GenerateConfig) -> str:
+    """Print the greedy answer to a prompt on stdout, and everything else on stderr."""
+    task, prompt = _prepared(text, source or _USUAL_RUN, overrides, config)
     started, tokens = time.monotonic(), len(task.language_model.request(prompt).tokens)
     outcome = task.evaluator.run(task.policy, [prompt])[0][0]
     echo(outcome.text)
     with aside():
         usage, seconds = over_layers(outcome.usage), time.monotonic() - started
         echo(f"Prompt: {tokens:,} tokens. Cache at the end: {usage['final_cache_size']:,.0f}. Time: {seconds:.1f} s")
-        if picture is not None:
+        if (path := config.picture) is not None:
             from lightning_tasks.memory.plots import draw_kept_tokens
 
-            with writing_result(path := absolute(picture), "--picture") as staged, reporting_write_errors(path):
+            with writing_result(path, "--picture") as staged, reporting_write_errors(path):
                 draw_kept_tokens(task.evaluator, {task.title: task.policy}, prompt, staged)
             echo(f"Wrote {display_path(path)}")
     return outcome.text
 
 
-def ask(
-    document: str | Path,
-    questions: Sequence[str],
-    source: PathLike | None,
-    overrides: Mapping[str, Any],
-    max_new_tokens: int | None = None,
-    chat: bool | None = None,
-    save_cache: PathLike | None = None,
-    device: str = "auto",
+def answer_questions(
+    document: str, source: PathLike | None, overrides: Mapping[str, Any], config: GenerateConfig
 ) -> list[str]:
-    """The same for questions on a text, or on the path of a cache that was saved. That needs no ``source``."""
-    if not all(map(str.strip, questions)):
-        raise SettingError("question", "is empty. Give a question.")
-    if save_cache is not None and Path(save_cache).suffix.lower() != ".safetensors":
-        raise SettingError("save_cache", f"{save_cache} does not end in .safetensors. Give such a file.")
-    if save_cache is not None:  # before the reading, which may take minutes
-        refuse_overwriting(absolute(save_cache).parent, [glob.escape(Path(save_cache).name)], "--save-cache")
-    if isinstance(document, str):
+    """Prune a document once, or load its saved cache, and print the answer to each question about it."""
+    if config.save_cache is not None:  # before the document is read, which may take minutes
+        refuse_overwriting(config.save_cache.parent, [glob.escape(config.save_cache.name)], "--save-cache")
+    if (path := config.load_cache) is None:
         if not document.strip():
             raise InputError("The document is empty. Give a text to ask about.")
-        task, prompt = _prepared(document.strip(), source or _USUAL_RUN, overrides, max_new_tokens, chat, device)
-        text = pruned(task, prompt, questions)
+        task, prompt = _prepared(document.strip(), source or _USUAL_RUN, overrides, config)
+        text = _pruned(task, prompt, config.question)
     else:
-        text, about = PrunedText.load(document)
-        if chat not in (None, was_chat := bool(about.pop("chat", False))):
-            raise SettingError("chat", f"{document} was read with{'out' * chat} the chat template. Leave this out.")
-        own = {f"model.{key}": about.get(key) for key in INHERITED[:3]} if source is None else {}
-        check = partial(check_fit, text, about, path=document, is_named="model.language_model" in overrides)
-        task, prompt = _prepared(".", source, {**own, **overrides}, max_new_tokens, was_chat, device, check)
-    if save_cache is not None:
-        save(text, task.language_model, prompt, absolute(save_cache))
-    return answer(task, text, prompt, questions)
+        text, about = PrunedText.load(path)
+        if config.chat not in (None, was_chat := bool(about.pop("chat", False))):
+            how = "with" if was_chat else "without"
+            raise SettingError("chat", f"{path} was read {how} the chat template. Leave this out.")
+        stored = {f"model.{key}": about.get(key) for key in MODEL_SETTINGS} if source is None else {}
+        check = partial(_check_fit, text, about, path=path, is_named="model.language_model" in overrides)
+        task, prompt = _prepared(".", source, {**stored, **overrides}, config.changed(chat=was_chat), check)
+    if config.save_cache is not None:
+        _save(text, task.language_model, prompt, config.save_cache)
+    return _answer(task, text, prompt, config.question)
 
 
 def _prepared(
     text: str,
     source: PathLike | None,
     overrides: Mapping[str, Any],
-    max_new_tokens: int | None,
-    chat: bool | None,
-    device: str,
+    config: GenerateConfig,
     check: Callable[[LanguageModel], None] = lambda language: None,
 ) -> tuple[PruningTask, Prompt]:
-    """With the language model loaded, once it has passed ``check``."""
-    checks.optional_count("max_new_tokens", max_new_tokens)
+    """Return the task and the prompt. The language model's weights are loaded once it has passed ``check``."""
     with aside(), quiet_lightning():
         task, was_chat = _find_task(source, overrides)
         check(task.language_model)
-        task.to(chosen_device(device, would_gain=not task.language_model.is_demo))
+        task.to(chosen_device(config.device, would_gain=not task.language_model.is_demo))
         language, evaluator = task.language_model, task.evaluator
-        scoring = Scoring("f1", max_new_tokens or (1 if language.is_demo else _USUAL_NEW_TOKENS))
-        prompt = Prompt("the prompt", 0, text, (), scoring, uses_chat_template=was_chat if chat is None else chat)
+        scoring = Scoring("f1", config.max_new_tokens or (1 if language.is_demo else _USUAL_NEW_TOKENS))
+        chat = was_chat if config.chat is None else config.chat
+        prompt = Prompt("the prompt", 0, text, (), scoring, uses_chat_template=chat)
         try:
             language.request(prompt)
         except TooLong as error:
@@ -152,15 +128,15 @@ def _settings_of_file(source: PathLike, overrides: Mapping[str, Any]) -> dict[st
     return {} if saved.kind == "run" else own | {key: saved.settings[key] for key in OPERATION if key in saved.settings}
 
 
-def asking(document: Prompt, question: str) -> Prompt:
+def _asking(document: Prompt, question: str) -> Prompt:
     question = "\n\n" + question.strip()
     return document._replace(text=document.text + question, question=question)
 
 
-def pruned(task: PruningTask, document: Prompt, questions: Sequence[str]) -> PrunedText:
+def _pruned(task: PruningTask, document: Prompt, questions: Sequence[str]) -> PrunedText:
     """The questions only tell how much room to leave."""
     try:
-        splits = [task.language_model.split_request(asking(document, question)) for question in questions or ["?"]]
+        splits = [task.language_model.split_request(_asking(document, question)) for question in questions or ["?"]]
     except TooLong as error:
         raise InputError(f"The text with its question {error.problem}. Give a part of the text.") from None
     started, length = time.monotonic(), max(len(context) + len(request.tokens) for context, request in splits)
@@ -171,15 +147,15 @@ def pruned(task: PruningTask, document: Prompt, questions: Sequence[str]) -> Pru
     return text
 
 
-def save(text: PrunedText, language: LanguageModel, document: Prompt, path: Path) -> None:
+def _save(text: PrunedText, language: LanguageModel, document: Prompt, path: Path) -> None:
     text.save(
-        path, model_settings(language) | {"chat": language.is_chat(document), SIGNATURE: language.identity.signature}
+        path, _model_settings(language) | {"chat": language.is_chat(document), SIGNATURE: language.identity.signature}
     )
     with aside():
         echo(f"Wrote {display_path(path)}")
 
 
-def model_settings(language: LanguageModel) -> dict[str, Any]:
+def _model_settings(language: LanguageModel) -> dict[str, Any]:
     """All that a cache's keys depend on."""
     name = (
         str(Path(language.name).resolve()) if not language.is_demo and Path(language.name).is_dir() else language.name
@@ -187,13 +163,13 @@ def model_settings(language: LanguageModel) -> dict[str, Any]:
     return {"language_model": name, "rope_theta": language.rope_theta, "max_positions": language.max_positions}
 
 
-def check_fit(text: PrunedText, about: Mapping[str, Any], language: LanguageModel, path: Path, is_named: bool) -> None:
+def _check_fit(text: PrunedText, about: Mapping[str, Any], language: LanguageModel, path: Path, is_named: bool) -> None:
     """With ``is_named`` the user vouches for the model, which may have moved."""
     config, (layers, heads) = language.config.get_text_config(), cache_shape(language.config)
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     shapes = [[(store.heads, store.keys.shape[3]) for store in stores] for stores in text.layers]
     fits = len(shapes) == layers and all(own in ([(heads, size)], [(1, size)] * heads) for own in shapes)
-    if not fits or not (is_named or model_settings(language).items() <= about.items()):
+    if not fits or not (is_named or _model_settings(language).items() <= about.items()):
         raise InputError(
             f"{path}: is a cache of {about.get('language_model')}, and not of {language.name} as it is set up here. "
             "Leave out --from and --model.language_model, or read the document again."
@@ -203,10 +179,10 @@ def check_fit(text: PrunedText, about: Mapping[str, Any], language: LanguageMode
         language.expect(ModelIdentity(about["language_model"], signature), remedy)
 
 
-def answer(task: PruningTask, text: PrunedText, document: Prompt, questions: Sequence[str]) -> list[str]:
+def _answer(task: PruningTask, text: PrunedText, document: Prompt, questions: Sequence[str]) -> list[str]:
     """Print the answers. Of several, each takes one line."""
     language, reader = task.language_model, task.reader
-    requests = [language.split_request(asking(document._replace(text="."), question))[1] for question in questions]
+    requests = [language.split_request(_asking(document._replace(text="."), question))[1] for question in questions]
     if any(text.seen + len(request.tokens) + request.new_tokens > language.positions for request in requests):
         raise InputError(
             f"The document has {text.seen:,} tokens, and the model's {language.positions:,} positions leave no room "

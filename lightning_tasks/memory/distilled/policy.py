@@ -13,8 +13,9 @@ from torch.nn import functional
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.memory.cache.baselines import key_differences
-from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Verdict, checked_size, tokens_of, with_newest
+from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Verdict, tokens_of, with_newest
 from lightning_tasks.memory.cache.store import NewTokens
+from lightning_tasks.memory.config import checked_size
 from lightning_tasks.memory.language_model import ModelIdentity
 
 _WINDOW_FRACTION, _LONGEST_WINDOW = 1 / 8, 128

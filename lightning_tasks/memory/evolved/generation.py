@@ -12,13 +12,12 @@ from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cma import Constants, Search
-from lightning_tasks.memory.design import Design
+from lightning_tasks.memory.config import Design, MemoryConfig
 from lightning_tasks.memory.evaluator import Evaluator, Outcome
 from lightning_tasks.memory.evolved.losses import auxiliary_losses, task_fitness
 from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.memory.evolved.policy import MemoryPolicy, policy_with, solution_of
 from lightning_tasks.memory.metrics import over_tasks, scores_of
-from lightning_tasks.memory.recipe import Recipe
 from lightning_tasks.runtime import random_state, ranks
 
 _MEMBERS = 2  # tells this generator from the data's
@@ -45,7 +44,7 @@ class Evolution:
         search: It is changed in place.
         layout: Of a member.
         evaluator: Scores members.
-        recipe: How they are drawn and scored.
+        config: How they are drawn and scored.
         weights: Of the auxiliary losses in use.
         known_references: The full cache's scores so far, which are added to.
     """
@@ -53,35 +52,35 @@ class Evolution:
     search: Search
     layout: Layout
     evaluator: Evaluator
-    recipe: Recipe
+    config: MemoryConfig
     weights: Mapping[str, float]
     known_references: dict[str, float]
 
     def solution(self) -> MemoryPolicy:
         """Rank 0's, since machines of different make may round their copies differently."""
-        return ranks.gather(solution_of(self.search, self.layout.design, self.recipe.evaluate))[0]
+        return ranks.gather(solution_of(self.search, self.layout.design, self.config.evaluate))[0]
 
     def references(self, prompts: Sequence[Prompt]) -> np.ndarray | None:
-        return self.evaluator.references(prompts, self.known_references) if self.recipe.normalize else None
+        return self.evaluator.references(prompts, self.known_references) if self.config.normalize else None
 
     def member_scores(
         self, outcomes: list[list[Outcome]], members: Tensor, prompts: Sequence[Prompt], references: np.ndarray | None
     ) -> MemberScores:
         scorers = self.layout.part_of(torch.atleast_2d(members), "scorer")
-        losses = auxiliary_losses(outcomes, scorers, self.recipe.sparsity_per_head)
+        losses = auxiliary_losses(outcomes, scorers, self.config.sparsity_per_head)
         penalty = sum((weight * losses[name] for name, weight in self.weights.items()), np.zeros(len(outcomes)))
         return MemberScores(outcomes, task_fitness(scores_of(outcomes), prompts, references), losses, penalty)
 
     def generation(self, prompts: Sequence[Prompt]) -> MemberScores:
-        search, recipe, cma = self.search, self.recipe, self.search.cma
+        search, config, cma = self.search, self.config, self.search.cma
         self._gather_from_solution(prompts)
-        steps, members = self._draw(recipe.population)
+        steps, members = self._draw(config.population)
 
         gathers = self._gathers_from("population")
         references = self.references(prompts)
         evaluator = self.evaluator.gathering("spectrum") if gathers else self.evaluator
         population = policy_with(self.layout.design, members, search.statistics)
-        outcomes = evaluator.run_on_all_ranks(population, prompts, len(members), recipe.population_slices)
+        outcomes = evaluator.run_on_all_ranks(population, prompts, len(members), config.population_slices)
         scored = self.member_scores(outcomes, members, prompts, references)
         fitness = torch.from_numpy(scored.fitness)
         if not fitness.isfinite().all():
@@ -89,19 +88,19 @@ class Evolution:
 
         search.note_best(members, fitness, self._holders_fitness(prompts, references))
         if gathers:
-            self._merge([outcomes[int(fitness.argmax())]] if recipe.statistics_merge == "best" else outcomes)
+            self._merge([outcomes[int(fitness.argmax())]] if config.statistics_merge == "best" else outcomes)
         cma.tell(steps, fitness, self._constants)
         search.has_chosen = False
         return scored
 
     def round_of_candidates(self, prompts: Sequence[Prompt], count: int, step: int) -> MemberScores:
         """Candidate 0 is the solution, and the others are drawn round it. The winner is the solution from now on."""
-        search, recipe = self.search, self.recipe
+        search, config = self.search, self.config
         if search.statistics is None:
             self._gather_from_solution(prompts)
-        solution = solution_of(search, self.layout.design, recipe.evaluate)
+        solution = solution_of(search, self.layout.design, config.evaluate)
         assert solution.parameters is not None
-        drawn = self._draw(count, recipe.candidate_temperature, step)[1]
+        drawn = self._draw(count, config.candidate_temperature, step)[1]
         members = torch.cat([ranks.gather(solution.parameters)[0][None], drawn])
         outcomes = self.evaluator.run_on_all_ranks(
             policy_with(self.layout.design, members, search.statistics), prompts, len(members)
@@ -113,39 +112,39 @@ class Evolution:
 
     @property
     def _constants(self) -> Constants:
-        return Constants.of(self.layout.size, self.recipe.population, self.recipe.elite_ratio, self.recipe.cma_rates)
+        return Constants.of(self.layout.size, self.config.population, self.config.elite_ratio, self.config.cma_rates)
 
     def _draw(self, count: int, temperature: float = 1.0, *key: int) -> tuple[Tensor, Tensor]:
         """Rank 0's steps and members. A member that is clipped has taken a shorter step."""
         cma = self.search.cma
-        every = self._constants.decomposition_interval(self.layout.size, self.recipe.decompose_every)
+        every = self._constants.decomposition_interval(self.layout.size, self.config.decompose_every)
         draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation, *key)
         steps = temperature * cma.ask(count, draws, every)
         members = cma.mean + cma.sigma * steps
-        if self.recipe.clip is not None:
-            members = members.clamp(*self.recipe.clip)
+        if self.config.clip is not None:
+            members = members.clamp(*self.config.clip)
             steps = (members - cma.mean) / cma.sigma
         return ranks.gather((steps, members))[0]
 
     def _holders_fitness(self, prompts: Sequence[Prompt], references: np.ndarray | None) -> float:
         """Fitness on other prompts says nothing, so where the best member matters it is scored again on these."""
-        if self.recipe.evaluate != "best" or self.search.best_fitness == -np.inf:
+        if self.config.evaluate != "best" or self.search.best_fitness == -np.inf:
             return -np.inf
         outcomes = self.evaluator.run_on_all_ranks(self.solution(), prompts)
         return float(self.member_scores(outcomes, self.search.best_member, prompts, references).fitness[0])
 
     def _gathers_from(self, source: str) -> bool:
-        freeze_after = self.recipe.statistics_freeze_after
+        freeze_after = self.config.statistics_freeze_after
         is_frozen = freeze_after is not None and self.search.cma.generation >= freeze_after
-        return not is_frozen and self.recipe.statistics_from in (source, "both")
+        return not is_frozen and self.config.statistics_from in (source, "both")
 
     def _gather_from_solution(self, prompts: Sequence[Prompt]) -> None:
         """The first statistics are the full cache's, so that no features depend on the order of the prompts."""
         design, generation = self.layout.design, self.search.cma.generation
-        if self.search.statistics is None and self.recipe.statistics_from != "none":
+        if self.search.statistics is None and self.config.statistics_from != "none":
             features = {key: getattr(design, key) for key in ("interval", "window", "hop", "ema")}
             policy = MemoryPolicy(Design(**features, scorer="mlp", mlp_depth=1))
-        elif self._gathers_from("solution") and generation and generation % self.recipe.statistics_every == 0:
+        elif self._gathers_from("solution") and generation and generation % self.config.statistics_every == 0:
             policy = self.solution()
         else:
             return

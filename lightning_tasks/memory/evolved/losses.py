@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.usage import over_layers
+from lightning_tasks.memory.config import AUXILIARY_LOSSES, MemoryConfig
 from lightning_tasks.memory.evaluator import Outcome
 from lightning_tasks.memory.metrics import task_means
-from lightning_tasks.memory.recipe import AUXILIARY, Recipe
 
 
 def task_fitness(scores: np.ndarray, prompts: Sequence[Prompt], references: np.ndarray | None) -> dict[str, np.ndarray]:
@@ -35,20 +35,20 @@ class Coefficients(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.shifts = nn.ParameterDict({name: torch.zeros(()) for name in AUXILIARY})
+        self.shifts = nn.ParameterDict({name: torch.zeros(()) for name in AUXILIARY_LOSSES})
 
-    def weights(self, recipe: Recipe) -> dict[str, float]:
+    def weights(self, config: MemoryConfig) -> dict[str, float]:
         """Of the losses that are in use. Evaluations take the recipe's own, so that their losses can be compared."""
         weights = {}
-        for name, start in recipe.weights.items():
+        for name, start in config.loss_weights.items():
             shift = self.shifts[name].detach()
-            weights[name] = max(float(start * shift.exp() if recipe.adapt_logarithm else start + shift), 0)
+            weights[name] = max(float(start * shift.exp() if config.adapt_logarithm else start + shift), 0)
         return weights
 
-    def set_gradients(self, losses: Mapping[str, np.ndarray], recipe: Recipe) -> None:
+    def set_gradients(self, losses: Mapping[str, np.ndarray], config: MemoryConfig) -> None:
         """A loss above its target gains weight."""
-        for name, target in recipe.targets.items():
+        for name, target in config.loss_targets.items():
             shift = self.shifts[name]
-            if not recipe.adapt_logarithm:  # or it would have to climb back from below zero
-                shift.data.clamp_(min=-recipe.weights[name])
+            if not config.adapt_logarithm:  # or it would have to climb back from below zero
+                shift.data.clamp_(min=-config.loss_weights[name])
             shift.grad = torch.full_like(shift, target - float(losses[name].mean()))

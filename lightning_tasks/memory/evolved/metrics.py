@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cache.usage import USAGE, over_layers
+from lightning_tasks.memory.comparison import Comparison
 from lightning_tasks.memory.evaluator import Outcome
-from lightning_tasks.memory.evolved.generation import MemberScores
+from lightning_tasks.memory.evolved.generation import Evolution, MemberScores
 from lightning_tasks.memory.evolved.network import Layout
+from lightning_tasks.memory.evolved.policy import MemoryPolicy
 from lightning_tasks.memory.metrics import (
     Metrics,
     below,
@@ -41,10 +43,24 @@ def candidate_metrics(scored: MemberScores) -> Metrics:
     return {"winner": float(scored.fitness.argmax())} | each
 
 
-def evaluation_metrics(scored: MemberScores, prompts: Sequence[Prompt]) -> Metrics:
+def evaluation_metrics(
+    evolution: Evolution, policy: MemoryPolicy, comparison: Comparison, full_scores: np.ndarray | None = None
+) -> Metrics:
+    """Return the solution's fitness and scores. ``full_scores`` are the full cache's, if they are at hand already."""
+    config, prompts, outcomes = evolution.config, comparison.prompts, comparison.outcomes()
+    assert policy.parameters is not None
+    is_usable = full_scores is not None and config.normalize and prompts[0].reference is None
+    references = full_scores if is_usable else evolution.references(prompts)
+    scored = evolution.member_scores([outcomes], policy.parameters, prompts, references)
     metrics = {"loss": 1 - scored.fitness[0], "fitness": scored.fitness[0], "aux_loss": scored.penalty[0]}
     metrics |= {f"{task}/fitness": fitness[0] for task, fitness in scored.tasks.items() if len(scored.tasks) > 1}
-    return metrics | score_metrics(scored.outcomes[0], prompts)
+    metrics |= score_metrics(outcomes, prompts)
+    if config.cache_details:
+        metrics |= cache_details(outcomes) | below("parameters", parameter_details(evolution.layout, policy.parameters))
+    if config.cache_details_per_task:
+        for task, places in by_task(prompts).items():
+            metrics |= below(task, cache_details([outcomes[place] for place in places]))
+    return metrics
 
 
 def cache_details(outcomes: Sequence[Outcome]) -> Metrics:

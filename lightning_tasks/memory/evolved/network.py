@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_tasks.memory.design import PARTS, Design
+from lightning_tasks.memory.config import PARTS, Design
 
 Shapes = dict[str, tuple[int, int]]
 Weights = Mapping[str, Tensor]  # each (rows or 1, heads or 1, inputs, outputs)

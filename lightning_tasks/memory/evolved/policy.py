@@ -1,7 +1,6 @@
 """The evolved memory as a cache policy, and what ``export`` writes of it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, with_newest
 from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cma import Search
-from lightning_tasks.memory.design import DESIGN, Design
+from lightning_tasks.memory.config import Design
 from lightning_tasks.memory.distilled.policy import DistilledPolicy
 from lightning_tasks.memory.evolved.features import Spectrogram, recency_features
 from lightning_tasks.memory.evolved.network import Layout, Scorer, score
@@ -59,8 +58,8 @@ class MemoryPolicy(Policy):
                 memory has only ``cache_size`` and ``interval``.
         """
         for key in settings:
-            if key not in (*DESIGN, "evaluate"):
-                raise SettingError(key, f"unknown setting. {suggest(key, (*DESIGN, 'evaluate'))}")
+            if key not in (*Design.names(), "evaluate"):
+                raise SettingError(key, f"unknown setting. {suggest(key, (*Design.names(), 'evaluate'))}")
         if not isinstance(saved := read_any_memory(absolute(source)), SavedMemory):
             return saved.policy(**settings)
         settings = {"evaluate": "mean"} | saved.settings | settings
@@ -68,7 +67,9 @@ class MemoryPolicy(Policy):
         return policy_from(saved.state, design, checks.choice("evaluate", settings["evaluate"], ("mean", "best")))
 
     def __repr__(self) -> str:
-        changed = {key: value for key, value in vars(self.design).items() if value != getattr(Design, key)}
+        changed = {
+            key: value for (key, value), (_, default) in zip(self.design, Design(), strict=True) if value != default
+        }
         return f"MemoryPolicy({', '.join(f'{key}={value!r}' for key, value in changed.items())})"
 
     @property
@@ -84,9 +85,7 @@ class MemoryPolicy(Policy):
 
     def resized(self, cache_size: int) -> "MemoryPolicy":
         """The same under another limit."""
-        return MemoryPolicy(
-            replace(self.design, cache_size=cache_size), self.parameters, self.mean, self.var, self.seed
-        )
+        return MemoryPolicy(self.design.changed(cache_size=cache_size), self.parameters, self.mean, self.var, self.seed)
 
     def bind(self, layers: int, heads: int) -> None:
         self._layout = Layout(self.design, layers, heads)
