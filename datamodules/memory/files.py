@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import read_text
 from lightning_tasks.datamodules.memory.catalog import task_name
 from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
+from lightning_tasks.datamodules.tables import json_lines
 from lightning_tasks.storage.stores import Folder
 
 MAX_TASK_BYTES = 1_000_000_000
@@ -41,7 +42,7 @@ def task_files(path: Path) -> dict[str, Path]:
 def read_task(path: Path, task: str, template: str, scoring: Scoring, needs_answers: bool) -> list[Item]:
     """Prompts are numbered from 0, without counting blank lines."""
     items: list[Item] = []
-    for where, record in _records(path):
+    for where, record in json_lines(read_text(path, MAX_TASK_BYTES, "a .jsonl file"), str(path)):
         fields = {key: "" if record.get(key) is None else record[key] for key in ("context", "input")}
         if not all(isinstance(text, str) for text in fields.values()) or not "".join(fields.values()).strip():
             raise InputError(f'{where}: needs text as "context" and "input", of which one may be empty.')
@@ -110,31 +111,18 @@ def _jsonl_in(folder: Path) -> list[Path]:
     return Folder(folder).paths([".jsonl"], recursive=False) if folder.is_dir() else []
 
 
-def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    # Not splitlines, which also splits at characters that JSON leaves bare within a text.
-    for number, line in enumerate(read_text(path, MAX_TASK_BYTES, "a .jsonl file").split("\n"), 1):
-        if line.strip():
-            where = f"{path}, line {number}"
-            yield where, _object(line.lstrip("\ufeff"), where, "Give one JSON object on each line.")
-
-
-def _object(text: str, where: str, remedy: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        refuse_other_kind(where, "JSON", text[:4096].encode(errors="replace"))
-        place = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) and "\n" in text else ""
-        raise InputError(f"{where}: is not JSON ({getattr(error, 'msg', 'too large')}{place}). {remedy}") from error
-    if not isinstance(value, dict):
-        raise InputError(f"{where}: is not a JSON object. {remedy}")
-    return value
-
-
 def _by_task(path: Path, value: str) -> dict[str, Any]:
-    content = _object(
-        read_text(path, MAX_JSON_BYTES, "a JSON file"), str(path), f"Give an object from each task's name to {value}."
-    )
-    return {task_name(name): value for name, value in content.items()}
+    """Read a JSON object whose keys are the names of tasks. ``value`` says in a message what its values should be."""
+    text, remedy = read_text(path, MAX_JSON_BYTES, "a JSON file"), f"Give an object from each task's name to {value}."
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        refuse_other_kind(path, "JSON", text[:4096].encode(errors="replace"))
+        problem = f"{error.msg} at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "too large"
+        raise InputError(f"{path}: is not JSON ({problem}). {remedy}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: is not a JSON object. {remedy}")
+    return {task_name(name): entry for name, entry in content.items()}
 
 
 def _texts(record: dict[str, Any], key: str, where: str) -> tuple[str, ...]:

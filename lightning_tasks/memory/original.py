@@ -10,12 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.components.state_dicts import read_weights_file, refuse_non_finite, with_prefix, without_wrappers
+from lightning_tasks.components.state_dicts import (
+    open_weights,
+    refuse_non_finite,
+    with_prefix,
+    without_wrappers,
+)
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.memory.cma import packed
 from lightning_tasks.memory.config import MODEL_SETTINGS, Architecture, Design
-from lightning_tasks.memory.distilled.saved import SavedDistilled, distilled_in
+from lightning_tasks.memory.distilled.saved import DISTILLED_TASK, SavedDistilled, distilled_in
 from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 
@@ -73,9 +78,10 @@ def read_memory(source: Path, weights: Weights = "auto") -> SavedMemory:
 
 
 def read_any_memory(source: Path, weights: Weights = "auto") -> SavedMemory | SavedDistilled:
-    content = read_weights_file(source, weights, _NUMPY_NUMBERS)
-    if distilled := distilled_in(content, source):
+    file = open_weights(source, DISTILLED_TASK, weights, _NUMPY_NUMBERS)
+    if distilled := distilled_in(file):
         return distilled
+    content = file.content
     try:
         if "evolution_state" in content:
             saved = SavedMemory(

@@ -130,7 +130,7 @@ def test_an_evolved_memory_has_a_curve_too(command):
     command("fit", *quick("--name=a", steps=1))
     assert command("test", "--from=runs/a", "--cache-sizes=8,24").out.count("\n  evolved ") == 2
     assert [metric_lines("runs/a")[-1][f"test/at_{size}/cache_size"] for size in (8, 24)] == [8, 24]
-    assert "holds no distilled memory" in command(*distill("--model.init_from=runs/a"), expect=2).err
+    assert "holds no distilled policy" in command(*distill("--model.init_from=runs/a"), expect=2).err
 
 
 def test_two_ranks_make_the_memory_that_one_makes():

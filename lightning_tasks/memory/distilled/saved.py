@@ -1,19 +1,18 @@
 """Reading a distilled memory from a checkpoint or from an exported file."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from lightning_tasks.components.state_dicts import export_description, read_weights_file, with_prefix
+from lightning_tasks.components.state_dicts import WeightsFile, open_weights, refuse_non_finite, with_prefix
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.memory.distilled.policy import DistilledPolicy, Tuning, tuning_of
 from lightning_tasks.memory.language_model import ModelIdentity
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 
-TASK, WORKLOAD = "DistilledMemoryTask", "distilled_memory"
+DISTILLED_TASK, WORKLOAD = "DistilledMemoryTask", "distilled_memory"
 OPERATION = ("cache_size", "interval")
 DESCRIBED = ("language_model", *OPERATION)  # what our files say of it
 SIGNATURE = "weights_signature"  # and this, once the language model has been loaded
@@ -38,22 +37,23 @@ class SavedDistilled:
 
 
 def read_distilled(path: Path, weights: Weights = "auto") -> SavedDistilled:
-    if (saved := distilled_in(read_weights_file(path, weights), path)) is None:
-        raise InputError(f"{path}: holds no distilled memory. Give a run of memory-distill.yaml, or its export.")
+    if (saved := distilled_in(open_weights(path, DISTILLED_TASK, weights))) is None:
+        raise InputError(f"{path}: holds no distilled policy. Give a run of memory-distill.yaml, or its export.")
     return saved
 
 
-def distilled_in(content: Mapping[str, Any], path: Path) -> SavedDistilled | None:
-    """From what ``read_weights_file`` gave. None if that is something else."""
-    if "quantiles" in content:
-        scorer, mean, settings = content, content.get("tuning"), export_description(path, TASK)
+def distilled_in(file: WeightsFile) -> SavedDistilled | None:
+    """Return the distilled policy in a file that was opened for its task, or None if the file holds something else."""
+    path = file.path
+    if file.kind == "checkpoint":
+        scorer, mean = with_prefix(file.state, "scorer."), file.state.get("search.mean")
+        settings = file.content[ENTRY][WORKLOAD]["settings"]
+    elif "quantiles" in file.content:
+        scorer, mean, settings = file.state, file.state.get("tuning"), file.settings
         if not settings.keys() >= set(DESCRIBED):
             raise InputError(
                 f"{path.with_suffix('.json')}: must describe {path.name}. Keep the two files together, or export again."
             )
-    elif content.get(ENTRY, {}).get("task") == TASK:
-        scorer, mean = with_prefix(content["state_dict"], "scorer."), content["state_dict"]["search.mean"]
-        settings = content[ENTRY][WORKLOAD]["settings"]
     else:
         return None
     weight, bias, quantiles = (scorer.get(name) for name in ("weight", "bias", "quantiles"))
@@ -61,9 +61,9 @@ def distilled_in(content: Mapping[str, Any], path: Path) -> SavedDistilled | Non
         weight is None or bias is None or quantiles is None or mean is None
         or not weight.shape[:-1] == quantiles.shape[:-1] == bias.shape
         or (bias.dim(), mean.shape) != (2, (len(Tuning()),))
-        or not all(part.isfinite().all() for part in (weight, bias, quantiles, mean))
     ):  # fmt: skip
         raise InputError(f"{path}: its tensors are not those of a distilled memory. Export it again, or use its run.")
     named = {"weight": weight, "bias": bias, "quantiles": quantiles}
+    refuse_non_finite(named | {"tuning": mean}, path)
     made_for = ModelIdentity(settings["language_model"], settings.get(SIGNATURE))
     return SavedDistilled(path, named, mean, {key: settings[key] for key in DESCRIBED}, made_for)
