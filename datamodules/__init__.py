@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_tasks.datamodules.lorenz.observed import ObservedLorenzDataModule as ObservedLorenzDataModule
     from lightning_tasks.datamodules.memory.config import MemoryDataConfig as MemoryDataConfig
     from lightning_tasks.datamodules.memory.module import MemoryDataModule as MemoryDataModule
+    from lightning_tasks.datamodules.vision.config import VisionDataConfig as VisionDataConfig
     from lightning_tasks.datamodules.vision.module import VisionDataModule as VisionDataModule
 
 __all__, __getattr__, __dir__ = lazy_exports(__name__)

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from lightning_tasks.runtime.loader import Batches as Batches
     from lightning_tasks.runtime.loader import ResumableLoader as ResumableLoader
     from lightning_tasks.runtime.loader import Slot as Slot
+    from lightning_tasks.vision.config import VisionConfig as VisionConfig
     from lightning_tasks.vision.task import VisionTask as VisionTask
 
 __all__, __getattr__, __dir__ = lazy_exports(__name__)

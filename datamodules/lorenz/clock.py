@@ -148,7 +148,7 @@ def calendar_times(columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
         years = parts.pop("year")
     except (KeyError, ValueError, OverflowError):
         return None
-    years = years if years.max() > 99 else 1900 + np.unwrap(years, period=100)
+    years = years if years.max() > 99 else 1900 + np.unwrap(years, period=100).astype(int)
     months = parts.pop("month", np.ones_like(years))
     if "week" in parts or not ((years > 0) & (years < 10_000) & (months > 0) & (months <= 12)).all():
         return None

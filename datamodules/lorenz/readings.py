@@ -99,7 +99,7 @@ def _of_table(path: Path, variables: Collection[str], sites: Collection[str]) ->
     time: _TimeColumns | None = None
     lines, place_blocks = [], dict[str, list[np.ndarray]]()
     for rows in table.blocks(below=header_line):
-        if len(long := rows[rows.cells[:, len(names) :].astype(bool).any(axis=1)]):
+        if len(long := rows[np.flatnonzero(rows.cells[:, len(names) :].astype(bool).any(axis=1))]):
             raise InputError(
                 f"{path}: line {long.lines[0]} has {long.lengths()[0]} values, and the header {len(names)}. "
                 "Give rows of one length, with semicolons between decimal commas."

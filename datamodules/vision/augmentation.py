@@ -1,15 +1,19 @@
 """The training augmentation, drawn for each image, in uint8, and computed only where it is drawn."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
 from torch import Tensor
 
-from lightning_tasks.core import checks
-from lightning_tasks.datamodules.vision.policies import MIDDLE_GREY, policy_named
+from lightning_tasks.core.errors import SettingError
+from lightning_tasks.datamodules.vision.config import VisionDataConfig
 from lightning_tasks.datamodules.vision.preprocessing import LUMA, resized, through_pillow
 
 _CROP_ATTEMPTS = 100
@@ -17,72 +21,48 @@ _BLUR_WINDOW, _BLUR_SIGMAS = 11, (0.5, 1.1)
 _ERASED_SIDES = (0.05, 0.25)
 _RGB_TO_YIQ = np.array([LUMA, (0.596, -0.274, -0.322), (0.211, -0.523, 0.312)])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
+MIDDLE_GREY = 128
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """VisionDataModule describes the fields."""
+    """Augments one training image. ``min_area`` and ``flip_prob`` are the config's, or their defaults for this data."""
 
+    config: VisionDataConfig
     min_area: float
-    aspect_range: Sequence[float]
-    random_interpolation: bool
-    blur_prob: float
-    color_twist_prob: float
-    contrast_range: Sequence[float]
-    brightness_range: Sequence[float]
-    saturation_range: Sequence[float]
-    hue_degrees: float
-    gray_prob: float
-    re_prob: float
-    re_count: int
     flip_prob: float
-    auto_augment: str | None = None
-    shift: float = 0.0
-
-    def __post_init__(self) -> None:
-        checks.number("min_area", self.min_area, above=0, at_most=1)
-        checks.interval("aspect_range", self.aspect_range, above=0)
-        checks.flag("random_interpolation", self.random_interpolation)
-        for name in ("blur_prob", "color_twist_prob", "gray_prob", "re_prob", "flip_prob"):
-            checks.probability(name, getattr(self, name))
-        for name in ("contrast_range", "brightness_range", "saturation_range"):
-            checks.interval(name, getattr(self, name), at_least=0)
-        checks.number("hue_degrees", self.hue_degrees, at_least=0, at_most=180)
-        checks.count("re_count", self.re_count, at_most=1000)
-        checks.number("shift", self.shift, at_least=0, at_most=0.5)
-        if self.auto_augment is not None:
-            policy_named(self.auto_augment, 224, 3)
 
     def __call__(
         self, image: Tensor, size: int, interpolation: str, random: np.random.Generator, aspect: float = 1
     ) -> Tensor:
         """uint8 (C, H, W) to uint8 (C, aspect * size, size). The input is left as it was."""
+        config = self.config
         cubic, blur, twist, gray, erase, flip = random.random(6).tolist()
         top, left, height, width = self.crop_box(image.shape[1], image.shape[2], random)
-        if self.random_interpolation:
+        if config.random_interpolation:
             interpolation = "bicubic" if cubic < 0.5 else "bilinear"
         image = resized(image[:, top : top + height, left : left + width], round(aspect * size), size, interpolation)
-        if self.shift:
-            image = _shifted(image, *random.integers(-(most := round(self.shift * size)), most + 1, 2).tolist())
-        if self.auto_augment is not None:
-            image = through_pillow(image, policy_named(self.auto_augment, size, len(image)))
-        if blur < self.blur_prob:
+        if config.shift:
+            image = _shifted(image, *random.integers(-(most := round(config.shift * size)), most + 1, 2).tolist())
+        if config.auto_augment is not None:
+            image = through_pillow(image, policy_named(config.auto_augment, size, len(image)))
+        if blur < config.blur_prob:
             image = _blurred(image, random.uniform(*_BLUR_SIGMAS))
-        if twist < self.color_twist_prob:
-            ranges = (self.contrast_range, self.brightness_range, self.saturation_range)
+        if twist < config.color_twist_prob:
+            ranges = (config.contrast_range, config.brightness_range, config.saturation_range)
             contrast, brightness, saturation = (random.uniform(low, high) for low, high in ranges)
             image = twisted(
-                image, contrast, brightness, saturation, random.uniform(-self.hue_degrees, self.hue_degrees)
+                image, contrast, brightness, saturation, random.uniform(-config.hue_degrees, config.hue_degrees)
             )
-        if gray < self.gray_prob:
+        if gray < config.gray_prob:
             image = twisted(image, 1, 1, 0, 0)
-        if erase < self.re_prob:
+        if erase < config.re_prob:
             image = self._erased(image, random)
         return image.flip(2) if flip < self.flip_prob else image
 
     def crop_box(self, height: int, width: int, random: np.random.Generator) -> tuple[int, int, int, int]:
         """Top, left, height and width. If no attempt fits, the largest box of an allowed shape."""
-        low, high = self.aspect_range
+        low, high = self.config.aspect_range
         box_height, box_width = max(min(height, round(width / low)), 1), max(min(width, round(height * high)), 1)
         for _ in range(_CROP_ATTEMPTS if self.min_area < 1 else 0):
             fraction, shape = random.random(2).tolist()
@@ -96,7 +76,7 @@ class Augmentation:
 
     def _erased(self, image: Tensor, random: np.random.Generator) -> Tensor:
         image, sides = image.clone(), np.tile(image.shape[1:], 2)
-        corners = random.random((int(self.re_count), 2))
+        corners = random.random((self.config.re_count, 2))
         ends = corners + random.uniform(*_ERASED_SIDES, corners.shape)
         for top, left, bottom, right in (sides * np.hstack([corners, ends])).round().astype(int).tolist():
             image[:, top:bottom, left:right] = MIDDLE_GREY
@@ -122,3 +102,44 @@ def _blurred(image: Tensor, sigma: float) -> Tensor:
 
     window = min(_BLUR_WINDOW, 2 * image.shape[-1] - 1)
     return gaussian_blur(image, [window, window], [sigma, sigma])
+
+
+@cache
+def policy_named(name: str, size: int, channels: int) -> Callable[[Image.Image], Image.Image]:
+    from timm.data import rand_augment_transform
+    from torchvision.transforms import InterpolationMode, v2
+
+    if name == "trivial":
+        return v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR, fill=MIDDLE_GREY)
+    settings = {
+        "translate_const": int(0.45 * size),
+        "img_mean": (MIDDLE_GREY,) * channels,
+        "interpolation": Image.Resampling.BILINEAR,
+    }
+    try:
+        policy = rand_augment_transform(name, settings)
+    except (AssertionError, ValueError, KeyError, IndexError) as error:
+        raise SettingError(
+            "auto_augment", f"got {name!r}; give trivial, or RandAugment as in rand-m9-mstd0.5-inc1."
+        ) from error
+    for operation in policy.ops:
+        if operation.name.startswith("Translate"):  # by whole pixels, which blurs nothing
+            operation.kwargs["resample"] = Image.Resampling.NEAREST
+        elif operation.name.startswith("Shear"):
+            operation.aug_fn = partial(sheared, is_vertical=operation.name == "ShearY")
+    return policy
+
+
+def sheared(picture: Image.Image, factor: float, is_vertical: bool, **_: Any) -> Image.Image:
+    """Pillow's bilinear shear. All pixels of a row move alike, so whole rows can be blended at once."""
+    if is_vertical:
+        return sheared(picture.transpose(Image.Transpose.TRANSPOSE), factor, False).transpose(Image.Transpose.TRANSPOSE)
+    (width, height), pixels = picture.size, np.asarray(picture)
+    channels, margin = len(picture.getbands()), math.ceil(abs(factor) * height) + 1
+    padded = np.full((height, (width + 2 * margin) * channels), MIDDLE_GREY, np.uint8)
+    padded[:, margin * channels : -margin * channels] = pixels.reshape(height, -1)
+    starts, parts = np.divmod(np.rint(256 * (margin + factor * (np.arange(height) + 0.5))).astype(int), 256)
+    rows = sliding_window_view(padded, (width + 1) * channels, axis=1)[np.arange(height), starts * channels]
+    weights = parts.astype(np.uint16)[:, None]
+    blended = rows[:, :-channels] * (256 - weights) + rows[:, channels:] * weights
+    return Image.fromarray((blended >> 8).astype(np.uint8).reshape(pixels.shape))

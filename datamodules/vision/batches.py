@@ -12,8 +12,8 @@ from torch import Tensor
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.augmentation import Augmentation
-from lightning_tasks.datamodules.vision.image_set import Reader
 from lightning_tasks.datamodules.vision.preprocessing import Preprocessing
+from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
@@ -31,7 +31,7 @@ class BadFiles:
     skip: bool
     _reported: set[str] = field(default_factory=set)
 
-    def meet(self, problems: Sequence[BadFile], on_all_ranks: bool = False) -> None:
+    def report(self, problems: Sequence[BadFile], on_all_ranks: bool = False) -> None:
         """Raise, or say once that they are left out."""
         if problems and not self.skip:
             more = f", and {len(problems) - 1:,} more cannot be used either" if len(problems) > 1 else ""
@@ -87,7 +87,7 @@ class TrainingBatches(Batches):
         size, interpolation = self.preprocessing.image_size, self.preprocessing.interpolation
         random, images, labels = random_state.generator(*key), [], []
         # timm's and torchvision's policies draw from the global generators.
-        with random_state.seeded_host(*key) if self.augmentation.auto_augment else nullcontext():
+        with random_state.seeded_host(*key) if self.augmentation.config.auto_augment else nullcontext():
             for position in self._order[1][slot.items(self.batch_size)].tolist():
                 image, label = self._read(position, random)
                 images.append(self.augmentation(image, size, interpolation, random, self.preprocessing.aspect))
@@ -107,7 +107,7 @@ class TrainingBatches(Batches):
             try:
                 return self.split.read(position, self.reader)
             except BadFile as error:
-                self.bad_files.meet([error])
+                self.bad_files.report([error])
                 position = int(random.integers(len(self.split)))
         raise InputError(f"{self.split.images.origin}: {_MOST_SUBSTITUTES} images in a row are bad. Check the data.")
 
@@ -133,7 +133,7 @@ class EvaluationBatches(Batches):
             try:
                 image, label = split.read(position, self.reader)
             except BadFile as error:
-                self.bad_files.meet([error])
+                self.bad_files.report([error])
                 continue
             images.append(self.preprocessing(image))
             targets.append(split.images.name(int(split.indices[position])) if self.with_names else label)

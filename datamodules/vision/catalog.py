@@ -1,7 +1,7 @@
 """Which images each of training, validation, testing and prediction reads, and what their classes are."""
 
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,43 +9,39 @@ import numpy as np
 
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.datamodules.splits import no_test_data
 from lightning_tasks.datamodules.vision.batches import BadFiles
+from lightning_tasks.datamodules.vision.bit_depth import FULL_RANGE, levels_for
+from lightning_tasks.datamodules.vision.config import VisionDataConfig
 from lightning_tasks.datamodules.vision.decoding import Decoder, range_of_deep
-from lightning_tasks.datamodules.vision.depth import FULL_RANGE, levels_for
 from lightning_tasks.datamodules.vision.files import has_labels, names_of_labels, open_everything, open_images
-from lightning_tasks.datamodules.vision.folders import split_of
-from lightning_tasks.datamodules.vision.image_set import ImageSet
+from lightning_tasks.datamodules.vision.formats.base import ImageSet
+from lightning_tasks.datamodules.vision.formats.folders import split_of
 from lightning_tasks.datamodules.vision.labels import ColumnChoice, are_numbers
-from lightning_tasks.datamodules.vision.layouts import Finder, Layout, Place
-from lightning_tasks.datamodules.vision.overlap import refuse_overlap, without_copies
-from lightning_tasks.datamodules.vision.splits import Split
+from lightning_tasks.datamodules.vision.layouts import Layout, LayoutFinder, Place
+from lightning_tasks.datamodules.vision.splits import Split, refuse_overlap, without_copies
 from lightning_tasks.storage.stores import BadFile
 
+SAMPLE = SAMPLES / "vision"
 _DEFAULT_VAL_FRACTION = 0.1
 _SAMPLED_IMAGES = 200
 _MOST_CLASSES = 1_000_000
 
 
-@dataclass
 class Catalog:
-    """Each place is listed and checked once, when it is first needed. VisionDataModule describes the fields."""
+    """The splits of a config's data. Each is listed and checked once, when it is first needed.
 
-    path: Path
-    val_path: Path | None
-    test_path: Path | None
-    kept_apart: list[Path]
-    val_fraction: float | None
-    use_tfrecords: bool
-    class_names: list[str] | None
-    num_classes: int | None
-    decoder: Decoder
-    bad_files: BadFiles
-    choice: ColumnChoice
-    labels_path: Path | None
-    strict_layout: bool
-    opened: dict[Place, Split] = field(default_factory=dict)
-    _training: dict[Path, Split] = field(default_factory=dict)
+    Args:
+        config: The settings as they were given, before any stage changed them.
+        kept_apart: The validation and test data, which is not trained on even if it lies within the training folder.
+    """
+
+    def __init__(self, config: VisionDataConfig, kept_apart: list[Path]) -> None:
+        self.config, self.path, self._kept_apart = config, config.path or SAMPLE, kept_apart
+        self.decoder, self.bad_files = Decoder(config.max_pixels, config.max_side), BadFiles(config.bad_files == "skip")
+        self.opened: dict[Place, Split] = {}
+        self._training: dict[Path, Split] = {}
 
     def training(self, path: Path) -> Split:
         """At ``path``, or at a stage's folder. In either, the images that validation has are left out."""
@@ -56,9 +52,9 @@ class Catalog:
             split, val = self._open(place), self.validation
             if val is not None and self.holds_out:
                 split = split.without(self._held_out)
-            elif self.strict_layout and self._val_place is not None and self._val_place.is_same(place):
+            elif self.config.strict_layout and self._val_place is not None and self._val_place.is_same(place):
                 raise SettingError("val_path", "is the training data too. Give other images, or leave it out.")
-            if val is not None and self.strict_layout:
+            if val is not None and self.config.strict_layout:
                 refuse_overlap(val, split, "val", "train")
             self._training[path] = split
         return self._training[path]
@@ -67,16 +63,16 @@ class Catalog:
     def validation(self) -> Split | None:
         """Without its copies of training images."""
         if self.holds_out:
-            if self.val_fraction == 0 or not len(val := self._held_out):
+            if self.config.val_fraction == 0 or not len(val := self._held_out):
                 return None
-            if val.digests is not None or not self.strict_layout:  # known copies have been held out together
+            if val.digests is not None or not self.config.strict_layout:  # known copies have been held out together
                 return val
             return without_copies(val, self.whole_training_split.without(val), "val", "train")
         val = self._open(place := self._val_place)
-        if not self.strict_layout or self.val_path == self.path:
+        if not self.config.strict_layout or self.config.val_path == self.path:
             return val
         training = None
-        with self._if_still_there(self.val_path):
+        with self._if_still_there(self.config.val_path):
             if (train := self._layout.train) is not None and place is not None and not place.is_same(train):
                 training = self._open(train)
         return val if training is None else without_copies(val, training, "val", "train")
@@ -84,13 +80,13 @@ class Catalog:
     @cached_property
     def test(self) -> Split:
         """Without its copies of training and validation images."""
-        if self.test_path is not None:
-            layout = self._layout_of("test_path", self.test_path)
+        if self.config.test_path is not None:
+            layout = self._layout_of("test_path", self.config.test_path)
             place = self._labelled_test(layout) or layout.val or layout.train
         elif (place := self._labelled_test(self._layout)) is None:
             raise no_test_data("Give labelled images as data.test_path")
         test = self._open(place)
-        for name, (other, split) in self._seen_splits().items() if self.test_path != self.path else ():
+        for name, (other, split) in self._seen_splits().items() if self.config.test_path != self.path else ():
             if place is not None and place.is_same(other):
                 if name == "val":
                     raise no_test_data("Give other images as data.test_path")
@@ -101,16 +97,20 @@ class Catalog:
 
     @cached_property
     def everything(self) -> list[Split]:
-        found = open_everything(self.path, self.use_tfrecords, self.choice)
-        self.bad_files.meet([problem for _, problems in found for problem in problems], on_all_ranks=True)
+        found = open_everything(self.path, self._finder("path").format, self.config)
+        self.bad_files.report([problem for _, problems in found for problem in problems], on_all_ranks=True)
         return [Split(images, np.arange(len(images))) for images, _ in found]
 
     @cached_property
     def holds_out(self) -> bool:
         """Whether validation takes its images from the training split."""
-        if self.val_path is not None or self._layout.val is not None or self._layout.train is None:
+        if self.config.val_path is not None or self._layout.val is not None or self._layout.train is None:
             return False
-        return self.strict_layout or self.val_fraction is not None or self._labelled_test(self._layout) is None
+        return (
+            self.config.strict_layout
+            or self.config.val_fraction is not None
+            or self._labelled_test(self._layout) is None
+        )
 
     @property
     def has_training_split(self) -> bool:
@@ -145,16 +145,16 @@ class Catalog:
 
     def names_of(self, images: ImageSet) -> list[str] | None:
         """What a set's own labels are called, if anything says."""
-        if names := images.classes or self.class_names:
+        if names := images.classes or self.config.class_names:
             return names
         return next((names_of_labels(place) for place, split in self.opened.items() if split.images is images), None)
 
     def classes_of(self, images: ImageSet) -> list[str]:
         if names := self.names_of(images):
-            have_gaps = are_numbers(names) and max(map(int, names)) < (self.num_classes or 0)
+            have_gaps = are_numbers(names) and max(map(int, names)) < (self.config.num_classes or 0)
             if not have_gaps:
                 return names
-        count = self.num_classes or int(images.labels().max()) + 1
+        count = self.config.num_classes or int(images.labels().max()) + 1
         if count > _MOST_CLASSES:
             raise InputError(f"{images.origin}: has a label of {count - 1:,}. Number the classes from 0.")
         return [str(label) for label in range(count)]
@@ -162,28 +162,33 @@ class Catalog:
     @cached_property
     def _layout(self) -> Layout:
         """That of ``path``. Validation and test data that lie within its training split are no part of that."""
-        finder = Finder("path", self.use_tfrecords, self.choice, self.labels_path)
+        finder = replace(self._finder("path"), labels_path=self.config.labels_path)
         layout = finder.layout(self.path)
-        if layout.train is None or not self.strict_layout:
+        if layout.train is None or not self.config.strict_layout:
             return layout
         folder = layout.train.path.resolve()
-        inside = tuple(path for path in self.kept_apart if folder in path.resolve().parents)
+        inside = tuple(path for path in self._kept_apart if folder in path.resolve().parents)
         return replace(finder, hidden=inside).layout(self.path) if inside else layout
 
     def _layout_of(self, key: str, path: Path) -> Layout:
-        return self._layout if path == self.path else Finder(key, self.use_tfrecords, self.choice).layout(path)
+        return self._layout if path == self.path else self._finder(key).layout(path)
+
+    def _finder(self, key: str) -> LayoutFinder:
+        """``format`` describes only the training data, while ``use_tfrecords`` holds for every path."""
+        format = self.config.format if key == "path" else "auto"
+        return LayoutFinder(key, "tfrecord" if self.config.use_tfrecords else format, ColumnChoice(self.config))
 
     @cached_property
     def _val_place(self) -> Place | None:
         """None if validation's images are held out."""
-        if self.val_path is not None:
-            layout = self._layout_of("val_path", self.val_path)
+        if self.config.val_path is not None:
+            layout = self._layout_of("val_path", self.config.val_path)
             return layout.val or self._labelled_test(layout) or layout.train
         return None if self.holds_out else self._layout.val or self._layout.test
 
     @cached_property
     def _held_out(self) -> Split:
-        held_out = self.whole_training_split.held_out(self.val_fraction or _DEFAULT_VAL_FRACTION)
+        held_out = self.whole_training_split.held_out(self.config.val_fraction or _DEFAULT_VAL_FRACTION)
         if not len(held_out):
             echo("No class has two different images, so none can be held out for validation.")
         return held_out
@@ -191,10 +196,10 @@ class Catalog:
     def _seen_splits(self) -> dict[str, tuple[Place, Split]]:
         """What a run on this data has validated and trained on. Held-out images count as training's."""
         seen: dict[str, tuple[Place, Split]] = {}
-        with self._if_still_there(self.test_path):
-            if self._val_place is not None and (self.val_path or self._layout.val or self.has_training_split):
+        with self._if_still_there(self.config.test_path):
+            if self._val_place is not None and (self.config.val_path or self._layout.val or self.has_training_split):
                 seen["val"] = self._val_place, self._open(self._val_place)
-        with self._if_still_there(self.test_path):
+        with self._if_still_there(self.config.test_path):
             if self._layout.train is not None:
                 seen["train"] = self._layout.train, self._open(self._layout.train)
         return seen
@@ -206,16 +211,20 @@ class Catalog:
     def _labelled_test(self, layout: Layout) -> Place | None:
         """The test split if it has labels, or if it is the only split, so that opening it says what it lacks."""
         is_alone = layout.train is None and layout.val is None
-        return layout.test if layout.test is not None and (is_alone or has_labels(layout.test, self.choice)) else None
+        return (
+            layout.test
+            if layout.test is not None and (is_alone or has_labels(layout.test, ColumnChoice(self.config)))
+            else None
+        )
 
     def _open(self, place: Place | None) -> Split:
         assert place is not None, "a layout has at least one split"
         if place not in self.opened:
-            images, missing = open_images(place, True, self.choice, self.class_names, self.strict_layout)
-            self.bad_files.meet(missing, on_all_ranks=True)
+            images, missing = open_images(place, self.config)
+            self.bad_files.report(missing, on_all_ranks=True)
             digests, indices = images.contents(self.decoder), np.arange(len(images))
             if digests is not None:
-                self.bad_files.meet([each for each in digests if isinstance(each, BadFile)], on_all_ranks=True)
+                self.bad_files.report([each for each in digests if isinstance(each, BadFile)], on_all_ranks=True)
                 indices = indices[[not isinstance(each, BadFile) for each in digests]]
             if not len(indices):
                 raise InputError(f"{place.path}: none of its images can be read. Check that this is the right folder.")
@@ -225,15 +234,19 @@ class Catalog:
 
     def _check_names(self, images: ImageSet, place: Place) -> None:
         """Only for IDX files, whose labels are at hand."""
-        if images.native_size is None or not (names := images.classes or self.class_names or names_of_labels(place)):
+        if images.native_size is None or not (
+            names := images.classes or self.config.class_names or names_of_labels(place)
+        ):
             return
-        source, highest = "data.class_names" if self.class_names else "classes.txt", int(images.labels().max())
+        source, highest = "data.class_names" if self.config.class_names else "classes.txt", int(images.labels().max())
         problem = f"{display_path(images.origin)}: has labels up to {highest}, and {source} names {len(names)} classes."
         if highest >= len(names):
             raise InputError(f"{problem} Give a name for each label from 0.")
-        is_scored = any(place.path.is_relative_to(path) for path in (self.val_path, self.test_path) if path)
+        is_scored = any(
+            place.path.is_relative_to(path) for path in (self.config.val_path, self.config.test_path) if path
+        )
         is_training = not is_scored and split_of(place.path.name) in ("train", None)
-        if self.strict_layout and is_training and highest + 1 < len(names) != self.num_classes:
+        if self.config.strict_layout and is_training and highest + 1 < len(names) != self.config.num_classes:
             raise InputError(
                 f"{problem} If {names[0]} is a heading and not the name of label 0, remove it. Otherwise give "
                 f"data.num_classes {len(names)}."

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, ImageStat
 from torch import Tensor
 
 from lightning_tasks.core.file_kinds import kind_of
-from lightning_tasks.datamodules.vision.depth import FULL_RANGE, deep_values, eight_bits, extremes, has_deep_planes
+from lightning_tasks.datamodules.vision.bit_depth import FULL_RANGE, deep_values, eight_bits, extremes, has_deep_planes
 from lightning_tasks.datamodules.vision.preprocessing import resized
 from lightning_tasks.storage.stores import BadFile
 
@@ -25,7 +25,6 @@ SUFFIXES = frozenset(
 )
 UNSUPPORTED_SUFFIXES = frozenset([".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".cr2", ".nef", ".arw", ".dcm"])
 IMAGE_SUFFIXES = SUFFIXES | UNSUPPORTED_SUFFIXES
-PIXEL_CEILING = 178_000_000  # Pillow's own
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
 _JFIF, _METADATA, _SCAN = b"\xff\xd8\xff\xe0", 0xE1, 0xDA  # JPEG's markers

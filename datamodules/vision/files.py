@@ -1,28 +1,28 @@
 """Opening a split's images, whatever holds them."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import read_text
-from lightning_tasks.datamodules.vision import parquet
-from lightning_tasks.datamodules.vision.cifar import read_cifar
+from lightning_tasks.datamodules.vision.config import Format, VisionDataConfig
 from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES, SUFFIXES
-from lightning_tasks.datamodules.vision.folders import (
+from lightning_tasks.datamodules.vision.formats import parquet
+from lightning_tasks.datamodules.vision.formats.arrays import IDX_IMAGES_FILE, read_cifar, read_idx_images
+from lightning_tasks.datamodules.vision.formats.base import ImageSet
+from lightning_tasks.datamodules.vision.formats.folders import (
     StoredImages,
     in_class_folders,
     is_place_name,
     listed_pictures,
+    refuse_store_folders,
     split_of,
 )
-from lightning_tasks.datamodules.vision.idx import IMAGES_FILE, read_idx_images
-from lightning_tasks.datamodules.vision.image_set import ImageSet
-from lightning_tasks.datamodules.vision.label_table import LabelTable
-from lightning_tasks.datamodules.vision.labelling import by_sidecars, by_table, check_against_folders, sidecar_of
+from lightning_tasks.datamodules.vision.formats.label_table import LabelTable, by_table, check_against_folders
+from lightning_tasks.datamodules.vision.formats.tfrecords import RecordImages, shards_at
+from lightning_tasks.datamodules.vision.formats.webdataset import by_sidecars, sidecar_of
 from lightning_tasks.datamodules.vision.labels import ColumnChoice
-from lightning_tasks.datamodules.vision.layouts import PARQUET, Finder, Place
-from lightning_tasks.datamodules.vision.records import RecordImages, shards_at
+from lightning_tasks.datamodules.vision.layouts import PARQUET, LayoutFinder, Place
 from lightning_tasks.storage.stores import Archive, BadFile, Folder, extension_of
 
 _READ = (
@@ -31,26 +31,22 @@ _READ = (
 _MAX_NAMES_BYTES = 10_000_000
 
 
-def open_images(
-    place: Place, labelled: bool, choice: ColumnChoice, names: Sequence[str] | None = None, strict: bool = True
-) -> tuple[ImageSet, list[BadFile]]:
-    """A split's images, and those that cannot be had: rows without a file, and files of a format that is not read.
-
-    Args:
-        place: Where they are.
-        labelled: Whether to read their labels.
-        choice: What a table's columns are.
-        names: What numbered labels stand for.
-        strict: False passes over other formats and a table beside class folders, and takes any folder for a class.
-    """
+def open_images(place: Place, config: VisionDataConfig, labelled: bool = True) -> tuple[ImageSet, list[BadFile]]:
+    """Return a split's images, and what is wrong with those that a table names in vain or whose format is not read."""
+    choice, names, strict = ColumnChoice(config), config.class_names, config.strict_layout or not labelled
     path, store, folder = place.path, place.store, place.folder
     if place.files and extension_of(place.files[0].name) == PARQUET:
         return parquet.ParquetImages(place.files, choice, names, labelled), []
     if place.files:
         return read_cifar(place.files), []
-    if not path.is_dir() and IMAGES_FILE.fullmatch(path.name):
+    if not path.is_dir() and IDX_IMAGES_FILE.fullmatch(path.name):
         return read_idx_images(path, labelled), []
-    if place.table is None and not isinstance(store, Archive) and (shards := shards_at(path)):
+    if (
+        place.table is None
+        and not place.has_class_folders
+        and not isinstance(store, Archive)
+        and (shards := shards_at(path))
+    ):
         hidden = [each.resolve() for each in place.hidden]
         return RecordImages(path, [shard for shard in shards if shard.resolve() not in hidden], labelled), []
     if store is None:
@@ -67,9 +63,11 @@ def open_images(
         names = names or _names_in(place.names_file)
         images, missing = by_table(store, folder, pictures, place.table, place.split, place.siblings, names)
         return images, [*unread, *missing] if missing else []  # an image without a row is not wanted
-    if isinstance(store, Archive) and sidecar_of(store, folder + pictures[0]):
+    if isinstance(store, Archive) and not place.has_class_folders and sidecar_of(store, folder + pictures[0]):
         return by_sidecars(store, folder, pictures, choice, names or _names_in(place.names_file)), unread
-    images = in_class_folders(store, folder, pictures, names, strict)
+    images = in_class_folders(store, folder, pictures, names)
+    if not place.has_class_folders:
+        refuse_store_folders(images, names, strict)
     if strict and place.table_beside is not None:
         table, has_splits = LabelTable.read(*place.table_beside, choice), split_of(path.name) is not None
         check_against_folders(images, [name for name in pictures if "/" in name], table, has_splits)
@@ -88,16 +86,16 @@ def has_labels(place: Place, choice: ColumnChoice) -> bool:
         store, place.folder + next(store.files(place.folder, IMAGE_SUFFIXES), "")
     ):
         return True
-    return not all(map(is_place_name, store.entries(place.folder)[0]))
+    return any(place.has_class_folders or not is_place_name(name) for name in store.entries(place.folder)[0])
 
 
-def open_everything(path: Path, use_tfrecords: bool, choice: ColumnChoice) -> list[tuple[ImageSet, list[BadFile]]]:
+def open_everything(path: Path, format: Format, config: VisionDataConfig) -> list[tuple[ImageSet, list[BadFile]]]:
     """All images at a path, without labels, as ``open_images`` gives them."""
-    layout = Finder("path", use_tfrecords, None).layout(path)
+    layout = LayoutFinder("path", format, None).layout(path)
     places = [place for place in (layout.train, layout.val, layout.test) if place is not None]
     if all(isinstance(place.store, Folder) and not shards_at(place.path) for place in places):
         places = [Place(path, store=Folder(path))]
-    return [open_images(place, False, choice) for place in places]
+    return [open_images(place, config, labelled=False) for place in places]
 
 
 def names_of_labels(place: Place) -> list[str] | None:

@@ -1,5 +1,6 @@
 """Each image's class or classes, from the columns of a table."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from unicodedata import normalize
 import numpy as np
 
 from lightning_tasks.core.errors import InputError, SettingError, suggest
+from lightning_tasks.datamodules.vision.config import VisionDataConfig
 
 Columns = Mapping[str, Sequence[Any]]
 _LABEL_NAME = re.compile(
@@ -27,17 +29,13 @@ _MOST_GRADES = 20  # fractions such as 0, 0.5 and 1 may be the grades of a scale
 
 @dataclass(frozen=True)
 class ColumnChoice:
-    """The settings of ``VisionDataModule`` that say what a table's columns are."""
+    """Chooses a table's columns: those that the config names, or else those with the customary names."""
 
-    id_column: str | None = None
-    label_column: Sequence[str] | str | None = None
-    group_column: str | None = None
-    split_column: str | None = None
-    multi_label: bool | None = None
+    config: VisionDataConfig
 
     def named(self, key: str, names: Sequence[str], origin: str) -> list[str]:
         """The columns that a setting names, in any letter case."""
-        wanted, known = getattr(self, key), {plain(name): name for name in names}
+        wanted, known = getattr(self.config, key), {plain(name): name for name in names}
         wanted = [wanted] if isinstance(wanted, str) else list(wanted or ())
         for name in wanted:
             if plain(name) not in known:
@@ -50,7 +48,7 @@ class ColumnChoice:
 
     def may_be_label(self, name: str) -> bool:
         """Whether a column is named as the labels' one, by the setting or by custom."""
-        wanted = [self.label_column] if isinstance(self.label_column, str) else self.label_column
+        wanted = [self.config.label_column] if isinstance(self.config.label_column, str) else self.config.label_column
         return plain(name) in map(plain, wanted) if wanted else _LABEL_NAME.fullmatch(plain(name)) is not None
 
     def splits(self, names: Sequence[str], origin: str) -> str | None:
@@ -60,9 +58,9 @@ class ColumnChoice:
     def labels(self, columns: Columns, origin: str, can_be_missing: bool = False) -> list[str]:
         """One column, or a yes-or-no column for each class. ``columns`` are those besides the images'."""
         names = list(columns)
-        if self.label_column is not None and not can_be_missing:
+        if self.config.label_column is not None and not can_be_missing:
             return self.named("label_column", names, origin)
-        if self.label_column is not None:
+        if self.config.label_column is not None:
             return [name for name in names if self.may_be_label(name)]
         rest = [name for name in names if name and name not in (self.groups(names, origin), self.splits(names, origin))]
         usual = [name for name in rest if _LABEL_NAME.fullmatch(plain(name))]
@@ -246,3 +244,49 @@ def _separator(title: str, texts: list[str], multi_label: bool | None, origin: s
             f"{mark.join(joined[0])[:40]!r} in {origin} could be one class or several. Give true or false.",
         )
     return None
+
+
+def labels_in(
+    columns: Columns, choice: ColumnChoice, origin: str, names: Sequence[str] | None, pictures: np.ndarray | None = None
+) -> Labels:
+    """Of each row, or with each row's number in ``pictures``, of each distinct image in rising order."""
+    chosen = {name: columns[name] for name in choice.labels(columns, origin)}
+    if not chosen:
+        raise InputError(f"{origin}: has no column of labels. Add one, named label.")
+    count = len(next(iter(chosen.values())))
+    _, firsts, owners = np.unique(np.arange(count) if pictures is None else pictures, True, True)
+    repeats = len(firsts) < count
+    # In a table with a row for each image and class, a space is part of a name.
+    sets, codes, is_multi = read_labels(
+        chosen, False if repeats and choice.config.multi_label else choice.config.multi_label, origin, names
+    )
+    if repeats and (codes != codes[firsts][owners]).any():
+        if not choice.config.multi_label:
+            raise SettingError(
+                "multi_label", f"{origin} gives one image different labels in two rows. If it has both, give true."
+            )
+        merged: list[tuple[str, ...]] = [()] * len(firsts)
+        for owner, code in zip(owners.tolist(), codes.tolist(), strict=True):
+            merged[owner] += sets[code]
+        sets, codes = coded(merged)
+    else:
+        codes = codes[firsts]
+    if not (is_multi := is_multi or bool(choice.config.multi_label)) and () in sets:
+        empty = int(np.array([not own for own in sets])[codes].sum())
+        raise InputError(
+            f"{origin}: {empty:,} of its images have no label: the cell is empty, or has a mark such as NA, NaN or -1. "
+            "Give each a label, or remove those rows. If such a mark is a class, list all classes as data.class_names."
+        )
+    group = choice.groups([name for name in columns if name not in chosen], origin)
+    groups = None if group is None else group_numbers(columns[group])[firsts]
+    order = distinct_names(names or ())
+    is_named = order and {*order} >= {name for own in sets for name in own}
+    return Labels.of(sets, codes, is_multi, groups, order if is_named else None)
+
+
+def group_numbers(cells: Sequence[Any]) -> np.ndarray:
+    """The same in every table. An image without a group gets one of its own."""
+    distinct, codes = coded(cells)
+    digests = [hashlib.blake2b(text_of(cell).encode(errors="replace"), digest_size=7).hexdigest() for cell in distinct]
+    numbers = np.array([int(digest, 16) for digest in digests])[codes]
+    return np.where(np.array([not text_of(cell) for cell in distinct])[codes], -1 - np.arange(len(codes)), numbers)

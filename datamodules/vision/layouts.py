@@ -3,17 +3,18 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
-from lightning_tasks.datamodules.vision.cifar import BATCH_FILE
+from lightning_tasks.datamodules.vision.config import Format
 from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES
-from lightning_tasks.datamodules.vision.folders import is_place_name, may_be_stores, split_of, words_of
-from lightning_tasks.datamodules.vision.idx import IMAGES_FILE
-from lightning_tasks.datamodules.vision.label_table import LabelTable, is_table
+from lightning_tasks.datamodules.vision.formats.arrays import CIFAR_FILE, IDX_IMAGES_FILE
+from lightning_tasks.datamodules.vision.formats.folders import is_place_name, may_be_stores, split_of, words_of
+from lightning_tasks.datamodules.vision.formats.label_table import LabelTable, is_table
+from lightning_tasks.datamodules.vision.formats.tfrecords import shards_at
 from lightning_tasks.datamodules.vision.labels import ColumnChoice
-from lightning_tasks.datamodules.vision.records import shards_at
 from lightning_tasks.storage.stores import Archive, Folder, Store, extension_of
 
 ARCHIVES, PARQUET = (".zip", ".tar"), ".parquet"
@@ -38,6 +39,7 @@ class Place:
         table_beside: A table that lies beside the class folders.
         names_file: The classes.txt that belongs to it.
         hidden: What lies within it and is another split's.
+        has_class_folders: The user has said that its folders are classes, whatever they are called.
     """
 
     path: Path
@@ -50,6 +52,7 @@ class Place:
     table_beside: TableFile | None = field(default=None, compare=False)
     names_file: Path | None = None
     hidden: tuple[Path, ...] = ()
+    has_class_folders: bool = False
 
     def is_same(self, other: "Place") -> bool:
         """Whether both are the same images, though they were reached from different paths."""
@@ -73,55 +76,71 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Finder:
-    """Finds the layout of a path.
+class LayoutFinder:
+    """Finds where the splits of a path lie, and what labels each of them.
 
     Args:
         key: The setting that gave the path.
-        use_tfrecords: Take the shards where class folders lie beside them.
-        choice: What a table's columns are. With None, no table is read.
+        format: What the path holds, or auto.
+        choice: Chooses a table's columns. With None, no table is read.
         labels_path: The table that the user gave for this path.
         hidden: Files and folders to pass over.
     """
 
     key: str
-    use_tfrecords: bool
+    format: Format
     choice: ColumnChoice | None
     labels_path: Path | None = None
     hidden: tuple[Path, ...] = ()
 
     def layout(self, path: Path) -> Layout:
-        """Where both folders and shards are there, ``use_tfrecords`` chooses, and by default the folders win."""
+        """Return the splits of a folder or a file."""
         if not path.exists():
             raise SettingError(self.key, f"{path} does not exist. Give a folder of images, or of files that hold them.")
         store = Folder(path if path.is_dir() else path.parent, self.hidden)
-        if not path.is_dir():
-            places = self._of_files([path], store, []) if _holds_pictures(path.name) else {"train": Place(path)}
-        elif not self.use_tfrecords and (files := self._files_of_images(store)):
-            places = self._of_files(files, store, self._tables(store, ""))
+        if path.is_dir():
+            places = self._of_folder(store) if self.format == "auto" else self._of_folder_in_format(store)
         else:
-            records, idx = self._records_and_idx(store)
-            top = _below_wrapper(store)
-            folders = self._split_folders(store, top, len(records))
-            if self.use_tfrecords and not records and not shards_at(path):
-                raise SettingError(
-                    "use_tfrecords", f"{path} has no train_records folder. Leave it out, or give another path."
-                )
-            if self.use_tfrecords or (not folders and (records or idx or shards_at(path))):
-                places = {
-                    split: Place(own)
-                    for split, own in (records or (not self.use_tfrecords and idx) or {"train": path}).items()
-                }
-            else:
-                places = self._of_tree(store, top, folders, [])
+            places = self._of_files([path], store, []) if _holds_pictures(path.name) else {"train": Place(path)}
         if self.labels_path is not None and not any(place.table for place in places.values()):
             raise SettingError("labels_path", f"{display_path(path)} holds its labels itself. Leave it out.")
+        if self.format == "table" and self.choice is not None and not any(place.table for place in places.values()):
+            raise SettingError("format", f"{display_path(path)} has no table of labels. Give one as data.labels_path.")
+        common: dict[str, Any] = {"hidden": self.hidden, "has_class_folders": self.format == "folders"}
         return Layout(
             **{
-                split: replace(place, names_file=_names_file(place, store.path), hidden=self.hidden)
+                split: replace(place, names_file=_names_file(place, store.path), **common)
                 for split, place in places.items()
             }
         )
+
+    def _of_folder(self, store: Folder) -> dict[str, Place]:
+        """Detect a folder's format. Loose images win over the archives and shards that lie beside them."""
+        if files := self._files_of_images(store):
+            return self._of_files(files, store, self._tables(store, ""))
+        records, idx, top = _record_folders(store), self._idx_files(store), _below_wrapper(store)
+        folders = self._split_folders(store, top, len(records))
+        if not folders and (records or idx or shards_at(store.path)):
+            return {split: Place(path) for split, path in (records or idx or {"train": store.path}).items()}
+        return self._of_tree(store, top, folders, [])
+
+    def _of_folder_in_format(self, store: Folder) -> dict[str, Place]:
+        """Read a folder in the format that the user has named, and pass over whatever else it holds."""
+        if self.format in ("tfrecord", "idx"):
+            paths = self._idx_files(store) if self.format == "idx" else _record_folders(store)
+            if self.format == "tfrecord" and not paths and shards_at(store.path):
+                paths = {"train": store.path}
+            places = {split: Place(path) for split, path in paths.items()}
+        elif self.format in ("folders", "table") and next(store.files("", IMAGE_SUFFIXES), None):
+            top = _below_wrapper(store)
+            places = self._of_tree(store, top, self._split_folders(store, top, len(_record_folders(store))), [])
+        else:
+            extensions = {"parquet": [PARQUET], "webdataset": [".tar"], "cifar": [".bin"]}.get(self.format, ARCHIVES)
+            files = [file for file in store.paths(extensions) if _holds_pictures(file.name)]
+            places = self._of_files(files, store, self._tables(store, ""))
+        if not places:
+            raise SettingError(self.key, f"{store.path} holds no {self.format} data. Check the path and data.format.")
+        return places
 
     def _files_of_images(self, store: Folder) -> list[Path]:
         """Archives and the like, unless there are loose images. Parquet files may list those beside them."""
@@ -166,22 +185,16 @@ class Finder:
             places |= self._of_tree(archive, top, {split: ""}, tables)
         return places
 
-    def _records_and_idx(self, store: Folder) -> tuple[dict[str, Path], dict[str, Path]]:
-        (folders, files), records, idx = store.entries(""), dict[str, Path](), dict[str, Path]()
-        for name in folders:
-            if name.lower().endswith("_records") and (
-                split := SPLIT_OF_NAME.get(name.lower().removesuffix("_records"))
-            ):
-                records.setdefault(split, store.path / name)
-        for name in files:
-            if "ubyte" in name.lower() and (found := IMAGES_FILE.fullmatch(name.lower())):
+    def _idx_files(self, store: Folder) -> dict[str, Path]:
+        """Return a folder's IDX files of images, by split."""
+        files: dict[str, Path] = {}
+        for name in store.entries()[1]:
+            if "ubyte" in name.lower() and (found := IDX_IMAGES_FILE.fullmatch(name.lower())):
                 split = SPLIT_OF_NAME.get(re.split("[-_.]", found["split"])[-1], "train")
-                other = idx.setdefault(split, store.path / name)
+                other = files.setdefault(split, store.path / name)
                 if other.name.lower().removesuffix(".gz") != name.lower().removesuffix(".gz"):
-                    raise SettingError(
-                        self.key, f"{store.path} holds both {other.name} and {name}. Give one of those files."
-                    )
-        return records, idx
+                    raise SettingError(self.key, f"{store.path} holds both {other.name} and {name}. Give one of them.")
+        return files
 
     def _split_folders(self, store: Store, top: str, records: int) -> dict[str, str]:
         names = store.entries(top)[0]
@@ -193,7 +206,9 @@ class Finder:
             found = _loosely_named_splits(store, top)
         others = [name for name in names if name not in found.values()]
         if set(found) == {"train"} and others and not records:
-            if store.entries(f"{top}{found['train']}/")[0] or (may_be_stores(names) and self._tables(store, top)):
+            if store.entries(f"{top}{found['train']}/")[0] or (
+                self._has_no_class_folders(store, top) and self._tables(store, top)
+            ):
                 warn(
                     f"{store.shown(top + found['train'])} is taken as the training split, "
                     f"so {', '.join(others[:5])} are ignored."
@@ -201,6 +216,9 @@ class Finder:
             else:
                 found = {}  # it holds images of trains
         return {split: f"{name}/" for split, name in found.items()}
+
+    def _has_no_class_folders(self, store: Store, folder: str) -> bool:
+        return may_be_stores(store.entries(folder)[0]) if self.format == "auto" else self.format == "table"
 
     def _tables(self, store: Store, folder: str) -> list[TableFile]:
         return [(store, folder + name) for name in store.entries(folder)[1] if is_table(name)]
@@ -211,12 +229,12 @@ class Finder:
             split: Place(store.path / top / folder, store=store, folder=top + folder)
             for split, folder in (folders or {"train": ""}).items()
         }
-        if self.choice is None:
+        if self.choice is None or self.format == "folders":
             return places
         given: list[TableFile] = (
             [] if self.labels_path is None else [(Folder(self.labels_path.parent), self.labels_path.name)]
         )
-        is_flat = {split: may_be_stores(store.entries(place.folder)[0]) for split, place in places.items()}
+        is_flat = {split: self._has_no_class_folders(store, place.folder) for split, place in places.items()}
         common = [*self._tables(store, top), *beside]
         for split, place in places.items():
             usual = _usual([*self._tables(store, place.folder), *common])
@@ -249,6 +267,14 @@ class Finder:
         return table if table is None or is_needed or table.has_labels() else None
 
 
+def _record_folders(store: Folder) -> dict[str, Path]:
+    """Return the folders of TFRecord shards, such as train_records, by split."""
+    names = [name for name in reversed(store.entries()[0]) if name.lower().endswith("_records")]
+    return {
+        split: store.path / name for name in names if (split := SPLIT_OF_NAME.get(name.lower()[: -len("_records")]))
+    }
+
+
 def _names_file(place: Place, given: Path) -> Path | None:
     """The classes.txt beside a split's files or in the folder above, unless that may be the folder of another set."""
     origin = place.path if place.store is None else place.store.path
@@ -278,14 +304,14 @@ def _is_images_folder(name: str) -> bool:
 
 
 def _holds_pictures(name: str) -> bool:
-    return extension_of(name) in (*ARCHIVES, PARQUET) or BATCH_FILE.fullmatch(name) is not None
+    return extension_of(name) in (*ARCHIVES, PARQUET) or CIFAR_FILE.fullmatch(name) is not None
 
 
 def _picture_holders(store: Folder, folder: str = "", depth: int = 2) -> list[Path]:
     """Archives, Parquet files and CIFAR's batches, unless TFRecord or IDX files lie beside them."""
     folders, files = store.entries(folder)
     has_records = shards_at(store.path / folder) or any(name.lower().endswith("_records") for name in folders)
-    if has_records or any(IMAGES_FILE.fullmatch(name) for name in files):
+    if has_records or any(IDX_IMAGES_FILE.fullmatch(name) for name in files):
         return []
     own = [store.path / folder / name for name in files if _holds_pictures(name)]
     return own or [file for name in folders if depth for file in _picture_holders(store, f"{folder}{name}/", depth - 1)]

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
+from lightning_tasks.datamodules.vision.config import MAX_IMAGE_SIZE
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 LUMA = (0.299, 0.587, 0.114)
-MAX_IMAGE_SIZE = 4096
 _LONGEST_ASPECT = 4
 
 
@@ -123,8 +123,8 @@ class Normalize(nn.Module):
         for key, values in (("mean", mean), ("std", std)):
             if len(values) not in (1, channels):
                 raise SettingError(key, f"got {len(values)} numbers; give one, or one for each of {channels} channels.")
-        self.mean = [checks.number("mean", value) for value in mean] * (channels // len(mean))
-        self.std = [checks.number("std", value, above=0) for value in std] * (channels // len(std))
+        self.mean = [*map(float, mean)] * (channels // len(mean))
+        self.std = [*map(float, std)] * (channels // len(std))
         means, stds = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         self.register_buffer("scale", 1 / (255 * stds), persistent=False)
         self.register_buffer("shift", -means / stds, persistent=False)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from lightning_tasks.core.errors import InputError
 
 _PACKAGES = {
-    "vision": ("timm", "torchvision", "simplejpeg", "google_crc32c"),
+    "vision": ("timm", "torchvision", "simplejpeg", "google_crc32c", "tfrecord"),
     "memory": ("transformers",),
     "chinese": ("jieba",),
     "japanese": ("fugashi",),

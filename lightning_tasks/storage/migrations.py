@@ -130,6 +130,12 @@ def _upgrade_vision(old: _Stored) -> None:
         old.entry.get("vision", {}).get("last_validation", {}).pop(key, None)
 
 
+def _make_vision_spec(old: _Stored) -> None:
+    filled_in = ("numbered_classes", "multi_label", "preprocessing", "decoding")
+    spec = old.make_spec(*filled_in, still_settings=("classes", "num_classes"))
+    spec.update(multi_label=bool(spec["multi_label"]), class_counts=None)
+
+
 def _decoding(old: dict[str, Any] | None) -> dict[str, Any]:
     """The first release ignored transparency, and took 65,535 for white."""
     old = old or {"white_level": 65535, "keeps_alpha": False}
@@ -195,6 +201,7 @@ _TO_FORMAT_3: dict[str | None, Callable[[_Stored], object]] = {
     # Memory
     "MemoryTask": lambda old: old.make_spec("inherited"),
     # Vision
+    "VisionTask": _make_vision_spec,
     # Lorenz
     # Handwriting
 }

@@ -1,120 +1,90 @@
 """A network with its criterion, classes and preprocessing: where each comes from, and how they are kept in step."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_tasks.components.modes import in_evaluation_mode
 from lightning_tasks.components.state_dicts import load_strictly
-from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.labels import are_numbers
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
+from lightning_tasks.datamodules.vision.spec import ServedImages, VisionRequirements, VisionSpec
+from lightning_tasks.vision import layers
 from lightning_tasks.vision import network as networks
-from lightning_tasks.vision import surgery
-from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, MarginCriterion, create_criterion
+from lightning_tasks.vision.config import VisionConfig
+from lightning_tasks.vision.losses import Criterion, MarginCriterion, create_criterion
 from lightning_tasks.vision.original import SavedClassifier
 
 _ARCHITECTURE = ("name", "network_args", "weight_standardization")
 
 
-@dataclass(frozen=True)
-class ClassifierConfig:
-    """The arguments of VisionTask that make the classifier."""
-
-    name: str | None
-    pretrained: bool
-    network_args: dict[str, Any] | None
-    network: nn.Module | None
-    classes: list[str] | None
-    num_classes: int | None
-    mean: list[float] | None
-    std: list[float] | None
-    preprocessing: dict[str, Any] | None
-    weight_standardization: bool
-    init_gamma: float | None
-    bn_momentum: float | None
-    channels_last: bool
-    criterion: str | nn.Module
-    criterion_args: dict[str, Any] | None
-    one_hot_targets: bool
-    multi_label: bool | None
-    decoding: dict[str, Any] | None
-    numbered_classes: bool
-
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> Self:
-        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
-
-    def following(self, saved: SavedClassifier) -> Self:
-        """With the architecture of one of our checkpoints, and its input wherever that has not been given."""
-        if not saved.settings:
-            return self
-        keys = list(_ARCHITECTURE)
-        keys += [key for key in ("mean", "std", "preprocessing") if getattr(self, key) is None]
-        # A margin criterion's weights are the real head, without which the network gives no classes.
-        if "weight" in saved.criterion and self.criterion == "cross_entropy":
-            keys += ["criterion", "criterion_args"]
-        kept = {key: saved.settings[key] for key in (*keys, "decoding", "numbered_classes")}
-        return replace(self, pretrained=False, multi_label=saved.settings.get("multi_label"), **kept)
-
-
 class Classifier:
-    """``classes`` is None until the data has named them. ``weights_name`` is None for a newly initialised network."""
+    """Keeps a network's head and its criterion in step with the classes.
+
+    Args:
+        config: The task's settings.
+        spec: What the weights were trained on, if a checkpoint of this task is about to be loaded.
+        saved: The weights to start from.
+
+    Attributes:
+        config: The settings with the architecture and the statistics that the weights dictate.
+        spec: What the classifier knows about its data. Its classes are None until the data has named them.
+        weights_name: Which weights it started from, or None for a newly initialised network.
+    """
 
     class_count: int
     _head_is_trained: bool
     _trained_classes: list[str] | None  # what that head was trained for, if its file says
     _imagenet_names: list[list[str]]  # if it is one of timm's ImageNet heads, each way to name its outputs
 
-    def __init__(self, config: ClassifierConfig, saved: SavedClassifier | None) -> None:
+    def __init__(self, config: VisionConfig, spec: VisionSpec | None, saved: SavedClassifier | None) -> None:
         self.saved, self._asked_for = saved, config
-        self.config = config = config if self.saved is None else config.following(self.saved)
-        self.gamma = checks.optional_positive("init_gamma", config.init_gamma)
+        if saved is not None and saved.spec is not None:
+            config = _dictated_by(saved, config)
+            spec = spec or saved.spec.changed(classes=None, num_classes=None, class_counts=None)
+        spec = spec or VisionSpec()
+        self.config, self.spec = config, spec.changed(classes=config.classes or spec.classes)
+        self._given_classes, self._given_count = self.spec.classes, config.num_classes or spec.num_classes
         self.name = str(config.name) if config.network is None else type(config.network).__name__
-        self.weights_name = self.saved.weights_name if self.saved else "pretrained" if config.pretrained else None
-        self.network, self.criterion = self._build_network(), self._build_criterion()
+        self.weights_name = saved.weights_name if saved else "pretrained" if config.pretrained else None
+        self._channels_last = (
+            config.channels_last and "lbfgs" not in str(config.optimizer).lower()
+        )  # it needs flat views
+        self.class_count, self.network = self._given_count or 0, self._build_network()
+        self.criterion = self._build_criterion()
         self._kept_in_eval = [layer for layer in self.network.modules() if self.network.training and not layer.training]
         self._checked_shapes: set[tuple[int, int]] = set()
+        self._absent_classes: Sequence[str] | None = None  # in the data, once that has named the classes
 
         expected = networks.expectations_of(self.network, config.pretrained)
         channels = networks.input_channels(self.network)
         self.normalize = Normalize(config.mean or expected.mean, config.std or expected.std, channels)
-        self.preprocessing = expected.preprocessing
-        if config.preprocessing is not None:
-            known = [field.name for field in fields(Preprocessing)]
-            self.preprocessing = Preprocessing(**checks.mapping("preprocessing", config.preprocessing, known))
-
-        self.classes = None if config.classes is None else [str(name) for name in config.classes]
-        self.fixed_count = checks.optional_count("num_classes", config.num_classes)
+        if self.spec.preprocessing is None and expected.preprocessing is not None:
+            self.spec = self.spec.changed(preprocessing=asdict(expected.preprocessing))
         self._start_head()
         self._lay_out()
+        # A checkpoint must rebuild the network without the download that it began from.
+        name = config.name if config.network is None else None
+        self.config = config.changed(name=name, pretrained=False, mean=self.normalize.mean, std=self.normalize.std)
 
-    def settings(self) -> dict[str, Any]:
-        """The task's arguments that rebuild all of this, but for the weights."""
-        config = self.config
-        return {
-            "name": config.name if config.network is None else None,
-            "network_args": config.network_args,
-            "weight_standardization": config.weight_standardization,
-            "classes": self.classes,
-            "num_classes": self.class_count or None,
-            "mean": self.normalize.mean,
-            "std": self.normalize.std,
-            "preprocessing": None if self.preprocessing is None else asdict(self.preprocessing),
-            **({"criterion": config.criterion} if isinstance(config.criterion, str) else {}),
-            "criterion_args": config.criterion_args,
-            "multi_label": config.multi_label,
-            "decoding": config.decoding,
-            "numbered_classes": config.numbered_classes,
-        }
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """How the weights expect an image to be resized and cropped."""
+        return Preprocessing(**self.spec.preprocessing or {})
+
+    def class_names(self) -> list[str]:
+        """Return the name of each output, which is its number where neither the data nor the weights have one."""
+        names = self.spec.classes or self._trained_classes or next(iter(self._imagenet_names), [])
+        return [*names, *map(str, range(len(names), self.class_count))]
 
     def unused_settings(self) -> dict[str, str]:
-        """Those of its settings that have no effect, each with the reason."""
+        """Return the settings of the network and the criterion that have no effect, each with the reason."""
         config, unused = self.config, dict[str, str]()
         if self.saved is not None:
             overruled = [key for key in _ARCHITECTURE if getattr(self._asked_for, key) != getattr(config, key)]
@@ -123,61 +93,60 @@ class Classifier:
         if config.network is not None:
             unused |= dict.fromkeys(("name", "network_args"), "model.network is given")
         if isinstance(config.criterion, str):
-            unused["one_hot_targets"] = "the criterion is no loss module of yours"
-        if config.criterion == "binary":
+            unused["one_hot_targets"] = "the criterion is not a loss module of yours"
+        if self._criterion_name == "binary":
             unused["label_smoothing"] = "the criterion is binary"
         return unused
 
-    def resume(self, settings: Mapping[str, Any], data: Any) -> None:
-        """A checkpoint's weights are about to be loaded, which mean nothing under other classes or in another order.
+    def requirements(self) -> VisionRequirements:
+        """Return what the weights need of the data."""
+        orders = self._imagenet_names if self._trained_classes is None else [self._trained_classes]
+        return VisionRequirements(
+            self.spec,
+            trained_classes=self._trained_classes if self._head_is_trained else None,
+            class_orders=[order for order in orders if (self._given_count or len(order)) == self.class_count],
+            counts_classes=self._balances_classes and self.spec.class_counts is None,
+        )
 
-        Args:
-            settings: The checkpoint's hyperparameters.
-            data: The VisionDataModule that is being trained on, or None.
-        """
-        before = settings["classes"]
-        if None not in (before, self.classes) and before != self.classes:
-            is_from_data = data is not None and self.config.classes is None
-            if not is_from_data or set(before) not in ({*(self.classes or ())}, {*data.occurring_classes()}):
-                raise InputError(
-                    f"The checkpoint's classes are {_listed(before)}, and the data's {_listed(self.classes or [])}. "
-                    "Give its classes to VisionTask, or start a new run from it with init_from."
-                )
-            self.classes = list(before)
-            data.renumber(self.classes)
-            if self.config.criterion_args != settings["criterion_args"]:  # the weights of the classes
-                self.config = replace(self.config, criterion_args=settings["criterion_args"])
-                self.criterion = self._build_criterion()
-            self._fit_head(settings["num_classes"], keep=False, quietly=True)
-        self.config = replace(self.config, **{key: settings[key] for key in ("decoding", "numbered_classes")})
-        if settings["preprocessing"] is not None:
-            self.preprocessing = Preprocessing(**settings["preprocessing"])
-
-    def class_names(self) -> list[str]:
-        """Numbers, where neither the data nor the weights have names."""
-        names = self.classes or self._trained_classes or next(iter(self._imagenet_names), [])
-        return [*names, *map(str, range(len(names), self.class_count))]
-
-    def meet(self, data: Any, stage: str) -> None:
-        """Take the classes from a VisionDataModule or impose them on it, and give it its default preprocessing."""
+    def adapt_to(self, data: ServedImages, stage: str) -> None:
+        """Fit the head and the criterion to the data, or raise if the trained weights cannot be evaluated on it."""
         is_evaluation = stage != "fit" and self._head_is_trained
         if stage == "fit":
-            self._take_labels_of(data)
-        if self.classes is None and is_evaluation:
-            self.classes = self._trained_classes
-        if self.classes is None and stage != "predict":
-            self._take_classes(data.own_classes(stage), is_evaluation, is_numbered=data.has_numbered_classes(stage))
-        config = self.config
-        decoding = None if stage == "fit" else config.decoding
-        data.serve(stage, self.classes, self.preprocessing, decoding, bool(config.multi_label), config.numbered_classes)
-        if stage == "fit":
-            self.config = replace(self.config, decoding=data.decoding)
-            self._balance(data)
-        self._check_shape(data.preprocessing.shape)
+            if data.multi_label and isinstance(self.criterion, MarginCriterion):
+                raise SettingError(
+                    "model.criterion", "takes one label for an image, and the data has several. Give binary."
+                )
+            self._change_spec(multi_label=data.multi_label, decoding=data.decoding)
+        if self.spec.classes is None and is_evaluation:
+            self.spec = self.spec.changed(classes=self._trained_classes)
+        if self.spec.classes is None and data.classes is not None:
+            self._take_classes(data.classes, is_evaluation, has_order=data.has_class_order)
+            self._absent_classes = data.absent_classes
+        self._change_spec(class_counts=self.spec.class_counts or data.class_counts)
+        self._check_shape(Preprocessing(**data.preprocessing or {}).shape)
+
+    def resume(self, saved: VisionSpec) -> None:
+        """Take over the spec of a checkpoint whose weights are about to be loaded, or raise if its classes differ."""
+        classes = self.spec.classes
+        if saved.classes is not None and classes is not None and saved.classes != classes:
+            absent = self._absent_classes
+            if absent is None or set(saved.classes) not in ({*classes}, {*classes} - {*absent}):
+                raise InputError(
+                    f"The checkpoint's classes are {_listed(saved.classes)}, and the data's {_listed(classes)}. "
+                    "Give its classes to VisionTask, or start a new run from it with init_from."
+                )
+            self.class_count = saved.num_classes or len(saved.classes)
+            self._change_spec(classes=saved.classes, class_counts=saved.class_counts)
+            self._fit_head(self.class_count, keep=False, quietly=True)
+        self._change_spec(
+            decoding=saved.decoding,
+            numbered_classes=saved.numbered_classes,
+            preprocessing=saved.preprocessing or self.spec.preprocessing,
+        )
 
     def prepare(self, images: Tensor) -> Tensor:
         images = self.normalize(images)
-        is_batch = images.dim() == 4 and self.config.channels_last
+        is_batch = images.dim() == 4 and self._channels_last
         return images.contiguous(memory_format=torch.channels_last) if is_batch else images
 
     def only_head(self) -> nn.Module:
@@ -190,13 +159,6 @@ class Classifier:
     def head_weights(self) -> set[str]:
         heads = networks.head_layers(self.network).items()
         return {name for prefix, layer in heads for name, _ in layer.named_parameters(prefix)}
-
-    def set_smoothing(self, smoothing: float) -> None:
-        self.criterion.smoothing = checks.probability("label_smoothing", smoothing)
-        if smoothing and not isinstance(self.config.criterion, str):
-            raise SettingError(
-                "label_smoothing", "does not reach a loss module. Set it to 0, and smooth in that module."
-            )
 
     def set_training_modes(self, frozen_backbone: bool) -> None:
         """Lightning never calls ``train``. A frozen backbone must not move its batch-norm statistics either."""
@@ -217,83 +179,85 @@ class Classifier:
             raise SettingError("name", "give a model's name, or as network the module that was trained.")
         if self.saved is not None:
             self.saved.load_into(network, self.name)
-        elif self.gamma is not None and not config.pretrained:
-            surgery.initialize(network, self.gamma)
+        elif config.init_gamma is not None and not config.pretrained:
+            layers.initialize(network, config.init_gamma)
         if config.bn_momentum is not None:
-            surgery.set_batch_norm_momentum(network, checks.probability("bn_momentum", config.bn_momentum))
+            layers.set_batch_norm_momentum(network, config.bn_momentum)
         return network
+
+    @property
+    def _criterion_name(self) -> str | None:
+        """The named criterion in use. Several labels for an image need a yes or a no for each class."""
+        name = self.config.criterion if isinstance(self.config.criterion, str) else None
+        return "binary" if self.spec.multi_label and name == "cross_entropy" else name
+
+    @property
+    def _balances_classes(self) -> bool:
+        return (self.config.criterion_args or {}).get("weight") == "balanced"
 
     def _build_criterion(self) -> Criterion:
         config = self.config
-        if isinstance(config.criterion, str):
-            given = (config.criterion_args or {}).items()
-            return create_criterion(config.criterion, {k: v for k, v in given if (k, v) != ("weight", "balanced")})
-        if config.criterion_args:
-            raise SettingError("criterion_args", "are for the named criteria. Give a module its own init_args.")
-        return (
-            config.criterion
-            if isinstance(config.criterion, Criterion)
-            else Criterion(config.criterion, config.one_hot_targets)
-        )
+        if isinstance(config.criterion, Criterion):
+            return config.criterion
+        if not isinstance(config.criterion, str):
+            return Criterion(config.criterion, config.one_hot_targets)
+        arguments = dict(config.criterion_args or {})
+        if self._balances_classes:
+            del arguments["weight"]
+            if self.spec.class_counts is not None:
+                arguments["weight"] = self._balanced_weights(self.spec.class_counts)
+        return create_criterion(str(self._criterion_name), arguments)
 
-    def _take_labels_of(self, data: Any) -> None:
-        """Several labels need a yes or a no for each class."""
-        is_multi = data.has_several_labels("fit")
-        self.config = replace(self.config, multi_label=is_multi or None)
-        if is_multi and isinstance(self.criterion, MarginCriterion):
-            raise SettingError(
-                "model.criterion", "takes one label for an image, and the data has several. Give binary."
-            )
-        if is_multi and self.config.criterion == "cross_entropy":
-            self.config = replace(self.config, criterion="binary")
-            self.criterion = self._build_criterion()
+    def _balanced_weights(self, class_counts: list[int]) -> list[float]:
+        """Return weights under which all classes count equally, or for binary, each class's yeses as its noes."""
+        counts, total = np.array(class_counts[:-1], float), class_counts[-1]
+        others = total - counts if self._criterion_name == "binary" else total / len(counts)
+        weights = (others / counts.clip(min=1)).clip(min=1e-3).round(4).tolist()
+        return [*weights, *[1.0] * (self.class_count - len(weights))]
 
-    def _balance(self, data: Any) -> None:
-        """Each class then weighs as much as any other, or under binary, its yeses as much as its noes."""
-        if (arguments := self.config.criterion_args or {}).get("weight") == "balanced":
-            counts, total = data.class_counts()
-            others = total - counts if isinstance(self.criterion, BinaryCrossEntropy) else total / len(counts)
-            weights = (others / counts.clip(min=1)).clip(min=1e-3).round(4).tolist()
-            weights += [1.0] * (self.class_count - len(weights))
-            self.config = replace(self.config, criterion_args=arguments | {"weight": weights})
+    def _change_spec(self, **values: Any) -> None:
+        """Change the spec, and build the criterion again if it depends on what has changed."""
+        before = self._criterion_name, self.spec.class_counts
+        self.spec = self.spec.changed(**values)
+        if before != (self._criterion_name, self.spec.class_counts):
             self.criterion = self._build_criterion()
 
     def _start_head(self) -> None:
-        saved, is_margin = self.saved, isinstance(self.criterion, MarginCriterion)
-        settings = {} if saved is None else saved.settings
-        self._trained_classes, self._imagenet_names = settings.get("classes"), []
-        if self.weights_name == "pretrained" and not is_margin and self.config.network is None and self.classes is None:
+        """Find out what the head was trained for, and resize it if the classes or their number are given."""
+        saved, is_margin, is_new = self.saved, isinstance(self.criterion, MarginCriterion), not self.weights_name
+        trained = (saved and saved.spec) or VisionSpec()
+        self._trained_classes, self._imagenet_names = trained.classes, []
+        is_timms = self.weights_name == "pretrained" and self.config.network is None
+        if is_timms and not is_margin and self._given_classes is None:
             self._trained_classes = networks.label_names(self.network)
             self._imagenet_names = networks.imagenet_names(self.network, self.name)
-        self.class_count = settings.get("num_classes") or networks.output_width(self.network) or 0
+        self.class_count = trained.num_classes or networks.output_width(self.network) or 0
         # A module that the user built may hold trained weights, for all we know.
         self._head_is_trained = bool(self.weights_name or self.config.network) and not is_margin
         if saved is not None and saved.criterion:
-            self._head_is_trained = settings.get("criterion") == self.settings()["criterion"] if is_margin else False
-            if self._head_is_trained or not settings.get("criterion"):
+            trained_with = saved.settings.get("criterion")
+            self._head_is_trained = not trained_with or (is_margin and trained_with == self._criterion_name)
+            if self._head_is_trained:
                 self.criterion.outputs_for(self.class_count)
                 remedy = "Give its run's criterion and criterion_args."
                 load_strictly(self.criterion, saved.criterion, saved.path, "the criterion", remedy)
-                self._head_is_trained = True
-        if self.classes is not None:
-            if len(set(self.classes)) < len(self.classes) or len(self.classes) > (
-                self.fixed_count or len(self.classes)
-            ):
-                raise SettingError("classes", "give each name once, and no more of them than num_classes.")
-            self._take_classes(self.classes, is_evaluation=False, quietly=not self.weights_name)
-        elif self.fixed_count not in (None, self.class_count) or (is_margin and not self._head_is_trained):
-            self._fit_head(self.fixed_count or self.class_count, keep=False, quietly=not self.weights_name)
+        if self._given_classes is not None:
+            self._take_classes(self._given_classes, is_evaluation=False, quietly=is_new)
+        elif self._given_count not in (None, self.class_count) or (is_margin and not self._head_is_trained):
+            self._fit_head(self._given_count or self.class_count, keep=False, quietly=is_new)
+        self.spec = self.spec.changed(num_classes=self.class_count or None)
 
     def _take_classes(
-        self, classes: Sequence[str], is_evaluation: bool, quietly: bool = False, is_numbered: bool = True
+        self, classes: list[str], is_evaluation: bool, quietly: bool = False, has_order: bool = True
     ) -> None:
-        count = self.fixed_count or len(classes)
+        """Keep the head if it was trained for these classes. Otherwise replace it, or in an evaluation raise."""
+        count = self._given_count or len(classes)
         if len(classes) > count:
             raise SettingError(
                 "model.num_classes", f"is {count}, and the data has {len(classes):,} classes. Leave it out."
             )
-        ordered = self._in_order_of_head(list(classes), is_numbered) if count == self.class_count else None
-        if is_evaluation and ordered is None:
+        fits = count == self.class_count and self._are_outputs(classes, has_order)
+        if is_evaluation and not fits:
             remedy = "Train a head for them with fit, or give the data that they were trained for."
             if are_numbers(classes) and max(map(int, classes)) < self.class_count:
                 remedy += f" If label k is output k, give --data.num_classes {self.class_count}."
@@ -303,22 +267,16 @@ class Classifier:
                 f"The weights are for {self.class_count:,} classes, and the data has {len(classes):,} other ones "
                 f"({_listed(classes)}). {remedy}"
             )
-        self._fit_head(count, keep=ordered is not None and self._head_is_trained, quietly=quietly)
-        self.classes = ordered or list(classes)
-        if ordered is None and self.saved is not None:  # the new head has the order of the data
-            self.config = replace(self.config, numbered_classes=True)
+        self._fit_head(count, keep=fits and self._head_is_trained, quietly=quietly)
+        is_renumbered = not fits and self.saved is not None  # a new head has the order of the data
+        self.spec = self.spec.changed(classes=classes, numbered_classes=self.spec.numbered_classes or is_renumbered)
 
-    def _in_order_of_head(self, classes: list[str], is_numbered: bool) -> list[str] | None:
-        """The classes as the present head has its outputs, or None if it was trained for others."""
-        if (trained := self._trained_classes) is not None:
-            if self.config.classes is not None:
-                return classes if classes == trained else None
-            if set(trained) == set(classes):
-                return list(trained)
-            are_outputs = classes == [*map(str, range(len(trained)))] and not are_numbers(trained)
-            return classes if are_outputs and self.config.numbered_classes else None
-        known = (list(names) for names in self._imagenet_names if set(names) == set(classes))
-        return next(known, classes if is_numbered or not self._imagenet_names else None)
+    def _are_outputs(self, classes: list[str], has_order: bool) -> bool:
+        """Return whether these classes, in this order, can be what the head's outputs stand for."""
+        if (trained := self._trained_classes) is None:
+            return has_order or not self._imagenet_names or classes in self._imagenet_names
+        are_numbered = classes == [*map(str, range(len(trained)))] and not are_numbers(trained)
+        return classes == trained or (are_numbered and self.spec.numbered_classes and self._given_classes is None)
 
     def _fit_head(self, count: int, keep: bool, quietly: bool) -> None:
         has_own_classes = isinstance(self.criterion, MarginCriterion)
@@ -327,19 +285,20 @@ class Classifier:
         is_stale = self._head_is_trained and not keep and not has_own_classes
         if not takes_embeddings and width is not None and (is_stale or width != networks.output_width(self.network)):
             networks.replace_head(self.network, width)
-            for layer in networks.head_layers(self.network).values() if self.gamma else ():
-                surgery.initialize(layer, self.gamma or 1)
+            if self.config.init_gamma is not None:
+                for layer in networks.head_layers(self.network).values():
+                    layers.initialize(layer, self.config.init_gamma)
             self._lay_out()
         if self._head_is_trained and self.class_count and not keep and not quietly and not takes_embeddings:
             echo(f"The head was for {self.class_count:,} other classes, and is replaced by a new one for {count:,}.")
         if not keep:
             self._head_is_trained, self._trained_classes, self._imagenet_names = False, None, []
-        self.class_count = count
+        self.class_count, self.spec = count, self.spec.changed(num_classes=count or None)
 
     def _lay_out(self) -> None:
         if self.config.weight_standardization:
-            surgery.standardize_convolutions(self.network)
-        if self.config.channels_last:
+            layers.standardize_convolutions(self.network)
+        if self._channels_last:
             for weight in self.network.parameters():
                 if weight.dim() == 4:
                     weight.data = weight.data.contiguous(memory_format=torch.channels_last)
@@ -358,6 +317,15 @@ class Classifier:
                 "image_size", f"{self.name} cannot take {shape[1]} pixels ({reason}). Give another."
             ) from error
         self._checked_shapes.add(shape)
+
+
+def _dictated_by(saved: SavedClassifier, config: VisionConfig) -> VisionConfig:
+    """Return the config with the architecture of one of our files, and with its statistics unless others are given."""
+    keys = [*_ARCHITECTURE, *(key for key in ("mean", "std") if getattr(config, key) is None)]
+    # A margin criterion's weights are the real head, without which the network gives no classes.
+    if "weight" in saved.criterion and config.criterion == "cross_entropy":
+        keys += ["criterion", "criterion_args"]
+    return config.changed(pretrained=False, **{key: saved.settings[key] for key in keys})
 
 
 def _listed(classes: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.runtime.hooks import Exportable
-from lightning_tasks.vision import surgery
+from lightning_tasks.vision import layers
 from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, CrossEntropy
 from lightning_tasks.vision.network import timm_arguments
@@ -20,9 +20,9 @@ _ABOUT_LAYERS = ("fixed_input_size", "first_conv", "classifier", "license")
 
 def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_average: bool) -> Exportable:
     """With ``flip_average`` the traced network averages each image and its mirror image, as the run was scored."""
-    preprocessing = classifier.preprocessing or Preprocessing()
+    preprocessing = classifier.preprocessing
     size, channels = preprocessing.image_size, len(classifier.normalize.mean)
-    weights = surgery.plain_weights(classifier.network) | classifier.criterion.state_dict(prefix="criterion.")
+    weights = layers.plain_weights(classifier.network) | classifier.criterion.state_dict(prefix="criterion.")
     arguments = timm_arguments(classifier.network, classifier.config.network_args)
     is_from_folder = ":" in classifier.name  # as in local-dir:PATH, which the export must do without
     description = {
@@ -31,9 +31,9 @@ def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_averag
         else classifier.name,
         "network_args": arguments,
         "classes": classifier.class_names(),
-        "numbered_classes": classifier.config.numbered_classes,
+        "numbered_classes": classifier.spec.numbered_classes,
         "flip_average": flip_average,
-        "decoding": classifier.config.decoding,
+        "decoding": classifier.spec.decoding,
         "probabilities": "sigmoid" if isinstance(classifier.criterion, BinaryCrossEntropy) else "softmax",
         "preprocessing": {
             "channels": "RGB" if channels == 3 else "grey",

@@ -242,7 +242,7 @@ CRITERIA: dict[str, type[Criterion]] = {
 
 
 def create_criterion(name: str, arguments: Mapping[str, Any]) -> Criterion:
-    cls = CRITERIA[checks.choice("criterion", name, CRITERIA)]
+    cls = CRITERIA[name]
     arguments = checks.mapping("criterion_args", arguments, inspect.signature(cls).parameters)
     try:
         return cls(**arguments)

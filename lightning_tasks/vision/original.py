@@ -8,16 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_tasks.components.state_dicts import (
-    export_description,
-    is_state_dict,
     load_strictly,
-    own_network,
-    read_weights_file,
+    open_weights,
     with_prefix,
-    without_wrappers,
 )
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, chosen_weights
+from lightning_tasks.datamodules.vision.spec import VisionSpec
+from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.migrations import upgrade_export
 from lightning_tasks.vision.network import head_layers, output_width, replace_head
 
@@ -32,6 +29,7 @@ class SavedClassifier:
     network: dict[str, Tensor]
     weights_name: str = "live"
     settings: dict[str, Any] = field(default_factory=dict)
+    spec: VisionSpec | None = None
     criterion: dict[str, Tensor] = field(default_factory=dict)
     optimizer: dict[str, Any] | None = None
 
@@ -50,38 +48,36 @@ class SavedClassifier:
 
 
 def read_saved_classifier(path: Path, weights: Weights) -> SavedClassifier:
-    checkpoint = read_weights_file(path, weights)
-    if own := own_network(checkpoint, "VisionTask", weights, path, list(checkpoint.get("hyper_parameters", ()))):
-        criterion = with_prefix(chosen_weights(checkpoint, weights, path)[0], "criterion.")
-        return SavedClassifier(path, own.network, own.weights_name, own.settings, criterion, own.optimizer)
-    state = next((checkpoint[key] for key in ("state_dict", "model") if key in checkpoint), checkpoint)
-    if ENTRY in checkpoint or not is_state_dict(state):
+    """Read the classifier in one of our checkpoints or exports, in sota_imagenet's checkpoint, or in a state dict."""
+    file = open_weights(path, "VisionTask", weights)
+    if file.kind == "checkpoint":
+        saved, spec = file.saved_network(()), VisionSpec(**file.settings["spec"])
+        criterion = with_prefix(file.state, "criterion.")
+        return SavedClassifier(
+            file.path, saved.network, saved.weights_name, file.settings, spec, criterion, saved.optimizer
+        )
+    if (state := file.foreign_state("state_dict", "model")) is None:
         raise InputError(f"{path}: holds no image classifier. Give a state dict, or a checkpoint of a vision run.")
-    optimizer = checkpoint.get("optimizer")
-    optimizer = optimizer if isinstance(optimizer, dict) else None
-    return SavedClassifier(path, without_wrappers(state), settings=_exported_settings(path), optimizer=optimizer)
+    optimizer = file.content.get("optimizer")
+    found = SavedClassifier(file.path, state, optimizer=optimizer if isinstance(optimizer, dict) else None)
+    with suppress(KeyError, TypeError, ZeroDivisionError):  # only an export has a description
+        found.settings, found.spec = _exported_settings(upgrade_export(file.settings))
+    return found
 
 
-def _exported_settings(path: Path) -> dict[str, Any]:
-    """What ``export`` wrote beside the weights, if it wrote them."""
-    about = upgrade_export(export_description(path, "VisionTask"))
-    with suppress(KeyError, TypeError, ZeroDivisionError):
-        steps = about["preprocessing"]
-        size, crop_fraction = steps["center_crop"], steps["center_crop"] / steps["resize_shorter_side"]
-        return {
-            "name": about["model"],
-            "network_args": about["network_args"],
-            "weight_standardization": False,  # the export has applied it
-            "classes": about["classes"],
-            "multi_label": "thresholds" in about or None,
-            "decoding": about["decoding"],
-            "numbered_classes": about["numbered_classes"],
-            "mean": steps["mean"],
-            "std": steps["std"],
-            "preprocessing": {
-                "image_size": size,
-                "crop_fraction": crop_fraction,
-                **{key: steps[key] for key in ("interpolation", "crop_mode", "aspect", "fill")},
-            },
-        }
-    return {}
+def _exported_settings(description: dict[str, Any]) -> tuple[dict[str, Any], VisionSpec]:
+    """Return the task's settings and its spec, from the description that ``export`` wrote beside the weights."""
+    steps = description["preprocessing"]
+    settings = {
+        "name": description["model"],
+        "network_args": description["network_args"],
+        "weight_standardization": False,  # the export has applied it
+        "mean": steps["mean"],
+        "std": steps["std"],
+    }
+    crop = {"image_size": steps["center_crop"], "crop_fraction": steps["center_crop"] / steps["resize_shorter_side"]}
+    return settings, VisionSpec(
+        **{key: description[key] for key in ("classes", "decoding", "numbered_classes")},
+        multi_label="thresholds" in description,
+        preprocessing=crop | {key: steps[key] for key in ("interpolation", "crop_mode", "aspect", "fill")},
+    )

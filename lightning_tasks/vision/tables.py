@@ -1,32 +1,33 @@
 """An evaluation's classes and its likeliest wrong labels, as text and as files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from lightning_tasks.core.files import atomic_write, make_parent
+from lightning_tasks.core.text_table import aligned
 from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
-from lightning_tasks.vision.doubtful_labels import NO_CLASS, judged_by_the_others
+from lightning_tasks.vision.mistakes import NO_CLASS, judged_by_the_others
 
 _COLUMNS = ("pictures", "precision", "recall", "f1", "average_precision", "threshold")
 _MOST_PRINTED = 20
+_PREDICTION_COLUMNS = ("path", "label", "probability")
 
 
 def format_classes(scores: Tensor, classes: Sequence[str]) -> str:
     """Those that have images, and of many the worst."""
     present = [label for label, own in enumerate(scores.tolist()) if own[0]]
     shown = sorted(sorted(present, key=lambda label: float(scores[label, 3]))[:_MOST_PRINTED])
-    names, columns = [" ".join(classes[label].split())[:30] for label in shown], _COLUMNS[: scores.shape[1]]
-    width, widths = max(map(len, ["class", *names])), [max(len(name), 5) + 2 for name in columns]
-    lines = [f"  {'class':<{width}}" + "".join(map(str.rjust, columns, widths))]
-    for name, (count, *values) in zip(names, scores[shown].tolist(), strict=True):
-        cells = [f"{count:,.0f}", *(f"{value:.3f}" for value in values)]
-        lines.append(f"  {name:<{width}}" + "".join(map(str.rjust, cells, widths)))
+    rows = [["class", *_COLUMNS[: scores.shape[1]]]]
+    for label, (count, *values) in zip(shown, scores[shown].tolist(), strict=True):
+        rows.append([" ".join(classes[label].split())[:30], f"{count:,.0f}", *(f"{value:.3f}" for value in values)])
     if len(present) > len(shown):
-        lines.append(f"  These are the {len(shown)} worst of {len(present):,} classes.")
-    return "\n".join(lines)
+        return aligned(rows, f"These are the {len(shown)} worst of {len(present):,} classes.")
+    return aligned(rows)
 
 
 def write_tables(
@@ -66,3 +67,42 @@ def _write(path: Path, rows: list[list[str]]) -> Path:
     with atomic_write(path) as file:
         file.write(csv_bytes(rows))
     return path
+
+
+def labelled(
+    probabilities: Tensor, classes: Sequence[str], is_multi: bool, thresholds: Tensor | None
+) -> dict[str, Any]:
+    """Several labels are joined by bars, and the probability is the highest."""
+    probability, predicted = probabilities.max(dim=1)
+    labels = [classes[index] for index in predicted.tolist()]
+    if is_multi and labels:
+        passes = probabilities.cpu() >= (0.5 if thresholds is None else thresholds.cpu())
+        labels = ["|".join(compress(classes, row)) for row in passes.tolist()]
+    return {"label": labels, "probability": probability}
+
+
+@contextmanager
+def writing_table(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yield a function that appends a batch's rows. The file appears, whole, when the block ends."""
+    with atomic_write(path) as file:
+
+        def append(batch: Mapping[str, Any]) -> None:
+            if not batch["path"]:
+                return
+            columns = {"path": [as_text_cell(name, "./") for name in batch["path"]]}
+            if "label" in batch:
+                columns |= {"label": [*map(as_text_cell, batch["label"])], "probability": _texts(batch["probability"])}
+            if "probabilities" in batch:
+                names = (f"p({name})" for name in batch["classes"])
+                columns |= dict(zip(names, map(_texts, batch["probabilities"].cpu().T), strict=True))
+            if "embedding" in batch:
+                columns |= {f"embedding_{n}": _texts(own) for n, own in enumerate(batch["embedding"].cpu().T)}
+            header = [] if file.tell() else [list(columns)]
+            file.write(csv_bytes([*header, *zip(*columns.values(), strict=True)]))
+
+        yield append
+        file.write(b"" if file.tell() else csv_bytes([_PREDICTION_COLUMNS]))
+
+
+def _texts(values: Tensor) -> list[str]:
+    return [f"{value:.6g}" for value in values.tolist()]

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from lightning_tasks.datamodules import VisionDataModule
-from lightning_tasks.datamodules.vision.augmentation import twisted
+from lightning_tasks import VisionConfig
+from lightning_tasks.datamodules import VisionDataConfig, VisionDataModule
+from lightning_tasks.datamodules.vision.augmentation import Augmentation, twisted
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
-from lightning_tasks.vision.mixing import Mixing
+from lightning_tasks.vision.mixing import mixed
 from tests.support import assert_identical
 from tests.vision.support import write_pictures
 
@@ -20,7 +21,8 @@ PICTURE = torch.randint(40, 200, (3, 24, 24), dtype=torch.uint8, generator=torch
 
 
 def augmentation(**settings):
-    return VisionDataModule(**settings)._augmentation
+    config = VisionDataConfig(**NONE | settings)
+    return Augmentation(config, config.min_area, config.flip_prob)
 
 
 def augmented(times=200, picture=PICTURE, size=24, **settings):
@@ -106,11 +108,12 @@ def test_the_default_statistics_are_the_originals():
 @pytest.mark.parametrize(("mixup", "cutmix"), [(0.2, 0), (0, 1), (0.2, 1)])
 def test_a_mixed_target_has_the_shares_of_its_picture(mixup, cutmix):
     images, random, kept = torch.arange(4.0).view(4, 1, 1, 1).expand(4, 3, 64, 64), np.random.default_rng(0), []
+    config = VisionConfig(mixup_alpha=mixup, cutmix_alpha=cutmix, mix_prob=1)
     for _ in range(400):
-        mixed, rows = Mixing(mixup, cutmix, 1)(images, torch.eye(4), random)
-        torch.testing.assert_close(mixed.mean(dim=(1, 2, 3)), rows @ torch.arange(4.0), atol=1e-4, rtol=0)
+        result, rows = mixed(images, torch.eye(4), config, random)
+        torch.testing.assert_close(result.mean(dim=(1, 2, 3)), rows @ torch.arange(4.0), atol=1e-4, rtol=0)
         kept.append(float(rows[0, 0]))
     if not mixup:
         assert min(kept) >= 0.5 and 1 - np.mean(kept) == pytest.approx(0.18, abs=0.02)
-    unmixed = [Mixing(mixup, cutmix, 0.25)(images, torch.eye(4), random)[0] is images for _ in range(400)]
+    unmixed = [mixed(images, torch.eye(4), config.changed(mix_prob=0.25), random)[0] is images for _ in range(400)]
     assert np.mean(unmixed) == pytest.approx(0.75, abs=0.07)

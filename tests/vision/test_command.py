@@ -18,7 +18,7 @@ import lightning_tasks as lt
 from lightning_tasks.core import extras
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.vision.plots import draw_confusion
-from lightning_tasks.vision.predictions import writing_table
+from lightning_tasks.vision.tables import writing_table
 from tests.processes import start_command
 from tests.support import ROOT, checkpoint_of, metric_lines, quiet_trainer
 from tests.vision.support import COLOURS, folder_run, write_idx, write_pictures
@@ -118,7 +118,7 @@ def test_a_stage_without_a_size_has_the_default_after_a_resume_too(command):
     options += ["--trainer.limit_train_batches=1", "--trainer.limit_val_batches=1", "--name=a"]
     command(*options, "--trainer.max_epochs=1")
     command(*options, "--model.weight_decay=0.25")
-    assert checkpoint_of("runs/a")["hyper_parameters"]["preprocessing"]["image_size"] == 28
+    assert checkpoint_of("runs/a")["hyper_parameters"]["spec"]["preprocessing"]["image_size"] == 28
     assert checkpoint_of("runs/a")["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0.25
 
 
@@ -264,7 +264,7 @@ def test_fine_tuning_a_pretrained_network(command):
     outcome = command("fit", *options, "--data.image_size=96")
     assert "was for 1,000 other classes" in outcome.out and lt.Run("runs/a").latest["val/top1"] == 1
     task = lt.load("runs/a")
-    assert task.normalize.mean == [0.485, 0.456, 0.406] and not task.hparams["pretrained"]
+    assert task.normalize.mean == [0.485, 0.456, 0.406] and not task.config.pretrained
     pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True)
     assert (task.network.conv1.weight - pretrained.conv1.weight).abs().max() < 0.02
     untouched = lt.VisionTask("resnet18.a1_in1k", pretrained=True, init_gamma=1.72)

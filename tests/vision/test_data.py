@@ -19,11 +19,11 @@ from PIL import Image, ImageOps
 
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import VisionDataModule
-from lightning_tasks.datamodules.vision import folders
 from lightning_tasks.datamodules.vision.decoding import Decoder
-from lightning_tasks.datamodules.vision.idx import read_idx
-from lightning_tasks.datamodules.vision.image_set import Reader
-from lightning_tasks.datamodules.vision.records import RecordImages, parse_example
+from lightning_tasks.datamodules.vision.formats import folders
+from lightning_tasks.datamodules.vision.formats.arrays import read_idx
+from lightning_tasks.datamodules.vision.formats.tfrecords import RecordImages, parse_example
+from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile
 from tests.support import assert_identical
 from tests.vision.support import COLOURS, ODD, example, folder_run, write_idx, write_pictures, write_shard
@@ -82,7 +82,7 @@ def test_bad_files_are_an_error_that_names_the_option_or_are_reported(command):
     assert outcome.err.count("it is left out") == 3 == len(outcome.err.splitlines())
     assert "18 images" in outcome.out and "validation on 3 images" in outcome.out and "missing: bird" in outcome.out
     saved = torch.load("runs/odd/checkpoints/last.ckpt", weights_only=True)
-    assert saved["hyper_parameters"]["classes"] == EXPECTED["classes"]
+    assert saved["hyper_parameters"]["spec"]["classes"] == EXPECTED["classes"]
 
 
 def test_a_class_missing_from_one_split_does_not_shift_the_labels():
@@ -144,7 +144,7 @@ def test_the_held_out_share_is_of_each_class_and_leaks_nothing():
     assert not {Path(name).read_bytes() for name in train} & {Path(name).read_bytes() for name in val}
     assert names_of(data_at(root, val_fraction=0.3, seed=5).val_dataloader()) == val
 
-    data.path = write_pictures("shrunk", per_class=10, size=(8, 8), suffix=".jpg")
+    data.config = data.config.changed(path=write_pictures("shrunk", per_class=10, size=(8, 8), suffix=".jpg"))
     data.settings_changed()
     later = {name.replace("shrunk", "pictures").replace(".jpg", ".png") for name in names_of(data.train_dataloader())}
     assert len(later) == 21 and not later & val and names_of(data.val_dataloader()) == val

@@ -10,6 +10,7 @@ from PIL import Image
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import VisionDataModule
+from lightning_tasks.datamodules.vision.spec import VisionRequirements, VisionSpec
 from lightning_tasks.storage.migrations import upgrade_export
 from tests.vision.test_formats import trained_on, write_flat
 
@@ -33,7 +34,7 @@ def write_tiff(path, values, compression, planes=1):
 
 def decoded(path, decoding=None, **settings):
     data = VisionDataModule(path, image_size=2, full_crop=True, **settings)
-    data.serve("predict", None, None, decoding)
+    data.data_spec("predict", VisionRequirements(VisionSpec(decoding=decoding)))
     return next(iter(data.predict_dataloader()))[0].permute(0, 2, 3, 1).numpy()
 
 

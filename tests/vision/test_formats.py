@@ -14,9 +14,10 @@ import lightning_tasks as lt
 from lightning_tasks.cli.main import main
 from lightning_tasks.core.console import is_first_process
 from lightning_tasks.datamodules import VisionDataModule
-from lightning_tasks.datamodules.vision import parquet
+from lightning_tasks.datamodules.vision.formats import parquet
 from lightning_tasks.datamodules.vision.labels import read_labels
 from lightning_tasks.runtime import ranks
+from lightning_tasks.runtime.hooks import connect
 from tests.processes import Job, ddp_options
 from tests.vision.support import (
     folder_run,
@@ -97,7 +98,7 @@ def test_a_parquet_epoch_serves_each_picture_once_from_a_few_row_groups_at_a_tim
     files = labelled_files("a")
     write_parquet("a.parquet", [file for pair in zip(files[:12], files[12:], strict=True) for file in pair], 2)
     monkeypatch.setattr(parquet, "WINDOW_BYTES", 1500)
-    monkeypatch.setattr("lightning_tasks.datamodules.vision.folders.CHECKED_FILES", 0)
+    monkeypatch.setattr("lightning_tasks.datamodules.vision.formats.folders.CHECKED_FILES", 0)
     data = VisionDataModule("a.parquet", image_size=4, batch_size=1, val_fraction=0)
     loader, opened, open_file = data.train_dataloader(), [], parquet._opened
     monkeypatch.setattr(parquet, "_opened", lambda file: opened.append(file) or open_file(file))
@@ -314,7 +315,7 @@ def test_a_drawing_on_a_transparent_ground_can_be_seen(ink, ground):
 def test_a_cameras_bits_are_found_and_kept_with_the_model(command):
     def served_to(run, stage="predict", path="deep/x/0.tif"):
         data = VisionDataModule(path)
-        lt.load(run).check_data(data, stage)
+        connect(lt.load(run), data, stage)
         return next(iter(data.predict_dataloader()))[0].max().item()
 
     for name, level in {"x": 100, "y": 1000}.items():

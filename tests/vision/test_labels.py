@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import VisionDataModule
+from lightning_tasks.runtime.hooks import connect
 from tests.vision.support import grey_png, write_idx, write_tar
 from tests.vision.test_formats import trained_on, write_flat
 
@@ -55,7 +56,7 @@ def timm_folder(**config):
 def outputs_of(task, stage="validate", **settings):
     """From each image's grey level to the output that it is scored against."""
     data = VisionDataModule(batch_size=1, **settings)
-    task.check_data(data, stage)
+    connect(task, data, stage)
     loader = data.train_dataloader() if stage == "fit" else data.val_dataloader()
     return {int(images[0, 0, 0, 0]): int(labels) for images, labels in loader}
 
@@ -86,14 +87,15 @@ def test_classes_that_no_image_has_shift_no_label():
 def test_numbers_are_refused_for_a_model_whose_names_were_only_sorted():
     write_numbered("a.tar", [0, 1])
     with pytest.raises(lt.InputError, match=r"has the class 0.*data\.class_names"):
-        outputs_of(lt.VisionTask("small16", classes=["cat", "dog"], numbered_classes=False), val_path="a.tar")
+        outputs_of(lt.VisionTask("small16", classes=["cat", "dog"], spec={"numbered_classes": False}), val_path="a.tar")
 
 
 def test_a_resumed_run_keeps_the_classes_of_its_checkpoint():
     write_numbered("a.parquet", [0, 1, 2], NAMES)
     task, data = lt.VisionTask("small16"), VisionDataModule("a.parquet", batch_size=1, val_fraction=0, image_size=8)
-    task.check_data(data, "fit")
-    task._classifier.resume({**task.hparams, "classes": sorted(NAMES[:3]), "num_classes": 3}, data)
+    connect(task, data, "fit")
+    task.load_training_state({}, {"spec": task.spec.changed(classes=sorted(NAMES[:3]), num_classes=3).plain()})
+    data.data_spec("fit", task.data_requirements())
     assert task.network[-1].out_features == 3
     assert {int(images[0, 0, 0, 0]): int(labels) for images, labels in data.train_dataloader()} == {0: 2, 1: 0, 2: 1}
 
@@ -134,7 +136,7 @@ def test_a_heading_in_the_classes_file_shifts_no_name():
     write_idx("set/train-images-idx3-ubyte", np.arange(8).reshape(2, 2, 2))
     write_idx("set/train-labels-idx1-ubyte", np.arange(2)), Path("set/classes.txt").write_text("name\ncat\ndog")
     with pytest.raises(lt.InputError, match="If name is a heading"):
-        VisionDataModule("set").own_classes("fit")
+        VisionDataModule("set").data_spec("fit")
     assert VisionDataModule("set", num_classes=3).classes == ["name", "cat", "dog"]
 
 
@@ -183,5 +185,5 @@ def test_several_labels_choose_the_best_checkpoint_by_their_mean_precision():
     write_flat("set", "ab"), Path("set/labels.csv").write_text("id,tags\na,x|y\nb,y")
     task = lt.VisionTask("small16")
     assert task.better_monitor() is None
-    task.check_data(VisionDataModule("set", val_fraction=0, image_size=8), "fit")
+    connect(task, VisionDataModule("set", val_fraction=0, image_size=8), "fit")
     assert task.better_monitor() == ("val/map", "max")

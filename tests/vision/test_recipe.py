@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +19,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import VisionDataModule
+from lightning_tasks.datamodules.vision.augmentation import sheared
 from lightning_tasks.datamodules.vision.batches import Sampling
-from lightning_tasks.datamodules.vision.policies import sheared
+from lightning_tasks.datamodules.vision.spec import VisionRequirements, VisionSpec
+from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.runtime.loader import Slot
-from lightning_tasks.vision.doubtful_labels import left_out_scores
-from lightning_tasks.vision.mistakes import mistakes_in
+from lightning_tasks.vision.metrics import Outcomes
+from lightning_tasks.vision.mistakes import left_out_scores, mistakes_in
 from lightning_tasks.vision.network import expectations_of
-from lightning_tasks.vision.outcomes import Outcomes
 from tests.vision.support import COLOURS, folder_run, write_pictures
 
 SMALL = {"model.name": "small16", "model.pretrained": False, "model.network_args": {"width": 4}, "data.image_size": 8}
@@ -48,12 +50,9 @@ def test_balanced_sampling_and_weights_even_the_classes_out():
     write_pictures("a", 6, {"x": COLOURS["red"]}), write_pictures("a", 2, {"y": COLOURS["blue"]})
     for criterion, weights in {"cross_entropy": [2 / 3, 2], "binary": [1 / 3, 3]}.items():
         task = lt.VisionTask("small16", criterion=criterion, criterion_args={"weight": "balanced"})
-        task.check_data(VisionDataModule("a", val_fraction=0, image_size=8), "fit")
-        assert (
-            task.criterion.weight.tolist()
-            == pytest.approx(weights, abs=1e-4)
-            == task.hparams["criterion_args"]["weight"]
-        )
+        connect(task, VisionDataModule("a", val_fraction=0, image_size=8), "fit")
+        for each in (task, lt.VisionTask(**task.config.plain(), spec=task.spec.plain())):
+            assert each.criterion.weight.tolist() == pytest.approx(weights, abs=1e-4)
 
 
 @pytest.mark.parametrize("path", [None, "a"], ids=["grey", "colour"])
@@ -117,7 +116,8 @@ def test_evaluation_has_the_very_pixels_that_timm_gives_those_weights(settings, 
     network.pretrained_cfg |= {"std": (1, 1, 1)} | settings
     theirs = timm.data.create_transform(**network.pretrained_cfg, normalize=False)(Image.open("a/cat/b.jpg"))
     data = VisionDataModule("a", batch_size=1, val_fraction=0, re_prob=1)
-    data.serve("predict", None, expectations_of(network, pretrained=True).preprocessing)
+    preprocessing = asdict(expectations_of(network, pretrained=True).preprocessing)
+    data.data_spec("predict", VisionRequirements(VisionSpec(preprocessing=preprocessing)))
     assert torch.equal(next(iter(data.predict_dataloader()))[0][0], theirs)
     assert next(iter(data.train_dataloader()))[0][0].shape == theirs.shape
 
@@ -258,7 +258,7 @@ def test_an_evaluation_names_the_doubtful_picture_also_past_a_bad_file(command, 
     write_pictures("a/train"), write_pictures("a/val", 3, seed=1), write_pictures("a/test", 3, seed=2)
     Path("a/test/red/1.png").rename("a/test/green/wrong.png")
     assert "Table:      runs/a/val-classes.csv" in command("fit", *folder_run("a", "--name=a")).out
-    monkeypatch.setattr("lightning_tasks.datamodules.vision.folders.CHECKED_FILES", 0)
+    monkeypatch.setattr("lightning_tasks.datamodules.vision.formats.folders.CHECKED_FILES", 0)
     Path("a/test/green/0.png").write_bytes(b"")
     printed = command("test", "--from=runs/a", "--data.bad_files=skip").out
     assert "test/balanced_accuracy" in printed and "green 3 1.000 0.667 0.800" in " ".join(printed.split())

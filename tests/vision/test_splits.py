@@ -8,7 +8,7 @@ import torch
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import VisionDataModule
-from lightning_tasks.datamodules.vision import folders, parquet
+from lightning_tasks.datamodules.vision.formats import folders, parquet
 from tests.vision.support import labelled_files, write_parquet
 from tests.vision.test_formats import served, write_flat
 

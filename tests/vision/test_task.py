@@ -18,8 +18,9 @@ from lightning_tasks.callbacks import EMA, Stages
 from lightning_tasks.core.console import is_first_process
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.runtime import ranks
+from lightning_tasks.runtime.hooks import connect
+from lightning_tasks.vision.layers import plain_weights, standardize_convolutions
 from lightning_tasks.vision.losses import create_criterion
-from lightning_tasks.vision.surgery import plain_weights, standardize_convolutions
 from tests.processes import Job
 from tests.support import assert_identical, quiet_trainer, weights_differ
 from tests.vision.support import COLOURS, TENSORS, reference_loader, reference_network, write_pictures
@@ -73,7 +74,7 @@ def test_other_peoples_weights_load_strictly_and_are_not_initialised_over(form, 
     else:
         torch.save({f"module.{k}": v for k, v in state.items()}, path, _use_new_zipfile_serialization=form == "ddp")
     task, images = VisionTask("test_resnet", init_from=path, init_gamma=1.72).eval(), torch.rand(2, 3, 32, 32)
-    task.check_data(pictures(), "fit")
+    connect(task, pictures(), "fit")
     assert_close(task(images), theirs(images), atol=1e-5, rtol=1e-4)
     assert "replaced" not in capsys.readouterr().out
     with pytest.raises(InputError, match=rf"{path}: does not fit resnet10t \(.* more\). Give the model"):
@@ -84,8 +85,8 @@ def test_a_new_class_count_replaces_the_head_and_says_so_but_not_for_evaluation(
     torch.save(reference_network().state_dict(), "seven.pt")
     task = VisionTask(network=reference_network(), init_from="seven.pt")
     with pytest.raises(InputError, match="for 7 classes, and the data has 3"):
-        task.check_data(pictures(), "validate")
-    task.check_data(pictures(), "fit")
+        connect(task, pictures(), "validate")
+    connect(task, pictures(), "fit")
     assert "The head was for 7 other classes, and is replaced by a new one for 3." in capsys.readouterr().out
     assert task.network[8].weight.shape == (3, 8) and torch.equal(task.network[0].weight, TENSORS["run.init.0.weight"])
 
@@ -121,7 +122,7 @@ def test_a_frozen_backbone_keeps_its_statistics_until_a_stage_thaws_it():
     def backbone_after(epochs):
         torch.manual_seed(0)
         task = VisionTask(**TINY, backbone_lr_scale=0.1, filter_from_wd=[])
-        task.check_data(pictures(), "fit")
+        connect(task, pictures(), "fit")
         before = copy_of(task)
         stages = Stages([{"epochs": 2, "lr": 0.2, "model": {"freeze_backbone": True}}, {"epochs": 1, "model": {}}])
         trainer = quiet_trainer(max_epochs=epochs, callbacks=[stages])

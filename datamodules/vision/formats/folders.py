@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 
 import numpy as np
 from torch import Tensor
@@ -12,8 +13,9 @@ from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES, READ_FORMATS, UNSUPPORTED_SUFFIXES, Decoder
-from lightning_tasks.datamodules.vision.image_set import EncodedImages, ImageSet, Reader
+from lightning_tasks.datamodules.vision.formats.base import EncodedImages, ImageSet
 from lightning_tasks.datamodules.vision.labels import Labels, coded
+from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import Archive, BadFile, Store, extension_of
 
 CHECKED_FILES, CHECKED_BYTES = 2000, 250_000_000
@@ -69,12 +71,12 @@ class StoredImages(EncodedImages):
     def __len__(self) -> int:
         return len(self._names)
 
-    def image(self, index: int, reader: Reader) -> Tensor:
-        name = self._name(index)
+    def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
+        name, label = self._name(index), int(self._labels[index])
         if not isinstance(self._store, Archive):
-            return reader(f"{self._store.path}/{name}")
+            return reader(f"{self._store.path}/{name}"), label
         archive, offset, _ = self._store.locate(name)
-        return reader(str(archive), offset, self._store.read(name), lambda: self.name(index))
+        return reader(str(archive), offset, self._store.read(name), lambda: self.name(index)), label
 
     def data(self, index: int) -> bytes:
         return self._store.read(self._name(index))
@@ -124,44 +126,56 @@ def listed_pictures(store: Store, folder: str) -> tuple[list[str], list[BadFile]
     return found, unread
 
 
-def in_class_folders(
-    store: Store, folder: str, names: list[str], classes: Sequence[str] | None, strict: bool
-) -> StoredImages:
-    """The images called ``names``, each with its top folder as its class.
+def in_class_folders(store: Store, folder: str, names: list[str], classes: Sequence[str] | None) -> StoredImages:
+    """Return the images called ``names`` below a folder, each with its top folder as its class.
 
-    Args:
-        store: Where they are.
-        folder: What they are below.
-        names: Their paths from there.
-        classes: The classes in order, if the user has listed them.
-        strict: Refuse a folder that is named as a split or a store, unless it is among ``classes``.
+    If ``classes`` lists all of those folders, it gives their order.
     """
     origin, inside = store.path / folder, [name for name in names if "/" in name]
-    tops, codes = coded([name.partition("/")[0] for name in inside])
-    # macOS writes an accent as a letter of its own.
-    found = [unicodedata.normalize("NFC", name) for name in tops]
-    order = classes if classes and {*classes} >= {*found} else None
     if not inside:
         raise InputError(
             f"{origin}: has images but no class folders. Move each into a folder named for its class, as in "
             f"{origin.name}/cat/{names[0]}, or give a table as data.labels_path. "
             "Only predict takes images without classes."
         )
-    # jpeg beside png, or set1 beside set2, may be classes.
-    places = [name for name in tops if split_of(name) or re.search("im(a|g)", name.lower())]
-    are_stores = len(tops) < 20 and may_be_stores(tops)
-    places = [name for name in places if is_place_name(name) or (are_stores and speaks_of_store(name))]
-    if order is None and len(places) == len(tops) and all(map(is_place_name, tops)):
-        raise InputError(
-            f"{origin}: its folders {', '.join(tops[:5])} are named as splits or stores, and not as classes. "
-            "Give a table of labels as data.labels_path, or the folder that holds the class folders."
-        )
-    if strict and order is None and (places := [name for name in places if name.lower() != "train"]):  # a vehicle
-        raise InputError(
-            f"{origin}: its folder {places[0]} is named as a split or a store, and would be learnt as a class. Move it "
-            "out, or give a table as data.labels_path. If it is a class, list all classes as data.class_names."
-        )
     if loose := [name for name in names if "/" not in name]:
         warn(f"{store.shown(folder)}: {len(loose):,} images such as {loose[0]} are in no class folder, and ignored.")
-    labels = Labels.of([(name,) for name in found], codes, is_multi=False, order=order)
-    return StoredImages(store, folder, inside, labels)
+    tops, codes = coded([name.partition("/")[0] for name in inside])
+    found = [unicodedata.normalize("NFC", name) for name in tops]  # macOS writes an accent as a letter of its own
+    order = classes if classes and {*classes} >= {*found} else None
+    return StoredImages(store, folder, inside, Labels.of([(name,) for name in found], codes, False, order=order))
+
+
+def refuse_store_folders(images: StoredImages, listed: Sequence[str] | None, strict: bool) -> None:
+    """Raise if the class folders are named like splits or like ``images``, unless the user has listed them as classes.
+
+    With ``strict`` one such folder among real classes is refused too.
+    """
+    folders = images.classes or []
+    if listed and {*listed} >= {*folders}:
+        return
+    # Folders called jpeg and png, or set1 and set2, may be classes.
+    suspects = [name for name in folders if split_of(name) or re.search("im(a|g)", name.lower())]
+    if suspects == folders and all(map(is_place_name, folders)):
+        raise InputError(
+            f"{images.origin}: its folders {', '.join(folders[:5])} are named as splits or stores, and not as classes. "
+            "Give a table of labels as data.labels_path, or the folder that holds the class folders. "
+            "If they are classes, give --data.format folders."
+        )
+    is_suspect = speaks_of_store if len(folders) < 20 and may_be_stores(folders) else is_place_name
+    if strict and (
+        suspects := [name for name in suspects if is_suspect(name) and name.lower() != "train"]
+    ):  # a vehicle
+        raise InputError(
+            f"{images.origin}: its folder {suspects[0]} is named as a split or a store, and would become a class. "
+            "Move it out, or give a table as data.labels_path. If it is a class, give --data.format folders."
+        )
+
+
+def below_common_folder(store: Store, folder: str, pictures: list[str], labels: Labels) -> StoredImages:
+    """So that an image's key does not depend on how deep the set lies."""
+    common = "".join(commonprefix(pictures).rpartition("/")[:2])  # noqa: RUF071 - commonpath would split a million
+    names = [name[len(common) :] for name in pictures] if common else pictures
+    images = StoredImages(store, folder + common, names, labels)
+    images.has_columns = True
+    return images

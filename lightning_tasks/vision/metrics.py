@@ -7,8 +7,7 @@ from torch import Tensor
 from torchmetrics.functional import classification
 
 from lightning_tasks.runtime import ranks
-from lightning_tasks.vision.doubtful_labels import MOST_SUSPECTS, suspects_of
-from lightning_tasks.vision.mistakes import surest_mistakes
+from lightning_tasks.vision.mistakes import MOST_SUSPECTS, surest_mistakes, suspects_of
 
 MOST_SCORED_CLASSES = 5000  # torchmetrics counts every pair of classes
 Tensors = dict[str, Tensor]

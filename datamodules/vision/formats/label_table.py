@@ -1,6 +1,5 @@
 """A table of labels, as CSV, TSV or JSON lines, and which image each of its rows is about."""
 
-import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,14 +9,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import decode_text
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.tables import Table, json_lines
-from lightning_tasks.datamodules.vision.decoding import SUFFIXES
-from lightning_tasks.datamodules.vision.labels import ColumnChoice, coded, is_label, plain, text_of
-from lightning_tasks.storage.stores import Store, extension_of
+from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES, SUFFIXES
+from lightning_tasks.datamodules.vision.formats.folders import StoredImages, below_common_folder
+from lightning_tasks.datamodules.vision.labels import ColumnChoice, coded, is_label, labels_in, plain, text_of
+from lightning_tasks.storage.stores import BadFile, Store, extension_of
 
 _TABLE_NAME = re.compile(r"(?!.*submission).*\.(csv|tsv|jsonl)|(train|val|test)(_annotations)?\.txt", re.IGNORECASE)
 _ID_NAME = re.compile(r"(file|image|img|picture|photo)_?(name|path|id|file)?|path|id(_code)?|name")
@@ -25,6 +26,7 @@ _SPLIT_OF_CELL = SPLIT_OF_NAME | {"dev": "val", "true": "val", "false": "train"}
 _SAMPLED_ROWS = 50
 _MOST_COLUMNS = 10_000
 MISSING = -1
+_MOST_NAMED = 100_000
 
 
 def is_table(name: str) -> bool:
@@ -108,14 +110,6 @@ class LabelTable:
         if best[0] and not _ID_NAME.fullmatch(plain(best[0])) and finder(best[0], True) != MISSING:
             raise InputError(f"{self.origin}: has no header. Begin it with a line such as: id,label")
         return best[0], np.fromiter((finder(cells[row]) for row in rows.tolist()), np.int64, len(rows))
-
-
-def group_numbers(cells: Sequence[Any]) -> np.ndarray:
-    """The same in every table. An image without a group gets one of its own."""
-    distinct, codes = coded(cells)
-    digests = [hashlib.blake2b(text_of(cell).encode(errors="replace"), digest_size=7).hexdigest() for cell in distinct]
-    numbers = np.array([int(digest, 16) for digest in digests])[codes]
-    return np.where(np.array([not text_of(cell) for cell in distinct])[codes], -1 - np.arange(len(codes)), numbers)
 
 
 def _json_columns(text: str, origin: str) -> dict[str, list[Any]]:
@@ -202,3 +196,88 @@ def _normal(text: str) -> str:
 
 def _last_folder(name: str) -> str:
     return _normal(name.rpartition("/")[0].rpartition("/")[2])
+
+
+def by_table(
+    store: Store,
+    folder: str,
+    pictures: list[str],
+    table: LabelTable,
+    split: str | None,
+    siblings: Sequence[str],
+    names: Sequence[str] | None,
+) -> tuple[StoredImages, list[BadFile]]:
+    """Also the rows whose images are missing.
+
+    Args:
+        store: Where the images are.
+        folder: What they are below.
+        pictures: Their paths from there.
+        table: Their labels.
+        split: Take only the rows of this split.
+        siblings: The folders whose rows the table may have too.
+        names: What numbered labels stand for.
+    """
+    total = len(next(iter(table.columns.values())))
+    rows = np.arange(total) if split is None else (table.splits or {})[split]
+    id_column, places = table.match(pictures, rows)
+    if siblings:  # val/1.png is not the 1.png of train/
+        names_of_others = "|".join(re.escape(sibling.rstrip("/").rpartition("/")[2]) for sibling in siblings)
+        elsewhere, ids = re.compile(rf"(^|[/\\])({names_of_others})[/\\]"), table.columns[id_column]
+        is_here = np.array([not elsewhere.search(str(ids[row])) for row in rows.tolist()], bool)
+        rows, places = rows[is_here], places[is_here]
+    lost = rows[places == MISSING]
+    for sibling in siblings if len(lost) else ():
+        lost = lost[~table.among(list(store.files(sibling, IMAGE_SUFFIXES)), id_column, lost)]
+    missing = [
+        BadFile(
+            f"{table.origin}: names {text_of(table.columns[id_column][row])[:80]!r}, "
+            f"which is not in {store.shown(folder)}"
+        )
+        for row in lost[:_MOST_NAMED].tolist()
+    ]
+    kept, places = rows[places != MISSING].tolist(), places[places != MISSING]
+    columns = {
+        name: cells if len(kept) == total else [cells[row] for row in kept]
+        for name, cells in table.columns.items()
+        if name != id_column
+    }
+    labels = labels_in(columns, table.choice, table.origin, names, places)
+    chosen = np.flatnonzero(np.bincount(places)).tolist()  # np.unique hashes them, which takes a second for a million
+    if folder and split is None and len(chosen) < len(pictures):
+        warn(f"{store.shown(folder)}: {len(pictures) - len(chosen):,} images are not in {table.origin}, and ignored.")
+    images = below_common_folder(store, folder, [pictures[place] for place in chosen], labels)
+    images.table, images.rows = table.origin, np.array(kept)
+    return images, missing
+
+
+def check_against_folders(images: StoredImages, pictures: list[str], table: LabelTable, has_splits: bool) -> None:
+    """Raise unless a table that lies beside class folders only repeats them, or is about something else.
+
+    Args:
+        images: The images, with the classes of their folders.
+        pictures: Their paths.
+        table: The table.
+        has_splits: Whether the images lie in the folder of a split.
+    """
+    if not table.names_any(pictures):
+        return
+    id_column, places = table.match(pictures, np.arange(len(next(iter(table.columns.values())))))
+    columns = {name: cells for name, cells in table.columns.items() if name != id_column}
+    chosen, rows = table.choice.labels(columns, table.origin, can_be_missing=True), np.flatnonzero(places != MISSING)
+    chosen = chosen or (list(columns) if len(columns) == 1 else [])
+    labels = [tuple(text_of(columns[name][row]) for name in chosen) for row in rows.tolist()]
+    folders = images.labels()[places[rows]].tolist()
+    pairs = set(zip(labels, folders, strict=True))
+    classes = images.classes or []
+    is_other = len(pairs) > min(len(set(labels)), len(set(folders))) or any(
+        len(label) == 1 and not label[0].isdecimal() and label[0] in classes and label[0] != classes[folder]
+        for label, folder in pairs
+    )
+    problem = "gives the images other classes than their folders do" if chosen and is_other else None
+    if not has_splits and (split := table.choice.splits(list(columns), table.origin)):
+        problem = problem or f"has the column {split}, and the class folders are not divided into splits"
+    if group := table.choice.groups(list(columns), table.origin):
+        problem = problem or f"has the groups {group}, which the class folders do not tell"
+    if problem:
+        raise InputError(f"{table.origin}: {problem}. To use it, give it as data.labels_path. Otherwise move it away.")

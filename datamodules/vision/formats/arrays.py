@@ -5,6 +5,7 @@ import math
 import re
 import struct
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +15,18 @@ from torch import Tensor
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
+from lightning_tasks.core.files import read_text, reporting_read_errors
 from lightning_tasks.datamodules.vision.decoding import Decoder
-from lightning_tasks.datamodules.vision.image_set import ImageSet, Reader, digest_of
+from lightning_tasks.datamodules.vision.formats.base import ImageSet, digest_of
+from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile
 
 MAX_IDX_BYTES = 2_000_000_000
-IMAGES_FILE = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?", re.IGNORECASE)
+IDX_IMAGES_FILE = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?", re.IGNORECASE)
 _LABELS_FILE = re.compile(r"(?P<split>.*?)[-_.]?labels[-_.]idx1[-_.]ubyte(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = b"\0\0\x08"
+CIFAR_FILE = re.compile(r"(data_batch_\d+|test_batch|train|test)\.bin", re.IGNORECASE)
+_CIFAR_SHAPE = (3, 32, 32)
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -81,7 +86,7 @@ def read_idx_images(origin: Path, labelled: bool) -> ArrayImages:
 
 
 def _read_labels(origin: Path, count: int) -> np.ndarray:
-    own = IMAGES_FILE.fullmatch(origin.name)
+    own = IDX_IMAGES_FILE.fullmatch(origin.name)
     for path in sorted(origin.parent.iterdir()):
         if own and (found := _LABELS_FILE.fullmatch(path.name)) and found["split"].lower() == own["split"].lower():
             labels = read_idx(path)
@@ -89,3 +94,21 @@ def _read_labels(origin: Path, count: int) -> np.ndarray:
                 raise InputError(f"{path}: has {labels.size:,} labels for {count:,} images. Use its own file.")
             return labels.astype(np.int64)
     raise InputError(f"{origin}: has no labels. Put the file with labels-idx1-ubyte in its name beside it.")
+
+
+def read_cifar(files: Sequence[Path]) -> ArrayImages:
+    """A record is a label and the three planes. CIFAR-100's have two labels, of which the fine one is taken."""
+    is_ten, parts = "batch" in files[0].name.lower(), []
+    length = int(np.prod(_CIFAR_SHAPE)) + (1 if is_ten else 2)
+    for file in files:
+        with reporting_read_errors(file):
+            if (size := file.stat().st_size) % length or not 0 < size <= MAX_IDX_BYTES / len(files):
+                refuse_other_kind(file, "the binary batches of CIFAR")
+                raise InputError(f"{file}: is cut short, or no batch of CIFAR's. Copy it again.")
+            parts.append(np.fromfile(file, np.uint8).reshape(-1, length))
+    labels, planes = np.split(np.concatenate(parts), [1 if is_ten else 2], axis=1)
+    pixels = np.ascontiguousarray(planes.reshape(-1, *_CIFAR_SHAPE).transpose(0, 2, 3, 1))
+    images = ArrayImages(files[0] if len(files) == 1 else files[0].parent, pixels, labels[:, -1].astype(np.int64))
+    if (names := files[0].with_name("batches.meta.txt" if is_ten else "fine_label_names.txt")).is_file():
+        images.classes = read_text(names, 100_000).split()
+    return images

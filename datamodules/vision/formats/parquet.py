@@ -16,11 +16,11 @@ from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.file_kinds import refuse_other_kind
-from lightning_tasks.datamodules.vision import folders
 from lightning_tasks.datamodules.vision.decoding import SUFFIXES, Decoder
-from lightning_tasks.datamodules.vision.image_set import COMPARED_BYTES, EncodedImages, Reader
-from lightning_tasks.datamodules.vision.labelling import labels_in
-from lightning_tasks.datamodules.vision.labels import ColumnChoice, is_label
+from lightning_tasks.datamodules.vision.formats import folders
+from lightning_tasks.datamodules.vision.formats.base import COMPARED_BYTES, EncodedImages
+from lightning_tasks.datamodules.vision.labels import ColumnChoice, is_label, labels_in
+from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile, Folder, extension_of
 
 WINDOW_BYTES = 256_000_000  # of the row groups that a process holds
@@ -79,10 +79,11 @@ class ParquetImages(EncodedImages):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": OrderedDict(), "_copy": None}
 
-    def image(self, index: int, reader: Reader) -> Tensor:
-        if (data := self._embedded(index)) is None:
-            return reader(str(self._linked_file(index)))
-        return reader(str(self._file_of(index)), index, data, lambda: self.name(index))
+    def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
+        data, label = self._embedded(index), int(self._labels[index])
+        if data is None:
+            return reader(str(self._linked_file(index))), label
+        return reader(str(self._file_of(index)), index, data, lambda: self.name(index)), label
 
     def data(self, index: int) -> bytes:
         if (data := self._embedded(index)) is None:

@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,15 +14,14 @@ from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import reporting_read_errors
-from lightning_tasks.datamodules.vision.image_set import COMPARED_BYTES, ImageSet, Reader
+from lightning_tasks.datamodules.vision.formats.base import COMPARED_BYTES, ImageSet
+from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile, Folder, extension_of
 
 MAX_RECORD_BYTES = 500_000_000
 _SHARD = re.compile(r".*\.tfrec(ords?)?|.*-\d+-of-\d+", re.IGNORECASE)
 # A record is its length and that length's checksum, then the data and its checksum.
 _HEAD, _TAIL = 12, 4
-_VARINT, _DELIMITED = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 class RecordImages(ImageSet):
@@ -118,49 +117,17 @@ def _verify(data: bytes, stored: bytes, place: str) -> None:
         raise BadFile(f"{place}: is damaged, as its checksum shows")
 
 
-def parse_example(message: bytes) -> dict[str, memoryview | int]:
-    """The first value of each feature that holds bytes or integers."""
-    values: dict[str, memoryview | int] = {}
-    for _, features in _fields(memoryview(message)):
-        for _, entry in _fields(features):
-            pair = dict(_fields(entry))
-            for kind, items in _fields(pair.get(2, memoryview(b""))):
-                first = next((item for _, item in _fields(items)), None)
-                if kind == 3 and isinstance(first, memoryview):  # integers may be packed together
-                    first = _varint(first, 0)[0]
-                if kind in (1, 3) and first is not None and isinstance(name := pair[1], memoryview):
-                    values[bytes(name).decode()] = first
-    return values
+def parse_example(message: bytes) -> dict[str, bytes | int]:
+    """Return the first value of each feature of a ``tf.train.Example`` that holds bytes or integers."""
+    from google.protobuf.message import DecodeError
+    from tfrecord.example_pb2 import Example
 
-
-def _fields(message: memoryview | int) -> Iterator[tuple[int, memoryview | int]]:
-    """The number and the value of each field of a protocol buffer."""
-    if not isinstance(message, memoryview):
-        raise ValueError("a number in place of a message")
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        if tag & 7 == _VARINT:
-            number, position = _varint(message, position)
-            yield tag >> 3, number
-            continue
-        length, position = (
-            _varint(message, position) if tag & 7 == _DELIMITED else (_FIXED_WIDTHS.get(tag & 7), position)
-        )
-        if length is None or position + length > len(message):
-            raise ValueError("a field that does not fit its message")
-        yield tag >> 3, message[position : position + length]
-        position += length
-
-
-def _varint(message: memoryview, position: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        value |= (message[position] & 0x7F) << shift
-        position += 1
-        if message[position - 1] < 0x80:
-            return value, position
-    raise ValueError("a number without an end")
+    try:
+        features = Example.FromString(message).features.feature
+    except DecodeError as error:
+        raise ValueError("not a protocol buffer") from error
+    values = {name: feature.bytes_list.value or feature.int64_list.value for name, feature in features.items()}
+    return {name: items[0] for name, items in values.items() if items}
 
 
 def _indexed_offsets(shard: Path) -> list[int] | None:

@@ -4,17 +4,16 @@ import hashlib
 import io
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from lightning_tasks.core.console import display_path
-from lightning_tasks.datamodules.vision.cache import ImageCache
 from lightning_tasks.datamodules.vision.decoding import Decoder
 from lightning_tasks.datamodules.vision.labels import Labels
+from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile
 
 COMPARED_BYTES = 1_000_000_000  # the most that is read to find the copies of images in a large set
@@ -23,30 +22,6 @@ COMPARED_BYTES = 1_000_000_000  # the most that is read to find the copies of im
 def digest_of(data: bytes | memoryview) -> bytes:
     """What exact copies of an image have in common."""
     return hashlib.blake2b(data, digest_size=16).digest()
-
-
-@dataclass(frozen=True)
-class Reader:
-    """Decodes images, through the cache if there is one."""
-
-    decoder: Decoder
-    cache: ImageCache | None = None
-
-    def __call__(
-        self, source: str, offset: int = 0, data: bytes | None = None, name: Callable[[], str] | None = None
-    ) -> Tensor:
-        """The image in a file, or the one whose ``data`` was found at an offset within it, where it may have a name."""
-
-        def decode() -> Tensor:
-            with Path(source).open("rb") if data is None else io.BytesIO(data) as file:
-                return self.decoder(file, "")
-
-        try:
-            return decode() if self.cache is None else self.cache.get(source, offset, decode)
-        except (BadFile, OSError) as error:
-            place = display_path(source) + ("" if data is None else f", the record at byte {offset:,}")
-            problem = str(error) if isinstance(error, BadFile) else f": cannot be read ({error.strerror})"
-            raise BadFile((place if name is None else name()) + problem) from error
 
 
 class ImageSet(ABC):
@@ -104,13 +79,7 @@ class EncodedImages(ImageSet):
     """Images that are files with names, and whose classes have names."""
 
     @abstractmethod
-    def image(self, index: int, reader: Reader) -> Tensor: ...
-
-    @abstractmethod
     def data(self, index: int) -> bytes: ...
-
-    def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
-        return self.image(index, reader), int(self._labels[index])
 
     def labels(self) -> np.ndarray:
         return self._labels
