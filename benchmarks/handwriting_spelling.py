@@ -16,9 +16,10 @@ from PIL import Image
 from transformers import RobertaTokenizer, VisionEncoderDecoderModel, ViTImageProcessor
 
 import lightning_tasks as lt
-from lightning_tasks.handwriting.drawing import Page, Paper
+from lightning_tasks.handwriting.config import Paper, Style
+from lightning_tasks.handwriting.drawing import Page
 from lightning_tasks.handwriting.plots import page_figure
-from lightning_tasks.handwriting.writer import Style, Word
+from lightning_tasks.handwriting.writer import Word
 from lightning_tasks.storage.figures import as_png
 
 JUDGE = "microsoft/trocr-base-handwritten"

@@ -33,7 +33,7 @@ def main() -> None:
         words = task.write(" ".join(texts), greedy=greedy).words
         for letters_only in (True, False):
             verdicts = [
-                is_right(word, task.network.shape.monotonic) for word in words if word.text.isalpha() == letters_only
+                is_right(word, task.network.config.monotonic) for word in words if word.text.isalpha() == letters_only
             ]
             counts = {"right": sum(verdicts), "words": len(verdicts)}
             print(json.dumps({"greedy": greedy, "letters_only": letters_only} | counts))

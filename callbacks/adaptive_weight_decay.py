@@ -8,10 +8,11 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_tasks.callbacks.config import AdaptiveWeightDecayConfig
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
 from lightning_tasks.callbacks.phases import Refresh
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import takes
 from lightning_tasks.runtime.hooks import task_hooks
 
 # What is left of the running mean's weight when it starts a new stretch.
@@ -35,43 +36,15 @@ class AdaptiveWeightDecay(CooperatingCallback):
 
     The norm is half the group's sum of squares, and scale and warm-up are StagedLR's. A parameter group may carry its
     own rule: ``decay_steered_by`` (the group whose norm steers it, or None) and ``decay_lr_exponent``.
-
-    Args:
-        groups: Names or indices of the groups to steer, each by its own norm. Default: all that have a weight decay.
-        baselines: The norm to aim for, by group. Default: the module's ``weight_norm_baselines``, else the norm when
-            training starts.
-        strength: The weight decay moves by at most 2 to this power either way.
-        sensitivity: How quickly it gets there as the norm leaves the baseline.
-        lr_exponent: How the weight decay follows the learning rate's factors.
-        refresh_every_n_batches: Steer at every so many batches of an epoch. Each time reads from the device.
-        refresh_until_samples: After so many samples, steer only when an epoch starts.
-        average_over_batches: Steer by the norm's mean over all steps, begun anew every so many batches of an epoch,
-            as KataGo does. Default: by the norm at that moment.
     """
 
     order = 1
 
-    def __init__(
-        self,
-        groups: list[str | int] | None = None,
-        baselines: dict[str, float] | None = None,
-        strength: float = 2.0,
-        sensitivity: float = 1.5,
-        lr_exponent: float = 0.0,
-        refresh_every_n_batches: int = 10,
-        refresh_until_samples: int | None = None,
-        average_over_batches: int | None = None,
-    ) -> None:
+    @takes(AdaptiveWeightDecayConfig)
+    def __init__(self, config: AdaptiveWeightDecayConfig) -> None:
         super().__init__()
-        self.groups = None if groups is None else [str(group) for group in groups]
-        self.baselines = {
-            str(group): checks.number(f"baselines.{group}", norm, above=0) for group, norm in (baselines or {}).items()
-        }
-        self.strength = checks.number("strength", strength, at_least=0, at_most=64)
-        self.sensitivity = checks.number("sensitivity", sensitivity, at_least=0)
-        self.lr_exponent = checks.number("lr_exponent", lr_exponent, at_least=0)
-        self.refresh = Refresh(refresh_every_n_batches, refresh_until_samples)
-        self.average_over_batches = checks.optional_count("average_over_batches", average_over_batches)
+        self.config, self.refresh = config, Refresh(config.refresh_every_n_batches, config.refresh_until_samples)
+        self.baselines = config.baselines or {}
         self._configured = ConfiguredValues("weight_decay")
         self._rules: dict[int, tuple[str | None, float]] = {}  # group index: (steering group, exponent)
         self._watched: dict[str, list[Tensor]] = {}
@@ -86,14 +59,18 @@ class AdaptiveWeightDecay(CooperatingCallback):
         groups = loop.groups
         self._configured.read(groups)
         names, weight_decays = group_names(groups), self._configured.values(groups)
-        chosen = None if self.groups is None else {find_group("groups", group, names) for group in self.groups}
+        chosen = (
+            None
+            if self.config.groups is None
+            else {find_group("groups", str(group), names) for group in self.config.groups}
+        )
         self.baselines = {find_group("baselines", group, names): norm for group, norm in self.baselines.items()}
         self._rules = {}
         for index, (name, group) in enumerate(zip(names, groups, strict=True)):
             if weight_decays[index] > 0 and group["params"] and (chosen is None or name in chosen):
                 steerer = group.get("decay_steered_by", name)
                 steerer = None if steerer is None else find_group("decay_steered_by", str(steerer), names)
-                self._rules[index] = (steerer, group.get("decay_lr_exponent", self.lr_exponent))
+                self._rules[index] = (steerer, group.get("decay_lr_exponent", self.config.lr_exponent))
         steerers = {steerer for steerer, _ in self._rules.values()}
         self._watched = {n: g["params"] for n, g in zip(names, groups, strict=True) if n in steerers}
         if not self._watched:
@@ -113,9 +90,9 @@ class AdaptiveWeightDecay(CooperatingCallback):
 
     def before_batch(self, loop: Coordinator) -> None:
         if self.refresh.is_due(loop.batch_index, loop.counters.samples):
-            norms = self.mean_norms if self.average_over_batches else self._measure()
+            norms = self.mean_norms if self.config.average_over_batches else self._measure()
             self.factors = {
-                name: steering_factor(ratio, self.strength, self.sensitivity)
+                name: steering_factor(ratio, self.config.strength, self.config.sensitivity)
                 for name, norm in norms.items()
                 # A group that began as all zeros has no size to be held at.
                 if self.norm_baselines[name] > 0 and math.isfinite(ratio := float(norm) / self.norm_baselines[name])
@@ -127,7 +104,7 @@ class AdaptiveWeightDecay(CooperatingCallback):
             groups[index]["weight_decay"] = weight_decays[index] * loop.lr_factor**exponent * factor
 
     def before_step(self, loop: Coordinator) -> None:
-        if not self.average_over_batches:
+        if not self.config.average_over_batches:
             return
         if loop.measuring:
             self.mean_weight += 1
@@ -136,7 +113,7 @@ class AdaptiveWeightDecay(CooperatingCallback):
                 for name, norm in self._measure().items()
             }
         # With accumulation a step spans several batches, any of which may complete the stretch.
-        if (loop.batch_index + 1) % self.average_over_batches < loop.trainer.accumulate_grad_batches:
+        if (loop.batch_index + 1) % self.config.average_over_batches < loop.trainer.accumulate_grad_batches:
             self.mean_weight *= _KEPT_WEIGHT
 
     def _measure(self) -> dict[str, Tensor]:

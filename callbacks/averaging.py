@@ -4,39 +4,37 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_tasks.callbacks.config import EMAConfig, SWASnapshotsConfig
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.shadow_weights import ShadowWeights, named_tensors
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 
 
 class AveragingCallback(CooperatingCallback):
-    """A subclass's ``share`` says when and how far the average moves. Under Lookahead it waits for a sync."""
+    """A subclass's ``fraction`` says when and how far the average moves. Under Lookahead it waits for a sync."""
 
     weights_name = "averaged"
 
-    def __init__(self, start_step: int, average_buffers: bool, validate: bool, modules: list[str] | None) -> None:
-        if modules is not None and (isinstance(modules, str) or not modules):
-            raise SettingError("modules", f"got {modules!r}; give a list of submodules, such as [generator].")
-        self.modules = modules
+    def __init__(self, config: EMAConfig | SWASnapshotsConfig) -> None:
+        if config.modules == []:
+            raise SettingError("modules", "is empty. Give a list of submodules, such as [generator].")
+        self.config = config
         super().__init__()
-        self.start_step = checks.count("start_step", start_step, at_least=0)
-        self.average_buffers = average_buffers
-        self.validate = validate
+        self.validate = config.validate
 
     def reset(self) -> None:
-        self.average = ShadowWeights(with_buffers=True, within=self.modules)
+        self.average = ShadowWeights(with_buffers=True, within=self.config.modules)
         self.updates = 0
         self.steps_since_update = 0
         self.samples_since_update = 0
 
-    def share(self) -> float | None:
-        """How far to move towards the live weights now, or None to wait."""
+    def fraction(self) -> float | None:
+        """Return how far the average moves towards the live weights now, or None to wait."""
         raise NotImplementedError
 
     def read_optimizer(self, loop: Coordinator) -> None:
         paths = [path for path, _ in loop.module.named_modules(remove_duplicate=False) if path]
-        for path in self.modules or ():
+        for path in self.config.modules or ():
             if path not in paths:
                 hint = suggest(path, [known for known in paths if known.count(".") <= path.count(".")])
                 raise SettingError("modules", f"the module has no part called {path}. {hint}")
@@ -45,7 +43,7 @@ class AveragingCallback(CooperatingCallback):
         self.average.bind(loop.module, add_missing=False)
 
     def before_batch(self, loop: Coordinator) -> None:
-        if loop.trainer.global_step >= self.start_step and (loop.batch_index == 0 or not self.average.tensors):
+        if loop.trainer.global_step >= self.config.start_step and (loop.batch_index == 0 or not self.average.tensors):
             self.average.bind(loop.module, add_missing=True)
 
     def after_step(self, loop: Coordinator) -> None:
@@ -53,8 +51,8 @@ class AveragingCallback(CooperatingCallback):
             return
         self.steps_since_update += 1
         self.samples_since_update += loop.counters.step_samples
-        if loop.weights_settled and (share := self.share()) is not None:
-            self.average.move_towards_live(share, self.average_buffers)
+        if loop.weights_settled and (fraction := self.fraction()) is not None:
+            self.average.move_towards_live(fraction, self.config.average_buffers)
             self.updates += 1
             self.steps_since_update = self.samples_since_update = 0
 

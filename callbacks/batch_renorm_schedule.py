@@ -5,9 +5,10 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_tasks.callbacks.config import BatchRenormScheduleConfig
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.phases import Refresh
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import takes
 
 
 def approach(value: float, target: float, samples: int, adjustment_samples: float) -> float:
@@ -19,31 +20,14 @@ class BatchRenormSchedule(CooperatingCallback):
     """Moves rmax from 1 and dmax from 0 towards their targets, in every layer that has ``set_renorm_limits``.
 
     ``convert_batch_norm`` turns a module's BatchNorm layers into such layers.
-
-    Args:
-        target_rmax: The limit that r, the correction of the deviation, approaches.
-        target_dmax: The limit that d, the correction of the mean, approaches.
-        adjustment_samples: The number of samples in which the limits go all but 1/e of the way.
-        momentum: The rate of the running statistics that r and d compare with. Default: each layer's own.
-        refresh_every_n_batches: Move the limits at every so many batches of an epoch.
     """
 
     order = 2
 
-    def __init__(
-        self,
-        target_rmax: float = 3.0,
-        target_dmax: float = 5.0,
-        adjustment_samples: float = 500_000,
-        momentum: float | None = None,
-        refresh_every_n_batches: int = 1,
-    ) -> None:
+    @takes(BatchRenormScheduleConfig)
+    def __init__(self, config: BatchRenormScheduleConfig) -> None:
         super().__init__()
-        self.target_rmax = checks.number("target_rmax", target_rmax, at_least=1)
-        self.target_dmax = checks.number("target_dmax", target_dmax, at_least=0)
-        self.adjustment_samples = checks.number("adjustment_samples", adjustment_samples, above=0)
-        self.momentum = None if momentum is None else checks.number("momentum", momentum, above=0, at_most=1)
-        self.refresh = Refresh(refresh_every_n_batches)
+        self.config, self.refresh = config, Refresh(config.refresh_every_n_batches)
         self._layers: list[Any] = []
 
     def reset(self) -> None:
@@ -62,13 +46,13 @@ class BatchRenormSchedule(CooperatingCallback):
             self._moved_at_samples = samples
         if self._layers and self.refresh.is_due(loop.batch_index, samples):
             elapsed, self._moved_at_samples = samples - self._moved_at_samples, samples
-            self.rmax = approach(self.rmax, self.target_rmax, elapsed, self.adjustment_samples)
-            self.dmax = approach(self.dmax, self.target_dmax, elapsed, self.adjustment_samples)
+            self.rmax = approach(self.rmax, self.config.target_rmax, elapsed, self.config.adjustment_samples)
+            self.dmax = approach(self.dmax, self.config.target_dmax, elapsed, self.config.adjustment_samples)
             self._set_limits()
 
     def _set_limits(self) -> None:
         for layer in self._layers:
-            layer.set_renorm_limits(self.rmax, self.dmax, self.momentum)
+            layer.set_renorm_limits(self.rmax, self.dmax, self.config.momentum)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rmax": self.rmax, "dmax": self.dmax, "moved_at_samples": self._moved_at_samples}

@@ -5,43 +5,22 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from lightning_tasks.callbacks.config import LookaheadConfig
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.shadow_weights import ShadowWeights
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import takes
 
 
 class Lookahead(CooperatingCallback):
-    """Every k optimiser steps: ``slow += alpha * (fast - slow)``, then ``fast = slow``. Momentum is left alone.
-
-    Args:
-        k: Optimiser steps between synchronisations.
-        alpha: How far the slow weights move. 1 switches lookahead off.
-        scale_lr: Divide the learning rate by alpha, so that the slow weights move at the scheduled one, as in KataGo.
-        reset_at_epoch_end: End each epoch by going back to the slow weights and discarding the steps since, as in
-            KataGo. An epoch of fewer than k steps, which would be discarded whole, is synchronised instead.
-        measure_slow_only: Let only the first step of each cycle, which runs on the slow weights, into Go's training
-            metrics and into AdaptiveWeightDecay's mean norm.
-        validate: Evaluate the slow weights rather than the fast ones, unless an average is evaluated.
-    """
+    """Every k optimiser steps: ``slow += alpha * (fast - slow)``, then ``fast = slow``. Momentum is left alone."""
 
     order = 3
     weights_name = "slow"
 
-    def __init__(
-        self,
-        k: int = 6,
-        alpha: float = 0.5,
-        scale_lr: bool = False,
-        reset_at_epoch_end: bool = False,
-        measure_slow_only: bool = False,
-        validate: bool = True,
-    ) -> None:
+    @takes(LookaheadConfig)
+    def __init__(self, config: LookaheadConfig) -> None:
         super().__init__()
-        self.k = checks.count("k", k)
-        self.alpha = checks.number("alpha", alpha, above=0, at_most=1)
-        self.scale_lr, self.reset_at_epoch_end = scale_lr, reset_at_epoch_end
-        self.measure_slow_only = measure_slow_only
-        self.validate = validate and self.alpha < 1
+        self.config, self.validate = config, config.validate and config.alpha < 1
         self._hooks: list[RemovableHandle] = []
         self._scheduled_lrs: list[tuple[dict[str, Any], Any]] = []
 
@@ -52,32 +31,32 @@ class Lookahead(CooperatingCallback):
         self._has_synced = False
 
     def start(self, loop: Coordinator) -> None:
-        if self.alpha == 1:
+        if self.config.alpha == 1:
             self.reset()
             return
         self.slow.bind(loop.module, add_missing=not self.slow.tensors)
-        if self.scale_lr:
+        if self.config.scale_lr:
             # Only for the length of the step, so that schedulers and checkpoints see the scheduled learning rate.
             for optimizer in loop.trainer.optimizers:
                 self._hooks.append(optimizer.register_step_pre_hook(self._raise_lrs))
                 self._hooks.append(optimizer.register_step_post_hook(self._restore_lrs))
 
     def before_batch(self, loop: Coordinator) -> None:
-        if self.alpha < 1 and loop.batch_index == 0:
+        if self.config.alpha < 1 and loop.batch_index == 0:
             self.slow.bind(loop.module, add_missing=True)
             self.slow.take_frozen()  # or the next synchronisation would move them
             self._synced_this_epoch = False
-        loop.measuring = not self.measure_slow_only or self.steps_since_sync == 0
+        loop.measuring = not self.config.measure_slow_only or self.steps_since_sync == 0
 
     def after_step(self, loop: Coordinator) -> None:
-        if self.alpha == 1:
+        if self.config.alpha == 1:
             return
         self.steps_since_sync += 1
         # Here and not in on_train_epoch_end, which Lightning calls only after it has validated.
-        resets = self.reset_at_epoch_end and loop.trainer.is_last_batch
-        loop.weights_settled = self.steps_since_sync >= self.k or (resets and not self._synced_this_epoch)
+        resets = self.config.reset_at_epoch_end and loop.trainer.is_last_batch
+        loop.weights_settled = self.steps_since_sync >= self.config.k or (resets and not self._synced_this_epoch)
         if loop.weights_settled:
-            self.slow.move_towards_live(self.alpha)
+            self.slow.move_towards_live(self.config.alpha)
             self._synced_this_epoch = self._has_synced = True
         if loop.weights_settled or resets:
             self.slow.copy_to_live()
@@ -97,7 +76,7 @@ class Lookahead(CooperatingCallback):
         if not self._scheduled_lrs:  # an optimiser's step may call that of its base class
             self._scheduled_lrs = [(group, group["lr"]) for group in optimizer.param_groups]
             for group, lr in self._scheduled_lrs:
-                group["lr"] = lr / self.alpha
+                group["lr"] = lr / self.config.alpha
 
     def _restore_lrs(self, *_: Any) -> None:
         for group, lr in self._scheduled_lrs:

@@ -95,12 +95,12 @@ def read_phase(key: str, phase: Any, value_key: str, previous_end: float) -> Pha
     return Phase(start, end, first, last, mode, gamma, checks.number(f"{key}.every", phase.get("every"), above=0))
 
 
+@dataclass(frozen=True)
 class Refresh:
-    """When a held value is worked out anew: at each epoch's start, and every so many batches within it."""
+    """When a held value is computed anew: at the start of each epoch, and at every Nth batch within it."""
 
-    def __init__(self, every_n_batches: int, until_samples: int | None = None) -> None:
-        self.every_n_batches = checks.count("refresh_every_n_batches", every_n_batches)
-        self.until_samples = checks.optional_count("refresh_until_samples", until_samples)
+    every_n_batches: int
+    until_samples: int | None = None
 
     def is_due(self, batch_index: int, samples: int) -> bool:
         within_epochs = self.until_samples is None or samples <= self.until_samples

@@ -8,10 +8,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_tasks.callbacks.config import StagedLRConfig
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
 from lightning_tasks.callbacks.group_settings import ConfiguredValues, find_group, group_names
-from lightning_tasks.callbacks.phases import Piecewise, Refresh
-from lightning_tasks.core import checks
+from lightning_tasks.callbacks.phases import Refresh
+from lightning_tasks.core.config import takes
 from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.runtime import internals
@@ -22,50 +23,16 @@ _ALMOST_OVER = 1 - 1e-6  # an epoch that runs longer than expected stays within 
 
 
 class StagedLR(CooperatingCallback):
-    """Sets ``lr = phase(t) * scale(t) * warmup(t) * the group's relative learning rate`` at every batch.
-
-    Args:
-        phases: The first parameter group's lr, as phases like ``{start: 0, end: 8, lr: [0.001, 1.0], mode: linear}``.
-            The other groups keep their lr relative to it. Without phases the optimiser's own values are the base.
-        unit: What t counts: epoch (with fractions), step or sample.
-        scale: A factor on the lr, or phases of a ``factor``. Adaptive weight decay and Go's gradient cap follow it.
-        warmup: A second factor: the length of a linear ramp from 0, or phases. Adaptive weight decay follows it too.
-        group_factors: Further factors, by parameter group name or index.
-        refresh_every_n_batches: Hold t between every so many batches of an epoch, as KataGo does.
-        refresh_until_samples: After so many samples, refresh t only when an epoch starts.
-        reference_batch_size: The learning rates are meant for so many samples in a step, over all devices and
-            accumulated batches, and are scaled in proportion to the actual number.
-    """
+    """Sets ``lr = phase(t) * scale(t) * warmup(t) * the group's relative learning rate`` at every batch."""
 
     order = 0
 
-    def __init__(
-        self,
-        phases: list[dict[str, Any]] | None = None,
-        unit: str = "epoch",
-        scale: float | list[dict[str, Any]] = 1.0,
-        warmup: float | list[dict[str, Any]] | None = None,
-        group_factors: dict[str, float] | None = None,
-        refresh_every_n_batches: int = 1,
-        refresh_until_samples: int | None = None,
-        reference_batch_size: int | None = None,
-    ) -> None:
+    @takes(StagedLRConfig)
+    def __init__(self, config: StagedLRConfig) -> None:
         super().__init__()
-        self.unit = checks.choice("unit", unit, ("epoch", "step", "sample"))
-        self.phases = None if phases is None else Piecewise("phases", phases, "lr")
-        if not isinstance(scale, list | tuple):
-            scale = [{"factor": checks.number("scale", scale, at_least=0)}]
-        if not isinstance(warmup, list | tuple):
-            length = 0 if warmup is None else checks.number("warmup", warmup, at_least=0)
-            warmup = [{"end": length, "factor": [0, 1]}] if length else [{"factor": 1}]
-        self.scale = Piecewise("scale", scale, "factor")
-        self.warmup = Piecewise("warmup", warmup, "factor")
-        self.group_factors = {
-            str(group): checks.number(f"group_factors.{group}", factor, at_least=0)
-            for group, factor in (group_factors or {}).items()
-        }
-        self.refresh = Refresh(refresh_every_n_batches, refresh_until_samples)
-        self.reference_batch_size = checks.optional_count("reference_batch_size", reference_batch_size)
+        self.config, self.refresh = config, Refresh(config.refresh_every_n_batches, config.refresh_until_samples)
+        self.phases, self.scale, self.warmup = config.schedules()
+        self.group_factors = config.group_factors or {}
         self._configured = ConfiguredValues("lr")
         self.lr_of_stages: Callable[[float], float] | None = None  # by epoch; Stages sets it in place of phases
 
@@ -95,8 +62,8 @@ class StagedLR(CooperatingCallback):
         now = self._position(loop)
         if self._held is None or self.refresh.is_due(loop.batch_index, loop.counters.samples):
             self._held = now
-        position = self._held[self.unit]
-        loop.lr_scale = self.scale.at(now[self.unit])
+        position = self._held[self.config.unit]
+        loop.lr_scale = self.scale.at(now[self.config.unit])
         loop.lr_factor = self.scale.at(position) * self.warmup.at(position)
 
         groups = loop.groups
@@ -113,14 +80,14 @@ class StagedLR(CooperatingCallback):
     def present_factor(self, trainer: Trainer) -> float:
         """On a phase's rate, from ``scale`` and the batch size, as an epoch starts. Warm-up is not in it."""
         counts = {"epoch": trainer.current_epoch, "step": trainer.global_step, "sample": Counters.of(trainer).samples}
-        return self.scale.at(counts[self.unit]) * self._batch_factor(trainer)
+        return self.scale.at(counts[self.config.unit]) * self._batch_factor(trainer)
 
     def _batch_factor(self, trainer: Trainer) -> float:
-        if self.reference_batch_size is None:
+        if self.config.reference_batch_size is None:
             return 1.0
         if (batch_size := internals.configured_batch_size(trainer)) is None:
             raise SettingError("reference_batch_size", "the DataModule or loader has no batch_size. Give it one.")
-        return batch_size * trainer.world_size * trainer.accumulate_grad_batches / self.reference_batch_size
+        return batch_size * trainer.world_size * trainer.accumulate_grad_batches / self.config.reference_batch_size
 
     def _position(self, loop: Coordinator) -> dict[str, float]:
         trainer = loop.trainer
@@ -141,7 +108,7 @@ class StagedLR(CooperatingCallback):
         *before, start = self._epoch_starts
         if before and start > before[0]:
             return min((samples - start) / (start - before[0]), _ALMOST_OVER)
-        if loop.batch_index == 0 and (self.unit == "epoch" or self.lr_of_stages is not None):
+        if loop.batch_index == 0 and (self.config.unit == "epoch" or self.lr_of_stages is not None):
             echo("The training loader has no length, so this epoch has the learning rate of its middle throughout.")
         return 0.5
 

@@ -7,6 +7,7 @@ from lightning_tasks.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from lightning_tasks.datamodules.go.config import GoDataConfig as GoDataConfig
     from lightning_tasks.datamodules.go.module import GoDataModule as GoDataModule
+    from lightning_tasks.datamodules.handwriting.config import HandwritingDataConfig as HandwritingDataConfig
     from lightning_tasks.datamodules.handwriting.module import HandwritingDataModule as HandwritingDataModule
     from lightning_tasks.datamodules.lorenz.module import LorenzDataModule as LorenzDataModule
     from lightning_tasks.datamodules.lorenz.observed import ObservedLorenzDataModule as ObservedLorenzDataModule

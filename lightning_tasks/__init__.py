@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lightning_tasks.core.errors import RunFailed as RunFailed
     from lightning_tasks.go.config import GoConfig as GoConfig
     from lightning_tasks.go.task import GoTask as GoTask
+    from lightning_tasks.handwriting.config import HandwritingConfig as HandwritingConfig
     from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
     from lightning_tasks.lorenz.commands.assimilation import assimilate as assimilate
     from lightning_tasks.lorenz.commands.forecasting import forecast as forecast

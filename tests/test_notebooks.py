@@ -122,7 +122,7 @@ class Waits(lightning.Callback):
     threading.Thread(target=interrupt, daemon=True).start()
     _, interrupted, again, mistaken = execute(notebook, kernel, allow_errors=True, coalesce_streams=True)
     assert "Stopped by SIGINT at step 10" in interrupted.outputs[0].text and "at step 10." in again.outputs[0].text
-    assert interrupted.outputs[-1].traceback == ["Interrupted: the same call goes on from the last checkpoint."]
+    assert interrupted.outputs[-1].traceback == ["Interrupted: the same call resumes from the last checkpoint."]
     assert mistaken.outputs[-1].traceback == ["InputError: model.lrr: unknown key. Did you mean model.lr?"]
     assert "<td>finished</td>" in again.outputs[-1].data["text/html"]
     assert [output.data for output in again.outputs if output.output_type == "display_data"] == [{"text/plain": ""}]

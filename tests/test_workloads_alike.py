@@ -58,7 +58,7 @@ def test_awkward_paths_and_workers_change_nothing_and_the_run_ends_alike(command
     closing = printed[printed.index("Finished at step") :].splitlines()
     openings = list(dict.fromkeys(re.match(r"\s*([^\s/]+)", line)[1] for line in closing if "val_live" not in line))
     tables = ["Table:"] * (workload == "vision")
-    assert openings == ["Finished", "train", "val", "Metrics:", "Checkpoint:", *tables, "Picture:", "Next:"]
+    assert openings == ["Finished", "train", "val", "Metrics:", "Checkpoint:", *tables, "Figure:", "Next:"]
 
     monkeypatch.setenv("HOME", str(Path.cwd()))
     Path("мои данные: 猫").mkdir()

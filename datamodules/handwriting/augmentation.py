@@ -5,44 +5,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_tasks.core import checks
-from lightning_tasks.core.errors import SettingError
+from lightning_tasks.datamodules.handwriting.config import HandwritingDataConfig
 from lightning_tasks.datamodules.handwriting.tokens import stroke_spans
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The DataModule's arguments of these names."""
+    """Slants, stretches and thins words as the config says."""
 
-    shear: Sequence[float]
-    stretch: Sequence[float]
-    downsample_mean: float
-    downsample_width: float
-    drop_probability: float
-
-    def __post_init__(self) -> None:
-        checks.interval("shear", self.shear, at_least=-5, at_most=5)
-        checks.interval("stretch", self.stretch, above=0, at_most=100)
-        checks.probability("drop_probability", self.drop_probability)
-        half = checks.probability("downsample_width", self.downsample_width) / 2
-        if checks.probability("downsample_mean", self.downsample_mean) + half >= 1:
-            raise SettingError("downsample_mean", "with half of downsample_width it would remove all points. Lower it.")
+    config: HandwritingDataConfig
 
     def __call__(self, words: Sequence[np.ndarray], generator: np.random.Generator) -> list[np.ndarray]:
         """An example's words share their slant, their size and the fraction of points that they lose."""
         matrix = self.distortion(generator)
-        removed = max(self.downsample_mean + self.downsample_width * (generator.random() - 0.5), 0)
-        return [thinned(word, removed, self.drop_probability, generator) @ matrix for word in words]
+        removed = max(self.config.downsample_mean + self.config.downsample_width * (generator.random() - 0.5), 0)
+        return [thinned(word, removed, self.config.drop_probability, generator) @ matrix for word in words]
 
     def distortion(self, generator: np.random.Generator) -> np.ndarray:
         """The matrix that slants and stretches rows of x, y and pen."""
-        shear, wider, taller = (generator.uniform(low, high) for low, high in (self.shear, self.stretch, self.stretch))
+        shear, wider, taller = (
+            generator.uniform(low, high) for low, high in (self.config.shear, self.config.stretch, self.config.stretch)
+        )
         return np.array([[wider, 0, 0], [shear * wider, taller, 0], [0, 0, 1]])
 
     def most_points(self, word: np.ndarray) -> int:
         """That it can be left with."""
         starts, ends = stroke_spans(word)
-        kept = _kept(ends - starts, max(self.downsample_mean - self.downsample_width / 2, 0))
+        kept = _kept(ends - starts, max(self.config.downsample_mean - self.config.downsample_width / 2, 0))
         return int(len(word) - (ends - starts).sum() + kept.sum())
 
 

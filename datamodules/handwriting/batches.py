@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_tasks.datamodules.handwriting.alphabet import text_ids
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
 from lightning_tasks.datamodules.handwriting.bank import Bank
-from lightning_tasks.datamodules.handwriting.hand import TokenSpec
+from lightning_tasks.datamodules.handwriting.spec import TokenRequirements
 from lightning_tasks.datamodules.handwriting.tokens import encode_words, inputs_and_targets
 from lightning_tasks.runtime import random_state
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
@@ -33,7 +33,7 @@ class Composer:
     """Makes examples of a bank whose words each fit the network."""
 
     bank: Bank
-    spec: TokenSpec
+    spec: TokenRequirements
     num_words: int
     augmentation: Augmentation | None
 

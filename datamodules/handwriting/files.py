@@ -21,7 +21,7 @@ from lightning_tasks.core.files import decode_text, read_text
 from lightning_tasks.datamodules.handwriting import ink
 from lightning_tasks.datamodules.handwriting.alphabet import listed, tidied
 from lightning_tasks.datamodules.handwriting.bank import Bank
-from lightning_tasks.storage.results import data_in
+from lightning_tasks.storage.stores import Folder
 
 MAX_BYTES = 200_000_000
 _JSON_SUFFIXES = (".json", ".jsonl")
@@ -90,9 +90,9 @@ def _items(path: Path) -> Iterator[tuple[str, str, Any]]:
 def _files(path: Path) -> Iterator[tuple[str, Iterator[Any]]]:
     """A folder's JSON files, and the XML files below it."""
     if path.is_dir():
-        for file in _having((*_JSON_SUFFIXES, ".zip"), data_in(path, "*")):
+        for file in Folder(path).paths((*_JSON_SUFFIXES, ".zip"), recursive=False):
             yield from _files(file)
-        for file in _having(ink.SUFFIXES, data_in(path, "**/*")):
+        for file in Folder(path).paths(ink.SUFFIXES):
             yield str(file), ink.ink_items(file, is_named=False)
     elif path.suffix.lower() in ink.SUFFIXES:
         yield str(path), ink.ink_items(path)
@@ -100,10 +100,6 @@ def _files(path: Path) -> Iterator[tuple[str, Iterator[Any]]]:
         yield from ((name, _parsed(name, text)) for name, text in _zipped_documents(path))
     else:
         yield str(path), _parsed(str(path), read_text(path, MAX_BYTES, _READS))
-
-
-def _having(suffixes: tuple[str, ...], paths: list[Path]) -> list[Path]:
-    return [path for path in paths if path.suffix.lower() in suffixes and path.is_file()]
 
 
 def _zipped_documents(path: Path) -> Iterator[tuple[str, str]]:

@@ -11,7 +11,6 @@ import numpy as np
 from lightning_tasks.datamodules.handwriting.alignment import letter_starts
 from lightning_tasks.datamodules.handwriting.bank import Bank
 from lightning_tasks.datamodules.handwriting.batches import Composer, Example
-from lightning_tasks.datamodules.handwriting.hand import TokenSpec
 from lightning_tasks.datamodules.handwriting.letters import (
     SPACE,
     Letter,
@@ -21,6 +20,7 @@ from lightning_tasks.datamodules.handwriting.letters import (
     joined,
     resampled,
 )
+from lightning_tasks.datamodules.handwriting.spec import TokenRequirements
 from lightning_tasks.datamodules.handwriting.strokes import smoothed, undelayed
 from lightning_tasks.datamodules.handwriting.tokens import stroke_spans
 
@@ -62,7 +62,7 @@ def _text_of(letters: Sequence[Letter]) -> str:
     return "".join(letter.character for letter in letters)
 
 
-def fits(letters: Sequence[Letter], spec: TokenSpec, spacing: float | None) -> bool:
+def fits(letters: Sequence[Letter], spec: TokenRequirements, spacing: float | None) -> bool:
     most_tokens = 2 * sum(1 + letter.most_points(spacing) for letter in letters)
     return len(letters) <= spec.max_text_length and most_tokens < spec.max_length
 

@@ -1,25 +1,24 @@
 """The LightningDataModule over banks of recorded words."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import takes
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import PathLike
-from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, DataModule
+from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, BuiltInDataModule
 from lightning_tasks.datamodules.handwriting.alphabet import refuse_unknown, with_known_marks
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
 from lightning_tasks.datamodules.handwriting.bank import Bank
 from lightning_tasks.datamodules.handwriting.batches import Composer, Example, FixedExamples, Texts, TrainingExamples
+from lightning_tasks.datamodules.handwriting.config import HandwritingDataConfig
 from lightning_tasks.datamodules.handwriting.files import read_bank, read_texts
 from lightning_tasks.datamodules.handwriting.font import font_bank, font_test_bank
-from lightning_tasks.datamodules.handwriting.hand import TokenSpec
 from lightning_tasks.datamodules.handwriting.lettering import LetterComposer, fits, lettered
+from lightning_tasks.datamodules.handwriting.spec import HandwritingSpec, TokenRequirements
 from lightning_tasks.datamodules.splits import no_test_data, unseen_items
 from lightning_tasks.runtime.loader import ResumableLoader, training_batches
 
@@ -27,93 +26,35 @@ _OF_THINNING = ("downsample_mean", "downsample_width", "drop_probability")
 _OF_AUGMENTATION = ("shear", "stretch", "splice", *_OF_THINNING)
 
 
-class HandwritingDataModule(DataModule):
-    """Examples of a few recorded words. A batch is (N, T) tokens, (N, max_text_length) text ids, and targets.
+class HandwritingDataModule(BuiltInDataModule):
+    """Serves examples of a few recorded words. A batch is (N, T) tokens, (N, max_text_length) text ids, and targets."""
 
-    Args:
-        path: A bank as .json, .jsonl, .zip, .inkml or IAM-OnDB's .xml, or a folder of them. ``predict`` also takes
-            lines of text. Default: made-up words in the Hershey script font.
-        val_path: Validation words. Default: ``val_fraction`` of ``path``.
-        test_path: Those for ``test``. The font has its own, and a bank has none by default.
-        batch_size: Training examples per device.
-        val_batch_size: The same for evaluation.
-        num_words: In an example. It has fewer where they would not fit the model.
-        train_size: The examples in an epoch. They are made as they are needed.
-        val_size: The examples in a validation. Default, and in ``test``: so many as hold each word once.
-        val_fraction: The fraction of the words that is held out: at most 1,000, and 10 or more up to a fifth.
-        scale: Multiplies the points of items without an aspectRatio. Default: what makes a word 0.3 high.
-        augment: Slant, stretch and thin the words; for evaluation, always alike. Default: unless they are the font's.
-        shear: The range of s in x += s * y. Below 0 it slants to the right, as the original does by -0.2.
-        stretch: The range of the factors on the width and the height.
-        downsample_mean: The fraction of each stroke's points that is removed. A monotonic model has ``spacing``.
-        downsample_width: The width of the range round that fraction.
-        drop_probability: With which each point that is left is dropped too.
-        num_workers: Processes that make batches ahead. Default: on Linux with CUDA the spare cores, up to 2; else 0.
-        seed: For the examples and their augmentation. Default: that of ``seed_everything``.
-        spacing: For a monotonic model, the distance between points on a straight line. A word is about 0.3 high.
-        splice: For a monotonic model, the fraction of augmented words that are put together from recorded letters.
-    """
-
-    neutral_settings = ("test_path", "val_batch_size", "num_workers")
-    settings_of_path = ("scale",)
-    staged_settings = ("batch_size", "num_words", "train_size")
+    config: HandwritingDataConfig
     _most_default_workers = 2
 
-    def __init__(
-        self,
-        path: PathLike | None = None,
-        val_path: PathLike | None = None,
-        test_path: PathLike | None = None,
-        batch_size: int = 32,
-        val_batch_size: int = 32,
-        num_words: int = 5,
-        train_size: int = 497_000,
-        val_size: int | None = None,
-        val_fraction: float = 0.05,
-        scale: float | None = None,
-        augment: bool | None = None,
-        shear: Sequence[float] = (-0.02, 0.02),
-        stretch: Sequence[float] = (0.9, 1.1),
-        downsample_mean: float = 0.65,
-        downsample_width: float = 0.1,
-        drop_probability: float = 0.05,
-        num_workers: int | None = None,
-        seed: int | None = None,
-        spacing: float = 0.14,
-        splice: float = 0.5,
-    ) -> None:
-        super().__init__(path, val_path, test_path, num_workers, seed)
-        self.batch_size, self.num_words, self.train_size = batch_size, num_words, train_size
-        self.val_batch_size = checks.count("val_batch_size", val_batch_size)
-        self.val_size = None if val_size is None else checks.count("val_size", val_size, at_most=100_000)
-        self.val_fraction = checks.number("val_fraction", val_fraction, above=0, at_most=0.9)
-        self.scale = checks.optional_positive("scale", scale)
-        self.spacing = checks.number("spacing", spacing, at_least=0.01, at_most=1)
-        self.splice = checks.probability("splice", splice)
-        augmentation = Augmentation(shear, stretch, downsample_mean, downsample_width, drop_probability)
-        is_augmented = path is not None if augment is None else checks.flag("augment", augment)
-        self._augmentation = augmentation if is_augmented else None
-        self._spec, self._fitting, self._fixed = TokenSpec(), dict[Any, Bank](), dict[Any, list[Example]]()
-        self.settings_changed()
+    @takes(HandwritingDataConfig)
+    def __init__(self, config: HandwritingDataConfig) -> None:
+        super().__init__(config)
+        self._augmentation = Augmentation(config) if config.is_augmented else None
+        self._form, self._fitting, self._fixed = TokenRequirements(), dict[Any, Bank](), dict[Any, list[Example]]()
 
-    def settings_changed(self) -> None:
-        self.batch_size = checks.count("batch_size", self.batch_size, at_most=100_000)
-        self.num_words = checks.count("num_words", self.num_words, at_most=1000)
-        self.train_size = checks.count("train_size", self.train_size)
+    def data_spec(self, stage: str, required: Any = None) -> HandwritingSpec | None:
+        """Describe the training words, for a network that learns from them or has no alphabet yet.
 
-    def serve(self, form: TokenSpec) -> None:
-        """Make examples for a network that takes such tokens."""
-        self._spec = form
-
-    def hand(self) -> dict[str, Any]:
-        """What a model learns from the training words besides their strokes."""
+        Characters that the network knows keep their ids, and new ones follow.
+        """
+        form = self._form = required if isinstance(required, TokenRequirements) else TokenRequirements()
+        if form.alphabet is not None and not (stage == "fit" and form.takes_new_characters):
+            return None
         bank = self._bank("train")
-        return {
-            "alphabet": bank.alphabet,
-            "start_heights": bank.start_heights(),
-            "words_per_example": 1 if self._spec.monotonic else min(self.num_words, len(bank)),
-            "longest_word": max(len(word) for text in bank.texts for word in text.split()),
-        }
+        alphabet, heights = list(dict.fromkeys([*(form.alphabet or ()), *bank.alphabet])), bank.start_heights()
+        self._form = replace(form, alphabet=alphabet)
+        return HandwritingSpec(
+            alphabet=alphabet,
+            start_heights=[heights.get(character) for character in alphabet],
+            words_per_example=1 if form.monotonic else min(self.config.num_words, len(bank)),
+            longest_word=max(len(word) for text in bank.texts for word in text.split()),
+        )
 
     def shown_examples(self, count: int) -> dict[str, list[tuple[np.ndarray, np.ndarray]]]:
         """The tokens and text ids of so many validation examples, and of half as many training ones."""
@@ -125,19 +66,17 @@ class HandwritingDataModule(DataModule):
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
         if stage == "predict":
-            origin = "the held-out words of the font" if self.path is None else display_path(self.path)
-            if alphabet := self._spec.alphabet:
+            origin = "the held-out words of the font" if self.config.path is None else display_path(self.config.path)
+            if alphabet := self._form.alphabet:
                 refuse_unknown([with_known_marks(text, alphabet) for text in self._texts], alphabet, origin)
             return f"{len(self._texts):,} texts from {origin}"
         if stage != "fit":
             return self._describe(SPLIT_OF_STAGE[stage])
-        training_batches(self.train_size, self.batch_size, world_size)
+        training_batches(self.config.train_size, self.batch_size, world_size)
         return f"{self._describe('train')}; validation on {self._describe('val', with_origin=False)}"
 
     def unused_settings(self, stage: str) -> dict[str, str]:
-        unused: dict[str, str] = {}
-        if stage != "fit":
-            unused |= dict.fromkeys(("batch_size", "train_size", "seed", "num_workers", "splice"), "it is for training")
+        unused = super().unused_settings(stage)
         if stage in ("validate", "predict"):
             unused["test_path"] = f"{stage} does not read the test data"
         if stage == "test":
@@ -145,13 +84,13 @@ class HandwritingDataModule(DataModule):
         if stage == "predict":
             of_ink = ("num_words", "val_size", "scale", "augment", "spacing", *_OF_AUGMENTATION)
             unused |= dict.fromkeys(of_ink, "predict reads only texts")
-            if self.path is not None:
+            if self.config.path is not None:
                 return unused | dict.fromkeys(("val_path", "val_fraction"), "the texts are those of data.path")
-        if self.val_path is not None:
+        if self.config.val_path is not None:
             unused["val_fraction"] = "data.val_path is given"
         if not any(bank.is_scaled for bank in self._banks.values()):
             unused["scale"] = "the words are the font's, or all have an aspectRatio"
-        if not self._spec.monotonic:
+        if not self._form.monotonic:
             unused |= dict.fromkeys(("spacing", "splice"), "model.monotonic is false")
         else:
             unused |= dict.fromkeys(_OF_THINNING, "model.monotonic is true, and data.spacing sets the points")
@@ -164,7 +103,7 @@ class HandwritingDataModule(DataModule):
         return unused
 
     def train_dataloader(self) -> ResumableLoader:
-        batches = TrainingExamples(self._composer("train"), self.train_size, self.batch_size, self._seed)
+        batches = TrainingExamples(self._composer("train"), self.config.train_size, self.batch_size, self._seed)
         return self._reading_ahead(batches)
 
     def val_dataloader(self) -> Any:
@@ -175,22 +114,22 @@ class HandwritingDataModule(DataModule):
         return self._loader("test")
 
     def predict_dataloader(self) -> ResumableLoader:
-        return ResumableLoader(Texts(self._texts, self.val_batch_size))
+        return ResumableLoader(Texts(self._texts, self.config.val_batch_size))
 
     @cached_property
     def _texts(self) -> list[str]:
-        return self._banks["val"].texts if self.path is None else read_texts(self.path)
+        return self._banks["val"].texts if self.config.path is None else read_texts(self.config.path)
 
     @cached_property
     def _banks(self) -> dict[str, Bank]:
         paths = self._given_paths
-        read = {path: read_bank(path, self.scale) for path in set(paths.values())}
+        read = {path: read_bank(path, self.config.scale) for path in set(paths.values())}
         banks = {name: read[path] for name, path in paths.items()}
         training = banks.get("train") or font_bank()
         if banks.get("test") is training:  # these words are only there to be scored
             banks.setdefault("val", training)
         if "val" not in banks:
-            training, banks["val"] = training.split(self.val_fraction)
+            training, banks["val"] = training.split(self.config.val_fraction)
         elif banks["val"] is not training:
             training = training.without(banks["val"])
         return banks | {"train": training}
@@ -198,12 +137,12 @@ class HandwritingDataModule(DataModule):
     @cached_property
     def _test_bank(self) -> Bank:
         """Without the recordings that were trained or validated on."""
-        if self.test_path is None:
-            if self.path is not None:
+        if self.config.test_path is None:
+            if self.config.path is not None:
                 raise no_test_data("Give other recordings as data.test_path")
             return font_test_bank()
         bank = self._banks["test"]
-        for split in () if self.test_path == self.path else ("train", "val"):
+        for split in () if self.config.test_path == self.config.path else ("train", "val"):
             unseen = unseen_items(range(len(bank)), bank.shared_with(self._banks[split]), "test", split, "recordings")
             bank = bank.where(np.isin(range(len(bank)), unseen))
         return bank
@@ -227,29 +166,29 @@ class HandwritingDataModule(DataModule):
         return {split: cut.get(id(bank), bank) for split, bank in banks.items()}
 
     def _whole(self, split: str) -> Bank:
-        if not self._spec.monotonic:
+        if not self._form.monotonic:
             return self._recordings(split)
         return self._lettered_test_bank if split == "test" else self._lettered_banks[split]
 
     def _spacing(self, split: str) -> float | None:
-        return None if self._recordings(split).letters else self.spacing
+        return None if self._recordings(split).letters else self.config.spacing
 
     def _bank(self, split: str) -> Bank:
         """The split's words that fit the network, and have no character that only longer training words have."""
         bank, whole = self._short_enough(split), self._banks["train"]
-        lost = set(whole.alphabet) - {*self._short_enough("train").alphabet, *(self._spec.alphabet or ())}
+        lost = set(whole.alphabet) - {*self._short_enough("train").alphabet, *(self._form.alphabet or ())}
         bank = bank.where([lost.isdisjoint(text) for text in bank.texts]) if lost else bank
         if not len(bank):
             raise InputError(
-                f"{bank.origin}: none of its {split} words fits {self._spec.max_length:,} tokens and "
-                f"{self._spec.max_text_length:,} characters. Raise "
-                f"data.{'spacing' if self._spec.monotonic else 'downsample_mean'}, or model.max_length and "
+                f"{bank.origin}: none of its {split} words fits {self._form.max_length:,} tokens and "
+                f"{self._form.max_text_length:,} characters. Raise "
+                f"data.{'spacing' if self._form.monotonic else 'downsample_mean'}, or model.max_length and "
                 "model.max_text_length unless the model comes from a file."
             )
         return bank
 
     def _short_enough(self, split: str) -> Bank:
-        spec, whole = self._spec, self._whole(split)
+        spec, whole = self._form, self._whole(split)
         if (key := (split, spec.max_length, spec.max_text_length, spec.monotonic)) not in self._fitting:
             if spec.monotonic:
                 keep = [fits(letters, spec, self._spacing(split)) for letters in whole.letters]
@@ -263,27 +202,27 @@ class HandwritingDataModule(DataModule):
         return self._fitting[key]
 
     def _composer(self, split: str) -> Composer:
-        bank, alphabet = self._bank(split), self._spec.alphabet or self._bank("train").alphabet
+        bank, alphabet = self._bank(split), self._form.alphabet or self._bank("train").alphabet
         refuse_unknown(bank.texts, alphabet, bank.origin)
-        common = bank, replace(self._spec, alphabet=alphabet), self.num_words, self._augmentation
-        if not self._spec.monotonic:
+        common = bank, replace(self._form, alphabet=alphabet), self.config.num_words, self._augmentation
+        if not self._form.monotonic:
             return Composer(*common)
         spacing = self._spacing(split)
-        return LetterComposer(*common, spacing, self.splice if spacing and self._augmentation else 0.0)
+        return LetterComposer(*common, spacing, self.config.splice if spacing and self._augmentation else 0.0)
 
     def _examples(self, split: str) -> list[Example]:
-        key = (split, self.num_words, self._spec.max_length, self._spec.max_text_length, self._spec.monotonic)
+        key = (split, self.config.num_words, self._form.max_length, self._form.max_text_length, self._form.monotonic)
         if key not in self._fixed:
-            count = len(self._examples("val")) if split == "train" else self.val_size if split == "val" else None
+            count = len(self._examples("val")) if split == "train" else self.config.val_size if split == "val" else None
             self._fixed[key] = self._composer(split).fixed(count)
         return self._fixed[key]
 
     def _loader(self, split: str) -> ResumableLoader:
-        return ResumableLoader(FixedExamples(self._composer(split), self._examples(split), self.val_batch_size))
+        return ResumableLoader(FixedExamples(self._composer(split), self._examples(split), self.config.val_batch_size))
 
     def _describe(self, split: str, with_origin: bool = True) -> str:
         bank, whole = self._composer(split).bank, self._recordings(split).texts
-        missing = len(" ".join(whole).split() if self._spec.monotonic else whole) - len(bank)
+        missing = len(" ".join(whole).split() if self._form.monotonic else whole) - len(bank)
         left_out = f" ({missing:,} more are too long for the model)" if missing else ""
         origin = f" from {bank.origin}" if with_origin else ""
         return f"{len(bank):,} words{origin}{left_out}"

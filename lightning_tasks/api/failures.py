@@ -5,13 +5,14 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lightning_tasks.core.config import BATCH, TaskConfig
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import Diverged, InputError, RunFailed, memory_that_ran_out
 from lightning_tasks.settings.options import flat
 from lightning_tasks.settings.settings import Settings
 
 _RATES = ("staged_lr.scale", "optimizer.lr", "model.lr", "model.learning_rate")
-_SIZES = ("data.batch_size", "model.batch_size", "model.batch_tokens")
+_USUAL_BATCH_SIZES = ("data.batch_size", "model.batch_size")  # a user's classes declare no roles
 
 
 @contextmanager
@@ -39,20 +40,20 @@ def explaining_accidents(settings: Settings, is_training: bool) -> Iterator[None
 
 def _sizes(settings: Settings, is_training: bool) -> str:
     values = flat(settings.config())
-    keys = [key for key in (*_SIZES, *["data.val_batch_size"] * (not is_training)) if values.get(key) is not None]
+    keys = [
+        key
+        for key in dict.fromkeys([*_USUAL_BATCH_SIZES, *settings.with_role(BATCH)])
+        if values.get(key) is not None and not (is_training and key == "data.val_batch_size")
+    ]
     named = [f"{key} {values[key]}" for key in keys] or ["this batch size"]
     if not is_training:
         return f", with {' and '.join(named)}. Give a smaller one."
     accumulation = f"trainer.accumulate_grad_batches {values['trainer.accumulate_grad_batches']}"
-    remedy = "Halve the batch and double the accumulation, which keeps the samples in a step."
-    if "model.batch_tokens" in keys:  # evolution has no gradients to add up
-        remedy = "Halve model.batch_tokens, which leaves the generations as they are."
-    staged = " The stages have batch sizes of their own, which data.batch_size beats." * _has_staged_batch(settings)
-    return f", with {', '.join(named)} and {accumulation}. {remedy}{staged}"
-
-
-def _has_staged_batch(settings: Settings) -> bool:
-    return any("batch_size" in (stage.get("data") or {}) for stage in settings.stages or ())
+    declared = settings.sections["model"].config_class or TaskConfig
+    remedy = (declared if issubclass(declared, TaskConfig) else TaskConfig).out_of_memory_remedy
+    if any("batch_size" in (stage.get("data") or {}) for stage in settings.stages or ()):
+        remedy += " The stages have batch sizes of their own, which data.batch_size overrides."
+    return f", with {', '.join(named)} and {accumulation}. {remedy}"
 
 
 def _described(error: OSError) -> str:

@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from lightning_tasks.core.config import CACHE, NEUTRAL, DataConfig
 from lightning_tasks.core.console import display_path
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.results import names_of_results
@@ -19,22 +20,25 @@ from lightning_tasks.storage.run_folder import RunFolder
 T = TypeVar("T")
 _BLOCK_BYTES, _BLOCKS = 2**14, 1024  # so a file of up to 16 MB is read whole
 _LISTED_FILES, _MEASURED_FILES, _OPENED_FILES = 200_000, 4096, 64
-_NOT_TRAINED_ON = ("cache_path", "test_path")
 
 
 def data_fingerprints(settings: Settings) -> dict[str, str]:
-    """By setting. Of a user's DataModule only single files count, as it may download or cache into its folders."""
-    section = settings.sections.get("data")
-    if section is None or section.values.get("live"):  # a shuffler's folder is meant to change
+    """Return the fingerprint of each path that the run trains or validates on, by its setting.
+
+    Of a user's DataModule only single files count, as it may download or cache into its folders.
+    """
+    if (section := settings.sections.get("data")) is None:
         return {}
-    paths = {key: value for key, value in section.values.items() if isinstance(value, str) and value}
-    cache = {Path(paths["cache_path"])} if "cache_path" in paths else set()
-    return {
-        f"data.{key}": _fingerprint(Path(path), cache)
-        for key, path in paths.items()
-        if key not in _NOT_TRAINED_ON
-        if (key.endswith("path") and os.path.exists(path) if section.is_ours else os.path.isfile(path))  # noqa: PTH110, PTH113 - Path's raise on a long name
-    }
+    texts = {key: value for key, value in section.values.items() if isinstance(value, str) and value}
+    if (declared := section.config_class) is None:
+        paths = {key: text for key, text in texts.items() if key != "test_path" and os.path.isfile(text)}  # noqa: PTH113 - Path's raises on a long name
+    elif issubclass(declared, DataConfig) and declared.model_construct(**section.values).has_changing_files:
+        return {}
+    else:
+        paths = {key: text for key, text in texts.items() if section.is_path(key) and os.path.exists(text)}  # noqa: PTH110 - as above
+    caches = {Path(texts[key]) for key in section.with_role(CACHE) & texts.keys()}
+    left_out = section.with_role(CACHE) | (section.with_role(NEUTRAL) if declared else {"cache_path"})
+    return {f"data.{key}": _fingerprint(Path(path), caches) for key, path in paths.items() if key not in left_out}
 
 
 def replaced_data(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.api.relocation import Relocation
+from lightning_tasks.core.config import FIXED, NEUTRAL
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.core.secrets import without_names
@@ -21,31 +22,20 @@ from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.run_folder import RunFolder
 
 RUNS = Path("runs")
-_NEUTRAL_TRAINER_SETTINGS = (
-    *("max_steps", "max_epochs", "max_time", "min_steps", "min_epochs", "fast_dev_run"),
-    *("accelerator", "devices", "num_nodes", "strategy"),
-    *("logger", "log_every_n_steps", "enable_progress_bar", "enable_model_summary", "enable_autolog_hparams"),
-    *("profiler", "detect_anomaly", "val_check_interval", "check_val_every_n_epoch", "num_sanity_val_steps"),
-    *("enable_checkpointing", "default_root_dir"),
-)
 _READABLE_SUFFIX_LENGTH = 40
 
 
 def is_neutral(key: str, settings: Settings) -> bool:
-    """Run length, devices, logging and checkpointing: what can change while a run stays the same experiment."""
-    name, _, argument = key.partition(".")
-    if name == "trainer":
-        return argument in ("", *_NEUTRAL_TRAINER_SETTINGS)
-    is_declared = name in settings.sections and argument in settings.sections[name].hooks.neutral_settings
-    return is_declared or name in ("checkpoint", "logger", "time_limit", "name")
+    """Whether a run stays the same experiment if this changes, as with its length, devices, logging and saving."""
+    is_of_neutral_section = key.partition(".")[0] in ("checkpoint", "logger", "time_limit", "name")
+    return key == "trainer" or is_of_neutral_section or key in settings.with_role(NEUTRAL)
 
 
 def is_fixed(key: str, settings: Settings) -> bool:
     """Whether a saved state means nothing under another value of this setting."""
-    name, _, argument = key.partition(".")
-    is_declared = name in settings.sections and argument in settings.sections[name].hooks.fixed_settings
     # A scheduler's saved state holds its settings.
-    return is_declared or key in ("seed_everything", "model", "data", "optimizer") or name == "lr_scheduler"
+    is_of_scheduler = key.partition(".")[0] == "lr_scheduler"
+    return is_of_scheduler or key in ("seed_everything", "model", "data", "optimizer", *settings.with_role(FIXED))
 
 
 def chosen_folder(settings: Settings) -> Path | None:
@@ -62,7 +52,7 @@ def chosen_folder(settings: Settings) -> Path | None:
 
 def plain_folder(sources: ConfigSources, settings: Settings) -> Path:
     """The default folder of the first config with nothing on top of it."""
-    return absolute(RUNS / (sources.configs[0].stem if sources.configs else settings.sections["model"].cls.__name__))
+    return absolute(RUNS / (sources.configs[0].stem if sources.configs else settings.sections["model"].named.name))
 
 
 def folder_for(sources: ConfigSources, settings: Settings) -> Path:

@@ -1,6 +1,5 @@
 """Which weights a command is about, and the task that holds them."""
 
-import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,12 +14,21 @@ from lightning_tasks.api.loading import LoadedCheckpoint, config_of_engine_file
 from lightning_tasks.api.preflight import check_data, describe_task
 from lightning_tasks.components.devices import describe_devices
 from lightning_tasks.components.task import is_built_in
+from lightning_tasks.core.config import NEUTRAL
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.loggers.metrics_log import FINGERPRINTS
 from lightning_tasks.runtime.hooks import data_hooks, task_hooks
-from lightning_tasks.settings.options import NULL, OPTIMIZER_SECTIONS, ConfigSources, Option, flat, flatten
+from lightning_tasks.settings.options import (
+    NULL,
+    OPTIMIZER_SECTIONS,
+    ConfigSources,
+    Option,
+    flat,
+    flatten,
+    stored_options,
+)
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import Weights, chosen_weights, read_checkpoint
 from lightning_tasks.storage.run_folder import RunFolder
@@ -80,12 +88,7 @@ def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings,
     if source is not None and (config := config_of_engine_file(source)):
         return Settings([*flatten(config, source, layer=-1), *sources.options]), None
     saved = None if source is None else LoadedCheckpoint.find(source)
-    stored = [] if saved is None else flatten(saved.evaluation_config(), display_path(saved.path), layer=-1)
-    if saved is not None:
-        stored = [
-            replace(o, text=saved.relocation.followed(o.text)) if o.key.endswith(("path", "language_model")) else o
-            for o in stored
-        ]
+    stored = [] if saved is None else _options_of(saved)
     typed = {option.key for option in sources.options}
     used = {option.text for option in stored if option.key in ("data.path", "data.val_path")}
     if saved is not None and sources.command == "test" and _is_read_like_runs_data(sources, stored, used):
@@ -114,6 +117,15 @@ def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings,
     return Settings([*stored, *sources.options]), saved
 
 
+def _options_of(saved: LoadedCheckpoint) -> list[Option]:
+    """Return the checkpoint's config, with the paths of a project that has moved where they now lie."""
+    options = stored_options(saved.evaluation_config(), display_path(saved.path), layer=-1)
+    return [
+        replace(option, value=saved.relocation.followed(option.value)) if isinstance(option.value, str) else option
+        for option in options
+    ]
+
+
 def _is_read_like_runs_data(sources: ConfigSources, stored: list[Option], used: set[str]) -> bool:
     """Whether another ``data.path`` was typed, the run's own is still there, and the same settings read both."""
     typed = {option.key.removeprefix("data."): option.text for option in sources.options if option.section == "data"}
@@ -122,11 +134,10 @@ def _is_read_like_runs_data(sources: ConfigSources, stored: list[Option], used: 
     data = Settings(stored).sections.get("data")
     if data is None or not data.is_ours or not data.values["path"]:
         return False
-    hooks, parameters = data_hooks(data.cls), inspect.signature(data.cls).parameters
     return (
         all(Path(path).exists() for path in used - {NULL})
-        and typed.keys() <= {"path", *hooks.neutral_settings}
-        and all(data.values[key] == parameters[key].default for key in hooks.settings_of_path or ())
+        and typed.keys() <= {"path", *data.with_role(NEUTRAL)}
+        and all(data.values[key] == data.default(key) for key in data_hooks(data.cls).settings_of_path or ())
     )
 
 
@@ -140,8 +151,8 @@ def load_model(sources: ConfigSources, source: str | None, weights: Weights, loa
         settings = _in_stage_of(saved, sources, settings)
         _warn_of_other_experiment(settings, saved)
 
-    for doubt in settings.doubts():
-        warn(doubt)
+    for warning in settings.warnings():
+        warn(warning)
     settings.seed_everything()
     if saved is None:
         task = settings.build("model", **({} if weights == "auto" else {"init_weights": weights}))
@@ -196,7 +207,7 @@ def _find_weights(sources: ConfigSources, settings: Settings, folder: Path) -> L
 
 def _in_stage_of(saved: LoadedCheckpoint, sources: ConfigSources, settings: Settings) -> Settings:
     """With the settings of the stage that the checkpoint was written in, below those given on top of the config."""
-    stage = flatten(saved.stage_config(), display_path(saved.path), layer=0)
+    stage = stored_options(saved.stage_config(), display_path(saved.path), layer=0)
     if not stage:
         return settings
     first, later = ([option for option in sources.options if (option.layer > 0) == on_top] for on_top in (False, True))

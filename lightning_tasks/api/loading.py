@@ -1,7 +1,6 @@
 """A task from a run folder or a checkpoint."""
 
 import inspect
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +15,12 @@ from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.runtime.hooks import task_hooks
-from lightning_tasks.settings.classes import our_class
+from lightning_tasks.settings.classes import datamodule_for, our_class
 from lightning_tasks.settings.options import flat
 from lightning_tasks.storage.checkpoint_format import ENTRY, DamagedCheckpoint, Weights, chosen_weights, read_checkpoint
 from lightning_tasks.storage.engine_files import is_engine_file
 from lightning_tasks.storage.pruned_names import named_like
 from lightning_tasks.storage.run_folder import RunFolder
-
-_LISTS_OF_NAMES = ("classes", "class_names", "alphabet")  # the user's text, which is typed as such and never parsed
 
 
 @dataclass(frozen=True)
@@ -88,9 +85,9 @@ class LoadedCheckpoint:
         stored = self.entry.get("config")
         if stored is None and "task" in self.entry:  # written under a plain Trainer
             task = self.entry["task"]
-            model = {"class_path": task, "init_args": self.checkpoint["hyper_parameters"]}
-            data = task.removeprefix("Distilled").removesuffix("Task") + "DataModule"
-            config = {"model": model, "data": {"class_path": data}}
+            arguments = {key: value for key, value in self.checkpoint["hyper_parameters"].items() if key != "spec"}
+            model = {"class_path": task, "init_args": arguments}
+            config = {"model": model, "data": {"class_path": datamodule_for(task)}}
         elif stored is None:
             raise InputError(f"{self.path}: holds no config. Give its config as --config and the file as --ckpt_path.")
         else:
@@ -113,7 +110,7 @@ class LoadedCheckpoint:
         return {name: overrides for name, overrides in config.items() if overrides}
 
     def _refuse_foreign_classes(self, config: Mapping[str, Any]) -> None:
-        if foreign := foreign_classes(config):
+        if foreign := [path for path in class_paths_in(config) if our_class(path) is None]:
             raise InputError(
                 f"{self.path}: names the class {foreign[0]}, which is not imported on a checkpoint's word. "
                 "If you trust it, give the run's config.yaml as --config in its place; "
@@ -145,30 +142,12 @@ def _given(task: LightningModule, state: dict[str, Any], source: PathLike) -> Li
     return task
 
 
-def foreign_classes(config: Mapping[str, Any]) -> list[Any]:
-    """Whatever in a config could make the parser import a class that is not ours."""
-    return [class_path for class_path in _class_paths(config) if our_class(class_path) is None]
-
-
-def _class_paths(value: Any) -> Iterator[Any]:
+def class_paths_in(value: Any) -> Iterator[Any]:
+    """Yield each class that a config, or a part of one, names."""
     if isinstance(value, Mapping):
-        for key, part in value.items():
-            setting = str(key).rpartition(".")[2].removesuffix("+")
-            # Where a module is expected, the parser takes a bare name for a class.
-            is_bare_name = setting == "network" and isinstance(part, str)
-            if "class_path" in str(key) or setting == "_instantiator" or is_bare_name:
-                yield part
-            if setting not in _LISTS_OF_NAMES or not _is_list_of_text(part):
-                yield from _class_paths(part)
-    elif isinstance(value, list | tuple):
-        for part in value:
-            yield from _class_paths(part)
-    elif isinstance(value, str) and not Path(value).is_absolute() and re.search(r"[{\[\n\r]|:\s", value):
-        yield value  # the parser would read it as YAML, which could name anything
-
-
-def _is_list_of_text(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(part, str) for part in value)
+        yield from (part for key, part in value.items() if str(key).endswith(("class_path", "_instantiator")))
+    for part in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
+        yield from class_paths_in(part)
 
 
 def config_of_engine_file(source: PathLike) -> dict[str, Any] | None:
@@ -190,7 +169,7 @@ def load(source: PathLike, weights: Weights = "auto", into: LightningModule | No
     if config := config_of_engine_file(source):
         go_task: Any = our_class("GoTask")
         with torch.random.fork_rng(devices=[]):
-            imported: LightningModule = go_task(**config["model"]["init_args"], init_weights=weights)
+            imported: LightningModule = go_task.cls(**config["model"]["init_args"], init_weights=weights)
         if into is not None:
             return _given(into, imported.state_dict(), source).eval()
         return imported.eval()
@@ -199,8 +178,8 @@ def load(source: PathLike, weights: Weights = "auto", into: LightningModule | No
         saved.load_into(into, weights)
         return into.eval()
     model = saved.evaluation_config()["model"]
-    cls: Any = our_class(model["class_path"])
+    named: Any = our_class(model["class_path"])
     with torch.random.fork_rng(devices=[]):
-        task: LightningModule = cls(**model["init_args"] | saved.fixed_arguments(cls))
+        task: LightningModule = named.cls(**model["init_args"] | saved.fixed_arguments(named.cls))
     saved.load_into(task, weights)
     return task.eval()

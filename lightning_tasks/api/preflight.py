@@ -1,7 +1,5 @@
 """What a task and its data check and say before any work starts."""
 
-import inspect
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -92,8 +90,7 @@ def refuse_unused(settings: Settings, unused: Mapping[str, str], stored: Mapping
         if any(later.layer > option.layer and name in unused[key] for name, later in given.items()):
             continue
         section, _, argument = key.partition(".")
-        parameter = inspect.signature(settings.sections[section].cls).parameters.get(argument)
-        usual = [] if parameter is None else [json.loads(json.dumps(parameter.default, default=str))]
+        usual = [settings.sections[section].default(argument)]
         if option.file is not None:
             usual += [flat(read_config(path, text_levels=-1)).get(key) for path in presets().values()]
         if values[key] not in usual:

@@ -17,7 +17,7 @@ from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.loggers.metrics_log import FINGERPRINTS
 from lightning_tasks.runtime.stock_callbacks import added_epochs
-from lightning_tasks.settings.options import chooses_validation_data
+from lightning_tasks.settings.classes import chooses_validation_data
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import read_checkpoint
 from lightning_tasks.storage.run_folder import RunFolder
@@ -42,7 +42,8 @@ class Start:
     @property
     def keeps_best_score(self) -> bool:
         """A score on other data cannot be compared with the saved one."""
-        return not self.replaced and not any(chooses_validation_data(change.key) for change in self.changes)
+        data_class = None if self.saved is None else self.saved.settings.get("data")
+        return not self.replaced and not any(chooses_validation_data(change.key, data_class) for change in self.changes)
 
     def refuse_other_weights(self, task: LightningModule) -> None:
         """For a module that does not say in ``fixed_settings`` which of its arguments shape it."""

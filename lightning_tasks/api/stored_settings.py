@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.api.identity import changes_since, is_neutral
-from lightning_tasks.api.loading import LoadedCheckpoint, foreign_classes
+from lightning_tasks.api.loading import LoadedCheckpoint, class_paths_in
 from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.loggers.metrics_log import GIVEN
-from lightning_tasks.settings.options import SECTIONS, flatten
+from lightning_tasks.settings.options import SECTIONS, stored_options
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import read_checkpoint
 from lightning_tasks.storage.run_folder import RunFolder
@@ -33,15 +33,15 @@ def with_stored_settings(settings: Settings, folder: RunFolder) -> Settings:
     changed = [change.key for change in changes_since(config, settings, saved.relocation)]
     if "model" in changed or "data" in changed:  # another class, which resuming refuses
         return settings
-    # A checkpoint is data, so it may name only our own classes.
+    # A checkpoint is data, so no class is imported on its word.
     stored = {key: _stored_value(saved, key) for key in changed if _is_kept(key, settings, saved.entry[GIVEN])}
-    stored = {key: value for key, value in stored.items() if not foreign_classes({key: value})}
+    stored = {key: value for key, value in stored.items() if not any(class_paths_in(value))}
     if not stored:
         return settings
     if keys := [key for key in stored if key not in _MONITORING]:
         others = f" and {len(keys) - _MOST_NAMED} more" if len(keys) > _MOST_NAMED else ""
         echo(f"This run keeps its stored {', '.join(keys[:_MOST_NAMED])}{others}. A new run would get other values.")
-    options = [replace(option, is_presets=True) for option in flatten(stored, None, layer=0)]
+    options = [replace(option, is_presets=True) for option in stored_options(stored, None, layer=0)]
     preset = [option for option in settings.options if option.is_presets]
     return Settings([*preset, *options, *(option for option in settings.options if not option.is_presets)])
 

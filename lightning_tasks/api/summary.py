@@ -58,7 +58,7 @@ def close_run(run: Run, task: LightningModule, data: LightningDataModule | None,
     for table in write_tables(hooks, data, "fit", run.path):
         echo(f"Table:      {display_path(table)}")
     for figure in folder.figure_files():
-        echo(f"Picture:    {display_path(figure)}")
+        echo(f"Figure:     {display_path(figure)}")
     command = hooks.next_command
     if command == "validate" and not is_overridden("validation_step", task):
         command = "test" if is_overridden("test_step", task) else "predict"

@@ -31,9 +31,6 @@ def training_trainer(settings: Settings, folder: RunFolder, record: RunRecord, e
     logger = record.logger
     if given["barebones"]:
         raise InputError("trainer.barebones: a run needs its log and checkpoints. Leave it out.")
-    for key in ("accumulate_grad_batches", "check_val_every_n_epoch", "val_check_interval"):
-        if isinstance(given[key], int | float) and given[key] <= 0:
-            raise settings.sections["trainer"].error(key, f"got {given[key]}; give a number above 0.")
     callbacks = [*settings.build_callbacks(), *_as_list(given["callbacks"]), *extra]
     task_class = settings.sections["model"].cls
     if not is_built_in(task_class):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -12,6 +13,7 @@ from lightning_tasks.api.failures import explaining_accidents
 from lightning_tasks.api.fingerprints import data_fingerprints, describe_replaced
 from lightning_tasks.api.identity import folder_for
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning, restoring_kernel_choice, running
+from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.api.preflight import check_data, describe_task
 from lightning_tasks.api.provenance import describe_invocation
 from lightning_tasks.api.resuming import Start, find_start, means_fresh
@@ -25,12 +27,13 @@ from lightning_tasks.core.errors import Interrupted, Stopped
 from lightning_tasks.core.files import PathLike, remove_partial_files, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
+from lightning_tasks.loggers.wandb_log import WandbLog
 from lightning_tasks.reports.run import Run
 from lightning_tasks.runtime.hooks import data_hooks, task_hooks
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint
 from lightning_tasks.runtime.singleton import callbacks_of
 from lightning_tasks.runtime.stop_requests import StopReason
-from lightning_tasks.settings.options import ConfigSources
+from lightning_tasks.settings.options import ConfigSources, stored_options
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.metrics_file import COMMAND
 from lightning_tasks.storage.run_folder import RunFolder
@@ -63,129 +66,157 @@ def fit(
         return train(sources, fresh, sys.argv, callbacks)
     except Stopped as stop:
         if stop.code == StopReason.SIGINT.exit_status:
-            raise Interrupted(f"the same call{' without fresh' * fresh} goes on from the last checkpoint.") from None
+            call = "the same call without fresh" if fresh else "the same call"
+            raise Interrupted(f"{call} resumes from the last checkpoint.") from None
         raise
 
 
 def settings_to_train_with(sources: ConfigSources, fresh: bool) -> tuple[Settings, RunFolder]:
-    """The request's settings, or those of the run that it resumes, and the folder to train in."""
+    """Return the request's settings, with the stored ones of a run that it resumes, and the folder to train in."""
     settings = Settings(sources.options)
     folder = RunFolder(folder_for(sources, settings))
     return settings if fresh else with_stored_settings(settings, folder), folder
 
 
+@dataclass
+class Plan:
+    """What a call of ``fit`` is going to do. Making one changes nothing on the disk."""
+
+    settings: Settings
+    folder: RunFolder
+    fresh: bool
+    record: RunRecord
+    trainer: Trainer
+    start: Start
+    task: LightningModule
+    wandb: WandbLog | None
+    writes: bool  # false on the other ranks, and in a fast_dev_run
+    is_locked: bool
+
+    @property
+    def headline_metrics(self) -> list[str] | None:
+        declared = task_hooks(self.task).headline_metrics
+        return None if declared is None else list(declared)
+
+
 def train(sources: ConfigSources, fresh: bool, command: Sequence[str], callbacks: Sequence[Callback] = ()) -> Run:
-    """Run a request. All of its input is checked before its folder is changed."""
-    with quiet_lightning() as record, restoring_kernel_choice(), ExitStack() as held:
+    """Plan a run, check its data, open its folder and train. All input is checked before the folder is changed."""
+    with quiet_lightning() as transcript, restoring_kernel_choice(), ExitStack() as held:
         fresh = means_fresh(fresh)
         settings, folder = settings_to_train_with(sources, fresh)
-        record.mask = settings.secrets.masked
-        for doubt in settings.doubts():
-            warn(doubt)
-        settings.seed_everything()  # before the callbacks are made, as LightningCLI does
-        trainer_values = settings.sections["trainer"].values
-        logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
-        if (wandb := settings.build("logger")) is not None:
-            callbacks = [*callbacks, wandb]
+        transcript.mask = settings.secrets.masked
         held.enter_context(explaining_accidents(settings, is_training=True))
-        fingerprints = data_fingerprints(settings)
-        run_record = RunRecord(logger, settings.config(), fingerprints, sorted(settings.given()), settings.secrets)
-        trainer = training_trainer(settings, folder, run_record, callbacks)
-        is_fast_dev_run = bool(trainer_values["fast_dev_run"])
-        writes, existed = is_first_process() and not is_fast_dev_run, folder.path.exists()
-        if writes and existed:
-            folder.refuse_foreign_files()
-            held.callback(FolderLock(folder.path).close)
-        start = Start() if is_fast_dev_run else find_start(folder, settings, fresh, fingerprints)
-
-        task_class = settings.sections["model"].cls
-        task = settings.build("model", **({} if start.saved is None else start.saved.fixed_arguments(task_class)))
-        start.refuse_other_weights(task)
-        run = Run(folder.path)
-        headlines = None if (declared := task_hooks(task).headline_metrics) is None else list(declared)
-        if start.saved is not None and start.is_finished(trainer, task):
-            start.refuse_idle_changes(settings)
-            echo_already_finished(start.saved, folder.path if start.is_own else start.saved.path)
-            if start.replaced:
-                warn(
-                    f"{describe_replaced(start.replaced, settings)} has changed since then. The checkpoints and the "
-                    "scores are those of the old data; --fresh trains on the new."
-                )
-            if writes and start.is_own:
-                folder.note(outcome="finished", error=None, headline_metrics=headlines)
-                # A kill may have come between the last checkpoint and the figures.
-                close_run(run, task, None if folder.has_final_figures() else settings.build("data"), trainer)
-            return run
-
-        start.refuse_replaced_data(settings)
+        plan = _plan(settings, folder, fresh, callbacks, held)
+        if plan.start.saved is not None and plan.start.is_finished(plan.trainer, plan.task):
+            _report_finished_run(plan, plan.start.saved)
+            return Run(folder.path)
+        plan.start.refuse_replaced_data(settings)
         if sources.configs:
             echo(f"Config: {sources.describe()}")
-        data = settings.build("data")
-        stored = {} if start.saved is None else start.saved.settings
-        about_data = check_data(settings, task, data, "fit", trainer, stored)  # first, as it may shape the network
-        if start.saved is None and (better := task_hooks(task).better_monitor()):
-            _monitor_unless_chosen(*better, settings, trainer)
-            run_record.config = settings.config()
-        echo("\n".join([f"Model:  {describe_task(task, settings)}", *about_data]))
-        echo(f"Device: {describe_devices(trainer, _batch_size(task, data, settings))}")
-        held.enter_context(limited_threads(task_hooks(task).useful_threads))
-        held.enter_context(keeping_freed_memory(trainer.strategy.root_device.type == "cpu"))
-        if writes:
-            if not existed:
-                held.callback(FolderLock(folder.path).close)
-            provenance = describe_invocation(settings.secrets.masked(list(command)), trainer)
-            _open_folder(folder, settings, start, fresh, record, provenance)
-            folder.note(outcome=None, error=None, headline_metrics=headlines)
-            held.push(lambda _, ending, __: _note_early_end(folder, ending, settings))
-            logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
-        if wandb is not None:
-            wandb.follow(folder, settings.config())
-            held.push(lambda kind, *_: wandb.finish(folder.figure_files(), failed=kind not in (None, Stopped)))
-        reached_end = _fit(trainer, task, data, settings, start, fresh and "--fresh" in command)
-        if writes:
-            folder.note(outcome="finished" if reached_end else "stopped")
-        if is_fast_dev_run:
-            echo("The trial passed, and wrote nothing.")
-        elif reached_end and writes:
-            echo_reached_end(run, trainer.global_step)
-            close_run(run, task, data, trainer)
-        return run
+        data = _checked_data(plan)
+        held.enter_context(limited_threads(task_hooks(plan.task).useful_threads))
+        held.enter_context(keeping_freed_memory(plan.trainer.strategy.root_device.type == "cpu"))
+        _open_run(plan, command, transcript, held)
+        _execute(plan, data, typed_fresh=fresh and "--fresh" in command)
+        return Run(folder.path)
 
 
-def _monitor_unless_chosen(monitor: str, mode: str, settings: Settings, trainer: Trainer) -> None:
-    if not settings.given().keys() & {"checkpoint.monitor", "checkpoint.mode"}:
-        settings.sections["checkpoint"].values.update(monitor=monitor, mode=mode)
-        for checkpoint in callbacks_of(trainer, SafeCheckpoint):
-            checkpoint.monitor, checkpoint.mode = monitor, mode
+def _plan(settings: Settings, folder: RunFolder, fresh: bool, callbacks: Sequence[Callback], held: ExitStack) -> Plan:
+    """Build the Trainer, lock an existing folder for as long as ``held`` lasts, find the start and build the task."""
+    for warning in settings.warnings():
+        warn(warning)
+    settings.seed_everything()  # before the callbacks are made, as LightningCLI does
+    trainer_values = settings.sections["trainer"].values
+    logger = RunLogger(folder.metrics, None if trainer_values["logger"] is False else folder.tensorboard)
+    wandb, fingerprints = settings.build("logger"), data_fingerprints(settings)
+    record = RunRecord(logger, settings.config(), fingerprints, sorted(settings.given()), settings.secrets)
+    trainer = training_trainer(settings, folder, record, callbacks if wandb is None else [*callbacks, wandb])
+    writes = is_first_process() and not trainer_values["fast_dev_run"]
+    if is_locked := writes and folder.path.exists():
+        folder.refuse_foreign_files()
+        held.callback(FolderLock(folder.path).close)
+    start = Start() if trainer_values["fast_dev_run"] else find_start(folder, settings, fresh, fingerprints)
+    fixed = {} if start.saved is None else start.saved.fixed_arguments(settings.sections["model"].cls)
+    task = settings.build("model", **fixed)
+    start.refuse_other_weights(task)
+    return Plan(settings, folder, fresh, record, trainer, start, task, wandb, writes, is_locked)
 
 
-def _note_early_end(folder: RunFolder, ending: BaseException | None, settings: Settings) -> None:
-    if isinstance(ending, Exception):
-        message = " ".join(settings.secrets.masked(str(ending)).split())
-        folder.note(outcome="failed", error=message[:500] or type(ending).__name__)
-    elif ending is not None:
+def _report_finished_run(plan: Plan, saved: LoadedCheckpoint) -> None:
+    settings, folder, start = plan.settings, plan.folder, plan.start
+    start.refuse_idle_changes(settings)
+    echo_already_finished(saved, folder.path if start.is_own else saved.path)
+    if start.replaced:
+        warn(
+            f"{describe_replaced(start.replaced, settings)} has changed since then. The checkpoints and the "
+            "scores are those of the old data; --fresh trains on the new."
+        )
+    if plan.writes and start.is_own:
+        folder.note(outcome="finished", error=None, headline_metrics=plan.headline_metrics)
+        # A kill may have come between the last checkpoint and the figures.
+        data = None if folder.has_final_figures() else settings.build("data")
+        close_run(Run(folder.path), plan.task, data, plan.trainer)
+
+
+def _checked_data(plan: Plan) -> LightningDataModule | None:
+    """Build the DataModule, have it describe itself to the task, and say what is going to be trained."""
+    settings, saved = plan.settings, plan.start.saved
+    data = settings.build("data")
+    about_data = check_data(settings, plan.task, data, "fit", plan.trainer, {} if saved is None else saved.settings)
+    if saved is None and (better := task_hooks(plan.task).better_monitor()):
+        _monitor_unless_chosen(plan, *better)
+    echo("\n".join([f"Model:  {describe_task(plan.task, settings)}", *about_data]))
+    echo(f"Device: {describe_devices(plan.trainer, _batch_size(plan.task, data, settings))}")
+    return data
+
+
+def _monitor_unless_chosen(plan: Plan, monitor: str, mode: str) -> None:
+    if plan.settings.given().keys() & {"checkpoint.monitor", "checkpoint.mode"}:
+        return
+    chosen = stored_options({"checkpoint": {"monitor": monitor, "mode": mode}}, None, layer=-1)
+    plan.settings = Settings([*plan.settings.options, *chosen])
+    plan.record.config = plan.settings.config()
+    for checkpoint in callbacks_of(plan.trainer, SafeCheckpoint):
+        checkpoint.config = checkpoint.config.changed(monitor=monitor, mode=mode)
+
+
+def _open_run(plan: Plan, command: Sequence[str], transcript: Transcript, held: ExitStack) -> None:
+    """Make the folder this run's, and arrange for ``held`` to record how the run ends."""
+    folder, start, wandb = plan.folder, plan.start, plan.wandb
+    if plan.writes:
+        if not plan.is_locked:
+            held.callback(FolderLock(folder.path).close)
+        provenance = describe_invocation(plan.settings.secrets.masked(list(command)), plan.trainer)
+        _open_folder(plan, transcript, provenance)
+        folder.note(outcome=None, error=None, headline_metrics=plan.headline_metrics)
+        held.push(lambda _, error, __: _note_early_end(folder, error, plan.settings))
+        plan.record.logger.continue_from(start.metric_lines, 0 if start.saved is None else start.saved.step)
+    if wandb is not None:
+        wandb.follow(folder, plan.settings.config())
+        held.push(lambda kind, *_: wandb.finish(folder.figure_files(), failed=kind not in (None, Stopped)))
+
+
+def _note_early_end(folder: RunFolder, error: BaseException | None, settings: Settings) -> None:
+    if isinstance(error, Exception):
+        message = " ".join(settings.secrets.masked(str(error)).split())
+        folder.note(outcome="failed", error=message[:500] or type(error).__name__)
+    elif error is not None:
         folder.note(outcome="stopped")
 
 
-def _open_folder(
-    folder: RunFolder,
-    settings: Settings,
-    start: Start,
-    fresh: bool,
-    record: Transcript,
-    provenance: dict[str, Any],
-) -> None:
+def _open_folder(plan: Plan, transcript: Transcript, provenance: dict[str, Any]) -> None:
+    folder, settings, start, fresh = plan.folder, plan.settings, plan.start, plan.fresh
     with reporting_write_errors(folder.path):
         # Without a checkpoint, what an earlier run has logged would be overwritten.
         is_orphaned = not start.is_own and any(COMMAND not in line for line in folder.metrics.read())
         if (fresh or is_orphaned) and (old := folder.move_aside()):
-            reason = "" if fresh else ", as it has no checkpoint to go on from"
+            reason = "" if fresh else ", as it has no checkpoint to resume from"
             echo(f"Moved the old run to {display_path(old)}{reason}.")
         if start.goes_back and start.saved is not None:
             kept = folder.go_back_to(start.saved.path, start.saved.step)
             echo(f"Going back. The run as it was is kept in {display_path(kept)}.")
         remove_partial_files(folder.path)
-        record.write_to(folder.log)
+        transcript.write_to(folder.log)
         folder.write_provenance(provenance, resumed=start.is_own)
         folder.write_config(settings.as_yaml())
     echo(f"Folder: {display_path(folder.path)}")
@@ -201,7 +232,7 @@ def _open_folder(
 
 
 def _batch_size(task: LightningModule, data: LightningDataModule | None, settings: Settings) -> int | None:
-    """That of the first stage. In evolution all ranks share one batch, which is of no use to multiply."""
+    """Return the first stage's batch size per device, or None for evolution, where all ranks share one batch."""
     if isinstance(task, Task) and not task.automatic_optimization:
         return None
     staged = (settings.stages or [{}])[0].get("data") or {}
@@ -209,26 +240,26 @@ def _batch_size(task: LightningModule, data: LightningDataModule | None, setting
     return staged.get("batch_size") or data_hooks(data).batch_size or given.get("batch_size")
 
 
-def _fit(
-    trainer: Trainer,
-    task: LightningModule,
-    data: LightningDataModule | None,
-    settings: Settings,
-    start: Start,
-    fresh: bool,
-) -> bool:
-    """Whether the run reached its end, and not just the time limit."""
+def _execute(plan: Plan, data: LightningDataModule | None, typed_fresh: bool) -> None:
+    """Train until the run's end or a stop, and record which it was."""
+    trainer, saved, run = plan.trainer, plan.start.saved, Run(plan.folder.path)
     for checkpoint in callbacks_of(trainer, SafeCheckpoint):
-        checkpoint.keeps_saved_best, checkpoint.honours_early_stop = start.keeps_best_score, False
-    path = None if start.saved is None else start.saved.path
-    if start.saved is not None:
-        start.saved.checkpoint.clear()  # Lightning reads its own copy, and a large model's need not be held twice
+        checkpoint.keeps_saved_best, checkpoint.honours_early_stop = plan.start.keeps_best_score, False
+    if saved is not None:
+        saved.checkpoint.clear()  # Lightning reads its own copy, and a large model's need not be held twice
     try:
-        with explaining_accidents(settings, is_training=True), settings.explaining(), running(trainer):
-            trainer.fit(task, datamodule=data, ckpt_path=path, weights_only=True)
+        with explaining_accidents(plan.settings, is_training=True), plan.settings.explaining(), running(trainer):
+            trainer.fit(plan.task, datamodule=data, ckpt_path=None if saved is None else saved.path, weights_only=True)
     except Stopped as stop:
-        echo(f"Run the same command again{', without --fresh,' if fresh else ''} to go on.")
+        echo(f"Run the same command again{', without --fresh,' if typed_fresh else ''} to resume.")
         if stop.code:
             raise
-        return False
-    return True
+        if plan.writes:
+            plan.folder.note(outcome="stopped")
+        return
+    if plan.settings.sections["trainer"].values["fast_dev_run"]:
+        echo("The fast_dev_run passed, and wrote nothing.")
+    elif plan.writes:
+        plan.folder.note(outcome="finished")
+        echo_reached_end(run, trainer.global_step)
+        close_run(run, plan.task, data, trainer)

@@ -19,7 +19,7 @@ examples:
   {PROGRAM} fit --config go.yaml --data.path selfplay/ --model.kind b4c32-fbrng --name mine
   {PROGRAM} validate --from runs/mine
   {PROGRAM} report runs/go runs/mine --out report.html
-  {PROGRAM} fit --config vision-finetune.yaml --data.path pictures/
+  {PROGRAM} fit --config vision-finetune.yaml --data.path images/
   {PROGRAM} fit --config go.yaml --help
   {PROGRAM} --version
 

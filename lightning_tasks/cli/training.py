@@ -1,72 +1,74 @@
-"""``fit``, ``validate``, ``test``, ``predict`` and ``export``: their flags, and the settings among them."""
+"""``fit``, ``validate``, ``test``, ``predict`` and ``export``: their flags, their help, and the settings among them."""
 
 import shlex
 from argparse import SUPPRESS
 from typing import Any
 
+from lightning_tasks.api.identity import folder_for
+from lightning_tasks.core.config import SHORTCUT
 from lightning_tasks.core.console import aside
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.settings.classes import our_tasks
 from lightning_tasks.settings.flags import Flags, path
+from lightning_tasks.settings.help import Row, common_settings, help_on, table
 from lightning_tasks.settings.options import ConfigSources
+from lightning_tasks.settings.settings import Settings
+from lightning_tasks.storage.run_folder import RunFolder
 
 _EVALUATING = ("validate", "test", "predict", "export")
 _ALL = ("fit", *_EVALUATING)
 # For each flag: the commands that take it, its kind, its help, and what else argparse is told.
 _FLAGS: dict[str, tuple[tuple[str, ...], Any, str, dict[str, Any]]] = {
-    "config": (
-        _ALL,
-        path,
-        "a YAML file, else a preset; of several, later ones win",
-        {"short": "c", "action": "append"},
-    ),
-    "from": (_EVALUATING, path, "a run folder (its best checkpoint, else its last) or a checkpoint", {}),
-    "weights": (_ALL, str, "which of a checkpoint's weights to take", {"choices": ["auto", "live", "averaged"]}),
-    "out": (("predict", "export"), path, "the file to write; default: in the run folder", {}),
-    "cache-sizes": (("test",), str, "for a memory, a curve over these tokens or fractions, as in 1/8,1/4", {}),
-    "fresh": (("fit",), bool, "move the old run aside and start over", {}),
-    "print_config": (_ALL, bool, "print all settings and stop", {}),
+    "config": (_ALL, path, "A YAML file or a preset. Of several, later ones win.", {"short": "c", "action": "append"}),
+    "from": (_EVALUATING, path, "A checkpoint, or a run folder for its best checkpoint.", {}),
+    "weights": (_ALL, str, "Which weights to take: auto, live or averaged.", {"choices": ["auto", "live", "averaged"]}),
+    "out": (("predict", "export"), path, "The file to write. By default it lies in the run folder.", {}),
+    "fresh": (("fit",), bool, "Move the old run aside and start over, instead of resuming it.", {}),
+    "print_config": (_ALL, bool, "Print all settings as they would be used, and stop.", {}),
 }
-_SETTINGS_HELP = """
-  --name NAME           use the folder runs/NAME
-  --time_limit TIME     save and exit 0 after this long: seconds, 90m, 12h or HH:MM:SS
-  --model CLASS         your own LightningModule, as module.Class; likewise --data, --optimizer and --lr_scheduler
-  --device DEVICE       cpu, cuda, cuda:N, mps, or auto for the best there is
-  --seed_everything N   the seed; default: 0
-  --ckpt_path FILE      go on from, or evaluate, this checkpoint; also last or best
-  --stages LIST         stages as YAML, or the names of those of the config's to run, or null for none
-  --logger wandb        also log to Weights & Biases; --logger.offline true needs no account
-  --SECTION.KEY VALUE   a setting from the sections below; --SECTION null switches a callback off
-"""
+_COMMON_KEYS: list[Row] = [
+    ("--name NAME", "Use the folder runs/NAME."),
+    ("--device DEVICE", "Run on cpu, cuda, cuda:N or mps. The default is the best there is."),
+]
+_OTHER_KEYS: list[Row] = [
+    ("--time_limit TIME", "Save and exit with status 0 after this long: seconds, 90m, 12h or HH:MM:SS."),
+    (
+        "--model CLASS",
+        "Your own LightningModule, as module.Class. So are --data, --optimizer and --lr_scheduler given.",
+    ),
+    ("--seed_everything N", "The seed of the run. The default is 0."),
+    ("--ckpt_path FILE", "Resume from this checkpoint, or evaluate it. It may also be last or best."),
+    ("--stages LIST", "The stages as YAML, or the names of those of the config's stages to run, or null for none."),
+    ("--logger wandb", "Also log to Weights & Biases. With --logger.offline true it needs no account."),
+    ("--SECTION.KEY VALUE", "Any setting of a section. --SECTION null switches a callback off."),
+]
 
 
 def run(command: str, args: list[str]) -> None:
-    """Read the configs, and only then pay for importing torch."""
+    """Read and check the configs, and only then pay for importing torch."""
     flags, overrides = _flags(command), list[tuple[str, str]]()
     given = vars(flags.read(args, overrides))
-    for word in given["words"]:
+    if (words := given["words"]) and not given["help"]:
+        word = words[0]
         raise InputError(
-            f"{word}: is no option. Write each as --key VALUE, and a config as --config {shlex.quote(word)}"
+            f"{word}: is not an option. Write each as --key VALUE, and a config as --config {shlex.quote(word)}"
         )
     if command == "fit" and given["weights"]:
         overrides.append(("model.init_weights", given["weights"]))
-    if given.get("cache_sizes") is not None:
-        overrides.append(("model.cache_sizes", given["cache_sizes"]))
+    overrides += [(f"model.{name}", given[name]) for name in _shortcuts(command) if given[name] is not None]
     sources, source = ConfigSources.of(given["config"] or [], overrides, command), given.get("from")
-    weights: Any = given["weights"] or "auto"
     if given["help"]:
-        from lightning_tasks.settings.section import settings_help
-
-        print(f"{flags.format_help().rstrip()}{_SETTINGS_HELP}\n{settings_help(sources.options)}")
-    elif not sources.options and source is None:
+        print(_help(command, sources, words[0] if words else None))
+        return
+    if not sources.options and source is None:
         also = "" if command == "fit" else ", or a run as --from"
         raise InputError(f"{command} needs a config. Give one as in --config go.yaml{also}.")
-    elif given["print_config"]:
-        from lightning_tasks.api.loaded_model import settings_with
-        from lightning_tasks.api.training import settings_to_train_with
-
+    with aside():
+        settings = Settings(sources.options) if source is None else None  # so that a mistake is reported at once
+    weights: Any = given["weights"] or "auto"
+    if given["print_config"]:
         with aside():
-            is_fit, fresh = command == "fit", given.get("fresh", False)
-            settings, _ = settings_to_train_with(sources, fresh) if is_fit else settings_with(sources, source)
+            settings = _as_used(sources, settings, source, given.get("fresh", False))
         print(settings.as_yaml(), end="")
     elif command == "fit":
         from lightning_tasks.api.training import train
@@ -86,15 +88,63 @@ def run(command: str, args: list[str]) -> None:
         evaluate(command, sources, source, weights)
 
 
+def _as_used(sources: ConfigSources, settings: Settings | None, source: str | None, fresh: bool) -> Settings:
+    """Add what a checkpoint brings to the settings. Reading one imports torch, so it is done only if it matters."""
+    if settings is None:
+        from lightning_tasks.api.loaded_model import settings_with
+
+        return settings_with(sources, source)[0]
+    if sources.command != "fit" or fresh:
+        return settings
+    folder = RunFolder(folder_for(sources, settings))
+    if settings.ckpt_path is None and (not folder.path.exists() or folder.has_config(settings.as_yaml())):
+        return settings
+    from lightning_tasks.api.stored_settings import with_stored_settings
+
+    return with_stored_settings(settings, folder)
+
+
+def _help(command: str, sources: ConfigSources, topic: str | None) -> str:
+    if topic not in (None, "all"):
+        return help_on(str(topic), sources.options)
+    source = "--config FILE" if command == "fit" else "(--from RUN | --config FILE)"
+    usage = f"usage: lightning-tasks {command} {source} [--section.key VALUE ...]"
+    flags: list[Row] = [
+        (f"--{name}{_placeholder(kind)}", about) for name, (used, kind, about, _) in _FLAGS.items() if command in used
+    ]
+    flags += [(f"--{name.replace('_', '-')} LIST", about) for name, about in _shortcuts(command).items()]
+    if topic == "all":
+        return f"{usage}\n\n{table([*flags, *_COMMON_KEYS, *_OTHER_KEYS])}\n\n{help_on(topic, sources.options)}"
+    more = "The rest is in --help model, --help data, --help trainer and --help all."
+    if not sources.options:
+        more = "Add --config go.yaml to see its settings. `lightning-tasks presets` lists the presets."
+        return f"{usage}\n\n{table([*flags, *_COMMON_KEYS, *_OTHER_KEYS])}\n\n{more}"
+    flags = [
+        row for row in flags if not row[0].startswith("--config") and (command != "fit" or "weights" not in row[0])
+    ]
+    return f"{usage}\n\n{table([*common_settings(sources.options), *_COMMON_KEYS, *flags])}\n\n{more}"
+
+
+def _placeholder(kind: Any) -> str:
+    return {bool: "", path: " PATH"}.get(kind, " WHICH")
+
+
+def _shortcuts(command: str) -> dict[str, str]:
+    """Return the help of each task's setting that ``test`` also takes as a flag without a section."""
+    configs = [task.declared_config for task in our_tasks() if task.declared_config] if command == "test" else []
+    return {name: config.help(name).replace("``", "") for config in configs for name in config.with_role(SHORTCUT)}
+
+
 def _flags(command: str) -> Flags:
     flags = Flags(command, None, own_help=True)
-    source = "--config FILE" if command == "fit" else "(--from RUN | --config FILE)"
-    flags.usage = f"%(prog)s {source} [--section.key VALUE ...]"
     flags.add_argument("words", nargs="*", help=SUPPRESS)
     for name, (commands, kind, about, settings) in _FLAGS.items():
         if command in commands:
             flags.flag(name, kind, about, **settings)
         else:
-            hint = " To start from a checkpoint, use --model.init_from or --ckpt_path." * (name == "from")
-            flags.refused[name] = f"is not an option of {command}, only of {', '.join(commands)}.{hint}"
+            flags.refused[name] = f"is not an option of {command}, only of {', '.join(commands)}."
+    if "from" in flags.refused:
+        flags.refused["from"] += " To start from a checkpoint, use --model.init_from or --ckpt_path."
+    for name, about in _shortcuts(command).items():
+        flags.flag(name.replace("_", "-"), str, about)
     return flags

@@ -1,6 +1,7 @@
 """Checks for constructor arguments. Each returns the value in its plain form or raises a SettingError."""
 
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -11,6 +12,8 @@ from lightning_tasks.core.files import PathLike, absolute
 
 if TYPE_CHECKING:
     import torch
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def number(
@@ -103,6 +106,30 @@ def mapping(key: str, value: Any, known: Collection[str] | None = None) -> dict[
         if known is not None and name not in known:
             raise SettingError(f"{key}.{name}", f"unknown key. {suggest(name, known)}")
     return {str(name): part for name, part in value.items()}
+
+
+def step_schedule(key: str, value: Any) -> dict[str, float]:
+    """Return a StepLR: ``lr`` is multiplied by ``gamma`` after ``every`` epochs or steps, and ``done`` have passed."""
+    given = mapping(key, value, ("lr", "gamma", "every", "done"))
+    return {
+        "lr": number(f"{key}.lr", given.get("lr"), above=0),
+        "gamma": number(f"{key}.gamma", given.get("gamma"), above=0, at_most=1),
+        "every": count(f"{key}.every", given.get("every")),
+        "done": count(f"{key}.done", given.get("done", 0), at_least=0),
+    }
+
+
+def seconds(key: str, duration: float | str) -> float:
+    """Return a duration in seconds, given as a number, ``90m``, ``1.5h``, ``2d``, ``HH:MM:SS`` or ``DD:HH:MM:SS``."""
+    if not isinstance(duration, str):
+        return number(key, duration, above=0)
+    text = duration.strip().lower()
+    if match := re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d+)?)\s*([smhd]?)", text):
+        return number(key, float(match[1]) * _UNIT_SECONDS[match[2] or "s"], above=0)
+    if match := re.fullmatch(r"(?:(\d+)[:-])?(\d+):(\d\d):(\d\d)", text):
+        total = sum(int(part or 0) * _UNIT_SECONDS[unit] for part, unit in zip(match.groups(), "dhms", strict=True))
+        return number(key, total, above=0)
+    raise SettingError(key, f"got {duration!r}; give seconds, or a time such as 90m, 12h or 11:30:00.")
 
 
 def usable_device(key: str, name: str) -> "torch.device":

@@ -6,7 +6,7 @@ command's flags and the help all come from it.
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from enum import Flag, auto
 from functools import wraps
 from pathlib import Path
@@ -50,7 +50,7 @@ class Role(Flag):
     OF_PATH = auto()  # It says how the data at ``path`` is stored, and does not apply to other data.
     CACHE = auto()  # It is a folder that the run writes to, and no part of the data.
     BATCH = auto()  # Lowering it is the remedy when memory runs out.
-    MODULE = auto()  # It is a torch module, which a config file gives as a class_path and no checkpoint holds.
+    MODULE = auto()  # It is an object such as a torch module, which a config file gives as a class_path.
     NAME_OR_FOLDER = auto()  # It is a Hugging Face model's name, or a local folder with a config.json.
     SHORTCUT = auto()  # ``test`` also takes it as a flag without a section, as in --cache-sizes.
 
@@ -118,8 +118,7 @@ class Config(_Frozen):
         for name, given in values.items():
             if isinstance(given, bool) != isinstance(getattr(self, name), bool):  # pydantic takes True for 1
                 raise cls.wrong_type(name, given)
-            for number in _numbers_in(getattr(self, name)):
-                checks.number(name, number, **cls.limits(name))
+            cls.check_limits(name, getattr(self, name))
         self.check()
 
     def check(self) -> None:
@@ -134,7 +133,7 @@ class Config(_Frozen):
     def names(cls) -> list[str]:
         """Return the settings' names in the order of their declaration, with those inherited from this module last."""
         classes = [base for base in reversed(cls.__mro__) if issubclass(base, Config) and base.__module__ != __name__]
-        declared = [name for base in classes for name in inspect.get_annotations(base) if name in cls.model_fields]
+        declared = [name for base in classes for name in inspect.get_annotations(base) if name in base.model_fields]
         return list(dict.fromkeys([*declared, *cls.model_fields]))
 
     @classmethod
@@ -147,6 +146,13 @@ class Config(_Frozen):
         """Return a setting's limits, as the keywords of ``checks.number``."""
         limits: dict[str, float] = cls._declared(name).get("limits", {})
         return limits
+
+    @classmethod
+    def check_limits(cls, name: str, value: Any) -> None:
+        """Raise if a number, or a number in a list, is not finite or lies beyond the setting's limits."""
+        for part in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(part, int | float) and not isinstance(part, bool):
+                checks.number(name, part, **cls.limits(name))
 
     @classmethod
     def is_path(cls, name: str) -> bool:
@@ -315,12 +321,6 @@ def _words_for(annotation: Any) -> list[str]:
     if origin is tuple and arguments and ... not in arguments:
         return [f"a list of {len(arguments)} values"]
     return ["a list" if hasattr(origin, "__iter__") else f"the class_path of a {origin.__name__}"]
-
-
-def _numbers_in(value: Any) -> Iterator[float]:
-    for part in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(part, int | float) and not isinstance(part, bool):
-            yield part
 
 
 def _plain(value: Any) -> Any:

@@ -1,12 +1,9 @@
 """A written page, as SVG for a screen or a pen plotter, or as PNG or PDF."""
 
-import re
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
 from xml.sax.saxutils import escape
 
 import numpy as np
@@ -14,60 +11,12 @@ import numpy as np
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
-from lightning_tasks.handwriting.curves import curves_of
-from lightning_tasks.handwriting.layout import LABEL_MM, LINE_HEIGHT, lay_out, lay_out_as_original
+from lightning_tasks.handwriting.config import PAGE_SIZES, Paper
+from lightning_tasks.handwriting.layout import LABEL_MM, LINE_HEIGHT, curves_of, lay_out, lay_out_as_original
 from lightning_tasks.handwriting.writer import Word
 
 DPI = 200
 SUFFIXES = (".svg", ".png", ".pdf")
-PAGE_SIZES = {"a4": (210.0, 297.0), "a5": (148.0, 210.0), "letter": (215.9, 279.4)}
-_COLOR = re.compile(r"#[0-9a-f]{3}|#[0-9a-f]{6}|[a-z]+", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Paper:
-    """How words are set on a page. Lengths are in millimetres.
-
-    Args:
-        width: Lines wrap before they pass it. The margin comes on top. A ``page`` has its own.
-        size: Of the writing, as the usual distance between its lines.
-        line_spacing: Times that distance.
-        space: Between words. Default: 0.29 of ``size``.
-        margin: Round the ink, or at the edges of a ``page``.
-        pen_width: Of the line.
-        color: A CSS colour name, or #rrggbb.
-        numbers: Print each word's number above it, for ``redo``.
-        caption: Print the text above the writing.
-        layout: original is cursivetransformer's, which overflows a line before it wraps and flattens tall strokes.
-        page: a4, a5 or letter, of which as many sheets are filled as it takes. Default: one as large as the ink.
-    """
-
-    width: float = 180.0
-    size: float = 12.0
-    line_spacing: float = 1.0
-    space: float | None = None
-    margin: float = 10.0
-    pen_width: float = 0.35
-    color: str = "midnightblue"
-    numbers: bool = False
-    caption: bool = False
-    layout: Literal["wrap", "original"] = "wrap"
-    page: str | None = None
-
-    def __post_init__(self) -> None:
-        from matplotlib.colors import CSS4_COLORS
-
-        for key in ("width", "size", "line_spacing", "pen_width"):
-            checks.number(key, getattr(self, key), at_least=0.01, at_most=100_000)
-        for key in ("space", "margin"):
-            checks.number(key, getattr(self, key) or 0, at_least=0, at_most=100_000)
-        checks.choice("layout", self.layout, ("wrap", "original"))
-        if not _COLOR.fullmatch(self.color) or not (self.color[0] == "#" or self.color.lower() in CSS4_COLORS):
-            raise SettingError("color", f"got {self.color!r}; give a name such as black, or #rrggbb.")
-        if self.page is not None:
-            checks.choice("page", str(self.page).lower(), tuple(PAGE_SIZES))
-            if self.caption or self.layout != "wrap":
-                raise SettingError("page", "has room neither for a caption nor for the original's layout. Give one.")
 
 
 class Page:

@@ -13,43 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_tasks.components.attention import fused_attention
-from lightning_tasks.core import checks
-from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.handwriting.tokens import VOCABULARY
+from lightning_tasks.handwriting.config import HandwritingConfig
 from lightning_tasks.handwriting.pen import TextWindow
 from lightning_tasks.handwriting.reader import Reader
 
 _ROTARY_BASE = 1000.0
 _MONOTONIC_EMBEDDING_SCALE = 0.2  # at the start, so that neighbouring bins look alike and the pen's place counts
 Pair = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """The task's arguments of these names."""
-
-    num_layers: int
-    width: int
-    text_width: int | None
-    num_heads: int
-    max_length: int
-    max_text_length: int
-    rotary: bool
-    monotonic: bool
-    reader: bool
-
-    def __post_init__(self) -> None:
-        checks.count("num_layers", self.num_layers, at_most=200)
-        checks.count("max_length", self.max_length, at_least=8, at_most=100_000)
-        checks.count("max_text_length", self.max_text_length, at_most=10_000)
-        checks.count("text_width", self.text_width or 1, at_most=16_384)
-        checks.flag("monotonic", self.monotonic)
-        checks.flag("reader", self.reader)
-        multiple = checks.count("num_heads", self.num_heads) * (2 if checks.flag("rotary", self.rotary) else 1)
-        if checks.count("width", self.width, at_most=16_384) % multiple:
-            raise SettingError(
-                "num_heads", f"{self.num_heads} heads need a width that {multiple} divides, and it is {self.width}."
-            )
 
 
 @dataclass
@@ -142,19 +113,19 @@ class Block(nn.Module):
 class Trunk(nn.Module):
     """The parts in the original's order, by which its optimiser's state is numbered."""
 
-    def __init__(self, shape: Architecture, characters: int) -> None:
+    def __init__(self, config: HandwritingConfig, characters: int) -> None:
         super().__init__()
-        text_width = shape.text_width or shape.width
-        self.wte = nn.Embedding(VOCABULARY, shape.width)
-        self.wpe = None if shape.rotary else nn.Embedding(shape.max_length, shape.width)
+        text_width = config.text_width or config.width
+        self.wte = nn.Embedding(VOCABULARY, config.width)
+        self.wpe = None if config.rotary else nn.Embedding(config.max_length, config.width)
         self.wce = nn.Embedding(1 + characters, text_width)
-        if not shape.monotonic:
-            self.wcpe = nn.Embedding(shape.max_text_length, text_width)
-        attended = None if shape.monotonic else text_width
-        self.h = nn.ModuleList(Block(shape.width, attended, shape.num_heads) for _ in range(shape.num_layers))
-        self.ln_f = nn.LayerNorm(shape.width)
-        if shape.monotonic:
-            self.window = TextWindow(shape.width, text_width)
+        if not config.monotonic:
+            self.wcpe = nn.Embedding(config.max_text_length, text_width)
+        attended = None if config.monotonic else text_width
+        self.h = nn.ModuleList(Block(config.width, attended, config.num_heads) for _ in range(config.num_layers))
+        self.ln_f = nn.LayerNorm(config.width)
+        if config.monotonic:
+            self.window = TextWindow(config.width, text_width)
             self.wte.weight.data *= _MONOTONIC_EMBEDDING_SCALE
 
 
@@ -163,25 +134,25 @@ class PenTransformer(nn.Module):
 
     rotations: Tensor
 
-    def __init__(self, shape: Architecture, characters: int) -> None:
+    def __init__(self, config: HandwritingConfig, characters: int) -> None:
         super().__init__()
-        self.shape, self.transformer = shape, Trunk(shape, characters)
-        self.lm_head = nn.Linear(shape.width, VOCABULARY, bias=False)
-        self.reader = Reader(characters) if shape.reader else None
-        if shape.rotary:
-            half = shape.width // shape.num_heads // 2
-            angles = torch.arange(shape.max_length)[:, None] * _ROTARY_BASE ** (-torch.arange(half) / half)
+        self.config, self.transformer = config, Trunk(config, characters)
+        self.lm_head = nn.Linear(config.width, VOCABULARY, bias=False)
+        self.reader = Reader(characters) if config.reader else None
+        if config.rotary:
+            half = config.width // config.num_heads // 2
+            angles = torch.arange(config.max_length)[:, None] * _ROTARY_BASE ** (-torch.arange(half) / half)
             table = torch.stack([angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=1)])
             self.register_buffer("rotations", table, persistent=False)
 
     def forward(self, tokens: Tensor, text_ids: Tensor) -> Tensor:
         text = self._embedded(text_ids)
-        return self._logits(tokens, 0, text, self._read(text), [None] * self.shape.num_layers)
+        return self._logits(tokens, 0, text, self._read(text), [None] * self.config.num_layers)
 
     def start(self, text_ids: Tensor, length: int) -> Caches:
         """Caches for sampling up to so many tokens."""
-        text, shape, device = self._embedded(text_ids), self.shape, text_ids.device.type
-        size = (len(text), shape.num_heads, length, shape.width // shape.num_heads)
+        text, config, device = self._embedded(text_ids), self.config, text_ids.device.type
+        size = (len(text), config.num_heads, length, config.width // config.num_heads)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else text.dtype
         room = partial(text.new_empty, size, dtype=dtype)
         caches = Caches(LayerCache(read, room(), room()) for read in self._read(text))
@@ -201,11 +172,11 @@ class PenTransformer(nn.Module):
 
     def _embedded(self, text_ids: Tensor) -> Tensor:
         text = self.transformer.wce(text_ids)
-        return text * (text_ids[:, :, None] > 0) if self.shape.monotonic else text + self.transformer.wcpe.weight
+        return text * (text_ids[:, :, None] > 0) if self.config.monotonic else text + self.transformer.wcpe.weight
 
     def _read(self, text: Tensor) -> list[Pair | None]:
         blocks: Any = self.transformer.h
-        return [None if self.shape.monotonic else block.cross_attn.read(text) for block in blocks]
+        return [None if self.config.monotonic else block.cross_attn.read(text) for block in blocks]
 
     def _logits(
         self, tokens: Tensor, start: int, text: Tensor, read: list[Pair | None], caches: list[LayerCache | None]
@@ -213,7 +184,7 @@ class PenTransformer(nn.Module):
         """Of the tokens from ``start`` on."""
         trunk, places, rotation = self.transformer, slice(start, tokens.shape[1]), None
         hidden = trunk.wte(tokens[:, start:])
-        if self.shape.monotonic:
+        if self.config.monotonic:
             hidden = hidden + trunk.window(tokens, text, start)
         if trunk.wpe is None:
             rotation = self.rotations[0, places], self.rotations[1, places]

@@ -1,24 +1,18 @@
 """Weights from a file: cursivetransformer's checkpoint, a bare state dict, or our own checkpoint."""
 
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_tasks.components.state_dicts import (
     SavedNetwork,
-    export_description,
-    is_state_dict,
-    own_network,
-    read_weights_file,
-    without_wrappers,
+    open_weights,
 )
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.handwriting.network import Architecture
+from lightning_tasks.datamodules.handwriting.spec import HandwritingSpec
+from lightning_tasks.handwriting.config import ARCHITECTURE
 from lightning_tasks.storage.checkpoint_format import Weights
 
-ARCHITECTURE = tuple(field.name for field in fields(Architecture))
-# What a model has learned about its writer besides the weights.
-HAND = ("alphabet", "start_heights", "words_per_example", "longest_word")
-
+_DESCRIBED = (*ARCHITECTURE, *HandwritingSpec.model_fields)
 _TALL_START = -0.18
 
 
@@ -30,12 +24,13 @@ def original_start_height(character: str) -> float | None:
     return _TALL_START if is_tall else None
 
 
-def read_saved_hand(path: Path, weights: Weights) -> SavedNetwork:
-    checkpoint = read_weights_file(path, weights)
-    if own := own_network(checkpoint, "HandwritingTask", weights, path, (*ARCHITECTURE, *HAND)):
-        return own
-    state = checkpoint.get("model_state_dict", checkpoint)
-    state = without_wrappers(state) if is_state_dict(state) else {}
+def read_saved_network(path: Path, weights: Weights) -> SavedNetwork:
+    """Read a file's weights, with what it records of the architecture and of the writer."""
+    file = open_weights(path, "HandwritingTask", weights)
+    if file.kind != "foreign":
+        saved = file.saved_network(_DESCRIBED)
+        return replace(saved, settings=saved.settings | (file.settings.get("spec") or {}))
+    state = file.foreign_state("model_state_dict") or {}
     tables = {name: state.get(f"transformer.{name}.weight") for name in ("wte", "wpe", "wce", "wcpe")}
     if any(table is None or table.dim() != 2 for name, table in tables.items() if name in ("wte", "wce")):
         raise InputError(f"{path}: holds no handwriting model. Give the original's .pt file, or a run's checkpoint.")
@@ -49,7 +44,5 @@ def read_saved_hand(path: Path, weights: Weights) -> SavedNetwork:
         "reader": "reader.stem.weight" in state,
     } | {key: shapes[name][0] for key, name in (("max_length", "wpe"), ("max_text_length", "wcpe")) if name in shapes}
     state = {key: value for key, value in state.items() if not key.endswith(".attn.bias")}  # the causal masks
-    extras = checkpoint.get("optimizer_state_dict"), checkpoint.get("scheduler_state_dict")
-    described = export_description(path, "HandwritingTask")
-    settings |= {key: described[key] for key in (*ARCHITECTURE, *HAND) if key in described}
+    extras = file.content.get("optimizer_state_dict"), file.content.get("scheduler_state_dict")
     return SavedNetwork(path, state, settings, "live", *extras)

@@ -11,8 +11,10 @@ from matplotlib.path import Path as Outline
 
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import atomic_write
-from lightning_tasks.handwriting.curves import curves_of
-from lightning_tasks.handwriting.layout import LABEL_MM, lay_out
+from lightning_tasks.datamodules.handwriting.alphabet import text_of
+from lightning_tasks.datamodules.handwriting.tokens import PAD, decode_words
+from lightning_tasks.handwriting.layout import LABEL_MM, curves_of, lay_out
+from lightning_tasks.handwriting.writer import Row, Writer
 from lightning_tasks.storage.figures import as_label, save_figure
 
 Curves = Iterable[Sequence[np.ndarray]]
@@ -20,6 +22,8 @@ Labels = Iterable[tuple[float, float, str]]
 MAX_PIXELS, _MAX_SIDE = 150_000_000, 60_000
 _MM_PER_INCH, _POINTS_PER_MM = 25.4, 72 / 25.4
 _SAMPLE_ROW, _SAMPLE_INCHES = 0.8, 0.8  # a row's height in the tokens' units, and inches to such a unit
+_SHOWPIECE = "the quick brown fox jumps over the lazy dog\nPack my box with 60 jugs, (quickly)!"
+_OVERRUN = 1.5  # times the longest recorded example, after which an untrained model is stopped
 
 
 def page_figure(size_mm: Sequence[float], words: Curves, labels: Labels, color: str, pen_mm: float) -> Figure:
@@ -73,3 +77,28 @@ def _ink(curves: Iterable[np.ndarray], color: str, points: float) -> PathPatch:
     codes = [code for curve in curves for code in [Outline.MOVETO, *[Outline.CURVE4] * (len(curve) - 1)]]
     outline = Outline(np.vstack(list(curves)), codes)
     return PathPatch(outline, fill=False, color=color, lw=points, capstyle="round", joinstyle="round", snap=False)
+
+
+def draw_examples(writer: Writer, examples: Mapping[str, Sequence[tuple[np.ndarray, np.ndarray]]], path: Path) -> Path:
+    """Each split's tokens and text ids as they were recorded, and that text written greedily and at temperature 1."""
+    labels, recorded, texts, longest = [], [], [], 0
+    for split, rows in examples.items():
+        for tokens, ids in rows:
+            text = text_of(ids, writer.alphabet)
+            is_by_word = not writer.network.config.monotonic and len(text.split()) == len(decode_words(tokens))
+            texts.append(tuple(text.split()) if is_by_word else (text,))
+            recorded.append([word.points for word in writer.decoded(texts[-1], tokens)])
+            labels.append(f"{split}: {text}")
+            longest = max(longest, int((tokens != PAD).sum()))
+    asked = [Row(parts, (number,), temperature) for temperature in (0.0, 1.0) for number, parts in enumerate(texts)]
+    written = [[word.points for word in row] for row in writer.write_rows(asked, length=int(_OVERRUN * longest))]
+    columns = {"recorded": recorded, "greedy": written[: len(texts)], "sampled": written[len(texts) :]}
+    return draw_samples(labels, columns, path)
+
+
+def showpiece(alphabet: Sequence[str]) -> str:
+    """Pangrams, or for a hand in another script its characters in groups."""
+    known = [character for character in _SHOWPIECE if character in alphabet or character == "\n"]
+    if len(known) > 0.7 * len(_SHOWPIECE):
+        return "".join(known)
+    return " ".join("".join(alphabet[start : start + 4]) for start in range(1, min(len(alphabet), 81), 4))

@@ -5,17 +5,17 @@ from torch import Tensor
 
 from lightning_tasks.datamodules.handwriting.letters import LIFTED_OPENING
 from lightning_tasks.datamodules.handwriting.tokens import END, OPENING, PAD, WORD
+from lightning_tasks.handwriting.config import TEMPERATURE
 from lightning_tasks.handwriting.network import PenTransformer
 from lightning_tasks.handwriting.reader import Reader, ctc_log_likelihoods, reads_as
 from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
 from lightning_tasks.runtime import random_state
 
-TEMPERATURE = 0.5
 _OVERRUN = 2  # times the tokens of its recording, by which a text must be written
 
 
 def opening_of(network: PenTransformer) -> tuple[int, ...]:
-    return LIFTED_OPENING if network.shape.monotonic else OPENING
+    return LIFTED_OPENING if network.config.monotonic else OPENING
 
 
 def write_tokens(network: PenTransformer, text_ids: Tensor, pieces: Tensor, draws: Draws) -> Tensor:
@@ -44,7 +44,7 @@ def spelling_sums(
 
     All rows get the same draws, so that a score depends neither on the batches nor on the ranks.
     """
-    length = min(_OVERRUN * recorded.shape[1], network.shape.max_length)
+    length = min(_OVERRUN * recorded.shape[1], network.config.max_length)
     uniforms = torch.from_numpy(random_state.generator(0).random(length, "float32")).to(recorded.device)
     draws = Draws(uniforms.expand(len(recorded), -1), uniforms.new_full((len(recorded),), TEMPERATURE))
     written = write_tokens(network, text_ids, 1 + (recorded == WORD).sum(dim=1) // 2, draws)

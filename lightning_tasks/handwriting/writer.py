@@ -1,20 +1,20 @@
 """From words to their pen strokes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_tasks.core import checks
 from lightning_tasks.datamodules.handwriting.alphabet import text_ids
 from lightning_tasks.datamodules.handwriting.letters import decode_letters
+from lightning_tasks.datamodules.handwriting.spec import HandwritingSpec
 from lightning_tasks.datamodules.handwriting.tokens import END, decode_words
+from lightning_tasks.handwriting.config import TEMPERATURE, Style
 from lightning_tasks.handwriting.network import PenTransformer
 from lightning_tasks.handwriting.original import original_start_height
-from lightning_tasks.handwriting.proofreading import TEMPERATURE, judged, write_tokens
+from lightning_tasks.handwriting.proofreading import judged, write_tokens
 from lightning_tasks.handwriting.sampling import Draws
 from lightning_tasks.runtime import random_state
 
@@ -22,36 +22,6 @@ _ROWS_AT_ONCE = 64
 _FILLER_LETTERS = 4
 _GAP = 0.05  # between the parts of a word that do not join
 _JOINING_BAND = (-0.12, 0.03)  # heights at which small letters meet, below the ascenders' loops
-
-
-@dataclass(frozen=True)
-class Style:
-    """How tokens are chosen.
-
-    Args:
-        temperature: Lower is neater, and higher more varied.
-        top_k: Choose only among so many of the likeliest tokens.
-        greedy: Always take the likeliest. A word that is redone is drawn all the same, or it could not change.
-        seed: The same seed gives the same words.
-        words_at_once: So many are written in one go, at most as many as a training example had. If monotonic, or with
-            a reader, one.
-        candidates: With a reader, a word is drawn so many times, and the likeliest that reads correctly is kept.
-    """
-
-    temperature: float = TEMPERATURE
-    top_k: int | None = None
-    greedy: bool = False
-    seed: int = 0
-    words_at_once: int = 2
-    candidates: int = 8
-
-    def __post_init__(self) -> None:
-        checks.number("temperature", self.temperature, at_least=0, at_most=100)
-        checks.optional_count("top_k", self.top_k)
-        checks.flag("greedy", self.greedy)
-        checks.count("seed", self.seed, at_least=0, at_most=2**32 - 1)
-        checks.count("words_at_once", self.words_at_once)
-        checks.count("candidates", self.candidates, at_most=1000)
 
 
 @dataclass(frozen=True)
@@ -78,13 +48,13 @@ class Row:
 
 
 class Writer:
-    """A network with ``hand``, the task's settings that describe its writer."""
+    """Writes words with a network, given what that network knows of its writer."""
 
-    def __init__(self, network: PenTransformer, hand: Mapping[str, Any]) -> None:
-        self.network, self.alphabet = network, hand["alphabet"]
-        self.words_per_example, self._room = hand["words_per_example"], network.shape.max_text_length
-        self.longest_word = min(hand["longest_word"] or self._room, self._room)
-        self._heights = dict(zip(self.alphabet, hand["start_heights"] or [], strict=False))
+    def __init__(self, network: PenTransformer, spec: HandwritingSpec) -> None:
+        self.network, self.alphabet = network, spec.alphabet
+        self.words_per_example, self._room = spec.words_per_example, network.config.max_text_length
+        self.longest_word = min(spec.longest_word or self._room, self._room)
+        self._heights = dict(zip(spec.alphabet, spec.start_heights, strict=True))
 
     def write(
         self,
@@ -95,7 +65,7 @@ class Writer:
     ) -> list[list[Word]]:
         """The words of several texts. Each mention in ``redo`` of a word's place gives it one more attempt."""
         temperature = 0.0 if style.greedy else style.temperature
-        rows, at_once = [], 1 if self.network.shape.reader or self.network.shape.monotonic else style.words_at_once
+        rows, at_once = [], 1 if self.network.config.reader or self.network.config.monotonic else style.words_at_once
         for words in texts:
             groups = self._groups([part for word in words for part in self._parts(word)], at_once)
             rows += [Row(group, (style.seed, number), temperature) for number, group in enumerate(groups)]
@@ -104,7 +74,7 @@ class Writer:
         # Apart from the first batch, whose words must not change by a rounding.
         for page in written:
             for place, attempt in Counter(redo).items():
-                text, warmth = page[place].text, style.temperature or Style.temperature
+                text, warmth = page[place].text, style.temperature or TEMPERATURE
                 again = [Row((p,), (style.seed, place, n, attempt), warmth) for n, p in enumerate(self._parts(text))]
                 page[place] = self._joined(text, iter(row[0] for row in self._best(again, style)))
         return written
@@ -118,7 +88,7 @@ class Writer:
     ) -> list[list[Word]]:
         """A ``Word`` for each part of each row, in at most ``length`` tokens."""
         order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].parts)))
-        limit = min(length or self.network.shape.max_length, self.network.shape.max_length)
+        limit = min(length or self.network.config.max_length, self.network.config.max_length)
         written: dict[int, list[Word]] = {}
         for start in range(0, len(order), _ROWS_AT_ONCE):
             batch = order[start : start + _ROWS_AT_ONCE]
@@ -128,7 +98,7 @@ class Writer:
 
     def decoded(self, parts: Sequence[str], tokens: np.ndarray) -> list[Word]:
         """The words that a row of tokens draws. Those that it did not get to are empty."""
-        if self.network.shape.monotonic:
+        if self.network.config.monotonic:
             return [Word(parts[0], decode_letters(tokens), END in tokens)]
         drawn = decode_words(tokens)
         finished = len(drawn) - (END not in tokens)
@@ -181,7 +151,7 @@ class Writer:
         temperatures = torch.tensor([row.temperature for row in rows], dtype=torch.float32, device=device)
         draws = Draws(torch.from_numpy(uniforms).to(device), temperatures, top_k)
         ids = torch.from_numpy(text_ids(texts, self.alphabet, self._room)).to(device)
-        pieces = [len(row.parts[0] if network.shape.monotonic else row.parts) for row in rows]
+        pieces = [len(row.parts[0] if network.config.monotonic else row.parts) for row in rows]
         tokens = write_tokens(network, ids, torch.tensor(pieces, device=device), draws)
         written = [self.decoded(row.parts, own) for row, own in zip(rows, tokens.cpu().numpy(), strict=True)]
         if network.reader is None:
@@ -196,7 +166,7 @@ class Writer:
     def _filled(self, parts: Sequence[str], generator: np.random.Generator) -> str:
         """With further words that are never written, so that the text looks like those of training."""
         letters = [character for character in self.alphabet if character.islower()] or self.alphabet[1:]
-        missing = 0 if self.network.shape.monotonic else max(self.words_per_example - len(parts), 0)
+        missing = 0 if self.network.config.monotonic else max(self.words_per_example - len(parts), 0)
         fillers = ["".join(word) for word in generator.choice(letters, (missing, _FILLER_LETTERS))]
         return " ".join([*parts, *fillers])[: self._room]
 

@@ -11,11 +11,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from torch.optim import Optimizer
 
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import takes
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.core.nested import without_home
+from lightning_tasks.loggers.config import WandbLogConfig
 from lightning_tasks.loggers.media_log import FigureReceiver, finite_values
 from lightning_tasks.storage.run_folder import RunFolder
 
@@ -23,42 +24,18 @@ _BINS = 64
 
 
 class WandbLog(FigureReceiver):
-    """Also log to Weights & Biases. ``--logger wandb`` switches it on; a resumed run goes on in the same W&B run.
+    """Also log to Weights & Biases. ``--logger wandb`` switches it on; a resumed run goes on in the same W&B run."""
 
-    Args:
-        project: W&B's project.
-        entity: The team. Default: that of the login.
-        name: Of the run there. Default: its folder's.
-        group: To gather runs in.
-        tags: To find it by.
-        offline: Send nothing, and keep it for ``wandb sync`` on this machine. It needs no account.
-        histograms_every_n_steps: Of the trained weights and their gradients. null for none.
-        artifact: Upload the best checkpoint when the run ends or stops.
-        figures: Upload the workload's figures. They show your data, such as training images or your handwriting.
-    """
-
-    def __init__(
-        self,
-        project: str = "lightning-tasks",
-        entity: str | None = None,
-        name: str | None = None,
-        group: str | None = None,
-        tags: list[str] | None = None,
-        offline: bool = False,
-        histograms_every_n_steps: int | None = 1000,
-        artifact: bool = False,
-        figures: bool = False,
-    ) -> None:
+    @takes(WandbLogConfig)
+    def __init__(self, config: WandbLogConfig) -> None:
         require_extra("wandb", "--logger wandb")
-        self._naming: dict[str, Any] = {"project": project, "entity": entity, "group": group, "tags": tags}
-        self._name, self._artifact, self._figures = name, artifact, figures
-        self._offline = offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
-        self._every = checks.optional_count("histograms_every_n_steps", histograms_every_n_steps)
+        self.config = config
+        self._offline = config.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
         self._logger: _LoggerByOptimizerStep | None = None
         self._home_process = os.getpid()
 
     def follow(self, folder: RunFolder, config: Mapping[str, Any]) -> None:
-        self._folder, self._config = folder, without_home(dict(config))
+        self._folder, self._run_config = folder, without_home(dict(config))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Not before now, when the folder is this run's and the ranks are known."""
@@ -67,7 +44,8 @@ class WandbLog(FigureReceiver):
             trainer.loggers = [*trainer.loggers, self._logger]
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._logger is None or self._every is None or trainer.global_step % self._every:
+        every = self.config.histograms_every_n_steps
+        if self._logger is None or every is None or trainer.global_step % every:
             return
         import wandb
 
@@ -79,7 +57,7 @@ class WandbLog(FigureReceiver):
         self._logger.log_metrics(histograms)
 
     def log_figure(self, path: Path) -> None:
-        if self._figures and self._logger is not None:
+        if self.config.figures and self._logger is not None:
             self._logger.log_image(path.stem, [str(path)])
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -92,10 +70,10 @@ class WandbLog(FigureReceiver):
             return
         self._logger, run, store = None, logger.experiment, self._folder.checkpoints
         for figure in figures:
-            if self._figures and figure.stem not in logger.figure_names:
+            if self.config.figures and figure.stem not in logger.figure_names:
                 logger.log_image(figure.stem, [str(figure)])
         best = next((path for path in (store.best, store.last) if path.is_file()), None)
-        if self._artifact and best is not None:
+        if self.config.artifact and best is not None:
             run.log_artifact(str(best), name=f"model-{run.id}", type="model", aliases=[best.stem])
         run.finish(exit_code=int(failed))
 
@@ -104,11 +82,14 @@ class WandbLog(FigureReceiver):
 
         try:
             run = wandb.init(
-                **self._naming,
-                name=self._name or self._folder.path.name,
+                project=self.config.project,
+                entity=self.config.entity,
+                group=self.config.group,
+                tags=self.config.tags,
+                name=self.config.name or self._folder.path.name,
                 id=self._run_id(),
                 dir=self._folder.path,
-                config=self._config,
+                config=self._run_config,
                 reinit="create_new",
                 # Its capture of the console would take the progress bar's terminal away. Its metadata has the
                 # command line and the user's paths, and with the code it would send uncommitted changes.

@@ -16,7 +16,7 @@ from lightning_tasks.core.text_table import aligned
 from lightning_tasks.reports.differences import differing_settings
 from lightning_tasks.reports.series import Series
 from lightning_tasks.reports.snapshot import Snapshot
-from lightning_tasks.settings.options import chooses_validation_data
+from lightning_tasks.settings.classes import chooses_validation_data
 from lightning_tasks.storage.headlines import names_of, split_and_name
 from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
 
@@ -105,7 +105,8 @@ def _winners(runs: Mapping[str, Snapshot]) -> list[tuple[int, str]]:
     contests: dict[tuple[Any, ...], dict[int, float]] = {}
     for row, run in enumerate(runs.values()):
         key, mode = _monitored_key(run), str(run.settings.get("checkpoint.mode"))
-        data = str({name: value for name, value in sorted(run.settings.items()) if chooses_validation_data(name)})
+        choosing = [name for name in sorted(run.settings) if chooses_validation_data(name, run.settings.get("data"))]
+        data = str({name: run.settings[name] for name in choosing})
         if math.isfinite(score := run.metrics.get(key, math.nan)):
             contest = (key, mode, str(run.settings.get("model")), run.best_stage, data)
             contests.setdefault(contest, {})[row] = score if mode == "min" else -score

@@ -13,17 +13,19 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_tasks.core import checks
+from lightning_tasks.core.config import takes
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import Diverged, InputError, RunFailed, SettingError, Stopped, suggest
 from lightning_tasks.core.files import PathLike, absolute, keep_copy, remove_partial_files, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.runtime import internals, ranks, stock_callbacks
+from lightning_tasks.runtime.config import DEFAULT_MONITOR, SafeCheckpointConfig
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.divergence import LossWatch, first_non_finite
 from lightning_tasks.runtime.exact_resume import ExactResume
 from lightning_tasks.runtime.hooks import data_hooks
 from lightning_tasks.runtime.singleton import callbacks_of, set_callbacks
-from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job, seconds_in
+from lightning_tasks.runtime.stop_requests import StopReason, StopRequests, requeue_slurm_job
 from lightning_tasks.storage.checkpoint_format import (
     ENTRY,
     UnsafeCheckpoint,
@@ -34,7 +36,7 @@ from lightning_tasks.storage.checkpoint_format import (
 )
 from lightning_tasks.storage.checkpoint_store import WITHIN_STEP, AtomicCheckpointIO, CheckpointStore
 
-DEFAULT_MONITOR, _LIGHTNINGS_USUAL_MONITOR = "val/loss", "val_loss"
+_LIGHTNINGS_USUAL_MONITOR = "val_loss"
 _RANK_EXIT_SECONDS = 30
 
 
@@ -46,41 +48,13 @@ class SafeCheckpoint(Checkpoint):
 
     Args:
         dirpath: The folder for the checkpoints.
-        every_minutes: Save this often.
-        every_n_steps: Also save after every so many optimiser steps.
-        monitor: The logged value that chooses best.ckpt. The default also finds val_loss, and failing that what a
-            ModelCheckpoint monitors.
-        mode: Whether the best value is the lowest (min) or the highest (max).
-        keep_earlier: How many of the files that last.ckpt replaced to keep.
-        longterm_every_hours: After every so many hours of training, write a checkpoint that is never deleted.
-        longterm_every_n_steps: The same, after every so many optimiser steps.
         time_limit: Save and exit with status 0 this long after ``fit`` began: seconds, 90m, 12h or HH:MM:SS.
-        later_on_tie: Of two equal scores, the later is the best. It suits an accuracy on few items.
     """
 
-    def __init__(
-        self,
-        dirpath: PathLike,
-        every_minutes: float | None = 5.0,
-        every_n_steps: int | None = None,
-        monitor: str | None = DEFAULT_MONITOR,
-        mode: str = "min",
-        keep_earlier: int = 3,
-        longterm_every_hours: float | None = 12.0,
-        longterm_every_n_steps: int | None = None,
-        time_limit: float | str | None = None,
-        later_on_tie: bool = False,
-    ) -> None:
-        self.later_on_tie = later_on_tie
-        self.store = CheckpointStore(checks.local_path("dirpath", dirpath))
-        self.every_minutes = checks.optional_positive("every_minutes", every_minutes)
-        self.every_n_steps = checks.optional_count("every_n_steps", every_n_steps)
-        self.monitor = monitor
-        self.mode = checks.choice("mode", mode, ("min", "max"))
-        self.keep_earlier = checks.count("keep_earlier", keep_earlier, at_least=0)
-        self.longterm_every_hours = checks.optional_positive("longterm_every_hours", longterm_every_hours)
-        self.longterm_every_n_steps = checks.optional_count("longterm_every_n_steps", longterm_every_n_steps)
-        self.stop_requests = StopRequests(None if time_limit is None else seconds_in("time_limit", time_limit))
+    @takes(SafeCheckpointConfig)
+    def __init__(self, dirpath: PathLike, config: SafeCheckpointConfig, time_limit: float | str | None = None) -> None:
+        self.config, self.store = config, CheckpointStore(checks.local_path("dirpath", dirpath))
+        self.stop_requests = StopRequests(None if time_limit is None else checks.seconds("time_limit", time_limit))
         self.best_score: float | None = None
         self.best_step: int | None = None
         self.keeps_saved_best = True  # False when the validation data has changed, so that old scores mean nothing
@@ -216,7 +190,7 @@ class SafeCheckpoint(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if internals.is_fast_dev_run(trainer) or not trainer.is_last_batch:
             return
-        if not trainer.enable_validation and self.monitor in trainer.callback_metrics:
+        if not trainer.enable_validation and self.config.monitor in trainer.callback_metrics:
             self._note_score(trainer)
         self._at_safe_point(trainer, epochs_done=trainer.current_epoch + 1)
 
@@ -276,15 +250,15 @@ class SafeCheckpoint(Checkpoint):
         return stepped
 
     def _note_score(self, trainer: Trainer) -> None:
-        if self.monitor is None:
+        if self.config.monitor is None:
             return
-        modes = {self.monitor: self.mode}
-        if self.monitor == DEFAULT_MONITOR:
+        modes = {self.config.monitor: self.config.mode}
+        if self.config.monitor == DEFAULT_MONITOR:
             watched = {own.monitor: own.mode for own in callbacks_of(trainer, ModelCheckpoint) if own.monitor}
-            modes = modes | {_LIGHTNINGS_USUAL_MONITOR: self.mode} | watched
+            modes = modes | {_LIGHTNINGS_USUAL_MONITOR: self.config.mode} | watched
         if (key := next((key for key in modes if key in trainer.callback_metrics), None)) is None:
-            problem = f"{self.monitor} is not logged. {suggest(self.monitor, trainer.callback_metrics)}"
-            if self.monitor == DEFAULT_MONITOR or self.monitor.startswith("train/"):
+            problem = f"{self.config.monitor} is not logged. {suggest(self.config.monitor, trainer.callback_metrics)}"
+            if self.config.monitor == DEFAULT_MONITOR or self.config.monitor.startswith("train/"):
                 if not self._has_warned:
                     rank_zero_warn(f"No best checkpoint is kept while {problem} Choose one as checkpoint.monitor.")
                 self._has_warned = True
@@ -293,7 +267,7 @@ class SafeCheckpoint(Checkpoint):
         # Rank 0's value decides, since a module may log another on each rank.
         score = ranks.gather(float(trainer.callback_metrics[key]))[0]
         sign = 1 if modes[key] == "min" else -1
-        wins_tie = self.later_on_tie and score == self.best_score
+        wins_tie = self.config.later_on_tie and score == self.best_score
         if math.isfinite(score) and (self.best_score is None or sign * score < sign * self.best_score or wins_tie):
             self.best_score, self.best_step, self._best_is_unsaved = score, trainer.global_step, True
 
@@ -302,15 +276,18 @@ class SafeCheckpoint(Checkpoint):
         reached_limit = 0 <= trainer.max_steps <= step or 0 <= (trainer.max_epochs or -1) <= epochs_done
         self._stopped_early = trainer.should_stop and internals.may_stop_early(trainer) and not reached_limit
         finished = reached_limit or self._stopped_early
-        longterm = _passed_multiple(self._saved_step, step, self.longterm_every_n_steps) or _passed_multiple(
-            self._saved_seconds / 3600, seconds / 3600, self.longterm_every_hours
+        longterm = _passed_multiple(self._saved_step, step, self.config.longterm_every_n_steps) or _passed_multiple(
+            self._saved_seconds / 3600, seconds / 3600, self.config.longterm_every_hours
         )
-        overdue = self.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        overdue = (
+            self.config.every_minutes is not None
+            and time.monotonic() - self._saved_at >= 60 * self.config.every_minutes
+        )
         overdue |= data_hooks(internals.datamodule_of(trainer)).wants_checkpoint
         # Clocks and signals differ between the ranks, which must all decide alike.
         stop, due, keep_longterm = ranks.largest(
             self.stop_requests.reason,
-            overdue or _passed_multiple(self._saved_step, step, self.every_n_steps),
+            overdue or _passed_multiple(self._saved_step, step, self.config.every_n_steps),
             longterm,
         )
         if stop or due or keep_longterm or finished or self._best_is_unsaved:
@@ -337,7 +314,9 @@ class SafeCheckpoint(Checkpoint):
                 if longterm:
                     write_checkpoint(checkpoint, self.store.numbered("longterm", trainer.global_step))
                 if last:
-                    self.store.write_last(checkpoint, self._step_in_last_file, self.keep_earlier, watch.sound_step)
+                    self.store.write_last(
+                        checkpoint, self._step_in_last_file, self.config.keep_earlier, watch.sound_step
+                    )
                     if self._step_in_last_file is None:
                         warn_if_unsafe(self.store.last)
             except RunFailed as error:
@@ -373,10 +352,15 @@ class SafeCheckpoint(Checkpoint):
             checkpoint[ENTRY]["stop_rules"] = stock_callbacks.stop_rules(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"monitor": self.monitor, "mode": self.mode, "best_score": self.best_score, "best_step": self.best_step}
+        return {
+            "monitor": self.config.monitor,
+            "mode": self.config.mode,
+            "best_score": self.best_score,
+            "best_step": self.best_step,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode):
+        if (state_dict["monitor"], state_dict["mode"]) == (self.config.monitor, self.config.mode):
             self.best_score, self.best_step = state_dict["best_score"], state_dict["best_step"]
 
 

@@ -1,7 +1,6 @@
 """Signals and the time limit, turned into a request that the training loop honours at its next safe point."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -15,13 +14,11 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch import Trainer
 from torch.utils.data._utils import signal_handling
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.console import echo
-from lightning_tasks.core.errors import SettingError, Stopped
+from lightning_tasks.core.errors import Stopped
 
 # Launchers pass on a signal that the whole process group has had already. That is one request, not two.
 _ECHO_SECONDS = 1.0
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class StopReason(IntEnum):
@@ -40,19 +37,6 @@ class StopReason(IntEnum):
     @property
     def description(self) -> str:
         return {StopReason.TIME_LIMIT: "the time limit", StopReason.REQUEUE: "SLURM's warning"}.get(self, self.name)
-
-
-def seconds_in(key: str, duration: float | str) -> float:
-    """Seconds from a number of them, ``90m``, ``1.5h``, ``2d``, ``HH:MM:SS`` or ``DD:HH:MM:SS``."""
-    if not isinstance(duration, str):
-        return checks.number(key, duration, above=0)
-    text = duration.strip().lower()
-    if match := re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d+)?)\s*([smhd]?)", text):
-        return checks.number(key, float(match[1]) * _UNIT_SECONDS[match[2] or "s"], above=0)
-    if match := re.fullmatch(r"(?:(\d+)[:-])?(\d+):(\d\d):(\d\d)", text):
-        total = sum(int(part or 0) * _UNIT_SECONDS[unit] for part, unit in zip(match.groups(), "dhms", strict=True))
-        return checks.number(key, total, above=0)
-    raise SettingError(key, f"got {duration!r}; give seconds, or a time such as 90m, 12h or 11:30:00.")
 
 
 class StopRequests:
@@ -118,6 +102,6 @@ def requeue_slurm_job() -> None:
     try:
         subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
-        echo(f"Could not requeue SLURM job {job} ({error}). Submit it again to go on.")
+        echo(f"Could not requeue SLURM job {job} ({error}). Submit it again to resume.")
     else:
         echo(f"Requeued SLURM job {job}.")

@@ -1,91 +1,154 @@
-"""The class behind each section of a config."""
+"""The class behind each section of a config. Ours are known by their names and Configs, without importing torch."""
 
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.cli import ReduceLROnPlateau
-from torch import optim
-
-from lightning_tasks import callbacks
+import lightning_tasks
+from lightning_tasks import callbacks, datamodules
+from lightning_tasks.callbacks import config as callback_configs
+from lightning_tasks.core.config import VALIDATION, Config, config_class_of
 from lightning_tasks.core.errors import suggest
-from lightning_tasks.loggers.wandb_log import WandbLog
+from lightning_tasks.core.nested import with_texts
+from lightning_tasks.loggers.config import WandbLogConfig
+from lightning_tasks.runtime.config import SafeCheckpointConfig
 from lightning_tasks.settings.options import OPTIMIZER_SECTIONS, Option
+from lightning_tasks.settings.trainer_config import TrainerConfig
 
-_WORKLOADS = ("Go", "Handwriting", "Lorenz", "Memory", "Vision")
-# A section's class_path may name any subclass of these.
-BASE_CLASSES: dict[str, type] = {
-    "model": LightningModule,
-    "data": LightningDataModule,
-    "trainer": Trainer,
-    "optimizer": optim.Optimizer,
-    "lr_scheduler": optim.lr_scheduler.LRScheduler,
-    "staged_lr": callbacks.StagedLR,
-    "adaptive_weight_decay": callbacks.AdaptiveWeightDecay,
-    "brenorm": callbacks.BatchRenormSchedule,
-    "lookahead": callbacks.Lookahead,
-    "swa": callbacks.SWASnapshots,
-    "ema": callbacks.EMA,
-    "checkpoint": callbacks.SafeCheckpoint,
-    "logger": WandbLog,
-}
+# Our public classes by their short names. A config stores their public paths, which outlast a move of their files.
+_TASKS = {name: f"lightning_tasks.{name}" for name in lightning_tasks.__all__ if re.fullmatch(r"\w+Task", name)}
+_DATAMODULES = {name: f"{datamodules.__name__}.{name}" for name in datamodules.__all__ if name.endswith("DataModule")}
+_CALLBACKS = {name: f"{callbacks.__name__}.{name}" for name in callbacks.__all__ if name[0].isupper()}
+_OUR_PATHS = _TASKS | _DATAMODULES | _CALLBACKS
 NEEDING_A_CLASS = ("model", "data", *OPTIMIZER_SECTIONS)
-# By public paths, which outlast a move, and import a workload only when it is named.
-_PACKAGE_OF = {
-    **{f"{name}Task": "lightning_tasks" for name in (*_WORKLOADS, "DistilledMemory", "ObservedLorenz")},
-    **{f"{name}DataModule": "lightning_tasks.datamodules" for name in (*_WORKLOADS, "ObservedLorenz")},
-    **{name: callbacks.__name__ for name in callbacks.__all__ if name[0].isupper()},
+
+
+@dataclass(frozen=True)
+class NamedClass:
+    """A class under the path by which a config stores it. One of ours is imported only when ``cls`` is read."""
+
+    path: str
+    declared_config: type[Config] | None = field(default=None, compare=False)  # of ours, and of Lightning's Trainer
+    imported: type | None = field(default=None, compare=False)
+
+    @property
+    def cls(self) -> type:
+        module, _, name = self.path.rpartition(".")
+        cls: type = self.imported or resolve_name(f"{module}:{name}")
+        return cls
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+# A section's class_path may name any subclass of these.
+BASE_CLASSES = {
+    "model": NamedClass("lightning.pytorch.LightningModule"),
+    "data": NamedClass("lightning.pytorch.LightningDataModule"),
+    "trainer": NamedClass("lightning.pytorch.Trainer", TrainerConfig),
+    "optimizer": NamedClass("torch.optim.Optimizer"),
+    "lr_scheduler": NamedClass("torch.optim.lr_scheduler.LRScheduler"),
+    "staged_lr": NamedClass(_CALLBACKS["StagedLR"], callback_configs.StagedLRConfig),
+    "adaptive_weight_decay": NamedClass(_CALLBACKS["AdaptiveWeightDecay"], callback_configs.AdaptiveWeightDecayConfig),
+    "brenorm": NamedClass(_CALLBACKS["BatchRenormSchedule"], callback_configs.BatchRenormScheduleConfig),
+    "lookahead": NamedClass(_CALLBACKS["Lookahead"], callback_configs.LookaheadConfig),
+    "swa": NamedClass(_CALLBACKS["SWASnapshots"], callback_configs.SWASnapshotsConfig),
+    "ema": NamedClass(_CALLBACKS["EMA"], callback_configs.EMAConfig),
+    "checkpoint": NamedClass(_CALLBACKS["SafeCheckpoint"], SafeCheckpointConfig),
+    "logger": NamedClass("lightning_tasks.loggers.wandb_log.WandbLog", WandbLogConfig),
 }
 
 
-def our_class(class_path: Any) -> type | None:
-    """One of this package's public classes, by its short or full name. Nothing else is ever imported."""
+def our_class(class_path: Any) -> NamedClass | None:
+    """Find one of this package's public classes by its short or full name. Nothing else is ever imported.
+
+    The Config of ``XTask`` is exported beside it as ``XConfig``, and that of ``XDataModule`` as ``XDataConfig``.
+    """
     module, _, name = str(class_path).rpartition(".")
-    if name in _PACKAGE_OF and module.partition(".")[0] in ("", "lightning_tasks"):
-        return getattr(import_module(_PACKAGE_OF[name]), name)
-    return None
+    if name not in _OUR_PATHS or module.partition(".")[0] not in ("", "lightning_tasks"):
+        return None
+    package = import_module(_OUR_PATHS[name].rpartition(".")[0])
+    config_name = name.removesuffix("Task").removesuffix("Module") + "Config"
+    return NamedClass(_OUR_PATHS[name], getattr(package, config_name, None))
 
 
-def path_of(cls: type) -> str:
-    """The name under which a config stores a class; for ours the public one, which outlasts a move."""
-    module = _PACKAGE_OF[cls.__name__] if our_class(cls.__name__) is cls else cls.__module__
-    return f"{module}.{cls.__qualname__}"
+def our_tasks() -> list[NamedClass]:
+    return [named for name in _TASKS if (named := our_class(name))]
 
 
-def find_class(option: Option) -> type:
-    """Import the class that an option names, looking in the working folder too."""
+def datamodule_for(task_name: str) -> str:
+    """Return the DataModule that goes with one of our tasks: the one with the longest name that ends the task's."""
+    stem = task_name.removesuffix("Task")
+    return max((name for name in _DATAMODULES if stem.endswith(name.removesuffix("DataModule"))), key=len, default="")
+
+
+def chooses_validation_data(key: str, data_class: Any) -> bool:
+    """Whether scores under two values of this setting are of different items.
+
+    A user's DataModule declares no roles, so its settings are judged by their names.
+    """
+    section, _, name = key.partition(".")
+    if section != "data":
+        return section == "trainer" and name in TrainerConfig.with_role(VALIDATION)
+    if (named := our_class(data_class)) and named.declared_config:
+        return name in named.declared_config.with_role(VALIDATION)
+    return (name.endswith("path") or "val_" in name) and name not in ("val_batch_size", "cache_path", "test_path")
+
+
+def find_class(option: Option) -> NamedClass:
+    """Find the class that an option names. One that is not ours is imported, from the working folder too."""
+    base, ours = BASE_CLASSES[option.section], our_class(option.text)
+    fitting = {"model": _TASKS, "data": _DATAMODULES}.get(option.section, {})
+    if ours == base:
+        return base
+    if ours is not None and ours.name in fitting:
+        return ours
+    found = _imported(option, list(fitting)) if ours is None else ours.cls
+    if isinstance(found, type) and any(part.__module__.startswith("pytorch_lightning") for part in found.__mro__):
+        raise option.error(f"{option.text} is built on pytorch_lightning. Import from lightning.pytorch in its place.")
+    if not isinstance(found, type) or not issubclass(found, base.cls):
+        raise option.error(f"{option.text} is not a {base.name}. Name a class that is.")
+    if found is base.cls:
+        return base
+    if (ours := our_class(found.__name__)) and ours.cls is found:  # one of ours, through a user's module
+        return ours
+    if found is resolve_name("torch.optim.lr_scheduler:ReduceLROnPlateau"):
+        found = resolve_name("lightning.pytorch.cli:ReduceLROnPlateau")  # which, unlike torch's, has a monitor
+    return NamedClass(f"{found.__module__}.{found.__qualname__}", imported=found)
+
+
+def _imported(option: Option, fitting: list[str]) -> Any:
     module, _, name = option.text.rpartition(".")
-    base, found = BASE_CLASSES[option.section], our_class(option.text)
-    fitting: list[str] = []
     if not module and option.section in OPTIMIZER_SECTIONS:
-        known = {**vars(optim), **vars(optim.lr_scheduler)}
-        fitting = [own for own, cls in known.items() if isinstance(cls, type) and base in cls.__mro__[1:]]
-        found = known[name] if name in fitting else None
-    if found is None and module.partition(".")[0] in ("", "lightning_tasks"):
-        fitting = fitting or [own for own in _PACKAGE_OF if issubclass(our_class(own) or object, base)]
+        from torch import optim
+
+        base, known = BASE_CLASSES[option.section].cls, {**vars(optim), **vars(optim.lr_scheduler)}
+        fitting = [key for key, cls in known.items() if isinstance(cls, type) and base in cls.__mro__[1:]]
+        if name in fitting:
+            return known[name]
+    if module.partition(".")[0] in ("", "lightning_tasks"):
         hint = suggest(name, fitting) if fitting else "Give its settings as keys below it."
         raise option.error(f"unknown class {option.text!r}. {hint} For a class of your own, give module.Class.")
-    if found is None:
-        search_working_folder()
-        try:
-            found = getattr(import_module(module), name)
-        except (ImportError, AttributeError) as error:
-            raise option.error(f"cannot import {option.text} ({error}). {import_remedy(option.text)}") from error
-    if isinstance(found, type) and any(own.__module__.startswith("pytorch_lightning") for own in found.__mro__):
-        raise option.error(f"{option.text} is built on pytorch_lightning. Import from lightning.pytorch in its place.")
-    if not isinstance(found, type) or not issubclass(found, base):
-        raise option.error(f"{option.text} is no {base.__name__}. Name a class that is.")
-    # Only LightningCLI's has a monitor.
-    return ReduceLROnPlateau if found is optim.lr_scheduler.ReduceLROnPlateau else found
+    search_working_folder()
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise option.error(f"cannot import {option.text} ({error}). {import_remedy(option.text)}") from error
+
+
+def config_behind(named: NamedClass) -> type[Config] | None:
+    """Return the Config of one of our classes, also where a user has derived a class from it."""
+    return named.declared_config or config_class_of(named.cls)
 
 
 def search_working_folder() -> None:
-    """For the user's classes, as ``python main.py`` does."""
+    """Let the user's classes be imported from the working folder, as ``python main.py`` does."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
 
@@ -97,11 +160,17 @@ def import_remedy(class_path: str) -> str:
 
 
 def in_users_script(options: Sequence[Option]) -> list[Option]:
-    """LightningCLI saves a script's classes as ``__main__.CLASS``. The model's class then tells which script it was."""
+    """Put the user's script in place of ``__main__``, under which LightningCLI saves that script's classes.
+
+    The model's class tells which script it was.
+    """
     named = [option.text for option in options if option.key.removesuffix(".class_path") == "model"]
     script = named[-1].rpartition(".")[0] if named else ""
 
     def moved(found: re.Match[str]) -> str:
         return found[0] if not script or found[1] in vars(sys.modules["__main__"]) else f"{script}.{found[1]}"
 
-    return [replace(o, text=re.sub(r"(?<![\w/])__main__\.(\w+)", moved, o.text)) if o.file else o for o in options]
+    def in_script(text: str) -> str:
+        return re.sub(r"(?<![\w/])__main__\.(\w+)", moved, text)
+
+    return [replace(option, value=with_texts(option.value, in_script)) if option.file else option for option in options]

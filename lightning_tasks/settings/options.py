@@ -32,16 +32,23 @@ _LOGGERS = {"wandb": SECTION_ON, "true": SECTION_ON, "tensorboard": NULL, "false
 
 @dataclass(frozen=True)
 class Option:
-    """One setting, with its value as it would be typed on the command line.
+    """One value for one setting, and where it came from.
 
-    ``file`` is where it was written, if not on the command line; ``layer`` counts the configs before it.
+    A text is read later, by the type of its setting, so ``no`` can be a name as well as false. ``file`` is None for
+    the command line, and ``layer`` counts the configs that came before.
     """
 
     key: str
-    text: str
+    value: Any
     file: str | None
     layer: int
     is_presets: bool = False  # it is of the packaged preset that comes first, and so not the user's choice
+    is_stored: bool = False  # it is from a checkpoint, so a text is the value itself and is never parsed
+
+    @property
+    def text(self) -> str:
+        """The value as it would be typed on the command line."""
+        return self.value if isinstance(self.value, str) else _as_json(self.value)
 
     @property
     def section(self) -> str:
@@ -51,6 +58,11 @@ class Option:
     def setting(self) -> str:
         """The key down to a constructor argument, without what it says about the argument's parts."""
         return ".".join(self.key.split(".")[:2]).removesuffix("+")
+
+    @property
+    def argument(self) -> str:
+        """The setting's name within its section."""
+        return self.setting.partition(".")[2]
 
     def error(self, problem: str, key: str | None = None) -> InputError:
         return InputError(f"{self.file + ': ' if self.file else ''}{key or self.key}: {problem}")
@@ -100,16 +112,6 @@ def flat(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def chooses_validation_data(key: str) -> bool:
-    """Whether scores under two values of this setting are of different items."""
-    is_about_data = key.startswith(("data.", "trainer.limit_val")) and key not in (
-        "data.val_batch_size",
-        "data.cache_path",
-        "data.test_path",
-    )
-    return is_about_data and (key.endswith("path") or "val_" in key)
-
-
 def flatten(config: Mapping[str, Any], file: str | None, layer: int) -> list[Option]:
     """The options that a nested config stands for. Within one config no setting may come twice."""
     options: dict[str, Option] = {}
@@ -119,6 +121,11 @@ def flatten(config: Mapping[str, Any], file: str | None, layer: int) -> list[Opt
                 raise option.error("is set twice. Keep one.")
             options[option.key] = option
     return list(options.values())
+
+
+def stored_options(config: Mapping[str, Any], file: str | None, layer: int) -> list[Option]:
+    """Return the options that a checkpoint's config stands for."""
+    return [replace(option, is_stored=True) for option in flatten(config, file, layer)]
 
 
 def _for_command(config: Mapping[str, Any], command: str, file: str, layer: int) -> list[Option]:
@@ -149,16 +156,16 @@ def _interpolated(options: list[Option]) -> list[Option]:
     if not any(option.file and MARK in option.text for option in options):
         return options
     # One that appends to a list does not replace the one before.
-    keys = [option.key + str(index) * option.key.endswith("+") for index, option in enumerate(options)]
+    keys = [f"{option.key}{index}" if option.key.endswith("+") else option.key for index, option in enumerate(options)]
     last = {key: option for key, option in zip(keys, options, strict=True) if key not in SECTIONS}
     templates = {key for key, option in last.items() if option.file and MARK in option.text}
     try:
         values = interpolate({key: option.text for key, option in last.items()}, templates, COMMANDS)
     except SettingError as error:
         raise last[error.key].error(error.problem) from error
-    texts = {key: _as_text(key, values[key]) if key in values else option.text for key, option in last.items()}
+    values = {key: option.value for key, option in last.items()} | values
     return [
-        replace(option, text=texts.get(key, option.text)) if option.file and MARK in option.text else option
+        replace(option, value=values.get(key, option.value)) if option.file and MARK in option.text else option
         for key, option in zip(keys, options, strict=True)
     ]
 
@@ -170,13 +177,15 @@ def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Opt
         raise Option(key, "", file, layer).error("cannot be set alone. Give the whole list of stages, or their names.")
     if section not in SECTIONS and (section not in PLAIN_KEYS or rest):
         nearest = suggest(section, [*SECTIONS, *PLAIN_KEYS])
-        added = " What your LightningCLI subclass adds must move into model, data or trainer.callbacks."
-        raise Option(key, "", file, layer).error(f"unknown key. {nearest}{added * (not nearest.endswith('?'))}")
+        if not nearest.endswith("?"):
+            nearest += " What your LightningCLI subclass adds must move into model, data or trainer.callbacks."
+        raise Option(key, "", file, layer).error(f"unknown key. {nearest}")
     if key == "device" and value is not None:
         if not (named := re.fullmatch(r"([a-z]+)(?::(\d+))?", str(value).lower())):
             raise Option(key, "", file, layer).error(f"got {value!r}; give cpu, cuda, cuda:N, mps or auto.")
         yield Option("trainer.accelerator", named[1], file, layer)
-        yield from [Option("trainer.devices", f"[{named[2]}]", file, layer)] if named[2] else []
+        if named[2]:
+            yield Option("trainer.devices", [int(named[2])], file, layer)
         return
     if key == "logger" and isinstance(value, str) and not value.lstrip().startswith("{") and "." not in value:
         if value.lower() not in _LOGGERS:
@@ -199,33 +208,33 @@ def _options(key: str, value: Any, file: str | None, layer: int) -> Iterator[Opt
         if key != section and value is None:  # an empty init_args
             return
     key = ".".join([section, *rest])
-    yield Option(key, _as_text(key, value), file, layer)
+    yield Option(key, _plain(key, value), file, layer)
 
 
-def _as_text(key: str, value: Any) -> str:
-    def plain(other: Any) -> Any:
-        if isinstance(other, os.PathLike):
-            return os.fspath(other)
-        if isinstance(other, type):
-            return f"{other.__module__}.{other.__qualname__}"
-        if hasattr(other, "tolist"):  # NumPy and torch values
-            return other.tolist()
-        raise InputError(
-            f"{key}: a {type(other).__name__} cannot be stored in the run's config. Give plain values, a class as "
-            "class_path and init_args, and ready-made callbacks as fit(callbacks=[...])."
-        )
-
-    if isinstance(value, str | os.PathLike):
+def _plain(key: str, value: Any) -> Any:
+    """Return a Python value in the form that a config file can hold."""
+    if isinstance(value, Mapping):
+        return {_plain(key, name): _plain(key, part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(key, part) for part in value]
+    if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, type):
-        return plain(value)
+        return f"{value.__module__}.{value.__qualname__}"
+    if hasattr(value, "tolist"):  # from NumPy or torch
+        return value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise InputError(
+        f"{key}: a {type(value).__name__} cannot be stored in the run's config. Give plain values, a class as "
+        "class_path and init_args, and ready-made callbacks as fit(callbacks=[...])."
+    )
 
-    def written(part: Any) -> str:
-        """As JSON, but for keys that are numbers, which stay so."""
-        if isinstance(part, Mapping):
-            return "{" + ", ".join(f"{written(name)}: {written(own)}" for name, own in part.items()) + "}"
-        if isinstance(part, list | tuple):
-            return f"[{', '.join(map(written, part))}]"
-        return json.dumps(part, default=plain, ensure_ascii=False)
 
-    return written(value)
+def _as_json(value: Any) -> str:
+    """Write a value as JSON, except that keys which are numbers stay numbers."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_json(name)}: {_as_json(part)}" for name, part in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_json, value))}]"
+    return json.dumps(value, default=str, ensure_ascii=False)

@@ -1,34 +1,18 @@
-"""A request resolved into a full config, and the objects that it describes."""
+"""A request resolved into a full config. Torch is imported only when an object is built, or a user's class is named."""
 
-import re
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import yaml
-from lightning.pytorch import seed_everything
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import display_path
-from lightning_tasks.core.errors import InputError, SettingError, suggest
+from lightning_tasks.core.config import Role
+from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.secrets import Secrets
-from lightning_tasks.runtime import internals
-from lightning_tasks.runtime.schedulers import PAST_ONE_CYCLE
-from lightning_tasks.runtime.stop_requests import seconds_in
-from lightning_tasks.settings.classes import (
-    BASE_CLASSES,
-    NEEDING_A_CLASS,
-    find_class,
-    in_users_script,
-    our_class,
-    path_of,
-)
-from lightning_tasks.settings.injection import describe_injected, replace_optimizers
+from lightning_tasks.settings.classes import BASE_CLASSES, NEEDING_A_CLASS, NamedClass, find_class, in_users_script
 from lightning_tasks.settings.interpolation import escaped
 from lightning_tasks.settings.options import (
     CALLBACK_SECTIONS,
@@ -46,12 +30,12 @@ _MAX_SEED = 2**32 - 1
 
 
 class Settings:
-    """Every setting of a run, checked for its name and type."""
+    """Every setting of a run, checked for its name, its type and its limits."""
 
     def __init__(self, options: Sequence[Option]) -> None:
         self.options = in_users_script(options)
         options = _without_conflicts(self.options)
-        found = {name: _section(name, [option for option in options if option.section == name]) for name in SECTIONS}
+        found = {name: _section(name, options) for name in SECTIONS}
         self.sections = {name: section for name, section in found.items() if section is not None}
         if "model" not in self.sections:
             raise InputError(f"model: no class is named. {_class_remedy('model')}")
@@ -63,7 +47,7 @@ class Settings:
         last = {option.key: option for option in options}
         plain = {key: option for key, option in last.items() if option.text != NULL}
         self.seed = _seed(plain["seed_everything"]) if "seed_everything" in plain else 0
-        self.stages = resolve_stages(options, self.sections["model"].values.get("lr"))
+        self.stages = resolve_stages(options, self.sections)
         if self.stages and "staged_lr" in self.sections and self.sections["staged_lr"].values["phases"] is not None:
             raise self.sections["staged_lr"].error("phases", "stages gives the rate too. Set one of them to null.")
         self.name = _name(plain["name"]) if "name" in plain else None
@@ -71,26 +55,30 @@ class Settings:
         self.ckpt_path = _ckpt_path(plain["ckpt_path"]) if "ckpt_path" in plain else None
         self.switches = {key: _switch(plain[key]) for key in SWITCHES if key in plain}
 
+    def with_role(self, role: Role) -> list[str]:
+        """Return the keys, such as ``model.lr``, of the settings that have this role."""
+        return [f"{name}.{key}" for name, section in self.sections.items() for key in sorted(section.with_role(role))]
+
     def given(self) -> dict[str, Option]:
         """The last option for each setting that the user typed or wrote, as opposed to a preset or a checkpoint."""
         return {option.setting: option for option in self.options if option.layer >= 0 and not option.is_presets}
 
-    def doubts(self) -> list[str]:
-        """Where a run may not be what LightningCLI would make of these settings."""
-        doubts, last = [], {option.key: option for option in self.options}
+    def warnings(self) -> list[str]:
+        """Say where a run may not be what LightningCLI would make of these settings."""
+        warnings, last = [], {option.key: option for option in self.options}
         if "seed_everything" in last and last["seed_everything"].text.lower() == "false":
-            doubts.append("seed_everything: a run needs a seed to be resumed, so this one has 0.")
+            warnings.append("seed_everything: a run needs a seed to be resumed, so this one has 0.")
         if self.switches.get("weights_only") is False:
-            doubts.append("weights_only: checkpoints are only ever loaded safely, so false has no effect.")
+            warnings.append("weights_only: checkpoints are only ever loaded safely, so false has no effect.")
         # LightningCLI saves weights_only, and every argument that it does not fill in itself.
         if "weights_only" in last and "trainer.barebones" in last:
             unset = [key for name in ("model", "data") if name in self.sections for key in self.sections[name].unset]
             if unset:
-                doubts.append(
+                warnings.append(
                     f"{', '.join(unset)}: not in the saved config, and so left at the default. For what link_arguments "
                     "used to set, give a value, or in the config a reference such as ${data.batch_size}."
                 )
-        return doubts
+        return warnings
 
     def config(self) -> dict[str, Any]:
         """All settings as plain values, but for those that only choose the folder. Secrets are masked."""
@@ -102,17 +90,17 @@ class Settings:
 
     def masked(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """A config without this one's secrets. Our own classes take none, so their settings stay as they are."""
-        ours = [name for name, section in self.sections.items() if our_class(path_of(section.cls))]
+        ours = [name for name, section in self.sections.items() if section.is_built_in]
         return {name: value if name in ours else self.secrets.masked(value) for name, value in config.items()}
 
     def _values(self) -> dict[str, Any]:
         config: dict[str, Any] = {"seed_everything": self.seed}
         for name in SECTIONS:
             section = self.sections.get(name)
-            if section is None or section.cls is BASE_CLASSES[name]:
+            if section is None or section.named == BASE_CLASSES[name]:
                 config[name] = None if section is None else dict(section.values)
             else:
-                config[name] = {"class_path": path_of(section.cls), "init_args": dict(section.values)}
+                config[name] = {"class_path": section.named.path, "init_args": dict(section.values)}
                 config[name] |= {DICT_KWARGS: section.dict_kwargs} if section.dict_kwargs else {}
         config["trainer"].get("init_args", config["trainer"]).pop("default_root_dir", None)
         return config | {"stages": self.stages, "time_limit": self.time_limit, "ckpt_path": self.ckpt_path}
@@ -121,34 +109,30 @@ class Settings:
         return yaml.safe_dump(self.masked(escaped(self._values())), sort_keys=False, allow_unicode=True)
 
     def seed_everything(self) -> None:
+        from lightning.pytorch import seed_everything
+
         seed_everything(self.seed, workers=True, verbose=False)
 
     def build(self, name: str, /, **overrides: Any) -> Any:
         """The section's object, or None if the section is off. Keywords replace its arguments."""
         if name not in self.sections:
             return None
-        with self.explaining(name):
-            section = self.sections[name]
-            built = section.cls(**section.arguments() | overrides)
-            if name in ("model", "data") and not section.is_ours:
-                describe_injected(built, section)
-                if logged := internals.logged_hyperparameters(built):
-                    internals.log_hyperparameters_as(built, self.secrets.masked(dict(logged)))
-            if name == "model" and (optimizer := self._factory("optimizer")):
-                replace_optimizers(built, optimizer, self._factory("lr_scheduler"))
-            return built
+        from lightning_tasks.settings import building
 
-    def _factory(self, name: str) -> partial[Any] | None:
-        section = self.sections.get(name)
-        return None if section is None else partial(_built, name, section.cls, **section.arguments())
+        with self.explaining(name):
+            return building.build(self.sections, name, self.secrets, overrides)
 
     def build_callbacks(self) -> list[Any]:
+        from lightning_tasks.callbacks.stages import Stages
+
         callbacks = [self.build(name) for name in CALLBACK_SECTIONS if name in self.sections]
         return callbacks + ([Stages(self.stages)] if self.stages else [])
 
     @contextmanager
     def explaining(self, name: str | None = None) -> Iterator[None]:
-        """Turn complaints about an argument into errors that name its section and file."""
+        """Turn complaints about an argument into errors that name its section and its file."""
+        from lightning_tasks.settings import building
+
         try:
             yield
         except SettingError as error:
@@ -161,31 +145,10 @@ class Settings:
             raise owners[0].error(error.key, error.problem) from error
         except InputError:
             raise
-        except RuntimeError as error:
-            if str(error).startswith("SparseAdam does not support dense"):
-                raise InputError("optimizer: SparseAdam takes only sparse gradients. Give Adam.") from error
-            if monitor := re.match(r"Early stopping conditioned on metric `(.*?)`", str(error)):
-                nearest = suggest(monitor[1], re.findall(r"`(.*?)`", str(error).partition("following:")[2]))
-                raise InputError(f"trainer.callbacks: EarlyStopping's {monitor[1]} is not logged. {nearest}") from error
+        except Exception as error:
+            if explained := building.as_input_error(error, None if name is None else self.sections.get(name), name):
+                raise explained from error
             raise
-        except (MisconfigurationException, ValueError) as error:
-            if cycle := re.match(r"Tried to step \d+ times.* total steps is (\d+)", str(error)):
-                raise InputError(PAST_ONE_CYCLE.format(int(cycle[1]))) from error
-            if str(error).startswith("SyncBatchNorm"):
-                raise InputError("trainer.sync_batchnorm: works only on GPUs. Leave it out.") from error
-            # During training, a ValueError is bad input only if it is one of Lightning's, which quote their argument.
-            if (
-                name is None
-                and not isinstance(error, MisconfigurationException)
-                and not str(error).lstrip().startswith("`")
-            ):
-                raise
-            frame, place = traceback.extract_tb(error.__traceback__)[-1], ""
-            if name in ("model", "data") and our_class(path_of(self.sections[name].cls)) is None:
-                place = (
-                    f" (in {display_path(frame.filename)}, line {frame.lineno})"  # it may be a bug in the user's class
-                )
-            raise InputError(f"{name or 'trainer'}: {' '.join(str(error).split())}{place}") from error
 
 
 def _without_conflicts(options: Sequence[Option]) -> list[Option]:
@@ -194,7 +157,7 @@ def _without_conflicts(options: Sequence[Option]) -> list[Option]:
     for option in options:
         conflicts = _conflicts(option)
         result = [
-            replace(o, text=conflicts[o.key]) if o.key in conflicts and o.layer < option.layer else o for o in result
+            replace(o, value=conflicts[o.key]) if o.key in conflicts and o.layer < option.layer else o for o in result
         ]
         result.append(option)
     return result
@@ -209,16 +172,17 @@ def _conflicts(option: Option) -> dict[str, str]:
     return {"swa.validate": "false"} if option.key == "ema.decay" else {}
 
 
-def _section(name: str, options: Sequence[Option]) -> Section | None:
-    always_on = name in ("trainer", "checkpoint")
-    cls, is_on = BASE_CLASSES[name], always_on
+def class_and_options(name: str, options: Sequence[Option]) -> tuple[NamedClass | None, list[Option], list[Option]]:
+    """Return a section's class or None if it is off, its options, and those given while it had another class."""
+    always_on, base = name in ("trainer", "checkpoint"), BASE_CLASSES[name]
+    named, is_on = base, always_on
     kept: list[Option] = []
     for_other_class: list[Option] = []
-    for option in options:
+    for option in (option for option in options if option.section == name):
         word = option.text.lower() if option.key == name else None
         if word in (NULL, "false"):
             if not always_on:
-                cls, is_on, kept, for_other_class = BASE_CLASSES[name], False, [], []
+                named, is_on, kept, for_other_class = base, False, [], []
             elif word == "false" or option.file is None:
                 raise option.error("cannot be switched off. To train without saving, set trainer.enable_checkpointing.")
             continue
@@ -227,27 +191,25 @@ def _section(name: str, options: Sequence[Option]) -> Section | None:
             continue
         if option.key not in (name, f"{name}.class_path"):
             kept.append(option)
-        elif cls is BASE_CLASSES[name] and name in NEEDING_A_CLASS:  # what came before was meant for this class
-            cls = find_class(option)
-        elif (named := find_class(option)) is not cls:
-            cls, for_other_class = named, [*for_other_class, *(o for o in kept if o.layer < option.layer)]
+        elif named == base and name in NEEDING_A_CLASS:  # what came before was meant for this class
+            named = find_class(option)
+        elif (other := find_class(option)) != named:
+            named, for_other_class = other, [*for_other_class, *(o for o in kept if o.layer < option.layer)]
             kept = [o for o in kept if o.layer >= option.layer]
-    if is_on and name in NEEDING_A_CLASS and cls is BASE_CLASSES[name]:
-        raise options[-1].error(f"no {name} class is named. {_class_remedy(name)}", name)
-    return Section(name, cls, kept, for_other_class) if is_on else None
+    return named if is_on else None, kept, for_other_class
+
+
+def _section(name: str, options: Sequence[Option]) -> Section | None:
+    named, kept, for_other_class = class_and_options(name, options)
+    if name in NEEDING_A_CLASS and named == BASE_CLASSES[name]:
+        last = next(option for option in reversed(options) if option.section == name)
+        raise last.error(f"no {name} class is named. {_class_remedy(name)}", name)
+    return None if named is None else Section(name, named, kept, for_other_class)
 
 
 def _class_remedy(name: str) -> str:
     preset = ", or a preset first, as in --config go.yaml" if name in ("model", "data") else ""
     return f"Give it as --{name} module.Class or as {name}.class_path{preset}."
-
-
-def _built(name: str, cls: type, first: Any, /, **arguments: Any) -> Any:
-    """An optimiser or a scheduler, which is made only once ``fit`` has begun."""
-    try:
-        return cls(first, **arguments)
-    except ValueError as error:
-        raise InputError(f"{name}: {cls.__name__} cannot be built ({error}). Correct its settings.") from error
 
 
 def _switch(option: Option) -> bool:
@@ -275,7 +237,7 @@ def _name(option: Option) -> str:
 
 def _time_limit(option: Option) -> float:
     try:
-        return seconds_in(option.key, option.text)
+        return checks.seconds(option.key, option.text)
     except SettingError as error:
         raise option.error(error.problem) from error
 

@@ -6,32 +6,34 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_tasks.callbacks.stage_plan import SECTIONS, highest_lr, read_stages
+from lightning_tasks.core.config import STAGED
 from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.core.files import absolute
 from lightning_tasks.settings.config_file import parse_yaml
-from lightning_tasks.settings.options import NULL, Option
+from lightning_tasks.settings.options import Option
+from lightning_tasks.settings.section import Section
 
 StageList = list[dict[str, Any]]
 
 
-def resolve_stages(options: Sequence[Option], lr: Any) -> StageList | None:
+def resolve_stages(options: Sequence[Option], sections: Mapping[str, Section]) -> StageList | None:
     """The last list of stages that was given, or those of it that a later option picks by name.
 
-    A setting that comes after the list beats each stage's override. So does ``model.lr``, whose value is ``lr``,
-    also when both are typed: it becomes the highest learning rate of the stages, which keep their shape.
+    A setting that comes after the list beats each stage's override. So does ``model.lr``, also when both are typed:
+    it becomes the highest learning rate of the stages, which keep their shape.
     """
     stages: StageList | None = None
     layer = 0
     for option in options:
         if option.key != "stages":
             continue
-        value = None if option.text == NULL else parse_yaml(option.text, "--stages", text_levels=-1)
+        value = parse_yaml(option.value, "--stages", text_levels=-1) if isinstance(option.value, str) else option.value
         try:
             if stages is not None and (names := _names(value)):
                 stages = _picked(stages, names)
                 continue
             if value is not None:
-                read_stages(value)
+                _check(value, sections)
         except SettingError as error:
             raise option.error(error.problem, error.key) from error
         stages, layer = value, option.layer
@@ -42,7 +44,25 @@ def resolve_stages(options: Sequence[Option], lr: Any) -> StageList | None:
     is_chosen = "model.lr" in later or any(
         own.setting == "model.lr" and own.file is None and own.layer == layer for own in options
     )
+    lr = sections["model"].values.get("lr")
     return _rescaled(stages, lr) if is_chosen and isinstance(lr, int | float) else stages
+
+
+def _check(stages: StageList, sections: Mapping[str, Section]) -> None:
+    """Check the stages, and their overrides as far as a Config declares them. ``Stages`` tries the others later."""
+    for index, stage in enumerate(read_stages(stages)):
+        for name in sections.keys() & set(SECTIONS):
+            if (declared := sections[name].named.declared_config) is None:
+                continue
+            staged = declared.with_role(STAGED)
+            try:
+                for key, value in getattr(stage, name).items():
+                    if key not in staged:
+                        hint = suggest(key, staged) if staged else "Leave it out."
+                        raise SettingError(key, f"a stage cannot set this on {sections[name].named.name}. {hint}")
+                    declared.check_limits(key, value)
+            except SettingError as error:
+                raise SettingError(f"stages[{index}].{name}.{error.key}", error.problem) from error
 
 
 def _names(value: Any) -> list[str]:

@@ -204,4 +204,7 @@ _TO_FORMAT_3: dict[str | None, Callable[[_Stored], object]] = {
     "VisionTask": _make_vision_spec,
     # Lorenz
     # Handwriting
+    "HandwritingTask": lambda old: old.make_spec(
+        "start_heights", "longest_word", still_settings=("alphabet", "words_per_example")
+    ),
 }

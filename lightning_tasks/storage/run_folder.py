@@ -89,6 +89,10 @@ class RunFolder:
             with suppress(OSError):
                 write_text(self.provenance, json.dumps(record | facts, indent=2) + "\n")
 
+    def has_config(self, text: str) -> bool:
+        """Whether config.yaml is exactly this text."""
+        return self.config.is_file() and self.config.read_text(encoding="utf-8", errors="replace") == text
+
     def write_config(self, text: str) -> None:
         """Write config.yaml, keeping one that differs as config-1.yaml, config-2.yaml and so on."""
         if self.config.is_file():

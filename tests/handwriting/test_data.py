@@ -10,21 +10,21 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lightning_tasks import InputError
-from lightning_tasks.datamodules import HandwritingDataModule
+from lightning_tasks.datamodules import HandwritingDataConfig, HandwritingDataModule
 from lightning_tasks.datamodules.handwriting import files, tokens
 from lightning_tasks.datamodules.handwriting.alphabet import text_of
 from lightning_tasks.datamodules.handwriting.augmentation import Augmentation, thinned
 from lightning_tasks.datamodules.handwriting.bank import Bank
 from lightning_tasks.datamodules.handwriting.files import read_bank
 from lightning_tasks.datamodules.handwriting.font import font_bank, font_test_bank
-from lightning_tasks.datamodules.handwriting.hand import TokenSpec
+from lightning_tasks.datamodules.handwriting.spec import TokenRequirements
 from tests.handwriting.support import WORDS, item, stroke, write_bank
 from tests.support import assert_identical
 
 
 def served(max_length=1500, max_text_length=50, **settings):
     data = HandwritingDataModule(write_bank(), **{"batch_size": 4, "train_size": 128, "seed": 0} | settings)
-    data.serve(TokenSpec(data.hand()["alphabet"], max_length, max_text_length))
+    data.data_spec("fit", TokenRequirements(None, max_length, max_text_length))
     return data
 
 
@@ -171,7 +171,7 @@ def test_training_keeps_the_slant_of_a_hand():
 def test_settings_without_effect_are_declared():
     data = served()
     assert set(data.unused_settings("fit")) == {"spacing", "splice"}
-    data.serve(TokenSpec(monotonic=True))
+    data.data_spec("fit", TokenRequirements(monotonic=True))
     assert set(data.unused_settings("fit")) == {"downsample_mean", "downsample_width", "drop_probability"}
     assert {"shear", "scale"} <= set(HandwritingDataModule().unused_settings("fit"))
     assert "val_fraction" in served(val_path=write_bank("val.json", ["nan"])).unused_settings("fit")
@@ -180,17 +180,17 @@ def test_settings_without_effect_are_declared():
 def test_a_character_that_only_too_long_words_have_is_not_known():
     bank = write_bank(words=[*WORDS, "anaconda"])
     data = HandwritingDataModule(bank, write_bank("val.json", ["nan", "and"]))
-    data.serve(TokenSpec(max_text_length=5))
-    assert data.hand()["alphabet"] == list(" aceno")
+    alphabet = data.data_spec("fit", TokenRequirements(max_text_length=5)).alphabet
+    assert alphabet == list(" aceno")
     assert data.check_input("fit").count("(1 more are too long") == 2
 
 
 def test_examples_hold_whole_words_and_only_their_text():
     data = served(max_length=260, max_text_length=9, augment=False)
-    counts = set()
+    counts, alphabet = set(), data.data_spec("fit", TokenRequirements(None, 260, 9)).alphabet
     for rows, texts, _ in data.train_dataloader():
         for row, ids in zip(rows.numpy(), texts.tolist(), strict=True):
-            words = text_of(ids, data.hand()["alphabet"]).split()
+            words = text_of(ids, alphabet).split()
             assert [len(word) for word in tokens.decode_words(row)] == [len(item(word)["points"]) for word in words]
             assert tokens.END in row and len(row) <= 260
             counts.add(len(words))
@@ -212,7 +212,10 @@ def test_validation_is_fixed_and_training_is_seeded_without_global_state():
 
 def test_the_words_of_an_example_share_their_augmentation():
     word = stroke(100)
-    first, second = Augmentation((-0.5, 0.5), (0.5, 2), 0.5, 0.4, 0)([word, word], np.random.default_rng(0))
+    config = HandwritingDataConfig(
+        shear=(-0.5, 0.5), stretch=(0.5, 2), downsample_mean=0.5, downsample_width=0.4, drop_probability=0
+    )
+    first, second = Augmentation(config)([word, word], np.random.default_rng(0))
     assert np.array_equal(first, second) and len(first) < 75 and not np.allclose(first[-1], word[-1])
 
 

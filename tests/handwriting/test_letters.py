@@ -14,8 +14,8 @@ from lightning_tasks.datamodules.handwriting import letters, tokens
 from lightning_tasks.datamodules.handwriting.alphabet import text_of
 from lightning_tasks.datamodules.handwriting.bank import Bank
 from lightning_tasks.datamodules.handwriting.font import set_letters, set_word
-from lightning_tasks.datamodules.handwriting.hand import TokenSpec
 from lightning_tasks.datamodules.handwriting.lettering import lettered
+from lightning_tasks.datamodules.handwriting.spec import TokenRequirements
 from lightning_tasks.datamodules.handwriting.strokes import arc_lengths, smoothed, strokes_of, undelayed, word_of
 from tests.handwriting.support import WORDS, stroke, write_bank
 
@@ -116,16 +116,17 @@ def test_only_pairs_that_were_never_recorded_are_spliced_and_their_ends_meet():
 
 def served(path, max_length=1500, **settings):
     data = HandwritingDataModule(path, **{"batch_size": 4, "train_size": 128, "seed": 0} | settings)
-    data.serve(TokenSpec(None, max_length, 9, monotonic=True))
+    data.data_spec("fit", TokenRequirements(None, max_length, 9, monotonic=True))
     return data
 
 
 @pytest.mark.parametrize("splice", [0, 1])
 def test_examples_fit_and_have_a_piece_for_each_character(splice):
     data, words = served(write_bank(), 120, num_words=3, splice=splice), set()
+    alphabet = data.data_spec("fit", TokenRequirements(None, 120, 9, monotonic=True)).alphabet
     for rows, texts, _ in data.train_dataloader():
         for row, ids in zip(rows.numpy(), texts.tolist(), strict=True):
-            text = text_of(ids, data.hand()["alphabet"])
+            text = text_of(ids, alphabet)
             assert (row == tokens.WORD).sum() == 2 * len(text) - 2 and tokens.END in row and len(row) <= 120
             words |= set(text.split())
     assert bool(words - set(WORDS)) == bool(splice)

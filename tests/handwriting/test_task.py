@@ -82,7 +82,7 @@ def test_a_run_scores_both_splits_and_draws(command):
     assert "figures/samples.png" in out and "figures/writing.png" in out
     events = EventAccumulator("runs/a/tensorboard", {"images": 0}).Reload()
     assert [picture.step for picture in events.Images("samples")] == [8, 11]
-    assert checkpoint_of("runs/a")["hyper_parameters"]["alphabet"] == list(" aceno")
+    assert checkpoint_of("runs/a")["hyper_parameters"]["spec"]["alphabet"] == list(" aceno")
     of_data = {key: value for key, value in checkpoint_of("runs/a").items() if "datamodule" in key.lower()}
     assert len(pickle.dumps([of_data, checkpoint_of("runs/a")["lightning_tasks"]["handwriting"]])) < 2000  # no ink
 
@@ -111,15 +111,15 @@ def test_fine_tuning_extends_the_alphabet(command):
 @pytest.mark.parametrize("preset", ["handwriting-paper.yaml", "handwriting-laptop.yaml"])
 def test_the_other_presets_start(command, preset):
     options = [f"--data.path={write_bank()}", "--data.batch_size=2", "--trainer.fast_dev_run=true"]
-    assert "The trial passed" in command("fit", "--config", preset, *options).out
+    assert "The fast_dev_run passed" in command("fit", "--config", preset, *options).out
 
 
 def test_the_default_is_monotonic_with_a_reader_and_an_export_of_the_originals_design_keeps_it():
-    shape = HandwritingTask(**SMALL).network.shape
+    shape = HandwritingTask(**SMALL).network.config
     assert shape.monotonic and shape.reader
     torch.save(HandwritingTask(**SMALL, **ORIGINAL).network.state_dict(), "original.pt")
     task = HandwritingTask(init_from="original.pt", width=32)
-    assert not task.network.shape.monotonic and task.network.reader is None
+    assert not task.network.config.monotonic and task.network.reader is None
     assert "width" in task.unused_settings("fit") and "num_heads" not in task.unused_settings("fit")
 
 

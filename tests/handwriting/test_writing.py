@@ -12,10 +12,11 @@ from PIL import Image
 from lightning_tasks import HandwritingTask, InputError
 from lightning_tasks.datamodules.handwriting.font import set_word
 from lightning_tasks.datamodules.handwriting.tokens import END, OPENING, WORD
-from lightning_tasks.handwriting.curves import curves_of
-from lightning_tasks.handwriting.drawing import PAGE_SIZES, Page, Paper
+from lightning_tasks.handwriting.config import PAGE_SIZES, Paper, Style
+from lightning_tasks.handwriting.drawing import Page
+from lightning_tasks.handwriting.layout import curves_of
 from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
-from lightning_tasks.handwriting.writer import Style, Word, Writer
+from lightning_tasks.handwriting.writer import Word, Writer
 from tests.handwriting.support import quick_handwriting
 from tests.lorenz.support import quick_lorenz
 
@@ -80,7 +81,7 @@ def test_no_word_is_lost_however_long_the_text(task):
 
 @pytest.mark.parametrize("text", ["wellknown", "well-known", "1234567890"])
 def test_the_parts_of_a_long_word_meet_as_in_the_font(task, monkeypatch, text):
-    task.hparams["longest_word"] = 5
+    task.spec = task.spec.changed(longest_word=5)
     monkeypatch.setattr(
         Writer, "write_rows", lambda _, rows, *a, **k: [[Word(p, set_word(p)) for p in row.parts] for row in rows]
     )

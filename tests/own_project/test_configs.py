@@ -196,7 +196,7 @@ def test_safe_checkpoint_refuses_a_url(url):
     ],
 )
 def test_what_is_not_as_under_lightning_cli_is_said(changes, doubt):
-    (said,) = resolved(BASE | changes | {"optimizer": None}).doubts()
+    (said,) = resolved(BASE | changes | {"optimizer": None}).warnings()
     assert said.startswith(doubt)
 
 

@@ -4,6 +4,7 @@ import webbrowser
 
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute, read_text
+from lightning_tasks.handwriting.config import Paper, Style
 from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 
 _MAX_TEXT_BYTES = 1_000_000
@@ -20,36 +21,19 @@ def write(args: list[str]) -> None:
     flags.flags_for_text("what to write")
     flags.flags_for_weights("a run folder, a checkpoint or the original's .pt file (default: handwriting.yaml's run)")
     flags.flag("out", path, "an .svg, .png or .pdf file", "page.svg")
-    flags.flag("temperature", float, "lower is neater, higher more varied", 0.5)
-    flags.flag("top-k", whole_number, "choose among only so many of the likeliest tokens")
-    flags.flag("greedy", bool, "always take the likeliest token")
-    flags.flag("seed", whole_number, "the same seed gives the same page", 0)
-    flags.flag("words-at-once", whole_number, "written in one go by a model that is not monotonic and has no reader", 2)
-    flags.flag("candidates", whole_number, "of a word, of which the likeliest that reads correctly is kept", 8)
-    flags.flag("numbers", bool, "print each word's number above it, for --redo")
+    flags.declare(Style)
+    flags.declare(Paper)
     flags.flag("redo", word_numbers, "write these words again and keep the rest, as in 3,7; 3,3 is a third attempt")
-    flags.flag("page", str, "a4, a5 or letter; further sheets follow (default: one as large as the ink)")
-    flags.flag("width", float, "without --page, lines wrap before they pass it", 180)
-    flags.flag("size", float, "of the writing, as the usual distance between its lines", 12)
-    flags.flag("line-spacing", float, "times that distance", 1)
-    flags.flag("space", float, "between words (default: 0.29 of --size)")
-    flags.flag("margin", float, "round the ink, or at the edges of a --page", 10)
-    flags.flag("pen-width", float, "of the line", 0.35)
-    flags.flag("color", str, "a CSS colour name, or #rrggbb", "midnightblue")
-    flags.flag("caption", bool, "print the text above the writing")
-    flags.flag("layout", str, "original: that of cursivetransformer", "wrap", choices=["wrap", "original"])
-    flags.flag("dpi", float, "of a PNG", 200)
+    flags.flag("dpi", float, "the resolution of a PNG", 200)
     flags.flag_for_device()
     settings: list[tuple[str, str]] = []
-    read, text = flags.read_with_text(args, settings, '"the quick brown fox"', _MAX_TEXT_BYTES)
-    given = vars(read)
-    file = given.pop("file")
-    given.update(source=given["source"] or "handwriting.yaml", redo=given["redo"] or ())
+    given, text = flags.read_with_text(args, settings, '"the quick brown fox"', _MAX_TEXT_BYTES)
+    style, paper = flags.config(Style, given), flags.config(Paper, given)
 
     from lightning_tasks.handwriting.commands.writing import write_file
 
     with naming_flags():
-        write_file(text, file or "text", **given, overrides=dict(settings))
+        write_file(text, given, style, paper, dict(settings))
 
 
 def record(args: list[str]) -> None:

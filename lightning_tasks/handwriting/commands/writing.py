@@ -2,8 +2,8 @@
 
 import glob
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Mapping
 from typing import Any
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
@@ -12,14 +12,12 @@ from lightning_tasks.api.preflight import refuse_unused
 from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.files import PathLike
+from lightning_tasks.handwriting.config import Paper, Style
 from lightning_tasks.handwriting.drawing import DPI, checked_target
 from lightning_tasks.handwriting.pages import write_pages
 from lightning_tasks.handwriting.task import HandwritingTask
-from lightning_tasks.handwriting.writer import Style
 from lightning_tasks.runtime.hooks import parameter_count
 from lightning_tasks.settings.options import flat
-from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.results import refuse_overwriting, writing_results
 
 _WORTH_A_GPU = 2e7  # words times weights: the words are written side by side, a token at a time
@@ -27,34 +25,28 @@ _MOST_NAMED = 30
 _FINDING_THE_RUN = ("name", "ckpt_path", "seed_everything", "trainer.default_root_dir")
 
 
-def write_file(
-    text: str,
-    origin: str,
-    source: PathLike,
-    out: PathLike,
-    weights: Weights = "auto",
-    overrides: Mapping[str, Any] | None = None,
-    redo: Sequence[int] = (),
-    dpi: float = DPI,
-    device: str = "auto",
-    **options: Any,
-) -> Path:
-    """``origin`` names the text in a message, and the options are the arguments of ``Style`` and ``Paper``."""
-    target = checked_target(out)
+def write_file(text: str, given: Namespace, style: Style, paper: Paper, overrides: Mapping[str, Any]) -> None:
+    """Load the model that the flags in ``given`` name, write the text with it, and save the page."""
+    target, source, dpi, redo = (
+        checked_target(given.out),
+        given.source or "handwriting.yaml",
+        given.dpi,
+        given.redo or (),
+    )
     if dpi != DPI and target.suffix.lower() != ".png":
         raise SettingError("dpi", "has no effect, as only a PNG has pixels. Leave it out.")
     names = [glob.escape(target.name)]
     refuse_overwriting(target.parent, names)
     with quiet_lightning():
-        loaded = load_named_model(source, "handwriting-paper.yaml", weights, overrides)
+        loaded = load_named_model(source, "handwriting-paper.yaml", given.weights, overrides)
     if not isinstance(task := loaded.task, HandwritingTask):
         raise InputError(f"{source}: is a run of {type(task).__name__}. Give one of handwriting.yaml.")
-    _refuse_unused_overrides(loaded, task, overrides or {})
-    rows = len(text.split()) * (options.get("candidates", Style.candidates) if task.network.reader else 1)
-    task.to(chosen_device(device, rows * parameter_count(task) >= _WORTH_A_GPU)).eval()
+    _refuse_unused_overrides(loaded, task, overrides)
+    rows = len(text.split()) * (style.candidates if task.network.reader else 1)
+    task.to(chosen_device(given.device, rows * parameter_count(task) >= _WORTH_A_GPU)).eval()
     started = time.monotonic()
     with limited_threads(task.useful_threads):
-        page = write_pages(task.writer, [text], origin, redo, **options)[0]
+        page = write_pages(task.writer, [text], given.file or "text", style, paper, redo)[0]
     with writing_results(target.parent, names) as staging:
         page.save(staging / target.name, dpi)
     words = "1 word" if len(page.words) == 1 else f"{len(page.words):,} words"
@@ -68,7 +60,6 @@ def write_file(
         cause = "is unsure of its spelling of" if page.unsure else "ran out of length in"
         numbers = ",".join(map(str, sorted([*redo, *doubtful[:_MOST_NAMED]])))
         warn(f"the model {cause} {named}{more}. Give --redo {numbers} for another attempt at them.")
-    return target
 
 
 def _refuse_unused_overrides(loaded: LoadedModel, task: HandwritingTask, overrides: Mapping[str, Any]) -> None:

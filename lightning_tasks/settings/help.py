@@ -1,0 +1,96 @@
+"""What ``--help`` says about a config's settings: the common ones on one screen, or all of a section."""
+
+import inspect
+import re
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+from lightning_tasks.core.config import COMMON, MODULE, Config, describe_type
+from lightning_tasks.core.errors import InputError, suggest
+from lightning_tasks.settings.classes import BASE_CLASSES, NEEDING_A_CLASS, NamedClass, config_behind, in_users_script
+from lightning_tasks.settings.options import NULL, SECTIONS, Option
+from lightning_tasks.settings.section import signature_parser
+from lightning_tasks.settings.settings import class_and_options
+
+Row = tuple[str, str]  # an option, and what it does
+_MOST_OF_A_USERS_CLASS = 8
+_LONGEST_VALUE = 40
+_LIMIT_WORDS = {"above": "above", "at_least": "at least", "at_most": "at most"}
+
+
+def table(rows: Sequence[Row]) -> str:
+    """Lay out options and their help in two columns that fit the terminal."""
+    indent = max(len(option) for option, _ in rows) + 4
+    width = max(shutil.get_terminal_size((120, 24)).columns, indent + 40)
+    return "\n".join(
+        textwrap.fill(about, width, initial_indent=f"  {option}".ljust(indent), subsequent_indent=" " * indent)
+        or f"  {option}"
+        for option, about in rows
+    )
+
+
+def common_settings(options: Sequence[Option]) -> list[Row]:
+    """Return the settings that people change, with the values that these options give them. The data's come first."""
+    rows, classes = [], _classes(options)
+    for section in sorted(classes, key=lambda name: name != "data"):
+        named = classes[section]
+        if declared := config_behind(named):
+            for name in sorted(declared.with_role(COMMON), key=lambda name: name != "path"):
+                summary = re.split(r"(?<=\.) (?=[A-Z`])", _plain_help(declared, name))[0]
+                value = _value(options, f"{section}.{name}", declared.model_fields[name].default)
+                rows.append((f"--{section}.{name}", summary if value in (NULL, "-1") else f"{summary} [{value}]"))
+        elif section in NEEDING_A_CLASS:
+            parameters = inspect.signature(named.cls).parameters
+            for key in signature_parser(section, named.cls)[1][:_MOST_OF_A_USERS_CLASS]:
+                parameter = parameters.get(key.partition(".")[2])
+                rows.append((f"--{key}", f"[{_value(options, key, parameter and parameter.default)}]"))
+    return rows
+
+
+def help_on(topic: str, options: Sequence[Option]) -> str:
+    """Describe every setting of a section, or with ``all`` of every section."""
+    if topic != "all" and topic not in SECTIONS:
+        raise InputError(f"--help {topic}: there is no such section. {suggest(topic, ['all', *SECTIONS])}")
+    classes = {name: named for name, named in BASE_CLASSES.items() if name not in NEEDING_A_CLASS} | _classes(options)
+    if topic != "all" and topic not in classes:
+        raise InputError(f"--help {topic}: no {topic} class is named. Add a config, as in --config go.yaml.")
+    names = sorted(classes, key=lambda name: (name == "trainer", SECTIONS.index(name))) if topic == "all" else [topic]
+    return "\n\n".join(_section_help(name, classes[name], options) for name in names)
+
+
+def _section_help(section: str, named: NamedClass, options: Sequence[Option]) -> str:
+    if (declared := named.declared_config) is None or section == "trainer":
+        return signature_parser(section, named.cls)[0].format_help().partition("\n\n")[2].strip()
+    width, lines = min(shutil.get_terminal_size().columns, 120), [f"{section} ({named.name}):"]
+    for name in declared.names():
+        field = declared.model_fields[name]
+        takes = "a class_path" if name in declared.with_role(MODULE) else describe_type(field.annotation)
+        limits = [f"{_LIMIT_WORDS[kind]} {limit:,}" for kind, limit in declared.limits(name).items()]
+        value = _value(options, f"{section}.{name}", inspect.Parameter.empty if field.is_required() else field.default)
+        lines.append(f"  --{section}.{name} [{value}]  {', '.join([takes, *limits])}")
+        lines.append(textwrap.indent(textwrap.fill(_plain_help(declared, name), width - 6), " " * 6))
+    return "\n".join(lines)
+
+
+def _classes(options: Sequence[Option]) -> dict[str, NamedClass]:
+    """Return the class of each section that is switched on. Its settings are not checked, so help always answers."""
+    options = in_users_script(options)
+    found = {name: class_and_options(name, options)[0] for name in SECTIONS}
+    return {
+        name: named
+        for name, named in found.items()
+        if named is not None and (name not in NEEDING_A_CLASS or named != BASE_CLASSES[name])
+    }
+
+
+def _plain_help(declared: type[Config], name: str) -> str:
+    return declared.help(name).replace("``", "")
+
+
+def _value(options: Sequence[Option], key: str, default: object) -> str:
+    given = [option for option in options if option.key == key]
+    if not given and default is inspect.Parameter.empty:
+        return "required"
+    shown = given[-1].text if given else Option(key, default, None, 0).text
+    return shown if len(shown) <= _LONGEST_VALUE else f"{shown[: _LONGEST_VALUE - 3]}..."
