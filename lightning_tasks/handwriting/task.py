@@ -55,7 +55,7 @@ class HandwritingTask(BuiltInTask):
     headline_metrics = ("spelt", "exact")
     loss_blowup_factor = 5.0  # the first loss is at most about that of a guess
     predictions_name = "predictions"
-    writing_predictions = staticmethod(writing_pages)
+    writing_predictions: Any = staticmethod(writing_pages)
     _workload = "handwriting"
     _means: TrainingMeans
 

@@ -252,7 +252,7 @@ class SafeCheckpoint(Checkpoint):
     def _note_score(self, trainer: Trainer) -> None:
         if self.config.monitor is None:
             return
-        modes = {self.config.monitor: self.config.mode}
+        modes: dict[str, str] = {self.config.monitor: self.config.mode}
         if self.config.monitor == DEFAULT_MONITOR:
             watched = {own.monitor: own.mode for own in callbacks_of(trainer, ModelCheckpoint) if own.monitor}
             modes = modes | {_LIGHTNINGS_USUAL_MONITOR: self.config.mode} | watched

@@ -33,7 +33,7 @@ def build(sections: Mapping[str, Section], name: str, secrets: Secrets, override
         if logged := internals.logged_hyperparameters(built):
             internals.log_hyperparameters_as(built, secrets.masked(dict(logged)))
     if name == "model" and "optimizer" in sections:
-        factories = [
+        factories: list[Any] = [
             partial(_built, key, sections[key].cls, **sections[key].arguments()) if key in sections else None
             for key in ("optimizer", "lr_scheduler")
         ]

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule
 from lightning_tasks import InputError, ResumableLoader
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.loader import Slot, evaluation_batches
-from lightning_tasks.runtime.stop_requests import seconds_in
+from lightning_tasks.core.checks import seconds
 from lightning_tasks.storage.arrays import writing_arrays
 from lightning_tasks.storage.metrics_file import MetricsFile
 from tests.support import assert_identical
@@ -59,13 +59,13 @@ def test_counting_samples(batch, samples):
     ("text", "seconds"), [("90", 90), ("1e3", 1000), ("1.5H", 5400), ("11:30:00", 41400), ("1-00:00:01", 86401)]
 )
 def test_durations(text, seconds):
-    assert seconds_in("time_limit", text) == seconds
+    assert seconds("time_limit", text) == seconds
 
 
 @pytest.mark.parametrize("text", ["", "0", "-5", "soon", "11:30"])
 def test_bad_durations(text):
     with pytest.raises(InputError, match="time_limit"):
-        seconds_in("time_limit", text)
+        seconds("time_limit", text)
 
 
 @given(values=st.lists(st.floats(), min_size=1, max_size=5), cut=st.integers(2, 8))
