@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from lightning.pytorch import LightningModule
 
 from lightning_tasks import InputError, ResumableLoader
+from lightning_tasks.core.checks import seconds
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.loader import Slot, evaluation_batches
-from lightning_tasks.core.checks import seconds
 from lightning_tasks.storage.arrays import writing_arrays
 from lightning_tasks.storage.metrics_file import MetricsFile
 from tests.support import assert_identical
