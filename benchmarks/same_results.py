@@ -36,7 +36,7 @@ PRESETS = {
     "lorenz": "--data.batch_size=100 --ema.decay=0.9",
     "handwriting": "--data.val_size=33 --model.sample_pictures=0 --ema.decay=0.9",
 }
-_SETTING = re.compile("/(hyper_parameters|config)/")
+_SETTING = re.compile("/(hyper_parameters/|config/|hparams_name)")
 # The ranks of a process each run all of the commands, so that torch is imported once.
 SCRIPT = """
 import json, sys

@@ -176,7 +176,7 @@ def test_config_example(code, command):
     preset = next(iter(re.findall(r"# on top of (\S+)", code)), "go.yaml")
     options = [f"--config={preset}", "--config=more.yaml", "--trainer.fast_dev_run=true"]
     options += ["--data.batch_size=4", "--data.val_batch_size=4"]
-    assert "trial passed" in command("fit", *options).out
+    assert "fast_dev_run passed" in command("fit", *options).out
 
 
 def test_every_flag_of_go_train_is_in_the_manual_with_its_key():

@@ -16,7 +16,8 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.settings.classes import datamodule_for, our_class
-from lightning_tasks.settings.options import flat
+from lightning_tasks.settings.options import flat, stored_options
+from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import ENTRY, DamagedCheckpoint, Weights, chosen_weights, read_checkpoint
 from lightning_tasks.storage.engine_files import is_engine_file
 from lightning_tasks.storage.pruned_names import named_like
@@ -177,9 +178,9 @@ def load(source: PathLike, weights: Weights = "auto", into: LightningModule | No
     if into is not None:
         saved.load_into(into, weights)
         return into.eval()
-    model = saved.evaluation_config()["model"]
-    named: Any = our_class(model["class_path"])
+    model = {"model": saved.evaluation_config()["model"]}
+    settings = Settings(stored_options(model, display_path(saved.path), layer=-1))
     with torch.random.fork_rng(devices=[]):
-        task: LightningModule = named.cls(**model["init_args"] | saved.fixed_arguments(named.cls))
+        task: LightningModule = settings.build("model", **saved.fixed_arguments(settings.sections["model"].cls))
     saved.load_into(task, weights)
     return task.eval()

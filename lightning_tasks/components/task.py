@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -125,11 +126,12 @@ class Task(TaskHooks, LightningModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """As Lightning's, but with the arguments that a checkpoint of an earlier format stands for."""
-        is_file = isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file()
-        if cls._workload and is_file and not kwargs.get("hparams_file"):
+        """Load a task as Lightning does, after upgrading a checkpoint of an earlier format."""
+        if cls._workload and isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file():
             with suppress(InputError):  # Lightning then says what is wrong with it
-                kwargs = {**read_checkpoint(Path(checkpoint_path)).get("hyper_parameters", {}), **kwargs}
+                checkpoint, checkpoint_path = read_checkpoint(Path(checkpoint_path)), BytesIO()
+                torch.save(checkpoint, checkpoint_path)
+                checkpoint_path.seek(0)
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -93,4 +93,4 @@ def _value(options: Sequence[Option], key: str, default: object) -> str:
     if not given and default is inspect.Parameter.empty:
         return "required"
     shown = given[-1].text if given else Option(key, default, None, 0).text
-    return shown if len(shown) <= _LONGEST_VALUE else f"{shown[: _LONGEST_VALUE - 3]}..."
+    return shown if len(shown) <= _LONGEST_VALUE else "see --print_config"

@@ -40,6 +40,7 @@ from lightning_tasks.settings.classes import (
 )
 from lightning_tasks.settings.config_file import parse_yaml
 from lightning_tasks.settings.options import DICT_KWARGS, NULL, Option, flatten
+from lightning_tasks.storage.migrations import is_retired_default
 
 _FILLED_IN_BY_A_RUN = {"checkpoint": {"dirpath", "time_limit"}, "optimizer": {"params"}, "lr_scheduler": {"optimizer"}}
 _WHOLE_FLOAT = re.compile(r"\d[\d_]*(\.\d*)?[eE]\+?\d{1,2}|([2-9]|[1-9][\d_]+)\.0*")  # but 1.0 can mean "all"
@@ -63,6 +64,7 @@ class Section:
         self.config_class = config_behind(named) or BASE_CLASSES[name].declared_config
         declared = named.declared_config
         known = [f"{name}.{key}" for key in declared.names()] if declared else signature_parser(name, named.cls)[1]
+        options = [option for option in options if not is_retired_default(named.name, option.argument, option.text)]
         options, self.dict_kwargs = _without_dict_kwargs(named, options, known)
         for option in options:
             if option.setting not in known:

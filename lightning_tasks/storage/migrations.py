@@ -7,6 +7,10 @@ from typing import Any
 FORMAT_VERSION = 3
 ENTRY = "lightning_tasks"
 _HYPERPARAMETERS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
+_RETIRED_DEFAULTS = {
+    "HandwritingTask": {"start_heights": "null", "longest_word": "null"},
+    "MemoryTask": {"inherited": "null"},
+}
 _ANY_LENGTH = 10**9
 _SMALLEST_RING = 4
 
@@ -26,6 +30,11 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         if to_format_3 := _TO_FORMAT_3.get(entry.get("task")):
             to_format_3(old)
         entry["format_version"] = FORMAT_VERSION
+
+
+def is_retired_default(class_name: str, setting: str, text: str) -> bool:
+    """Whether this is a line of an earlier release's config.yaml, for a value that is no longer a setting."""
+    return _RETIRED_DEFAULTS.get(class_name, {}).get(setting) == text
 
 
 def upgrade_loop(record: dict[str, Any]) -> dict[str, Any]:

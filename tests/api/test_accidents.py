@@ -300,7 +300,7 @@ def test_a_remedy_with_a_path_can_be_pasted(command):
     ("preset", "key"), [("vision", "data.class_names"), ("vision", "model.classes"), ("handwriting", "model.alphabet")]
 )
 def test_numbers_are_taken_as_names(preset, key):
-    Path("more.yaml").write_text(f"{key}: [0, 1]")
-    for sources in (ConfigSources.of([preset, "more.yaml"]), ConfigSources.of([preset], [(key, "[0, 1]")])):
+    Path("more.yaml").write_text(f"{key}: [0, 1, ' ']")
+    for sources in (ConfigSources.of([preset, "more.yaml"]), ConfigSources.of([preset], [(key, "[0, 1, ' ']")])):
         section, name = key.split(".")
-        assert Settings(sources.options).sections[section].values[name] == ["0", "1"]
+        assert Settings(sources.options).sections[section].values[name] == ["0", "1", " "]

@@ -88,7 +88,7 @@ def test_what_a_run_leaves(command):
         (7, 56),
     ]
     assert {"val/loss", "val/p0loss", "val/vloss", "val/pacc1", "val_live/loss"} <= lines[-1].keys()
-    assert checkpoint_of(run)["lightning_tasks"]["format_version"] == 2
+    assert checkpoint_of(run)["lightning_tasks"]["format_version"] == 3
 
     command("fit", "--config", run / "config.yaml", "--name=again")
     assert_same_run("runs/again", run)
@@ -273,7 +273,7 @@ def test_going_back_to_an_earlier_checkpoint_keeps_the_run_as_it_was(command):
 
 
 def test_a_stopped_fresh_run_says_how_to_go_on(command):
-    assert "again, without --fresh, to go on" in command("fit", *quick_go("--fresh", "--time_limit=0.001")).out
+    assert "again, without --fresh, to resume" in command("fit", *quick_go("--fresh", "--time_limit=0.001")).out
 
 
 def test_a_figure_that_is_logged_now_and_then_can_be_watched_over_a_resume(command):
@@ -288,7 +288,7 @@ def test_a_figure_that_is_logged_now_and_then_can_be_watched_over_a_resume(comma
     ("option", "message"),
     [
         ("--trainer.precision=bf16-true", "Use bf16-mixed"),
-        ("--trainer.accumulate_grad_batches=0", "above 0"),
+        ("--trainer.accumulate_grad_batches=0", "1 or more"),
         ("--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitor: val_loss}}]", "Did you mean val/loss"),
     ],
 )

@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 import termios
@@ -7,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import yaml
 
 import lightning_tasks
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules.go.arrays import GLOBALS, POLICY_TARGETS
+from lightning_tasks.settings.options import SECTIONS, flat
 from lightning_tasks.settings.presets import presets
 from tests.datamodules.support import blank_rows
 from tests.processes import Job
@@ -50,11 +53,37 @@ def test_version_and_presets(command):
     assert command("presets", "go").out == presets()["go.yaml"].read_text()
 
 
-def test_a_commands_help_has_the_workloads_settings(command):
-    text = command("fit", "--config", "go.yaml", "--help").out
-    assert all(
-        option in text for option in ("--fresh", "--model.kind", "--data.path", "--swa.scale", "--trainer.devices")
-    )
+@pytest.mark.parametrize("preset", presets())
+def test_a_presets_help_is_one_screen_that_begins_with_the_data(preset, command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    lines = command("fit", "--config", preset, "--help").out.splitlines()
+    assert len(lines) <= 32 and lines[2].split()[0] == "--data.path" and "--help all" in lines[-1]
+
+
+def test_the_help_of_each_section_has_all_of_its_settings(command):
+    whole = command("fit", "--config=go.yaml", "--help", "all").out
+    settings = flat(yaml.safe_load(command("fit", "--config=go.yaml", "--print_config").out))
+    assert [key for key in [*settings, "fresh"] if f"--{key}" not in whole and key not in SECTIONS] == []
+    for section in ("model", "data", "trainer"):
+        text = command("fit", "--config=go.yaml", "--help", section).out
+        assert text.strip() in whole and {*re.findall(r"^  --(\w+)\.", text, re.MULTILINE)} == {section}
+    assert "Did you mean model?" in command("fit", "--config=go.yaml", "--help", "modle", expect=2).err
+
+
+def test_help_the_config_and_mistakes_are_answered_without_torch():
+    script = """
+import sys
+from lightning_tasks.cli.main import main
+from lightning_tasks.settings.presets import presets
+asked = {"--help": 0, "--help data": 0, "--print_config": 0, "--model.lrr=1": 2, "--data.batch_size=0": 2}
+asked |= {"--trainer.max_step=1": 2, "--trainer.accumulate_grad_batches=0": 2, "--ema.decay=2": 2, "--model=GoTsak": 2}
+for preset in presets():
+    for arguments, status in asked.items():
+        assert main(["fit", "--config", preset, *arguments.split()]) == status, (preset, arguments)
+        assert not {"torch", "lightning"} & sys.modules.keys(), (preset, arguments)
+"""
+    outcome = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert outcome.returncode == 0, outcome.stderr[-1000:]
 
 
 @pytest.fixture

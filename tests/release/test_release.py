@@ -70,6 +70,12 @@ def test_a_stopped_run_resumes_with_the_same_command(archive, command, state_at_
         assert logged == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in released]
 
 
+@pytest.mark.parametrize("archive", RUNS, ids=lambda path: f"{path.parent.name}-{path.name.partition('.')[0]}")
+def test_a_released_runs_config_is_still_a_config(archive, command):
+    unpack(archive)
+    assert "class_path" in command("fit", f"--config={run_folder()}/config.yaml", "--print_config", "--fresh").out
+
+
 @pytest.mark.parametrize("name", ["lorenz", "vision"])
 def test_a_released_runs_config_starts_another_run_though_defaults_have_changed(name, command):
     unpack(max(archive for archive in RUNS if archive.name.partition(".")[0] == name))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lightning.pytorch import LightningModule
 
 from lightning_tasks import InputError, ResumableLoader
-from lightning_tasks.core.checks import seconds
+from lightning_tasks.core import checks
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.loader import Slot, evaluation_batches
 from lightning_tasks.storage.arrays import writing_arrays
@@ -59,13 +59,13 @@ def test_counting_samples(batch, samples):
     ("text", "seconds"), [("90", 90), ("1e3", 1000), ("1.5H", 5400), ("11:30:00", 41400), ("1-00:00:01", 86401)]
 )
 def test_durations(text, seconds):
-    assert seconds("time_limit", text) == seconds
+    assert checks.seconds("time_limit", text) == seconds
 
 
 @pytest.mark.parametrize("text", ["", "0", "-5", "soon", "11:30"])
 def test_bad_durations(text):
     with pytest.raises(InputError, match="time_limit"):
-        seconds("time_limit", text)
+        checks.seconds("time_limit", text)
 
 
 @given(values=st.lists(st.floats(), min_size=1, max_size=5), cut=st.integers(2, 8))

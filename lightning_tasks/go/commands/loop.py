@@ -22,6 +22,7 @@ from tqdm import tqdm
 from lightning_tasks.api.identity import changes_since, is_fixed
 from lightning_tasks.api.relocation import Relocation
 from lightning_tasks.api.training import settings_to_train_with, train
+from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, transcript, warn
 from lightning_tasks.core.errors import InputError, Stopped
 from lightning_tasks.core.files import reporting_write_errors
@@ -40,7 +41,7 @@ from lightning_tasks.go.engine.model_writer import (
 )
 from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.go.loop_record import LoopConfig, LoopRecord, result_of
-from lightning_tasks.runtime.stop_requests import StopReason, seconds_in
+from lightning_tasks.runtime.stop_requests import StopReason
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import ENTRY
 from lightning_tasks.storage.run_folder import RunFolder
@@ -77,7 +78,7 @@ class Loop:
     ) -> None:
         self.base, self.engine, self.config, self.match = base, engine, config, match
         self.record, self.settings, self.command = record, settings, command
-        self._seconds = math.inf if config.time_limit is None else seconds_in("--time-limit", config.time_limit)
+        self._seconds = math.inf if config.time_limit is None else checks.seconds("--time-limit", config.time_limit)
         self._training = RunFolder(base / "train" / _TRAINING_NAME)
         self._clock = time.monotonic()
 
