@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from lightning_tasks.api import identity
 from lightning_tasks.api.fingerprints import data_fingerprints, describe_replaced, replaced_data
-from lightning_tasks.api.loading import LoadedCheckpoint, config_of_engine_file
+from lightning_tasks.api.loading import LoadedCheckpoint, config_of_model_file
 from lightning_tasks.api.preflight import check_data, describe_task
 from lightning_tasks.components.devices import describe_devices
 from lightning_tasks.components.task import is_built_in
@@ -85,7 +85,7 @@ def sources_for(
 
 def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings, LoadedCheckpoint | None]:
     """The request on top of the config that ``--from`` brings, and that checkpoint."""
-    if source is not None and (config := config_of_engine_file(source)):
+    if source is not None and (config := config_of_model_file(source)):
         return Settings([*flatten(config, source, layer=-1), *sources.options]), None
     saved = None if source is None else LoadedCheckpoint.find(source)
     stored = [] if saved is None else _options_of(saved)

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 
 from lightning_tasks.api.relocation import Relocation
 from lightning_tasks.components.task import is_built_in
+from lightning_tasks.core.config import task_configs
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute
@@ -19,7 +20,6 @@ from lightning_tasks.settings.classes import datamodule_for, our_class
 from lightning_tasks.settings.options import flat, stored_options
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import ENTRY, DamagedCheckpoint, Weights, chosen_weights, read_checkpoint
-from lightning_tasks.storage.engine_files import is_engine_file
 from lightning_tasks.storage.pruned_names import named_like
 from lightning_tasks.storage.run_folder import RunFolder
 
@@ -151,12 +151,9 @@ def class_paths_in(value: Any) -> Iterator[Any]:
         yield from class_paths_in(part)
 
 
-def config_of_engine_file(source: PathLike) -> dict[str, Any] | None:
-    """What stands in for a run's config, if the source is a model file of KataGo's engine."""
-    if not is_engine_file(path := absolute(source)):
-        return None
-    model = {"class_path": "GoTask", "init_args": {"init_from": str(path)}}
-    return {"model": model, "data": {"class_path": "GoDataModule"}}
+def config_of_model_file(source: PathLike) -> dict[str, Any] | None:
+    """Return the config that stands in for a run's, if the source is a model in one workload's own format."""
+    return next(filter(None, (config.config_for_file(absolute(source)) for config in task_configs())), None)
 
 
 def load(source: PathLike, weights: Weights = "auto", into: LightningModule | None = None) -> LightningModule:
@@ -167,10 +164,10 @@ def load(source: PathLike, weights: Weights = "auto", into: LightningModule | No
         weights: live, averaged, or auto for those that the run validated.
         into: A module of your own, which gets the weights. No class is imported on a checkpoint's word.
     """
-    if config := config_of_engine_file(source):
-        go_task: Any = our_class("GoTask")
+    if config := config_of_model_file(source):
+        task_class: Any = our_class(config["model"]["class_path"])
         with torch.random.fork_rng(devices=[]):
-            imported: LightningModule = go_task.cls(**config["model"]["init_args"], init_weights=weights)
+            imported: LightningModule = task_class.cls(**config["model"]["init_args"], init_weights=weights)
         if into is not None:
             return _given(into, imported.state_dict(), source).eval()
         return imported.eval()

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Mapping
 from enum import Flag, auto
 from functools import wraps
+from importlib import import_module
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeAlias, Union, get_args, get_origin
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeA
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lightning_tasks.core import checks
+from lightning_tasks.core.charts import Chart
 from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.core.files import PathLike
 
@@ -203,6 +205,8 @@ class TaskConfig(Config):
         "Halve the batch and double the accumulation, which keeps the samples in a step."
     )
 
+    report_charts: ClassVar[tuple[Chart, ...]] = ()
+
     init_from: Path | None = setting(None, FIXED, COMMON)
     """A checkpoint or a file of weights to start from."""
     init_weights: Weights = setting("auto", FIXED)
@@ -212,6 +216,23 @@ class TaskConfig(Config):
         for switch in ("init_optimizer", "init_schedule"):
             if getattr(self, switch, False) and self.init_from is None:
                 raise SettingError(switch, "there is no file to take it from. Give init_from too.")
+
+    @classmethod
+    def config_for_file(cls, path: Path) -> dict[str, Any] | None:
+        """Return the config that stands in for a run's, if the file is a model in this workload's own format."""
+        return None
+
+    @classmethod
+    def report_figures(cls, run: Path) -> list[Path]:
+        """Return the figures outside a run's folder that its report should show."""
+        return []
+
+
+def task_configs() -> list[type[TaskConfig]]:
+    """Return the Config of each built-in task, so that shared code can ask them all without naming one."""
+    package = import_module("lightning_tasks")
+    exported = (getattr(package, name) for name in package.__all__ if name.endswith("Config"))
+    return [config_class for config_class in exported if issubclass(config_class, TaskConfig)]
 
 
 class DataConfig(Config):

@@ -7,11 +7,15 @@ from typing import Any, Literal
 from lightning_tasks.core.config import COMMON, FIXED, NEUTRAL, STAGED, TRAINING, TaskConfig, Weights, setting
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.engine.process import is_engine_file
 from lightning_tasks.go.kinds import config_for_kind
+from lightning_tasks.go.report import STRENGTH, loop_files
 
 
 class GoConfig(TaskConfig):
     """The network, the losses and the optimiser. The learning rate is KataGo's, times ``staged_lr.scale``."""
+
+    report_charts = (STRENGTH,)
 
     kind: str | None = setting("b2c16", FIXED, COMMON)
     """KataGo's name of the network, such as b6c96 or b18c384nbt-fson-mish."""
@@ -97,6 +101,18 @@ class GoConfig(TaskConfig):
             raise SettingError("td_value_loss_scales", "give three numbers, for the long, middle and short horizon.")
         if self.init_from is None and (self.kind is not None or self.architecture):
             self.katago_config()
+
+    @classmethod
+    def config_for_file(cls, path: Path) -> dict[str, Any] | None:
+        """Let a model file of KataGo's engine stand in for a run."""
+        if not is_engine_file(path):
+            return None
+        model = {"class_path": "GoTask", "init_args": {"init_from": str(path)}}
+        return {"model": model, "data": {"class_path": "GoDataModule"}}
+
+    @classmethod
+    def report_figures(cls, run: Path) -> list[Path]:
+        return loop_files(run, "elo.png")
 
     def katago_config(self) -> dict[str, Any]:
         """Return the checked model config that ``kind`` and ``architecture`` stand for."""

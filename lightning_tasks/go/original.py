@@ -13,6 +13,7 @@ from lightning_tasks.components.state_dicts import load_strictly, without_wrappe
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.go.engine.model_reader import read_engine_file
+from lightning_tasks.go.engine.process import is_engine_file
 from lightning_tasks.go.network import GoNetwork
 from lightning_tasks.storage.checkpoint_format import (
     ENTRY,
@@ -22,7 +23,6 @@ from lightning_tasks.storage.checkpoint_format import (
     chosen_weights,
     read_checkpoint,
 )
-from lightning_tasks.storage.engine_files import is_engine_file
 
 # Constants that early versions saved with the weights.
 _OBSOLETE_KEYS = re.compile("score_belief_(offset|offset_bias|parity)_vector")

@@ -22,6 +22,7 @@ from lightning_tasks.datamodules.go.module import GoDataModule
 from lightning_tasks.datamodules.go.spec import GoSpec
 from lightning_tasks.go import gradients, recipe
 from lightning_tasks.go.config import GoConfig
+from lightning_tasks.go.engine.process import is_engine_file
 from lightning_tasks.go.layers.heads import HeadOutputs
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, SekiScale
 from lightning_tasks.go.network import PREDICTED, GoNetwork, exportable_network
@@ -31,7 +32,6 @@ from lightning_tasks.go.training_metrics import DivergenceWatch, TrainingMetrics
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
-from lightning_tasks.storage.engine_files import is_engine_file
 
 Batch = Mapping[str, Any]
 _EXAMPLE_POSITIONS = 5

@@ -25,6 +25,7 @@ from lightning_tasks.core.config import (
     setting,
 )
 from lightning_tasks.core.errors import SettingError
+from lightning_tasks.memory.report import CACHE_SCORES
 
 Selection = Literal["threshold", "top_k", "learned_threshold", "probabilistic"]
 Part = Literal["features", "scorer", "selection"]
@@ -194,6 +195,7 @@ class MemoryConfig(Architecture, PruningConfig):
     """The language model, the policy's design, and the search by CMA-ES."""
 
     out_of_memory_remedy: ClassVar[str] = "Halve model.batch_tokens, which leaves the generations as they are."
+    report_charts = (CACHE_SCORES,)
 
     rope_theta: float | None = setting(None, above=0)
     """Override the base of the language model's rotary embedding."""

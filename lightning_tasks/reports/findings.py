@@ -2,16 +2,17 @@
 
 import csv
 import io
-import json
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lightning_tasks.core.charts import Chart, Line
+from lightning_tasks.core.config import task_configs
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
@@ -23,47 +24,10 @@ from lightning_tasks.storage.spreadsheet import as_typed
 
 _MAX_BYTES = _MAX_VALUES = 50_000_000
 _MOST_POINTS, _MOST_CLASSES = 100, 100
-_CACHE_SCORE = re.compile(r"test/(at_[^/]+/)?(?:(\w+)/)?score")
 
 
-@dataclass(frozen=True)
-class Line:
-    """``kind`` is its name in the legend. A rival's is not in a run's colour, and is drawn once for all runs."""
-
-    kind: str
-    points: tuple[tuple[float, ...], ...]  # x, y, and perhaps the error of y
-    is_rival: bool = False
-    is_joined: bool = True
-
-
-def _strength(run: Snapshot) -> Iterator[Line]:
-    if run.loop_folder is None:
-        return
-    record = json.loads(read_text(run.loop_folder / "loop.json", _MAX_BYTES))
-    kinds = {
-        "accepted": [own for own in record["networks"] if own["accepted"]],
-        "rejected": [own for own in record["networks"] if not own["accepted"]],
-        "best against first": [record["final_match"]] if record.get("final_match") else [],
-    }
-    for kind, own in kinds.items():
-        yield Line(kind, tuple((at["seconds"] / 60, float(at["elo"])) for at in own), is_joined=kind == "accepted")
-
-
-def _cache_scores(run: Snapshot) -> Iterator[Line]:
-    if not (full := run.metrics.get("test/full/cache_bytes")):
-        return
-    by_policy = defaultdict(set)
-    for match in filter(None, map(_CACHE_SCORE.fullmatch, run.metrics)):
-        start = match[0].removesuffix("score")
-        if f"{start}cache_bytes" in run.metrics:  # the scores of single tasks have none
-            held = run.metrics[f"{start}cache_bytes"] + run.metrics[f"{start}policy_bytes"] * (match[2] != "full")
-            by_policy[match[2]].add((100 * held / full, run.metrics[match[0]], run.metrics[f"{start}score_error"]))
-    for policy, points in sorted(by_policy.items(), key=lambda entry: entry[0] is not None):
-        yield Line(policy or "the run's memory", tuple(sorted(points)), is_rival=policy is not None)
-
-
-def _spread(run: Snapshot) -> Iterator[Line]:
-    if not (path := run.path / "analysis" / "analysis.npz").is_file():
+def _spread(run: Path, metrics: Mapping[str, float]) -> Iterator[Line]:
+    if not (path := run / "analysis" / "analysis.npz").is_file():
         return
     arrays = read_arrays(path, _MAX_VALUES, only=("error", "spread"))
     for name, values in arrays.items() if "spread" in arrays else ():
@@ -71,36 +35,23 @@ def _spread(run: Snapshot) -> Iterator[Line]:
         yield Line(name, tuple((int(own[-1]) + 1, float(values[own].mean())) for own in stretches))
 
 
-_CHARTS: dict[Callable[[Snapshot], Iterator[Line]], dict[str, Any]] = {
-    _strength: {
-        "title": "Strength against time",
-        "note": "The gating matches added up, which overstates the gain. The best against the first is a direct match.",
-        "x": "minutes",
-        "y": "Elo above the first network",
-    },
-    _cache_scores: {
-        "title": "Score against cache size",
-        "note": "From the last test, with one standard error. A size counts all that the policy holds.",
-        "x": "% of the full cache's bytes",
-        "y": "score",
-    },
-    _spread: {
-        "title": "Spread against error",
-        "note": "From the last assimilation. The error bars are right where the two agree. The error needs a truth.",
-        "x": "cycle",
-        "y": "root mean square",
-    },
-}
+_SPREAD = Chart(
+    title="Spread against error",
+    note="From the last assimilation. The error bars are right where the two agree. The error needs a truth.",
+    x="cycle",
+    y="root mean square",
+    read=_spread,
+)
 
 
 def charts(series: Sequence[Series]) -> list[dict[str, Any]]:
     """Those for which some run has results, as data for the page."""
     found = []
-    for read, chart in _CHARTS.items():
+    for chart in (*(chart for config in task_configs() for chart in config.report_charts), _SPREAD):
         lines, rivals = [], dict[Line, list[int]]()
         for number, label, run in ((at, *entry) for at, own in enumerate(series) for entry in own.runs.items()):
-            with _leaving_out(chart["title"].lower(), run):
-                for line in [line for line in read(run) if line.points]:
+            with _leaving_out(chart.title.lower(), run):
+                for line in [line for line in chart.read(run.path, run.metrics) if line.points]:
                     if line.is_rival:
                         rivals.setdefault(line, []).append(number)
                     else:
@@ -109,7 +60,8 @@ def charts(series: Sequence[Series]) -> list[dict[str, Any]]:
         for line, numbers in rivals.items():
             colour = colour_of(len(series) + kinds.index(line.kind))
             lines.append(asdict(line) | {"label": series[numbers[0]].label, "of": numbers, "colour": colour})
-        found += [chart | {"lines": lines}] if lines else []
+        if lines:
+            found.append({"title": chart.title, "note": chart.note, "x": chart.x, "y": chart.y, "lines": lines})
     return found
 
 

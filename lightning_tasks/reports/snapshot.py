@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tasks.callbacks.stage_plan import highest_lr, read_stages
+from lightning_tasks.core.config import task_configs
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_read_errors
@@ -89,18 +90,13 @@ class Snapshot:
     def workload(self) -> str:
         return str(self.settings.get("model", "")).rpartition(".")[2]
 
-    @property
-    def loop_folder(self) -> Path | None:
-        """That of the self-play loop whose training this is."""
-        base = self.path.parent.parent
-        return base if self.path == base / "train" / "loop" and (base / "loop.json").is_file() else None
-
     @cached_property
     def figures(self) -> dict[str, Path]:
         """By their names."""
         paths = [figure for name in _FIGURE_FOLDERS for figure in sorted((self.path / name).glob("[!.]*.png"))]
+        outside = [path for config in task_configs() for path in config.report_figures(self.path)]
         own = {path.relative_to(self.path).with_suffix("").as_posix().removeprefix("figures/"): path for path in paths}
-        return own | {path.stem: path for path in (self.loop_folder.glob("elo.png") if self.loop_folder else ())}
+        return own | {path.stem: path for path in outside}
 
     def keys_of(self, name: str) -> list[str]:
         return [key for key in self.keys if name in names_of(key)]

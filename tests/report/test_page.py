@@ -207,7 +207,7 @@ def test_it_shows_what_the_workloads_have_found(page):
         ("loop", "best against first"): ([4], [90]),
     }
     assert page.curves("#finding-1") == {
-        ("memory", "the run's memory"): ([10, 20], [0.7, 0.9]),
+        ("memory", "the run's policy"): ([10, 20], [0.7, 0.9]),
         ("memory", "full"): ([100], [1]),
         ("memory", "h2o"): ([10], [0.2]),
     }

@@ -11,9 +11,8 @@ from lightning_tasks.core.files import absolute
 from lightning_tasks.datamodules.go.sgf.conversion import Converter
 from lightning_tasks.datamodules.go.sgf.rules import EngineRuleName
 from lightning_tasks.datamodules.go.sgf.sources import record_files
-from lightning_tasks.go.engine.process import Engine, EngineConfig, gtp_settings
+from lightning_tasks.go.engine.process import Engine, EngineConfig, gtp_settings, is_engine_file
 from lightning_tasks.settings.flags import Flags, path
-from lightning_tasks.storage.engine_files import is_engine_file
 
 
 class PlayConfig(EngineConfig):

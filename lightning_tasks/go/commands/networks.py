@@ -27,7 +27,7 @@ from lightning_tasks.go.engine.model_writer import (
     needs_engine_117,
     write_engine_file,
 )
-from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.engine.process import Engine, is_engine_file
 from lightning_tasks.go.engine.referee import play_games
 from lightning_tasks.go.katago.checkpoint import (
     as_katago_checkpoint,
@@ -38,7 +38,6 @@ from lightning_tasks.go.katago.checkpoint import (
 from lightning_tasks.go.loop_record import LoopRecord
 from lightning_tasks.go.original import SavedNetwork, has_average, is_from_v117, read_go_checkpoint, saved_network
 from lightning_tasks.storage.checkpoint_format import ENTRY
-from lightning_tasks.storage.engine_files import is_engine_file
 from lightning_tasks.storage.results import writing_result, writing_results
 
 UNTRAINED = "untrained"

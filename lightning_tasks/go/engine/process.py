@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -54,6 +55,12 @@ def gtp_settings(visits: int, threads: int) -> dict[str, object]:
         "resignConsecTurns": 3,
         **dict.fromkeys(("logAllGTPCommunication", "logSearchInfo", "logToStderr"), False),
     }
+
+
+def is_engine_file(path: Path) -> bool:
+    """By its ending, as the engine knows them. A checkpoint, which is a zip, may be called ``.bin`` too."""
+    has_ending = path.name.lower().endswith((".bin.gz", ".bin", ".txt.gz", ".txt"))
+    return has_ending and not path.is_dir() and not (path.suffix.lower() == ".bin" and zipfile.is_zipfile(path))
 
 
 class EngineConfig(Config):
