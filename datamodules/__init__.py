@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from lightning_tasks.datamodules.go.module import GoDataModule as GoDataModule
     from lightning_tasks.datamodules.handwriting.config import HandwritingDataConfig as HandwritingDataConfig
     from lightning_tasks.datamodules.handwriting.module import HandwritingDataModule as HandwritingDataModule
+    from lightning_tasks.datamodules.lorenz.config import LorenzDataConfig as LorenzDataConfig
+    from lightning_tasks.datamodules.lorenz.config import ObservedLorenzDataConfig as ObservedLorenzDataConfig
     from lightning_tasks.datamodules.lorenz.module import LorenzDataModule as LorenzDataModule
-    from lightning_tasks.datamodules.lorenz.observed import ObservedLorenzDataModule as ObservedLorenzDataModule
+    from lightning_tasks.datamodules.lorenz.observed_module import ObservedLorenzDataModule as ObservedLorenzDataModule
     from lightning_tasks.datamodules.memory.config import MemoryDataConfig as MemoryDataConfig
     from lightning_tasks.datamodules.memory.module import MemoryDataModule as MemoryDataModule
     from lightning_tasks.datamodules.vision.config import VisionDataConfig as VisionDataConfig

@@ -26,8 +26,10 @@ if TYPE_CHECKING:
     from lightning_tasks.go.task import GoTask as GoTask
     from lightning_tasks.handwriting.config import HandwritingConfig as HandwritingConfig
     from lightning_tasks.handwriting.task import HandwritingTask as HandwritingTask
-    from lightning_tasks.lorenz.commands.assimilation import assimilate as assimilate
-    from lightning_tasks.lorenz.commands.forecasting import forecast as forecast
+    from lightning_tasks.lorenz.api.assimilation import assimilate as assimilate
+    from lightning_tasks.lorenz.api.forecasting import forecast as forecast
+    from lightning_tasks.lorenz.config import LorenzConfig as LorenzConfig
+    from lightning_tasks.lorenz.config import ObservedLorenzConfig as ObservedLorenzConfig
     from lightning_tasks.lorenz.observed.task import ObservedLorenzTask as ObservedLorenzTask
     from lightning_tasks.lorenz.task import LorenzTask as LorenzTask
     from lightning_tasks.memory.config import DistilledMemoryConfig as DistilledMemoryConfig

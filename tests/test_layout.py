@@ -68,7 +68,7 @@ def test_imports_run_one_way():
 
 def test_of_a_workload_only_the_commands_import_the_api_and_the_settings():
     reaching = [m for m, i in CROSSINGS if m[1] in WORKLOADS and i[1] in ("api", "reports", "settings")]
-    assert {module[2] for module in reaching} == {"commands"}
+    assert {module[2] for module in reaching} == {"commands", "api"}
 
 
 def test_no_workload_imports_anothers_data():
@@ -98,7 +98,9 @@ def test_lightnings_private_attributes_are_used_in_one_file():
 
 @pytest.mark.slow
 def test_networks_losses_and_formats_import_no_lightning():
-    plain = [module for module in SOURCES if module[1] in WORKLOADS and not {*module} & {*CONNECTORS, "commands"}]
+    plain = [
+        module for module in SOURCES if module[1] in WORKLOADS and not {*module} & {*CONNECTORS, "commands", "api"}
+    ]
     plain.append(("lightning_tasks", "callbacks", "phases"))
     assert "lightning" not in modules_after(f"import {', '.join('.'.join(module) for module in plain)}")
 

@@ -3,23 +3,21 @@
 Within this file the sites come first, as (sites, ...), so that a site's neighbours are slices.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.lorenz.clock import Clock
+from lightning_tasks.datamodules.lorenz.config import LorenzDataConfig
 from lightning_tasks.datamodules.lorenz.equations import FAST_PER_SLOW, STEPS
 from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.datamodules.lorenz.layout import Layout
 
-MAX_VALUES = 250_000_000
 _FORCING, _TWO_SCALE_FORCING = 8.0, 10.0
-_MAX_STEPS = 10_000_000
 _BASE_STEPS, _BASE_NOISE = 5000, 0.01
 _OTHER_BASE_STEPS = 1000  # the other systems start far from rest, and need fewer
 _TITLES = dict(zip(STEPS, ("Lorenz-96", "Lorenz-63", "two-scale Lorenz-96", "Kuramoto-Sivashinsky"), strict=True))
@@ -90,15 +88,7 @@ def adjoint(gradient: np.ndarray, stages: list[np.ndarray], time_step: float) ->
 class Ensemble:
     """A system, and how members are scattered round one of its trajectories.
 
-    Args:
-        sites: On the ring.
-        forcing: F. Default: 8, or 10 for two_scale, which is barely chaotic at 8.
-        time_step: Of the integration.
-        snapshot_steps: Steps from one snapshot to the next, which is what one call of a network stands for.
-        spinup: Steps that a member takes before its first snapshot. More make the ensemble wider.
-        perturbation: The standard deviation of the noise that sets a member apart from the base state.
-        seed: Of the base state and the members.
-        system: lorenz96, lorenz63, two_scale or kuramoto_sivashinsky.
+    The fields are the settings of ``LorenzDataConfig`` that have these names, and ``seed`` is its ``ensemble_seed``.
     """
 
     sites: int = 40
@@ -111,22 +101,21 @@ class Ensemble:
     system: str = "lorenz96"
 
     def __post_init__(self) -> None:
-        if checks.choice("system", self.system, STEPS) == "lorenz63" and self.sites not in (3, Ensemble.sites):
-            raise SettingError("sites", "lorenz63 has three variables, and no ring. Leave it out.")
-        if self.system in ("lorenz63", "kuramoto_sivashinsky") and self.forcing not in (None, _FORCING):
-            raise SettingError("forcing", f"{self.system} has none. Leave it out.")
-        usual_forcing = _TWO_SCALE_FORCING if self.system == "two_scale" else _FORCING
-        checked = {
-            "sites": 3 if self.system == "lorenz63" else checks.count("sites", self.sites, at_least=4, at_most=100_000),
-            "forcing": checks.number("forcing", usual_forcing if self.forcing is None else self.forcing),
-            "time_step": checks.number("time_step", self.time_step, above=0),
-            "snapshot_steps": checks.count("snapshot_steps", self.snapshot_steps, at_most=10_000),
-            "spinup": checks.count("spinup", self.spinup, at_least=0, at_most=_MAX_STEPS),
-            "perturbation": checks.number("perturbation", self.perturbation, above=0),
-            "seed": checks.count("seed", self.seed, at_least=0, at_most=2**32 - 1),
-        }
+        names = {"ensemble_seed" if name == "seed" else name: name for name in vars(self)}
+        config = LorenzDataConfig(members=1, val_members=1, **{key: vars(self)[name] for key, name in names.items()})
+        checked = {name: getattr(config, key) for key, name in names.items()}
+        if config.system == "lorenz63":
+            checked["sites"] = 3
+        if config.forcing is None:
+            checked["forcing"] = _TWO_SCALE_FORCING if config.system == "two_scale" else _FORCING
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+    @classmethod
+    def of(cls, config: LorenzDataConfig) -> Self:
+        """Return the system that a config generates."""
+        arguments = {field.name: getattr(config, field.name) for field in fields(cls)}
+        return cls(**arguments | {"seed": config.ensemble_seed})
 
     @property
     def interval(self) -> float:

@@ -2,26 +2,23 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
-from lightning_tasks.datamodules.lorenz.cf import Roles
 from lightning_tasks.datamodules.lorenz.clock import Clock, first_jump
-from lightning_tasks.datamodules.lorenz.dynamics import MAX_VALUES
+from lightning_tasks.datamodules.lorenz.config import MAX_VALUES, LorenzDataConfig
 from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
 from lightning_tasks.datamodules.lorenz.grid import Grid
-from lightning_tasks.datamodules.lorenz.gridded import Fields, is_gridded
 from lightning_tasks.datamodules.lorenz.layout import Layout
-from lightning_tasks.datamodules.lorenz.table import read_table
+from lightning_tasks.datamodules.lorenz.netcdf import Fields, is_gridded
 from lightning_tasks.datamodules.lorenz.trajectories import Stored, Trajectories
+from lightning_tasks.datamodules.lorenz.trajectory_table import read_table
 from lightning_tasks.datamodules.lorenz.units import split_unit
 from lightning_tasks.storage.arrays import read_arrays
 
@@ -30,83 +27,49 @@ _SMALLEST_RING = 4
 _NUMBERED = re.compile(r"(\D*?)(-?\d+(?:\.\d+)?)(\D*)")
 
 
-@dataclass(frozen=True)
-class Format:
-    """The settings of ``LorenzDataModule`` that say how a file is read."""
-
-    time_column: bool | None = None
-    time_axis: int | None = None
-    variables: Sequence[str] | None = None
-    state_shape: Sequence[int] | None = None
-    periodic: Sequence[bool] | bool | None = None
-    dimensions: Roles = None
-
-    def __post_init__(self) -> None:
-        if self.dimensions not in (None, "by_place"):
-            if not isinstance(self.dimensions, Mapping):
-                raise SettingError("dimensions", f"got {self.dimensions!r}; give roles by name, as in {{k: member}}.")
-            for role in self.dimensions.values():
-                checks.choice("dimensions", role, ("member", "space", "variables"))
-        if self.time_axis not in (None, -2, -1):
-            raise SettingError(
-                "time_axis", f"got {self.time_axis!r}; give -2 for (time, sites) or -1 for (sites, time)."
-            )
-        if self.state_shape is not None and len([checks.count("state_shape", n) for n in self.state_shape]) not in (
-            1,
-            2,
-            3,
-        ):
-            raise SettingError("state_shape", "give [variables], [variables, x] or [variables, y, x].")
-
-    def refuse(self, kind: str, *keys: str) -> None:
-        """Those of these settings that are given, as they mean nothing for that kind of data."""
-        for key in keys:
-            if getattr(self, key) is not None:
-                raise SettingError(key, f"does not apply to {kind}. Leave it out.")
-
-    def grid(self, sites: int, origin: str, names: Sequence[str] | None = None) -> Grid:
-        """Without a shape it is a ring, unless the sites are few or have names of their own, which makes variables."""
-        is_ring = sites >= _SMALLEST_RING and (names is None or _are_numbered(names))
-        variables, *shape = self.state_shape or ([1, sites] if is_ring else [sites])
-        if not shape and self.periodic:
-            raise SettingError(
-                "periodic",
-                f"{origin} holds separate variables, and no grid. For a ring, give state_shape [1, {sites}].",
-            )
-        if variables * math.prod(shape) != sites:
-            raise SettingError("state_shape", f"{origin} has {sites:,} sites. Give lengths whose product is that.")
-        return Grid(shape or [1], bool(shape) if self.periodic is None else self.periodic, variables)
+def grid_of(config: LorenzDataConfig, sites: int, origin: str, names: Sequence[str] | None = None) -> Grid:
+    """Without a shape it is a ring, unless the sites are few or have names of their own, which makes variables."""
+    is_ring = sites >= _SMALLEST_RING and (names is None or _are_numbered(names))
+    variables, *shape = config.state_shape or ([1, sites] if is_ring else [sites])
+    if not shape and config.periodic:
+        raise SettingError(
+            "periodic",
+            f"{origin} holds separate variables, and no grid. For a ring, give state_shape [1, {sites}].",
+        )
+    if variables * math.prod(shape) != sites:
+        raise SettingError("state_shape", f"{origin} has {sites:,} sites. Give lengths whose product is that.")
+    return Grid(shape or [1], bool(shape) if config.periodic is None else config.periodic, variables)
 
 
-def read_trajectories(path: Path, form: Format) -> dict[str, Trajectories]:
+def read_trajectories(path: Path, config: LorenzDataConfig) -> dict[str, Trajectories]:
     """A file's ``train`` and, if it has them, its ``val`` and ``test`` trajectories."""
     if is_gridded(path):
-        return {"train": _read_gridded(path, form)}
+        return {"train": _read_gridded(path, config)}
     if path.is_dir():
         raise InputError(f"{path}: is a folder, and no Zarr store. Give one NetCDF file, table or NumPy file.")
-    form.refuse(f"{path.name}, which is neither NetCDF nor Zarr", "variables", "dimensions")
+    config.refuse(f"{path.name}, which is neither NetCDF nor Zarr", "variables", "dimensions")
     if path.suffix.lower() not in (".npy", ".npz"):
-        values, names, clock, units = read_table(path, form.time_column)
-        is_turned = form.time_axis == -1
-        return {"train": _checked(values, display_path(path), form, *(() if is_turned else (clock, names, units)))}
-    if form.time_column:
+        values, names, clock, units = read_table(path, config.time_column)
+        is_turned = config.time_axis == -1
+        return {"train": _checked(values, display_path(path), config, *(() if is_turned else (clock, names, units)))}
+    if config.time_column:
         raise SettingError("time_column", f"is for tables. Cut the times out of {path.name}, and leave it out.")
     arrays = read_arrays(path, MAX_VALUES)
     named = {SPLIT_OF_NAME[name.lower()]: array for name, array in arrays.items() if name.lower() in SPLIT_OF_NAME}
     if "train" in named and path.suffix.lower() == ".npz":
-        return {name: _checked(array, f"{display_path(path)}[{name}]", form) for name, array in named.items()}
+        return {name: _checked(array, f"{display_path(path)}[{name}]", config) for name, array in named.items()}
     candidates = [name for name, array in arrays.items() if array.ndim > 1 or len(arrays) == 1]
     if len(candidates) != 1:
         raise InputError(
             f"{path}: holds {', '.join(arrays) or 'nothing'}, and does not say which are the trajectories. "
             "Save one array, or name them train and val."
         )
-    return {"train": _checked(arrays[candidates[0]], display_path(path), form)}
+    return {"train": _checked(arrays[candidates[0]], display_path(path), config)}
 
 
-def _read_gridded(path: Path, form: Format) -> Trajectories:
-    form.refuse(f"{path.name}, whose dimensions have names", "time_column", "time_axis", "state_shape")
-    fields, origin = Fields.open(path, form.variables, form.dimensions), display_path(path)
+def _read_gridded(path: Path, config: LorenzDataConfig) -> Trajectories:
+    config.refuse(f"{path.name}, whose dimensions have names", "time_column", "time_axis", "state_shape")
+    fields, origin = Fields.open(path, config.variable_names, config.dimensions), display_path(path)
     members, snapshots, sites = fields.shape
     if sites > MOST_LOADED_VALUES // 10:
         raise InputError(
@@ -117,21 +80,21 @@ def _read_gridded(path: Path, form: Format) -> Trajectories:
     if math.prod(fields.shape) <= MOST_LOADED_VALUES:
         with closing(fields):
             states = np.asarray(stored)
-    return Trajectories(states, Layout(fields.grid(form.periodic), fields.clock, fields=fields), origin)
+    return Trajectories(states, Layout(fields.grid(config.periodic), fields.clock, fields=fields), origin)
 
 
 def _checked(
     array: np.ndarray,
     origin: str,
-    form: Format,
+    config: LorenzDataConfig,
     clock: Clock | None = None,
     names: list[str] | None = None,
     units: list[str] | None = None,
 ) -> Trajectories:
     given = array.shape
-    if form.time_axis == -1 and array.ndim > 1:
-        array = np.moveaxis(array, -1, max(array.ndim - 1 - len(_state_axes(given[:-1], form)), 0))
-    array = array.reshape(*array.shape[: -len(_state_axes(array.shape, form))], -1) if array.size else array
+    if config.time_axis == -1 and array.ndim > 1:
+        array = np.moveaxis(array, -1, max(array.ndim - 1 - len(_state_axes(given[:-1], config)), 0))
+    array = array.reshape(*array.shape[: -len(_state_axes(array.shape, config))], -1) if array.size else array
     if array.ndim not in (2, 3) or not array.size or array.shape[-1] < 2:
         raise InputError(
             f"{origin}: has shape {given}. Give (members, time, sites) or (time, sites), with at least 2 sites. "
@@ -141,13 +104,13 @@ def _checked(
     if (gap := first_gap(states)) is not None:
         raise InputError(f"{origin}: holds {describe_gap(states[gap])} at {list(gap)}. Fill it in, or cut it out.")
     states = states.reshape(-1, *states.shape[-2:])
-    is_known = form.time_axis or form.state_shape or names or clock not in (None, Clock())
+    is_known = config.time_axis or config.state_shape or names or clock not in (None, Clock())
     if not is_known and _looks_turned(states):
         raise InputError(
             f"{origin}: has shape {given}, and its values suggest (sites, time). If so, give --data.time_axis=-1, "
             "and for (time, sites) --data.time_axis=-2."
         )
-    grid = form.grid(states.shape[2], origin, names)
+    grid = grid_of(config, states.shape[2], origin, names)
     return Trajectories(states, Layout(grid, clock or Clock(), names, site_units=units), origin)
 
 
@@ -161,9 +124,9 @@ def _are_numbered(names: Sequence[str]) -> bool:
     return first_jump(numbers) is None or first_jump(-numbers) is None
 
 
-def _state_axes(shape: tuple[int, ...], form: Format) -> tuple[int, ...]:
+def _state_axes(shape: tuple[int, ...], config: LorenzDataConfig) -> tuple[int, ...]:
     """The last axes, which hold one state: as in ``state_shape``, perhaps without its single variable, or else flat."""
-    own = tuple(form.state_shape or ())
+    own = tuple(config.state_shape or ())
     return next((axes for axes in (own, own[1:] * (own[:1] == (1,))) if axes and shape[-len(axes) :] == axes), (-1,))
 
 

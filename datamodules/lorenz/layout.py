@@ -10,7 +10,7 @@ import numpy as np
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz.clock import Clock
 from lightning_tasks.datamodules.lorenz.grid import Grid
-from lightning_tasks.datamodules.lorenz.gridded import Fields
+from lightning_tasks.datamodules.lorenz.netcdf import Fields
 from lightning_tasks.datamodules.lorenz.units import are_same, split_unit
 
 STEP, _STEP_IN_SECONDS, _PERIOD = "time step", "time step in seconds", "snapshots in a day or year"

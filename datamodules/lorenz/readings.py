@@ -12,10 +12,10 @@ import numpy as np
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.datamodules.lorenz import cf
+from lightning_tasks.datamodules.lorenz import cf_conventions as cf
 from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, UNIX, Clock, calendar_part, calendar_times, first_jump
-from lightning_tasks.datamodules.lorenz.gridded import is_gridded, open_dataset, reading
 from lightning_tasks.datamodules.lorenz.layout import Layout
+from lightning_tasks.datamodules.lorenz.netcdf import is_gridded, open_dataset, reading
 from lightning_tasks.datamodules.lorenz.units import listed_unit, split_unit
 from lightning_tasks.datamodules.tables import NumberReader, Rows, Table, distinct, iso_dates, local_dates, number_in
 

@@ -24,7 +24,7 @@ _SPECTRAL_REACH = 8  # a fourth derivative carries a change this far within one 
 
 
 def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
-    cls = NETWORKS[checks.choice("name", name, NETWORKS)]
+    cls = NETWORKS[name]
     known = checks.mapping("network_args", arguments or {}, inspect.signature(cls).parameters)
     try:
         return cls(**known)
@@ -43,7 +43,7 @@ def arguments_for(
     if not grid.is_ring:
         arguments |= {"shape": list(grid.shape), "periodic": list(grid.wraps), "variables": grid.variables}
     if takes_phases and period is not None and 1.5 < period <= data.states.shape[1] / 2:
-        arguments["period"] = round(period, 4)
+        arguments["period"] = float(round(period, 4))
     return arguments
 
 
@@ -79,13 +79,9 @@ class Scaling(nn.Module):
     def __init__(self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None) -> None:
         super().__init__()
         self.is_on = mean is not None or std is not None
-        means = [checks.number("mean", value) for value in mean or [0.0]]
-        deviations = [checks.number("std", value, above=0) for value in std or [1.0]]
-        if len({1, len(means), len(deviations)}) > 2:
-            raise SettingError("std", f"has {len(deviations)} values, and mean {len(means)}. Give one, or one a site.")
         # Rounded alike whatever the precision, so that a network meets the numbers that it was trained with.
-        self.register_buffer("mean", torch.tensor(means, dtype=torch.float32), persistent=False)
-        self.register_buffer("std", torch.tensor(deviations, dtype=torch.float32), persistent=False)
+        self.register_buffer("mean", torch.tensor(mean or [0.0], dtype=torch.float32), persistent=False)
+        self.register_buffer("std", torch.tensor(std or [1.0], dtype=torch.float32), persistent=False)
 
     def forward(self, states: Tensor) -> Tensor:
         return (states - self.mean) / self.std if self.is_on else states

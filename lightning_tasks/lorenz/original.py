@@ -1,15 +1,12 @@
 """Weights from a file: FourDVar-Lorenz96's .pth, a bare state dict, or our own checkpoint."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_tasks.components.state_dicts import (
     SavedNetwork,
-    export_description,
-    is_state_dict,
-    own_network,
-    read_weights_file,
-    without_wrappers,
+    open_weights,
 )
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.lorenz.network import NETWORKS
@@ -19,19 +16,19 @@ ARCHITECTURE = ("name", "network_args", "mean", "std", "system", "layout")
 
 
 def read_saved_surrogate(path: Path, weights: Weights) -> SavedNetwork:
-    checkpoint = read_weights_file(path, weights)
-    if own := own_network(checkpoint, "LorenzTask", weights, path, ARCHITECTURE):
-        return own
-    state = checkpoint.get("net", checkpoint)
-    if not is_state_dict(state):
+    """Read the network in a file, with those of the ``ARCHITECTURE`` settings that the file records."""
+    file = open_weights(path, "LorenzTask", weights)
+    if file.kind == "checkpoint":
+        recorded = file.settings | file.settings["spec"]
+        return replace(file.saved_network(()), settings={key: recorded[key] for key in ARCHITECTURE})
+    if (state := file.foreign_state("net")) is None:
         raise InputError(f"{path}: holds no surrogate. Give the original's .pth file, or a Lorenz run's checkpoint.")
-    state = without_wrappers(state)
     passes = len({key.split(".")[1] for key in state if key.startswith("block12.")})
     settings = {"name": "unet", "network_args": {"passes": passes}} if passes else {}
-    # The file that assimilation writes its updated weights to.
-    told = checkpoint.get("settings") if "net" in checkpoint else None
-    settings |= {key: told[key] for key in ARCHITECTURE if key in told} if isinstance(told, Mapping) else {}
-    if exported := export_description(path, "LorenzTask"):
-        settings |= {key: exported[key] for key in ARCHITECTURE if key in exported}
-        settings |= {"name": exported["network"]} if exported.get("network") in NETWORKS else {}
-    return SavedNetwork(path, state, settings, optimizer=checkpoint.get("opt"), scheduler=checkpoint.get("sch"))
+    # An export has a description, and the updated.pth of an assimilation has settings.
+    recorded = file.content.get("settings", {}) if "net" in file.content else file.settings
+    if isinstance(recorded, Mapping):
+        settings |= {key: recorded[key] for key in ARCHITECTURE if key in recorded}
+    if file.settings.get("network") in NETWORKS:
+        settings["name"] = file.settings["network"]
+    return SavedNetwork(path, state, settings, optimizer=file.content.get("opt"), scheduler=file.content.get("sch"))

@@ -10,6 +10,9 @@ _HYPERPARAMETERS = {"model": "hyper_parameters", "data": "datamodule_hyper_param
 _RETIRED_DEFAULTS = {
     "HandwritingTask": {"start_heights": "null", "longest_word": "null"},
     "MemoryTask": {"inherited": "null"},
+    "VisionTask": {"preprocessing": "null", "multi_label": "null", "decoding": "null", "numbered_classes": "true"},
+    "LorenzTask": {"system": "null", "layout": "null"},
+    "ObservedLorenzTask": {"system": "null", "layout": "null"},
 }
 _ANY_LENGTH = 10**9
 _SMALLEST_RING = 4
@@ -176,6 +179,10 @@ def _upgrade_lorenz(old: _Stored) -> None:
         state["analysed_by"] = {"analysis": state.pop("analysis")}
 
 
+def _make_lorenz_spec(old: _Stored) -> None:
+    old.make_spec("system", "layout", still_settings=("sites", "mean", "std", "network_args"))
+
+
 def _keep_reading(data: dict[str, Any], trained: dict[str, Any]) -> None:
     """Spell out how the run read its file, where the default has changed."""
     layout, network = trained.get("layout") or {}, trained.get("network_args") or {}
@@ -212,6 +219,7 @@ _TO_FORMAT_3: dict[str | None, Callable[[_Stored], object]] = {
     # Vision
     "VisionTask": _make_vision_spec,
     # Lorenz
+    "LorenzTask": _make_lorenz_spec,
     # Handwriting
     "HandwritingTask": lambda old: old.make_spec(
         "start_heights", "longest_word", still_settings=("alphabet", "words_per_example")

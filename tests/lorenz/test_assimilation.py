@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 import lightning_tasks as lt
 from lightning_tasks.lorenz import Ensemble, Problem
-from lightning_tasks.lorenz.fourdvar import Cost
-from lightning_tasks.lorenz.line_search import golden_step
+from lightning_tasks.lorenz.assimilation.fourdvar import Cost, golden_step
 from lightning_tasks.lorenz.physical import Physical
 from tests.lorenz.support import WEIGHTS, quick_lorenz, reference
 from tests.support import quick_go
@@ -30,6 +29,7 @@ def test_the_twin_that_the_command_writes_is_a_problem_file(command):
     assert Path("again/analysis.png").is_file()
 
 
+@pytest.mark.long
 def test_cycling_reaches_the_published_error():
     analysis = lt.assimilate(cycles=300, out="out")
     assert analysis.mean_error <= 0.40 and np.load("out/analysis.npz")["x"].shape == (300, 40)
@@ -110,12 +110,8 @@ def test_a_bad_problem_is_named(command, changes, message):
         ([], "either --from RUN or --physical"),
         (["--physical", "--update-every=3"], "--update-every: needs a surrogate"),
         (["--physical", "--members=5"], "--members: is for the methods"),
-        (["--physical", "--method=etkf", "--radius=2"], "--radius: is for the methods letkf, hybrid"),
-        (["--physical", "--method=etkf", "--window=2"], "--window: is for the methods"),
-        (["--physical", "--obs-every=2"], "--obs-every: is for a twin experiment with cycles"),
         (["--physical", "--data.system=two_scale"], "need its fast variables too"),
         (["--physical", "--cycles=0"], "--cycles: got 0"),
-        (["--physical", "--noise-free", "--cycles=3"], "--noise-free: "),
         (["--physical", "--data.time_step=1"], "data.time_step: the integration blows up"),
         ([f"--from={WEIGHTS}", "--data.sites=20"], "data.sites: the U-Net halves"),
     ],

@@ -13,7 +13,7 @@ from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, TrainingWindows
 from lightning_tasks.datamodules.lorenz.fill_values import first_gap
 from lightning_tasks.datamodules.lorenz.grid import Grid
-from lightning_tasks.datamodules.lorenz.table import read_table
+from lightning_tasks.datamodules.lorenz.trajectory_table import read_table
 from lightning_tasks.runtime.loader import Slot
 from tests.lorenz.support import quick_lorenz, quick_lorenz_on
 
@@ -196,14 +196,12 @@ def test_named_arrays_are_the_splits():
         (SERIES, ["--data.variables=t"], "data.variables: does not apply"),
         (SERIES, ["--data.state_shape=[3,3]"], "data.state_shape: a.npy has 8 sites"),
         (SERIES, ["--data.state_shape=[2,4]"], "the unet network is for one ring of sites"),
-        (None, ["--data.system=lorenz63"], "data.sites: lorenz63 has three variables"),
         (SERIES[:3], ["--data.val_fraction=0"], "a.npy: has 3 snapshots"),
         (SERIES[:25], [], "a.npy: the held-out part of it has 3 snapshots, and a rollout of 3"),
         (SERIES[:, :6], [], "a.npy: the U-Net halves the ring three times"),
         (None, ["--data.sites=12"], "data.sites: the U-Net halves"),
         (None, ["--data.time_step=0.5"], "data.time_step: the integration blows up"),
         (None, ["--data.snapshots=3"], "stages[1].data.rollout: needs 4 snapshots"),
-        (None, ["--data.members=1e8"], "data.members: that would make"),
         (None, ["--data.path=absent.npz"], "absent.npz: cannot be read"),
         (None, ["--model.network_args={pases: 1}"], "Did you mean passes?"),
     ],

@@ -10,7 +10,8 @@ import xarray
 import lightning_tasks as lt
 from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.lorenz import Ensemble, LorenzTask, Problem
-from lightning_tasks.lorenz.ensemble.scores import EnsembleAnalysis
+from lightning_tasks.lorenz.assimilation.ensemble_scores import EnsembleAnalysis
+from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.storage.migrations import upgrade
 from tests.lorenz.support import QUICK_OBSERVED, WEIGHTS, daily_waves, quick_lorenz
 from tests.support import as_options, checkpoint_of
@@ -29,15 +30,15 @@ def write_observations(values):
 @pytest.mark.parametrize("settings", [{}, {"name": "bilinear"}, {"name": "unet"}, {"init_from": WEIGHTS}])
 def test_a_file_is_scaled_unless_the_weights_know_it_unscaled(settings):
     np.save("a.npy", SERIES + 280)
-    (task := LorenzTask(**settings)).check_data(LorenzDataModule("a.npy"), "fit")
-    assert task.hparams["name"] == settings.get("name", "unet" if settings else "general")
-    assert task.hparams["mean"] == (None if "init_from" in settings else pytest.approx([280], abs=0.1))
+    connect(task := LorenzTask(**settings), LorenzDataModule("a.npy"), "fit")
+    assert task.config.name == settings.get("name", "unet" if settings else "general")
+    assert task.spec.mean == (None if "init_from" in settings else pytest.approx([280], abs=0.1))
 
 
 def test_each_system_gets_what_it_needs():
     assert Ensemble(system="two_scale").forcing == 10 and Ensemble().forcing == 8
     data = LorenzDataModule(system="kuramoto_sivashinsky", members=1, val_members=1, snapshots=2, spinup=0)
-    (task := LorenzTask()).check_data(data, "fit")
+    connect(task := LorenzTask(), data, "fit")
     assert task.network.reach == 8
 
 

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules.lorenz.grid import Grid
-from lightning_tasks.lorenz import Ensemble, Problem, resumable
-from lightning_tasks.lorenz.ensemble.localisation import Taper, gaspari_cohn
-from lightning_tasks.lorenz.ensemble.scores import crps_of
-from lightning_tasks.lorenz.ensemble.transform import Transform, anomalies, evidence, rotated
+from lightning_tasks.lorenz import Ensemble, Problem
+from lightning_tasks.lorenz.assimilation import cycles as cycling
+from lightning_tasks.lorenz.assimilation.ensemble_scores import crps_of
+from lightning_tasks.lorenz.assimilation.localisation import Taper, gaspari_cohn
+from lightning_tasks.lorenz.assimilation.transform import Transform, anomalies, evidence, rotated
 
 DAPPERS_STEP = {"data.time_step": 0.05, "data.snapshot_steps": 1}
 SYSTEM = Ensemble(time_step=0.05, snapshot_steps=1)
@@ -147,8 +148,8 @@ def test_a_stopped_cycle_goes_on_to_the_same_bits(options, monkeypatch, capsys):
     unbroken = assimilate(cycles=9, **options)
     for error in (KeyboardInterrupt, SystemExit):  # the second stands for a kill, which leaves the last save
         with monkeypatch.context() as patch, pytest.raises(error):
-            patch.setattr(resumable, "Heartbeat", lambda *_: stop)
-            patch.setattr(resumable, "SECONDS_BETWEEN_SAVES", 0 if error is SystemExit else 99)
+            patch.setattr(cycling, "Heartbeat", lambda *_: stop)
+            patch.setattr(cycling, "SECONDS_BETWEEN_SAVES", 0 if error is SystemExit else 99)
             assimilate(cycles=9, out="out", **options)
         assimilate(cycles=9, out="out", seed=1, **options)
         assert "Resuming" not in capsys.readouterr().out

@@ -14,11 +14,10 @@ import lightning_tasks as lt
 from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows
 from lightning_tasks.lorenz import Ensemble, LorenzTask, Problem
-from lightning_tasks.lorenz.forecast import Climate
-from lightning_tasks.lorenz.fourdvar import Cost
-from lightning_tasks.lorenz.line_search import golden_step
+from lightning_tasks.lorenz.assimilation.fourdvar import Cost, golden_step
 from lightning_tasks.lorenz.losses import lead_errors
 from lightning_tasks.lorenz.physical import Physical
+from lightning_tasks.lorenz.skill import Climate
 from lightning_tasks.runtime.loader import Slot
 from tests.lorenz.support import ORIGINAL_RECIPE, WEIGHTS, assert_close, reference
 from tests.processes import Job
@@ -206,7 +205,7 @@ def test_line_searches_through_a_surrogate_that_is_updated():
     assert_close(analysis.update_loss, expected["update_loss"], 1e-4)
     before, after = (torch.load(path)["net"]["block11.0.weight"] for path in (WEIGHTS, "out/updated.pth"))
     assert_close(after - before, expected["after_update/block11.0.weight"][1] - before.numpy(), 1e-3)
-    assert LorenzTask(init_from="out/updated.pth").hparams["name"] == "unet"
+    assert LorenzTask(init_from="out/updated.pth").config.name == "unet"
 
 
 def test_the_climate_of_the_equations():

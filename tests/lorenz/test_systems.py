@@ -7,9 +7,9 @@ import torch
 import lightning_tasks as lt
 from lightning_tasks.datamodules.lorenz import equations
 from lightning_tasks.lorenz import Ensemble
-from lightning_tasks.lorenz.forecast import lyapunov_exponents
 from lightning_tasks.lorenz.general import General
 from lightning_tasks.lorenz.physical import Physical
+from lightning_tasks.lorenz.skill import lyapunov_exponents
 from tests.lorenz.support import QUICK_OBSERVED
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,7 @@ def test_it_learns_lorenz63_well_enough_to_assimilate(command):
 def test_of_two_scales_only_the_slow_one_is_learnt():
     settings = {"data.system": "two_scale", "data.sites": 4, "data.members": 2, "data.val_members": 1, "data.spinup": 0}
     run = lt.fit("lorenz-general.yaml", settings | {"data.snapshots": 12, "trainer.max_steps": 1})
-    assert lt.load(run.path).hparams["sites"] == 4 and lt.load(run.path)(torch.zeros(1, 4)).shape == (1, 4)
+    assert lt.load(run.path).spec.sites == 4 and lt.load(run.path)(torch.zeros(1, 4)).shape == (1, 4)
 
 
 def test_observations_alone_teach_a_surrogate():

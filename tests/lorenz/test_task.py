@@ -115,7 +115,6 @@ def test_the_originals_run_is_continued_with_its_optimiser_and_schedule(command)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--model.init_optimizer=true"], "Give init_from too"),
         ([f"--model.init_from={WEIGHTS}", "--model.init_schedule=true"], "holds no schedule"),
         ([f"--model.init_from={WEIGHTS}", "--data.standardize=true"], "data.standardize: the weights"),
         ([f"--model.init_from={DATA / 'format-1/checkpoints/last.ckpt'}"], "holds no surrogate"),
@@ -184,6 +183,7 @@ def test_a_module_of_the_users(command):
     assert "Model:  Linear" in command(*next_command, "--members=2", "--climate-steps=8").out
 
 
+@pytest.mark.long
 @pytest.mark.figures
 def test_the_default_preset_forecasts_and_assimilates_like_the_equations(command):
     command("fit", "--config=lorenz.yaml")

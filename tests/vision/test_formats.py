@@ -20,12 +20,17 @@ from lightning_tasks.runtime import ranks
 from lightning_tasks.runtime.hooks import connect
 from tests.processes import Job, ddp_options
 from tests.vision.support import (
+    example,
     folder_run,
+    grey_png,
     labelled_files,
     write_every_format,
+    write_idx,
     write_kaggle,
     write_parquet,
     write_pictures,
+    write_shard,
+    write_tar_shards,
 )
 
 
@@ -329,3 +334,30 @@ def test_a_cameras_bits_are_found_and_kept_with_the_model(command):
 
 def test_an_accent_is_one_letter_however_it_was_saved():
     assert set(read_labels({"label": ["caf\xe9", "cafe\u0301"]}, None, "table")[0]) == {("caf\xe9",)}
+
+
+def test_the_format_says_that_folders_are_classes_or_that_a_table_has_the_labels():
+    write_flat("set/images", "a"), write_flat("set/test_images", "b")
+    assert trained_on("set", format="folders") == {"a": "images", "b": "test_images"}
+    write_flat("days/monday", "a"), write_flat("days/tuesday", "b")
+    with pytest.raises(lt.InputError, match="format: days has no table"):
+        trained_on("days", format="table")
+    Path("days/kinds.csv").write_text("id,label\na,x\nb,y")
+    assert trained_on("days") == {"a": "monday", "b": "tuesday"}
+    assert trained_on("days", format="table") == {"a": "x", "b": "y"}
+    shutil.make_archive("packed/days", "zip", "days")
+    assert trained_on("packed", format="table") == trained_on("packed/days.zip", format="table") == {"a": "x", "b": "y"}
+
+
+def test_the_format_chooses_among_the_datasets_in_one_folder():
+    write_flat("set/x", "a"), write_parquet("set/train.parquet", [("y", "b.png", grey_png(98))])
+    write_tar_shards("set", [("z", "c.png", grey_png(99))], shards=1)
+    write_shard(Path("set/train_records/a.tfrecord"), [example(grey_png(100), 0)])
+    (
+        write_idx("set/train-images-idx3-ubyte", np.full((1, 4, 4), 101)),
+        write_idx("set/train-labels-idx1-ubyte", np.zeros(1)),
+    )
+    formats = ("folders", "parquet", "webdataset", "tfrecord", "idx")
+    assert [[*trained_on("set", format=format)] for format in formats] == [[letter] for letter in "abcde"]
+    with pytest.raises(lt.InputError, match="holds no cifar data"):
+        trained_on("set", format="cifar")

@@ -1,1 +1,1 @@
-"""What the ``lorenz`` commands and a notebook both call."""
+"""The flags of the ``lorenz`` commands, which call the functions in ``lorenz.api``."""

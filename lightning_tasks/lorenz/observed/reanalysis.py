@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.lorenz.ensemble.localisation import Taper
-from lightning_tasks.lorenz.ensemble.transform import Transform, anomalies, evidence
+from lightning_tasks.lorenz.assimilation.localisation import Taper
+from lightning_tasks.lorenz.assimilation.transform import Transform, anomalies, evidence
 
 _LAG = 4  # snapshots back that an observation still corrects
 _SETTLING = 10  # snapshots whose innovations do not count, as the members start from the climate

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from lightning_tasks.components.task import Scores
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.datamodules.lorenz.observed import ObservedLorenzDataModule
-from lightning_tasks.lorenz.ensemble.localisation import Taper
+from lightning_tasks.datamodules.lorenz.observed_module import ObservedLorenzDataModule
+from lightning_tasks.lorenz.assimilation.localisation import Taper
 from lightning_tasks.lorenz.network import stepper
 from lightning_tasks.lorenz.observed.reanalysis import Reanalysis, reanalyse
 from lightning_tasks.lorenz.task import LorenzTask
-from lightning_tasks.runtime import random_state, ranks
+from lightning_tasks.runtime import internals, random_state, ranks
 
 _FIRST_NOISE, _LEAST_NOISE = 0.4, 1e-3  # in standard deviations of the data
 _RADIUS = 2  # a poor network's errors are far more local than those of the equations' forecasts
@@ -32,7 +32,6 @@ class ObservedLorenzTask(LorenzTask):
 
     headline_metrics = ("forecast_rmse",)
     _takes_observations = True
-    _data: ObservedLorenzDataModule
     _noise, _analysed_in = _FIRST_NOISE, -1  # the network's error in one call; the epoch of the analysis
     # (series * time, 2, sites): the means, and their weights in the loss. It is as good as the user's data, so a
     # checkpoint has in its place what made it: the network's weights and its noise at the start of the epoch.
@@ -47,8 +46,6 @@ class ObservedLorenzTask(LorenzTask):
     def check_data(self, datamodule: Any, stage: str) -> None:
         if stage != "predict" and not isinstance(datamodule, ObservedLorenzDataModule):
             raise InputError("ObservedLorenzTask learns from observations. Give it an ObservedLorenzDataModule.")
-        self._data = datamodule
-        super().check_data(datamodule, stage)
 
     def on_train_epoch_start(self) -> None:
         if self._analysed_in != self.current_epoch:
@@ -91,13 +88,19 @@ class ObservedLorenzTask(LorenzTask):
         super().take_results(entry)
         self._noise = entry.get("lorenz", {}).get("noise", self._noise)
 
+    @property
+    def _data(self) -> ObservedLorenzDataModule:
+        data = internals.datamodule_of(self.trainer)
+        assert isinstance(data, ObservedLorenzDataModule)
+        return data
+
     def _assimilate(self, weights: Mapping[str, Tensor], noise: float) -> tuple[Tensor, float]:
         """The analysis by a network with these weights, and a noise whose spread fits the innovations better.
 
         The ranks share out the series.
         """
         series, (rank, world_size) = self._data.series("fit"), ranks.rank_and_world_size()
-        at_once = max(_VALUES_AT_ONCE // (series.shape[3] * self._data.filter_members**2), 1)
+        at_once = max(_VALUES_AT_ONCE // (series.shape[3] * self._data.config.filter_members**2), 1)
         parts = series.tensor_split(
             min(-(-len(series) // at_once // world_size) * world_size or world_size, len(series))
         )
@@ -123,7 +126,7 @@ class ObservedLorenzTask(LorenzTask):
         """On the CPU if the device has no eigendecomposition."""
         values, weights, lags = observed.to(self.dtype).to(self.device).unbind(2)
         scaled = torch.stack([self.scaling(values).where(weights > 0, 0), weights * self.scaling.std, lags], dim=2)
-        place, members = "cpu" if self.device.type == "mps" else self.device, self._data.filter_members
+        place, members = "cpu" if self.device.type == "mps" else self.device, self._data.config.filter_members
         taper = Taper(self._data.trajectories("fit").layout.grid, members, _RADIUS, place)
         draws, advance = random_state.generator(random_state.run_seed(), *key), stepper(network)
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute
@@ -17,9 +16,10 @@ from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.observations import MAX_VALUES, Observations, simulated
 from lightning_tasks.datamodules.lorenz.readings import read_readings
-from lightning_tasks.lorenz.commands.source import Source
-from lightning_tasks.lorenz.ensemble.covariance import MOST_SITES, covariance_of, precision_of
-from lightning_tasks.lorenz.problem import Problem
+from lightning_tasks.lorenz.api.source import Source
+from lightning_tasks.lorenz.assimilation.problem import Problem
+from lightning_tasks.lorenz.assimilation.transform import MOST_SITES, covariance_of, precision_of
+from lightning_tasks.lorenz.config import AssimilationConfig
 from lightning_tasks.storage.arrays import read_arrays
 
 GivenProblem = PathLike | Mapping[str, Any] | Problem
@@ -28,25 +28,6 @@ _OF_FIRST_GUESS = {"background", "b_inverse", "ensemble"}
 _FARTHEST_FROM_CLIMATE = 10  # standard deviations, for the median of a variable's observations
 _TWIN_CYCLES = 1000
 _TWIN_NOISE = 0.25  # of a variable's standard deviation, which is about DAPPER's 1 in Lorenz-96
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The arguments of ``assimilate`` that say how a cycled twin observes its truth."""
-
-    obs_every: int | None
-    obs_sigma: float | None
-    obs_fraction: float | None
-
-    def __post_init__(self) -> None:
-        checks.count("obs_every", 1 if self.obs_every is None else self.obs_every, at_most=1000)
-        checks.optional_positive("obs_sigma", self.obs_sigma)
-        checks.number("obs_fraction", 1 if self.obs_fraction is None else self.obs_fraction, above=0, at_most=1)
-
-    def refuse(self, *allowed: str) -> None:
-        for key, value in vars(self).items():
-            if value is not None and key not in allowed:
-                raise SettingError(key, "is for a twin experiment with cycles, and this is none. Leave it out.")
 
 
 @dataclass(frozen=True)
@@ -77,7 +58,7 @@ def users_problem(problem: GivenProblem, found: Source) -> Posed:
     if not isinstance(problem, Problem):
         problem = Problem.of(problem, origin) if isinstance(problem, Mapping) else Problem.read(problem)
     layout = _layout_of(found)
-    is_told = found.task is None or found.data.path is not None or found.task.hparams["system"] is not None
+    is_told = found.task is None or found.data.config.path is not None or found.task.spec.system is not None
     if layout.grid.sites != len(problem.background):
         layout, is_told = Layout(Grid([len(problem.background)])), False
     return Posed(problem, replace(layout, clock=Clock(0, problem.obs_every), fields=None), origin, knows_data=is_told)
@@ -110,33 +91,31 @@ def observed_problem(path: PathLike, first_guess: GivenProblem | None, found: So
     return Posed(problem, replace(layout, clock=seen.clock), readings.origin, phase=seen.clock.phases(0))
 
 
-def twin_problem(
-    found: Source, cycles: int | None, is_cycled: bool, sampling: Sampling, seed: int, noise_free: bool
-) -> Posed:
+def twin_problem(found: Source, config: AssimilationConfig, is_cycled: bool, seed: int) -> Posed:
     """The truth is from the equations, or is the held-out part of the user's data."""
-    system, fraction = found.data.system, sampling.obs_fraction or 1
+    system, fraction = found.data.system, config.obs_fraction or 1
     if system is not None:
         if is_cycled:
             problem = Problem.cycled_twin(
-                cycles or _TWIN_CYCLES, system, seed, sampling.obs_every, sampling.obs_sigma or 1, fraction
+                config.cycles or _TWIN_CYCLES, system, seed, config.obs_every, config.obs_sigma or 1, fraction
             )
         else:
             with found.settings.explaining("data"):
-                problem = Problem.twin(system, seed, noise_free)
+                problem = Problem.twin(system, seed, config.noise_free)
         layout = replace(system.layout, clock=system.layout.clock.from_snapshot(0, problem.obs_every))
         return Posed(problem, layout, "data.sites", is_twin=True)
-    if noise_free or found.data.serves_observations:
+    if config.noise_free or found.data.serves_observations:
         raise InputError(
-            f"{found.data.path}: gives no truth for this twin experiment. Give --observations or --problem."
+            f"{found.data.config.path}: gives no truth for this twin experiment. Give --observations or --problem."
         )
     _layout_of(found)
     with found.settings.explaining("data"):
-        data, every, climate = found.data.held_out(), sampling.obs_every or 1, _climate_of(found)
-    if not (times := min((data.states.shape[1] - 1) // every, cycles or MAX_VALUES // data.sites)):
+        data, every, climate = found.data.held_out(), config.obs_every or 1, _climate_of(found)
+    if not (times := min((data.states.shape[1] - 1) // every, config.cycles or MAX_VALUES // data.sites)):
         raise SettingError("obs_every", f"the held-out series has {data.states.shape[1]:,} snapshots. Give fewer.")
     truth, sigma = np.asarray(data.states[:1, : times * every + 1 : every], float)[0], np.empty(data.sites)
     for sites in data.layout.variables.values():
-        sigma[sites] = sampling.obs_sigma or _TWIN_NOISE * climate[:, sites].std() or 1
+        sigma[sites] = config.obs_sigma or _TWIN_NOISE * climate[:, sites].std() or 1
     values, errors = simulated(truth[1:], sigma, fraction, np.random.RandomState(seed))
     echo(f"Truth: {data.part}{data.origin}, with {fraction:.0%} of its sites observed and a noise of {sigma[0]:.3g}")
     problem = Problem(np.arange(data.sites), values, errors, None, climate.mean(axis=0), truth, every, None, climate)

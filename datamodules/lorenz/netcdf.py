@@ -14,8 +14,9 @@ from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import atomic_write
-from lightning_tasks.datamodules.lorenz import cf
+from lightning_tasks.datamodules.lorenz import cf_conventions as cf
 from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, Clock, first_jump
+from lightning_tasks.datamodules.lorenz.config import Dimensions
 from lightning_tasks.datamodules.lorenz.grid import Grid
 
 _MOST_LISTED_COORDINATES = 40
@@ -74,7 +75,7 @@ class Fields:
     close: Callable[[], None]
 
     @classmethod
-    def open(cls, path: Path, names: Sequence[str] | None, roles: cf.Roles = None, is_even: bool = True) -> Self:
+    def open(cls, path: Path, names: Sequence[str] | None, roles: Dimensions = None, is_even: bool = True) -> Self:
         """Open a file, and find out what its dimensions are.
 
         Args:

@@ -8,15 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.lorenz.ensemble.covariance import covariance_of, precision_of
-from lightning_tasks.lorenz.ensemble.localisation import Taper
-from lightning_tasks.lorenz.ensemble.scores import cycle_record
-from lightning_tasks.lorenz.ensemble.transform import Transform, anomalies, evidence, moderated, rotated
-from lightning_tasks.lorenz.fourdvar import Minimiser, minimise
-from lightning_tasks.lorenz.observer import Observer
+from lightning_tasks.lorenz.assimilation.cycles import Tensors
+from lightning_tasks.lorenz.assimilation.ensemble_scores import cycle_record
+from lightning_tasks.lorenz.assimilation.fourdvar import Minimiser, minimise
+from lightning_tasks.lorenz.assimilation.localisation import Taper
+from lightning_tasks.lorenz.assimilation.problem import Observer, Problem
+from lightning_tasks.lorenz.assimilation.transform import (
+    Transform,
+    anomalies,
+    covariance_of,
+    evidence,
+    moderated,
+    precision_of,
+    rotated,
+)
 from lightning_tasks.lorenz.physical import Model
-from lightning_tasks.lorenz.problem import Problem
-from lightning_tasks.lorenz.resumable import Tensors
 from lightning_tasks.runtime.random_state import generator
 
 _MOST_ITERATIONS, _TOLERANCE = 10, 0.1  # of a step, in the background's standard deviations

@@ -1,8 +1,9 @@
 """4D-Var over one window: the cost, its two minimisers, and updating a surrogate on the way. All in float64."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,34 +11,26 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import RunFailed, SettingError
-from lightning_tasks.lorenz.line_search import GOLDEN, golden_step
+from lightning_tasks.lorenz.assimilation.problem import Observer, Problem
 from lightning_tasks.lorenz.network import Surrogate
-from lightning_tasks.lorenz.observer import Observer
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.plots import analysis_figure
-from lightning_tasks.lorenz.problem import Problem
 from lightning_tasks.storage.figures import as_png
 
 METHODS = ("lbfgs", "line-search")
 _FIRST_UPDATE_LR, _MOST_HALVINGS = 1e-4, 20
 _BLOWN_UP = 1e30  # what L-BFGS is told where the model overflows, since its line search cannot back away from NaN
+GOLDEN = (1 + math.sqrt(5)) / 2
+_BRACKET_TRIES, _PROBES = 20, 100
+_TOLERANCE = 1e-7  # of the step. Within this the cost differs by little more than its rounding
 
 
 @dataclass(frozen=True)
 class Minimiser:
-    """How a cost is minimised.
+    """How a cost is minimised, and on which device. ``AssimilationConfig`` describes the other fields.
 
-    Args:
-        method: lbfgs, in variables whose background covariance is the identity, or the original's line-search.
-        iterations: At most so many.
-        tolerance: Stop when an iteration changes the cost by less than this. Default: 1e-7, or 1e-14 for a problem
-            without a background term, whose minimum is 0.
-        update_every: After every so many iterations, take one SGD step on the surrogate towards the physical model's
-            trajectory from the present state.
-        update_lr: The learning rate of that step. Default: 1e-4, halved in each update until the step lowers the loss.
-        device: That of the model.
+    lbfgs works in variables whose background covariance is the identity, and line-search is the original's method.
     """
 
     method: Literal["lbfgs", "line-search"] = "lbfgs"
@@ -46,17 +39,6 @@ class Minimiser:
     update_every: int | None = None
     update_lr: float | None = None
     device: torch.device | str = "cpu"
-
-    def __post_init__(self) -> None:
-        checks.choice("method", self.method, METHODS)
-        checks.count("iterations", self.iterations)
-        checks.number("tolerance", self.tolerance or 0, at_least=0)
-        checks.optional_count("update_every", self.update_every)
-        checks.optional_positive("update_lr", self.update_lr)
-        if self.update_lr is not None and self.update_every is None:
-            raise SettingError(
-                "update_lr", "is the learning rate of the updates. Give update_every too, or leave it out."
-            )
 
 
 @dataclass
@@ -232,3 +214,30 @@ def _update(surrogate: Surrogate, physical: Physical, start: Tensor, leads: int,
         if rate or loss_now() < loss:
             break
     return loss.item()
+
+
+def golden_step(cost_at: Callable[[float], float], trial: float) -> float:
+    """A step at which the cost is locally lowest, or 0 if none that was tried lowers it. No cost may be NaN."""
+    cost = cache(cost_at)
+    low, best, high = 0.0, trial / GOLDEN**2, trial
+    if cost(low) < min(cost(best), cost(high)):
+        for _ in range(_BRACKET_TRIES):
+            best, high = best / GOLDEN**2, best
+            if cost(best) < cost(low):
+                break
+    elif cost(high) < min(cost(best), cost(low)):
+        for _ in range(_BRACKET_TRIES):
+            best, high = high, high * GOLDEN**2
+            if cost(high) > cost(best):
+                break
+    if not cost(best) < cost(0.0):
+        return 0.0
+    for _ in range(_PROBES):
+        below, above = best - low, high - best
+        probe = best - above / GOLDEN if below > above else best + below / GOLDEN
+        if high - low < _TOLERANCE * best or cost(probe) == cost(best):
+            break
+        if cost(probe) < cost(best):
+            best, probe = probe, best
+        low, high = (probe, high) if probe < best else (low, probe)
+    return best

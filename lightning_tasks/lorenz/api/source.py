@@ -14,7 +14,6 @@ from lightning_tasks.api.preflight import refuse_unused
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute, make_parent
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
-from lightning_tasks.lorenz.original import ARCHITECTURE
 from lightning_tasks.lorenz.task import LorenzTask
 from lightning_tasks.settings.options import ConfigSources, flat
 from lightning_tasks.settings.settings import Settings
@@ -86,7 +85,7 @@ def _refuse_unused_overrides(
 
 def _settings_of(task: LorenzTask | None, overrides: Mapping[str, Any] | None) -> Settings:
     """For weights without a config: the system that they were trained on, as far as they tell."""
-    system = {} if task is None else task.hparams["system"] or {}
+    system = {} if task is None else task.spec.system or {}
     told = [(f"data.{'ensemble_seed' if key == 'seed' else key}", value) for key, value in system.items()]
     return Settings(ConfigSources.of(["lorenz.yaml"], [*told, *(overrides or {}).items()]).options)
 
@@ -108,7 +107,7 @@ def out_folder(out: PathLike | None, found: Source, names: Sequence[str]) -> Pat
 
 def _frozen_copy(task: LorenzTask) -> LorenzTask:
     network = copy.deepcopy(task.network).cpu()
-    twin = LorenzTask(network=network, mean=task.hparams["mean"], std=task.hparams["std"])
-    twin.hparams.update({key: task.hparams[key] for key in ARCHITECTURE})
+    twin = LorenzTask(network=network, spec=task.spec)
+    twin.config, twin.spec = twin.config.changed(name=task.config.name), task.spec  # the copy keeps its architecture
     is_double = any(weight.dtype == torch.float64 for weight in network.parameters())
     return twin.to(torch.float64 if is_double else torch.float32).eval().requires_grad_(False)

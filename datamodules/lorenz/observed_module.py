@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import takes
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.lorenz.batches import TrainingWindows
 from lightning_tasks.datamodules.lorenz.clock import Clock, first_jump
+from lightning_tasks.datamodules.lorenz.config import ObservedLorenzDataConfig
 from lightning_tasks.datamodules.lorenz.dynamics import Truth
+from lightning_tasks.datamodules.lorenz.files import grid_of
 from lightning_tasks.datamodules.lorenz.grid import Grid
-from lightning_tasks.datamodules.lorenz.gridded import Fields, is_gridded
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
-from lightning_tasks.datamodules.lorenz.observations import Observations, simulated
-from lightning_tasks.datamodules.lorenz.places import sites_of
+from lightning_tasks.datamodules.lorenz.netcdf import Fields, is_gridded
+from lightning_tasks.datamodules.lorenz.observations import Observations, simulated, sites_of
 from lightning_tasks.datamodules.lorenz.readings import Readings, read_readings
 from lightning_tasks.datamodules.lorenz.trajectories import Trajectories, Windows
 from lightning_tasks.runtime.loader import Batches, ResumableLoader, Slot
@@ -29,60 +29,23 @@ _NOISE_SEED, _TEST_NOISE_SEED = 7, 8
 
 
 class ObservedLorenzDataModule(LorenzDataModule):
-    """Sparse, noisy observations, which are always standardised. The other arguments are those of ``LorenzDataModule``.
+    """Sparse, noisy observations, for learning where no whole state is known."""
 
-    Args:
-        path: A table of time, site, value and error, or NetCDF with gaps. Default: generated trajectories are observed.
-        obs_sigma: The standard deviation of the noise, if the file does not give it. Default for generated data: 1.
-        obs_fraction: Of the generated sites that are observed at each time, drawn anew.
-        interval: The time that one call of the network stands for; with dates, in seconds. Default: a NetCDF file's
-            step, or the usual one between a table's times.
-        filter_members: Of the ensemble that assimilates them.
-        passes: Over the analysis in an epoch.
-        phases: Must stay off, as the assimilation does not know the time of day.
-    """
-
-    fixed_settings = (*LorenzDataModule.fixed_settings, "interval")  # type: ignore[assignment]
-    staged_settings = (*LorenzDataModule.staged_settings, "passes", "filter_members")  # type: ignore[assignment]
+    config: ObservedLorenzDataConfig
     serves_observations = True
 
-    def __init__(
-        self,
-        path: PathLike | None = None,
-        *,
-        obs_sigma: float | None = None,
-        obs_fraction: float = 0.5,
-        interval: float | None = None,
-        filter_members: int = 12,
-        passes: int = 2,
-        phases: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        self.filter_members, self.passes = filter_members, passes
-        super().__init__(path, phases=phases, **kwargs)
-        self.standardize = self.standardize or True  # the first members and the noise are in standard deviations
-        self._format.refuse("observations", "time_column", "time_axis")
-        if phases:
-            raise SettingError("phases", "is not supported with observations alone. Leave it out.")
-        self.obs_sigma = checks.optional_positive("obs_sigma", obs_sigma)
-        self.obs_fraction = checks.number("obs_fraction", obs_fraction, above=0, at_most=1)
-        self.interval = checks.optional_positive("interval", interval)
+    @takes(ObservedLorenzDataConfig)
+    def __init__(self, config: ObservedLorenzDataConfig) -> None:
+        super().__init__(config)
         self._layout: Layout | None = None
-
-    def settings_changed(self) -> None:
-        super().settings_changed()
-        self.filter_members = checks.count("filter_members", self.filter_members, at_least=2, at_most=1000)
-        self.passes = checks.count("passes", self.passes, at_most=1000)
 
     def unused_settings(self, stage: str) -> dict[str, str]:
         unused = super().unused_settings(stage)
-        if stage != "fit":
-            unused["passes"] = "it is for training"
         if stage in ("predict", "forecast", "assimilate"):
             unused["filter_members"] = "it is for training and validation"
         else:
             unused["val_batch_size"] = "each series of observations is scored alone"
-        if self.path is None:
+        if self.config.path is None:
             return unused | {"interval": "generated data has it from time_step and snapshot_steps"}
         return unused | {"obs_fraction": "it is for generated data, and data.path is given"}
 
@@ -95,12 +58,12 @@ class ObservedLorenzDataModule(LorenzDataModule):
         """(series, time, 3, sites): the values, their inverse errors, which are 0 in a gap, and their lags."""
         planes = torch.tensor(np.stack(self._planes(self.trajectories(stage)), axis=2), dtype=torch.float32)
         snapshots = planes.shape[1]
-        length = snapshots // max(snapshots // max(_SERIES_LENGTH, 2 * self.rollout), 1)
+        length = snapshots // max(snapshots // max(_SERIES_LENGTH, 2 * self.config.rollout), 1)
         return planes[:, : snapshots // length * length].unflatten(1, (-1, length)).flatten(0, 1)
 
     def truth(self, members: int, leads: int) -> Truth:
         if not self.can_score_forecasts:
-            raise _gaps(self.val_path or self.path, "data.val_path")
+            raise _gaps(self.config.val_path or self.config.path, "data.val_path")
         return super().truth(members, leads)
 
     def known_steps(self) -> Windows | None:
@@ -109,7 +72,7 @@ class ObservedLorenzDataModule(LorenzDataModule):
     def check_input(self, stage: str, world_size: int = 1) -> str:
         fraction = (self._planes(self.trajectories(stage))[1] > 0).mean()
         if stage == "predict" and fraction < 1:
-            raise _gaps(self.path or "data.obs_fraction", "data.path")
+            raise _gaps(self.config.path or "data.obs_fraction", "data.path")
         return f"observations of {fraction:.0%} of {super().check_input(stage, world_size)}"
 
     def train_dataloader(self) -> ResumableLoader:
@@ -117,9 +80,11 @@ class ObservedLorenzDataModule(LorenzDataModule):
         self.check_input("fit", 1 if self.trainer is None else self.trainer.world_size)
         series, length = self.series("fit").shape[:2]
         device = None if self.trainer is None else self.trainer.strategy.root_device
-        rows = torch.arange(series * length, device=device).view(series, length, 1).repeat(self.passes, 1, 1)
+        rows = torch.arange(series * length, device=device).view(series, length, 1).repeat(self.config.passes, 1, 1)
         return ResumableLoader(
-            TrainingWindows(rows, self.rollout, self.batch_size, self._seed if self.shuffle else None)
+            TrainingWindows(
+                rows, self.config.rollout, self.config.batch_size, self._seed if self.config.shuffle else None
+            )
         )
 
     def val_dataloader(self) -> Any:
@@ -140,25 +105,27 @@ class ObservedLorenzDataModule(LorenzDataModule):
         return self._observed(super()._generate_test(), np.random.RandomState([self._ensemble.seed, _TEST_NOISE_SEED]))
 
     def _observed(self, data: Trajectories, stream: np.random.RandomState) -> Trajectories:
-        values, sigma = simulated(np.asarray(data.states), self.obs_sigma or 1, self.obs_fraction, stream)
+        values, sigma = simulated(np.asarray(data.states), self.config.obs_sigma or 1, self.config.obs_fraction, stream)
         return _with_gaps_bridged(data, values, sigma, np.zeros_like(values))
 
     def _read(self, path: Path) -> dict[str, Trajectories]:
         if self._layout is None and is_gridded(path):
-            self._format.refuse(f"{path.name}, whose dimensions have names", "state_shape")
-            fields = Fields.open(path, self._format.variables, self._format.dimensions, is_even=self.interval is None)
+            self.config.refuse(f"{path.name}, whose dimensions have names", "state_shape")
+            fields = Fields.open(
+                path, self.config.variable_names, self.config.dimensions, is_even=self.config.interval is None
+            )
             clock = fields.clock
-            if self.interval:
-                step = self.interval / ((clock.has_dates and clock.unit_seconds) or 1)
+            if self.config.interval:
+                step = self.config.interval / ((clock.has_dates and clock.unit_seconds) or 1)
                 clock = Clock(clock.start, step, clock.units, clock.calendar, tells_step=True)
             fields.close()
-            self._layout = Layout(fields.grid(self._format.periodic), clock, fields=fields)
+            self._layout = Layout(fields.grid(self.config.periodic), clock, fields=fields)
         readings = read_readings(path, self._layout)
-        if self._format.variables and is_gridded(path):  # the user has chosen to leave the others out
+        if self.config.variable_names and is_gridded(path):  # the user has chosen to leave the others out
             readings = replace(readings, columns=())
         layout = self._layout = self._layout or _with_units_of(readings, self._layout_of(readings))
-        found = Observations.of(readings, layout, self.obs_sigma)
-        if self.interval is None and (fraction := np.isfinite(found.sigma).any(axis=1).mean()) < 0.5:
+        found = Observations.of(readings, layout, self.config.obs_sigma)
+        if self.config.interval is None and (fraction := np.isfinite(found.sigma).any(axis=1).mean()) < 0.5:
             raise SettingError(
                 "interval",
                 f"at the usual step of {readings.origin}, {layout.clock.describe_step()}, only {fraction:.0%} of the "
@@ -172,17 +139,17 @@ class ObservedLorenzDataModule(LorenzDataModule):
 
     def _layout_of(self, readings: Readings) -> Layout:
         """Named sites are variables, in alphabetical order. Numbered ones are a ring, or ``state_shape``."""
-        origin, shape = readings.origin, self._format.state_shape
-        self._format.refuse(f"{origin}, which is neither NetCDF nor Zarr", "variables", "dimensions")
+        origin, shape = readings.origin, self.config.state_shape
+        self.config.refuse(f"{origin}, which is neither NetCDF nor Zarr", "variables", "dimensions")
         if "site" not in readings.places or "variable" in readings.places:
             raise InputError(f"{origin}: tells no grid. Give the columns time, site and value, or NetCDF.")
         labels, times = np.unique(readings.places["site"]).tolist(), np.unique(readings.times)
         if len(times) < 2:
             raise InputError(f"{origin}: has one time alone. Give a series.")
-        if self.interval is None and first_jump(times, readings.clock.has_dates) is None:
+        if self.config.interval is None and first_jump(times, readings.clock.has_dates) is None:
             clock = Clock.of(times, readings.clock.units)
         else:
-            step = self.interval or float(np.median(np.diff(times)))
+            step = self.config.interval or float(np.median(np.diff(times)))
             clock = Clock(times[0], step, readings.clock.units, tells_step=True)
         if not all(label.isdecimal() for label in labels) or shape == [len(labels)]:
             if shape not in (None, [len(labels)]):
@@ -195,7 +162,7 @@ class ObservedLorenzDataModule(LorenzDataModule):
                 f"the sites of {origin} run from {numbers[0]:,} to {numbers[-1]:,}. Number a ring's from 0, or give "
                 f"[{len(labels)}] for unrelated stations.",
             )
-        return Layout(self._format.grid(math.prod(shape) if shape else numbers[-1] + 1, origin), clock)
+        return Layout(grid_of(self.config, math.prod(shape) if shape else numbers[-1] + 1, origin), clock)
 
 
 class _Series(Batches):

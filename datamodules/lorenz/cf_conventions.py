@@ -1,18 +1,16 @@
 """What the CF conventions, and the usual names, say about a NetCDF file's times, dimensions and missing values."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.datamodules.lorenz.clock import COUNTER_NAME, TIME_NAME, Clock
+from lightning_tasks.datamodules.lorenz.config import Dimensions
 from lightning_tasks.datamodules.lorenz.units import conversion
-
-Role = Literal["member", "space", "variables"]
-Roles = Mapping[str, Role] | Literal["by_place"] | None
 
 MEMBER_NAME = re.compile(r"member\w*|number|reali[sz]ation|ens\w*|run", re.IGNORECASE)
 _SERIES_NAME = re.compile(r"(sample|traj(ectory)?|sim(ulation)?|batch|case|seed|series|experiment)s?", re.IGNORECASE)
@@ -83,7 +81,7 @@ def quantities(dataset: Any) -> list[str]:
     ]
 
 
-def member_and_space(field: Any, time: str, told: Roles, path: Path) -> tuple[str | None, tuple[str, ...]]:
+def member_and_space(field: Any, time: str, told: Dimensions, path: Path) -> tuple[str | None, tuple[str, ...]]:
     """The dimension of a variable that holds separate series, and the one or two that are its grid.
 
     The remaining dimensions, such as levels, count as further variables.

@@ -8,13 +8,12 @@ from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.core.files import atomic_write, reporting_write_errors
 from lightning_tasks.datamodules.lorenz.clock import Clock
-from lightning_tasks.lorenz.commands.posing import Posed
-from lightning_tasks.lorenz.commands.source import MOST_LISTED_VARIABLES
-from lightning_tasks.lorenz.cycling import CycledAnalysis, errors_of
-from lightning_tasks.lorenz.ensemble.scores import EnsembleAnalysis
-from lightning_tasks.lorenz.fourdvar import Analysis, rms
-from lightning_tasks.lorenz.original import ARCHITECTURE
-from lightning_tasks.lorenz.problem import Problem
+from lightning_tasks.lorenz.api.posing import Posed
+from lightning_tasks.lorenz.api.source import MOST_LISTED_VARIABLES
+from lightning_tasks.lorenz.assimilation.cycled_fourdvar import CycledAnalysis, errors_of
+from lightning_tasks.lorenz.assimilation.ensemble_scores import EnsembleAnalysis
+from lightning_tasks.lorenz.assimilation.fourdvar import Analysis, rms
+from lightning_tasks.lorenz.assimilation.problem import Problem
 from lightning_tasks.lorenz.task import LorenzTask
 from lightning_tasks.storage.arrays import write_arrays
 from lightning_tasks.storage.checkpoint_format import write_checkpoint
@@ -49,7 +48,7 @@ def _write_files(folder: Path, result: Result, posed: Posed, updated: LorenzTask
         if posed.is_twin and times and not clock.has_dates and problem.obs.size <= _MOST_LISTED_OBSERVATIONS:
             written.append(_write_table(folder / "twin-observations.csv", problem, clock))
     if updated is not None:
-        settings = {key: updated.hparams[key] for key in ARCHITECTURE}
+        settings = updated.architecture()
         write_checkpoint({"net": updated.network.cpu().state_dict(), "settings": settings}, folder / "updated.pth")
         written.append(folder / "updated.pth")
     return written

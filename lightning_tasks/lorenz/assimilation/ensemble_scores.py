@@ -9,10 +9,9 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lightning_tasks.lorenz.fourdvar import rms
-from lightning_tasks.lorenz.innovations import DIVERGED, SETTLING_FRACTION, Cycles
+from lightning_tasks.lorenz.assimilation.cycles import DIVERGED, SETTLING_FRACTION, Cycles, Tensors
+from lightning_tasks.lorenz.assimilation.fourdvar import rms
 from lightning_tasks.lorenz.plots import ensemble_figure
-from lightning_tasks.lorenz.resumable import Tensors
 from lightning_tasks.storage.figures import as_png
 
 

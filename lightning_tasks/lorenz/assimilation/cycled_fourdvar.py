@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from lightning_tasks.lorenz.fourdvar import Minimiser, minimise, rms
-from lightning_tasks.lorenz.innovations import Cycles
+from lightning_tasks.lorenz.assimilation.cycles import Cycles, Tensors, run_cycles
+from lightning_tasks.lorenz.assimilation.fourdvar import Minimiser, minimise, rms
+from lightning_tasks.lorenz.assimilation.problem import Problem
 from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.plots import analysis_figure
-from lightning_tasks.lorenz.problem import Problem
-from lightning_tasks.lorenz.resumable import Tensors, run_cycles
 from lightning_tasks.storage.figures import as_png
 
 _TOLERANCE = 1e-3  # of a cost whose noise is several units

@@ -8,15 +8,16 @@ from torch import nn
 
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.components.devices import chosen_device
-from lightning_tasks.core import checks
+from lightning_tasks.core.config import takes
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, reporting_write_errors
-from lightning_tasks.lorenz.commands.source import MOST_LISTED_VARIABLES, find_source, is_in_run, out_folder
-from lightning_tasks.lorenz.forecast import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
+from lightning_tasks.lorenz.api.source import MOST_LISTED_VARIABLES, find_source, is_in_run, out_folder
+from lightning_tasks.lorenz.config import ForecastConfig
 from lightning_tasks.lorenz.physical import Physical
+from lightning_tasks.lorenz.skill import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
+from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.storage.arrays import write_arrays
-from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.figures import save_figure
 from lightning_tasks.storage.results import writing_results
 
@@ -24,45 +25,34 @@ _LISTED_LEADS = (1, 3, 6, 10, 20, 50, 100)
 _WRITTEN = ("forecast.npz", "forecast.png", "hovmoller.png", "forecast.nc")
 
 
+@takes(ForecastConfig)
 def forecast(
     source: PathLike | nn.Module,
     out: PathLike | None = None,
     *,
-    leads: int = 200,
-    members: int = 1000,
-    climate_steps: int = 30_000,
-    weights: Weights = "auto",
+    config: ForecastConfig,
     overrides: Mapping[str, Any] | None = None,
-    device: str = "auto",
 ) -> Forecast:
     """Score a surrogate's free forecasts, its climate and its Lyapunov exponents.
 
-    Args:
-        source: A run folder, a checkpoint, the original's .pth file, a task, or any one-step module.
-        out: The folder for forecast.npz, two figures, and from NetCDF data forecast.nc. Default: nothing is written.
-        leads: The length of each forecast, in snapshots.
-        members: The number of forecasts.
-        climate_steps: The snapshots over which the climate and the exponents are taken.
-        weights: live, averaged, or auto for those that the run validated.
-        overrides: Settings on top of the run's, such as ``{"data.spinup": 2000}`` to start all over the attractor.
-        device: Where the surrogate runs. auto is the best there is, unless the network is too small to gain.
+    ``source`` is a run folder, a checkpoint, the original's .pth file, a task, or any one-step module. The folder
+    ``out`` gets forecast.npz, two figures, and for NetCDF data forecast.nc; without it nothing is written.
+    ``overrides`` go on top of the run's settings, as ``{"data.spinup": 2000}`` does to start all over the attractor.
     """
-    for key, value in {"leads": leads, "members": members, "climate_steps": climate_steps}.items():
-        checks.count(key, value, at_most=1_000_000)
     with quiet_lightning():
-        found = find_source(source, weights, overrides, "forecast")
+        found = find_source(source, config.weights, overrides, "forecast")
         if found.task is None:
             raise InputError("No surrogate is named. Give one, as in --from runs/lorenz.")
         folder, model, system = out_folder(out, found, _WRITTEN), found.task.surrogate, found.data.system
         with found.settings.explaining("data"):
-            found.task.check_data(found.data, "predict")
-            truth = found.data.truth(members, leads)
-        model.to(chosen_device(device, would_gain=found.task.useful_threads is None))
+            connect(found.task, found.data, "predict")
+            truth = found.data.truth(config.members, config.leads)
+        model.to(chosen_device(config.device, would_gain=found.task.useful_threads is None))
         true_climate = Climate(float(truth.climate.mean()), float(truth.climate.std()))
         with limited_threads(found.task.useful_threads):
             if system is not None and system.size == system.sites:
-                true_climate = Climate.of(Physical(system), truth, climate_steps)
-            result = Forecast(Skill.of(model, truth), Climate.of(model, truth, climate_steps), true_climate)
+                true_climate = Climate.of(Physical(system), truth, config.climate_steps)
+            result = Forecast(Skill.of(model, truth), Climate.of(model, truth, config.climate_steps), true_climate)
         _echo_forecast(result, len(truth.trajectories))
         if folder is not None:
             with (

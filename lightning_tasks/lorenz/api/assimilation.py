@@ -1,0 +1,184 @@
+"""``lorenz assimilate``."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
+from lightning_tasks.components.devices import chosen_device
+from lightning_tasks.core.config import takes
+from lightning_tasks.core.console import display_path, echo
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.datamodules.lorenz.config import MAX_VALUES
+from lightning_tasks.lorenz.api import posing
+from lightning_tasks.lorenz.api.analysis_output import (
+    WRITTEN,
+    Result,
+    echo_analysis,
+    report_divergence,
+    write_analysis,
+)
+from lightning_tasks.lorenz.api.source import Source, find_source, is_in_run, out_folder
+from lightning_tasks.lorenz.assimilation import fourdvar
+from lightning_tasks.lorenz.assimilation.cycled_fourdvar import cycle, errors_of, for_cycling
+from lightning_tasks.lorenz.assimilation.cycles import run_cycles
+from lightning_tasks.lorenz.assimilation.ensemble_scores import EnsembleAnalysis
+from lightning_tasks.lorenz.assimilation.filters import LOCAL_METHODS, METHODS
+from lightning_tasks.lorenz.assimilation.localisation import Taper
+from lightning_tasks.lorenz.assimilation.problem import Observer, Problem
+from lightning_tasks.lorenz.config import AssimilationConfig
+from lightning_tasks.lorenz.network import Surrogate
+from lightning_tasks.lorenz.physical import Model, Physical
+
+_SITES_WORTH_A_GPU = 1000  # fewer are all overhead, also for several threads
+_WINDOW, _ITERATIONS, _MEMBERS, _SEED = 4, 1000, 24, 100
+
+
+@takes(AssimilationConfig)
+def assimilate(
+    source: PathLike | nn.Module | None = None,
+    problem: posing.GivenProblem | None = None,
+    out: PathLike | None = None,
+    *,
+    config: AssimilationConfig,
+    overrides: Mapping[str, Any] | None = None,
+) -> Result:
+    """Combine observations with a surrogate or with the equations, by 4D-Var or with an ensemble.
+
+    ``source`` is a run folder, a checkpoint, the original's .pth file, a task, or any one-step module, and is left
+    unchanged. Without it the equations are used. ``problem`` is an .npz file, its arrays by name, or a ``Problem``.
+    Without it or observations, a twin experiment takes its truth from the equations or from the held-out data. The
+    folder ``out`` gets analysis.npz and a figure, and a stopped job resumes from it; without it nothing is written.
+    ``overrides`` go on top of the run's settings, as in ``{"data.forcing": 10}``.
+
+    Raises:
+        RunFailed: If no truth is known and the assimilation diverges for good. Its files are still written.
+    """
+    cycles, observations, seed = config.cycles, config.observations, _SEED if config.seed is None else config.seed
+    members, window = config.members or _MEMBERS, config.window or _WINDOW
+    with quiet_lightning():
+        found = find_source(source, config.weights, overrides, "assimilate")
+        is_twin = problem is None and observations is None
+        # These start from the climate, whose covariance is far too wide for 4D-Var to keep from cycle to cycle.
+        is_from_climate = observations is not None or (is_twin and found.data.system is None)
+        method = config.method or ("letkf" if is_from_climate and not config.noise_free else "lbfgs")
+        is_cycled = bool(cycles or method in METHODS or is_from_climate)
+        config.refuse_unused(method, is_twin, is_cycled)
+        physical = _physical(found)
+        if observations is not None:
+            posed = posing.observed_problem(observations, problem, found, config.obs_sigma)
+        elif problem is not None:
+            posed = posing.users_problem(problem, found)
+        else:
+            posed = posing.twin_problem(found, config, is_cycled, seed)
+        posed = posed.with_covariance() if method in (*fourdvar.METHODS, "hybrid") else posed
+        sites, times = len(posed.problem.background), len(posed.problem.obs)
+        if (cycles or 0) > times:
+            raise SettingError("cycles", f"the problem has {times:,} observation times. Give at most as many.")
+        place = chosen_device(config.device, sites >= _SITES_WORTH_A_GPU, needs_float64=True)
+        limits = config.iterations or _ITERATIONS, config.tolerance, config.update_every, config.update_lr
+        minimiser = fourdvar.Minimiser("line-search" if method == "line-search" else "lbfgs", *limits, place)
+        model: Any = physical if found.task is None else found.task.double().surrogate.to(place)
+        model = model.at(None if posed.phase is None else torch.tensor(posed.phase, device=place))
+        _check_sites(model, posed)
+        folder = _folder(out, found, problem, observations, found.data.config.path)
+        job = (method, minimiser, cycles, window, members, config.radius, seed)
+        progress = (
+            folder / f"progress-{_fingerprint(job, posed.problem, model, place)}.npz" if folder and is_cycled else None
+        )
+        with limited_threads(1 if sites < _SITES_WORTH_A_GPU else None):
+            if method in METHODS:
+                taper = _taper(posed, method, members, config.radius, place)
+                minimiser = for_cycling(minimiser) if method == "hybrid" else minimiser
+                errors = _model_errors(model, found, place) if posed.knows_data else None
+                cycler = METHODS[method](posed.problem, model, minimiser, members, taper, window, errors, seed)
+                last, records = run_cycles(cycler.step, cycler.first_state(), cycles or times, progress)
+                misses = errors_of(records["x"], posed.problem)
+                result: Result = EnsembleAnalysis.of(records, last["members"].cpu().numpy(), misses)
+            elif is_cycled:
+                result = cycle(posed.problem, model, minimiser, cycles or times, window, physical, progress)
+            else:
+                result = fourdvar.minimise(posed.problem, model, minimiser, physical)
+        echo_analysis(result, posed)
+        if folder is not None:
+            write_analysis(folder, is_in_run(out, found), result, posed, found.task if config.update_every else None)
+        report_divergence(result)
+        return result
+
+
+def _physical(found: Source) -> Physical | None:
+    """The equations, if they are known and the sites are their whole state."""
+    if (system := found.data.system) is not None:
+        forcing = f", forcing {system.forcing:g}" if system.system in ("lorenz96", "two_scale") else ""
+        echo(f"System: {system.sites} sites{forcing}, snapshots {system.interval:g} apart")
+        if system.size == system.sites:
+            return Physical(system)
+    if found.task is None and system is None:
+        raise InputError("data.path: the equations behind this data are not known. Give a surrogate.")
+    if found.task is None:
+        raise InputError("data.system: the equations of two_scale need its fast variables too. Give a surrogate.")
+    return None
+
+
+def _check_sites(model: Model, posed: posing.Posed) -> None:
+    sites = len(posed.problem.background)
+    if isinstance(model, Surrogate):
+        model.check_sites(sites, posed.origin)
+    elif isinstance(model, Physical) and model.system.system != "lorenz96" and sites != model.system.sites:
+        raise InputError(f"{posed.origin}: has {sites} sites, and the system {model.system.sites}. Give as many.")
+
+
+def _folder(out: PathLike | None, found: Source, *read: Any) -> Path | None:
+    """Writing there would move an input that an earlier job has left among its files, so that is refused."""
+    folder = out_folder(out, found, WRITTEN)
+    for file in (absolute(own) for own in read if isinstance(own, str | os.PathLike)):
+        if folder and file.resolve() in [(folder / name).resolve() for name in WRITTEN]:
+            raise SettingError(
+                "out", f"would overwrite {display_path(file)}, which this job reads. Give another folder."
+            )
+    return folder
+
+
+def _taper(posed: posing.Posed, method: str, members: int, radius: float | None, place: torch.device) -> Taper | None:
+    """It also refuses what an ensemble cannot take."""
+    problem, grid = posed.problem, posed.layout.grid
+    if problem.b_inverse is None and problem.ensemble is None:
+        raise InputError(f"{posed.origin}: {method} draws its members from b_inverse or ensemble. Give one of them.")
+    if method not in LOCAL_METHODS:
+        return None
+    if problem.sites is None:
+        raise InputError(f"{posed.origin}: {method} must know where each observation lies. Give sites, or use etkf.")
+    if max(grid.points, len(problem.sites)) * members**2 > MAX_VALUES:
+        raise SettingError("members", f"sites times members squared is past the limit of {MAX_VALUES:,}. Give fewer.")
+    return Taper(grid, members, radius, place)
+
+
+@torch.no_grad()
+def _model_errors(model: Model, found: Source, place: torch.device) -> Tensor | None:
+    """A surrogate's errors in one call, on data that it was trained on or that the equations make."""
+    if not isinstance(model, Surrogate) or (steps := found.data.known_steps()) is None:
+        return None
+    phases = np.zeros(len(steps.states)) if steps.phases is None else steps.phases
+    parts = (torch.tensor(own, dtype=torch.float64, device=place).split(16) for own in (steps.states, phases))
+    return torch.cat([pairs[:, 1] - model(pairs[:, 0], own) for pairs, own in zip(*parts, strict=True)])
+
+
+@torch.no_grad()
+def _fingerprint(job: tuple[Any, ...], problem: Problem, model: Model, place: torch.device) -> str:
+    """The model and the observation operator count by what they make of the background."""
+    path = model.rollout(start := torch.tensor(problem.background[None], device=place), 1)
+    digest = hashlib.blake2b(repr(job).encode(), digest_size=6)
+    for array in (
+        *problem.arrays().values(),
+        path.cpu(),
+        Observer(problem, place).predicted(start, path, slice(1)).cpu(),
+    ):
+        digest.update(np.asarray(array).tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,165 @@
+"""The settings of the Lorenz tasks, and of ``forecast`` and ``assimilate``."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning_tasks.core import checks
+from lightning_tasks.core.config import (
+    COMMON,
+    FIXED,
+    MODULE,
+    NEUTRAL,
+    STAGED,
+    TRAINING,
+    Config,
+    Module,
+    TaskConfig,
+    Weights,
+    setting,
+)
+from lightning_tasks.core.errors import SettingError
+
+_VARIATIONAL = ("lbfgs", "line-search")
+_ITERATIVE = (*_VARIATIONAL, "hybrid", "ienks")
+_METHODS_THAT_TAKE = {
+    "window": _ITERATIVE,
+    "iterations": _ITERATIVE,
+    "tolerance": _ITERATIVE,
+    "update_every": _VARIATIONAL,
+    "noise_free": _VARIATIONAL,
+    "members": ("etkf", "letkf", "ienks", "hybrid"),
+    "radius": ("letkf", "hybrid"),
+}
+
+
+class LorenzConfig(TaskConfig):
+    """A surrogate's network, and how it is trained on rollouts."""
+
+    name: Literal["unet", "bilinear", "general"] | None = setting("general", COMMON, FIXED)
+    """The network: general, unet or bilinear. The first fits any grid, the second is the original's, and the third has
+    the form of Lorenz-96's equations."""
+    network_args: dict[str, Any] | None = setting(None, COMMON, FIXED)
+    """The network's size, as in {width: 32, reach: 3}. general takes width, layers, reach and substeps. unet takes
+    passes and dropout. bilinear takes substeps, interval, products and reach."""
+    network: Module | None = setting(None, FIXED, MODULE)
+    """A module from (N, sites) to (N, sites), in place of ``name``."""
+    init_from: Path | None = setting(None, COMMON, FIXED)
+    """A checkpoint, the original's .pth file or a state dict to start from."""
+    init_weights: Weights = setting("auto", FIXED)
+    """Which weights to take from ``init_from``: live, averaged, or auto for those that its run validated."""
+    init_optimizer: bool = setting(False, FIXED, TRAINING)
+    """Also take over the optimiser's state from ``init_from``."""
+    init_schedule: bool = setting(False, FIXED, TRAINING)
+    """Also resume the original's StepLR schedule from ``init_from``, in place of any other learning rate."""
+    lr: float = setting(1e-3, COMMON, TRAINING, above=0)
+    """Adam's learning rate. Given on top of a config with stages, it becomes their highest learning rate."""
+    clamp: float | None = setting(0.5, STAGED, TRAINING, above=0)
+    """In training, pull a batch back towards the truth after each lead whose error reaches this. Null turns it off."""
+    gradient_clip: float | None = setting(1.0, STAGED, TRAINING, above=0)
+    """The largest norm of a step's gradient. Null turns clipping off."""
+    batch_statistics: bool | None = setting(None, STAGED, TRAINING)
+    """Train batch norm on each batch's statistics, and not on frozen ones. It is on unless ``init_from`` is given."""
+    dropout: bool | None = setting(None, STAGED, TRAINING)
+    """Train with dropout. By default it is on only in a module given as ``network``."""
+    mean: list[float] | None = setting(None, FIXED)
+    """What is subtracted from the data: one number, or one for each site. ``data.standardize`` gives the default."""
+    std: list[float] | None = setting(None, FIXED, above=0)
+    """What the data is divided by: one number, or one for each site. ``data.standardize`` gives the default."""
+    sites: int | None = setting(None, FIXED, at_least=1)
+    """The number of sites that an export takes. It is needed only for weights whose file does not record it."""
+    schedule: dict[str, float] | None = setting(None, FIXED)
+    """A StepLR schedule as its lr, gamma, every and done, which replaces any other learning rate."""
+    compile: bool = setting(False, NEUTRAL, TRAINING)
+    """Run training's forward pass and loss through torch.compile. The first step then takes a while."""
+    noise: float = setting(1.0, COMMON, STAGED, TRAINING, at_least=0)
+    """The noise added between leads in training, relative to their RMSE. The network then learns to damp ripples,
+    which would otherwise grow in a long forecast."""
+
+    def check(self) -> None:
+        super().check()
+        if self.schedule is not None:
+            checks.step_schedule("schedule", self.schedule)
+        if len({1, len(self.mean or [0]), len(self.std or [1])}) > 2:
+            raise SettingError("std", "has another length than mean. Give one value, or one for each site.")
+
+
+ObservedLorenzConfig = LorenzConfig
+
+
+class _JobConfig(Config):
+    weights: Weights = setting("auto")
+    """Which of a run's weights to use: live, averaged, or auto for those that the run validated."""
+    device: str = setting("auto")
+    """Where the model runs: cpu, cuda, cuda:N or mps. auto takes the best, unless the job is too small to gain."""
+
+
+class ForecastConfig(_JobConfig):
+    """How long and how many the forecasts of ``lorenz forecast`` are."""
+
+    leads: int = setting(200, at_least=1, at_most=1_000_000)
+    """The length of each forecast, in snapshots."""
+    members: int = setting(1000, at_least=1, at_most=1_000_000)
+    """The number of forecasts."""
+    climate_steps: int = setting(30_000, at_least=1, at_most=1_000_000)
+    """The number of snapshots over which the climate and the Lyapunov exponents are taken."""
+
+
+class AssimilationConfig(_JobConfig):
+    """What ``lorenz assimilate`` assimilates, and by which method."""
+
+    observations: Path | None = setting(None)
+    """NetCDF, or a table of time, site, value and error. The first guess is the training data's climate, unless the
+    problem gives a background, b_inverse or ensemble."""
+    method: Literal["lbfgs", "line-search", "hybrid", "etkf", "letkf", "ienks"] | None = setting(None)
+    """The first three are 4D-Var, and the last four give error bars. The default is letkf for observations and for a
+    twin experiment on your own data, and otherwise lbfgs."""
+    cycles: int | None = setting(None, at_least=1)
+    """Assimilate N observation times, window after window. The default is all of them, or 1,000 in a twin experiment.
+    Without it, 4D-Var solves a problem or the original's twin experiment as one window."""
+    window: int | None = setting(None, at_least=1)
+    """The number of observation intervals that a cycle of 4D-Var or ienks spans. The default is 4."""
+    members: int | None = setting(None, at_least=2, at_most=1000)
+    """The size of the ensemble. The default is 24."""
+    radius: float | None = setting(None, above=0)
+    """The half-width of the localisation, in grid points. The default grows with the size of the ensemble."""
+    obs_every: int | None = setting(None, at_least=1, at_most=1000)
+    """The snapshots between a cycled twin experiment's observations. The default is 0.2 time units, or 1 in a file."""
+    obs_sigma: float | None = setting(None, above=0)
+    """The error of observations whose file gives none. In a twin experiment the default is 1, or on your own data a
+    quarter of each variable's standard deviation."""
+    obs_fraction: float | None = setting(None, above=0, at_most=1)
+    """The fraction of the sites that a cycled twin experiment observes, drawn anew each time. The default is 1."""
+    iterations: int | None = setting(None, at_least=1)
+    """The most iterations for each window. The default is 1,000."""
+    tolerance: float | None = setting(None, at_least=0)
+    """Stop when an iteration changes the cost by less than this. The default is 1e-7, or 1e-3 in cycles, or 1e-14
+    without noise. For ienks it is the change of the state, in standard deviations, with a default of 0.1."""
+    update_every: int | None = setting(None, at_least=1)
+    """After every N iterations, move the surrogate towards the equations by one SGD step."""
+    update_lr: float | None = setting(None, above=0)
+    """The learning rate of those SGD steps. The default is 1e-4, halved until a step lowers the loss."""
+    noise_free: bool = setting(False)
+    """Run the twin experiment with exact observations of all sites, and without a background term."""
+    seed: int | None = setting(None, at_least=0, at_most=2**32 - 1)
+    """The seed of a twin experiment's background or noise, and of the members. The default is 100."""
+
+    def check(self) -> None:
+        if self.update_lr is not None and self.update_every is None:
+            raise SettingError("update_lr", "is the learning rate of the updates. Give update_every too, or omit it.")
+
+    def refuse_unused(self, method: str, is_twin: bool, is_cycled: bool) -> None:
+        """Raise for a setting that has no effect on the job, once its method and its kind are known."""
+        for key, methods in _METHODS_THAT_TAKE.items():
+            if getattr(self, key) is not type(self).model_fields[key].default and method not in methods:
+                raise SettingError(
+                    key, f"is for the methods {', '.join(methods)}. Choose one of them, or leave it out."
+                )
+        if self.noise_free and (self.cycles or not is_twin):
+            raise SettingError("noise_free", "is a twin experiment over one window. Give it no problem and no cycles.")
+        if self.seed is not None and not is_twin and method in _VARIATIONAL:
+            raise SettingError("seed", f"nothing is drawn when {method} solves a given problem. Leave it out.")
+        if self.window and not is_cycled:
+            raise SettingError("window", "is the length of a cycle. Give --cycles too, or leave it out.")
+        for key in ("obs_every", "obs_fraction") if self.observations else ("obs_every", "obs_sigma", "obs_fraction"):
+            if getattr(self, key) is not None and not (is_twin and is_cycled):
+                raise SettingError(key, "is only for a twin experiment with cycles. Leave it out.")

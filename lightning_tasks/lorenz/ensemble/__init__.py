@@ -1,1 +1,0 @@
-"""Ensemble Kalman filters and smoothers, in plain torch. Members are (..., members, sites)."""
