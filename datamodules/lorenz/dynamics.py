@@ -114,8 +114,9 @@ class Ensemble:
     @classmethod
     def of(cls, config: LorenzDataConfig) -> Self:
         """Return the system that a config generates."""
-        arguments = {field.name: getattr(config, field.name) for field in fields(cls)}
-        return cls(**arguments | {"seed": config.ensemble_seed})
+        arguments: dict[str, Any] = {field.name: getattr(config, field.name) for field in fields(cls)}
+        arguments["seed"] = config.ensemble_seed
+        return cls(**arguments)
 
     @property
     def interval(self) -> float:

@@ -77,7 +77,7 @@ class VisionDataConfig(DataConfig):
     re_count: int = setting(3, *_AUGMENTS, at_least=1, at_most=1000)
     """The number of rectangles that random erasing fills."""
     flip_prob: float | None = setting(None, COMMON, *_AUGMENTS, at_least=0, at_most=1)
-    """The probability that a training image is mirrored. 0.5 suits most photographs, but not text or classes that
+    """The probability that a training image is mirrored. Most photographs suit 0.5, unlike text or classes that
     depend on left and right. The default is 0, or 0.5 for the built-in images."""
     shuffle: bool = setting(True, TRAINING)
     """Draw a new order of the training images for each epoch."""

@@ -116,7 +116,7 @@ class VisionDataModule(BuiltInDataModule):
         if defaults is None:
             size = self._splits(self._stage)[0].images.native_size
             defaults = {} if size is None else {"image_size": size, "crop_fraction": 1.0}
-        given = {
+        given: dict[str, Any] = {
             "image_size": config.image_size,
             "crop_fraction": 1.0 if config.full_crop else config.crop_fraction,
             "interpolation": config.interpolation,

@@ -1,7 +1,8 @@
 """The settings of the Lorenz tasks, and of ``forecast`` and ``assimilate``."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.config import (
@@ -12,12 +13,16 @@ from lightning_tasks.core.config import (
     STAGED,
     TRAINING,
     Config,
-    Module,
     TaskConfig,
     Weights,
     setting,
 )
 from lightning_tasks.core.errors import SettingError
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+else:
+    Module = Callable[..., Any]  # which can be checked without torch
 
 _VARIATIONAL = ("lbfgs", "line-search")
 _ITERATIVE = (*_VARIATIONAL, "hybrid", "ienks")
@@ -39,8 +44,8 @@ class LorenzConfig(TaskConfig):
     """The network: general, unet or bilinear. The first fits any grid, the second is the original's, and the third has
     the form of Lorenz-96's equations."""
     network_args: dict[str, Any] | None = setting(None, COMMON, FIXED)
-    """The network's size, as in {width: 32, reach: 3}. general takes width, layers, reach and substeps. unet takes
-    passes and dropout. bilinear takes substeps, interval, products and reach."""
+    """The network's size, as in {width: 32}. For general they are width, layers, reach and substeps, for unet passes
+    and dropout, and for bilinear substeps, interval, products and reach."""
     network: Module | None = setting(None, FIXED, MODULE)
     """A module from (N, sites) to (N, sites), in place of ``name``."""
     init_from: Path | None = setting(None, COMMON, FIXED)

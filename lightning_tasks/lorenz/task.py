@@ -60,20 +60,12 @@ class LorenzTask(BuiltInTask):
     @takes(LorenzConfig, LorenzSpec)
     def __init__(self, config: LorenzConfig, spec: LorenzSpec | None = None) -> None:
         saved = None if config.init_from is None else read_saved_surrogate(config.init_from, config.init_weights)
-        recorded = {} if saved is None else dict(saved.settings)
-        replaced = [key for key in ("name", "mean", "std") if recorded.get(key, dict(config)[key]) != dict(config)[key]]
+        given, recorded = dict(config), {} if saved is None else saved.settings
+        replaced = [key for key in ("name", "mean", "std") if recorded.get(key, given[key]) != given[key]]
         self._overridden = dict.fromkeys(replaced, "the file of model.init_from has another")
-        name, arguments = recorded.pop("name", config.name), config.network_args
-        if saved is not None:  # the config's arguments count only if they are for the file's kind of network
-            given = arguments if saved.settings.get("name") == config.name else None
-            recorded["network_args"] = (given or {}) | (recorded.get("network_args", arguments) or {})
-        known = {"sites": config.sites, "mean": config.mean, "std": config.std, "network_args": arguments} | recorded
-        spec = LorenzSpec(**known | {key: value for key, value in spec or () if value is not None})
         if config.network is not None:
             self._overridden |= dict.fromkeys(("name", "network_args"), "model.network is given")
-            name, spec = None, spec.changed(network_args=None)
-        elif name is None:
-            raise SettingError("network", "these weights are for a module of your own. Give that module again.")
+        name, spec = _name_and_spec(config, recorded, spec)
         super().__init__(config.changed(name=name), spec, started_from=saved)
         self.network = create_network(str(name), spec.network_args) if config.network is None else config.network
         self.scaling = Scaling(spec.mean, spec.std)
@@ -307,6 +299,25 @@ class LorenzTask(BuiltInTask):
             self.surrogate.check_sites(found.shape[-1], "data")
             self._checked_sites.add(found.shape[-1])
         return found
+
+
+def _name_and_spec(
+    config: LorenzConfig, recorded: Mapping[str, Any], spec: LorenzSpec | None
+) -> tuple[str | None, LorenzSpec]:
+    """Return the network's name and what is known of its data.
+
+    A checkpoint's ``spec`` wins over what the file of ``init_from`` has ``recorded``, and that wins over the config.
+    """
+    known: dict[str, Any] = {key: dict(config)[key] for key in ("name", "sites", "mean", "std", "network_args")}
+    known |= recorded
+    if recorded.get("name") == config.name:  # the config may add arguments for the same kind of network
+        known["network_args"] = (config.network_args or {}) | (known["network_args"] or {})
+    known |= {key: value for key, value in spec or () if value is not None}
+    if config.network is not None:
+        known |= {"name": None, "network_args": None}
+    elif known["name"] is None:
+        raise SettingError("network", "these weights are for a module of your own. Give that module again.")
+    return known.pop("name"), LorenzSpec(**known)
 
 
 def _rollout_errors(

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.config import (
@@ -13,12 +13,16 @@ from lightning_tasks.core.config import (
     NEUTRAL,
     STAGED,
     TRAINING,
-    Module,
     TaskConfig,
     Weights,
     setting,
 )
 from lightning_tasks.core.errors import SettingError
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+else:
+    Module = Callable[..., Any]  # which can be checked without torch
 
 _CRITERIA = ("cross_entropy", "binary", "arcface", "cosface", "sphereface", "adacos")
 _NAME_OR_OBJECT = ("optimizer", "criterion")
