@@ -58,7 +58,7 @@ swa:
   period_samples: 500_000
   scale: 8
 
-# The first rates would undo what a trained network has learnt, unless its sample count places it in the schedule.
+# The first rates would undo what a trained network has learned, unless its sample count places it in the schedule.
 when_given:
   model.init_from:
     staged_lr.scale: 1

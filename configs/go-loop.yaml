@@ -56,7 +56,7 @@ swa:
   scale: 8
   validate: true  # val/ is the average and val_live/ the live weights
 
-# The rates above suit a network that knows nothing, and would undo what a trained one has learnt.
+# The rates above suit a network that knows nothing, and would undo what a trained one has learned.
 when_given:
   model.init_from:
     staged_lr.scale: 1

@@ -1,4 +1,4 @@
-# The network and games of go.yaml under KataGo's default optimiser, SGD, which takes longer to the same loss.
+# The network and games of go.yaml under KataGo's default optimiser, SGD, which takes longer to reach that loss.
 #
 seed_everything: 0
 
@@ -50,7 +50,7 @@ swa:
   scale: 8
   validate: true  # val/ is the average and val_live/ the live weights
 
-# The rates above suit a network that knows nothing, and would undo what a trained one has learnt.
+# The rates above suit a network that knows nothing, and would undo what a trained one has learned.
 when_given:
   model.init_from:
     staged_lr.scale: 1

@@ -1,4 +1,4 @@
-# A memory for SmolLM2-135M-Instruct (a download of 270 MB) that keeps a quarter of the cache, on a CPU.
+# An eviction policy for SmolLM2-135M-Instruct (a download of 270 MB) that keeps a quarter of the cache, on a CPU.
 #
 # The model labels 64 passages of built-in prose, a scorer is fitted to the labels, and CMA-ES then tunes its budgets.
 # For another model change only language_model, and for your own text give data.path. docs/results.md has the results.
@@ -11,7 +11,7 @@ model:
     cache_size: 0.25
     distill_steps: 16
     population: 8
-    measure: likelihood  # twelve right-or-wrong marks are too noisy to rank the members
+    measure: likelihood  # twelve right-or-wrong marks are too noisy to rank the individuals
 
 data:
   class_path: MemoryDataModule

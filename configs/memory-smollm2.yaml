@@ -1,4 +1,4 @@
-# A memory for SmolLM2-135M-Instruct (a download of 270 MB) that keeps 64 of about 260 tokens, on a CPU.
+# An eviction policy for SmolLM2-135M-Instruct (a download of 270 MB) that keeps 64 of about 260 tokens, on a CPU.
 #
 # Each prompt hides a code in a story and then asks for it. docs/results.md has the time and the result.
 seed_everything: 0
@@ -11,7 +11,7 @@ model:
     selection: top_k
     cache_size: 64
     population: 16
-    # On one prompt most members answer wrongly, and right or wrong would not rank them.
+    # On one prompt most individuals answer wrongly, and right or wrong would not rank them.
     measure: likelihood
     normalize: false
 

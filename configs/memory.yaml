@@ -1,6 +1,6 @@
-# A demonstration: a memory evolves to keep 16 of 128 tokens for a tiny language model, on a CPU and offline.
+# A demonstration: an eviction policy evolves to keep 16 of 128 tokens for a tiny language model, offline on a CPU.
 #
-# The model knows 113 words, and is asked for one of four facts among fillers. That shows the machinery at work, and
+# The model knows 113 words, and is asked for one of four facts among filler words. That shows the machinery, but
 # nothing about real text. For a real model, use memory-distill.yaml.
 seed_everything: 0
 

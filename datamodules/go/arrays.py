@@ -21,5 +21,5 @@ MIN_EDGE, MAX_EDGE = 4, 37
 
 
 def edge_from_packed_width(width: int) -> int:
-    """L for planes of ``width`` bytes. From L = 4 on, no two edges pack to the same width."""
+    """Return the edge length of planes that pack to ``width`` bytes. From 4 on, each edge has its own width."""
     return math.isqrt(8 * width)

@@ -19,7 +19,7 @@ _KEEP_HISTORY_PROBABILITY = 0.98
 
 
 class RowStream:
-    """Pass after pass over a set of rows, readable at any position.
+    """Repeated passes over a set of rows, readable at any position.
 
     A pass takes the files in pools of about ``pool_rows`` rows, and one pool is in memory at a time. With a seed,
     each pass draws a new order of the files and of the rows within each pool.
@@ -37,7 +37,7 @@ class RowStream:
         self._order = np.arange(0)
 
     def read(self, positions: range) -> Arrays:
-        """Copies of the rows at consecutive positions."""
+        """Return copies of the rows at consecutive positions."""
         pieces, position = [], positions.start
         while position < positions.stop:
             pass_index, offset = divmod(position, self.pass_length)
@@ -114,7 +114,7 @@ def as_tensors(arrays: Arrays) -> dict[str, Any]:
 
 @dataclass
 class TrainingBatches(Batches):
-    """The stream cut into epochs of ``epoch_rows``. What is left of an epoch after its last full batch is skipped."""
+    """Cuts the stream into epochs of ``epoch_rows``. The rows after an epoch's last full batch are skipped."""
 
     stream: RowStream
     batch_size: int
@@ -133,7 +133,7 @@ class TrainingBatches(Batches):
 
 @dataclass
 class EvaluationBatches(Batches):
-    """The first ``total`` rows, each once over all ranks, and the same at every evaluation."""
+    """Serves the first ``total`` rows, each once over all ranks, in the same way at every evaluation."""
 
     stream: RowStream
     batch_size: int
@@ -149,6 +149,6 @@ class EvaluationBatches(Batches):
 
 
 def evaluation_batch(arrays: Arrays, items: range, augmentation: Augmentation) -> dict[str, Any]:
-    """A rank that has no items is given any one row, marked as padding."""
+    """Return an evaluation batch. A rank that has no items gets an arbitrary row, which is marked as padding."""
     draws = augmentation.draw(len(items), _EVALUATION_DRAWS, items.start) if items else {IS_PADDING: True}
     return as_tensors(arrays) | draws

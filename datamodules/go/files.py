@@ -1,4 +1,4 @@
-"""Which npz files a path stands for: one file, a raw self-play folder, or a shuffler's output."""
+"""Finding the npz files that a path stands for: one file, a raw self-play folder, or a shuffler's output."""
 
 import json
 from contextlib import suppress
@@ -9,12 +9,12 @@ from lightning_tasks.core.errors import SettingError
 from lightning_tasks.core.files import reporting_read_errors
 from lightning_tasks.storage.stores import Folder
 
-_ARCHIVE_ENDINGS = (".tgz", ".tar.gz", ".tar", ".zip")
+_ARCHIVE_EXTENSIONS = (".tgz", ".tar.gz", ".tar", ".zip")
 
 
 @dataclass(frozen=True)
 class FoundFiles:
-    """Files in the order of their paths. Only a shuffler's output has ``val`` files and a ``window`` of rows."""
+    """The files in the order of their paths. Only a shuffler's output has ``val`` files and a ``window`` of rows."""
 
     train: list[Path]
     val: list[Path] = field(default_factory=list)
@@ -24,7 +24,7 @@ class FoundFiles:
 def find_files(key: str, path: Path) -> FoundFiles:
     """Search a path. ``key`` is the setting that gave it, for messages."""
     with reporting_read_errors(path):
-        if path.is_file() and path.name.lower().endswith(_ARCHIVE_ENDINGS):
+        if path.is_file() and path.name.lower().endswith(_ARCHIVE_EXTENSIONS):
             raise SettingError(key, f"{path} is an archive. Unpack it and give the folder.")
         if path.is_file():
             return FoundFiles([path])
@@ -37,20 +37,20 @@ def find_files(key: str, path: Path) -> FoundFiles:
 
 
 def _search_folder(folder: Path) -> FoundFiles:
-    if (split := _own_split(folder)).train:
+    if (split := _given_split(folder)).train:
         return split
     raw, shuffles = _walk(folder)
     # Shuffles repeat the raw rows and each other, so one counts, and only if there are no raw rows.
     if raw or not shuffles:
         return FoundFiles(raw)
-    return _own_split(newest_first(shuffles)[0])
+    return _given_split(newest_first(shuffles)[0])
 
 
 def newest_first(folders: list[Path]) -> list[Path]:
     return sorted(folders, key=lambda folder: (folder.stat().st_mtime, folder.name), reverse=True)
 
 
-def _own_split(folder: Path) -> FoundFiles:
+def _given_split(folder: Path) -> FoundFiles:
     parts = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
     train, val = (files_below(parts[name]) if name in parts else [] for name in ("train", "val"))
     window = None
@@ -86,10 +86,10 @@ def holds_rows(path: Path) -> bool:
 
 
 def finished_children(folder: Path) -> list[Path]:
-    """The folders in a folder that are not still being written."""
+    """Return the subfolders of a folder that are not still being written."""
     return [path for path in folder.iterdir() if _is_finished(path.name) and path.is_dir()]
 
 
 def _is_finished(name: str) -> bool:
-    """KataGo writes under ``*.tmp`` and renames; macOS leaves ``._*`` files beside copies."""
+    """Return False for KataGo's ``*.tmp`` files, which it renames when they are complete, and for hidden files."""
     return not name.startswith(".") and not name.lower().endswith(".tmp")

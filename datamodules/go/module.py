@@ -133,7 +133,7 @@ class GoDataModule(BuiltInDataModule):
         return GoSpec(is_sample=self.config.path is None, files_without=files_without)
 
     def example_batch(self, size: int) -> dict[str, Any] | None:
-        """Rows spread over the start of the validation set, or of the training set if there is none."""
+        """Return rows from the start of the validation set, or of the training set if there is none."""
         if self._live is None:
             self.setup("validate")
             rows = (self._sources["validate"] or self._required("fit")).rows
@@ -191,7 +191,7 @@ class GoDataModule(BuiltInDataModule):
             echo(f"The training data has changed, from {before:,} rows to {now:,}.")
 
     def take_over_katago_state(self, train_state: Mapping[str, Any]) -> None:
-        """Go on with the train bucket and the used files of KataGo's trainer."""
+        """Resume with the train bucket and the used files of KataGo's trainer."""
         if self._live is not None:
             self._live.ledger = Ledger(
                 window=(train_state.get("window_start_data_row_idx", 0), train_state.get("total_num_data_rows", 0)),
@@ -212,7 +212,7 @@ class GoDataModule(BuiltInDataModule):
         return [file for source in sources if source is not None for file in source.rows.files]
 
     def _find(self, key: str, path: Path, is_for_training: bool = False) -> FoundFiles:
-        """Rows win over games, as a self-play folder has both."""
+        """Return the npz files at a path, after converting any SGF games. Rows win, since self-play writes both."""
         has_rows = holds_rows(path)
         records = record_files(path) if path.exists() and not has_rows else []
         if has_rows and (ignored := files_below(path, (".sgf",))):  # self-play's own records are .sgfs
@@ -222,10 +222,12 @@ class GoDataModule(BuiltInDataModule):
                 f"and {len(ignored):,} SGF files. Keep each kind in a folder of its own, and give one of them.",
             )
         if is_for_training and records:
-            records = _without_held_out(records, [file for own in self._kept_apart for file in record_files(own)])
+            records = _without_held_out(records, [file for apart in self._kept_apart for file in record_files(apart)])
         if any(map(holds_records, records)):
             self._reads_games = True
-            converter = Converter(pos_len=self.config.pos_len, player=self.config.player, rules=self.config.sgf_rules)
+            converter = Converter(pos_len=self.config.pos_len, player=self.config.player).changed(
+                rules=self.config.sgf_rules
+            )
             return find_files(key, converter.cached(records, self.config.cache_path or absolute("runs/.sgf-rows")))
         found = find_files(key, path)
         if self.config.player is not None and key == "path":
@@ -235,7 +237,7 @@ class GoDataModule(BuiltInDataModule):
     def _split_main_path(self) -> None:
         found = self._find("path", self._main_path, is_for_training=True)
         val = None if self.config.val_path is None else self._whole("val_path", self.config.val_path)
-        held_out = [file for own in self._kept_apart for file in (files_below(own) if own.is_dir() else [own])]
+        held_out = [file for apart in self._kept_apart for file in (files_below(apart) if apart.is_dir() else [apart])]
         files = _without_held_out(found.train, held_out)
         train = self._source(files, self._main_path)
         self._window = found.window or (0, len(train.rows))
@@ -256,7 +258,7 @@ class GoDataModule(BuiltInDataModule):
         self._sources |= {"fit": train, "validate": val}
 
     def _without_seen_games(self, test: _Source) -> _Source:
-        """Scoring games that lie elsewhere does not need a run's data, which may be on another machine."""
+        """Leave out the test games that were trained or validated on, if the run's data is still at hand."""
         if self._live is not None or self.config.path == self.config.test_path:
             return test
         with suppress(InputError):

@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 
 def layouts(edge: int) -> dict[str, Layout]:
-    """Every array that is read, for tensors of the given edge."""
+    """Return the layout of every array that is read, for tensors of the given edge length."""
     area = edge * edge
     return {
         npz.PLANES: Layout(np.uint8, (npz.INPUT_PLANES, math.ceil(area / 8))),
@@ -50,9 +50,9 @@ def layouts(edge: int) -> dict[str, Layout]:
 
 @dataclass(frozen=True, slots=True)
 class RowFile:
-    """What a file holds. ``size`` is the bytes of its arrays once unpacked.
+    """The description of one file. ``size`` is the number of bytes of its arrays once they are unpacked.
 
-    ``fingerprint`` stands for the rows, wherever the file lies and whatever it is called.
+    ``fingerprint`` identifies the rows, wherever the file lies and whatever it is called.
     """
 
     path: Path
@@ -80,7 +80,7 @@ class RowFile:
         edge = npz.edge_from_packed_width(planes[2]) if len(planes) == 3 else 0
         if not MIN_EDGE <= edge <= MAX_EDGE:
             raise InputError(
-                f"{path}: {npz.PLANES} has shape {planes}, which is no board of {MIN_EDGE} to {MAX_EDGE} points a "
+                f"{path}: {npz.PLANES} has shape {planes}, which is not a board of {MIN_EDGE} to {MAX_EDGE} points a "
                 "side. Give rows as KataGo's self-play writes them."
             )
         for name, (shape, dtype) in headers.items():
@@ -88,7 +88,7 @@ class RowFile:
         return cls(path, planes[0], edge, tuple(headers), size, _fingerprint(members))
 
     def read(self, names: Collection[str], target_columns: int = npz.GLOBAL_TARGET_COLUMNS) -> Arrays:
-        """The named arrays, with zeros for one that the file lacks, and the global targets cut or padded."""
+        """Return the named arrays, with zeros for one that the file lacks, and the global targets cut or padded."""
         arrays: Arrays = {}
         with _opened(self.path) as archive:
             members = _members(archive)
@@ -128,7 +128,7 @@ class RowFile:
 
 
 def write_rows(path: Path, arrays: Arrays) -> None:
-    """With the count of rows in a file beside it, as KataGo's shuffler writes them."""
+    """Write an npz file, and beside it a JSON file with the number of rows, as KataGo's shuffler does."""
     with (
         atomic_write(path) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=_OUTPUT_COMPRESSION) as archive,
@@ -160,7 +160,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    # The engine leaves out the ending that NumPy gives each member.
+    # The engine leaves out the extension that NumPy gives each member.
     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
     return {name: members[name] for name in layouts(MIN_EDGE) if name in members}
 

@@ -18,7 +18,7 @@ _GAME_HASH_COLUMNS = slice(41, 47)
 
 
 def game_lots(columns: np.ndarray) -> np.ndarray:
-    """For each row a number in [0, 1) that depends on its game alone, so adding files moves no game across a split."""
+    """Return a number in [0, 1) for each row that depends only on its game, so new files never change a split."""
     lot = np.zeros(len(columns), np.uint64)
     for piece in columns[:, _GAME_HASH_COLUMNS].astype(np.int64).astype(np.uint64).T:
         lot = (lot ^ piece) * np.uint64(0x9E3779B97F4A7C15)
@@ -32,9 +32,9 @@ def _lots_in(file: RowFile) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RowSet:
-    """Those rows of some files whose game's lot lies within ``lots`` and is not ``left_out``.
+    """The rows of some files whose game's lot lies within ``lots`` and is not in ``left_out``.
 
-    ``counts`` says how many each file has.
+    ``counts`` is the number of such rows in each file.
     """
 
     files: list[RowFile]
@@ -45,7 +45,7 @@ class RowSet:
 
     @classmethod
     def of(cls, paths: Sequence[Path], with_targets: bool = True) -> Self:
-        """All rows of the files, which must have one tensor size."""
+        """Return all rows of the files, which must have one tensor size."""
         required = [*INPUT_ARRAYS, *(TARGET_ARRAYS if with_targets else ())]
         files = [file for path in paths if (file := RowFile.describe(path, required)).rows]
         if not files:
@@ -65,7 +65,7 @@ class RowSet:
         return self.files[0].edge
 
     def read(self, index: int) -> Arrays:
-        """This set's rows in one of its files."""
+        """Return this set's rows in one of its files."""
         arrays = self.files[index].read(self.arrays)
         if self.lots is None and not self.left_out:
             return arrays
@@ -73,7 +73,7 @@ class RowSet:
         return {name: array[chosen] for name, array in arrays.items()}
 
     def games(self) -> list[float]:
-        """The lot of each game, which tells it from all others wherever its rows are stored."""
+        """Return the lot of each game, which identifies the game wherever its rows are stored."""
         lots = np.unique(np.concatenate([np.unique(_lots_in(file)) for file in self.files]))
         return lots[self._has(lots)].tolist()
 
@@ -84,7 +84,7 @@ class RowSet:
         return rest._part([int(rest._has(_lots_in(file)).sum()) for file in self.files], self.lots)
 
     def split_by_game(self, val_fraction: float) -> tuple[Self, Self | None]:
-        """Training and validation rows. Each side gets at least one game, unless there is only one."""
+        """Return the training and the validation rows. Each side gets at least one game, unless there is only one."""
         held_out, lowest, highest = self._count_lots_below(val_fraction)
         if lowest == highest:
             return self, None
@@ -112,7 +112,7 @@ class RowSet:
 
 
 def refuse_mixed_sizes(files: Sequence[RowFile]) -> None:
-    """Boards of several sizes can share a batch, but only within tensors of one size."""
+    """Raise if the files' tensor sizes differ. Boards of several sizes can share a batch only within one size."""
     first = files[0]
     if other := next((file for file in files if file.edge != first.edge), None):
         raise InputError(
@@ -127,7 +127,7 @@ def refuse_other_edge(file: RowFile, pos_len: int | None) -> None:
 
 
 def shared_arrays(files: Sequence[RowFile], with_targets: bool) -> tuple[str, ...]:
-    """What to read from each file. Zeros can stand in for missing q-values, but not for missing metadata."""
+    """Return the arrays to read from each file. Zeros can stand in for missing q-values, but not for metadata."""
     has_metadata = all(METADATA in file.arrays for file in files)
     has_q_values = any(Q_TARGETS in file.arrays for file in files)
     targets = [*TARGET_ARRAYS, *([Q_TARGETS] if has_q_values else [])] if with_targets else []

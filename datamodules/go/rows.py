@@ -1,4 +1,4 @@
-"""A packed batch of KataGo's training rows, unpacked on the device.
+"""Unpacking a batch of KataGo's training rows on the device.
 
 N is rows, L the edge of the board tensors, and A = L * L.
 """
@@ -56,7 +56,7 @@ class Inputs(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """What the losses compare with, as floats in the file's own units."""
+    """The targets of the losses, as floats in the file's own units."""
 
     visits: Tensor  # (N, 2, A + 1): this move and the reply
     columns: Tensor  # (N, 64): game results and row weights
@@ -66,13 +66,13 @@ class Targets(NamedTuple):
 
 
 def score_bins(edge: int, device: torch.device) -> Tensor:
-    """The final score that each bin of the score belief stands for."""
+    """Return the final score that each bin of the score belief stands for."""
     radius = edge * edge + EXTRA_SCORE_RADIUS
     return torch.arange(-radius, radius, device=device) + 0.5
 
 
 def unpack_inputs(batch: Mapping[str, Any]) -> Inputs:
-    """Expand the bit planes, hide the history that the batch's draws hide, and turn the board."""
+    """Expand the bit planes, and apply the batch's history masking and symmetry."""
     packed, global_inputs = batch[PLANES], batch[GLOBALS]
     edge = edge_from_packed_width(packed.shape[2])
     shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=packed.device)
@@ -91,7 +91,7 @@ def unpack_inputs(batch: Mapping[str, Any]) -> Inputs:
 
 
 def unpack_targets(batch: Mapping[str, Any], with_q_values: bool = False) -> Targets:
-    """Turn the targets as the inputs were turned. Rows without q-values count as having no visits."""
+    """Apply the batch's symmetry to the targets. Rows without q-values count as having no visits."""
     symmetry, columns = batch.get(SYMMETRY, 0), batch[GLOBAL_TARGETS]
     dtype = torch.promote_types(columns.dtype, torch.float32)
     visits = turn_moves(batch[POLICY_TARGETS], symmetry).to(dtype)
@@ -113,7 +113,7 @@ def turn_board(board: Tensor, symmetry: int) -> Tensor:
 
 
 def turn_moves(moves: Tensor, symmetry: int) -> Tensor:
-    """The same for a last axis of A points and the pass move."""
+    """Apply a symmetry to a last axis that holds the A points and the pass move."""
     edge = math.isqrt(moves.shape[-1])
     points = turn_board(moves[..., :-1].unflatten(-1, (edge, edge)), symmetry)
     return torch.cat([points.flatten(-2), moves[..., -1:]], dim=-1)

@@ -1,4 +1,4 @@
-"""A window of self-play files, mixed row by row into files of the layout of KataGo v1.17's shuffler.
+"""Mixing a window of self-play files row by row, into files in the layout of KataGo v1.17's shuffler.
 
 Rows are dealt at random into buckets on disk, a group of files at a time, and each bucket is then permuted and written.
 So a thread holds one group or one bucket, however large the window. zlib and NumPy release the GIL, so threads suffice.
@@ -95,14 +95,15 @@ class Shuffler(Config):
             if self.out_tmp_dir is not None:
                 self.out_tmp_dir.mkdir(parents=True, exist_ok=True)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=self.out_tmp_dir or staging))
-            parts = (
-                [Path()] if self.val_fraction is None else [Path("train"), Path("val")][: 1 + (self.val_fraction > 0)]
-            )
+            parts = [Path()] if self.val_fraction is None else [Path("train")]
+            if self.val_fraction:
+                parts.append(Path("val"))
             job = _Job(self, window, Path(scratch), [staging / "out" / part for part in parts], warn)
             counts = job.run(chosen)
             summary = json.dumps({"range": [window.start, window.end]})
-            for part in parts if self.val_fraction is not None else ():
-                write_text(staging / "out" / f"{part}.json", summary)
+            if self.val_fraction is not None:
+                for part in parts:
+                    write_text(staging / "out" / f"{part}.json", summary)
             (staging / "out").replace(out)
             if self.val_fraction is None:
                 write_text(out.with_name(f"{out.name}.json"), summary)
@@ -116,10 +117,13 @@ class _Job:
         self, options: Shuffler, window: Window, scratch: Path, folders: list[Path], warn: Callable[[str], None]
     ) -> None:
         self.options, self.scratch, self.folders, self.warn = options, scratch, folders, warn
-        self.shard = options.kept_fraction(window.end - window.start)
+        self.kept_fraction = options.kept_fraction(window.end - window.start)
         self.key = (options.seed, window.total_rows)
-        self.names = [*INPUT_ARRAYS, *TARGET_ARRAYS, *[Q_TARGETS] * (not options.exclude_qvalues)]
-        self.names += [METADATA] * options.include_meta
+        self.names = [*INPUT_ARRAYS, *TARGET_ARRAYS]
+        if not options.exclude_qvalues:
+            self.names.append(Q_TARGETS)
+        if options.include_meta:
+            self.names.append(METADATA)
         self.layout: dict[str, Layout] = {}
         self.bucket_counts: list[int] = []
         self.files_per_bucket = max(1, (options.approx_rows_per_bucket or 0) // options.approx_rows_per_out_file)
@@ -132,7 +136,7 @@ class _Job:
         files = self._describe(listed)
         self.layout = {name: layouts(files[0].edge)[name] for name in self.names}
         self.layout[GLOBAL_TARGETS] = Layout(np.float32, (NEWEST_GLOBAL_TARGET_COLUMNS,))
-        rows, held_out = self.shard * sum(file.rows for file in files), self.options.val_fraction or 0
+        rows, held_out = self.kept_fraction * sum(file.rows for file in files), self.options.val_fraction or 0
         bucket_rows = self.files_per_bucket * self.options.approx_rows_per_out_file
         self.bucket_counts = [
             max(1, round(rows * part / bucket_rows)) for part in (1 - held_out, held_out)[: len(self.folders)]
@@ -164,7 +168,7 @@ class _Job:
         return files
 
     def _groups(self, files: list[RowFile]) -> list[list[tuple[RowFile, int]]]:
-        """The files in random order, each with how many of its rows to keep."""
+        """Group the files in random order, each with the number of its rows to keep."""
         groups: list[list[tuple[RowFile, int]]] = []
         seen = kept = kept_before_group = 0
         for index in self._random(_FILE_ORDER).permutation(len(files)):
@@ -172,7 +176,7 @@ class _Job:
                 groups.append([])
                 kept_before_group = kept
             seen += files[index].rows
-            groups[-1].append((files[index], round(seen * self.shard) - kept))
+            groups[-1].append((files[index], round(seen * self.kept_fraction) - kept))
             kept += groups[-1][-1][1]
         return groups
 
@@ -213,11 +217,13 @@ class _Job:
         total = sum(rows for rows, _, _ in shards)
         arrays, places, filled = self._empty(total), self._random(_MIXING, bucket).permutation(total), 0
         for group, (rows, position, size) in enumerate(shards):
+            if not rows:
+                continue
             data, offset = (
                 zlib.decompress(np.fromfile(self.scratch / str(group), np.uint8, size, offset=position).data),
                 0,
             )
-            for array in arrays.values() if rows else ():
+            for array in arrays.values():
                 shard = np.frombuffer(data, array.dtype, rows * array[0].size, offset).reshape(rows, *array.shape[1:])
                 array[places[filled : filled + rows]] = shard
                 offset += shard.nbytes

@@ -1,4 +1,4 @@
-"""Which self-play files a shuffle draws from: the newest ones, in a window that widens as data accumulates."""
+"""Choosing the self-play files that a shuffle draws from: the newest, in a window that widens as data accumulates."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _MAX_LIST_BYTES = 2**31
 
 @dataclass(frozen=True, slots=True)
 class ListedFile:
-    """What the window needs to know of a file."""
+    """A self-play file, with what the window needs to know about it."""
 
     path: Path
     mtime: float
@@ -29,25 +29,25 @@ class ListedFile:
 
     @property
     def is_random_play(self) -> bool:
-        """Played before there was a network."""
+        """Whether its games were played at random, before there was a network."""
         return self.path.parent.parts[-2:] == ("random", "tdata")
 
     @property
     def name_hash(self) -> float:
-        """In [0, 1); KataGo's scripts split training from validation by it."""
+        """A hash of its name in [0, 1), by which KataGo's scripts split training from validation."""
         name = self.path.name.encode(errors="surrogateescape")
         return int(hashlib.md5(name, usedforsecurity=False).hexdigest()[:13], 16) / 2**52
 
     @property
     def network_samples(self) -> int | None:
-        """How far the network that played it had been trained, if its folder is named as KataGo names them."""
+        """The samples that the network which played it was trained on, if its folder is named in KataGo's way."""
         named = re.search(r"-s(\d+)-d\d+", self.path.parent.parent.name)
         return -1 if self.is_random_play else int(named[1]) if named else None
 
 
 @dataclass(frozen=True)
 class Window:
-    """``files`` hold at least ``desired_rows``, and are the rows from ``start`` to ``end`` of all there have been."""
+    """The chosen files. They hold at least ``desired_rows``, and are rows ``start`` to ``end`` of all self-play."""
 
     files: list[ListedFile]
     total_rows: int
@@ -74,7 +74,7 @@ class WindowRule(Config):
     """Size the window as if there were this many more rows."""
 
     def size(self, usable_rows: int) -> int:
-        """A power law in the rows, shifted to pass through ``min_rows`` with the slope ``expand_window_per_row``."""
+        """Return the window's size: a power law that passes ``min_rows`` with the slope ``expand_window_per_row``."""
         power, scale = self.taper_window_exponent, self.taper_window_scale or self.min_rows
         position = max(usable_rows - self.min_rows + scale + self.add_to_data_rows, 0)
         growth = (position**power - scale**power) / (power * scale ** (power - 1))
@@ -82,7 +82,7 @@ class WindowRule(Config):
         return min(size, self.max_rows or size)
 
     def choose(self, oldest_first: Sequence[ListedFile]) -> Window:
-        """Whole files, newest first. Random play is plentiful and poor, so it widens the window only to its minimum."""
+        """Take whole files, newest first. Random play is plentiful and poor, so it counts only up to ``min_rows``."""
         total = sum(file.rows for file in oldest_first)
         random_rows = sum(file.rows for file in oldest_first if file.is_random_play)
         usable = total - random_rows + min(random_rows, self.min_rows)
@@ -119,7 +119,7 @@ class Listing(Config):
             raise InputError("--skip-mtime-range-start and --skip-mtime-range-end go together. Give both.")
 
     def files(self, folders: Sequence[Path], warn: Callable[[str], None]) -> list[ListedFile]:
-        """Every usable file, oldest first. One whose headers cannot be read is named and left out."""
+        """Return every usable file, oldest first. One whose headers cannot be read is named and left out."""
         excluded, summary, listed = self._excluded(), self._summary(), []
         for path in dict.fromkeys(path for folder in folders for path in _paths_in(absolute(folder))):
             if str(path) in excluded or (self.exclude_basename and path.name in excluded):
@@ -158,7 +158,7 @@ class Listing(Config):
 
 
 def mtimes_look_lost(files: Sequence[ListedFile]) -> bool:
-    """Whether the files were copied without their times: all within seconds, or against their networks' order."""
+    """Return whether the files seem copied without their times: all within seconds, or out of their networks' order."""
     by_network = defaultdict(list)
     for file in files:
         if file.network_samples is not None:

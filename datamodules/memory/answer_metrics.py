@@ -28,7 +28,7 @@ def score_answer(
     classes: Sequence[str] = (),
     segment: Segmenter | None = None,
 ) -> float:
-    """The best score over the right answers. ``segment`` replaces the language's own segmenter."""
+    """Return the best score over the correct answers. ``segment`` replaces the language's own segmenter."""
     if scoring.first_line:
         prediction = prediction.lstrip("\n").partition("\n")[0]
     if scoring.language is not None:
@@ -46,7 +46,7 @@ def score_answer(
 
 @cache
 def segmenter(language: str) -> Segmenter:
-    """jieba for chinese, and fugashi for japanese."""
+    """Return the word segmenter of a language: jieba for chinese, and fugashi for japanese."""
     require_extra(language, f"Scoring {language.title()} text")
     if language == "chinese":
         import jieba
@@ -77,7 +77,7 @@ def _sentences(text: str, segment: Segmenter | None) -> list[list[str]]:
 
 
 def _rouge_l(prediction: list[list[str]], answer: list[list[str]]) -> float:
-    """As PyPI's rouge 1.0.1 has it, over distinct words. That package recurses, and fails on a long sentence."""
+    """Return ROUGE-L over distinct words, as PyPI's rouge 1.0.1 does. That package fails on a long sentence."""
     if not prediction or not answer:
         return 0.0
     common = {word for ours in prediction for theirs in answer for word in _common_subsequence(ours, theirs)}

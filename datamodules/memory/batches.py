@@ -13,7 +13,7 @@ _GENERATION = 0  # among the purposes that random draws are keyed by
 
 @dataclass
 class Generations(Batches):
-    """A batch has ``prompts_per_task`` of each of ``tasks_at_once`` tasks, and is the same on every rank."""
+    """Serves ``prompts_per_task`` prompts of each of ``tasks_at_once`` tasks in a batch, the same on every rank."""
 
     sources: Mapping[str, Source]
     prompts_per_task: int | None
@@ -36,7 +36,7 @@ class Generations(Batches):
 
 @dataclass
 class InOrder(Batches):
-    """Each prompt once, shared out over the ranks."""
+    """Serves each prompt once, divided over the ranks."""
 
     prompts: Sequence[Prompt]
     batch_size: int

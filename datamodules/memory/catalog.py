@@ -1,4 +1,4 @@
-"""The tasks of LongBench and ChouBun: how each is scored, and a plain template for it."""
+"""The known tasks: how those of LongBench and ChouBun are asked and scored, and the names of the generated ones."""
 
 from lightning_tasks.datamodules.memory.prompts import Scoring
 
@@ -39,13 +39,13 @@ GENERATED_TASKS = ("demo", "passkey", "key_values", "needles", *TRAINING_KINDS, 
 
 
 def task_name(name: str) -> str:
-    """In lower case, and without the benchmark in front."""
+    """Return a task's name in lower case, without the benchmark in front."""
     name = name.strip().lower()
     return next((name.removeprefix(prefix) for prefix in _PREFIXES if name.startswith(prefix)), name)
 
 
 def base_name(task: str) -> str:
-    """LongBench-E's ``hotpotqa_e`` is asked and scored as ``hotpotqa``."""
+    """Return the task whose template and metric apply, such as ``hotpotqa`` for LongBench-E's ``hotpotqa_e``."""
     return task.removesuffix("_e") if task.removesuffix("_e") in SCORINGS else task
 
 

@@ -27,7 +27,7 @@ class Item(NamedTuple):
 
 
 def task_files(path: Path) -> dict[str, Path]:
-    """One file, or those in a folder or in its ``data``. A task is named after its file."""
+    """Return the file, or the .jsonl files in a folder or its ``data``, by task. A task is named after its file."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Check the path.")
     files = [path] if not path.is_dir() else _jsonl_in(path) or _jsonl_in(path / "data")
@@ -40,7 +40,7 @@ def task_files(path: Path) -> dict[str, Path]:
 
 
 def read_task(path: Path, task: str, template: str, scoring: Scoring, needs_answers: bool) -> list[Item]:
-    """Prompts are numbered from 0, without counting blank lines."""
+    """Read a task's file. Its prompts are numbered from 0, without counting blank lines."""
     items: list[Item] = []
     for where, record in json_lines(read_text(path, MAX_TASK_BYTES, "a .jsonl file"), str(path)):
         fields = {key: "" if record.get(key) is None else record[key] for key in ("context", "input")}
@@ -70,7 +70,7 @@ def read_task(path: Path, task: str, template: str, scoring: Scoring, needs_answ
 
 
 def read_templates(path: Path) -> dict[str, str]:
-    """As LongBench's dataset2prompt.json."""
+    """Read a file of templates in the form of LongBench's dataset2prompt.json."""
     templates = _by_task(path, "a template with {context} and {input}")
     for task, template in templates.items():
         if not isinstance(template, str) or not _FIELD.search(template):
@@ -85,7 +85,7 @@ class References:
         self.path, self._tasks = path, _by_task(path, "the score of each prompt")
 
     def attached(self, prompts: Sequence[Prompt]) -> list[Prompt]:
-        """All prompts of one task, with their scores."""
+        """Return all prompts of one task, each with the full cache's score."""
         task, remedy = prompts[0].task, "Without data.reference_path the scores are computed."
         scores = self._tasks.get(task)
         if not isinstance(scores, dict):

@@ -33,7 +33,7 @@ VOCABULARY = [
 
 
 def demo_text(words: int, draws: np.random.Generator) -> tuple[list[str], list[tuple[str, str]]]:
-    """So many words, four of them facts such as ``fox=red``, and each fact's question and answer in random order."""
+    """Return a text with four facts such as ``fox=red`` among filler words, and their questions and answers."""
     text = [FILLERS[index] for index in draws.integers(len(FILLERS), size=words)]
     animals = [ANIMALS[index] for index in draws.permutation(len(ANIMALS))[:FACTS_IN_A_TEXT]]
     colours = [COLOURS[index] for index in draws.integers(len(COLOURS), size=FACTS_IN_A_TEXT)]
@@ -43,7 +43,7 @@ def demo_text(words: int, draws: np.random.Generator) -> tuple[list[str], list[t
 
 
 def generated_prompt(task: str, number: int, words: int | None, draws: np.random.Generator) -> Prompt:
-    """``words`` is the length of the text before the question; in plain text it is rounded up to whole sentences."""
+    """Return a new prompt with a context of ``words`` words, which a story rounds up to whole sentences."""
     words = words or DEFAULT_WORDS[task]
     if task == "demo":
         text, ((question, answer), *_) = demo_text(words, draws)

@@ -65,7 +65,7 @@ class MemoryDataModule(BuiltInDataModule):
                 raise SettingError(key, f"with prompts of {words:,} words that is too many, as {limit}. Give fewer.")
 
     def examples(self, stage: str) -> list[Prompt]:
-        """The first prompt of each task."""
+        """Return the first prompt of each task."""
         prompts = self._prompts(SPLIT_OF_STAGE[stage])
         return [prompts[places[0]] for places in by_task(prompts).values()]
 
@@ -145,8 +145,8 @@ class MemoryDataModule(BuiltInDataModule):
         return self._fixed[split]
 
     def _path_of(self, split: str) -> Path | None:
-        own = {"val": self.config.val_path, "test": self.config.test_path or self.config.val_path}
-        return own.get(split) or self.config.path
+        given = {"val": self.config.val_path, "test": self.config.test_path or self.config.val_path}
+        return given.get(split) or self.config.path
 
     def _sources(self, split: str) -> dict[str, Source]:
         path, is_evaluation = self._path_of(split), split in ("val", "test")
@@ -157,7 +157,7 @@ class MemoryDataModule(BuiltInDataModule):
             return {task: self._generated(checks.choice(key, task, catalog.GENERATED_TASKS), stream) for task in tasks}
         if split == "test" and self.config.test_path is None:
             raise no_test_data("Give other prompts as data.test_path")
-        kept_apart = [own.resolve() for own in self._kept_apart if split == "train"]
+        kept_apart = [apart.resolve() for apart in self._kept_apart if split == "train"]
         files = {task: file for task, file in task_files(path).items() if file.resolve() not in kept_apart}
         is_named = getattr(self.config, key) is not None and (
             key == "val_tasks" or path == self.config.path or path.is_dir()
@@ -169,7 +169,7 @@ class MemoryDataModule(BuiltInDataModule):
         return {task: Listed(self._prompts_of_split(files[task], task, split, path)) for task in tasks}
 
     def _is_generated(self, path: Path | None) -> bool:
-        """Whether no prompts are read from it, as it is absent or is the prose of needle tasks."""
+        """Return whether prompts are generated, because the path is None or holds the text for needle tasks."""
         wants_prose = any(task not in DEFAULT_WORDS for task in self.config.task_names("generated"))
         return path is None or (wants_prose and bool(text_files(path)))
 
@@ -180,7 +180,7 @@ class MemoryDataModule(BuiltInDataModule):
         return Needles(task, self.config.context_words, split, kinds, self._prose_of(split), self.config.needles)
 
     def _prose_of(self, split: str) -> Prose:
-        """Unless a split has a text of its own, the end of ``path`` is held out."""
+        """Return a split's text. Unless the split has its own, the end of ``path`` is held out."""
         if split not in self._prose:
             path, cut = self._path_of(split), 1 - self.config.val_fraction
             part = (0, 1) if self._has_own_path(split) else (0, cut) if split == "train" else (cut, 1)
@@ -190,14 +190,14 @@ class MemoryDataModule(BuiltInDataModule):
         return self._prose[split]
 
     def _text_files(self, split: str, path: Path) -> list[Path]:
-        """Without those of the splits that were given apart, and for such a split without copies of the others'."""
+        """Return a split's text files, without those that belong to another split or are copies of its files."""
         files, split = text_files(path), "val" if path == self.config.val_path else split
         if path == self.config.path:
-            apart = {file.resolve() for own in self._kept_apart if own != path for file in text_files(own)}
+            apart = {file.resolve() for given in self._kept_apart if given != path for file in text_files(given)}
             return [file for file in files if file.resolve() not in apart]
-        for other, own in {"train": self.config.path, "val": self.config.val_path}.items():
-            if own is not None and own != path and own.exists():
-                seen = set(map(text_of, self._text_files(other, own)))
+        for other, given in {"train": self.config.path, "val": self.config.val_path}.items():
+            if given is not None and given != path and given.exists():
+                seen = set(map(text_of, self._text_files(other, given)))
                 files = [files[index] for index in unseen_items(map(text_of, files), seen, split, other, "texts")]
         return files
 
@@ -205,7 +205,7 @@ class MemoryDataModule(BuiltInDataModule):
         return self.config.val_path is not None or (split == "test" and self.config.test_path is not None)
 
     def _prompts_of_split(self, file: Path, task: str, split: str, path: Path) -> list[Prompt]:
-        """The file's prompts that belong to the split."""
+        """Return the file's prompts that belong to the split."""
         items = self._items(file, task, needs_answers=split != "predict")
         prompts = [item.prompt for item in items]
         if self._references is not None and path == self.config.path and split != "predict":
@@ -219,15 +219,15 @@ class MemoryDataModule(BuiltInDataModule):
         return [p for p, item in zip(prompts, items, strict=True) if (item.context in contexts) == (split != "train")]
 
     def _unseen(self, items: list[Item], task: str, split: str, path: Path) -> list[int]:
-        """The items whose context is not in the task's training file, nor for a test in its validation file."""
+        """Return the items whose context is not in the task's training file, nor for a test in its validation file."""
         if (split, task) not in self._kept:
             kept = list(range(len(items)))
-            for other, own in {
+            for other, given in {
                 "train": self.config.path,
                 "val": self.config.val_path if split == "test" else None,
             }.items():
-                has_prompts = own is not None and own != path and own.exists() and not self._is_generated(own)
-                file = task_files(own).get(task) if own and has_prompts else None
+                has_prompts = given is not None and given != path and given.exists() and not self._is_generated(given)
+                file = task_files(given).get(task) if given and has_prompts else None
                 if file is not None and not file.samefile(path):
                     seen = {item.context for item in self._items(file, task, True)}
                     unseen = unseen_items((items[index].context for index in kept), seen, split, other, "prompts")
@@ -252,7 +252,7 @@ class MemoryDataModule(BuiltInDataModule):
         known = catalog.SCORINGS.get(catalog.base_name(task))
         if known is None and needs_metric and task not in self.config.metric_of_task:
             raise InputError(
-                f"{file}: {task} is no task of LongBench or ChouBun. Name its metric, one of {', '.join(METRICS)}, "
+                f"{file}: {task} is not a task of LongBench or ChouBun. Name its metric, one of {', '.join(METRICS)}, "
                 f"as in --data.metrics '{{{task}: f1}}'."
             )
         scoring = known or Scoring("f1", catalog.OWN_TASKS_NEW_TOKENS)

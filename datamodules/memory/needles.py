@@ -74,7 +74,7 @@ KINDS = {
 
 
 def needle_prompts(kinds: Sequence[str], prose: Prose, words: int | None, needles: int, draws: Draws) -> list[Prompt]:
-    """The questions on one context of so many words, the needles' included. A question's task is its needle's kind."""
+    """Return the questions on one context of ``words`` words, needles included. Each one's task is its kind."""
     subjects, tasks = draws.permutation(SUBJECTS)[:needles].tolist(), cycle(draws.permutation(kinds).tolist())
     prompts = []
     for subject, task in zip(subjects, tasks, strict=False):

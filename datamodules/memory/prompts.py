@@ -9,10 +9,10 @@ class Scoring(NamedTuple):
     """How a task's answers are made and scored.
 
     Args:
-        metric: One of ``metrics.METRICS``.
-        new_tokens: The longest answer.
-        language: chinese or japanese if the metric needs the words told apart.
-        first_line: Only the answer's first line counts.
+        metric: One of ``answer_metrics.METRICS``.
+        new_tokens: The length of the longest answer in tokens.
+        language: chinese or japanese, if the metric needs the text to be segmented into words.
+        first_line: Whether only the answer's first line counts.
     """
 
     metric: str
@@ -25,16 +25,19 @@ class Prompt(NamedTuple):
     """One item of a task.
 
     Args:
-        task: Its name.
-        number: Its line in the task's file, from 0. Negative for one that is made up and used only once.
-        text: With the template filled in.
-        answers: The right ones.
-        scoring: See there.
-        classes: Those that a classification chooses from.
-        lead: The beginning of the answer, which the model goes on from.
+        task: The task's name.
+        number: The prompt's line in the task's file, from 0. It is negative for a generated prompt that is used only
+            once.
+        text: The prompt, with its template filled in.
+        answers: The correct answers.
+        scoring: How an answer is decoded and scored.
+        classes: The classes that a classification chooses from.
+        lead: The beginning of the answer, which the model continues.
         evidence: The part of the text that holds the answer, if known.
-        uses_chat_template: Put the text into the model's chat template. None: if it has one.
-        max_tokens: With the answer. A longer prompt loses its middle. By default one that is too long is refused.
+        uses_chat_template: Whether to put the text into the model's chat template. With None, that is done if it has
+            one.
+        max_tokens: The most tokens of the prompt with its answer. A longer prompt loses its middle, and with None it is
+            refused.
         reference: The full cache's score, if a file gave it.
         name: The file's ``_id``.
         question: The end of the text, after its context. A policy may have to prune without seeing it.
@@ -56,7 +59,7 @@ class Prompt(NamedTuple):
 
 
 def by_task(prompts: Sequence[Prompt]) -> dict[str, list[int]]:
-    """The places of each task's prompts."""
+    """Return the indices of each task's prompts."""
     places = defaultdict(list)
     for place, prompt in enumerate(prompts):
         places[prompt.task].append(place)

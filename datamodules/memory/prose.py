@@ -29,13 +29,13 @@ class Prose:
 
     @classmethod
     def built_in(cls, split: str) -> Self:
-        """Each split has authors of its own."""
+        """Return a split's built-in text. Each split has its own authors."""
         path = SAMPLES / "memory" / f"{split}.txt"
         return cls.read(path, [path])
 
     @classmethod
     def read(cls, path: Path, files: list[Path], start: float = 0, end: float = 1) -> Self:
-        """That part of those files of ``path``, one after the other."""
+        """Join the files of ``path``, and return the part between the fractions ``start`` and ``end``."""
         if sum(file.stat().st_size for file in files) > MAX_BYTES:
             raise InputError(f"{path}: has more than {MAX_BYTES // 10**6} MB of text. A few hundred KB are enough.")
         text = "\n\n".join(map(text_of, files))
@@ -47,7 +47,7 @@ class Prose:
         return cls(part.strip() + "\n\n")
 
     def passage(self, words: int, draws: np.random.Generator) -> list[str]:
-        """So many words, each with the space after it, from the start of a sentence. The end leads to the beginning."""
+        """Return ``words`` words from the start of a random sentence, each with its space, wrapping round the end."""
         start, found = int(draws.integers(len(self.text))), list[str]()
         if end := SENTENCE_END.search(self.text, start, start + 1000):
             start = end.end()
@@ -58,7 +58,7 @@ class Prose:
 
 
 def text_files(path: Path) -> list[Path]:
-    """The file, or a folder's, if they are plain text. A folder with .jsonl files holds tasks instead."""
+    """Return the file, or a folder's files, if they are plain text. A folder with .jsonl files holds tasks instead."""
     files = Folder(path).paths((*SUFFIXES, ".jsonl")) if path.is_dir() else [path]
     if any(file.suffix.lower() == ".jsonl" for file in files):
         return []

@@ -24,10 +24,10 @@ class Source(Protocol):
     """One split of one task."""
 
     def draw(self, count: int | None, draws: np.random.Generator) -> list[Prompt]:
-        """So many different prompts, or all."""
+        """Return ``count`` different prompts, or all of them."""
 
     def fixed(self, count: int | None) -> list[Prompt]:
-        """The same each time, whatever the run's seed."""
+        """Return ``count`` prompts that are the same each time, whatever the run's seed."""
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Needles(Generated):
 
 
 def held_out(items: Sequence[Item], fraction: float) -> set[str]:
-    """About that fraction of the contexts, by their hash, so that a document is on the same side in every task's file.
+    """Return about this fraction of the contexts, chosen by hash so that all tasks hold out the same documents.
 
     Only in a file so small that one side would be empty does a context change sides.
     """

@@ -14,7 +14,7 @@ class Line:
 
     kind: str
     points: tuple[tuple[float, ...], ...]  # x, y, and perhaps the error of y
-    is_rival: bool = False
+    is_baseline: bool = False
     is_joined: bool = True
 
 

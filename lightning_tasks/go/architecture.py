@@ -1,14 +1,13 @@
-"""KataGo's model config, checked. A key that we ignored could change what the weights mean, so none is ignored."""
+"""KataGo's model config, with checks. An unknown key could change what the weights mean, so none is ignored."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from lightning_tasks.core import checks
+from lightning_tasks.core.config import Config, setting
 from lightning_tasks.core.errors import SettingError, suggest
 
-NORM_KINDS = ("fixup", "fixscale", "bnorm", "brenorm", "fixbrenorm", "fixscaleonenorm")
 BLOCK_KINDS = (
     "regular",
     "bottle",
@@ -46,35 +45,35 @@ SQUARED_GAINS = {
 }
 MAX_CHANNELS = 8192
 MAX_BLOCKS = 1000
-_OPTIONAL_WIDTHS = (
-    *("outermid_num_channels", "transformer_heads", "transformer_kv_heads", "transformer_ffn_channels"),
-    *("attention_query_head_dim", "attention_value_head_dim"),
-)
 LOGIT_BOUND_LIMIT = 25_000.0  # half-precision engines hide off-board keys by adding -30,000
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """The fields are the keys of a KataGo checkpoint's ``config``."""
+def _width(default: Any = ...) -> Any:
+    """Declare a number of channels or heads, which is required unless it has a default."""
+    return setting(default, at_least=1, at_most=MAX_CHANNELS)
 
-    version: int
-    norm_kind: str
-    trunk_num_channels: int
-    mid_num_channels: int
-    gpool_num_channels: int
-    block_kind: list[list[str]]
-    p1_num_channels: int
-    g1_num_channels: int
-    v1_num_channels: int
-    sbv2_num_channels: int
-    num_scorebeliefs: int
-    v2_size: int
-    bnorm_epsilon: float = 1e-4
-    bnorm_running_avg_momentum: float = 0.001
+
+class Architecture(Config):
+    """A network's architecture. The fields are the keys of a KataGo checkpoint's ``config``."""
+
+    version: int = setting(..., at_least=10, at_most=17)
+    norm_kind: Literal["fixup", "fixscale", "bnorm", "brenorm", "fixbrenorm", "fixscaleonenorm"]
+    trunk_num_channels: int = _width()
+    mid_num_channels: int = _width()
+    gpool_num_channels: int = _width()
+    block_kind: list[tuple[str, str]]
+    p1_num_channels: int = _width()
+    g1_num_channels: int = _width()
+    v1_num_channels: int = _width()
+    sbv2_num_channels: int = _width()
+    num_scorebeliefs: int = _width()
+    v2_size: int = _width()
+    bnorm_epsilon: float = setting(1e-4, above=0)
+    bnorm_running_avg_momentum: float = setting(0.001, at_least=0, at_most=1)
     initial_conv_1x1: bool = False
     use_attention_pool: bool = False
-    num_attention_pool_heads: int = 1
-    outermid_num_channels: int | None = None
+    num_attention_pool_heads: int = _width(1)
+    outermid_num_channels: int | None = _width(None)
     activation: str = "relu"
     bnorm_use_gamma: bool = False
     use_repvgg_init: bool = False
@@ -86,13 +85,13 @@ class Architecture:
     metadata_encoder: dict[str, int] | None = None
     gamma_weight_decay_center_1: bool = False
     predict_q_values: bool = False
-    transformer_heads: int | None = None
-    transformer_kv_heads: int | None = None
-    attention_query_head_dim: int | None = None
-    attention_value_head_dim: int | None = None
-    transformer_ffn_channels: int | None = None
+    transformer_heads: int | None = _width(None)
+    transformer_kv_heads: int | None = _width(None)
+    attention_query_head_dim: int | None = _width(None)
+    attention_value_head_dim: int | None = _width(None)
+    transformer_ffn_channels: int | None = _width(None)
     learnable_rope: bool = False
-    rope_theta: float = 100.0
+    rope_theta: float = setting(100.0, above=1)
     trunk_final_rmsnorm: bool = False
     trunk_rmsnorm_spatial: bool = False
     always_compute_pass_alive_under_suicide_rules: bool = False  # only the engine reads it
@@ -101,26 +100,17 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Check a config dict. A SettingError names the key that is unknown, missing or out of range."""
-        known = {field.name: field for field in fields(cls)}
+        known = cls.model_fields
         for key, value in config.items():
             if not _EXPERIMENT_KEYS.fullmatch(str(key)):
                 if key not in known:
                     raise SettingError(str(key), f"not implemented. {suggest(key, known)}")
             elif value:
                 raise SettingError(key, f"{EXPERIMENT}. Choose a network without it.")
-        for name, field in known.items():
-            if field.default is MISSING and name not in config:
-                raise SettingError(name, "missing. Add it, or start from a named kind.")
         return cls(**{key: value for key, value in config.items() if key in known})
 
-    def __post_init__(self) -> None:
-        self._check_types()
-        checks.count("version", self.version, at_least=10, at_most=17)
-        checks.choice("norm_kind", self.norm_kind, NORM_KINDS)
+    def check(self) -> None:
         checks.choice("activation", self.activation, SQUARED_GAINS)
-        checks.number("bnorm_epsilon", self.bnorm_epsilon, above=0)
-        checks.number("bnorm_running_avg_momentum", self.bnorm_running_avg_momentum, at_least=0, at_most=1)
-        checks.number("rope_theta", self.rope_theta, above=1)
         self._check_blocks()
         self._check_transformers()
         if self.has_intermediate_head:
@@ -131,21 +121,12 @@ class Architecture:
         if self.metadata_encoder is not None:
             self._check_metadata_encoder(self.metadata_encoder)
 
-    def _check_types(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool and not isinstance(value, bool):
-                raise SettingError(field.name, f"got {value!r}; give true or false.")
-            if field.type is int or (field.name in _OPTIONAL_WIDTHS and value is not None):
-                object.__setattr__(self, field.name, checks.count(field.name, value, at_most=MAX_CHANNELS))
-
     def _check_blocks(self) -> None:
         blocks = self.block_kind
-        pairs = isinstance(blocks, list | tuple) and all(isinstance(b, list | tuple) and len(b) == 2 for b in blocks)
-        if not pairs or not 0 < len(blocks) <= MAX_BLOCKS:
+        if not 0 < len(blocks) <= MAX_BLOCKS:
             raise SettingError("block_kind", f"give a list of 1 to {MAX_BLOCKS} [name, kind] pairs.")
         for _, kind in blocks:
-            if _EXPERIMENT_BLOCKS.fullmatch(str(kind)):
+            if _EXPERIMENT_BLOCKS.fullmatch(kind):
                 raise SettingError("block_kind", f"{kind} is {EXPERIMENT}. Choose a network without it.")
             pooling = [name + POOLING_SUFFIX for name in BLOCK_KINDS]
             checks.choice("block_kind", kind, [*BLOCK_KINDS, *pooling, *TRANSFORMER_KINDS])
@@ -174,15 +155,13 @@ class Architecture:
                 raise SettingError("transformer_heads", f"give fewer, with 1 to {MAX_CHANNELS} channels in all.")
 
     def attention_shape(self, width: int) -> tuple[int, int, int, int]:
-        """On a stream of that width: the query heads, the key heads, and the width of a query and of a value."""
+        """Return the numbers of query and key heads, and the widths of a query and a value, for a stream's width."""
         heads = self.transformer_heads or 1
         widths = (self.attention_query_head_dim or width // heads, self.attention_value_head_dim or width // heads)
         return heads, self.transformer_kv_heads or heads, *widths
 
     @staticmethod
-    def _check_metadata_encoder(encoder: Any) -> None:
-        if not isinstance(encoder, dict):
-            raise SettingError("metadata_encoder", "give a mapping with internal_num_channels.")
+    def _check_metadata_encoder(encoder: dict[str, int]) -> None:
         for key in encoder:
             checks.choice("metadata_encoder", key, ("meta_encoder_version", "internal_num_channels"))
         checks.count("metadata_encoder.meta_encoder_version", encoder.get("meta_encoder_version", 1), at_most=1)
@@ -192,7 +171,7 @@ class Architecture:
 
     @property
     def has_q_values(self) -> bool:
-        """Version 16 always predicts a value and a score for each move; version 17 does on request."""
+        """Whether it predicts a value and a score for each move: always in version 16, and on request in 17."""
         return self.version == 16 or self.predict_q_values
 
     @property
@@ -206,7 +185,7 @@ class Architecture:
 
     @property
     def policy_channels(self) -> int:
-        """Move, reply and their soft forms; then the two optimistic policies; then the two q-values."""
+        """The number of policy outputs: move, reply and their soft forms, two optimistic policies, two q-values."""
         return 4 if self.version <= 11 else 8 if self.has_q_values else 6
 
     @property

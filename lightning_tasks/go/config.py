@@ -57,7 +57,7 @@ class GoConfig(TaskConfig):
     train_metrics_decay: float = setting(0.999, NEUTRAL, TRAINING, at_least=0, at_most=1)
     """The decay per batch of the moving means that are logged as the training losses."""
     optimizer: Literal["sgd", "adamw", "muon", "normuon"] = setting("sgd", FIXED, COMMON)
-    """The optimiser, with KataGo's settings for it. muon and normuon train the blocks' weights, and leave the other
+    """The optimiser, with KataGo's settings for it. Both kinds of Muon train the blocks' weights, and leave the other
     parameters to AdamW."""
     adaptive_lr_factor: float = setting(1.0, COMMON, TRAINING, above=0)
     """A factor on the learning rate of AdamW and Muon. Unlike staged_lr.scale, it leaves the weight decay alone."""

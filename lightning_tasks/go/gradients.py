@@ -30,13 +30,13 @@ def clip_gradients(gradients: list[Tensor], cap: float) -> Tensor:
 
 
 def statistic_names(network: GoNetwork) -> list[str]:
-    """The names of the metrics in ``gradient_statistics``."""
+    """Return the names of the metrics in ``gradient_statistics``."""
     return [f"{name}.{kind}_batch" for name in _watched(network) for kind in ("SCALE", "GRADSC", "OGRADSC")]
 
 
 @torch.no_grad()
 def gradient_statistics(network: GoNetwork) -> Tensor:
-    """For each weight and gamma, the size of the tensor, of its gradient, and of the part of that which turns it.
+    """Return the size of each weight and gamma, of its gradient, and of the gradient's part orthogonal to it.
 
     Sizes are root mean squares over ``gain / sqrt(channels)``.
     """

@@ -119,7 +119,7 @@ _BLOCK_NUMBERS: dict[str, Sequence[int]] = {"b30c256bt": range(30), "b7c384lnbt"
 
 
 def config_for_kind(kind: str) -> dict[str, Any]:
-    """The config of a base name followed by at most one suffix of each family, in KataGo's order."""
+    """Return the model config for a base name that is followed by at most one suffix of each family, in order."""
     base_name, *suffixes = kind.strip().lower().split("-")
     if experiment := _EXPERIMENTS.search(kind.lower()):
         raise SettingError("kind", f"{experiment[0]} in {kind!r} is {EXPERIMENT}. Choose a kind without it.")

@@ -1,4 +1,4 @@
-"""What the self-play loop has done so far, and its figure."""
+"""The self-play loop's settings, its record of what it has done so far, and its figure."""
 
 import json
 import math
@@ -54,9 +54,9 @@ class LoopConfig(SelfPlay):
 
 @dataclass
 class LoopRecord:
-    """Saved as loop.json after each stage, so that a killed loop redoes one stage at most.
+    """The loop's progress, saved as loop.json after each stage so that a killed loop redoes at most one stage.
 
-    ``networks`` has an entry for each one that was gated: name, seconds, accepted, elo, and the games' counts.
+    ``networks`` has an entry for each gated network, with its name, seconds, accepted, elo and the games' counts.
     """
 
     board_size: int
@@ -93,7 +93,7 @@ class LoopRecord:
         return [network for network in self.networks if network["accepted"]]
 
     def draw(self, path: Path) -> None:
-        """Elo against time."""
+        """Draw the Elo of each network against time."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(7, 4), layout="constrained")

@@ -47,7 +47,7 @@ def _row_weights(columns: Tensor) -> _RowWeights:
 
 
 def _factors(arch: Architecture, config: GoConfig) -> dict[str, tuple[float, float]]:
-    """For each name, the constant inside the logged metric and that metric's factor in the total loss."""
+    """Return, for each term, the constant inside its logged metric and that metric's weight in the total loss."""
     soft = config.soft_policy_weight_scale
     table = {
         "p0loss": (1.0, 1.0 if arch.version <= 11 else 0.93),
@@ -93,7 +93,7 @@ def _head_scales(arch: Architecture, config: GoConfig) -> list[float]:
 
 
 class GoLoss(nn.Module):
-    """Gives the total loss and one vector of metrics, in the order of ``names``, without reading from the device."""
+    """Computes the total loss and a vector of metrics in the order of ``names``, without reading from the device."""
 
     constants: Tensor
     factors: Tensor
@@ -151,8 +151,8 @@ class GoLoss(nn.Module):
         total = (sums * self.factors).sum()
 
         with torch.no_grad():
-            own_policies = policies[:, ::2]
-            entropies = -(own_policies * (own_policies + 1e-30).log()).sum(dim=2).T @ (weights.row * weights.policy)
+            move_policies = policies[:, ::2]
+            entropies = -(move_policies * (move_policies + 1e-30).log()).sum(dim=2).T @ (weights.row * weights.policy)
             weight_sum = weights.row.sum()[None]
             metrics = torch.cat([total[None], sums.flatten(), entropies, seki_scale * weight_sum, weight_sum])
         return total, metrics
@@ -161,7 +161,7 @@ class GoLoss(nn.Module):
     def _optimism(
         self, estimated: Estimates, columns: Tensor, misses: tuple[Tensor, Tensor], weights: _RowWeights
     ) -> tuple[Tensor, Tensor]:
-        """Row weights of the long- and short-term optimistic policies: how much better things went than expected."""
+        """Return the row weights of the two optimistic policies, which grow as things went better than expected."""
         if self.arch.version <= 11 or self.config.disable_optimistic_policy:
             constant = (weights.policy * (0.0 if self.arch.version <= 11 else 0.5)).expand_as(estimated.lead)
             return constant, constant
@@ -195,14 +195,14 @@ def _win_minus_loss(logits: Tensor) -> Tensor:
 
 
 def _policy_targets(visits: Tensor, board: Board) -> Tensor:
-    """(N, 4, moves): the move, the reply, and their soft forms. A row without visits gives zeros, not NaN."""
+    """Return the (N, 4, moves) targets: move, reply and their soft forms. A row without visits gives zeros."""
     fractions = visits / visits.sum(dim=2, keepdim=True).clamp(min=1e-30)
     soft = ((fractions + 1e-7) * F.pad(board.mask.flatten(2), (0, 1), value=1.0)).sqrt().sqrt()
     return torch.cat([fractions, soft / soft.sum(dim=2, keepdim=True)], dim=1)
 
 
 def _shortterm_misses(estimated: Estimates, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """By how much the short-term value and score turned out better than predicted."""
+    """Return by how much the short-term value and score turned out better than predicted."""
     value = columns[:, 12] - columns[:, 13] - _win_minus_loss(estimated.td_value_logits[..., 2, :])
     return value, columns[:, 15] - estimated.td_score.detach()[..., 2]
 
@@ -299,7 +299,7 @@ def _q_terms(policy: Tensor, q_values: Tensor, weights: _RowWeights, score_weigh
 
 
 class SekiScale:
-    """The seki loss's factor in training: large while few points end up unowned. Each rank keeps its own."""
+    """The seki loss's weight in training, which is large while few points end up unowned. Each rank has its own."""
 
     DECAY = 0.998
 

@@ -23,7 +23,7 @@ _EXAMPLE_EDGE = 19
 
 
 class MetadataEncoder(nn.Module):
-    """Ranks, time control, date and source of a game, as a bias for each trunk channel."""
+    """Encodes a game's ranks, time control, date and source as a bias for each trunk channel."""
 
     feature_mask: Tensor
 
@@ -79,9 +79,9 @@ class GoNetwork(nn.Module):
         """Return the outputs of the main heads, followed by those of the intermediate heads if there are any.
 
         Args:
-            planes: (N, 22, L, L); plane 0 marks the board.
-            global_inputs: (N, 19).
-            metadata: (N, 192), for a network with a metadata encoder.
+            planes: The (N, 22, L, L) input planes, of which plane 0 marks the board.
+            global_inputs: The (N, 19) global inputs.
+            metadata: The (N, 192) metadata, for a network with a metadata encoder.
             logit_bounds: A list to which each attention layer adds a bound on its logits, (N, heads).
         """
         board = Board.from_planes(planes)._replace(logit_bounds=logit_bounds)
@@ -120,7 +120,7 @@ class _MainHeads(nn.Module):
 
 
 def exportable_network(network: GoNetwork) -> Exportable:
-    """The raw outputs of the main heads, for tensors of any edge."""
+    """Return what ``export`` traces: the raw outputs of the main heads, for tensors of any edge length."""
     inputs = {
         "planes": torch.ones(2, INPUT_PLANES, _EXAMPLE_EDGE, _EXAMPLE_EDGE),
         "global_inputs": torch.zeros(2, GLOBAL_INPUTS),

@@ -1,4 +1,4 @@
-"""A network from a checkpoint, KataGo's from December 2024 to v1.17 or ours, or from an engine file."""
+"""Reading a network from our checkpoint, from KataGo's of December 2024 to v1.17, or from an engine file."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _MAX_CONFIG_BYTES = 1_000_000
 
 @dataclass
 class SavedNetwork:
-    """What a checkpoint says about its network."""
+    """A network's config and weights, with the counters that its checkpoint records."""
 
     path: Path
     config: dict[str, Any]
@@ -45,7 +45,7 @@ class SavedNetwork:
     v117_baselines: dict[str, float] = field(default_factory=dict)  # by group, each half a sum of squares
 
     def fresh_network(self) -> GoNetwork:
-        """A newly initialised network of the saved architecture."""
+        """Return a newly initialised network of the saved architecture."""
         try:
             return GoNetwork(self.config)
         except SettingError as error:
@@ -57,12 +57,12 @@ class SavedNetwork:
 
 
 def _plain_dict(default_factory: object = None) -> dict[Any, Any]:
-    """Stands in for ``defaultdict(float)``, which torch's safe loader will not fill."""
+    """Stand in for ``defaultdict(float)``, which torch's safe loader refuses to fill."""
     return {}
 
 
 def read_go_checkpoint(path: Path) -> dict[str, Any]:
-    """Either kind of checkpoint, as it is. Ours has the key ``ENTRY``, and an engine file becomes KataGo's."""
+    """Read our checkpoint, which has the key ``ENTRY``, or KataGo's. An engine file is returned in KataGo's form."""
     if is_engine_file(path):
         return dict(zip(("config", "model"), read_engine_file(path), strict=True))
     try:
@@ -79,24 +79,24 @@ def read_go_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def has_average(checkpoint: Mapping[str, Any]) -> bool:
-    """KataGo saves an average from the start, but it is the initial weights until it has been updated."""
+    """Return whether the average was ever updated. KataGo saves one from the start, which holds the initial weights."""
     if ENTRY in checkpoint:
         return "averaged" in checkpoint[ENTRY].get("weight_holders", {})
     return bool((checkpoint.get("swa_model") or {}).get("n_averaged", 0))
 
 
 def is_from_v117(checkpoint: Mapping[str, Any]) -> bool:
-    """That version keeps a second baseline, and measures another norm over other tensors."""
+    """Return whether KataGo v1.17 wrote it. That version keeps a second baseline, and measures other norms."""
     return "modelnorm_input_baseline" in (checkpoint.get("train_state") or {})
 
 
 def plain_weight_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without the prefixes of DDP and torch.compile, and without constants."""
+    """Return a state dict without the prefixes of DDP and torch.compile, and without obsolete constants."""
     return {key: tensor for key, tensor in without_wrappers(state).items() if not _OBSOLETE_KEYS.search(key)}
 
 
 def saved_network(checkpoint: dict[str, Any], weights: Weights, path: Path) -> SavedNetwork:
-    """The chosen weights of a checkpoint. For KataGo's, ``auto`` means the live ones."""
+    """Return a checkpoint's network with the chosen weights. For KataGo's, ``auto`` means the live ones."""
     return (_from_ours if ENTRY in checkpoint else _from_katago)(checkpoint, weights, path)
 
 
@@ -106,19 +106,19 @@ def read_saved_network(path: Path, weights: Weights = "auto") -> SavedNetwork:
 
 def _from_ours(checkpoint: dict[str, Any], weights: Weights, path: Path) -> SavedNetwork:
     state, name = chosen_weights(checkpoint, weights, path)
-    own = checkpoint[ENTRY]["go"]
-    seki = own["ranks"][0]["seki"]
+    task_state = checkpoint[ENTRY]["go"]
+    seki = task_state["ranks"][0]["seki"]
     return SavedNetwork(
         path,
         checkpoint["hyper_parameters"]["architecture"],
         {key.removeprefix("network."): tensor for key, tensor in state.items()},
         name,
-        samples=own["samples"],
+        samples=task_state["samples"],
         data_rows=(checkpoint.get("GoDataModule", {}).get("window") or (0, 0))[1],
-        norm_baseline=own["norm_baseline"],
+        norm_baseline=task_state["norm_baseline"],
         seki_average=(float(seki["total"]), seki["weight"]),
         seed=checkpoint[ENTRY].get("config", {}).get("seed_everything", 0),
-        v117_baselines=own["norm_baselines"] if "input" in own.get("norm_baselines", {}) else {},
+        v117_baselines=task_state["norm_baselines"] if "input" in task_state.get("norm_baselines", {}) else {},
     )
 
 

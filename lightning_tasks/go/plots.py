@@ -1,4 +1,4 @@
-"""Positions with what the network makes of them."""
+"""The figure of positions with the network's policy and ownership."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ _SMALLEST_LABELLED_PROBABILITY = 0.05
 
 
 def draw_positions(inputs: Inputs, targets: Targets, outputs: HeadOutputs, path: Path) -> Path:
-    """A column for each row: the policy, the predicted ownership, and the ownership at the game's end.
+    """Draw a column for each row: the policy, the predicted ownership, and the ownership at the game's end.
 
     Rows hold no colours, so the player to move is drawn as black.
     """

@@ -1,6 +1,6 @@
-"""The numbers of KataGo's two recipes, in the form that the optimiser and our callbacks take.
+"""KataGo's two training recipes, in the form that the optimiser and our callbacks take.
 
-That of December 2024 knows only SGD, so AdamW and Muon always have v1.17's groups, rates and decay.
+The recipe of December 2024 has only SGD, so AdamW and Muon always use the groups, rates and decay of v1.17.
 """
 
 import math
@@ -26,14 +26,14 @@ _INPUT_LAYERS = ("conv_spatial.", "linear_global.", "metadata_encoder.")
 
 
 def follows_v117(arch: Architecture, recipe: str | None) -> bool:
-    """Without a choice, only a network that needs it does."""
+    """Return whether the recipe of v1.17 applies. Unless it is chosen, it does only for a network that needs it."""
     if recipe == "dec2024" and arch.has_parts_of_v117:
         raise SettingError("recipe", "that of December 2024 knows no transformers or RMS norms. Give v1.17.")
     return recipe == "v1.17" or arch.has_parts_of_v117
 
 
 def parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
-    """The parameters by group and name, in the order by which KataGo indexes its optimiser's state.
+    """Return the parameters by group and name, in the order by which KataGo indexes its optimiser's state.
 
     A network with attention has one more group at the end, ``normal_attn``.
     """
@@ -48,7 +48,7 @@ def parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
 
 
 def v117_parameter_groups(network: GoNetwork) -> dict[str, dict[str, nn.Parameter]]:
-    """The same for KataGo v1.17, which has two more groups for the layers that read the inputs."""
+    """Return the parameters in the groups of KataGo v1.17, which has two more for the layers that read the inputs."""
     inputs = {name: weight for name, weight in network.named_parameters() if name.startswith(_INPUT_LAYERS)}
     others = parameter_groups(network)
     groups = {key: {n: p for n, p in others.get(key, {}).items() if n not in inputs} for key in GROUPS_OF_V117}
@@ -72,13 +72,13 @@ def _group_of(name: str) -> str:
 
 
 def _weight_decays(arch: Architecture, optimizer: str) -> dict[str, tuple[float, str | None, float]]:
-    """By group: its weight decay, the group whose norm steers that, and the power with which it follows the lr."""
+    """Return each group's weight decay, the group whose norm steers it, and the power by which it follows the lr."""
     is_sgd, is_muon = optimizer == "sgd", optimizer.endswith("muon")
     if arch.norm_kind in ("fixup", "fixscale"):
         decay = 1e-6 if is_sgd else 0.005
         fixed = {"normal": decay, "normal_attn": decay / 2, "input": decay, "normal_gamma": decay, "output": decay}
         fixed |= dict.fromkeys(("noreg", "input_noreg", "output_noreg"), 1e-8)
-        return {name: (own, None, 0.0) for name, own in fixed.items()}
+        return {name: (value, None, 0.0) for name, value in fixed.items()}
     normal, power = 0.00125 if is_sgd else 0.02 if is_muon else 0.009, 0.7 if is_muon else 0.75
     return {
         "normal": (normal, "normal", power),
@@ -92,10 +92,10 @@ def _weight_decays(arch: Architecture, optimizer: str) -> dict[str, tuple[float,
 
 
 def optimizer_groups(network: GoNetwork, global_batch_size: int, config: GoConfig) -> list[dict[str, Any]]:
-    """At lr scale 1, each with the rule that ``AdaptiveWeightDecay`` is to apply to it. The first is ``normal``.
+    """Return the parameter groups at lr scale 1, each with its rule for ``AdaptiveWeightDecay``.
 
-    The loss is a sum over rows, so SGD's coupled weight decay grows with the batch. The others ignore the gradient's
-    size, so their lr and weight decay follow the batch's root.
+    The first group is ``normal``. The loss is a sum over rows, so SGD's coupled weight decay grows with the batch.
+    AdamW and Muon ignore the gradient's size, so their lr and weight decay follow the square root of the batch.
     """
     optimizer = config.optimizer
     of_v117 = optimizer != "sgd" or follows_v117(network.arch, config.recipe)
@@ -142,28 +142,28 @@ def gradient_cap(arch: Architecture, lr_scale: float, global_batch_size: int, co
 
 
 def warmup_phases(arch: Architecture, recipe: str | None = None) -> list[dict[str, Any]]:
-    """KataGo's warm-up, for ``StagedLR(warmup=..., unit="sample")``."""
+    """Return the phases of KataGo's warm-up, for ``StagedLR(warmup=..., unit="sample")``."""
     if arch.normalises_blocks or follows_v117(arch, recipe):
         return _steps(range(250_000, 2_000_001, 250_000), [1 / n for n in (20, 14, 10, 7, 5, 3, 2, 1.4, 1)])
     return _steps([1_000_000, 2_000_000, 4_000_000, 6_000_000], [1 / n for n in (5, 3, 2, 1.4, 1)])
 
 
 def automatic_scale_phases(of_v117: bool = False) -> list[dict[str, Any]]:
-    """KataGo's ``-lr-scale-auto``, for ``StagedLR(scale=..., unit="sample")``."""
+    """Return the phases of KataGo's ``-lr-scale-auto``, for ``StagedLR(scale=..., unit="sample")``."""
     if of_v117:
         return _in_millions((550, 1400, 2500, 3400, 4200, 4900, 5500, 6400), [8, 6, 4, 3, 2, 1.5, 1, 0.7, 0.5])
     return _in_millions((200, 400, 500, 550, 600), [8, 4, 2, 1, 0.5, 0.25])
 
 
 def short_automatic_scale_phases(scale: float) -> list[dict[str, Any]]:
-    """The same for ``-lr-scale-auto2``."""
+    """Return the phases of KataGo's ``-lr-scale-auto2``, for ``StagedLR(scale=..., unit="sample")``."""
     ends = (20, 40, 70, 100, 140, 180, 220, 260, 300, 350, 400, 450, 500, 550, 600)
     factors = (12, 9, 6, 4, 3, 2, 1.5, 1, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.05)
     return _in_millions(ends, [scale * factor for factor in factors])
 
 
 def scheduled_phases(points: Sequence[tuple[int, float]]) -> list[dict[str, Any]]:
-    """The same for ``-lr-schedule``, whose points are the samples from which each factor holds."""
+    """Return the phases of KataGo's ``-lr-schedule``, whose points are the samples from which each factor holds."""
     return _steps([start for start, _ in points[1:]], [factor for _, factor in points])
 
 

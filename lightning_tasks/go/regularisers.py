@@ -22,7 +22,7 @@ _POINTS_FACTOR, _RAW_FACTOR = 0.002, 0.1  # about what the losses on real target
 
 
 class Regularisers:
-    """From GoTask's settings. It is no module, so the teacher is neither trained, averaged nor exported."""
+    """The terms that the config switches on. It is not a module, so the teacher is not trained or exported."""
 
     def __init__(self, config: GoConfig, network: GoNetwork, is_trained: bool) -> None:
         self.config = config
@@ -44,7 +44,7 @@ class Regularisers:
     def __call__(
         self, student: HeadOutputs, logit_bounds: list[Tensor], inputs: Inputs, targets: Targets
     ) -> tuple[list[Tensor], Tensor | None]:
-        """The terms in the order of ``factors``, and the largest bound on a logit if those are penalised."""
+        """Return the terms in the order of ``factors``, and the largest bound on a logit if logits are penalised."""
         terms, largest = [], None
         if (cap := self.config.attn_logit_penalty_cap) is not None:
             penalty, largest = logit_penalty(logit_bounds, cap, self.config.attn_logit_penalty_batch_frac)
@@ -63,7 +63,7 @@ class Regularisers:
 
 
 def logit_penalty(bounds: list[Tensor], cap: float, fraction: float) -> tuple[Tensor, Tensor]:
-    """From each layer's (N, H) bounds: their excess over the cap, as a sum over rows, and the largest of them.
+    """Return the excess of each layer's (N, H) bounds over the cap, summed over rows, and the largest bound.
 
     Only the first ``fraction`` of the rows is looked at, and stands for all.
     """
@@ -73,7 +73,7 @@ def logit_penalty(bounds: list[Tensor], cap: float, fraction: float) -> tuple[Te
 
 
 def distillation_loss(student: HeadOutputs, teacher: HeadOutputs, inputs: Inputs, targets: Targets) -> Tensor:
-    """How differently the engine would judge the rows that come from game records, summed over them.
+    """Return how differently the engine would judge the rows from game records, summed over those rows.
 
     A record has no score, no ownership and no passes, and one noisy result for all its moves. Trained on moves alone,
     the trunk drifts away from the heads that give those.
@@ -90,22 +90,22 @@ def distillation_loss(student: HeadOutputs, teacher: HeadOutputs, inputs: Inputs
 
 
 def _scores(outputs: HeadOutputs) -> Tensor:
-    """The mean, the deviation and the lead, in about points."""
+    """Return the score's mean, its deviation and the lead, roughly in points."""
     return POINTS_PER_UNIT * outputs.misc[:, :3]
 
 
 def _uncertainties(outputs: HeadOutputs) -> Tensor:
-    """The variance time and the two errors, raw."""
+    """Return the raw variance time and the two raw error estimates."""
     return torch.cat([outputs.misc[:, 3:4], outputs.moremisc[:, :2]], dim=1)
 
 
 def _pass_logits(policy: Tensor) -> Tensor:
-    """Of passing against all other moves, in the policy and in the optimistic one that the search mixes in."""
+    """Return the logit of passing against all other moves, in the policy and in the optimistic policy."""
     played = policy[:, :6:5]
     return played[:, :, -1] - played[:, :, :-1].logsumexp(dim=2)
 
 
 def _divergence(logits: Tensor, target_logits: Tensor) -> Tensor:
-    """Kullback-Leibler, between two coins."""
+    """Return the Kullback-Leibler divergence between two Bernoulli distributions."""
     target = target_logits.sigmoid()
     return F.softplus(logits) - F.softplus(target_logits) - target * (logits - target_logits)

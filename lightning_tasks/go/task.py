@@ -97,12 +97,12 @@ class GoTask(BuiltInTask):
         return unused
 
     def forward(self, planes: Tensor, global_inputs: Tensor, metadata: Tensor | None = None) -> list[HeadOutputs]:
-        """The outputs of the main heads, then those of the intermediate heads if the network has them."""
+        """Return the outputs of the main heads, then those of the intermediate heads if the network has them."""
         return self.network(planes, global_inputs, metadata)
 
     @property
     def useful_threads(self) -> int | None:  # type: ignore[override]
-        """On a CPU, the smallest networks' operations are too short to be shared out."""
+        """One thread for the smallest networks, whose operations are too short to be shared out on a CPU."""
         return 1 if self.network.arch.trunk_num_channels <= _ONE_THREAD_CHANNELS else None
 
     def describe(self) -> str:
@@ -194,7 +194,7 @@ class GoTask(BuiltInTask):
             self.train_metrics.start_next_line()
 
     def training_line(self) -> dict[str, float]:
-        """The training metrics as they stand. All ranks must call this together."""
+        """Return the current training metrics. All ranks must call this together."""
         window = data.window if isinstance(data := internals.datamodule_of(self.trainer), GoDataModule) else None
         return self.train_metrics.line() | dict(
             zip(("window_start_batch", "window_end_batch"), window or (), strict=False)
@@ -217,7 +217,7 @@ class GoTask(BuiltInTask):
         return line
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> dict[str, Tensor]:
-        """The raw outputs of the main heads."""
+        """Return the raw outputs of the main heads."""
         main = self(*rows.unpack_inputs(batch))[0]
         kept = 0 if self.is_empty(batch) else None
         return {name: getattr(main, name)[:kept].float() for name in PREDICTED}
@@ -262,7 +262,7 @@ class GoTask(BuiltInTask):
 
     @property
     def _loop(self) -> Coordinator:
-        """Without any of our callbacks, a new coordinator has the neutral values."""
+        """The callbacks' coordinator, or a new one with neutral values if none of our callbacks is in use."""
         return Coordinator.find(self.trainer) or Coordinator()
 
     @property
@@ -284,7 +284,7 @@ class GoTask(BuiltInTask):
     def _training_score(
         self, inputs: rows.Inputs, targets: rows.Targets, seki_scale: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """With the regularisers, and the largest bound on an attention logit if those are penalised."""
+        """Return the loss with its regularisers, the metrics, and the largest bound on a penalised attention logit."""
         bounds: list[Tensor] = []
         has_penalty = self.config.attn_logit_penalty_cap is not None
         heads = self.network(*inputs, logit_bounds=bounds) if has_penalty else self(*inputs)

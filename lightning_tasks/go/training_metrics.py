@@ -20,19 +20,23 @@ _KEPT_AFTER_LINE = 0.001
 
 
 class TrainingMetrics:
-    """Loss terms are moving means per row; ``_batch`` metrics are means per step since the last line."""
+    """The training metrics. Losses are moving means per row, and ``_batch`` metrics are means since the last line."""
 
     def __init__(self, network: GoNetwork, loss_names: Sequence[str], decay: float, with_statistics: bool) -> None:
         self.network, self.decay = network, decay
         groups = parameter_groups(network)
         self.norm_names = [f"norm_{group}_batch" for group in groups]
         self.largest_logit_bound: Tensor | None = None  # of the last batch, if logits are penalised
-        step_names = ["gnorm_batch", *self.norm_names, *["alogitubmax_batch"] * ("alogitpen" in loss_names)]
+        step_names = ["gnorm_batch", *self.norm_names]
+        if "alogitpen" in loss_names:
+            step_names.append("alogitubmax_batch")
+        if with_statistics:
+            step_names += statistic_names(network)
         self._means = {
             "losses": RunningMeans(loss_names),
             "totals": RunningMeans(["wsum"]),
             "excess": RunningMeans(["exgnorm"]),
-            "steps": RunningMeans([*step_names, *(statistic_names(network) if with_statistics else ())]),
+            "steps": RunningMeans(step_names),
             "settings": RunningMeans(SETTING_NAMES),
         }
         self._weight_index = list(loss_names).index("wsum")
@@ -63,17 +67,17 @@ class TrainingMetrics:
 
     @torch.no_grad()
     def weight_norms(self) -> Tensor:
-        """Half the sum of squares of each parameter group, in the order of ``norm_names``."""
+        """Return half the sum of squares of each parameter group, in the order of ``norm_names``."""
         squares = torch.stack(torch._foreach_norm([weight for group in self._groups for weight in group])).square()
         return torch.stack([part.sum() for part in squares.split([len(group) for group in self._groups])]) / 2
 
     def totals(self) -> dict[str, float]:
-        """The rows trained on and the sum of their weights. All ranks must call this together."""
+        """Return the number of rows trained on and the sum of their weights. All ranks must call this together."""
         weight, rows = self._means["totals"].totals()["wsum"]
         return {"wsum": weight, "nsamp": rows}
 
     def line(self) -> dict[str, float]:
-        """Every metric, over all ranks, which must call this together."""
+        """Return every metric over all ranks, which must call this together."""
         metrics: dict[str, float] = {}
         for name in ("losses", "excess", "steps", "settings"):
             metrics |= self._means[name].means()
@@ -87,7 +91,7 @@ class TrainingMetrics:
         return {"unmeasured": self._steps_unmeasured} | {name: m.saved() for name, m in self._means.items()}
 
     def take_over(self, katagos: Mapping[str, tuple[float, float]]) -> None:
-        """Go on from KataGo's running sums and weights, by its keys."""
+        """Resume from KataGo's running sums and weights, given by its keys."""
         finite = {key: pair for key, pair in katagos.items() if math.isfinite(sum(pair))}
         for group in ("losses", "totals", "steps", "settings"):
             keys = {name: f"{name}_sum" if group == "losses" else name for name in self._means[group].names}
@@ -111,7 +115,7 @@ def _renorm_metrics(network: GoNetwork) -> dict[str, float]:
 
 
 class DivergenceWatch:
-    """Counts, on the device, the steps in a row whose gradient was not finite and so was not applied."""
+    """Counts, on the device, the consecutive steps whose gradient was not finite and so was not applied."""
 
     LIMIT = 3
     # A gradient scaler finds its scale by overflowing, and halves it each time.
@@ -124,6 +128,6 @@ class DivergenceWatch:
         self.streak = (self.streak.to(gradient_norm.device) + 1) * ~gradient_norm.isfinite()
 
     def check(self, step: int, has_scaler: bool) -> None:
-        """This reads from the device, so it is for when a line is logged or a checkpoint written."""
+        """Raise if the run has diverged. This reads from the device, so call it only when logging or saving."""
         if (streak := int(self.streak)) >= (self.LIMIT_WITH_SCALER if has_scaler else self.LIMIT):
             raise Diverged(f"the gradient has not been finite since step {step - streak + 1:,}")

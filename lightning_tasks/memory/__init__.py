@@ -1,4 +1,4 @@
-"""Learnt memories that decide which keys and values a language model keeps, and the rules that they are up against."""
+"""Learned eviction policies that decide which keys and values a language model keeps, and their baselines."""
 
 from typing import TYPE_CHECKING
 

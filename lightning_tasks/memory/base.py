@@ -1,4 +1,4 @@
-"""What the evolved and the distilled memory's LightningModules share: the language model, testing and predicting."""
+"""What the tasks of the evolved and the distilled policy share: the language model, testing and predicting."""
 
 import json
 import math
@@ -40,6 +40,7 @@ Batch = Sequence[Prompt]
 
 
 def prediction(prompt: Prompt, outcome: Outcome) -> dict[str, Any]:
+    """Return the line that ``predict`` writes for a prompt. LongBench's own scoring script reads its keys."""
     return {
         "dataset": prompt.task,
         "index": prompt.number,
@@ -82,7 +83,7 @@ class PruningTask(BuiltInTask):
 
     @property
     def reader(self) -> Reader:
-        """It prunes a context before it sees the questions."""
+        """The evaluator that prunes a context before it sees the questions."""
         return Reader(self.language_model, self.device, self._language_dtype, 0, self._cache_options)
 
     @property
@@ -112,7 +113,7 @@ class PruningTask(BuiltInTask):
             self._draw_curve(found, RunFolder(Path(self.trainer.default_root_dir)).figures / "curve.png")
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, Any]]:
-        """For each prompt its answer, score and cache size."""
+        """Return each prompt's answer, score and cache size."""
         return list(map(prediction, batch, self.evaluator.run(self.policy, prompts_of(batch))[0]))
 
     def format_results(self, results: Mapping[str, float]) -> str:
@@ -121,7 +122,7 @@ class PruningTask(BuiltInTask):
         return super().format_results(results)
 
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
-        """Which tokens of a validation prompt the solution and the baselines keep."""
+        """Draw which tokens of a validation prompt the policy and the baselines keep."""
         from lightning_tasks.memory.plots import draw_kept_tokens
 
         if not isinstance(datamodule, MemoryDataModule):
@@ -140,7 +141,7 @@ class PruningTask(BuiltInTask):
 
     @property
     def _test_sizes(self) -> dict[str, float]:
-        """By what their metrics' names begin with."""
+        """The cache sizes that ``test`` scores, by the prefix of their metrics."""
         return {f"at_{size:g}/": size for size in self.config.curve_sizes()} or {"": self.policy.cache_size}
 
     @property

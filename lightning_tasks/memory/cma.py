@@ -19,7 +19,7 @@ _LEAST_EIGENVALUE = 1e-20
 
 @dataclass(frozen=True)
 class Constants:
-    """The tutorial's, under its names. ``chi`` is the expected length of a standard normal vector."""
+    """The tutorial's constants, under its names. ``chi`` is the expected length of a standard normal vector."""
 
     weights: Tensor
     mu: int
@@ -33,15 +33,15 @@ class Constants:
     c_m: float = 1.0
 
     @staticmethod
-    def of(n: int, members: int, elite_ratio: float = 0.5, rates: Mapping[str, float] | None = None) -> "Constants":
-        """For ``n`` parameters. ``rates`` override any of the learning rates, and leave the weights as they are."""
-        mu = min(max(1, math.floor(members * elite_ratio)), members - 1)
-        raw = math.log((members + 1) / 2) - np.log(np.arange(1, members + 1))
+    def of(n: int, individuals: int, elite_ratio: float = 0.5, rates: Mapping[str, float] | None = None) -> "Constants":
+        """Return the constants for ``n`` parameters. ``rates`` override learning rates, and leave the weights alone."""
+        mu = min(max(1, math.floor(individuals * elite_ratio)), individuals - 1)
+        raw = math.log((individuals + 1) / 2) - np.log(np.arange(1, individuals + 1))
         mu_eff, mu_negative = (float(part.sum() ** 2 / np.square(part).sum()) for part in (raw[:mu], raw[mu:]))
         c_1 = 2 / ((n + 1.3) ** 2 + mu_eff)
         c_mu = min(1 - c_1 - 1e-8, 2 * (mu_eff - 2 + 1 / mu_eff) / ((n + 2) ** 2 + mu_eff))
         alpha = 1 + 2 * mu_negative / (mu_eff + 2)
-        if c_mu > 0:  # it is 0 with a single elite member
+        if c_mu > 0:  # it is 0 with a single elite individual
             alpha = min(alpha, 1 + c_1 / c_mu, (1 - c_1 - c_mu) / (n * c_mu))
         weights = np.where(raw >= 0, raw / raw[raw > 0].sum(), alpha * raw / -raw[raw < 0].sum())
         c_sigma = (mu_eff + 2) / (n + mu_eff + 5)
@@ -59,7 +59,7 @@ class Constants:
         return replace(constants, **(rates or {}))  # type: ignore[arg-type]
 
     def decomposition_interval(self, n: int, wanted: int | None = None) -> int:
-        """The usual lazy rule, in generations. With a longer one the negative weights could make C indefinite."""
+        """Return the generations between decompositions. With more, the negative weights could make C indefinite."""
         usual = max(1, math.floor(1 / max(10 * n * (self.c_1 + self.c_mu), 1e-9)))
         return min(usual, wanted or usual)
 
@@ -80,11 +80,11 @@ class CMA:
         self.axes, self.axis_lengths = axes.contiguous(), eigenvalues.clamp(min=_LEAST_EIGENVALUE).sqrt()
         self.decomposed_at = self.generation
 
-    def ask(self, members: int, draws: np.random.Generator, decompose_every: int = 1) -> Tensor:
-        """(members, n) steps y. A member is ``mean + sigma * y``."""
+    def ask(self, individuals: int, draws: np.random.Generator, decompose_every: int = 1) -> Tensor:
+        """Sample the (individuals, n) steps y. An individual is ``mean + sigma * y``."""
         if self.generation - self.decomposed_at >= decompose_every:
             self.decompose()
-        scaled = torch.from_numpy(draws.standard_normal((members, len(self.mean)), np.float32)) * self.axis_lengths
+        scaled = torch.from_numpy(draws.standard_normal((individuals, len(self.mean)), np.float32)) * self.axis_lengths
         return scaled @ self.axes.T if self.axes.numel() else scaled
 
     def tell(self, steps: Tensor, fitness: Tensor, constants: Constants) -> bool:
@@ -111,7 +111,7 @@ class CMA:
         return h
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Of the covariance only the lower triangle, which is all that the decomposition reads."""
+        """Return the state, with only the covariance's lower triangle, which is all that the decomposition reads."""
         state = {
             name: getattr(self, name) for name in ("mean", "sigma_path", "covariance_path", "axes", "axis_lengths")
         }
@@ -130,7 +130,10 @@ class CMA:
 
 
 class Search(nn.Module):
-    """Its tensors are in the state dict and yet no buffers, which DDP would send at each step and ``half()`` round."""
+    """All that an evolution has learned: the search distribution, the best individual and the feature statistics.
+
+    Its tensors are in the state dict but are not buffers, which DDP would send at each step and ``half()`` would round.
+    """
 
     def __init__(self, mean: Tensor, sigma: float) -> None:
         super().__init__()
@@ -138,13 +141,13 @@ class Search(nn.Module):
         self.statistics: RunningStats | None = None
         self.best_member, self.best_fitness = self.cma.mean, -torch.inf
         self.best_statistics: RunningStats | None = None  # those with which it was scored
-        self.has_chosen = False  # whether the best member has won a round of candidates since the mean last moved
+        self.has_chosen = False  # whether the best individual has won a round of candidates since the mean last moved
 
-    def note_best(self, members: Tensor, fitness: Tensor, holders_fitness: float = -torch.inf) -> None:
-        """The best member so far stays only if its fitness on the same prompts is given, and none beats that."""
+    def note_best(self, individuals: Tensor, fitness: Tensor, holders_fitness: float = -torch.inf) -> None:
+        """Keep the fittest individual, unless the current best has at least that fitness on the same prompts."""
         winner = int(fitness.argmax())
         if fitness[winner] > holders_fitness:
-            self.best_member, self.best_statistics = members[winner].clone(), self.statistics
+            self.best_member, self.best_statistics = individuals[winner].clone(), self.statistics
         self.best_fitness = max(float(fitness[winner]), holders_fitness)
 
     def state(self) -> dict[str, Tensor]:
@@ -157,7 +160,7 @@ class Search(nn.Module):
         }
 
     def take(self, state: Mapping[str, Tensor]) -> None:
-        """Without a covariance, as from an exported file, the search starts afresh round the mean."""
+        """Load a state. Without a covariance, as in an exported file, the search restarts around the mean."""
         if "covariance" in state:
             self.cma.load_state_dict(state)
         else:
@@ -185,7 +188,7 @@ def _stacked(stats: RunningStats | None) -> Tensor:
 
 
 def packed(matrix: Tensor) -> Tensor:
-    """The lower triangle, row by row."""
+    """Return a matrix's lower triangle, row by row."""
     return torch.cat([values[: row + 1] for row, values in enumerate(matrix)])
 
 

@@ -46,7 +46,7 @@ class PruningConfig(TaskConfig):
     """The settings that the evolved and the distilled policy's tasks share."""
 
     language_model: str | None = setting(None, COMMON, NAME_OR_FOLDER)
-    """The language model: demo, a folder or a Hugging Face name. The default is that of ``init_from``, or else demo."""
+    """The model: a Hugging Face name, a folder, or demo. The default is that of ``init_from``, or else demo."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto")
     """The language model's precision. auto is bfloat16 on CUDA or under bf16-mixed, and float32 otherwise."""
     init_weights: Weights = setting("auto", FIXED)
@@ -322,7 +322,7 @@ class DistilledMemoryConfig(PruningConfig):
     """The language model, the distillation of the scorer, and its tuning by CMA-ES."""
 
     language_model: str = setting(DEMO, COMMON, NAME_OR_FOLDER)
-    """The language model: demo, a folder or a Hugging Face name."""
+    """The model: a Hugging Face name, a folder, or demo."""
     cache_size: float = setting(0.25, STAGED, COMMON)
     """The tokens that the average KV head keeps, or a fraction of the text. A value of at most 1 is a fraction."""
     interval: int = setting(2048, STAGED, at_least=1)

@@ -1,4 +1,4 @@
-"""The tiny Llama that has learnt the demonstration's language.
+"""The tiny Llama that has learned the demonstration's language.
 
 ``python -m lightning_tasks.memory.demo FOLDER`` trains that model anew.
 """
@@ -30,7 +30,7 @@ def train_demo_model(folder: Path, steps: int = 600, seed: int = 0) -> float:
     optimizer, draws = torch.optim.AdamW(model.parameters()), random_state.generator(seed)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
     for step in range(steps):
-        # Short texts come first, since among many fillers it does not find out what a fact is.
+        # Short texts come first, since among many filler words it does not find out what a fact is.
         length = int(draws.integers(8, 33 if step < steps // 2 else 145))
         texts = [demo_text(length - 1, draws) for _ in range(32)]
         tokens = [[ids[word] for word in (START, *text, *(question for question, _ in asked))] for text, asked in texts]

@@ -21,7 +21,7 @@ from lightning_tasks.runtime import ranks
 
 
 class Outcome(NamedTuple):
-    """One member on one prompt. The score is NaN without a right answer, and ``usage`` is (layers, USAGE).
+    """One individual's outcome on one prompt. The score is NaN without a correct answer; ``usage`` is (layers, USAGE).
 
     A ``Reader`` also measures the bytes of the pruned context: of its keys and values, and of all else in the policy.
     """
@@ -40,7 +40,7 @@ def score_of(text: str, prompt: Prompt) -> float:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """``measure`` is metric, for the task's own on a greedy answer, or likelihood, for that of the right answer."""
+    """Scores policies by ``measure``: the task's metric on a greedy answer, or the correct answer's likelihood."""
 
     language_model: LanguageModel
     device: torch.device
@@ -52,14 +52,14 @@ class Evaluator:
     def gathering(self, *names: str) -> "Evaluator":
         return replace(self, options=replace(self.options, gathers=names))
 
-    def run(self, policy: Policy, prompts: Sequence[Prompt], members: Sequence[int] = (0,)) -> list[list[Outcome]]:
-        """On this rank: for each member, its outcome on each prompt."""
+    def run(self, policy: Policy, prompts: Sequence[Prompt], individuals: Sequence[int] = (0,)) -> list[list[Outcome]]:
+        """Return each individual's outcome on each prompt, computed on this rank."""
         language = self.language_model
         model = language.model(self.device, self.dtype)
         requests = [language.request(prompt, self.measure == "likelihood") for prompt in prompts]
         runner = Runner(model, policy, self.options, self.batch_tokens, language.stop_tokens)
         outcomes: list[list[Outcome]] = []
-        for rollouts in runner.run(requests, members):
+        for rollouts in runner.run(requests, individuals):
             outcomes.append([])
             for prompt, rollout in zip(prompts, rollouts, strict=True):
                 text = language.decode(rollout.tokens)
@@ -68,19 +68,19 @@ class Evaluator:
         return outcomes
 
     def run_on_all_ranks(
-        self, policy: Policy, prompts: Sequence[Prompt], members: int = 1, slices: int = 1
+        self, policy: Policy, prompts: Sequence[Prompt], individuals: int = 1, slices: int = 1
     ) -> list[list[Outcome]]:
-        """The same for the first so many members. All ranks give the same arguments, and get the whole result."""
-        passes, places = shard_of(members, prompts, *ranks.rank_and_world_size(), slices)
-        own: dict[tuple[int, int], Outcome] = {}
+        """Run the first N individuals, divided over the ranks. All give the same arguments and get the whole result."""
+        passes, places = shard_of(individuals, prompts, *ranks.rank_and_world_size(), slices)
+        local: dict[tuple[int, int], Outcome] = {}
         for block in passes:
-            for member, outcomes in zip(block, self.run(policy, [prompts[n] for n in places], block), strict=True):
-                own |= {(member, place): outcome for place, outcome in zip(places, outcomes, strict=True)}
-        found = {pair: outcome for shard in ranks.gather(own) for pair, outcome in shard.items()}
-        return [[found[member, place] for place in range(len(prompts))] for member in range(members)]
+            for individual, outcomes in zip(block, self.run(policy, [prompts[n] for n in places], block), strict=True):
+                local |= {(individual, place): outcome for place, outcome in zip(places, outcomes, strict=True)}
+        found = {pair: outcome for shard in ranks.gather(local) for pair, outcome in shard.items()}
+        return [[found[individual, place] for place in range(len(prompts))] for individual in range(individuals)]
 
     def references(self, prompts: Sequence[Prompt], known: dict[str, float]) -> np.ndarray:
-        """Each prompt's score with the full cache, on all ranks. Those that can recur are added to ``known``."""
+        """Return each prompt's score with the full cache, on all ranks. Those that can recur are added to ``known``."""
         keys = [self._fingerprint(prompt) for prompt in prompts]
         scores = {key: known[key] for key in keys if key in known}
         scores |= {key: p.reference for key, p in zip(keys, prompts, strict=True) if p.reference is not None}
@@ -91,7 +91,7 @@ class Evaluator:
         return np.array([scores[key] for key in keys])
 
     def _fingerprint(self, prompt: Prompt) -> str:
-        """Of all that the score depends on, so that a changed file, template or model never finds a stale one."""
+        """Hash all that a score depends on, so that a changed file, template or model never finds a stale score."""
         language = self.language_model
         asked = prompt[:-1]  # without ``question``, on which the full cache's score does not depend
         language.model(self.device, self.dtype)  # for its signature
@@ -100,27 +100,29 @@ class Evaluator:
 
 
 def check_population(population: int, slices: int, world_size: int) -> None:
-    """So that no rank waits for another that has more to do."""
+    """Raise unless the population divides evenly, so that no rank waits for another that has more to do."""
     if max(population, world_size) % min(population, world_size):
         raise SettingError(
             "population",
-            f"{population} members do not fit {world_size} ranks. Give a multiple of {world_size}, or a divisor of it.",
+            f"{population} individuals do not fit {world_size} ranks. Give a multiple or a divisor of {world_size}.",
         )
     if slices > 1 and (population % slices or slices % world_size):
         raise SettingError(
             "population_slices",
-            f"{slices} must divide the population of {population}, and be a multiple of the {world_size} "
-            f"rank{'s' * (world_size > 1)}. Give such a number, or 1.",
+            f"{slices} must divide the population of {population}, and be a multiple of the number "
+            f"of ranks, {world_size}. Give such a number, or 1.",
         )
 
 
 def shard_of(
-    members: int, prompts: Sequence[Prompt], rank: int, world_size: int, slices: int = 1
+    individuals: int, prompts: Sequence[Prompt], rank: int, world_size: int, slices: int = 1
 ) -> tuple[list[list[int]], list[int]]:
-    """A rank's members, pass by pass, and the places of its prompts. Over the ranks each pair comes up once."""
-    if members % world_size == 0:
-        own = np.split(np.arange(members), world_size)[rank]
-        return [part.tolist() for part in np.split(own, max(slices // world_size, 1))], list(range(len(prompts)))
-    parts = world_size // members if world_size % members == 0 else world_size
+    """Return a rank's individuals, pass by pass, and its prompts' indices. Each pair occurs on exactly one rank."""
+    if individuals % world_size == 0:
+        local = np.split(np.arange(individuals), world_size)[rank]
+        return [part.tolist() for part in np.split(local, max(slices // world_size, 1))], list(range(len(prompts)))
+    parts = world_size // individuals if world_size % individuals == 0 else world_size
     runs = (np.array_split(places, parts)[rank % parts].tolist() for places in by_task(prompts).values())
-    return [list(range(members)) if parts == world_size else [rank // parts]], [place for run in runs for place in run]
+    return [list(range(individuals)) if parts == world_size else [rank // parts]], [
+        place for run in runs for place in run
+    ]

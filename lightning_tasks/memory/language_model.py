@@ -1,4 +1,4 @@
-"""The frozen language model: finding it, and turning prompts into its tokens."""
+"""The frozen language model: loading it, recognising its weights, and turning prompts into its tokens."""
 
 import os
 import re
@@ -31,7 +31,7 @@ _ROUNDING = 2**-7  # between any two of float32, bfloat16 and float16
 
 
 def signature_of(model: Any) -> list[float]:
-    """A few of its input embeddings' values. Training changes them, while quantisation and adapters leave them."""
+    """Return a few values of a model's input embeddings. Training changes them; quantisation and adapters do not."""
     weight = model.get_input_embeddings().weight.detach()
     # The first tokens are the common ones, which any training moves. Later ones may have been added to the vocabulary.
     step = max(min(len(weight), 800) // _SAMPLED, 1)
@@ -41,24 +41,24 @@ def signature_of(model: Any) -> list[float]:
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """A name can stand for other weights as time passes, so it decides only where there is no signature."""
+    """A model's name and signature. A name can come to mean other weights, so it decides only without a signature."""
 
     name: str
     signature: Sequence[float] | None = None
 
     def mismatch(self, model: Any) -> str | None:
-        """None if the model is this one. Otherwise a sentence on how it differs."""
+        """Return None if the model is this one, and otherwise a sentence that says how it differs."""
         found = str(model.name_or_path)
         if self.signature is None:
             is_same = not found or _last_part(found) == _last_part(self.name)
         else:
-            own, expected = (torch.tensor(values, device="cpu") for values in (signature_of(model), self.signature))
-            is_same = own.shape == expected.shape and torch.allclose(own, expected, rtol=_ROUNDING, atol=1e-6)
+            actual, expected = (torch.tensor(values, device="cpu") for values in (signature_of(model), self.signature))
+            is_same = actual.shape == expected.shape and torch.allclose(actual, expected, rtol=_ROUNDING, atol=1e-6)
         return None if is_same else f"It was made with {self.name}, and {found or 'this model'} has other weights."
 
 
 def _last_part(name: str) -> str:
-    """A folder may have been moved, or hold a download from the hub."""
+    """Return the last part of a name, since a folder may have been moved or may hold a download from the hub."""
     return PurePath(DEMO_MODEL if name == DEMO else name).name.casefold()
 
 
@@ -78,12 +78,12 @@ class TooLong(InputError):
 
 
 class LanguageModel:
-    """Each part is read when it is first needed. No code that comes with a model is ever run.
+    """A language model whose parts are loaded when first needed. No code that comes with a model is ever run.
 
     Args:
         name: demo, a folder, or a name on the Hugging Face hub.
-        rope_theta: Replaces the base of its rotary embedding.
-        max_positions: Replaces the number of positions that it says it has.
+        rope_theta: An override for the base of its rotary embedding.
+        max_positions: An override for its context length.
     """
 
     def __init__(self, name: str, rope_theta: float | None = None, max_positions: int | None = None) -> None:
@@ -123,7 +123,7 @@ class LanguageModel:
         return {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
 
     def model(self, device: torch.device, dtype: torch.dtype) -> Any:
-        """With our attention in place."""
+        """Return the model on a device, with our attention in place."""
         if self._model is None or self._model.dtype != dtype:
             with torch.random.fork_rng(devices=[]), _without_bars(self.is_demo or not sys.stderr.isatty()):
                 options = {"config": self.config, "dtype": dtype, "attn_implementation": "sdpa"}
@@ -135,7 +135,7 @@ class LanguageModel:
         return self._model
 
     def expect(self, identity: ModelIdentity, remedy: str) -> None:
-        """Have it refuse other weights than these when it is loaded, or now if it has been."""
+        """Refuse other weights than these when the model is loaded, or now if it already is."""
         self.identity, self._remedy = identity, remedy
         if self._model is not None:
             self._check_weights()
@@ -147,13 +147,13 @@ class LanguageModel:
         self.identity = ModelIdentity(self.name, self.identity.signature or signature_of(self._model))
 
     def request(self, prompt: Prompt, forces_answer: bool = False) -> Request:
-        """With ``forces_answer``, one that measures the likelihood of the first right answer."""
+        """Return a prompt's request. With ``forces_answer`` it measures the likelihood of the first correct answer."""
         text = self._whole_text(prompt)
         tokens = self._encode(text, with_start=not self.is_chat(prompt))
         return self._request(prompt, text, without_middle(tokens, self._room(prompt, len(tokens))), forces_answer)
 
     def split_request(self, prompt: Prompt, forces_answer: bool = False) -> tuple[list[int], Request]:
-        """The context's tokens, and the request of all that follows, which is at least the last token."""
+        """Return the context's tokens, and the request for all that follows, which is at least the last token."""
         marked = prompt._replace(text=prompt.text.removesuffix(prompt.question) + _MARK + prompt.question)
         head, _, tail = self._whole_text(marked).rpartition(_MARK)
         context, question = self._encode(head, not self.is_chat(prompt)), self._encode(tail)
@@ -168,13 +168,13 @@ class LanguageModel:
         )
 
     def around(self, prompt: Prompt, instruction: str) -> tuple[list[int], list[int], list[int]]:
-        """The tokens before a prompt's context, its own, and those from there to the reply to this instruction."""
+        """Return the tokens before a prompt's context, those of the context, and those of the instruction."""
         head, _, tail = self._whole_text(prompt._replace(text=_MARK + instruction, lead="")).rpartition(_MARK)
         context, is_chat = prompt.text.removesuffix(prompt.question) or prompt.text, self.is_chat(prompt)
         return (
             self._encode(head, not is_chat),
             self._encode(self._as_plain_text(context) if is_chat else context),
-            self._encode(tail + "\n\n" * (not is_chat)),
+            self._encode(tail if is_chat else tail + "\n\n"),
         )
 
     def describe(self) -> str:
@@ -186,11 +186,11 @@ class LanguageModel:
 
     @property
     def positions(self) -> int:
-        """The most tokens that it takes."""
+        """The model's context length."""
         return self.config.get_text_config().max_position_embeddings
 
     def _room(self, prompt: Prompt, tokens: int) -> int:
-        """The room for a prompt that has so many tokens. It may be too long only under a limit that the user set."""
+        """Return the room for a prompt. A prompt of more ``tokens`` is refused unless the user has set a limit."""
         limit, new_tokens = min(prompt.max_tokens or self.positions, self.positions), prompt.scoring.new_tokens
         if limit < new_tokens + 2:
             raise InputError(
@@ -204,7 +204,8 @@ class LanguageModel:
     def _request(self, prompt: Prompt, text: str, tokens: list[int], forces_answer: bool) -> Request:
         if not tokens:
             raise InputError(f"{prompt.task}: prompt {prompt.number} is empty. Give it a text.")
-        forced = self._encode(" " * (not text[-1:].isspace()) + prompt.answers[0]) if forces_answer else []
+        space = "" if text[-1:].isspace() else " "
+        forced = self._encode(space + prompt.answers[0]) if forces_answer else []
         is_complete = self._has_a_line if prompt.scoring.first_line else None
         return Request(tokens, prompt.scoring.new_tokens, is_complete, forced[: prompt.scoring.new_tokens])
 
@@ -223,7 +224,7 @@ class LanguageModel:
         return text + prompt.lead
 
     def _as_plain_text(self, text: str) -> str:
-        """With a break in each control token that a document spells out, so that it cannot end the user's turn."""
+        """Break up each control token that a document spells out, so that it cannot end the user's turn."""
         return self._control_tokens.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
 
     @cached_property
@@ -261,7 +262,7 @@ class LanguageModel:
 
 
 def without_middle(tokens: list[int], limit: int) -> list[int]:
-    """Exactly ``limit`` tokens of a longer list, half from each end."""
+    """Return exactly ``limit`` tokens of a longer list, half from each end."""
     return tokens if len(tokens) <= limit else tokens[: limit - limit // 2] + tokens[len(tokens) - limit // 2 :]
 
 

@@ -1,4 +1,4 @@
-"""What is logged of a generation and of an evaluation."""
+"""The scores that are logged for any policy, and the metrics of a search."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,12 +21,12 @@ def below(prefix: str, metrics: Metrics) -> Metrics:
 
 
 def scores_of(outcomes: Sequence[Sequence[Outcome]]) -> np.ndarray:
-    """(members, prompts)."""
-    return np.array([[outcome.score for outcome in member] for member in outcomes])
+    """Return the (individuals, prompts) scores."""
+    return np.array([[outcome.score for outcome in individual] for individual in outcomes])
 
 
 def task_means(values: np.ndarray, prompts: Sequence[Prompt]) -> dict[str, np.ndarray]:
-    """From (..., prompts) to (...) for each task."""
+    """Reduce (..., prompts) values to each task's mean."""
     return {task: values[..., places].mean(-1) for task, places in by_task(prompts).items()}
 
 
@@ -41,7 +41,7 @@ def search_metrics(search: Search) -> Metrics:
 
 
 def score_metrics(outcomes: Sequence[Outcome], prompts: Sequence[Prompt]) -> Metrics:
-    """The mean over tasks with its standard error, each task's own where there are several, and the cache's size."""
+    """Return the mean score over tasks with its standard error, each of several tasks' scores, and cache sizes."""
     scores = scores_of([outcomes])[0]
     tasks, usage = task_means(scores, prompts), over_layers(np.array([outcome.usage for outcome in outcomes]))
     metrics = {"score": float(over_tasks(tasks)), "score_error": standard_error(scores, prompts)}
@@ -50,10 +50,12 @@ def score_metrics(outcomes: Sequence[Outcome], prompts: Sequence[Prompt]) -> Met
 
 
 def standard_error(values: np.ndarray, prompts: Sequence[Prompt]) -> float:
-    """Of the mean over tasks of each task's mean. For a task with one prompt, all prompts give the variance."""
+    """Return the standard error of the mean over tasks. A task with one prompt takes the variance of all prompts."""
     tasks = by_task(prompts).values()
     overall = values.var(ddof=1) if len(values) > 1 else _LARGEST_VARIANCE
-    return math.sqrt(sum(values[own].var(ddof=1) / len(own) if len(own) > 1 else overall for own in tasks)) / len(tasks)
+    return math.sqrt(sum(values[rows].var(ddof=1) / len(rows) if len(rows) > 1 else overall for rows in tasks)) / len(
+        tasks
+    )
 
 
 def value_metrics(name: str, values: Tensor) -> Metrics:

@@ -1,4 +1,4 @@
-"""Reading a memory from a checkpoint of ours or of evo-memory, or from an exported file."""
+"""Reading a policy from a checkpoint of ours or of evo-memory, or from an exported file."""
 
 import json
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from lightning_tasks.memory.distilled.saved import DISTILLED_TASK, SavedDistille
 from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 
-DESCRIBED = (*Design.names(), *MODEL_SETTINGS)  # what our files say of a memory
+DESCRIBED = (*Design.names(), *MODEL_SETTINGS)  # what our files record about a policy
 _MAX_DESCRIPTION_BYTES = 100_000
 _SCALAR = np.float64(0).__reduce__()[0]
 # The original's best score is a NumPy number, under the name of whichever NumPy wrote it.
@@ -47,7 +47,7 @@ _SEARCH_KEYS = {
 
 @dataclass(frozen=True)
 class SavedMemory:
-    """``state`` is for ``Search.take``, and ``settings`` are those of the task's arguments that the file tells."""
+    """A saved evolved policy. ``state`` is for ``Search.take``, and ``settings`` are those that the file records."""
 
     path: Path
     state: dict[str, Tensor]
@@ -56,7 +56,11 @@ class SavedMemory:
     weights_name = "live"
 
     def architecture(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The original's files do not say: the given one if it fits, else the usual one of that size."""
+        """Return the architecture's settings to override.
+
+        evo-memory's files record none, so the given architecture is kept if it fits, and else the usual one of that
+        size is taken.
+        """
         if self.kind != "original":
             return {key: self.settings[key] for key in Architecture.names() if key in self.settings}
         design, size = Design.of(given), len(self.state["mean"])
@@ -73,7 +77,7 @@ class SavedMemory:
 
 def read_memory(source: Path, weights: Weights = "auto") -> SavedMemory:
     if isinstance(saved := read_any_memory(source, weights), SavedDistilled):
-        raise InputError(f"{source}: holds a distilled memory. Go on with it under memory-distill.yaml.")
+        raise InputError(f"{source}: holds a distilled policy. Use it with memory-distill.yaml.")
     return saved
 
 
@@ -98,7 +102,7 @@ def read_any_memory(source: Path, weights: Weights = "auto") -> SavedMemory | Sa
         vectors = {key: saved.state[key] for key in ("mean", "best_member", "statistics", "best_statistics")}
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(
-            f"{source}: holds no evolved memory. Give a run of memory.yaml, or evo-memory's ckpt.pt."
+            f"{source}: holds no evolved policy. Give a run of memory.yaml, or evo-memory's ckpt.pt."
         ) from error
     refuse_non_finite(vectors, source)
     return saved
@@ -118,7 +122,7 @@ def _from_original(evolution_state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _statistics(theirs: Mapping[str, Tensor], prefix: str) -> Tensor:
-    """The merged set, or until there is one the pending set."""
+    """Return evo-memory's merged feature statistics, or its pending ones if none have been merged yet."""
     for name in ("output", "online_new_output"):
         found = with_prefix(theirs, f"{prefix}token_embedding_0_{name}_")
         if "mean" in found and ("num" not in found or found["num"].any()):
@@ -127,7 +131,7 @@ def _statistics(theirs: Mapping[str, Tensor], prefix: str) -> Tensor:
 
 
 def _stacked(found: Mapping[str, Tensor]) -> Tensor:
-    """As the parts of a ``RunningStats``. These files note no range, and perhaps no count."""
+    """Stack statistics as the parts of a ``RunningStats``. These files record no range, and perhaps no count."""
     if "mean" not in found:
         return torch.empty(0)
     mean, var = found["mean"].flatten().double(), found["var"].flatten().double()

@@ -24,7 +24,7 @@ _DROPPED, _KEPT, _UNJUDGED, _EVIDENCE = "#f1f1ee", "#1f4e8c", "#a9c3e3", "#d9480
 
 
 def draw_kept_tokens(evaluator: Evaluator, policies: Mapping[str, Policy], prompt: Prompt, path: Path) -> Path:
-    """A panel for each policy, with a row for each layer and KV head and a column for each token of the prompt."""
+    """Draw a panel for each policy, with a row for each layer and KV head and a column for each token."""
     language = evaluator.language_model
     pieces = [language.decode([token]) for token in language.request(prompt).tokens]
     layers, heads = cache_shape(language.config)
@@ -57,14 +57,15 @@ def draw_kept_tokens(evaluator: Evaluator, policies: Mapping[str, Policy], promp
         axes.set(ylabel="layer", yticks=range(0, layers, -(-layers // 4)))
     panels[-1].set_xlabel(f"token of the prompt; each layer has a row for each of its {heads} KV heads")
     keys = {"kept": _KEPT, "dropped": _DROPPED, "came after the last update": _UNJUDGED}
-    keys |= {"holds the answer": _EVIDENCE} if evidence else {}
+    if evidence:
+        keys["holds the answer"] = _EVIDENCE
     handles = [Patch(facecolor=colour, edgecolor="grey", label=label) for label, colour in keys.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     return save_figure(figure, path)
 
 
 def _places_of(wanted: str, pieces: list[str]) -> list[int]:
-    """The tokens of its first occurrence. White space is ignored, since tokenizers differ in where they put it."""
+    """Return the tokens of a text's first occurrence, ignoring white space, which tokenizers place differently."""
     bare = [re.sub(r"\s", "", piece) for piece in (wanted, *pieces)]
     start, ends = "".join(bare[1:]).find(bare[0]), np.cumsum([len(piece) for piece in bare[1:]])
     if start < 0 or not bare[0]:
@@ -75,7 +76,7 @@ def _places_of(wanted: str, pieces: list[str]) -> list[int]:
 def draw_curve(
     curves: Mapping[str, Sequence[tuple[float, float, float]]], full: tuple[float, float], path: Path
 ) -> Path:
-    """Each policy's (bytes, score, standard error) points, the first policy in bold, and the full cache's point."""
+    """Draw each policy's (bytes, score, standard error) points, the first in bold, and the full cache's point."""
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.axhline(full[1], color="grey", linestyle=":", linewidth=1)

@@ -20,18 +20,18 @@ from lightning_tasks.memory.rollout import Request
 _TOKENS_IN_A_PASS = 2048  # a layer is pruned before the next is filled, so a long pass holds less than short ones
 _QUESTIONS_AT_ONCE = 16  # their attention to one another is computed and masked
 
-Policies = Callable[[int], Sequence[Policy]]  # for a context of so many tokens
+Policies = Callable[[int], Sequence[Policy]]  # given a context's length in tokens
 
 
 @dataclass(frozen=True)
 class Reader(Evaluator):
-    """It prunes at the end of each context, and never while a question is asked or answered."""
+    """An evaluator that prunes at the end of each context, and never while a question is asked or answered."""
 
-    def run(self, policy: Policy, prompts: Sequence[Prompt], members: Sequence[int] = (0,)) -> list[list[Outcome]]:
+    def run(self, policy: Policy, prompts: Sequence[Prompt], individuals: Sequence[int] = (0,)) -> list[list[Outcome]]:
         return self.compare(lambda _: [policy], prompts)
 
     def compare(self, policies: Policies, prompts: Sequence[Prompt]) -> list[list[Outcome]]:
-        """On this rank: for each policy, its outcome on each prompt."""
+        """Return each policy's outcome on each prompt, computed on this rank."""
         found: dict[int, list[Outcome]] = {}
         for context, questions in self.by_context(prompts).items():
             requests = list(questions.values())
@@ -39,9 +39,9 @@ class Reader(Evaluator):
             caches = self.read(context, policies(len(context)), length)
             texts = [cache.pruned_text() for cache in caches]
             answers = self.answer(texts, requests)
-            for cache, own in zip(caches, answers, strict=True):
+            for cache, policy_answers in zip(caches, answers, strict=True):
                 usage, sizes = cache.usage()[0], (cache.nbytes, cache.state_nbytes + cache.policy.nbytes)
-                for place, text in zip(questions, own, strict=True):
+                for place, text in zip(questions, policy_answers, strict=True):
                     outcome = Outcome(score_of(text, prompts[place]), text, usage, {}, *sizes)
                     found.setdefault(place, []).append(outcome)
         return [list(row) for row in zip(*(found[place] for place in range(len(prompts))), strict=True)]
@@ -49,7 +49,7 @@ class Reader(Evaluator):
     def by_context(
         self, prompts: Sequence[Prompt], forces_answer: bool = False
     ) -> dict[tuple[int, ...], dict[int, Request]]:
-        """For each context's tokens, its questions by their place among the prompts."""
+        """Group the prompts by their context's tokens, and return each one's question by its index."""
         contexts: dict[tuple[int, ...], dict[int, Request]] = defaultdict(dict)
         for place, prompt in enumerate(prompts):
             context, question = self.language_model.split_request(prompt, forces_answer)
@@ -57,7 +57,7 @@ class Reader(Evaluator):
         return contexts
 
     def read(self, context: Sequence[int], policies: Sequence[Policy], length: int = 0) -> list[BatchCache]:
-        """Until the first update all policies see the same, so that part is computed once.
+        """Read a context under each policy. The part before the first eviction is computed only once.
 
         ``length`` is that of the context with its question, if it is known. LongRoPE's frequencies follow it.
         """
@@ -76,22 +76,22 @@ class Reader(Evaluator):
         return caches
 
     def answer(self, texts: Sequence[PrunedText], questions: Sequence[Request]) -> list[list[str]]:
-        """For each pruning of one context, its greedy answer to each question."""
+        """Return the greedy answer to each question, for each pruning of one context."""
         answers: list[list[str]] = [[] for _ in texts]
         for first in range(0, len(questions), _QUESTIONS_AT_ONCE):
-            for row, own in enumerate(self._decode(texts, questions[first : first + _QUESTIONS_AT_ONCE])):
-                answers[row] += map(self.language_model.decode, own)
+            for row, decoded in enumerate(self._decode(texts, questions[first : first + _QUESTIONS_AT_ONCE])):
+                answers[row] += map(self.language_model.decode, decoded)
         return answers
 
     def likelihoods(self, texts: Sequence[PrunedText], questions: Sequence[Request]) -> Tensor:
-        """(texts, questions) geometric means of the forced tokens' probabilities."""
+        """Return the (texts, questions) geometric means of the forced tokens' probabilities."""
         found = []
         for first in range(0, len(questions), _QUESTIONS_AT_ONCE):
             asked = questions[first : first + _QUESTIONS_AT_ONCE]
             _, hidden = self._ask(texts, [[*question.tokens, *question.forced[:-1]] for question in asked])
-            for question, own in zip(asked, hidden, strict=True):
+            for question, states in zip(asked, hidden, strict=True):
                 forced = torch.tensor(question.forced, device=self.device).expand(len(texts), -1)
-                chances = self._logits(own[:, -forced.shape[1] :]).log_softmax(-1).gather(2, forced[..., None])
+                chances = self._logits(states[:, -forced.shape[1] :]).log_softmax(-1).gather(2, forced[..., None])
                 found.append(chances.mean((1, 2)).exp())
         return torch.stack(found, 1).cpu()
 
@@ -99,7 +99,7 @@ class Reader(Evaluator):
     def feed(
         self, attention: Attention, tokens: Sequence[Sequence[int]], positions: Sequence[int], length: int = 0
     ) -> Tensor:
-        """One forward pass of some rows, which gives their last hidden states.
+        """Run one forward pass of some rows, and return their last hidden states.
 
         ``length`` is that of the whole prompt, if this pass is only a part of it.
         """
@@ -121,7 +121,7 @@ class Reader(Evaluator):
             return self._model.get_output_embeddings()(hidden).float()
 
     def _ask(self, texts: Sequence[PrunedText], questions: Sequence[Sequence[int]]) -> tuple[Questions, list[Tensor]]:
-        """Also each question's (texts, tokens, width) hidden states."""
+        """Feed the questions, and return their attention and each one's (texts, tokens, width) hidden states."""
         attention, lengths = Questions(texts, self.device), list(map(len, questions))
         owners = [owner for owner, length in enumerate(lengths) for _ in range(length)]
         positions = [texts[0].seen + place for length in lengths for place in range(length)]
@@ -131,16 +131,16 @@ class Reader(Evaluator):
         return attention, list(hidden.split(lengths, 1))
 
     def _decode(self, texts: Sequence[PrunedText], questions: Sequence[Request]) -> list[list[list[int]]]:
-        """A question stays in the rows until all of them have answered it."""
+        """Decode greedily. A question stays in the batch until it has been answered for every text."""
         attention, states = self._ask(texts, [question.tokens for question in questions])
-        hidden, stops = torch.stack([own[:, -1] for own in states], 1), self.language_model.stop_tokens
+        hidden, stops = torch.stack([state[:, -1] for state in states], 1), self.language_model.stop_tokens
         answers: list[list[list[int]]] = [[[] for _ in questions] for _ in texts]
         unfinished = {(row, owner) for row in range(len(texts)) for owner in range(len(questions))}
         owners, step = list(range(len(questions))), 0
         while True:
             chosen = [dict(zip(owners, row, strict=True)) for row in self._logits(hidden).argmax(-1).tolist()]
             for row, owner in list(unfinished):
-                if not questions[owner].goes_on(answers[row][owner], chosen[row][owner], stops):
+                if not questions[owner].continues(answers[row][owner], chosen[row][owner], stops):
                     unfinished.remove((row, owner))
             if not (owners := sorted({owner for _, owner in unfinished})):
                 return answers
@@ -152,7 +152,7 @@ class Reader(Evaluator):
 
 @dataclass(frozen=True)
 class _FanOut:
-    """The first tokens of one row go into each of the caches."""
+    """An attention that passes the first tokens of one row to each of several caches."""
 
     caches: Sequence[BatchCache]
 

@@ -20,7 +20,7 @@ def _cache_scores(run: Path, metrics: Mapping[str, float]) -> Iterator[Line]:
             held = metrics[f"{start}cache_bytes"] + (0 if baseline == "full" else metrics[f"{start}policy_bytes"])
             by_policy[baseline].add((100 * held / full, metrics[match[0]], metrics[f"{start}score_error"]))
     for baseline, points in sorted(by_policy.items(), key=lambda entry: entry[0] is not None):
-        yield Line(baseline or "the run's policy", tuple(sorted(points)), is_rival=baseline is not None)
+        yield Line(baseline or "the run's policy", tuple(sorted(points)), is_baseline=baseline is not None)
 
 
 CACHE_SCORES = Chart(

@@ -1,6 +1,6 @@
-"""Running members of a population on tokenised prompts, many at a time.
+"""Running the individuals of a population on tokenised prompts, many at a time.
 
-Until the first update that can evict, all members have the same cache, so that part of a prompt is computed once.
+Until the first update that can evict, all individuals have the same cache, so that part is computed once.
 """
 
 from collections import defaultdict
@@ -25,9 +25,9 @@ class Request:
 
     Args:
         tokens: The prompt.
-        new_tokens: Decode so many greedily, at most.
-        is_complete: Given the new tokens so far, whether to stop.
-        forced: Decode nothing, and measure how likely these tokens are.
+        new_tokens: The largest number of tokens to decode greedily.
+        is_complete: A function that is given the new tokens so far, and returns whether to stop.
+        forced: Tokens whose likelihood is measured. If there are any, nothing is decoded.
     """
 
     tokens: Sequence[int]
@@ -37,11 +37,11 @@ class Request:
 
     @property
     def horizon(self) -> int:
-        """The most tokens that the model is fed."""
+        """The largest number of tokens that the model is fed."""
         return len(self.tokens) + (len(self.forced) or self.new_tokens) - 1
 
-    def goes_on(self, answer: list[int], token: int, stop_tokens: Collection[int]) -> bool:
-        """Add the token to the answer unless it is one that stops it, and say whether another is wanted."""
+    def continues(self, answer: list[int], token: int, stop_tokens: Collection[int]) -> bool:
+        """Add the token to the answer unless it is a stop token, and return whether another is wanted."""
         if token in stop_tokens:
             return False
         answer.append(token)
@@ -50,7 +50,7 @@ class Request:
 
 @dataclass
 class Rollout:
-    """``likelihood`` is the geometric mean of the forced tokens' probabilities, and ``usage`` is (layers, USAGE)."""
+    """A request's result. ``likelihood`` is the forced tokens' geometric mean, and ``usage`` is (layers, USAGE)."""
 
     tokens: list[int] = field(default_factory=list)
     likelihood: float = 0.0
@@ -63,14 +63,14 @@ Row = tuple[Request, Rollout]
 
 @dataclass
 class Runner:
-    """A model that uses our attention, under one policy.
+    """Runs requests on a model under one policy.
 
     Args:
-        model: See ``use_our_attention``.
-        policy: With a population, or one set of parameters.
-        options: For the caches.
-        batch_tokens: Rows are batched until their prompts add up to so many tokens.
-        stop_tokens: They end an answer, and are not part of it.
+        model: A model that ``use_our_attention`` has prepared.
+        policy: A policy with a population, or with one set of parameters.
+        options: The options of the caches.
+        batch_tokens: Rows are batched until their prompts add up to this many tokens.
+        stop_tokens: The tokens that end an answer, and are not part of it.
     """
 
     model: Any
@@ -80,33 +80,35 @@ class Runner:
     stop_tokens: Collection[int] = ()
 
     @torch.inference_mode()
-    def run(self, requests: Sequence[Request], members: Sequence[int] = (0,)) -> list[list[Rollout]]:
-        """For each member, its rollout on each request."""
+    def run(self, requests: Sequence[Request], individuals: Sequence[int] = (0,)) -> list[list[Rollout]]:
+        """Return each individual's rollout on each request."""
         # Under LongRoPE, long and short prompts cannot share a pass.
         sides = defaultdict(list)
         for place, request in enumerate(requests):
             sides[is_long(self.model.config, len(request.tokens))].append(place)
-        found: list[dict[int, Rollout]] = [{} for _ in members]
+        found: list[dict[int, Rollout]] = [{} for _ in individuals]
         for places in sides.values():
             with (
                 torch.autocast(self.model.device.type, enabled=False),  # the model has a precision of its own
                 frequencies_for(self.model, len(requests[places[0]].tokens)),
             ):
-                for own, rollouts in zip(found, self._run([requests[n] for n in places], members), strict=True):
-                    own.update(zip(places, rollouts, strict=True))
-        return [[own[place] for place in range(len(requests))] for own in found]
+                for by_place, rollouts in zip(
+                    found, self._run([requests[n] for n in places], individuals), strict=True
+                ):
+                    by_place.update(zip(places, rollouts, strict=True))
+        return [[by_place[place] for place in range(len(requests))] for by_place in found]
 
-    def _run(self, requests: Sequence[Request], members: Sequence[int]) -> list[list[Rollout]]:
+    def _run(self, requests: Sequence[Request], individuals: Sequence[int]) -> list[list[Rollout]]:
         self.policy.bind(*cache_shape(self.model.config))
-        rollouts = [[Rollout() for _ in requests] for _ in members]
-        for places, block in self._batches(requests, len(members)):
+        rollouts = [[Rollout() for _ in requests] for _ in individuals]
+        for places, block in self._batches(requests, len(individuals)):
             alike = defaultdict(list)
             for place in places:
                 alike[len(requests[place].tokens), len(requests[place].forced)].append(place)
             rows: list[Row] = []
             caches, logits = [], []
             for group in alike.values():
-                cache, hidden = self._prefill([requests[place] for place in group], [members[n] for n in block])
+                cache, hidden = self._prefill([requests[place] for place in group], [individuals[n] for n in block])
                 new_rows = [(requests[place], rollouts[n][place]) for place in group for n in block]
                 if new_rows[0][0].forced:
                     self._measure(cache, hidden, new_rows)
@@ -120,32 +122,32 @@ class Runner:
                 self._decode(caches[0], torch.cat(logits), rows)
         return rollouts
 
-    def _batches(self, requests: Sequence[Request], members: int) -> Iterator[tuple[list[int], range]]:
-        """Requests of similar length, each time with as many members as fit."""
+    def _batches(self, requests: Sequence[Request], individuals: int) -> Iterator[tuple[list[int], range]]:
+        """Yield requests of similar length, each time with as many individuals as fit."""
         waiting = sorted(range(len(requests)), key=lambda place: -requests[place].horizon)
         while waiting:
             rows = max(self.batch_tokens // requests[waiting[0]].horizon, 1)
-            places, waiting = waiting[: max(rows // members, 1)], waiting[max(rows // members, 1) :]
-            for first in range(0, members, rows):
-                yield places, range(first, min(first + rows, members))
+            places, waiting = waiting[: max(rows // individuals, 1)], waiting[max(rows // individuals, 1) :]
+            for first in range(0, individuals, rows):
+                yield places, range(first, min(first + rows, individuals))
 
-    def _prefill(self, requests: list[Request], members: list[int]) -> tuple[BatchCache, Tensor]:
-        """Rows are request by request, then member by member. The hidden states are those that predict an answer."""
+    def _prefill(self, requests: list[Request], individuals: list[int]) -> tuple[BatchCache, Tensor]:
+        """Return the cache and the hidden states that predict an answer. Rows are by request, then by individual."""
         device, horizon = self.model.device, max(request.horizon for request in requests)
         tokens = torch.tensor([[*request.tokens, *request.forced[:-1]] for request in requests], device=device)
-        own = torch.tensor(members * len(requests), device=device)
-        # What is gathered may differ between members even while their caches do not.
-        fractions = len(members) > 1 and set(self.options.gathers) <= {"spectrum"}
-        common = min(self.policy.common_tokens, len(requests[0].tokens) - 1) if fractions else 0
+        of_rows = torch.tensor(individuals * len(requests), device=device)
+        # What is gathered may differ between individuals even while their caches do not.
+        shares_prefix = len(individuals) > 1 and set(self.options.gathers) <= {"spectrum"}
+        common = min(self.policy.common_tokens, len(requests[0].tokens) - 1) if shares_prefix else 0
         cache = BatchCache(self.policy, len(requests), self.options, horizon=horizon)
         if common:
             self._feed(cache, tokens[:, :common], 1)
-        cache.select([row for row in range(len(requests)) for _ in members], own)
-        rest = tokens[:, common:].repeat_interleave(len(members), 0)
+        cache.select([row for row in range(len(requests)) for _ in individuals], of_rows)
+        rest = tokens[:, common:].repeat_interleave(len(individuals), 0)
         return cache, self._feed(cache, rest, len(requests[0].forced) or 1)
 
     def _feed(self, cache: BatchCache, tokens: Tensor, last: int) -> Tensor:
-        """The hidden states of the last so many tokens."""
+        """Feed tokens in chunks, and return the hidden states of the ``last`` ones."""
         positions = torch.tensor(cache.seen, device=tokens.device)[:, None]
         positions = positions + torch.arange(tokens.shape[1], device=tokens.device)
         kept: list[Tensor] = []
@@ -168,18 +170,18 @@ class Runner:
         _take_records(cache, rows, range(len(rows)))
 
     def _decode(self, cache: BatchCache, logits: Tensor, rows: list[Row]) -> None:
-        """A finished row leaves the batch, so that its cache does not grow for its neighbours' sake."""
+        """Decode greedily. A finished row leaves the batch, so that its cache does not grow with the others."""
         while True:
-            chosen, going_on = logits.argmax(-1), []
+            chosen, unfinished = logits.argmax(-1), []
             for row, ((request, rollout), token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
-                if request.goes_on(rollout.tokens, token, self.stop_tokens):
-                    going_on.append(row)
-            if len(going_on) < len(rows):
-                _take_records(cache, rows, set(range(len(rows))) - set(going_on))
-                if not going_on:
+                if request.continues(rollout.tokens, token, self.stop_tokens):
+                    unfinished.append(row)
+            if len(unfinished) < len(rows):
+                _take_records(cache, rows, set(range(len(rows))) - set(unfinished))
+                if not unfinished:
                     return
-                cache.select(going_on)
-                rows, chosen = [rows[row] for row in going_on], chosen[going_on]
+                cache.select(unfinished)
+                rows, chosen = [rows[row] for row in unfinished], chosen[unfinished]
             logits = self._logits(self._feed(cache, chosen[:, None], 1)[:, -1])
 
 

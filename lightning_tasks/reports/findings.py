@@ -48,16 +48,16 @@ def charts(series: Sequence[Series]) -> list[dict[str, Any]]:
     """Those for which some run has results, as data for the page."""
     found = []
     for chart in (*(chart for config in task_configs() for chart in config.report_charts), _SPREAD):
-        lines, rivals = [], dict[Line, list[int]]()
+        lines, baselines = [], dict[Line, list[int]]()
         for number, label, run in ((at, *entry) for at, own in enumerate(series) for entry in own.runs.items()):
             with _leaving_out(chart.title.lower(), run):
                 for line in [line for line in chart.read(run.path, run.metrics) if line.points]:
-                    if line.is_rival:
-                        rivals.setdefault(line, []).append(number)
+                    if line.is_baseline:
+                        baselines.setdefault(line, []).append(number)
                     else:
                         lines.append(asdict(line) | {"label": label, "of": [number], "colour": series[number].colour})
-        kinds = list(dict.fromkeys(line.kind for line in rivals))
-        for line, numbers in rivals.items():
+        kinds = list(dict.fromkeys(line.kind for line in baselines))
+        for line, numbers in baselines.items():
             colour = colour_of(len(series) + kinds.index(line.kind))
             lines.append(asdict(line) | {"label": series[numbers[0]].label, "of": numbers, "colour": colour})
         if lines:

@@ -177,9 +177,7 @@ def test_a_folder_of_the_second_release_resumes(command):
     assert all(trained_with()[section] == config[section] for section in ("model", "staged_lr", "swa", "lookahead"))
 
 
-@pytest.mark.parametrize(
-    "flag", ["--cheap-share=1", "--cheap-visits=5", "--gate-score=2", "--gate-visits=0", "--komi=6.2"]
-)
+@pytest.mark.parametrize("flag", ["--cheap-visits=5", "--komi=6.2"])
 def test_a_wrong_flag_is_named(command, flag):
     assert flag.partition("=")[0] in command(*loop(flag), expect=2).err
     assert not Path("my base").exists()

@@ -173,7 +173,7 @@ def test_a_folder_of_katagos_is_continued_and_can_go_back_and_forth(command):
 
 
 def test_an_initial_checkpoint_counts_only_for_an_empty_folder(command):
-    assert "Going on from" in command(*train(f"-initial-checkpoint {KATAGOS}")).out
+    assert "Resuming from" in command(*train(f"-initial-checkpoint {KATAGOS}")).out
     other = DATA / "go/export/fixbrenorm/model.ckpt"
     assert "-initial-checkpoint is not used" in command(*train(f"-initial-checkpoint {other}")).err
     assert load("train/net/checkpoint.ckpt")["train_state"]["global_step_samples"] == 6208 + 96
@@ -190,7 +190,7 @@ def without_times(path):
     return [{key: value for key, value in line.items() if not key.startswith("time")} for line in lines_of(path)]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_killed_at_random_it_ends_with_the_same_files(ranks):
     def start(folder):
         flags = f"-exportdir {folder}-exports -exportprefix a -max-training-samples 480"

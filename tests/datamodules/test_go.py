@@ -177,7 +177,7 @@ def edited(name, index, value):
         (lambda arrays: arrays.pop(SCORE_TARGETS), "lacks scoreDistrN"),
         (lambda arrays: arrays.update({GLOBALS: arrays[GLOBALS][:5]}), "globalInputNC is float32 of shape"),
         (lambda arrays: arrays.update({GLOBALS: arrays[GLOBALS].astype(object)}), "globalInputNC is object"),
-        (lambda arrays: arrays.update({PLANES: arrays[PLANES][0]}), "no board"),
+        (lambda arrays: arrays.update({PLANES: arrays[PLANES][0]}), "not a board"),
         (lambda arrays: arrays.update({name: array[:0] for name, array in arrays.items()}), "holds no rows"),
         (edited(GLOBALS, (3, 5), np.nan), "row 3 of globalInputNC is not finite"),
         (edited(GLOBAL_TARGETS, (4, 0), np.inf), "row 4 of globalTargetsNC is not finite"),

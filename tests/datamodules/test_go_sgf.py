@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lightning_tasks import InputError
@@ -311,7 +311,7 @@ def test_files_folders_and_zips_give_the_same_rows_and_bad_games_are_counted(com
 
     Path("link").symlink_to(tmp_path_factory.mktemp("empty"))
     command("go", "sgf", "games/a.SGF", "--out-dir=link", "--num-processes=1")
-    assert "is there already" in command("go", "sgf", "games", "--out-dir=a", expect=2).err
+    assert "exists already" in command("go", "sgf", "games", "--out-dir=a", expect=2).err
     error = command("go", "sgf", "games", "--out-dir=c", "--player=nobody", "--num-processes=1", expect=2).err
     assert "no usable game" in error and "not played by nobody" in error and not list(Path().glob("*c*"))
     command("go", "sgf", "games", "--out-dir=c", "--player=ONE", "--pos-len=13", "--num-processes=1")
@@ -345,7 +345,14 @@ def test_deep_nesting_and_open_brackets():
     assert [len(nodes) for nodes in games_in("(;" * 20_000 + ")" * 20_000)] == [20_000]
 
 
-WHOLE = [re.sub(r"\s", "", path.read_text(encoding="utf-8"))[:260] + "])" for path in sorted(GAMES.glob("*.sgf"))]
+def opening_of(path):
+    """Return a valid record of a game's first moves."""
+    text = re.sub(r"\s", "", path.read_text(encoding="utf-8"))
+    text = text[: text.index(";W[", 260)].rstrip("(")
+    return text + ")" * (text.count("(") - text.count(")"))
+
+
+WHOLE = list(map(opening_of, sorted(GAMES.glob("*.sgf"))))
 PIECES = [
     *"()[];\\:0-9²٣tA",
     "",
@@ -366,13 +373,21 @@ PIECES = [
     st.sampled_from(WHOLE),
     st.lists(st.tuples(st.integers(0, 260), st.integers(0, 3), st.sampled_from(PIECES)), max_size=3),
 )
+@example(WHOLE[0], [])
+@example(WHOLE[1], [])
+@example(WHOLE[2], [])
+@example(WHOLE[3], [])
 def test_damage_gives_rows_or_a_reason(text, edits):
     for place, length, piece in edits:
         text = text[:place] + piece + text[place + length :]
     Path("a.sgf").write_text(text, encoding="utf-8")
     games = in_file("a.sgf")
     assert games and all(isinstance(game, Game | BadGame) for game in games)
+    row_count = 0
     for game in (game for game in games if isinstance(game, Game)):
-        rows, _ = game_rows(game, max(game.width, game.height, 4))
-        assert rows is None or all(np.isfinite(array).all() for array in rows.values())
-        assert rows is None or any(move != PASS for _, move in game.moves)
+        rows = game_rows(game, max(game.width, game.height, 4))[0] or {npz.GLOBALS: np.empty(0)}
+        moves = Replay(game).moves
+        assert len(rows[npz.GLOBALS]) == sum(PASS not in pair for pair in zip(moves[:1] + moves, moves, strict=False))
+        assert all(np.isfinite(array).all() for array in rows.values())
+        row_count += len(rows[npz.GLOBALS])
+    assert row_count or edits

@@ -92,7 +92,7 @@ def edited(name, old, new):
         (lambda: edited("v13", b"150.0", b"100.0"), "100 in place of 150 among its multipliers"),
         (lambda: edited("v13", b"1\n1\n@BIN@", b"2\n2\n@BIN@"), "among its dilations"),
         (lambda: edited("v13", b"3\n3\n22\n", b"9000\n9000\n22\n"), "it ends in 'model.conv_spatial'"),
-        (lambda: edited("v13", b"ACTIVATION_", b"ACTIVATION_X"), "is no activation"),
+        (lambda: edited("v13", b"ACTIVATION_", b"ACTIVATION_X"), "is not an activation"),
         (lambda: edited("v13", b"trunk", b"trunk") + b"more", "more follows"),
     ],
 )

@@ -80,11 +80,11 @@ def random_model(family, **settings):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape)).eval()
 
 
-def random_policy(members=1, scale=0.3, **settings):
-    """Under the threshold rule its members keep different numbers of tokens."""
+def random_policy(individuals=1, scale=0.3, **settings):
+    """Under the threshold rule its individuals keep different numbers of tokens."""
     design = Design(**{"interval": 16} | settings)
     layout = Layout(design, 2, 2)
-    noise = torch.randn(members, layout.size, generator=torch.Generator().manual_seed(1))
+    noise = torch.randn(individuals, layout.size, generator=torch.Generator().manual_seed(1))
     frequencies = design.frequencies
     return MemoryPolicy(
         design, layout.initial() + scale * noise, torch.full((frequencies,), 0.05), torch.full((frequencies,), 0.01)

@@ -119,7 +119,7 @@ GOOD = '{"context": "a", "input": "b", "answers": ["1"]}\n'
         ("qasper", GOOD * 2, "has one context"),
         ("trec", GOOD, 'line 1: has no "all_classes"'),
         ("passage_count", GOOD.replace("1", "one"), "line 1: has an answer without digits"),
-        ("mine", GOOD, "mine is no task of LongBench.*data.metrics"),
+        ("mine", GOOD, "mine is not a task of LongBench.*data.metrics"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(name, text, message):

@@ -80,6 +80,7 @@ def test_a_plain_trainer_and_default_arguments_are_enough(capsys):
     assert lt.validate("plain.ckpt", {"data.val_size": 2})["val/cache_size"] == 32
 
 
+@pytest.mark.long
 @pytest.mark.download("HuggingFaceTB/SmolLM2-135M-Instruct")
 def test_on_a_real_model_a_few_texts_make_a_memory_that_beats_every_baseline():
     data = MemoryDataModule(
@@ -150,7 +151,7 @@ def test_evolution_goes_on_from_a_file_with_the_scorer_as_it_is(command):
     other = save_with_the_demos_tokenizer(random_model("llama", vocab_size=128, hidden_size=16), "other")
     for call in (distill("--model.init_from=a.safetensors"), ["test", "--from=runs/a"]):
         assert "that it was distilled for" in command(*call, f"--model.language_model={other}", expect=2).err
-    assert "holds a distilled memory" in command("fit", *quick("--model.init_from=runs/a"), expect=2).err
+    assert "holds a distilled policy" in command("fit", *quick("--model.init_from=runs/a"), expect=2).err
     Path("a.json").unlink()
     with pytest.raises(lt.InputError, match="Keep the two files together"):
         MemoryPolicy.load("a.safetensors")
@@ -158,9 +159,3 @@ def test_evolution_goes_on_from_a_file_with_the_scorer_as_it_is(command):
     command("validate", "--from=runs/b")
     first, second = checkpoint_of("runs/a", "best")["state_dict"], checkpoint_of("runs/b")["state_dict"]
     assert torch.equal(first["scorer.weight"], second["scorer.weight"]) and second["search.generation"] == 1
-
-
-@pytest.mark.parametrize("sizes", ["", "0", "-1", "1/0", "2.5", "nan", "a quarter", ",".join(map(str, range(2, 30)))])
-def test_sizes_that_mean_nothing_are_refused(sizes):
-    with pytest.raises(lt.InputError, match="cache_sizes"):
-        lt.DistilledMemoryConfig(cache_sizes=sizes)

@@ -119,8 +119,8 @@ def test_generation_as_evolution_runs_it(name):
 @pytest.mark.parametrize("name", ["cma_a", "cma_b", "cma_stall"])
 def test_cma(name):
     case = arrays(name)
-    _, members, size = case["y"].shape
-    constants = Constants.of(size, members, float(case["elite_ratio"]))
+    _, individuals, size = case["y"].shape
+    constants = Constants.of(size, individuals, float(case["elite_ratio"]))
     search = Search(torch.zeros(size), float(case["sigma0"]))
     cma = search.cma
 

@@ -101,9 +101,9 @@ def test_no_rollout_depends_on_its_neighbours(settings):
     requests = [Request(random_tokens(length, seed=n).tolist(), 12) for n, length in enumerate([60, 60, 41, 5])]
     requests.append(Request(requests[0].tokens, forced=[3, 4, 5, 6, 7, 8]))
     together = runner(policy, stop_tokens=range(8)).run(requests, range(3))
-    for member, rollouts in enumerate(together):
+    for individual, rollouts in enumerate(together):
         alone = runner(
-            MemoryPolicy(policy.design, policy.parameters[member], policy.mean, policy.var), stop_tokens=range(8)
+            MemoryPolicy(policy.design, policy.parameters[individual], policy.mean, policy.var), stop_tokens=range(8)
         )
         for request, rollout in zip(requests, rollouts, strict=True):
             expected = alone.run([request])[0][0]
@@ -141,12 +141,12 @@ def test_a_memory_of_another_size_is_refused():
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.lists(st.sampled_from("abc"), min_size=1, max_size=9))
-def test_each_member_meets_each_prompt_on_one_rank(members, world_size, tasks):
+def test_each_member_meets_each_prompt_on_one_rank(individuals, world_size, tasks):
     prompts, pairs = [Prompt(task, 0, "", (), None) for task in tasks], []
     for rank in range(world_size):
-        passes, places = shard_of(members, prompts, rank, world_size)
-        pairs += [(member, place) for block in passes for member in block for place in places]
-    assert sorted(pairs) == [(member, place) for member in range(members) for place in range(len(tasks))]
+        passes, places = shard_of(individuals, prompts, rank, world_size)
+        pairs += [(individual, place) for block in passes for individual in block for place in places]
+    assert sorted(pairs) == [(individual, place) for individual in range(individuals) for place in range(len(tasks))]
 
 
 def test_slices_are_passes_of_each_rank():

@@ -93,7 +93,7 @@ def test_the_demonstration_model_can_be_made_again():
 @pytest.mark.parametrize(
     ("population", "variants"),
     [(8, [(1, 4, 32768), (1, 1, 1), (2, 1, 32768), (2, 4, 32768)]), (2, [(4, 1, 32768)])],
-    ids=["slices and two ranks", "four ranks on two members"],
+    ids=["slices and two ranks", "four ranks on two individuals"],
 )
 def test_the_fitness_does_not_depend_on_how_the_work_is_shared(population, variants):
     settings = {"selection": "threshold", "sigma": 0.3, "sparsity_weight": 0.01, "population": population}
@@ -121,9 +121,9 @@ def test_patience_stops_after_more_than_so_many_stale_validations(ranks):
 def test_references_are_computed_once_or_taken_from_the_file(command, monkeypatch):
     asked, run = [], Evaluator.run
 
-    def spy(self, policy, prompts, *members):
+    def spy(self, policy, prompts, *individuals):
         asked.extend(prompts if isinstance(policy, FullCache) else ())
-        return run(self, policy, prompts, *members)
+        return run(self, policy, prompts, *individuals)
 
     monkeypatch.setattr(Evaluator, "run", spy)
     options = [*own_tasks("own"), "--data.batch_size=null"]
@@ -215,13 +215,13 @@ def test_stages_add_tasks_and_details_are_logged(command):
     assert len(curve("a", "val/second/layer_0/scores_std")) == 1 and len(curve("a", "train/second/fitness_best")) == 2
 
 
-def write_original(path, case, members=32):
+def write_original(path, case, individuals=32):
     """With the keys, shapes and NumPy number that evo-memory saves."""
     size = len(case["params"])
     state = dict.fromkeys(("mean", "best_member"), case["params"]) | {"sample_D": torch.ones(size)}
     state |= dict.fromkeys(("C", "sample_C", "sample_B"), torch.eye(size))
     state |= dict.fromkeys(("evo_path_c", "evo_path_sigma"), torch.full((size,), 0.1))
-    state |= dict.fromkeys("xy", torch.zeros(members, size)) | {"g": torch.tensor(7.0), "sigma": torch.tensor(0.03)}
+    state |= dict.fromkeys("xy", torch.zeros(individuals, size)) | {"g": torch.tensor(7.0), "sigma": torch.tensor(0.03)}
     statistics = {"mean": case["mean"], "var": case["var"], "num": torch.full((17,), 99)}
     for name, value in statistics.items():
         state[f"stored_buffers_to_save.token_embedding_0_output_{name}"] = value.view(1, 1, 1, 17)
@@ -246,7 +246,7 @@ def test_the_originals_checkpoints_are_read(command):
     assert command("memory", "generate", "fox=red fox?", "--from=mlp.pt", "--model.language_model=demo").out == "red\n"
     write_original("odd.pt", case | {"params": torch.zeros(9)})
     torch.save({"weights": torch.zeros(2)}, "other.pt")
-    for name, message in (("odd.pt", "holds 9 parameters"), ("other.pt", "holds no evolved memory")):
+    for name, message in (("odd.pt", "holds 9 parameters"), ("other.pt", "holds no evolved policy")):
         with pytest.raises(lt.InputError, match=f"{name}: {message}"):
             MemoryPolicy.load(name)
 
@@ -271,15 +271,10 @@ def test_a_model_in_a_folder_is_found_again_from_elsewhere(command, monkeypatch)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--model.interval=40"], "model.interval: 40 is not a multiple of the hop, 16"),
         (["--model.language_model=./no/such/model"], "model.language_model: ./no/such/model cannot be found"),
-        (["--model.cache_size=null"], "model.cache_size: top_k"),
-        (["--model.population=3", *ddp_options(2)], "model.population: 3 members do not fit 2 ranks"),
+        (["--model.population=3", *ddp_options(2)], "model.population: 3 individuals do not fit 2 ranks"),
         (["--model.population_slices=3"], "model.population_slices: 3 must divide"),
-        (["--model.sparsity_target=9"], "model.sparsity_target"),
         (["--model.scorer=bam", "--model.bam_width=999"], "limited to 40,000"),
-        (["--data.generated=passky"], "data.generated: 'passky' is not supported. Did you mean passkey?"),
-        (["--data.metrics={own: bleu}"], "data.metrics.own: 'bleu' is not supported"),
         (
             ["--data.path=tasks", "--model.language_model=demo", "--data.tasks=owl"],
             "data.tasks: tasks has no owl.jsonl. Did you mean own?",

@@ -41,7 +41,7 @@ class _Reading:
 
 
 class LiveBatches(Batches):
-    """Epochs of an exact length, which run on from one file into the next."""
+    """Serves epochs of an exact length, which continue from one file into the next."""
 
     trainer: Trainer
 
@@ -72,7 +72,7 @@ class LiveBatches(Batches):
         return as_tensors(rows) | self.augmentation.draw(self.batch_size, _DRAWS, slot.epoch, slot.index, slot.rank)
 
     def look(self, world_size: int) -> Shuffle | None:
-        """The newest shuffle, checked against the settings."""
+        """Return the newest shuffle, after checking it against the settings."""
         shuffle = self.watcher.look()
         if shuffle is not None:
             refuse_other_edge(next(iter(shuffle.train.values())), self.config.pos_len)
@@ -82,7 +82,7 @@ class LiveBatches(Batches):
     def validation_batches(
         self, batch_size: int, max_rows: int | None, augmentation: Augmentation
     ) -> Iterator[dict[str, Any]]:
-        """The validation rows of the shuffle in use, each once over all ranks."""
+        """Yield the validation rows of the shuffle in use, each once over all ranks."""
         rank, world_size = ranks.rank_and_world_size()
         readings = self._together(self._validation_files)
         if self.config.randomize_val:
@@ -103,7 +103,7 @@ class LiveBatches(Batches):
                 left -= total
 
     def _batches_per_sub_epoch(self, world_size: int) -> int:
-        """Whole optimiser steps, so that each sub-epoch ends where a checkpoint can be written."""
+        """Return a whole number of optimiser steps, so that each sub-epoch ends where a checkpoint can be written."""
         group = self.trainer.accumulate_grad_batches
         steps = self.config.live_epoch / (self.config.sub_epochs * self.batch_size * world_size * group)
         return max(1, round(steps)) * group
@@ -133,7 +133,7 @@ class LiveBatches(Batches):
         return shuffle if isinstance(shuffle, NotYet) else self.ledger.admit(shuffle, self.config, rows, begins_epoch)
 
     def _draw(self) -> tuple[_Reading, _Reading | None] | NotYet:
-        """The file to read now, and the one that is likely to follow."""
+        """Return the file to read now, and the one that is likely to follow."""
         shuffle = self._shuffle or self._reload()
         if isinstance(shuffle, NotYet):
             return shuffle
@@ -155,8 +155,8 @@ class LiveBatches(Batches):
         shuffle = self._shuffle or self.look(self.trainer.world_size)
         return [] if shuffle is None else [_Reading(file, shuffle.arrays) for file in shuffle.val]
 
-    def _take(self, size: int, own: range) -> Arrays:
-        """This rank's shard of the next ``size`` rows."""
+    def _take(self, size: int, of_rank: range) -> Arrays:
+        """Return this rank's shard of the next ``size`` rows."""
         pieces: list[Arrays] = []
         filled = 0
         while filled < size:
@@ -166,7 +166,7 @@ class LiveBatches(Batches):
                 if self.ledger.shuffle != shuffle:  # its rows may have another form
                     pieces, filled = [], 0
             chosen = self._order[self.ledger.offset :][: size - filled]
-            shard = chosen[max(own.start - filled, 0) : max(own.stop - filled, 0)]
+            shard = chosen[max(of_rank.start - filled, 0) : max(of_rank.stop - filled, 0)]
             pieces.append({name: array[shard] for name, array in self._rows.items()})
             self.ledger.offset += len(chosen)
             filled += len(chosen)
@@ -192,7 +192,7 @@ class LiveBatches(Batches):
 
     @staticmethod
     def _read_together(reading: _Reading, read: Callable[[], Arrays]) -> Arrays | None:
-        """A file's rows, or None on all ranks if any of them could not read it."""
+        """Return a file's rows, or None on all ranks if any of them could not read it."""
         rows, problem = None, None
         try:
             rows = read()

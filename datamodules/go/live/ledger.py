@@ -17,7 +17,7 @@ _NEARLY = 0.99
 
 @dataclass
 class Ledger:
-    """Plain values only, since this is saved as it is. Files are known by their fingerprints."""
+    """The state of live training, in plain values so that it can be saved. Files are known by their fingerprints."""
 
     shuffle: str | None = None
     window: tuple[int, int] = (0, 0)
@@ -32,7 +32,7 @@ class Ledger:
     bucket_mark: int | None = None  # the end of the rows that have been paid into the bucket
 
     def reload(self, shuffle: Shuffle, config: GoDataConfig, seed: int) -> None:
-        """Take notice of a shuffle, if it is a new one."""
+        """Switch to a shuffle if it is a new one, and fill the train bucket."""
         if shuffle.identity != self.shuffle:
             start, end = shuffle.window
             echo(
@@ -45,15 +45,15 @@ class Ledger:
                 None,
             )
             inherited = {Path(path).resolve() for path in self.inherited_paths}
-            own = {name: str(file.path) for name, file in shuffle.train.items() if file.path in inherited}
-            self.used[self.shuffle] = self.used.pop(self.shuffle, {}) | own
+            already_used = {name: str(file.path) for name, file in shuffle.train.items() if file.path in inherited}
+            self.used[self.shuffle] = self.used.pop(self.shuffle, {}) | already_used
             self.used, self.inherited_paths = dict(list(self.used.items())[-_REMEMBERED_SHUFFLES:]), []
             used = {name for names in self.used.values() for name in names}
             self.queue = [name for name in self._next_order(shuffle, seed) if name not in used]
         self._fill_bucket(config)
 
     def admit(self, shuffle: Shuffle, config: GoDataConfig, rows: int, begins_epoch: bool) -> NotYet | None:
-        """Pay for a sub-epoch of so many rows, or say why it cannot begin."""
+        """Pay for a sub-epoch of ``rows`` rows, or return the reason why it cannot begin."""
         limit, epoch = config.max_samples_since_reload, config.live_epoch
         if limit is not None and self.samples_since_reload and self.samples_since_reload + _NEARLY * rows > limit:
             return NotYet(
@@ -83,7 +83,7 @@ class Ledger:
         return None
 
     def draw(self, shuffle: Shuffle, config: GoDataConfig, seed: int) -> str | None:
-        """The file to read from: the current one if it has rows left, else the next. None if all are used up."""
+        """Return the current file if it has rows left, or else the next one, or None if all are used up."""
         if self.current is not None and self.offset < shuffle.train[self.current].rows:
             return self.current
         if not self.queue:

@@ -1,4 +1,4 @@
-"""The shuffle that a path stands for now, while a shuffler keeps replacing it."""
+"""Finding the shuffle that a path currently stands for, while a shuffler keeps replacing it."""
 
 import hashlib
 import json
@@ -36,14 +36,14 @@ class Shuffle:
 
 
 class ShuffleWatcher:
-    """Looks at a shuffle, at a link to one, or at a folder of them. Headers are read only when a file has changed."""
+    """Watches a shuffle, a link to one, or a folder of them. Headers are read only when a file has changed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._described: dict[tuple[Path, int, int], RowFile | None] = {}
 
     def refuse_hopeless_path(self) -> None:
-        """Waiting makes sense where a shuffler has yet to write, not for a typing mistake or for raw rows."""
+        """Raise for a mistyped path or for raw rows. Waiting makes sense only where a shuffler has yet to write."""
         # KataGo's scripts start the trainer on BASE/shuffleddata/current before anything below BASE exists.
         base = self.path.parent
         expected = self.path.name == "current" and (base if base.name != "shuffleddata" else base.parent).is_dir()
@@ -112,7 +112,7 @@ class ShuffleWatcher:
 
 
 def _summary_of(folder: Path) -> Path | None:
-    """The file that a shuffler writes last: inside a folder with train/, or beside a folder of files."""
+    """Return the file that a shuffler writes last: inside a folder with train/, or beside a folder of files."""
     return next(
         (
             path

@@ -1,4 +1,4 @@
-"""Many games into a folder of rows, in their order, on all cores and in bounded memory."""
+"""Converting many games into a folder of rows, in their order, on all cores and in bounded memory."""
 
 import hashlib
 import multiprocessing
@@ -35,7 +35,7 @@ _Converted = tuple[Arrays | None, str | None]
 
 @dataclass
 class Tally:
-    """What became of the games."""
+    """Counts the games that were converted, and the reasons why others were not."""
 
     games: int = 0
     rows: int = 0
@@ -63,7 +63,7 @@ class Converter(Config):
     """The number of games to convert at once."""
 
     def write(self, files: Sequence[Path], folder: Path) -> Tally:
-        """The folder appears whole, by a rename. It must not be there yet, or be empty."""
+        """Write the rows into a folder that is new or empty. The folder appears whole, by a rename."""
         tally, staging = Tally(), folder.with_name(f".{folder.name}.tmp")
         edge = self.pos_len or max([MIN_EDGE, *(max(g.width, g.height) for _, g, _ in self._chosen(files, Tally()))])
         with reporting_write_errors(folder):
@@ -86,7 +86,7 @@ class Converter(Config):
         return tally
 
     def cached(self, files: Sequence[Path], cache: Path) -> Path:
-        """The folder of these files' rows, which one process writes if it is not there yet."""
+        """Return the folder of these files' rows, which one process writes if it does not exist yet."""
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
         key = ascii([_ROWS_VERSION, self.pos_len, self.player, self.rules, stamps])
         folder = cache / hashlib.sha256(key.encode()).hexdigest()[:16]
@@ -99,7 +99,7 @@ class Converter(Config):
         return folder
 
     def _chosen(self, files: Sequence[Path], tally: Tally) -> Iterator[tuple[str, Game, tuple[bool, bool]]]:
-        """With each game, whether Black's and White's moves are wanted."""
+        """Yield each usable game with its file's name, and whether Black's and White's moves are wanted."""
         seen, wanted = set(), None if self.player is None else spellings(self.player)
         for name, game in read_games(files, self.rules):
             if isinstance(game, BadGame):
@@ -161,7 +161,7 @@ def _in_files(games: Iterator[Arrays]) -> Iterator[list[Arrays]]:
 
 
 def _follow_parent() -> None:
-    """A worker leaves an interrupt to its parent, and ends with it even if that is killed outright."""
+    """Make a worker leave interrupts to its parent, and end with the parent even if that is killed outright."""
 
     def end_with(parent: multiprocessing.process.BaseProcess) -> None:
         parent.join()

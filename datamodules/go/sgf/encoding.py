@@ -1,4 +1,4 @@
-"""The text of a game record, whose moves, komi and result never depend on a guess of its encoding."""
+"""Decoding a game record, so that its moves, komi and result never depend on a guess of the encoding."""
 
 import re
 from contextlib import suppress
@@ -42,16 +42,16 @@ def record_text(raw: bytes, name: str) -> str:
 
 
 def spellings(player: str) -> set[str]:
-    """A name in one letter case, and as it reads in Fox's archives, which have lost some of its bytes."""
+    """Return a name in one letter case, and also as it reads in Fox's archives, which have lost some of its bytes."""
     damaged = _LOST_BYTES.sub(b"?", player.strip().encode(errors="replace")).decode(errors="replace")
     return {player.strip().casefold(), damaged.casefold()}
 
 
 def _is_damaged_utf8(raw: bytes) -> bool:
-    """Whether nearly all that is not ASCII has the form of Chinese, Japanese or Korean in UTF-8."""
+    """Return whether nearly all that is not ASCII has the form of Chinese, Japanese or Korean in UTF-8."""
     return len(b"".join(_UTF8_IDEOGRAPH.findall(raw))) > 0.9 * len(raw.translate(None, _ASCII))
 
 
 def _properties_in(text: str) -> int:
-    """A wrong encoding swallows or escapes a bracket, and so loses the property after it or the whole game."""
+    """Count a text's properties. A wrong encoding swallows or escapes a bracket, and so loses some of them."""
     return sum(len(node) for nodes in games_in(text) for node in nodes or ())

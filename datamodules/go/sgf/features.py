@@ -13,9 +13,9 @@ _HISTORY = 5
 
 
 class Replay:
-    """A game up to its first illegal move. A breach of superko is none, as servers differ on it.
+    """A game, replayed up to its first illegal move. A breach of superko is allowed, since servers differ on it.
 
-    ``positions`` has the one before each of ``moves``, and the last.
+    ``positions`` has the position before each of ``moves``, and the final one.
     """
 
     def __init__(self, game: Game) -> None:
@@ -35,17 +35,19 @@ class Replay:
         return self.white_starts != bool(turn % 2)
 
     def planes(self) -> list[list[int]]:
-        """For each move, the points of each of the 22 planes."""
+        """Return the points of each of the 22 input planes, for each move."""
         grid, rules, rows = self.grid, self.game.rules, []
         ladders: list[int] = []
         for turn, (position, banned) in enumerate(zip(self.positions, self._banned_points(), strict=False)):
-            own, other, _ = position
+            mover, other, _ = position
             by_liberties, caught, catching = _chains(grid, position)
             ladders.append(caught)
             history = [self.moves[turn - ago] if ago <= turn else PASS for ago in range(1, _HISTORY + 1)]
             earlier = [ladders[max(turn - ago, 0)] for ago in range(3)]
-            area = (0, 0) if rules.territory else _areas(grid, own, other, rules.suicide)
-            rows.append([grid.all, own, other, *by_liberties, banned, 0, 0, *history, *earlier, catching, *area, 0, 0])
+            area = (0, 0) if rules.territory else _areas(grid, mover, other, rules.suicide)
+            rows.append(
+                [grid.all, mover, other, *by_liberties, banned, 0, 0, *history, *earlier, catching, *area, 0, 0]
+            )
         return rows
 
     def global_inputs(self) -> np.ndarray:
@@ -75,26 +77,26 @@ class Replay:
             return [position.ko for position in self.positions[:-1]]
         seen, ever, banned = set(), [0, 0], []
         for turn, position in enumerate(self.positions[:-1]):
-            own, other, points = position
-            seen.add((turn % 2, own, other))
+            mover, other, points = position
+            seen.add((turn % 2, mover, other))
             if rules.ko == "positional":
-                seen.add((1 - turn % 2, other, own))
-            ever[turn % 2] |= own
+                seen.add((1 - turn % 2, other, mover))
+            ever[turn % 2] |= mover
             ever[1 - turn % 2] |= other
             # A move repeats a position only where its colour has stood before, or by suicide.
-            empty = grid.all & ~(own | other)
+            empty = grid.all & ~(mover | other)
             for move in points_of(empty & (ever[turn % 2] | (~grid.around(empty) if rules.suicide else 0))):
                 after = grid.play(position, move, rules.suicide)
-                points |= move if after is not None and (1 - turn % 2, after.own, after.other) in seen else 0
+                points |= move if after is not None and (1 - turn % 2, after.mover, after.other) in seen else 0
             banned.append(points)
         return banned
 
 
 def _chains(grid: Grid, position: Position) -> tuple[list[int], int, int]:
-    """The stones with 1, 2 and 3 liberties, those in a ladder, and the moves that catch an opposing chain in one."""
-    own, other, ko = position
-    by_liberties, caught, catching, empty = [0, 0, 0], 0, 0, ~(own | other)
-    for defender, attacker in ((own, other), (other, own)):
+    """Return the stones with 1, 2 and 3 liberties, those in a ladder, and the moves that start a winning ladder."""
+    mover, other, ko = position
+    by_liberties, caught, catching, empty = [0, 0, 0], 0, 0, ~(mover | other)
+    for defender, attacker in ((mover, other), (other, mover)):
         for chain in grid.groups(defender):
             if (liberties := (grid.around(chain) & empty).bit_count()) <= 3:
                 by_liberties[liberties - 1] |= chain
@@ -106,14 +108,14 @@ def _chains(grid: Grid, position: Position) -> tuple[list[int], int, int]:
     return by_liberties, caught, catching
 
 
-def _areas(grid: Grid, own: int, other: int, suicide: bool) -> tuple[int, int]:
-    safe = grid.safe_area(own, other, suicide), grid.safe_area(other, own, suicide)
+def _areas(grid: Grid, mover: int, other: int, suicide: bool) -> tuple[int, int]:
+    safe = grid.safe_area(mover, other, suicide), grid.safe_area(other, mover, suicide)
     rest = ~(safe[0] | safe[1])
-    return safe[0] | (grid.counted_area(own, other) & rest), safe[1] | (grid.counted_area(other, own) & rest)
+    return safe[0] | (grid.counted_area(mover, other) & rest), safe[1] | (grid.counted_area(other, mover) & rest)
 
 
 def as_planes(grid: Grid, rows: Sequence[Sequence[int]], edge: int) -> np.ndarray:
-    """Sets of points as (rows, planes, edge, edge) of 0 and 1, with the board in the top left corner."""
+    """Turn sets of points into (rows, planes, edge, edge) zeros and ones, with the board in the top left corner."""
     bits = grid.height * grid.stride
     data = b"".join(points.to_bytes(-(-bits // 8), "little") for row in rows for points in row)
     packed = np.frombuffer(data, np.uint8).reshape(len(rows), len(rows[0]), -1)

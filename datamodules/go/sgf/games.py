@@ -15,7 +15,7 @@ OFF_THE_BOARD = -1
 
 
 class BadGame(Exception):
-    """Its message is the reason under which it is counted."""
+    """A game cannot be used. The message is the reason under which it is counted."""
 
 
 _KATAGOS_RULES = re.compile(
@@ -28,7 +28,7 @@ _HANDICAP_POINTS = ("dp", "pd", "dd", "pp", "dj", "pj", "jd", "jp")
 
 @dataclass(frozen=True)
 class Game:
-    """``black`` and ``white`` are the setup stones. Each move is whether White plays it, and its point."""
+    """A game. ``black`` and ``white`` are the setup stones, and a move is whether White plays it and its point."""
 
     width: int
     height: int
@@ -44,24 +44,24 @@ class Game:
 
     @property
     def digest(self) -> bytes:
-        """The same for two records of one game."""
+        """A hash that is equal for two records of one game."""
         numbers = [self.width, self.height, self.black, self.white, *(2 * move + white for white, move in self.moves)]
         return hashlib.blake2b(",".join(map(hex, numbers)).encode(), digest_size=16).digest()
 
 
 def text_of(node: Node, name: str) -> str:
-    """A property's first value, cut to a length that any real one has."""
+    """Return a property's first value, cut to a length that no real value exceeds."""
     return node.get(name, [""])[0].strip()[:200]
 
 
 def _is_from_fox(root: Node) -> bool:
-    """For some years Fox signed its records as GNU Go alone, but it has always written its clock as TC and TT."""
+    """Recognise Fox's records. For some years it signed them as GNU Go, but it always wrote TC and TT."""
     programs = " ".join(root.get("AP", ())).lower()
     return "fox" in programs or (programs.startswith("gnu go") and {"TC", "TT"} <= root.keys())
 
 
 def read_game(nodes: list[Node] | None, default_rules: str | None = None) -> Game:
-    """Raises BadGame. Whether the moves are legal is not yet looked at."""
+    """Return the game in a record's nodes, or raise BadGame. The legality of the moves is checked later."""
     if nodes is None:
         raise BadGame("not valid SGF")
     # The game's information may stand in any one node.
@@ -124,7 +124,7 @@ def _stones_and_moves(grid: Grid, nodes: list[Node]) -> tuple[int, int, list[tup
 
 
 def _with_implied_passes(moves: list[tuple[bool, int]]) -> list[tuple[bool, int]]:
-    """Fox leaves passes out, so that the other colour seems to move twice."""
+    """Insert the passes that Fox leaves out, without which the other colour seems to move twice."""
     whole: list[tuple[bool, int]] = []
     for is_white, move in moves:
         if whole and whole[-1][0] == is_white and PASS not in (move, whole[-1][1]):
@@ -147,7 +147,7 @@ def _place(grid: Grid, text: str) -> tuple[int, int] | None:
 
 
 def _points(grid: Grid, values: list[str]) -> int:
-    """Each value is a point, or a rectangle as two corners."""
+    """Return the points of a property, each of whose values is a point or a rectangle given by two corners."""
     points = 0
     for first, _, second in (value.strip().partition(":") for value in values if value.strip()):
         if (one := _place(grid, first)) is None or (other := _place(grid, second or first)) is None:
@@ -158,8 +158,7 @@ def _points(grid: Grid, values: list[str]) -> int:
 
 
 def _standard_handicap(grid: Grid, stones: int, is_transposed: bool) -> int:
-    has_centre = stones in (5, 7, 9)
-    names = [*_HANDICAP_POINTS[: stones - has_centre], *["jj"] * has_centre]
+    names = (*_HANDICAP_POINTS[: stones - 1], "jj") if stones in (5, 7, 9) else _HANDICAP_POINTS[:stones]
     return _points(grid, [name[::-1] for name in names] if is_transposed else names)
 
 
@@ -179,13 +178,15 @@ def _written_komi(root: Node, is_fox: bool) -> float | None:
 
 
 def _rules(text: str) -> Rules | None:
-    if not (own := _KATAGOS_RULES.match(text.lower())):
+    if not (notation := _KATAGOS_RULES.match(text.lower())):
         named = _RULES_NAME.search(re.sub(r"[\s_]+", "-", text.lower()))
         return None if named is None else RULES[_OTHER_NAMES.get(named[1], named[1])]
-    rules = Rules(own[1], own[2] == "territory", ("none", "seki", "all").index(own[3]), own[4] == "1")
-    if own[5] or (rules.tax and not rules.territory):
+    rules = Rules(
+        notation[1], notation[2] == "territory", ("none", "seki", "all").index(notation[3]), notation[4] == "1"
+    )
+    if notation[5] or (rules.tax and not rules.territory):
         raise BadGame("a button, or area scoring with a tax")
-    return replace(rules, free_stones=int(bool(own[7]))) if own[6] else rules
+    return replace(rules, free_stones=int(bool(notation[7]))) if notation[6] else rules
 
 
 def _white_score(result: str) -> float | None:

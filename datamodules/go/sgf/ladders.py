@@ -1,4 +1,4 @@
-"""Which chains are caught in a ladder, as KataGo's inputs say it. There is no suicide, and only simple ko."""
+"""Finding the chains that are caught in a ladder, as KataGo's inputs do: without suicide, and with simple ko only."""
 
 from lightning_tasks.datamodules.go.sgf.board import Grid, Position, points_of
 
@@ -7,20 +7,20 @@ _DEEPEST = 700  # longer than any ladder of 19x19, and within Python's stack
 
 
 class _TooLong(Exception):
-    """The chain counts as not caught."""
+    """The search is too long, so the chain counts as not caught."""
 
 
 def catching_moves(grid: Grid, chain: int, defender: int, attacker: int, ko: int) -> int:
-    """For a chain with two liberties, those on which the attacker catches it."""
+    """Return the liberties of a chain with two on which the attacker catches it."""
     moves = 0
     for move in points_of(grid.around(chain) & ~(defender | attacker)):
         after = grid.play(Position(attacker, defender, ko), move)
-        moves |= move if after is not None and is_caught(grid, chain, after.own, after.other) else 0
+        moves |= move if after is not None and is_caught(grid, chain, after.mover, after.other) else 0
     return moves
 
 
 def is_caught(grid: Grid, chain: int, defender: int, attacker: int) -> bool:
-    """With the defender to move, and no ko."""
+    """Return whether a chain is caught when the defender is to move and there is no ko."""
     try:
         return _Search(grid).defend(Position(defender, attacker), chain, 0)
     except _TooLong:
@@ -28,23 +28,23 @@ def is_caught(grid: Grid, chain: int, defender: int, attacker: int) -> bool:
 
 
 class _Search:
-    """``defend`` and ``attack`` both return whether the chain is caught."""
+    """A ladder search, in which ``defend`` and ``attack`` both return whether the chain is caught."""
 
     def __init__(self, grid: Grid) -> None:
         self.grid, self.moves = grid, 0
 
     def defend(self, position: Position, chain: int, depth: int) -> bool:
-        liberties = self.grid.around(chain) & ~(position.own | position.other)
+        liberties = self.grid.around(chain) & ~(position.mover | position.other)
         if position.ko or liberties.bit_count() >= 2:
             return False
-        for move in points_of(liberties | self._captures(chain, position.own, position.other)):
+        for move in points_of(liberties | self._captures(chain, position.mover, position.other)):
             after = self._play(position, move, depth)
             if after is not None and not self.attack(after, self.grid.connected(chain, after.other), depth + 1):
                 return False
         return True
 
     def attack(self, position: Position, chain: int, depth: int) -> bool:
-        grid, empty = self.grid, ~(position.own | position.other)
+        grid, empty = self.grid, ~(position.mover | position.other)
         liberties = grid.around(chain) & empty
         if liberties.bit_count() != 2:
             return liberties.bit_count() < 2
@@ -67,7 +67,7 @@ class _Search:
         return not self._captures(chain, defender, attacker)
 
     def _captures(self, chain: int, defender: int, attacker: int) -> int:
-        """The moves that take an attacking chain beside this one."""
+        """Return the moves that capture an attacking chain beside this one."""
         grid, empty, moves = self.grid, ~(defender | attacker), 0
         for neighbour in grid.groups(attacker, grid.around(chain)):
             if (liberties := grid.around(neighbour) & empty).bit_count() == 1:

@@ -18,7 +18,7 @@ _UNDATED = date(2020, 1, 1)
 
 
 def metadata_rows(game: Game) -> np.ndarray:
-    """(2, 192): with Black to move, and with White."""
+    """Return the (2, 192) metadata of a game, with Black to move and with White to move."""
     root, rows = game.root, np.zeros((2, METADATA_INPUTS), np.float32)
     rows[:, :2] = 1  # both players are taken to be human
     for colour, name in enumerate(("BR", "WR")):
@@ -44,7 +44,7 @@ def metadata_rows(game: Game) -> np.ndarray:
 
 
 def _inverse_rank(text: str) -> int | None:
-    """1 for a professional or 9 dan, 10 for 1 kyu."""
+    """Return 1 for a professional or 9 dan, 10 for 1 kyu and so on, or None for an unknown rank."""
     if not (rank := re.match(r"(p)?([0-9]+)\s*([pdk段级級])", text.lower())):
         return None
     if rank[1] or rank[3] == "p":
@@ -53,7 +53,7 @@ def _inverse_rank(text: str) -> int | None:
 
 
 def _clock(root: Node) -> tuple[int, float, float, float, float]:
-    """Its kind, the main seconds, those of a period or move, the periods, and the moves in a Canadian one."""
+    """Return the clock's kind, its main seconds, a period's seconds, the periods, and a Canadian period's moves."""
     overtime = text_of(root, "OT").lower()
     main, periods, seconds = (next(iter(_numbers(text_of(root, name))), 0.0) for name in ("TM", "TC", "TT"))
     numbers = _numbers(overtime)

@@ -8,13 +8,13 @@ from pydantic import BeforeValidator
 
 @dataclass(frozen=True)
 class Rules:
-    """``tax`` is 1 if the eyes of a seki score nothing, and 2 if no group's two eyes do."""
+    """A rule set. ``tax`` is 1 if the eyes of a seki score nothing, and 2 if no group's two eyes do."""
 
     ko: str  # simple, positional or situational
     territory: bool = False
     tax: int = 0
     suicide: bool = False
-    free_stones: int | None = None  # White gets a point for each handicap stone beyond so many; None for no points
+    free_stones: int | None = None  # White gets a point for each handicap stone beyond this number; None for no points
     komi: float = 7.5
 
 

@@ -19,7 +19,7 @@ _RECORDS = (".sgf", ".sgfs")
 
 
 def record_files(path: Path) -> list[Path]:
-    """SGF files and zips, in the order of their paths."""
+    """Return the SGF files and zips at a path, in the order of their paths."""
     with reporting_read_errors(path):
         if path.is_dir():
             return files_below(path, (*_RECORDS, ".zip"))
@@ -28,7 +28,7 @@ def record_files(path: Path) -> list[Path]:
 
 
 def holds_records(file: Path) -> bool:
-    """Whether it is an SGF file, or a zip with one."""
+    """Return whether a file is an SGF file, or a zip that holds one."""
     if file.suffix.lower() != ".zip":
         return True
     with suppress(InputError):
@@ -37,7 +37,7 @@ def holds_records(file: Path) -> bool:
 
 
 def read_games(files: Iterable[Path], default_rules: str | None) -> Iterator[tuple[str, Game | BadGame]]:
-    """Each game, or why it cannot be used, with the name of its file."""
+    """Yield each game, or the reason why it cannot be used, after the name of its file."""
     for name, contents in (pair for file in files for pair in _contents(file)):
         try:
             if isinstance(contents, BadGame):

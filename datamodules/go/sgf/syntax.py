@@ -16,9 +16,10 @@ _ESCAPE = re.compile(r"\\(?:\n|(.))", re.DOTALL)
 
 
 def games_in(text: str) -> Iterator[list[Node] | None]:
-    """The games of a text, with None for one that is not valid SGF. Text before and between games is passed over.
+    """Yield the games of a text, with None for one that is not valid SGF.
 
-    So are the branches of a game whose brackets do not match, which would look like games on an empty board.
+    Text before and between games is skipped. So are the branches of a game whose brackets do not match, which would
+    look like games on an empty board.
     """
     at, is_first, follows_damage = 0, True, False
     while start := _START.search(text, at):
@@ -30,10 +31,10 @@ def games_in(text: str) -> Iterator[list[Node] | None]:
 
 
 def _game(text: str, at: int, has_bracket: bool) -> tuple[list[Node] | None, int]:
-    """The game whose first node begins at ``at``, and where it ends.
+    """Return the main line of the game whose first node begins at ``at``, and the place where the game ends.
 
-    It is the main line. A server stores an undo as a short first branch, so a later branch takes over if it is longer
-    and has the players' clocks, which a review's variations lack.
+    A server stores an undo as a short first branch, so a later branch takes over if it is longer and has the players'
+    clocks, which a review's variations lack.
     """
     line: list[Node] = [{}]
     played: list[Node] = []
@@ -54,8 +55,8 @@ def _game(text: str, at: int, has_bracket: bool) -> tuple[list[Node] | None, int
         values = None
         if name is not None:
             # Old files spell AB as AddBlack.
-            own = "".join(filter(str.isupper, name)) or name.upper()
-            values = line[-1].setdefault(own, [])
+            short_name = "".join(filter(str.isupper, name)) or name.upper()
+            values = line[-1].setdefault(short_name, [])
         elif mark == ";":
             line.append({})
         elif mark == "(":

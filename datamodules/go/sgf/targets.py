@@ -15,7 +15,10 @@ _HASH_BITS = ((0, 22), (22, 22), (44, 20), (64, 22), (86, 22), (108, 20))  # pie
 
 
 def game_rows(game: Game, edge: int, colours: tuple[bool, bool] = (True, True)) -> tuple[Arrays | None, str | None]:
-    """A row for each move of Black, White or both but passes and replies to them; and why the game is cut short."""
+    """Return a row for each move of the wanted colours, and the reason why the game is cut short, if it is.
+
+    Passes and the replies to them get no row.
+    """
     replay = Replay(game)
     moves, grid = replay.moves, replay.grid
     cut_short = "an illegal move" if len(moves) < len(game.moves) else game.cut_short

@@ -14,27 +14,29 @@ from lightning_tasks.go.engine.match import GTP, Match
 from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.settings.flags import Flags, path, whole_number
 
-_SOURCE = "a checkpoint, ours or KataGo's, an engine file, or a run folder"
+_SOURCE = "A checkpoint of ours or of KataGo, an engine file, or a run folder."
 
 
 def export(args: list[str]) -> None:
     epilog = "The flags from --checkpoint on are those of KataGo's export_model_pytorch.py."
     flags = Flags("go export", "Write a network as the model file that KataGo's engine plays with.", epilog)
     flags.add_argument("source", nargs="?", type=path, metavar="CHECKPOINT", help=_SOURCE)
-    flags.add_argument("out", nargs="?", type=path, metavar="OUT", help="the file to write, ending in .bin.gz")
-    flags.flag("name", str, "the name that the engine shows (default: from the file's)")
-    flags.flag("weights", str, "default: the averaged ones if they were ever updated", choices=["averaged", "live"])
-    flags.flag("as-version", whole_number, "15 writes a version 14 network in the later layout")
-    flags.flag("checkpoint", path, "in place of CHECKPOINT")
-    flags.flag("export-dir", path, "in place of OUT: write PREFIX.bin and metadata.json here, with the live weights")
-    flags.flag("filename-prefix", str, "that PREFIX", "model")
-    flags.flag("model-name", str, "the same as --name", dest="name")
-    flags.flag("use-swa", bool, "with --export-dir, the averaged weights if they were ever updated")
-    flags.flag("export-14-as-15", bool, "the same as --as-version 15")
+    flags.add_argument("out", nargs="?", type=path, metavar="OUT", help="The file to write, ending in .bin.gz.")
+    flags.flag("name", str, "The name that the engine shows. The default comes from the file's name.")
     flags.flag(
-        "attn-logit-bound-limit", float, "refuse a network whose attention logits could exceed this", LOGIT_BOUND_LIMIT
+        "weights", str, "The default is the averaged weights, if they were ever updated.", choices=["averaged", "live"]
     )
-    flags.flag("ignore-attn-logit-bound", bool, "export it all the same")
+    flags.flag("as-version", whole_number, "Give 15 to write a version 14 network in the later layout.")
+    flags.flag("checkpoint", path, "The checkpoint, in place of the argument CHECKPOINT.")
+    flags.flag("export-dir", path, "In place of OUT, write the live weights as PREFIX.bin here, with metadata.json.")
+    flags.flag("filename-prefix", str, "The PREFIX of the file in --export-dir.", "model")
+    flags.flag("model-name", str, "Another name of --name.", dest="name")
+    flags.flag("use-swa", bool, "With --export-dir, write the averaged weights if they were ever updated.")
+    flags.flag("export-14-as-15", bool, "This is equivalent to --as-version 15.")
+    flags.flag(
+        "attn-logit-bound-limit", float, "Refuse a network whose attention logits could exceed this.", LOGIT_BOUND_LIMIT
+    )
+    flags.flag("ignore-attn-logit-bound", bool, "Export a network even if its attention logits could be too large.")
     flags.refused = dict.fromkeys(("export-15-or-16-as-17", "export-random-initialized-model"), LEFT_OUT)
     given = flags.read(args)
     if given.checkpoint is not None and given.out is None:  # so that a lone path is OUT
@@ -59,7 +61,7 @@ def export(args: list[str]) -> None:
 def convert(args: list[str]) -> None:
     flags = Flags("go convert", "Write a checkpoint in KataGo's form, with its optimiser, average and counters.")
     flags.add_argument("checkpoint", type=path, help=_SOURCE)
-    flags.add_argument("out", type=path, help="the file to write, ending in .ckpt")
+    flags.add_argument("out", type=path, help="The file to write, ending in .ckpt.")
     given = flags.read(args)
 
     from lightning_tasks.go.commands.networks import convert_checkpoint
@@ -69,8 +71,10 @@ def convert(args: list[str]) -> None:
 
 def match(args: list[str]) -> None:
     flags = Flags("go match", "Play two networks or GTP programs, and print the result from the first one's side.")
-    flags.add_argument("a", type=path, metavar="A", help=f"{_SOURCE}; or any program as 'gtp:COMMAND'")
-    flags.add_argument("b", type=path, metavar="B", help="the same, or `untrained` for A's network before training")
+    flags.add_argument("a", type=path, metavar="A", help=f"{_SOURCE} Give any other program as 'gtp:COMMAND'.")
+    flags.add_argument(
+        "b", type=path, metavar="B", help="The opponent, given like A. `untrained` is A with initial weights."
+    )
     flags.flag(
         "board-size", whole_number, "The edge length of the board. The default is the one that A and B trained on."
     )
@@ -88,7 +92,7 @@ def match(args: list[str]) -> None:
 
 
 SUBCOMMANDS = {
-    "loop": (loop, "teach a network by its own games: self-play, shuffle, train, export, gate, again"),
+    "loop": (loop, "train a network on its own games: self-play, shuffle, train, export and gate, in a loop"),
     "shuffle": (shuffle, "mix a window of self-play rows, with the options of KataGo's shuffle.py"),
     "train": (train, "train in a KataGo folder, with the flags of KataGo's train.py"),
     "export": (export, "write a checkpoint as the engine's model file"),

@@ -1,4 +1,4 @@
-"""``go sgf`` and ``go play``: games in, and a game against a person. Torch is imported only to export a checkpoint."""
+"""``go sgf``, which converts games, and ``go play``. Torch is imported only to export a checkpoint."""
 
 import tempfile
 from pathlib import Path
@@ -36,14 +36,16 @@ class PlayConfig(EngineConfig):
 
 def sgf(args: list[str]) -> None:
     flags = Flags("go sgf", "Write KataGo's training rows for the moves of SGF games, in their order.")
-    flags.add_argument("paths", nargs="+", type=path, metavar="PATH", help=".sgf and .sgfs files, zips and folders")
-    flags.flag("out-dir", path, "the new folder for the rows", required=True)
+    flags.add_argument(
+        "paths", nargs="+", type=path, metavar="PATH", help="The .sgf and .sgfs files, zips and folders."
+    )
+    flags.flag("out-dir", path, "The new folder for the rows.", required=True)
     flags.declare(Converter)
     given = flags.read(args)
     converter = flags.config(Converter, given)
     folder, files = absolute(given.out_dir).resolve(), []
     if folder.exists() and (not folder.is_dir() or folder.samefile(".") or any(folder.iterdir())):
-        raise InputError(f"--out-dir: {given.out_dir} is there already. Give a new folder.")
+        raise InputError(f"--out-dir: {given.out_dir} exists already. Give a new folder.")
     for source in given.paths:
         if not (found := record_files(absolute(source))):
             refuse_other_kind(source, ".sgf, .sgfs or .zip files, or a folder of them")
@@ -54,7 +56,7 @@ def sgf(args: list[str]) -> None:
 
 def play(args: list[str]) -> None:
     flags = Flags("go play", "Be a GTP engine on standard input and output, for Sabaki, GoGui or any other Go program.")
-    flags.add_argument("model", type=path, metavar="MODEL", help="a model file, a checkpoint or a run folder")
+    flags.add_argument("model", type=path, metavar="MODEL", help="A model file, a checkpoint or a run folder.")
     flags.declare(PlayConfig)
     given = flags.read(args)
     config = flags.config(PlayConfig, given)

@@ -1,6 +1,6 @@
-"""Self-play, shuffle, train, export and gate, again and again, in KataGo's folder layout.
+"""The self-play loop: self-play, shuffle, train, export and gate, in KataGo's folder layout.
 
-Each stage can be redone after a kill: what it makes appears by a rename, and is skipped if it is there.
+Each stage can be redone after a kill, because its output appears by a rename and is skipped if it exists.
 """
 
 import io
@@ -83,7 +83,7 @@ class Loop:
         self._clock = time.monotonic()
 
     def run(self) -> LoopRecord:
-        """Go on to the planned generation, and then measure the best network against the first."""
+        """Run up to the last generation, and then measure the best network against the first."""
         self._read_record()
         self._check_training()
         started = time.monotonic()
@@ -103,7 +103,7 @@ class Loop:
                 )
             while self.record.generation <= last:
                 if time.monotonic() - started >= self._seconds:
-                    echo("Stopped by the time limit. Run the same command again to go on.")
+                    echo("Stopped by the time limit. Run the same command again to resume.")
                     self._name_results()
                     return self.record
                 self._do_stage()
@@ -116,7 +116,7 @@ class Loop:
         self.record.rules, self.record.komi = self.match.rules, self.match.komi
 
     def _accept_start(self) -> None:
-        """It plays the first games, and the first trained network must pass the gate against it."""
+        """Install the starting network, which plays the first games and is the first opponent at the gate."""
         if self.record.start is None or self._models_in("models"):
             return
         target = self.base / "modelstobetested" / _START_NAME / "model.bin.gz"
@@ -129,7 +129,8 @@ class Loop:
     def _do_stage(self) -> None:
         record = self.record
         following = getattr(self, f"_{record.stage}")() or _STAGES[(_STAGES.index(record.stage) + 1) % len(_STAGES)]
-        record.generation += record.stage == _STAGES[-1]
+        if record.stage == _STAGES[-1]:
+            record.generation += 1
         record.stage = following
         self._save()
 
@@ -139,7 +140,7 @@ class Loop:
         self.record.write(self.base / "loop.json")
 
     def _selfplay(self) -> None:
-        for best in self._models_in("models")[-1:]:
+        if best := self._best_model():
             os.utime(best / "model.bin.gz")  # the engine takes the newest file, and a copy may have lost the order
         self.config.play(self.engine, self.match, self.base)
         self.record.shuffles.append(f"{datetime.now(UTC):%Y%m%d-%H%M%S}")
@@ -195,7 +196,7 @@ class Loop:
     def _judge(self, candidate: Path) -> dict[str, Any]:
         entry: dict[str, Any] = {"name": candidate.name, "accepted": True, "elo": 0.0}
         verdict = "the first network"
-        for best in self._models_in("models")[-1:]:
+        if best := self._best_model():
             records = self.base / "gatekeepersgf" / candidate.name / "games.sgfs"
             gate = self.match.changed(
                 games=self.config.gate_games, visits=self.config.gate_visits or self.config.visits
@@ -229,17 +230,21 @@ class Loop:
             echo(f"The best network against the first: {result_of(record.final_match)}")
         record.draw(self.base / "elo.png")
         clock = tqdm.format_interval(record.seconds)
-        echo(f"Finished {record.generation - 1} generations in {clock}. Raise --generations to go on.")
+        echo(f"Finished {record.generation - 1} generations in {clock}. Raise --generations to continue.")
         self._name_results()
 
     def _name_results(self) -> None:
-        for best in self._models_in("models")[-1:]:
+        if best := self._best_model():
             echo(f"Network: {display_path(best / 'model.bin.gz')}")
-        if (picture := self.base / "elo.png").exists():
-            echo(f"Picture: {display_path(picture)}")
+        if (figure := self.base / "elo.png").exists():
+            echo(f"Figure: {display_path(figure)}")
+
+    def _best_model(self) -> Path | None:
+        models = self._models_in("models")
+        return models[-1] if models else None
 
     def _models_in(self, folder: str) -> list[Path]:
-        """Oldest first. Networks that were there before the loop come first, in the order of their files' times."""
+        """Return a folder's networks, oldest first. Those from before the loop are ordered by their files' times."""
         places = {network["name"]: place for place, network in enumerate(self.record.networks)}
         models = [path for path in finished_children(self.base / folder) if (path / "model.bin.gz").is_file()]
         return sorted(models, key=lambda path: (places.get(path.name, -1), (path / "model.bin.gz").stat().st_mtime))
@@ -283,7 +288,7 @@ class Loop:
         if newest := self._training.checkpoints.newest():
             for change in changes_since(newest[1][ENTRY]["config"], settings, Relocation.of(self._training)):
                 if is_fixed(change.key, settings):
-                    raise InputError(f"{change}, which this loop cannot go on with. Choose another folder.")
+                    raise InputError(f"{change}, which this loop cannot resume with. Choose another folder.")
             return
         network = settings.build("model").network
         problem = "self-play rows have no metadata" if network.metadata_encoder else why_not_exportable(network.arch)
@@ -295,7 +300,7 @@ class Loop:
 
 @contextmanager
 def _stopping_on_sigterm() -> Iterator[None]:
-    """As an exception, so that the engine is ended and scratch files are removed. Training has its own handler."""
+    """Turn SIGTERM into an exception, so that the engine is ended and scratch files are removed."""
 
     def stop(*_: Any) -> None:
         raise Stopped(StopReason.SIGTERM.exit_status)
@@ -307,7 +312,7 @@ def _stopping_on_sigterm() -> Iterator[None]:
     try:
         yield
     except (Stopped, KeyboardInterrupt):
-        echo("Stopped. Run the same command again to go on.")
+        echo("Stopped. Run the same command again to resume.")
         raise
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -41,7 +41,7 @@ def loop(args: list[str]) -> None:
 
 
 def _record_for(given: Namespace) -> LoopRecord:
-    """The folder's, if the flags agree with it, or else a new one."""
+    """Return the folder's record if the flags agree with it, or a new record if the folder has none."""
     from lightning_tasks.go.commands.networks import checkpoint_in
 
     start = None if given.source is None else str(checkpoint_in(given.source))
@@ -54,6 +54,6 @@ def _record_for(given: Namespace) -> LoopRecord:
     if start not in (None, record.start):
         raise InputError(
             f"--from: the loop in {given.dir} began from {record.start or 'nothing'}. "
-            "Leave it out to go on, or choose another folder."
+            "Leave it out to resume, or choose another folder."
         )
     return record

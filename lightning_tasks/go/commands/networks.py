@@ -1,4 +1,4 @@
-"""Networks on their way out: to the engine, to KataGo's scripts, and into a match."""
+"""What ``go export``, ``go convert`` and ``go match`` do once their flags have been read."""
 
 import glob
 import json
@@ -44,16 +44,16 @@ UNTRAINED = "untrained"
 
 
 def checkpoint_in(source: PathLike) -> Path:
-    """A file, or what a folder stands for: KataGo's training or export folder, else one of our runs."""
+    """Return a file as it is, or the checkpoint of KataGo's training folder, of its export folder, or of our run."""
     path = absolute(source)
     if not path.is_dir():
         return path
-    own = next((file for name in ("checkpoint.ckpt", "model.ckpt") if (file := path / name).is_file()), None)
-    return own or LoadedCheckpoint.find(source).path
+    katagos = next((file for name in ("checkpoint.ckpt", "model.ckpt") if (file := path / name).is_file()), None)
+    return katagos or LoadedCheckpoint.find(source).path
 
 
 def network_to_play(source: PathLike, weights: Any = None) -> SavedNetwork:
-    """By default the averaged weights, if they were ever updated."""
+    """Return the network of a file or a folder, by default with the averaged weights if they were ever updated."""
     path = checkpoint_in(source)
     checkpoint = read_go_checkpoint(path)
     return saved_network(checkpoint, weights or ("averaged" if has_average(checkpoint) else "live"), path)
@@ -66,7 +66,7 @@ def engine_file_of(
     trained: bool = True,
     logit_limit: float = LOGIT_BOUND_LIMIT,
 ) -> bytes:
-    """The contents of the engine's file. Without ``trained`` it has the architecture's initial weights."""
+    """Return the contents of the engine's model file. Without ``trained`` it has the network's initial weights."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(saved.seed)
         network = saved.fresh_network()
@@ -93,7 +93,7 @@ def export_network(
     """
     path = absolute(out)
     if not path.name.lower().endswith((".bin.gz", ".bin")):
-        raise InputError(f"{out}: the engine knows its files by their ending. Give a name that ends in .bin.gz.")
+        raise InputError(f"{out}: the engine knows its files by their extension. Give a name that ends in .bin.gz.")
     stem = path.name[: path.name.lower().rindex(".bin")]
     saved = network_to_play(source, weights)
     if path.resolve() == saved.path.resolve():
@@ -145,7 +145,7 @@ def convert_checkpoint(source: PathLike, out: PathLike) -> Path:
 
 
 def model_file(source: PathLike, scratch: Path, label: str, engine: Engine, trained: bool = True) -> Path:
-    """The engine's file for anything that stands for a network, exported into ``scratch`` if need be."""
+    """Return the engine's model file for a file or a folder, after exporting it into ``scratch`` if need be."""
     path = absolute(source)
     path = path / "model.bin.gz" if (path / "model.bin.gz").is_file() and trained else path
     if is_engine_file(path) and trained:
@@ -163,8 +163,8 @@ def model_file(source: PathLike, scratch: Path, label: str, engine: Engine, trai
 
 
 def board_size_for(players: Sequence[str]) -> int | None:
-    """The board that the networks among a match's players were trained on."""
-    networks = [own for own in players if not own.startswith(GTP) and absolute(own).exists()]
+    """Return the board size that a match's networks were trained on, or None if no player is a network."""
+    networks = [player for player in players if not player.startswith(GTP) and absolute(player).exists()]
     sizes = {size for network in networks if (size := _trained_board_size(absolute(network)))}
     if len(sizes) == 1 or not networks:
         return next(iter(sizes), None)
@@ -173,7 +173,7 @@ def board_size_for(players: Sequence[str]) -> int | None:
 
 
 def _trained_board_size(path: Path) -> int | None:
-    """A loop's folder and our checkpoints have it. An engine file and KataGo's checkpoints do not."""
+    """Return the size that a loop's folder or our checkpoint records. KataGo's files record none."""
     for folder in (path, *path.parents[:3]):
         if record := LoopRecord.read(folder / "loop.json"):
             return record.board_size
@@ -184,7 +184,7 @@ def _trained_board_size(path: Path) -> int | None:
 
 
 def play_match(engine: Engine | None, match: Match, first: PathLike, second: PathLike, folder: PathLike) -> Result:
-    """Each player is a network or ``gtp:COMMAND``, and two of those need no engine. The games go to a new file."""
+    """Play a match between networks or ``gtp:COMMAND`` programs, and write the games to a new file."""
     records = next(path for number in count(1) if not (path := absolute(folder) / f"match-{number}.sgfs").exists())
     with tempfile.TemporaryDirectory() as scratch:
         players = [
@@ -197,7 +197,9 @@ def play_match(engine: Engine | None, match: Match, first: PathLike, second: Pat
         if len(models) == 2:
             result = match.play(engine or Engine(), models[0], models[1], records)
         else:
-            commands = [own if isinstance(own, list) else _as_program(engine, match, own, scratch) for own in players]
+            commands = [
+                side if isinstance(side, list) else _as_program(engine, match, side, scratch) for side in players
+            ]
             result = saved_result(play_games(match, commands), records)
     echo(f"A against B: {result}")
     echo(f"Games: {display_path(records)}")
@@ -205,7 +207,7 @@ def play_match(engine: Engine | None, match: Match, first: PathLike, second: Pat
 
 
 def _player(source: str, opponent: str, scratch: Path, name: str, engine: Engine | None) -> Path | list[str]:
-    """A model file, or a program's command."""
+    """Return a player's model file, or the command of a GTP program."""
     if source.startswith(GTP):
         with suppress(ValueError):
             # On Windows a backslash separates folders, and escapes nothing.

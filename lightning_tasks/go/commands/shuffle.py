@@ -1,4 +1,4 @@
-"""``go shuffle``. No torch is imported."""
+"""``go shuffle``, with the options of KataGo's shuffle.py. No torch is imported."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from lightning_tasks.settings.flags import Flags, path, whole_number
 
 def _flags() -> Flags:
     flags = Flags("go shuffle", "Mix the newest self-play rows into training files. Options take one dash or two.")
-    flags.add_argument("dirs", nargs="*", type=path, metavar="DIR", help="folders of self-play npz files")
+    flags.add_argument("dirs", nargs="*", type=path, metavar="DIR", help="The folders of self-play .npz files.")
     flags.flag("out-dir", path, "The new folder for the output. The window's range goes into OUT.json beside it.")
     for config_class in (WindowRule, Listing, Shuffler):
         flags.declare(config_class)

@@ -25,7 +25,7 @@ def device_numbers(text: str) -> list[int]:
 
 
 def schedule(text: str) -> list[tuple[int, float]]:
-    """``(0,12),(20M,9)``: the samples from which each factor holds."""
+    """Parse a schedule such as ``(0,12),(20M,9)`` into the samples from which each factor holds."""
     point, points = r"\(([^(),;]+?)([kmbg]?),([^(),;]+)\)", []
     if not re.fullmatch(rf"{point}([,;]{point})*", text := "".join(text.lower().split())):
         raise ArgumentTypeError("give points such as '(0,12),(20M,9)'")
@@ -60,27 +60,29 @@ def _setting(key: str, default: Any = None) -> _Flag:
 
 _NOT_NEEDED = ("data-prefetch-depth", "aurora-pp-iterations", "aurora-pp-beta")
 FLAGS = {
-    "traindir": _Flag(path, "the training folder", "trainer.default_root_dir"),
-    "datadir": _Flag(path, "a shuffle, a link to one, or a folder of them", "data.path"),
-    "latestdatadir": _Flag(path, "the same", "data.path"),
+    "traindir": _Flag(path, "The training folder.", "trainer.default_root_dir"),
+    "datadir": _Flag(path, "A shuffle, a link to one, or a folder of shuffles.", "data.path"),
+    "latestdatadir": _Flag(path, "Another name of -datadir.", "data.path"),
     "pos-len": _setting("data.pos_len"),
     "batch-size": _setting("data.batch_size"),
-    "model-kind": _Flag(str, "the network, if there is no checkpoint yet"),
-    "initial-checkpoint": _Flag(path, "go on from this one if the folder has none"),
-    "always-initial-checkpoint": _Flag(bool, "and also if it has one"),
+    "model-kind": _Flag(str, "The network, if there is no checkpoint yet."),
+    "initial-checkpoint": _Flag(path, "Resume from this checkpoint if the folder has none."),
+    "always-initial-checkpoint": _Flag(bool, "Use -initial-checkpoint even if the folder has a checkpoint."),
     "recipe": _Flag(
         str,
-        "dec2024 or v1.17: whose SGD, warm-up and -lr-scale-auto (default: v1.17 only if it must be)",
+        "dec2024 or v1.17: whose SGD, warm-up and -lr-scale-auto to use. The default is dec2024 where possible.",
         "model.recipe",
     ),
-    "exportdir": _Flag(path, "where checkpoints go for the export script"),
-    "exportprefix": _Flag(str, "the start of their names (default: the training folder's name)"),
-    "no-export": _Flag(bool, "write none"),
-    "epochs-per-export": _Flag(whole_number, "export after every so many epochs", default=1),
-    "export-prob": _Flag(float, "and then with this probability", default=1.0),
-    "samples-per-epoch": _Flag(whole_number, "over all devices", "data.samples_per_epoch", 1_000_000),
+    "exportdir": _Flag(path, "The folder that gets checkpoints for KataGo's export script."),
+    "exportprefix": _Flag(str, "The start of each export's name. The default is the training folder's name."),
+    "no-export": _Flag(bool, "Write no exports."),
+    "epochs-per-export": _Flag(whole_number, "Export after every N epochs.", default=1),
+    "export-prob": _Flag(float, "The probability that an export is written when one is due.", default=1.0),
+    "samples-per-epoch": _Flag(
+        whole_number, "The length of an epoch in rows, over all devices.", "data.samples_per_epoch", 1_000_000
+    ),
     "sub-epochs": _setting("data.sub_epochs"),
-    "max-epochs-this-instance": _Flag(whole_number, "stop after so many more epochs; negative for no limit"),
+    "max-epochs-this-instance": _Flag(whole_number, "Stop after N more epochs. A negative number means no limit."),
     "max-training-samples": _setting("data.max_training_samples"),
     "sleep-seconds-per-epoch": _setting("data.sleep_seconds_per_epoch", 1),
     "max-train-bucket-per-new-data": _setting("data.bucket_per_new_row"),
@@ -91,10 +93,16 @@ FLAGS = {
     "quit-if-no-data": _setting("data.quit_if_no_data"),
     "max-val-samples": _setting("data.val_max_rows"),
     "randomize-val": _setting("data.randomize_val"),
-    "lr-scale": _Flag(float, "a factor on the learning rate (default: 1)", "staged_lr.scale"),
-    "lr-scale-auto": _Flag(bool, "a factor that falls from 8 to 0.25 over 600 million samples; v1.17's is slower"),
-    "lr-scale-auto2": _Flag(float, "this times a factor that falls from 12 to 0.05 over 600 million samples"),
-    "lr-schedule": _Flag(schedule, "factors from so many samples on, as '(0,12),(20M,9)'"),
+    "lr-scale": _Flag(float, "A factor on the learning rate. (default: 1)", "staged_lr.scale"),
+    "lr-scale-auto": _Flag(
+        bool, "Lower the learning rate's factor from 8 to 0.25 over 600 million samples, or more slowly in v1.17."
+    ),
+    "lr-scale-auto2": _Flag(
+        float, "Use this number times a factor that falls from 12 to 0.05 over 600 million samples."
+    ),
+    "lr-schedule": _Flag(
+        schedule, "The learning rate's factors by the sample at which each begins, as in '(0,12),(20M,9)'."
+    ),
     "head-lr-factor": _setting("model.head_lr_factor"),
     "noreg-lr-factor": _setting("model.noreg_lr_factor"),
     "input-wd-factor": _setting("model.input_wd_factor"),
@@ -103,29 +111,35 @@ FLAGS = {
     "attn-logit-penalty-cap": _setting("model.attn_logit_penalty_cap"),
     "attn-logit-penalty-coeff": _setting("model.attn_logit_penalty_coeff"),
     "attn-logit-penalty-batch-frac": _setting("model.attn_logit_penalty_batch_frac"),
-    "no-lr-warmup": _Flag(bool, "start at the full rate"),
+    "no-lr-warmup": _Flag(bool, "Start at the full learning rate."),
     "gnorm-clip-scale": _setting("model.gnorm_clip_scale"),
-    "gnorm-stats-debug": _Flag(bool, "log every tensor's size, and save nothing", "model.gradient_stats"),
-    "swa-period-samples": _Flag(float, "between snapshots (default: half an epoch)"),
-    "swa-scale": _Flag(float, "about how many snapshots are averaged", "swa.scale", 8.0),
-    "lookahead-k": _Flag(whole_number, "steps between synchronisations", "lookahead.k", 6),
-    "lookahead-alpha": _Flag(float, "how far the slow weights move; 1 for none", "lookahead.alpha", 0.5),
-    "lookahead-print": _Flag(bool, "log only the steps on the slow weights", "lookahead.measure_slow_only"),
-    "multi-gpus": _Flag(device_numbers, "device numbers, as 0,1; without a GPU, so many CPU ranks"),
-    "use-fp16": _Flag(bool, "mixed precision with float16"),
-    "use-bf16": _Flag(bool, "mixed precision with bfloat16"),
-    "use-adamw": _Flag(bool, "AdamW with v1.17's settings, in place of SGD"),
-    "use-muon": _Flag(bool, "Muon for the blocks' weights and AdamW for the rest, with v1.17's settings"),
-    "use-normuon": _Flag(bool, "the same, with steps of even size for all outputs"),
+    "gnorm-stats-debug": _Flag(
+        bool, "Log the size of every tensor and gradient, and save nothing.", "model.gradient_stats"
+    ),
+    "swa-period-samples": _Flag(
+        float, "The samples between two snapshots of the average. The default is half an epoch."
+    ),
+    "swa-scale": _Flag(float, "The approximate number of snapshots that are averaged.", "swa.scale", 8.0),
+    "lookahead-k": _Flag(whole_number, "The steps between two lookahead synchronisations.", "lookahead.k", 6),
+    "lookahead-alpha": _Flag(float, "How far the slow weights move. 1 switches lookahead off.", "lookahead.alpha", 0.5),
+    "lookahead-print": _Flag(bool, "Log only the steps that begin on the slow weights.", "lookahead.measure_slow_only"),
+    "multi-gpus": _Flag(device_numbers, "The GPUs to use, as in 0,1. Without a GPU, each stands for one CPU rank."),
+    "use-fp16": _Flag(bool, "Train in mixed precision with float16."),
+    "use-bf16": _Flag(bool, "Train in mixed precision with bfloat16."),
+    "use-adamw": _Flag(bool, "Use AdamW with v1.17's settings in place of SGD."),
+    "use-muon": _Flag(bool, "Use Muon for the blocks' weights and AdamW for the rest, with v1.17's settings."),
+    "use-normuon": _Flag(bool, "Use Muon with steps of equal size for all outputs of a layer."),
     "ns-steps": _setting("model.ns_steps"),
     "use-tf32-matmul": _setting("model.tf32_matmul"),
     "muon-adam-lr-factor": _setting("model.muon_adam_lr_factor"),
     "compile": _setting("model.compile"),
-    "no-compile": _Flag(bool, "accepted for v1.17's scripts; it is the default here"),
-    "brenorm-avg-momentum": _Flag(float, "the rate of the renorm statistics", "brenorm.momentum"),
-    "brenorm-target-rmax": _Flag(float, "the limit that rmax approaches", "brenorm.target_rmax"),
-    "brenorm-target-dmax": _Flag(float, "the limit that dmax approaches", "brenorm.target_dmax"),
-    "brenorm-adjustment-scale": _Flag(float, "over about so many samples", "brenorm.adjustment_samples"),
+    "no-compile": _Flag(bool, "This is accepted for v1.17's scripts, and is the default here."),
+    "brenorm-avg-momentum": _Flag(float, "The momentum of batch renorm's running statistics.", "brenorm.momentum"),
+    "brenorm-target-rmax": _Flag(float, "The limit that batch renorm's rmax approaches.", "brenorm.target_rmax"),
+    "brenorm-target-dmax": _Flag(float, "The limit that batch renorm's dmax approaches.", "brenorm.target_dmax"),
+    "brenorm-adjustment-scale": _Flag(
+        float, "The approximate number of samples in which rmax and dmax adjust.", "brenorm.adjustment_samples"
+    ),
     "soft-policy-weight-scale": _setting("model.soft_policy_weight_scale"),
     "value-loss-scale": _setting("model.value_loss_scale"),
     "td-value-loss-scales": _setting("model.td_value_loss_scales"),
@@ -135,8 +149,8 @@ FLAGS = {
     "intermediate-loss-scale": _setting("model.intermediate_loss_scale"),
     "disable-optimistic-policy": _setting("model.disable_optimistic_policy"),
     "meta-kata-only-soft-policy": _setting("model.meta_kata_only_soft_policy"),
-    "print-config": _Flag(bool, "print the equivalent config for `lightning-tasks fit`, and stop"),
-    **{name: _Flag(float, "accepted for v1.17's scripts; not needed") for name in _NOT_NEEDED},
+    "print-config": _Flag(bool, "Print the equivalent config for `lightning-tasks fit`, and stop."),
+    **{name: _Flag(float, "This is accepted for v1.17's scripts, and has no effect.") for name in _NOT_NEEDED},
 }
 LACKING_V117_FLAGS = ("required-initial-checkpoint-train-steps", "use-aurora", "use-polar-express")
 LEFT_OUT = "this flag of KataGo v1.17 is not implemented. Leave it out."
@@ -259,7 +273,7 @@ def _callbacks(given: Namespace, start: Any) -> list[dict[str, Any]]:
         }
     # After the exports, so that checkpoint.ckpt has their count.
     arguments["KataGoFolder"] = {"continue_from": source, "saves": not given.gnorm_stats_debug}
-    return [{"class_path": f"lightning_tasks.go.{name}", "init_args": own} for name, own in arguments.items()]
+    return [{"class_path": f"lightning_tasks.go.{name}", "init_args": values} for name, values in arguments.items()]
 
 
 def _warn_of_ignored_flags(given: Namespace, start: Any) -> None:

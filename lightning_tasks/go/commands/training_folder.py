@@ -19,7 +19,7 @@ from lightning_tasks.storage.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class FolderStart:
-    """``settings`` say which network it is. ``fresh`` means that our own run in the folder, if any, is out of date."""
+    """How training in a folder starts. ``settings`` name the network, and ``fresh`` discards our own run there."""
 
     settings: dict[str, Any]
     config: dict[str, Any]
@@ -39,7 +39,7 @@ def find_folder_start(
     recipe: str | None = None,
     always_initial: bool = False,
 ) -> FolderStart:
-    """Our run is exact, so it is preferred unless somebody has replaced checkpoint.ckpt or the recipe changes."""
+    """Choose where to start. Our own run resumes exactly, so it wins unless checkpoint.ckpt or the recipe changed."""
     newest, katagos = RunFolder(folder).checkpoints.newest(), folder / CHECKPOINT
     if always_initial and initial_checkpoint is not None:
         return _from_checkpoint(initial_checkpoint, newest is not None)
@@ -76,5 +76,5 @@ def _is_up_to_date(ours: dict[str, Any], katagos: Path) -> bool:
     # We write checkpoint.ckpt just before our own, so after a kill it can be one epoch ahead.
     writer, written = read_go_checkpoint(katagos).get(WRITER, {}), katagos.stat().st_mtime
     # After a divergence it can be far ahead, with the weights that the run has gone back from.
-    has_diverged = any(own.stat().st_mtime >= written for own in katagos.parent.glob("checkpoints/diverged-*"))
+    has_diverged = any(file.stat().st_mtime >= written for file in katagos.parent.glob("checkpoints/diverged-*"))
     return bool(writer) and (has_diverged or writer.get("follows_samples") == known["samples"])

@@ -1,4 +1,4 @@
-"""Two networks play each other in the engine. No torch is imported."""
+"""Matches between two networks in the engine, and their results. No torch is imported."""
 
 import math
 import re
@@ -28,13 +28,13 @@ _CHOICE_OF_MOVES: dict[str, object] = {
 
 
 def elo_of(score: float) -> float:
-    """The rating difference at which a player expects this fraction of the points."""
+    """Return the rating difference at which a player expects this fraction of the points."""
     return math.copysign(math.inf, score - 0.5) if score in (0, 1) else 400 * math.log10(score / (1 - score))
 
 
 @dataclass(frozen=True)
 class Result:
-    """From the first player's side. A game without a result counts as a draw."""
+    """A match's result from the first player's side. A game without a result counts as a draw."""
 
     wins: int
     losses: int
@@ -50,13 +50,13 @@ class Result:
 
     @property
     def elo(self) -> float:
-        """A clean sweep counts as half a point short of one, to stay finite."""
+        """The Elo difference. A clean sweep counts as half a point short of one, so that it stays finite."""
         margin = 0.5 / max(self.games, 2)
         return elo_of(min(max(self.score, margin), 1 - margin))
 
     @property
     def elo_interval(self) -> tuple[float, float]:
-        """From Wilson's 95% interval for the score."""
+        """The Elo differences at the ends of Wilson's 95% interval for the score."""
         prior = _Z_95**2 / self.games
         centre = (self.score + prior / 2) / (1 + prior)
         radius = math.sqrt(prior * (self.score * (1 - self.score) + prior / 4)) / (1 + prior)
@@ -90,7 +90,7 @@ class Match(EngineConfig):
 
     @property
     def actual_komi(self) -> float:
-        """By default a fair one. The first move is worth more on the smallest boards."""
+        """The given komi, or else a fair one. The first move is worth more on the smallest boards."""
         fair = {5: 24.0, 6: 4.0, 7: 9.0, 8: 10.0}.get(self.board_size, 6.0 if self._rules.territory else 7.0)
         return fair if self.komi is None else self.komi
 
@@ -99,7 +99,7 @@ class Match(EngineConfig):
         return _AREA_AND_SUPERKO if self.rules is None else RULES[self.rules]
 
     def game_settings(self) -> dict[str, object]:
-        """For the engine's own games, in a match or in self-play."""
+        """Return the settings for the engine's own games, in a match or in self-play."""
         return thread_settings(self.threads) | {
             "bSizes": self.board_size,
             "bSizeRelProbs": 1,
@@ -115,15 +115,15 @@ class Match(EngineConfig):
         }
 
     def gtp_settings(self) -> dict[str, object]:
-        """For the engine as one player under a referee, who knows the default rules alone."""
+        """Return the settings for the engine as one player under our referee, which knows only the default rules."""
         rules = {"koRule": "POSITIONAL", "scoringRule": "AREA", "taxRule": "NONE", "multiStoneSuicideLegal": False}
         return gtp_settings(self.visits, 1) | rules | {"hasButton": False, "whiteHandicapBonus": 0} | _CHOICE_OF_MOVES
 
     def play(self, engine: Engine, first: Path, second: Path, records: Path) -> Result:
         """Play the two model files, and write the games to ``records``."""
         with tempfile.TemporaryDirectory() as scratch:
-            # Copies with plain names: the engine's config cannot hold every path, and it tells formats by their ending.
-            models = [f"{player}{_ending(model)}" for player, model in zip(_PLAYERS, (first, second), strict=True)]
+            # The copies have plain names, since the engine's config cannot hold every path.
+            models = [f"{player}{_extension(model)}" for player, model in zip(_PLAYERS, (first, second), strict=True)]
             for source, name in zip((first, second), models, strict=True):
                 shutil.copyfile(source, Path(scratch, name))
             engine.run("match", self._settings(models), ["-sgf-output-dir", "games"], Path(scratch))
@@ -148,7 +148,7 @@ class Match(EngineConfig):
 
 
 def saved_result(games: list[str], records: Path) -> Result:
-    """Write the games, an SGF on each line with players A and B, and count them."""
+    """Write the games of players A and B, one SGF on each line, and return their result."""
     with reporting_write_errors(records):
         records.parent.mkdir(parents=True, exist_ok=True)
         write_text(records, "".join(f"{game}\n" for game in games))
@@ -156,7 +156,7 @@ def saved_result(games: list[str], records: Path) -> Result:
     return Result(winners.count("A"), winners.count("B"), winners.count(None))
 
 
-def _ending(model: Path) -> str:
+def _extension(model: Path) -> str:
     return (
         next(end for end in (".txt.gz", ".txt", ".bin", ".bin.gz", "") if model.name.lower().endswith(end)) or ".bin.gz"
     )

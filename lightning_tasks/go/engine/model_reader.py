@@ -1,7 +1,7 @@
-"""The config and the weights of a network that computes what an engine file does.
+"""Rebuilding a trainable network that computes what an engine's model file does.
 
-It is a fixup network with gammas, which holds any file exactly. The file lacks the heads that only training uses, so
-they start from the nearest one that it has.
+It is a fixup network with gammas, which can hold any file exactly. The file lacks the heads that only training uses, so
+they start from the nearest head that it has.
 """
 
 import math
@@ -39,14 +39,14 @@ _STARTING_AT_ZERO = ("conv_scoring", "conv_futurepos", "conv_seki", "linear_s2",
 
 
 def read_engine_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A config, and a whole state dict for it."""
+    """Return the model config of an engine file, and a complete state dict for it."""
     reader = _Reader(Records(path))
     reader.network()
     return reader.finished()
 
 
 class _Reader:
-    """A method for each kind of record, which adds to ``config`` and ``weights``."""
+    """Has a method for each kind of record, which adds that record to ``config`` and ``weights``."""
 
     def __init__(self, file: Records) -> None:
         self.file, self.version = file, 0
@@ -55,7 +55,7 @@ class _Reader:
         self._head_widths: dict[str, list[tuple[int, int]]] = defaultdict(list)  # each layer's, and its default
 
     def agree(self, **settings: Any) -> None:
-        """For what each layer of a file has for itself, and a config only once."""
+        """Record settings that a file has for each layer and a config only once, and raise if the layers differ."""
         for key, value in settings.items():
             if self.config.setdefault(key, value) != value:
                 raise self.file.unsupported(f"its layers differ in {key}")
@@ -64,7 +64,7 @@ class _Reader:
         self.file.name()
         kind = self.file.token().removeprefix("ACTIVATION_").lower() if self.version > 10 else "relu"
         if kind not in ENGINE_ACTIVATIONS:
-            raise self.file.damaged(f"{kind[:20]!a} is no activation")
+            raise self.file.damaged(f"{kind[:20]!a} is not an activation")
         if not (may_be_identity and kind == "identity"):
             self.agree(activation=kind)
         return kind
@@ -74,7 +74,7 @@ class _Reader:
         self.activation()
 
     def head_norm(self, name: str, *layers_before: str) -> None:
-        """The heads' bias layers have no gamma, so it goes into the layers that feed them."""
+        """Read a head's norm. Its bias layer has no gamma, so the gamma is folded into the layers that feed it."""
         gamma, self.weights[f"{name}.beta"] = self.file.norm()
         for key in (f"{layer}.weight" for layer in layers_before):
             if len(weight := self.weights[key]) != gamma.numel():
@@ -99,7 +99,8 @@ class _Reader:
             raise file.unsupported(f"is of version {version}, and not of {OLDEST_VERSION} to {NEWEST_VERSION}")
         self.config["version"] = max(version, 14)
         file.expect("inputs", INPUT_PLANES, GLOBAL_INPUTS)
-        file.expect("multipliers", *OUTPUT_MULTIPLIERS * (version >= 13))
+        if version >= 13:
+            file.expect("multipliers", *OUTPUT_MULTIPLIERS)
         has_metadata = version >= 15 and file.flag()
         if version >= 17 and file.flag():
             self.config["always_compute_pass_alive_under_suicide_rules"] = True
@@ -144,7 +145,7 @@ class _Reader:
         self.config["metadata_encoder"] = {"meta_encoder_version": 1, "internal_num_channels": last.shape[1]}
 
     def block(self, name: str, may_nest: bool) -> str:
-        """Returns its kind."""
+        """Read a block and return its kind."""
         record = self.file.token()
         self.file.name()
         if record == "transformer_attention_block":
@@ -154,7 +155,7 @@ class _Reader:
         if record in ("ordinary_block", "gpool_block"):
             self.unit(f"{name}.normactconv1", pools=record == "gpool_block")
             self.unit(f"{name}.normactconv2")
-            return "regular" + POOLING_SUFFIX * (record == "gpool_block")
+            return "regular" + POOLING_SUFFIX if record == "gpool_block" else "regular"
         if record != "nested_bottleneck_block" or not may_nest:
             raise self.file.unsupported(f"{name} is of the kind {record[:40]!a}")
         count = self.file.count(1, MAX_BLOCKS)
@@ -195,15 +196,20 @@ class _Reader:
         _, hidden, is_gated = self.file.count(), self.file.count(), self.file.flag()
         self.agree(transformer_ffn_channels=hidden)
         self.weights[f"{name}.norm.weight"] = self.file.floats(self.file.rms_width())
-        self.matrices(f"{name}.", "ffn_linear1", *["ffn_linear_gate"] * is_gated, "ffn_linear2")
+        self.matrices(f"{name}.", "ffn_linear1")
+        if is_gated:
+            self.matrices(f"{name}.", "ffn_linear_gate")
+        self.matrices(f"{name}.", "ffn_linear2")
         return GATED_FFN if is_gated else PLAIN_FFN
 
     def policy_head(self) -> None:
         file, weights, head = self.file, self.weights, "policy_head."
         file.name()
         outputs = file.count(2, 4) if self.version >= 17 else 4 if self.version == 16 else 2 if self.version > 11 else 1
-        file.expect("reserved numbers", *[0] * 3 * (self.version >= 17))
-        self.config |= {"predict_q_values": True} if self.version >= 17 and outputs == 4 else {}
+        if self.version >= 17:
+            file.expect("reserved numbers", 0, 0, 0)
+            if outputs == 4:
+                self.config["predict_q_values"] = True
         self.convs(head, "conv1p", "conv1g")
         self.head_norm(f"{head}biasg", f"{head}conv1g")
         self.matrices(head, "linear_g")
@@ -223,7 +229,7 @@ class _Reader:
         weights[f"{head}linear_pass.weight"] = self._all_policies(passing, outputs)
 
     def _all_policies(self, played: Tensor, outputs: int) -> Tensor:
-        """The move, no reply, a soft move, no soft reply, the optimistic policy twice, and any q-values."""
+        """Return weights for all outputs: move, no reply, soft move, no soft reply, optimistic twice, any q-values."""
         if len(played) != outputs:
             raise self.file.damaged(f"its policy has {len(played)} outputs in place of {outputs}")
         move, optimistic = played[0], played[min(1, outputs - 1)]
@@ -232,7 +238,8 @@ class _Reader:
     def value_head(self) -> None:
         file, weights, head = self.file, self.weights, "value_head."
         file.name()
-        file.expect("reserved numbers", *[0] * 3 * (self.version >= 17))
+        if self.version >= 17:
+            file.expect("reserved numbers", 0, 0, 0)
         self.convs(head, "conv1")
         self.head_norm(f"{head}bias1", f"{head}conv1")
         self.linear(f"{head}linear2")
@@ -257,8 +264,9 @@ class _Reader:
 
     def finished(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         for key, layers in self._head_widths.items():
-            for width, _ in layers if any(width != default for width, default in layers) else ():
-                self.agree(**{key: width})
+            if any(width != default for width, default in layers):
+                for width, _ in layers:
+                    self.agree(**{key: width})
         try:
             with torch.device("meta"):  # a damaged header must not cost memory
                 network = GoNetwork(self.config)

@@ -22,7 +22,7 @@ _LONGEST_NUMBER = 64  # in a text file, with the space after it
 
 
 class Records:
-    """Each method reads the next record, or raises an InputError that names the file and the place."""
+    """Reads a file's records in turn. Each method raises an InputError that names the file and the place."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._at, self._name = path, 0, "its header"
@@ -106,7 +106,7 @@ class Records:
         return self.floats(self.count())
 
     def norm(self) -> tuple[Tensor, Tensor]:
-        """The factor and the offset that it comes to, each (1, C, 1, 1). A batch norm's statistics are thus frozen."""
+        """Read a norm as a factor and an offset, each (1, C, 1, 1). This freezes a batch norm's statistics."""
         self.name()
         width, epsilon, has_scale, has_offset = self.count(), self.number(), self.flag(), self.flag()
         mean, variance = self.floats(width).double(), self.floats(width).double()
@@ -115,7 +115,7 @@ class Records:
         return factor.float().view(1, -1, 1, 1), offset.float().view(1, -1, 1, 1)
 
     def rms_width(self) -> int:
-        """The start of an RMS norm's record."""
+        """Read the start of an RMS norm's record, and return its width."""
         self.name()
         width = self.count()
         self.expect("settings", RMS_EPSILON)

@@ -1,4 +1,4 @@
-"""The model file of KataGo's engine, versions 14 to 17: ASCII tokens, a line each, between blocks of float32."""
+"""Writing the engine's model file, versions 14 to 17: ASCII tokens, one on each line, between blocks of float32."""
 
 import gzip
 import re
@@ -35,12 +35,12 @@ _EPSILON = 1e-20  # training's own is inside the running deviation already
 
 
 def engine_name(text: str) -> str:
-    """The nearest name that every engine accepts."""
+    """Return the nearest name that every engine accepts."""
     return _NOT_IN_NAMES.sub("_", text)[:MAX_NAME_LENGTH] or "model"
 
 
 def why_not_exportable(arch: Architecture) -> str | None:
-    """What keeps the engine from running an architecture, if anything."""
+    """Return the reason why the engine cannot run an architecture, or None if it can."""
     kinds = [kind for _, kind in arch.block_kind]
     if arch.version < (oldest := 15 if _needs_version_17(arch) else 14):
         return f"it is version {arch.version}, and such a network can be written from version {oldest} on"
@@ -64,7 +64,7 @@ def needs_engine_117(arch: Architecture) -> bool:
 
 
 def has_plain_ffn(arch: Architecture) -> bool:
-    """The format has them, but KataGo's Eigen, CUDA and OpenCL engines refuse them."""
+    """Return whether it has ungated FFN blocks, which the Eigen, CUDA and OpenCL engines refuse."""
     return any(PLAIN_FFN in NESTED_TRANSFORMERS.get(kind, [kind]) for _, kind in arch.block_kind)
 
 
@@ -72,16 +72,18 @@ def has_plain_ffn(arch: Architecture) -> bool:
 def engine_bytes(
     network: GoNetwork, name: str, as_version: int | None = None, logit_limit: float = LOGIT_BOUND_LIMIT
 ) -> bytes:
-    """The uncompressed file. ``as_version=15`` writes a version 14 network for tools that need the later layout."""
+    """Return the uncompressed file. ``as_version=15`` writes a version 14 network in the later layout."""
     arch = network.arch
     if problem := why_not_exportable(arch):
         raise InputError(f"This network cannot be exported: {problem}. Train a kind that the engine can run.")
     if bad := first_non_finite(network.state_dict()):
         raise InputError(f"{bad} is not finite, so that run diverged. Export an earlier checkpoint.")
-    own_version = 17 if _needs_version_17(arch) else arch.version
-    version = as_version or own_version
-    if version != own_version and (own_version, version) != (14, 15):
-        raise InputError(f"--as-version: a version {own_version} network cannot be written as {version}. Leave it out.")
+    native_version = 17 if _needs_version_17(arch) else arch.version
+    version = as_version or native_version
+    if version != native_version and (native_version, version) != (14, 15):
+        raise InputError(
+            f"--as-version: a version {native_version} network cannot be written as {version}. Leave it out."
+        )
     if network.metadata_encoder is not None and version < 15:
         raise InputError("--as-version: a metadata encoder needs version 15. Give --as-version 15.")
     if name != engine_name(name):
@@ -99,13 +101,13 @@ def engine_bytes(
 
 
 def write_engine_file(contents: bytes, path: Path) -> None:
-    """Atomically, and compressed if the name ends in ``.gz``. The engine ignores the name of the unfinished file."""
+    """Write the file atomically, and compress it if its name ends in ``.gz``."""
     with atomic_write(path) as file:
         file.write(gzip.compress(contents, compresslevel=6, mtime=0) if path.suffix.lower() == ".gz" else contents)
 
 
 class _Writer:
-    """A method for each kind of record, which appends it to ``parts``."""
+    """Has a method for each kind of record, which appends that record to ``parts``."""
 
     def __init__(self, arch: Architecture, version: int) -> None:
         self.arch, self.version = arch, version
@@ -149,13 +151,15 @@ class _Writer:
         self.floats(beta)
 
     def network(self, network: GoNetwork, name: str) -> None:
-        arch, reserved = self.arch, self.version >= 15
+        arch, has_reserved = self.arch, self.version >= 15
         self.tokens(name, self.version, INPUT_PLANES, GLOBAL_INPUTS, *OUTPUT_MULTIPLIERS)
         switches = (network.metadata_encoder is not None, arch.always_compute_pass_alive_under_suicide_rules)
-        self.tokens(*[*map(int, switches), *[0] * 6] * reserved)
+        if has_reserved:
+            self.tokens(*map(int, switches), *[0] * 6)
         mid, pooled = arch.mid_num_channels, arch.gpool_num_channels
         self.tokens("trunk", len(network.blocks), arch.trunk_num_channels, mid, mid - pooled, pooled, pooled)
-        self.tokens(*[int(arch.trunk_final_rmsnorm), *[0] * 5] * reserved)
+        if has_reserved:
+            self.tokens(int(arch.trunk_final_rmsnorm), *[0] * 5)
         self.conv("model.conv_spatial", network.conv_spatial.weight)
         self.matrix("model.linear_global", network.linear_global.weight)
         if network.metadata_encoder is not None:
@@ -236,7 +240,9 @@ class _Writer:
     def policy_head(self, name: str, head: PolicyHead) -> None:
         # The policy and the short-term optimistic one, then the q-values.
         played = [0, 5, 6, 7] if self.arch.has_q_values else [0, 5]
-        self.tokens(name, *[len(played), 0, 0, 0] * (self.version >= 17))
+        self.tokens(name)
+        if self.version >= 17:
+            self.tokens(len(played), 0, 0, 0)
         self.conv(f"{name}.conv1p", head.conv1p.weight)
         self.conv(f"{name}.conv1g", head.conv1g.weight)
         self.norm(f"{name}.biasg", head.biasg)
@@ -262,7 +268,9 @@ class _Writer:
 
     def value_head(self, name: str, head: ValueHead) -> None:
         misc, more = head.linear_miscvaluehead, head.linear_moremiscvaluehead
-        self.tokens(name, *[0, 0, 0] * (self.version >= 17))
+        self.tokens(name)
+        if self.version >= 17:
+            self.tokens(0, 0, 0)
         self.conv(f"{name}.conv1", head.conv1.weight)
         self.norm(f"{name}.bias1", head.bias1)
         self.activation(f"{name}.act1")

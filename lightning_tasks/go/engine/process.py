@@ -25,7 +25,7 @@ _GAMES_ON_A_GPU = 128  # as in KataGo's own config for self-play on one GPU
 
 
 def thread_settings(threads: int) -> dict[str, object]:
-    """A game and a network thread for each core. Twice the games keep the network threads busy."""
+    """Return the engine's settings for a number of cores. Two games for each keep the network threads busy."""
     return {
         "numGameThreads": 2 * threads,
         "numSearchThreads": 1,
@@ -42,7 +42,7 @@ def thread_settings(threads: int) -> dict[str, object]:
 
 
 def gtp_settings(visits: int, threads: int) -> dict[str, object]:
-    """For one game at a time. Nothing is logged."""
+    """Return the engine's settings for playing one game at a time, with nothing logged."""
     return {
         "maxVisits": visits,
         "numSearchThreads": threads,
@@ -58,9 +58,9 @@ def gtp_settings(visits: int, threads: int) -> dict[str, object]:
 
 
 def is_engine_file(path: Path) -> bool:
-    """By its ending, as the engine knows them. A checkpoint, which is a zip, may be called ``.bin`` too."""
-    has_ending = path.name.lower().endswith((".bin.gz", ".bin", ".txt.gz", ".txt"))
-    return has_ending and not path.is_dir() and not (path.suffix.lower() == ".bin" and zipfile.is_zipfile(path))
+    """Return whether a path has a model file's extension. A checkpoint, which is a zip, may be named ``.bin`` too."""
+    has_extension = path.name.lower().endswith((".bin.gz", ".bin", ".txt.gz", ".txt"))
+    return has_extension and not path.is_dir() and not (path.suffix.lower() == ".bin" and zipfile.is_zipfile(path))
 
 
 class EngineConfig(Config):
@@ -73,7 +73,7 @@ class EngineConfig(Config):
 
 
 class Engine:
-    """The ``katago`` program: the given file, else the one on PATH."""
+    """The ``katago`` program, which is the given file or else the one on PATH."""
 
     def __init__(self, program: PathLike | None = None) -> None:
         found = shutil.which("katago" if program is None else absolute(program))
@@ -111,7 +111,7 @@ class Engine:
 
     @property
     def _batching(self) -> dict[str, object]:
-        """A GPU needs many games at once to fill its batches, however few the cores are."""
+        """The settings for an engine on a GPU, which needs many games at once to fill its batches."""
         is_on_gpu = re.search(rb"Using (CUDA|TensorRT|OpenCL|Metal) backend", self._version)
         return dict.fromkeys(("numGameThreads", "nnMaxBatchSize"), _GAMES_ON_A_GPU) if is_on_gpu else {}
 
@@ -124,7 +124,7 @@ class Engine:
 
 
 def last_words(output: IO[bytes]) -> str:
-    """The last two lines of a program's output, as one."""
+    """Return the last two lines of a program's output as one line."""
     output.seek(max(output.seek(0, os.SEEK_END) - 2000, 0))
     return " ".join(" ".join(output.read().decode(errors="replace").splitlines()[-2:]).split())
 
@@ -139,7 +139,7 @@ def _value(value: object) -> str:
 
 
 def dies_with_us() -> Callable[[], None] | None:
-    """On Linux, have the kernel end the engine even if this process is killed outright."""
+    """Return a hook with which Linux ends a child process even if this process is killed outright."""
     if sys.platform != "linux":
         return None
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()

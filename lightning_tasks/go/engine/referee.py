@@ -22,7 +22,7 @@ _COLUMNS = "ABCDEFGHJKLMNOPQRST"
 
 
 class Program:
-    """One running player. A command that it does not know or accept is answered with None."""
+    """A running GTP player. ``ask`` returns None for a command that it does not know or accept."""
 
     def __init__(self, command: Sequence[str]) -> None:
         self.name, self._last_refusal = shlex.join(command), ""
@@ -43,7 +43,8 @@ class Program:
                 self._process.stdin.flush()
             lines: list[str] = []
             while (line := self._process.stdout.readline(10_000)) and (line.strip() or not lines):
-                lines += [line.decode(errors="replace").strip()] if line.strip() else []
+                if line.strip():
+                    lines.append(line.decode(errors="replace").strip())
                 if lines and lines[0][0] not in "=?":
                     raise InputError(
                         f"{self.name}: said {lines[0][:60]!r}, which is not GTP. Start it in its GTP mode."
@@ -56,7 +57,7 @@ class Program:
         return lines[0][1:].strip() if lines[0][0] == "=" else None
 
     def tell(self, command: str) -> str:
-        """For a command that it must accept."""
+        """Send a command that the program must accept, and return its answer."""
         if (answer := self.ask(command)) is None:
             raise RunFailed(f"{self.name} refuses `{command}` ({self._last_refusal}). Check its settings and rules.")
         return answer
@@ -76,7 +77,7 @@ class Program:
 
 
 def play_games(match: Match, commands: Sequence[Sequence[str]]) -> list[str]:
-    """A record for each game between players A and B, who take turns as Black. Each thread has its own two programs."""
+    """Play games between A and B, who alternate as Black, and return their records. Each thread runs both programs."""
     tables, records = min(match.threads, match.games), dict[int, str]()
     numbers, heartbeat = iter(range(match.games)), Heartbeat("Games:", match.games)
 
@@ -102,8 +103,10 @@ def play_games(match: Match, commands: Sequence[Sequence[str]]) -> list[str]:
 
 
 class _Game:
-    """After two passes the players count. If they name different winners, or neither can count, they are asked to
-    capture what they hold dead, and all stones then count. GTP requires neither of the two commands for this.
+    """One refereed game.
+
+    After two passes the players count. If they name different winners, or neither can count, they are asked to capture
+    the stones that they consider dead, and every stone then counts. GTP requires neither of the two commands for this.
     """
 
     def __init__(self, match: Match, black_and_white: list[Program]) -> None:
@@ -113,7 +116,7 @@ class _Game:
         self._cleans_up = [False, False]
 
     def play(self) -> tuple[str, str]:
-        """The result and the moves, in SGF."""
+        """Play the game, and return its result and its moves in SGF."""
         for player in self.players:
             for command in (f"boardsize {self.match.board_size}", "clear_board", f"komi {self.match.actual_komi:g}"):
                 player.tell(command)
@@ -121,7 +124,7 @@ class _Game:
         return result or self._counted(), "".join(self.moves)
 
     def _until_two_passes(self, is_cleanup: bool) -> str | None:
-        """The result, if a player resigns or forfeits by an illegal move."""
+        """Play until both players pass. Return the result if one resigns or forfeits by an illegal move."""
         passes = 0
         while passes < 2 and len(self.moves) < 4 * self.match.board_size**2:
             turn = len(self.moves) % 2
@@ -135,7 +138,7 @@ class _Game:
             self.players[1 - turn].tell(f"play {colour} {answer}")
             place = "" if move == PASS else "".join(chr(ord("a") + number) for number in self.grid.place(move))
             self.moves.append(f";{colour}[{place}]")
-            self.position, passes = after, (passes + 1) * (move == PASS)
+            self.position, passes = after, passes + 1 if move == PASS else 0
         return None
 
     def _point(self, vertex: str) -> int | None:

@@ -7,7 +7,7 @@ from lightning_tasks.core.config import Config, setting
 from lightning_tasks.go.engine.match import Match
 from lightning_tasks.go.engine.process import Engine
 
-# Ways of varying games that pay only in long runs, each of which the engine wants to be told about.
+# Ways of varying games that pay only in long runs, each of which the engine's config must have.
 _UNUSED_PROBABILITIES = (
     *("cheapSearchTargetWeight", "earlyForkGameProb", "forkGameProb", "sekiForkHackProb"),
     *("compensateAfterPolicyInitProb", "forkCompensateKomiProb", "sgfCompensateKomiProb", "sidePositionProb"),

@@ -1,4 +1,4 @@
-"""One of our checkpoints in the form that KataGo's Python scripts read and write."""
+"""Converting our checkpoint into the form that KataGo's Python scripts read and write."""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _V117_OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon", "normuon": "
 
 
 def as_katago_checkpoint(ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain dicts in the layout of its recipe. That of December 2024 is read by v1.17 too."""
+    """Return our checkpoint as plain dicts in the layout of its recipe. v1.17 also reads that of December 2024."""
     entry, callbacks = ours[ENTRY], ours["callbacks"]
     task, live = entry["go"], _network_weights(ours["state_dict"])
     average = callbacks.get(entry.get("weight_holders", {}).get("averaged", "SWASnapshots"), {})
@@ -46,17 +46,18 @@ def as_katago_checkpoint(ours: Mapping[str, Any]) -> dict[str, Any]:
     if follows_v117(Architecture.from_config(settings["architecture"]), settings.get("recipe")):
         return _in_layout_of_v117(checkpoint, ours)
     # The state of AdamW and Muon has no place in that layout. KataGo starts them afresh.
-    for optimizer in (
-        ours.get("optimizer_states", []) if ours["hyper_parameters"].get("optimizer", "sgd") == "sgd" else ()
-    ):
+    if settings["optimizer"] == "sgd" and ours.get("optimizer_states"):
+        optimizer = ours["optimizer_states"][0]
         groups = [{key: g[key] for key in _SGD_SETTINGS} | {"group_name": g["name"]} for g in optimizer["param_groups"]]
-        state = {index: {"momentum_buffer": own["momentum_buffer"].cpu()} for index, own in optimizer["state"].items()}
+        state = {
+            index: {"momentum_buffer": saved["momentum_buffer"].cpu()} for index, saved in optimizer["state"].items()
+        }
         checkpoint["optimizer"] = {"state": state, "param_groups": groups}
     return checkpoint
 
 
 def _in_layout_of_v117(checkpoint: dict[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """It has other groups, and measures them by their L2 norm where we have half its square."""
+    """Convert to the layout of v1.17, which has other groups and records their L2 norm, not half its square."""
     task, decay = ours[ENTRY]["go"], ours["callbacks"].get("AdaptiveWeightDecay", {})
     checkpoint["config"] = dict(ours["hyper_parameters"]["architecture"])
     checkpoint["train_state"] |= {
@@ -69,8 +70,8 @@ def _in_layout_of_v117(checkpoint: dict[str, Any], ours: Mapping[str, Any]) -> d
     for group, norm in decay.get("mean_norms", {}).items():
         checkpoint["running_metrics"]["sums"][f"norm_{group}_batch"] = math.sqrt(2 * norm) * decay["mean_weight"]
         checkpoint["running_metrics"]["weights"][f"norm_{group}_batch"] = decay["mean_weight"]
-    for optimizer in ours.get("optimizer_states", []):
-        checkpoint["optimizer"] = _optimizer_of_v117(optimizer, on_several_devices=len(task["ranks"]) > 1)
+    if optimizers := ours.get("optimizer_states"):
+        checkpoint["optimizer"] = _optimizer_of_v117(optimizers[0], on_several_devices=len(task["ranks"]) > 1)
     return checkpoint
 
 
@@ -78,22 +79,23 @@ def _optimizer_of_v117(ours: Mapping[str, Any], on_several_devices: bool) -> dic
     states: list[dict[str, Any]] = []
     groups = []
     for group in sorted(ours["param_groups"], key=lambda group: GROUPS_OF_V117.index(group["name"])):
-        own: list[dict[str, Any]] = [
+        group_states: list[dict[str, Any]] = [
             {key: int(t) if key == "step" else t.cpu().contiguous() for key, t in ours["state"].get(index, {}).items()}
             for index in group["params"]
         ]
-        if group.get("muon") and on_several_devices and all(own):  # there its Muon sorts the weights by shape
-            own.sort(key=lambda state: state["momentum_buffer"].shape, reverse=True)
+        if group.get("muon") and on_several_devices and all(group_states):  # there its Muon sorts the weights by shape
+            group_states.sort(key=lambda state: state["momentum_buffer"].shape, reverse=True)
         settings = {key: group[key] for key in _V117_SETTINGS if key in group}
         settings |= {"group_name": group["name"], "use_muon": group.get("muon", False)}
-        settings |= {"adjust_lr_fn": "match_rms_adamw"} if group.get("muon") else {}
-        groups.append(settings | {"params": list(range(len(states), len(states) + len(own)))})
-        states += own
+        if group.get("muon"):
+            settings["adjust_lr_fn"] = "match_rms_adamw"
+        groups.append(settings | {"params": list(range(len(states), len(states) + len(group_states)))})
+        states += group_states
     return {"state": {index: state for index, state in enumerate(states) if state}, "param_groups": groups}
 
 
 def with_plain_gammas(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The same network without v1.17's centred gammas, which the earlier scripts load and silently misread."""
+    """Return the same network without v1.17's centred gammas, which earlier scripts load and silently misread."""
     config = dict(checkpoint["config"])
     if not config.pop("gamma_weight_decay_center_1", False):
         return checkpoint
@@ -106,7 +108,7 @@ def with_plain_gammas(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def readers_of(arch: Architecture) -> list[str]:
-    """The versions of KataGo's scripts that implement an architecture."""
+    """Return the versions of KataGo's scripts that implement an architecture."""
     doubly_nested = any("bottlenest2bottlenest2" in kind for _, kind in arch.block_kind)
     old = arch.version <= 15 and arch.activation != "silu" and not arch.has_parts_of_v117
     new = not (arch.use_attention_pool or doubly_nested)
@@ -114,7 +116,7 @@ def readers_of(arch: Architecture) -> list[str]:
 
 
 def write_katago_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
-    """Atomically, and never with weights that would make the engine abort."""
+    """Write a checkpoint atomically, but never one with weights that would make the engine abort."""
     if bad := first_non_finite(checkpoint["model"]):
         raise Diverged(f"{bad} is not finite, so {path} was not written")
     write_checkpoint(dict(checkpoint), path)

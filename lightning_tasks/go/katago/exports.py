@@ -19,13 +19,13 @@ _EXPORT_DRAW = 20
 
 
 class KataGoExports(Callback):
-    """At an epoch's end, writes ``<folder>/<prefix>-s<samples>-d<data rows>/model.ckpt``. None is ever overwritten.
+    """Writes ``<folder>/<prefix>-s<samples>-d<data rows>/model.ckpt`` at an epoch's end, and never overwrites one.
 
     Args:
-        folder: Where they go. Default: ``exports`` in the run folder.
-        prefix: The start of their names. Default: the run folder's name.
-        every_n_epochs: Export after every so many epochs, counted across restarts.
-        probability: And then only with this probability.
+        folder: The folder for the exports. The default is ``exports`` in the run folder.
+        prefix: The start of each export's name. The default is the run folder's name.
+        every_n_epochs: Export after every N epochs, counted across restarts.
+        probability: The probability that an export is written when one is due.
     """
 
     def __init__(

@@ -28,7 +28,7 @@ _METRICS_FILES = {"train": "metrics_train.json", "val": "metrics_val.json"}
 
 
 def digest_of(path: Path) -> str | None:
-    """What tells whether a file is still the one that we read or wrote."""
+    """Return a file's SHA-256, which tells whether it is still the one that we read or wrote, or None without it."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -43,7 +43,7 @@ class KataGoFolder(Callback):
     Args:
         continue_from: At the run's start, take the optimiser, average and counters from this checkpoint, KataGo's or
             ours. The task must have been given it as ``init_from``, with ``init_counters``.
-        longterm_every_hours: Of training time, across restarts.
+        longterm_every_hours: The hours of training between two long-term checkpoints, counted across restarts.
         saves: Whether to write the checkpoints.
     """
 
@@ -73,10 +73,12 @@ class KataGoFolder(Callback):
             saved = read_go_checkpoint(self.continue_from)
             found = take_over(trainer, pl_module, as_katago_checkpoint(saved) if ENTRY in saved else saved)
             echo(
-                f"Going on from {display_path(self.continue_from)} at {pl_module.initial_samples:,} samples, "
+                f"Resuming from {display_path(self.continue_from)} at {pl_module.initial_samples:,} samples, "
                 f"with its {', '.join(found)}."
             )
-        for name in _METRICS_FILES.values() if self._writes else ():
+        if not self._writes:
+            return
+        for name in _METRICS_FILES.values():
             path = self._folder / name
             with reporting_write_errors(path):
                 path.touch()
@@ -109,7 +111,7 @@ class KataGoFolder(Callback):
             write_katago_checkpoint(checkpoint, self._folder / "longterm_checkpoints" / name)
 
     def _rotate_in(self, checkpoint: Mapping[str, Any]) -> None:
-        """At every instant checkpoint.ckpt exists and is whole; KataGo refuses a folder that has only earlier ones."""
+        """Replace checkpoint.ckpt so that it always exists whole. KataGo refuses a folder with only earlier ones."""
         path, staged = self._folder / CHECKPOINT, self._folder / f"{CHECKPOINT}.tmp"
         previous = [self._folder / f"checkpoint_prev{age}.ckpt" for age in range(_PREVIOUS_CHECKPOINTS)]
         write_katago_checkpoint(checkpoint, staged)

@@ -1,4 +1,4 @@
-"""Going on from KataGo's trainer: all that its checkpoint holds besides the weights and the task's own counters."""
+"""Resuming from KataGo's trainer: restoring what its checkpoint holds besides the weights and the task's counters."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -22,7 +22,7 @@ from lightning_tasks.runtime.singleton import callbacks_of
 
 
 def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> list[str]:
-    """At the start of training, give the optimiser, callbacks and data their state. Returns what was found."""
+    """Give the optimiser, the callbacks and the data their state as training starts, and return what was found."""
     state, running = checkpoint.get("train_state") or {}, checkpoint.get("running_metrics") or {}
     pairs = {name: (total, running["weights"][name]) for name, total in running.get("sums", {}).items()}
     mean_norms = _mean_norms(pairs, is_from_v117(checkpoint), task.weight_norm_baselines)
@@ -44,7 +44,8 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
             counts = {"steps_since_update": 0, "samples_since_update": int(state.get("swa_sample_accum", 0))}
             callback.restore({"weights": weights if updates else {}, "updates": updates} | counts)
             callback.start(Coordinator.of(trainer))
-            found += ["averaged weights"] if updates else []
+            if updates:
+                found.append("averaged weights")
         elif isinstance(callback, BatchRenormSchedule):
             limits = {"rmax": state.get("brenorm_rmax", 1.0), "dmax": state.get("brenorm_dmax", 0.0)}
             callback.restore(limits | {"moved_at_samples": None})
@@ -58,7 +59,7 @@ def take_over(trainer: Trainer, task: Any, checkpoint: Mapping[str, Any]) -> lis
 
 
 def _mean_norms(pairs: Mapping[str, tuple[float, float]], of_v117: bool, steered: Collection[str]) -> dict[str, Any]:
-    """AdaptiveWeightDecay's running means, if the checkpoint has them for the same groups."""
+    """Return AdaptiveWeightDecay's running means, if the checkpoint has them for the same groups."""
     groups = ("normal", "input") if of_v117 else ("normal",)
     found = [pairs.get(f"norm_{group}_batch", (0, 0)) for group in groups]
     if {*groups} != {*steered} or not all(weight > 0 for _, weight in found):
@@ -70,7 +71,7 @@ def _mean_norms(pairs: Mapping[str, tuple[float, float]], of_v117: bool, steered
 def _optimizer_states(
     network: GoNetwork, optimizer: Optimizer, saved: Mapping[str, Any]
 ) -> dict[Tensor, dict[str, Tensor]]:
-    """What each parameter takes over; nothing from another kind of optimiser, or from groups that do not fit."""
+    """Return each parameter's saved state, or nothing for another kind of optimiser or groups that do not fit."""
     has_input_group = any(group.get("group_name") == "input" for group in saved.get("param_groups", []))
     groups = v117_parameter_groups(network) if has_input_group else parameter_groups(network)
     theirs: dict[Tensor, Mapping[str, Any]] = {}
@@ -78,11 +79,11 @@ def _optimizer_states(
         parameters = list(groups.get(group.get("group_name"), {}).values())
         if len(parameters) != len(group["params"]):
             return {}
-        own = [saved["state"].get(index, {}) for index in group["params"]]
-        shapes = [buffer.shape for state in own if isinstance(buffer := state.get("momentum_buffer"), Tensor)]
+        group_states = [saved["state"].get(index, {}) for index in group["params"]]
+        shapes = [buffer.shape for state in group_states if isinstance(buffer := state.get("momentum_buffer"), Tensor)]
         if group.get("use_muon") and shapes != [parameter.shape for parameter in parameters]:
             parameters.sort(key=lambda parameter: parameter.shape, reverse=True)  # as it has them on several devices
-        theirs.update(zip(parameters, own, strict=True))
+        theirs.update(zip(parameters, group_states, strict=True))
     states = {}
     for group in optimizer.param_groups:
         is_adam = "betas" in group and not group.get("muon")
@@ -94,7 +95,8 @@ def _optimizer_states(
             ):
                 return {}
             states[parameter] = {key: torch.empty_like(parameter).copy_(state[key]) for key in tensors}
-            states[parameter] |= {"step": torch.tensor(float(state.get("step", 1)))} if is_adam else {}
+            if is_adam:
+                states[parameter]["step"] = torch.tensor(float(state.get("step", 1)))
             rows = state.get("normuon_v")
             if optimizer.defaults.get("normuon") and isinstance(rows, Tensor) and rows.shape == parameter.shape[:1]:
                 states[parameter]["normuon_v"] = rows.to(parameter, copy=True)

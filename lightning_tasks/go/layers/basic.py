@@ -23,12 +23,12 @@ _TRUNCATED_STD = 0.87962566103423978
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    """Sums over a board overflow or lose their digits in half precision."""
+    """Convert half precision to float32, since sums over a board would overflow or lose their digits."""
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 class Board(NamedTuple):
-    """Which points of the L x L tensors lie on each row's board."""
+    """The points of the L x L tensors that lie on each row's board."""
 
     mask: Tensor  # (N, 1, L, L), 1 on the board
     area: Tensor  # (N, 1)
@@ -38,14 +38,14 @@ class Board(NamedTuple):
 
     @classmethod
     def from_planes(cls, planes: Tensor) -> Self:
-        """Input plane 0 marks the board."""
+        """Return the board that input plane 0 marks."""
         mask = planes[:, :1].contiguous()
         area = at_least_float32(mask).sum((2, 3))
         return cls(mask, area, (area.sqrt() - 14) / 10, area.sum())
 
 
 def pool(features: Tensor, board: Board) -> Tensor:
-    """Masked (N, C, L, L) to (N, 3C): the mean, the mean scaled by board size, and the maximum."""
+    """Pool masked (N, C, L, L) features to (N, 3C): the mean, the mean scaled by board size, and the maximum."""
     features = at_least_float32(features)
     mean = features.sum((2, 3)) / board.area
     # Activations stay above -1, so this lowers the off-board zeros below every point of the board.
@@ -54,25 +54,25 @@ def pool(features: Tensor, board: Board) -> Tensor:
 
 
 def pool_for_value(features: Tensor, board: Board) -> Tensor:
-    """Masked (N, C, L, L) to (N, 3C): the mean, times 1, a linear and a quadratic function of board size."""
+    """Pool masked (N, C, L, L) features to (N, 3C): the mean times 1, a linear and a quadratic function of size."""
     mean = at_least_float32(features).sum((2, 3)) / board.area
     return torch.cat([mean, mean * board.size_offset, mean * (board.size_offset.square() - 0.1)], dim=1)
 
 
 def convolve_together(x: Tensor, *layers: nn.Conv2d) -> tuple[Tensor, ...]:
-    """Each layer's output, from one convolution, which reads the input and writes its gradient only once."""
+    """Return each layer's output from one convolution, which reads the input and writes its gradient only once."""
     outputs = F.conv2d(x, torch.cat([layer.weight for layer in layers]), padding=layers[0].padding)
     return outputs.split_with_sizes([layer.out_channels for layer in layers], dim=1)
 
 
 def activation(name: str) -> nn.Module:
-    """The activation that KataGo's config calls ``name``."""
+    """Return the activation that KataGo's config calls ``name``."""
     # Each is given a tensor that nothing else reads, and ReLU's gradient needs only its result.
     return nn.ReLU(inplace=True) if name == "relu" else _ACTIVATIONS[name]()
 
 
 def initial_values(like: Tensor, scale: float, feeds: str, fan_in: int) -> Tensor:
-    """A truncated normal with standard deviation ``scale * gain / sqrt(fan_in)``; the gain is that of ``feeds``."""
+    """Draw a truncated normal of deviation ``scale * gain / sqrt(fan_in)``, with the gain of activation ``feeds``."""
     if scale == 0:
         return torch.zeros_like(like)
     width = scale * math.sqrt(SQUARED_GAINS[feeds] / fan_in) / _TRUNCATED_STD
@@ -81,7 +81,7 @@ def initial_values(like: Tensor, scale: float, feeds: str, fan_in: int) -> Tenso
 
 @torch.no_grad()
 def conv(inputs: int, outputs: int, kernel: int, scale: float, feeds: str) -> nn.Conv2d:
-    """A convolution without bias that keeps the board's size."""
+    """Return an initialised convolution without a bias that keeps the board's size."""
     layer = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
     layer.weight.copy_(initial_values(layer.weight, scale, feeds, inputs * kernel * kernel))
     return layer
@@ -91,7 +91,7 @@ def conv(inputs: int, outputs: int, kernel: int, scale: float, feeds: str) -> nn
 def linear(
     inputs: int, outputs: int, scale: float, feeds: str, bias_scale: float | None = None, fan_in: int | None = None
 ) -> nn.Linear:
-    """A linear layer, with a bias if that is given a scale."""
+    """Return an initialised linear layer, which has a bias if ``bias_scale`` is given."""
     layer = nn.Linear(inputs, outputs, bias=bias_scale is not None)
     layer.weight.copy_(initial_values(layer.weight, scale, feeds, fan_in or inputs))
     if bias_scale is not None:

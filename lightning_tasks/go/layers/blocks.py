@@ -52,7 +52,7 @@ class _PooledConv(nn.Module):
 
 
 class GlobalPoolConv(_PooledConv):
-    """The branch is pooled over the board and becomes a bias for each channel."""
+    """A convolution whose side branch is pooled over the board, and becomes a bias for each channel."""
 
     def __init__(self, arch: Architecture, inputs: int, outputs: int, scale: float) -> None:
         super().__init__(arch, inputs, outputs, scale)
@@ -64,7 +64,7 @@ class GlobalPoolConv(_PooledConv):
 
 
 class AttentionPoolConv(_PooledConv):
-    """Each point reads the branch through unscaled attention, once as a mean and once at constant variance."""
+    """A convolution whose side branch each point reads by attention, once as a mean and once at constant variance."""
 
     def __init__(self, arch: Architecture, inputs: int, outputs: int, scale: float) -> None:
         super().__init__(arch, inputs, outputs, scale)
@@ -88,7 +88,7 @@ class AttentionPoolConv(_PooledConv):
 
 
 class Unit(nn.Module):
-    """Norm, activation, convolution."""
+    """A norm, an activation and a convolution, in that order."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Unit(nn.Module):
             self.conv = conv(inputs, outputs, kernel, scale, arch.activation)
 
     def kernel(self) -> Tensor:
-        """The convolution's weight. A parallel 1x1 convolution is folded into its centre, which saves running it."""
+        """Return the convolution's weight, with any parallel 1x1 convolution folded into its centre."""
         if self.conv1x1 is None:
             return self.conv.weight
         return self.conv.weight + F.pad(self.conv1x1.weight, (1, 1, 1, 1))
@@ -138,7 +138,7 @@ class Unit(nn.Module):
 
 
 class RegularBlock(nn.Module):
-    """Two 3x3 units."""
+    """A residual block of two 3x3 units."""
 
     def __init__(self, arch: Architecture, width: int, pools: bool, scale: float, fixed_scale: float) -> None:
         super().__init__()
@@ -151,7 +151,7 @@ class RegularBlock(nn.Module):
 
 
 class BottleneckBlock(nn.Module):
-    """``depth`` 3x3 units between a narrowing and a widening 1x1 unit."""
+    """A residual block of ``depth`` 3x3 units between a narrowing and a widening 1x1 unit."""
 
     def __init__(
         self, arch: Architecture, width: int, pools: bool, scale: float, fixed_scale: float, depth: int
@@ -174,7 +174,7 @@ class BottleneckBlock(nn.Module):
 
 
 class NestedBlock(nn.Module):
-    """Blocks of the given kinds between a narrowing and a widening 1x1 unit. Attention and its FFN count as one."""
+    """A residual block that holds further blocks between a narrowing and a widening 1x1 unit."""
 
     def __init__(
         self, arch: Architecture, width: int, pools: bool, scale: float, fixed_scale: float, kinds: list[str]
@@ -185,7 +185,7 @@ class NestedBlock(nn.Module):
         inner_width = arch.mid_num_channels
         if kinds[0] == "bottlenest2":
             inner_width = arch.outermid_num_channels or inner_width
-        inner_kinds = [kinds[0] + POOLING_SUFFIX * pools, *kinds[1:]]
+        inner_kinds = [kinds[0] + POOLING_SUFFIX if pools else kinds[0], *kinds[1:]]
         self.normactconvp = Unit(arch, width, inner_width, 1, scale, fixed_scale=fixed_scale)
         self.blockstack = make_blocks(arch, inner_kinds, inner_width, scale)
         self.normactconvq = Unit(arch, inner_width, width, 1, scale, fixed_scale=levelling(depth), closes_block=True)
@@ -198,12 +198,12 @@ class NestedBlock(nn.Module):
 
 
 def levelling(blocks_before: int) -> float:
-    """The factor that returns the residual stream to unit variance, each block having added 1."""
+    """Return the factor that brings the residual stream back to unit variance, when each block has added 1."""
     return 1 / math.sqrt(blocks_before + 1)
 
 
 def make_blocks(arch: Architecture, kinds: list[str], width: int, scale: float) -> nn.ModuleList:
-    """Residual blocks on a stream of ``width`` channels; ``scale`` is each one's fixup initialisation."""
+    """Return residual blocks for a stream of ``width`` channels. ``scale`` is each one's fixup initialisation."""
     blocks = nn.ModuleList()
     for index, name in enumerate(kinds):
         kind = name.removesuffix(POOLING_SUFFIX)

@@ -27,7 +27,7 @@ POINTS_PER_UNIT = 20.0
 
 
 class HeadOutputs(NamedTuple):
-    """Raw outputs for N rows on L x L tensors, from the view of the player to move."""
+    """The raw outputs for N rows on L x L tensors, from the view of the player to move."""
 
     policy: Tensor  # (N, channels, L*L + 1) logits, pass last
     value: Tensor  # (N, 3) logits of win, loss and no result
@@ -41,7 +41,7 @@ class HeadOutputs(NamedTuple):
 
 
 class Estimates(NamedTuple):
-    """What ``misc`` and ``moremisc`` mean. Scores are in points; TD horizons run long, mid, short."""
+    """The quantities in ``misc`` and ``moremisc``. Scores are in points, and TD horizons run from long to short."""
 
     score_mean: Tensor
     score_stdev: Tensor
@@ -73,13 +73,13 @@ def estimates(outputs: HeadOutputs, version: int) -> Estimates:
 
 
 def _with_floored_slope(value: Tensor, raw: Tensor) -> Tensor:
-    """``value``, with the derivative 0.05 + 0.95 * sigmoid(raw), so that an output near zero can still recover."""
+    """Return ``value`` with the derivative 0.05 + 0.95 * sigmoid(raw), so that an output near zero can recover."""
     constant = raw.detach()
     return torch.addcmul(value.detach(), raw - constant, 0.05 + 0.95 * constant.sigmoid())
 
 
 class PolicyHead(nn.Module):
-    """Logits for each point and for passing."""
+    """Computes the logits for each point and for passing."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class PolicyHead(nn.Module):
 
 
 class ValueHead(nn.Module):
-    """Every output but the policy."""
+    """Computes every output except the policy."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()

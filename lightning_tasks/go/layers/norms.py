@@ -1,4 +1,4 @@
-"""Norms that see only on-board points. Each ends in ``(z * scale + beta) * mask``."""
+"""Norms that see only the points on the board. Each ends in ``(z * scale + beta) * mask``."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ RMS_EPSILON = 1e-6
 
 
 class ScaleAndBias(nn.Module):
-    """A norm without statistics (z = x), and without ``gamma`` also the heads' bias layer.
+    """A norm without statistics, in which z = x. Without ``gamma`` it is the heads' bias layer.
 
     ``fixed_scale`` follows from the architecture and is in no checkpoint. KataGo v1.17 stores ``gamma - 1``
     (``centred``), so that weight decay pulls the scale to 1.
@@ -28,14 +28,14 @@ class ScaleAndBias(nn.Module):
         self.beta = nn.Parameter(torch.zeros(1, channels, 1, 1))
 
     def scale(self) -> Tensor | float:
-        """The learned and the fixed factor together."""
+        """Return the product of the learned and the fixed factor."""
         if self.gamma is None:
             return self.fixed_scale or 1.0
         gamma = self.gamma + 1 if self.centred else self.gamma
         return gamma if self.fixed_scale in (None, 1.0) else gamma * self.fixed_scale
 
     def forward(self, x: Tensor, board: Board, activation: nn.Module | None = None) -> Tensor:
-        """With ``activation``, also that, which spares passes over the memory."""
+        """Apply the norm, and ``activation`` too if it is given, which saves passes over the memory."""
         z = self._unmasked(x, board)
         if not isinstance(activation, nn.ReLU) or torch.compiler.is_compiling():
             return z * board.mask if activation is None else activation(z.mul_(board.mask))
@@ -76,7 +76,7 @@ class BatchNorm(ScaleAndBias):
         return torch.addcmul(shift, centred, factor)
 
     def _training_affine(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        """Per channel, what multiplies the centred input and what is then added."""
+        """Return the factor of the centred input and the shift, for each channel."""
         return self.scale() / std, self.beta
 
 
@@ -112,13 +112,13 @@ class BatchRenorm(BatchNorm):
             self.limits[2].fill_(value)
 
     def set_renorm_limits(self, rmax: float, dmax: float, momentum: float | None = None) -> None:
-        """The method by which ``BatchRenormSchedule`` finds and drives a layer."""
+        """Set the limits of r and d. ``BatchRenormSchedule`` finds and drives a layer by this method."""
         self.rmax, self.dmax = rmax, dmax
         if momentum is not None:
             self.renorm_momentum = momentum
 
     def clippage(self) -> list[Tensor]:
-        """Running means of how far r was cut from above, r from below, and d."""
+        """Return the running means of how far r was clipped from above, r from below, and d."""
         return [self.renorm_upper_rclippage, self.renorm_lower_rclippage, self.renorm_dclippage]
 
     def _training_affine(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,7 +139,7 @@ class BatchRenorm(BatchNorm):
 
 
 class RMSTrunkEnd(nn.Module):
-    """Divides by the root mean square of a point's channels or, if ``spatial``, of all of a row's on the board."""
+    """An RMS norm over each point's channels or, if ``spatial``, over the channels of the whole board."""
 
     def __init__(self, channels: int, spatial: bool) -> None:
         super().__init__()
@@ -170,7 +170,7 @@ def make_norm(
     closes_block: bool = False,
     ends_trunk: bool = False,
 ) -> ScaleAndBias:
-    """The norm that the architecture has in the given place; ``fixed_scale`` counts only for the kinds that use one."""
+    """Return the architecture's norm for a place in the network. Only some kinds of norm use ``fixed_scale``."""
     fixed_scale = fixed_scale if arch.has_fixed_scales else None
     if arch.norm_kind in ("brenorm", "fixbrenorm"):
         return BatchRenorm(channels, fixed_scale, arch)

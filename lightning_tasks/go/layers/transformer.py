@@ -18,7 +18,7 @@ _SLOWEST_LEARNED_TURN = 1 / 50  # in radians for each point
 
 
 def _tokens(x: Tensor) -> Tensor:
-    """(N, C, L, L) as (N, S, C), which for channels-last tensors is a view."""
+    """Reshape (N, C, L, L) to (N, S, C), which is a view for channels-last tensors."""
     return at_least_float32(x).permute(0, 2, 3, 1).flatten(1, 2)
 
 
@@ -66,7 +66,7 @@ class Attention(nn.Module):
         return _added(x, self.out_proj(read.transpose(1, 2).flatten(2)))
 
     def _rotation(self, edge: int) -> tuple[Tensor, Tensor]:
-        """The factors of a channel and of the other in its pair, each (S, K or 1, 1, D). Autocast leaves them alone."""
+        """Return the rotary factors of a channel and of its partner, each (S, K or 1, 1, D), in full precision."""
         per_column, per_row = self.rope_freqs.unbind(2)
         places = torch.arange(edge, device=per_row.device, dtype=per_row.dtype)
         angles = (places[:, None, None] * per_column + places[:, None, None, None] * per_row).flatten(0, 1)[:, :, None]
@@ -75,7 +75,7 @@ class Attention(nn.Module):
 
     @torch.no_grad()
     def logit_bound(self) -> float:
-        """What no logit can exceed, whatever the input."""
+        """Return a bound that no attention logit can exceed, whatever the input."""
         queries, keys = (
             torch.linalg.matrix_norm(layer.weight.cpu().unflatten(0, (self.key_heads, -1, self.query_width)), 2)
             for layer in (self.q_proj, self.k_proj)
@@ -90,7 +90,7 @@ def _turned(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class FeedForward(nn.Module):
-    """Two layers on each point alone. With a gate it is SwiGLU, whatever the network's activation."""
+    """Two linear layers, applied to each point. With a gate it is SwiGLU, whatever the network's activation."""
 
     def __init__(self, arch: Architecture, width: int, gated: bool) -> None:
         super().__init__()

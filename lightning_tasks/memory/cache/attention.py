@@ -25,7 +25,7 @@ _SLACK = 64  # enough for a question, so that one that follows a pruned text is 
 
 
 def cache_shape(config: Any) -> tuple[int, int]:
-    """The layers and KV heads of a model, if it is of a kind that is supported."""
+    """Return a model's numbers of layers and KV heads, or raise if its kind is not supported."""
     if config.model_type not in FAMILIES:
         raise InputError(f"Models of the type {config.model_type} are not supported. Use one of {', '.join(FAMILIES)}.")
     config = config.get_text_config()
@@ -35,7 +35,7 @@ def cache_shape(config: Any) -> tuple[int, int]:
 
 
 def use_our_attention(model: Any) -> ExitStack:
-    """From now on each call of the model needs an ``Attention`` as ``batch_cache``. Closing the result undoes that."""
+    """Make each call of the model take an ``Attention`` as ``batch_cache``, until the result is closed."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(IMPLEMENTATION, _attend)
@@ -49,12 +49,12 @@ def use_our_attention(model: Any) -> ExitStack:
 
 
 def decoder_of(model: Any) -> Any:
-    """The stack of layers, without the head, or a vision tower beside it."""
+    """Return a model's stack of layers, without its head or any vision tower."""
     return dict(model.base_model.named_children()).get("language_model", model.base_model)
 
 
 class Eviction:
-    """What ``evicting`` yields. ``cache`` is the ``BatchCache`` of the latest call, with its sizes and positions."""
+    """The value that ``evicting`` yields. ``cache`` is the latest call's ``BatchCache``, with sizes and positions."""
 
     def __init__(self, policy: Policy, options: CacheOptions) -> None:
         self.policy, self.options = policy, options
@@ -94,13 +94,13 @@ class Eviction:
 def evicting(
     model: nn.Module, policy: Policy, *, chunk_size: int = 128, on_update: Callable[[Update], None] | None = None
 ) -> Iterator[Eviction]:
-    """Within this block the model's cache is pruned, in ``generate`` and in plain calls. Afterwards it is as before.
+    """Prune the model's cache within this block, in ``generate`` and in plain calls, and restore the model afterwards.
 
     Args:
         model: A causal language model of transformers.
-        policy: What ``MemoryPolicy.load`` gives, or one of the baselines.
+        policy: The result of ``MemoryPolicy.load``, or one of the baselines.
         chunk_size: The most queries whose attention weights are held at once. It does not change the results.
-        on_update: Called with what each layer did at each update.
+        on_update: A function that is called with each layer's ``Update`` at each eviction.
     """
     require_extra("memory", "evicting")
     hosted: Any = model
@@ -120,7 +120,7 @@ def evicting(
 
 
 def _using_cache(model: Any) -> ExitStack:
-    """A model is often saved with its cache off. ``generate`` would then read the whole text for each token."""
+    """Switch the model's cache on for a while. Without it, ``generate`` would reread the text for each token."""
     undoing = ExitStack()
     for config in filter(None, (model.config.get_text_config(), vars(model).get("generation_config"))):
         undoing.callback(setattr, config, "use_cache", config.use_cache)
@@ -129,7 +129,7 @@ def _using_cache(model: Any) -> ExitStack:
 
 
 def _add_inputs(decoder: Any, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An attention module passes the keywords that it does not know on to ``_attend``."""
+    """Add the layer's inputs and rotary frequencies to the keywords that the module passes on to ``_attend``."""
     frequencies = None
     if kwargs.get("position_embeddings") is not None and getattr(layer, "use_rope", True):
         buffers = dict(decoder.rotary_emb.named_buffers())  # Gemma 3 has a set for each type of layer
@@ -151,7 +151,7 @@ def _attend(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """transformers hands over the rotated new tokens alone, and makes no mask for an implementation of ours."""
+    """Attend through our cache. transformers hands over only the rotated new tokens, and makes no mask for us."""
     # Under autocast the rotation leaves keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
     projection = next(child for name, child in module.named_children() if name in _PROJECTIONS)
@@ -160,14 +160,14 @@ def _attend(
 
 
 def is_long(config: Any, length: int) -> bool:
-    """Whether a text of this length takes the long frequencies. Without LongRoPE none does."""
+    """Return whether a text of this length takes LongRoPE's long frequencies. Without LongRoPE, none does."""
     rope = _longrope(config)
     return rope is not None and length > rope["original_max_position_embeddings"]
 
 
 @contextmanager
 def frequencies_for(model: Any, length: int) -> Iterator[None]:
-    """Within this block every pass takes the frequencies of a text of ``length`` tokens.
+    """Make every pass in this block use LongRoPE's frequencies for a text of ``length`` tokens.
 
     transformers chooses by each pass's highest position, so the early keys of a long text would get the short ones.
     """

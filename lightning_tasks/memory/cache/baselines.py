@@ -1,4 +1,7 @@
-"""The usual hand-made rules, behind the same interface as an evolved memory."""
+"""The training-free baselines, behind the same interface as the learned policies.
+
+The tests compare SnapKV, KeyDiff and expected attention with kvpress (https://github.com/NVIDIA/kvpress).
+"""
 
 from copy import copy
 from dataclasses import dataclass
@@ -27,7 +30,7 @@ class _TopK(Policy):
 
 @dataclass
 class Recency(_TopK):
-    """Keeps the newest tokens. With ``sinks``, the first so many are among the kept, as in arXiv 2309.17453."""
+    """Keeps the newest tokens. With ``sinks=N``, the first N tokens are among those kept, as in arXiv 2309.17453."""
 
     sinks: int = 0
 
@@ -44,7 +47,7 @@ class FullCache(Recency):
 
 
 class AttentionSums:
-    """All the attention that each token has had."""
+    """Tracks the total attention that each token has received."""
 
     floats_per_token = 1
 
@@ -70,9 +73,9 @@ class AttentionSums:
 
 @dataclass
 class H2O(_TopK):
-    """Half of the cache for the newest tokens, and half for those with the most attention (arXiv 2306.14048)."""
+    """Gives half of the cache to the newest tokens, and half to those with the most attention (arXiv 2306.14048)."""
 
-    def tracker(self, layer: int, members: Tensor | None, device: torch.device) -> AttentionSums:
+    def tracker(self, layer: int, individuals: Tensor | None, device: torch.device) -> AttentionSums:
         return AttentionSums()
 
     def judge(self, candidates: Candidates) -> Verdict:
@@ -90,8 +93,8 @@ class L2(_TopK):
 
 
 @dataclass
-class _Rival(HeadPolicy):
-    """With ``adaptive`` the heads of a layer compete for its tokens, as in Ada-KV (arXiv 2407.11550)."""
+class _HeadBaseline(HeadPolicy):
+    """A baseline whose heads, with ``adaptive``, compete for their layer's tokens as in Ada-KV (arXiv 2407.11550)."""
 
     cache_size: int
     interval: int = 2048
@@ -113,7 +116,7 @@ class _Rival(HeadPolicy):
 
 
 @dataclass
-class SnapKV(_Rival):
+class SnapKV(_HeadBaseline):
     """Keeps the newest ``window`` tokens, and those that they attend to, with their neighbours (arXiv 2404.14469).
 
     The window's default is 64, or half of a smaller cache.
@@ -135,7 +138,7 @@ class SnapKV(_Rival):
 
 
 @dataclass
-class KeyDiff(_Rival):
+class KeyDiff(_HeadBaseline):
     """Keeps the keys that point furthest from their head's mean direction (arXiv 2504.15364)."""
 
     adaptive: bool = False
@@ -146,8 +149,8 @@ class KeyDiff(_Rival):
 
 
 @dataclass
-class ExpectedAttention(_Rival):
-    """Keeps the sinks, and the tokens that the next ``horizon`` queries should draw most on (arXiv 2510.00636).
+class ExpectedAttention(_HeadBaseline):
+    """Keeps the sinks, and the tokens that the next ``horizon`` queries should attend to most (arXiv 2510.00636).
 
     Those queries are taken to be Gaussian, with the mean and covariance of the queries since the last update.
     """
@@ -174,13 +177,13 @@ class ExpectedAttention(_Rival):
 
 
 def key_differences(keys: Tensor) -> Tensor:
-    """Minus the cosine between each of the (rows, heads, tokens, size) keys and their mean direction."""
+    """Return minus the cosine between each of the (rows, heads, tokens, size) keys and their mean direction."""
     directions = functional.normalize(keys.float(), dim=-1)
     return -(directions * functional.normalize(directions.sum(2, keepdim=True), dim=-1)).sum(-1)
 
 
 def _turned_to_the_future(query: Tensor, frequencies: Tensor, seen: int, horizon: int) -> Tensor:
-    """The newest queries with their own rotation undone, and the mean rotation of the coming positions applied."""
+    """Undo the newest queries' rotation, and apply the mean rotation of the coming positions."""
     angles = torch.arange(seen - query.shape[2], seen + horizon, device=query.device)[:, None] * frequencies
     (own_cos, next_cos), (own_sin, next_sin) = (
         (wave[:-horizon], wave[-horizon:].mean(0)) for wave in (angles.cos(), angles.sin())
@@ -191,7 +194,7 @@ def _turned_to_the_future(query: Tensor, frequencies: Tensor, seen: int, horizon
 
 
 def baselines(cache_size: int, interval: int) -> dict[str, Policy]:
-    """All of them at one size, under the names that ``test`` logs."""
+    """Return all baselines at one cache size, under the names that ``test`` logs."""
     return {
         "full": FullCache(interval),
         "recency": Recency(cache_size, interval),

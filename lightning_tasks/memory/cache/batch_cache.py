@@ -24,7 +24,7 @@ from lightning_tasks.memory.cache.store import NewTokens, joined
 @dataclass
 class _Cohort:
     rows: list[int]
-    members: Tensor | None
+    individuals: Tensor | None
     horizon: int | None
     layers: dict[int, LayerCache] = field(default_factory=dict)
     columns: list[int] | None = None  # of the coming forward pass, those that are not padding; None for all
@@ -33,52 +33,54 @@ class _Cohort:
     def seen(self) -> int:
         return next((cache.seen for cache in self.layers.values()), 0)
 
-    def part(self, places: list[int], rows: list[int], members: Tensor | None = None) -> "_Cohort":
-        """Its rows at these places, which become ``rows`` of the batch."""
-        if members is None and places == list(range(len(self.rows))):
+    def part(self, places: list[int], rows: list[int], individuals: Tensor | None = None) -> "_Cohort":
+        """Return a cohort of the rows at these places, which become ``rows`` of the batch."""
+        if individuals is None and places == list(range(len(self.rows))):
             return replace(self, rows=rows)
         index = torch.tensor(places)
-        if members is None and self.members is not None:
-            members = self.members[index]
-        layers = {layer: cache.of_rows(index, members) for layer, cache in self.layers.items()}
-        return _Cohort(rows, members, self.horizon, layers)
+        if individuals is None and self.individuals is not None:
+            individuals = self.individuals[index]
+        layers = {layer: cache.of_rows(index, individuals) for layer, cache in self.layers.items()}
+        return _Cohort(rows, individuals, self.horizon, layers)
 
 
 class BatchCache:
-    """``members`` gives each row its member of the policy's population, and ``horizon`` is the most tokens to come."""
+    """A batch's cache. ``individuals`` gives each row its individual, and ``horizon`` is the most tokens to come."""
 
     def __init__(
         self,
         policy: Policy,
         rows: int,
         options: CacheOptions,
-        members: Tensor | None = None,
+        individuals: Tensor | None = None,
         horizon: int | None = None,
     ) -> None:
         self.policy, self.options = policy, options
-        self._cohorts = [_Cohort(list(range(rows)), members, horizon)]
+        self._cohorts = [_Cohort(list(range(rows)), individuals, horizon)]
 
     def __len__(self) -> int:
         return sum(len(cohort.rows) for cohort in self._cohorts)
 
     @property
     def seen(self) -> list[int]:
-        """Each row's tokens so far, evicted ones included."""
+        """The number of tokens that each row has seen, evicted ones included."""
         counts = {row: cohort.seen for cohort in self._cohorts for row in cohort.rows}
         return [counts[row] for row in range(len(counts))]
 
     @property
     def nbytes(self) -> int:
-        """Of the keys and values that are held now."""
-        return sum(store.nbytes for cohort in self._cohorts for own in cohort.layers.values() for store in own.stores)
+        """The bytes of the keys and values that are held now."""
+        return sum(
+            store.nbytes for cohort in self._cohorts for cache in cohort.layers.values() for store in cache.stores
+        )
 
     @property
     def state_nbytes(self) -> int:
-        """Of all else that is held for the tokens: their positions, and their scores or what is tracked of them."""
+        """The bytes of all else that is held for the tokens: their positions, and their scores or tracked features."""
         return sum(cache.state_nbytes for cohort in self._cohorts for cache in cohort.layers.values())
 
     def expect(self, is_token: Tensor | None) -> None:
-        """Before a forward pass, take which of its (rows, columns) are not padding."""
+        """Before a forward pass, note which of its (rows, columns) are tokens and not padding."""
         patterns = None if is_token is None or is_token.all() else [tuple(row) for row in is_token.tolist()]
         cohorts = []
         for cohort in self._cohorts:
@@ -92,37 +94,37 @@ class BatchCache:
 
     @torch.no_grad()
     def attend(self, layer: int, tokens: NewTokens) -> Tensor:
-        """As ``LayerCache.attend``. Padding's output is zero."""
+        """Take a layer's new tokens and return their attention's output, which is zero for padding."""
         if len(self._cohorts) == 1 and self._cohorts[0].columns is None:
             return self._layer(self._cohorts[0], layer).attend(tokens)
         output = torch.zeros_like(tokens.query)
         for cohort in self._cohorts:
             if cohort.columns != []:
                 columns = slice(None) if cohort.columns is None else cohort.columns
-                own = self._layer(cohort, layer).attend(tokens.part(columns, cohort.rows))
+                attended = self._layer(cohort, layer).attend(tokens.part(columns, cohort.rows))
                 padded = output[cohort.rows]
-                padded[:, :, columns] = own.to(output.dtype)
+                padded[:, :, columns] = attended.to(output.dtype)
                 output[cohort.rows] = padded
         return output
 
     def take(self, layer: int, tokens: NewTokens) -> None:
-        """The same for rows without padding, when the caller has the output."""
+        """Take a layer's new tokens without computing their output. The rows must have no padding."""
         (cohort,) = self._cohorts
         self._layer(cohort, layer).take(tokens)
 
     def pruned_text(self) -> PrunedText:
-        """What its one row holds now."""
+        """Return what the batch's only row holds now."""
         (cohort,) = self._cohorts
         return PrunedText([cache.stores for cache in cohort.layers.values()], cohort.seen, self.options.prompt_length)
 
-    def select(self, rows: Sequence[int], members: Tensor | None = None) -> None:
-        """Go on with these rows, in this order. They may repeat, and ``members`` may give them other members."""
+    def select(self, rows: Sequence[int], individuals: Tensor | None = None) -> None:
+        """Continue with these rows, in this order. They may repeat, and ``individuals`` may reassign them."""
         cohorts = []
         for cohort in self._cohorts:
             places = {row: place for place, row in enumerate(cohort.rows)}
             if new_rows := [new for new, old in enumerate(rows) if old in places]:
-                own_members = None if members is None else members[new_rows]
-                cohorts.append(cohort.part([places[rows[new]] for new in new_rows], new_rows, own_members))
+                of_rows = None if individuals is None else individuals[new_rows]
+                cohorts.append(cohort.part([places[rows[new]] for new in new_rows], new_rows, of_rows))
         self._cohorts = cohorts
 
     def extend(self, other: Self) -> None:
@@ -131,7 +133,7 @@ class BatchCache:
         self._cohorts += [replace(cohort, rows=[first + row for row in cohort.rows]) for cohort in other._cohorts]
 
     def positions(self, row: int = 0) -> list[Tensor]:
-        """For each layer, the (KV heads, tokens) places in the text of what a row holds now.
+        """Return, for each layer, the (KV heads, tokens) positions in the text of what a row holds now.
 
         A head that holds fewer than the layer's widest begins with -1.
         """
@@ -140,7 +142,7 @@ class BatchCache:
         return [positions[:, (positions >= 0).any(0)] for positions in held]
 
     def usage(self) -> np.ndarray:
-        """(rows, layers, USAGE)."""
+        """Return the (rows, layers, USAGE) measures of how much cache was used."""
         found: dict[int, np.ndarray] = {}
         for cohort in self._cohorts:
             layers = np.stack([cache.usage() for cache in cohort.layers.values()], 1)
@@ -148,7 +150,7 @@ class BatchCache:
         return np.stack([found[row] for row in range(len(found))])
 
     def stats(self) -> list[dict[str, RunningStats]]:
-        """For each row, what has been gathered, as (layers, k)."""
+        """Return the gathered statistics of each row, as (layers, k)."""
         found: list[dict[str, RunningStats]] = [{} for _ in range(len(self))]
         for cohort in self._cohorts:
             for name in next(iter(cohort.layers.values())).stats:
@@ -160,5 +162,5 @@ class BatchCache:
 
     def _layer(self, cohort: _Cohort, layer: int) -> LayerCache:
         if layer not in cohort.layers:
-            cohort.layers[layer] = layer_cache_for(self.policy, layer, self.options, cohort.members, cohort.horizon)
+            cohort.layers[layer] = layer_cache_for(self.policy, layer, self.options, cohort.individuals, cohort.horizon)
         return cohort.layers[layer]

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache, Update, in_float32
 from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Policy, best_slots
-from lightning_tasks.memory.cache.store import NewTokens, Store, filled_up, joined
+from lightning_tasks.memory.cache.store import NewTokens, Store, joined, padded_in_front
 
 
 class HeadCache(LayerCache):
-    """It has a store for each head. They are put side by side only while they are judged."""
+    """A layer's cache with a store for each head. The stores are joined only while they are scored."""
 
     policy: HeadPolicy
     _window: int | None = None
@@ -27,7 +27,7 @@ class HeadCache(LayerCache):
 
     def update(self) -> None:
         held = joined(self.stores)
-        candidates = Candidates(self.layer, self.seen, held, None, self.members, self._recent)
+        candidates = Candidates(self.layer, self.seen, held, None, self.individuals, self._recent)
         is_token, most = held.positions >= 0, len(held)
         with in_float32(held.keys):
             verdict = self.policy.judge(candidates)
@@ -38,22 +38,22 @@ class HeadCache(LayerCache):
             budgets = self.policy.budgets(candidates, ranking)
         stores, kept = [], []
         for head, store in enumerate(self.stores):
-            own = (slice(None), slice(head, head + 1), slice(len(held) - len(store), None))
+            of_head = (slice(None), slice(head, head + 1), slice(len(held) - len(store), None))
             if isinstance(budgets, Tensor):
                 count: Tensor | int = budgets[:, head].minimum(is_token[:, head].sum(1)).clamp(max=most)
             else:
                 count = min(budgets[head], len(store), most)
-            slots, has_fillers = best_slots(ranking[own], is_token[own], count)
-            stores.append(store.keeping(slots, has_fillers))
+            slots, has_padding = best_slots(ranking[of_head], is_token[of_head], count)
+            stores.append(store.keeping(slots, has_padding))
             kept.append(slots)
         self.stores, self._recent, widest = stores, None, max(map(len, stores))
-        slots = torch.cat([filled_up(own, widest) for own in kept], 1)
-        positions = torch.cat([filled_up(store.positions, widest) for store in stores], 1)
+        slots = torch.cat([padded_in_front(head_slots, widest) for head_slots in kept], 1)
+        positions = torch.cat([padded_in_front(store.positions, widest) for store in stores], 1)
         counts = (slots >= 0).sum(2)
         self._record(Update(self.layer, self.seen, verdict, counts, slots, positions), is_token, counts.float().mean(1))
 
-    def of_rows(self, rows: Tensor, members: Tensor | None) -> Self:
-        other = super().of_rows(rows, members)
+    def of_rows(self, rows: Tensor, individuals: Tensor | None) -> Self:
+        other = super().of_rows(rows, individuals)
         if self._recent is not None:
             other._recent = replace(self._recent, query=self._recent.query[rows.to(self.history.device)])
         return other
@@ -75,6 +75,6 @@ class HeadCache(LayerCache):
 
 
 def layer_cache_for(
-    policy: Policy, layer: int, options: CacheOptions, members: Tensor | None = None, horizon: int | None = None
+    policy: Policy, layer: int, options: CacheOptions, individuals: Tensor | None = None, horizon: int | None = None
 ) -> LayerCache:
-    return (HeadCache if isinstance(policy, HeadPolicy) else LayerCache)(policy, layer, options, members, horizon)
+    return (HeadCache if isinstance(policy, HeadPolicy) else LayerCache)(policy, layer, options, individuals, horizon)

@@ -1,4 +1,4 @@
-"""One layer's keys and values for rows that have all seen as many tokens: attending to them, and pruning them."""
+"""One layer's cache for rows that have all seen equally many tokens: attending to it, and pruning it."""
 
 from collections.abc import Callable
 from copy import copy
@@ -17,14 +17,14 @@ from lightning_tasks.memory.cache.usage import UPDATE_METRICS, layer_usage
 
 @dataclass(frozen=True)
 class Update:
-    """What one layer did at one update. The tensors are (rows, KV heads, ...), with -1 in slots that fill a row up.
+    """What one layer did at one eviction. The tensors are (rows, KV heads, ...), with -1 in padding slots.
 
     Args:
-        layer: Its index.
+        layer: The layer's index.
         seen: The tokens so far, evicted ones included.
         verdict: The scores, and the features that they came from.
         passing: How many tokens each head wanted to keep.
-        kept: Indices into the cache as it was.
+        kept: The kept tokens' indices in the cache as it was.
         positions: The kept tokens' places in the text.
     """
 
@@ -38,15 +38,16 @@ class Update:
 
 @dataclass(frozen=True)
 class CacheOptions:
-    """What all layers are told.
+    """The options that all layers of a cache share.
 
     Args:
         chunk_size: The most queries whose attention weights are held at once.
-        gathers: Whose spreads to gather: any of spectrum, features, scores and kept_indices.
-        on_update: Called after each update of each layer.
+        gathers: The quantities whose statistics are gathered: any of spectrum, features, scores and kept_indices.
+        on_update: A function that is called after each update of each layer.
         context: The number of tokens after which there is an update, whatever the interval.
-        slack: With head budgets, the first forward pass ends with an update, and so does any after so many new tokens.
-        prompt_length: That of the context with its question, which a ``PrunedText`` keeps.
+        slack: With head budgets, the first forward pass ends with an update, as does any that leaves this many new
+            tokens.
+        prompt_length: The length of the context with its question, which a ``PrunedText`` keeps.
     """
 
     chunk_size: int = 128
@@ -58,17 +59,17 @@ class CacheOptions:
 
 
 class LayerCache:
-    """``horizon``, if known, is the most tokens that will come: no update needs the attention of the last ones."""
+    """One layer's cache. ``horizon`` is the most tokens to come, whose last ones then need no attention weights."""
 
     def __init__(
         self,
         policy: Policy,
         layer: int,
         options: CacheOptions,
-        members: Tensor | None = None,
+        individuals: Tensor | None = None,
         horizon: int | None = None,
     ) -> None:
-        self.policy, self.layer, self.options, self.members = policy, layer, options, members
+        self.policy, self.layer, self.options, self.individuals = policy, layer, options, individuals
         self._last_update = torch.inf if horizon is None else horizon - horizon % policy.interval
         self.seen = 0
         self.stores: list[Store] = []  # one, for all heads
@@ -78,7 +79,7 @@ class LayerCache:
         self.tracker: Tracker | None = None
 
     def attend(self, tokens: NewTokens) -> Tensor:
-        """Take any number of new tokens, and give their attention's output, shaped as their queries.
+        """Take any number of new tokens, and return their attention's output in the shape of their queries.
 
         A layer's updates depend on no later layer, so it can go through several intervals within one forward pass.
         """
@@ -86,7 +87,7 @@ class LayerCache:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
 
     def take(self, tokens: NewTokens, gives_outputs: bool = False) -> list[Tensor]:
-        """The same piece by piece, or without the outputs if the caller has them."""
+        """Take new tokens piece by piece, and return each piece's output if ``gives_outputs`` is true."""
         self._begin(tokens.key)
         outputs, start, interval = [], 0, self.policy.interval
         while start < len(tokens):
@@ -127,27 +128,27 @@ class LayerCache:
                 self.tracker.observe(attention.mean(2))
 
     def update(self) -> None:
-        """Score the tokens and drop the losers."""
+        """Score the tokens and evict those that lose."""
         store, limit = self.stores[0], self.policy.cache_size
         is_token = store.positions >= 0
         with in_float32(store.keys):
             if self.tracker is not None:
                 self.tracker.catch_up()
-            verdict = self.policy.judge(Candidates(self.layer, self.seen, store, self.tracker, self.members))
+            verdict = self.policy.judge(Candidates(self.layer, self.seen, store, self.tracker, self.individuals))
         most = len(store) if limit is None else min(limit, len(store))
         passing = (is_token if verdict.passes is None else verdict.passes & is_token).sum(2).clamp(max=most)
-        slots, has_fillers = best_slots(verdict.ranking, is_token, most if verdict.passes is None else passing.amax(1))
-        if has_fillers or store.has_fillers or slots.shape[2] < len(store):
-            self.stores = [store.keeping(slots, has_fillers)]
+        slots, has_padding = best_slots(verdict.ranking, is_token, most if verdict.passes is None else passing.amax(1))
+        if has_padding or store.has_padding or slots.shape[2] < len(store):
+            self.stores = [store.keeping(slots, has_padding)]
             if self.tracker is not None:
                 self.tracker.keep(store.flat_index(slots), slots.shape)
         update = Update(self.layer, self.seen, verdict, passing, slots, self.stores[0].positions)
         self._record(update, is_token, passing.amax(1))
 
-    def of_rows(self, rows: Tensor, members: Tensor | None) -> Self:
-        """A copy for these rows, which may repeat."""
+    def of_rows(self, rows: Tensor, individuals: Tensor | None) -> Self:
+        """Return a copy for these rows, which may repeat."""
         other = copy(self)
-        other.members, rows = members, rows.to(self.history.device)
+        other.individuals, rows = individuals, rows.to(self.history.device)
         other.stores, other.history = [store.indexed(rows) for store in self.stores], self.history[rows]
         other.stats = {name: stats.at(rows) for name, stats in self.stats.items()}
         other.tracker = None if self.tracker is None else self.tracker.of_rows(rows)
@@ -155,32 +156,32 @@ class LayerCache:
 
     @property
     def state_nbytes(self) -> int:
-        """Of what is held now beside the keys and values."""
+        """The bytes that are held now besides the keys and values."""
         return self._state_bytes * sum(store.positions.numel() for store in self.stores)
 
     def usage(self) -> np.ndarray:
-        """(rows, USAGE)."""
+        """Return the (rows, USAGE) measures of how much cache was used."""
         heads, keys = sum(store.heads for store in self.stores), self.stores[0].keys
         sizes = (2 * heads * keys.shape[3] * keys.element_size(), heads * self._state_bytes)
         return layer_usage(self.history.cpu().double().numpy(), self.updated_at, self.seen, *sizes)
 
     @property
     def _state_bytes(self) -> int:
-        """Of one token in one head."""
+        """The bytes that one token takes in one head, besides its key and value."""
         tracked = 0 if self.tracker is None else self.tracker.floats_per_token
         return 4 * (1 + tracked + (self.stores[0].scores is not None))
 
     def _begin(self, key: Tensor) -> None:
-        """The first keys tell the rows and the device."""
+        """Create the history and the tracker once the first keys show the rows and the device."""
         if self.history.ndim == 1:
             self.history = key.new_empty(len(key), 0, len(UPDATE_METRICS), dtype=torch.float32)
-            self.tracker = self.policy.tracker(self.layer, self.members, key.device)
+            self.tracker = self.policy.tracker(self.layer, self.individuals, key.device)
 
     def _add(self, tokens: NewTokens) -> None:
         self.append(tokens.key, tokens.value)
 
     def _record(self, update: Update, was_token: Tensor, kept: Tensor) -> None:
-        """``kept`` is each row's number of tokens in the average head."""
+        """Record an update's metrics and statistics. ``kept`` is each row's number of tokens in the average head."""
         is_kept = update.kept >= 0
         age = (self.seen - 1 - update.positions).where(is_kept, 0).float().sum((1, 2)) / is_kept.sum((1, 2))
         metrics = torch.stack([kept.float(), update.passing.float().mean(1), age], 1)
@@ -197,5 +198,5 @@ class LayerCache:
 
 
 def in_float32(tensor: Tensor) -> torch.autocast:
-    """Scores lie close to their threshold, so they are not left to the language model's precision."""
+    """Switch autocast off, since scores lie too close to their threshold for the language model's precision."""
     return torch.autocast(tensor.device.type, enabled=False)

@@ -1,4 +1,4 @@
-"""The interface of whatever decides which tokens stay in a cache, and the step from its scores to the kept slots."""
+"""The interface of an eviction policy, and the step from its scores to the kept slots."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from lightning_tasks.memory.cache.store import FILLER, NewTokens, Store
+from lightning_tasks.memory.cache.store import PADDING, NewTokens, Store
 
 
 class Tracker(Protocol):
-    """Remembers something of the attention on each token of a layer's cache."""
+    """Tracks something about the attention that each token in a layer's cache receives."""
 
     floats_per_token: int
 
@@ -25,7 +25,7 @@ class Tracker(Protocol):
         """Keep these of the flattened (rows, heads, tokens), which then have ``shape``."""
 
     def of_rows(self, rows: Tensor) -> Self:
-        """A copy for these rows."""
+        """Return a copy for these rows."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Candidates:
     """One layer's cache at an update.
 
     Args:
-        layer: Its index.
+        layer: The layer's index.
         seen: The tokens so far, evicted ones included.
-        store: All its KV heads.
-        tracker: What the policy's ``tracker`` made.
-        members: Each row's member of a population, or None for the first in all.
+        store: The keys and values of all its KV heads.
+        tracker: The tracker that the policy made for this layer.
+        individuals: Each row's individual in a population, or None if all rows use the first.
         recent: If the policy reads queries, the newest tokens, with the queries of all since the last update.
     """
 
@@ -45,7 +45,7 @@ class Candidates:
     seen: int
     store: Store
     tracker: Any
-    members: Tensor | None
+    individuals: Tensor | None
     recent: NewTokens | None = None
 
     @property
@@ -57,20 +57,21 @@ class Candidates:
         return self.store.positions
 
     @property
-    def has_fillers(self) -> bool:
-        return self.store.has_fillers
+    def has_padding(self) -> bool:
+        return self.store.has_padding
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A policy's view of the candidates.
+    """A policy's scores for the candidates.
 
     Args:
-        scores: (rows, KV heads, tokens).
-        ranking: The same, as they count in the selection.
-        passes: The tokens that should stay; every head keeps as many as the head with the most. None: ``cache_size``.
+        scores: The (rows, KV heads, tokens) scores.
+        ranking: The scores as they count in the selection.
+        passes: The tokens that should stay. Every head keeps as many as the head with the most, or ``cache_size`` with
+            None.
         features: The scorer's inputs.
-        spectrum: The part of them that is normalised, before it was.
+        spectrum: The part of the features that is normalised, before normalisation.
     """
 
     scores: Tensor
@@ -81,23 +82,23 @@ class Verdict:
 
 
 class Policy(ABC):
-    """After every ``interval`` tokens, each KV head of each layer keeps its best, and at most ``cache_size``."""
+    """An eviction policy. After every ``interval`` tokens, each KV head keeps its best, and at most ``cache_size``."""
 
     interval: int
     cache_size: int | None
 
     def bind(self, layers: int, heads: int) -> None:  # noqa: B027 - most need nothing
-        """Get ready for a model with so many layers and KV heads."""
+        """Prepare for a model with these numbers of layers and KV heads."""
 
     def check_model(self, model: Any) -> None:  # noqa: B027 - most fit any
         """Raise if it was made for other weights than this model's."""
 
-    def tracker(self, layer: int, members: Tensor | None, device: torch.device) -> Tracker | None:
-        """What must be remembered of the attention. With None the fused attention kernels are used."""
+    def tracker(self, layer: int, individuals: Tensor | None, device: torch.device) -> Tracker | None:
+        """Return a tracker for the attention weights, or None, which allows the fused attention kernels."""
         return None
 
     def for_text(self, tokens: int) -> "Policy":
-        """What it does best if it is known that so many will come."""
+        """Return the policy that is best if the text is known to have this many tokens."""
         return self
 
     @abstractmethod
@@ -105,54 +106,55 @@ class Policy(ABC):
 
     @property
     def common_tokens(self) -> int:
-        """For so many tokens of a prompt all members of a population have the same cache."""
+        """The number of a prompt's first tokens for which all individuals of a population have the same cache."""
         return 0
 
     @property
     def nbytes(self) -> int:
-        """Of what it has learnt."""
+        """The bytes of the policy's learned parameters."""
         return 0
 
 
 class HeadPolicy(Policy):
-    """Each KV head has a budget of its own, and ``cache_size`` is their mean."""
+    """A policy in which each KV head has its own budget, and ``cache_size`` is the mean of the budgets."""
 
     cache_size: Any
     reads_queries = False
 
     def score_new(self, layer: int, tokens: NewTokens) -> Tensor | None:
-        """(rows, KV heads, tokens) scores that stay with the tokens, if it gives such."""
+        """Return (rows, KV heads, tokens) scores that stay with the new tokens, or None if it has no such scores."""
         return None
 
     @abstractmethod
     def budgets(self, candidates: Candidates, ranking: Tensor) -> list[int] | Tensor:
-        """How many tokens each head keeps. A (rows, KV heads) tensor costs a wait for the device."""
+        """Return the number of tokens that each head keeps. A (rows, KV heads) tensor costs a wait for the device."""
 
 
 def tokens_of(size: float, text: int) -> int:
-    """At least two, as 1 would be read as the whole text."""
+    """Return a cache size in tokens for a text. A fraction gives at least 2, since 1 would mean the whole text."""
     return max(int(size * text), 2) if size <= 1 else int(size)
 
 
 def best_slots(scores: Tensor, is_token: Tensor, counts: Tensor | int) -> tuple[Tensor, bool]:
-    """Each head's best tokens in time order, and whether rows had to be filled up. Of equal scores the newer wins.
+    """Return each head's best slots in time order, and whether rows were padded. Of equal scores the newer wins.
 
     Args:
-        scores: (rows, heads, tokens).
-        is_token: The same shape, false for fillers.
-        counts: How many each row keeps. A tensor costs the one wait for the device that the new length needs.
+        scores: The (rows, heads, tokens) scores.
+        is_token: A mask of the same shape, which is false for padding.
+        counts: The number of tokens that each row keeps. A tensor costs one wait for the device, to learn the new
+            length.
     """
     fewest, most = (counts, counts) if isinstance(counts, int) else torch.stack(counts.aminmax()).tolist()
     lowest = torch.finfo(scores.dtype).min
     ranked = scores.nan_to_num(lowest, torch.inf, lowest).where(is_token, -torch.inf)
     slots = scores.shape[-1] - 1 - ranked.flip(-1).argsort(dim=-1, descending=True, stable=True)[..., :most]
     if isinstance(counts, Tensor) and fewest < most:
-        slots = slots.where(torch.arange(most, device=slots.device) < counts[:, None, None], FILLER)
+        slots = slots.where(torch.arange(most, device=slots.device) < counts[:, None, None], PADDING)
     return slots.sort().values, fewest < most
 
 
 def with_newest(scores: Tensor, count: int = 1) -> Tensor:
-    """The same scores, with those of the newest tokens unbeatable."""
+    """Return a copy of the scores in which the newest tokens cannot lose."""
     scores = scores.clone()
     scores[..., max(scores.shape[-1] - count, 0) :] = torch.inf
     return scores

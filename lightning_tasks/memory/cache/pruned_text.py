@@ -26,9 +26,9 @@ _PARTS = ("keys", "values", "positions")
 
 @dataclass(frozen=True)
 class PrunedText:
-    """For each layer the stores of one row, and the number of tokens that the text had.
+    """A pruned text: one row's stores for each layer, and the number of tokens that the text had.
 
-    ``prompt_length`` counts the question too, where that was known. It has chosen LongRoPE's frequencies.
+    ``prompt_length`` includes the question if that was known, and has chosen LongRoPE's frequencies.
     """
 
     layers: list[list[Store]]
@@ -37,17 +37,17 @@ class PrunedText:
 
     @property
     def nbytes(self) -> int:
-        """Of the keys and values."""
+        """The bytes of the keys and values."""
         return sum(store.nbytes for stores in self.layers for store in stores)
 
     @property
     def cache_size(self) -> float:
-        """The tokens of the average head."""
-        stores = [store for own in self.layers for store in own]
+        """The number of tokens in the average head."""
+        stores = [store for layer in self.layers for store in layer]
         return sum(store.heads * len(store) for store in stores) / sum(store.heads for store in stores)
 
     def save(self, path: Path, about: Mapping[str, Any]) -> None:
-        """As safetensors, with ``about`` as JSON in its header."""
+        """Write a safetensors file, with ``about`` as JSON in its header."""
         tensors = {
             f"{layer}.{number}.{name}": getattr(store, name).contiguous().cpu()
             for layer, stores in enumerate(self.layers)
@@ -61,7 +61,7 @@ class PrunedText:
 
     @classmethod
     def load(cls, path: Path) -> tuple[Self, dict[str, Any]]:
-        """Also the ``about`` that it was saved with."""
+        """Return a saved text, and the ``about`` that it was saved with."""
         try:
             with safe_open(path, "pt") as file:
                 header = json.loads(file.metadata()[_ENTRY])
@@ -103,32 +103,34 @@ class Questions:
     def __init__(self, texts: Sequence[PrunedText], device: torch.device) -> None:
         self._texts = texts
         self._owners = self._positions = torch.empty(0, dtype=torch.long, device=device)
-        self._own: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values of the questions
+        self._keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values of the questions
 
     def expect(self, owners: Sequence[int], positions: Sequence[int]) -> None:
-        """Before a forward pass, take each coming token's question and position."""
+        """Before a forward pass, note the question and the position of each coming token."""
         self._owners = torch.cat([self._owners, self._owners.new_tensor(owners)])
         self._positions = torch.cat([self._positions, self._positions.new_tensor(positions)])
 
     def attend(self, layer: int, tokens: NewTokens) -> Tensor:
         keys, values = tokens.key, tokens.value
-        if layer in self._own:
-            keys, values = (torch.cat(pair, 2) for pair in zip(self._own[layer], (keys, values), strict=True))
-        self._own[layer] = keys, values
-        own = self._positions[-len(tokens) :, None]
-        is_own = (self._owners == self._owners[-len(tokens) :, None]) & (self._positions <= own)
+        if layer in self._keys_and_values:
+            keys, values = (
+                torch.cat(pair, 2) for pair in zip(self._keys_and_values[layer], (keys, values), strict=True)
+            )
+        self._keys_and_values[layer] = keys, values
+        asking = self._positions[-len(tokens) :, None]
+        is_same_question = (self._owners == self._owners[-len(tokens) :, None]) & (self._positions <= asking)
         if tokens.window is not None:
-            is_own &= self._positions > own - tokens.window
+            is_same_question &= self._positions > asking - tokens.window
         rows = []
         for row, text in enumerate(self._texts):
             stores, heads = text.layers[layer], []
             parts = (part[row : row + 1].chunk(len(stores), 1) for part in (tokens.query, keys, values))
             for store, query, key, value in zip(stores, *parts, strict=True):
-                visible = functional.pad(is_own, (len(store), 0), value=True)
+                visible = functional.pad(is_same_question, (len(store), 0), value=True)
                 if tokens.window is not None:
                     visible = visible.repeat(1, query.shape[1], 1, 1)
                     positions = store.positions.repeat_interleave(query.shape[1] // store.heads, 1)
-                    visible[..., : len(store)] = positions[:, :, None] > own - tokens.window
+                    visible[..., : len(store)] = positions[:, :, None] > asking - tokens.window
                 key, value = torch.cat([store.keys, key], 2), torch.cat([store.values, value], 2)
                 heads.append(fused_attention(query, key, value, visible, scale=tokens.scale, enable_gqa=True))
             rows.append(torch.cat(heads, 1))

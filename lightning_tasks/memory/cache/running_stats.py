@@ -19,7 +19,7 @@ class RunningStats(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, counts: Tensor) -> "RunningStats":
-        """(rows, heads, tokens, k) values to (rows, k), of the tokens for which the mask ``counts`` is true."""
+        """Reduce (rows, heads, tokens, k) values to (rows, k), over the tokens for which ``counts`` is true."""
         values, mask = values.flatten(1, 2).float(), counts.flatten(1)[..., None]
         size = mask.sum(1).expand(-1, values.shape[-1]).float()
         mean = values.where(mask, 0).sum(1) / size
@@ -28,7 +28,7 @@ class RunningStats(NamedTuple):
 
     @classmethod
     def unstacked(cls, stacked: Tensor) -> "RunningStats | None":
-        """As a state dict holds it: its parts stacked, or an empty tensor for none."""
+        """Read the form that a state dict holds: the parts stacked, or an empty tensor for None."""
         return cls(*stacked).on_host() if stacked.numel() else None
 
     @staticmethod
@@ -50,9 +50,9 @@ class RunningStats(NamedTuple):
         return RunningStats(*(part[index] for part in self))
 
     def parts(self) -> list["RunningStats"]:
-        """Along the first axis."""
+        """Split the statistics along their first axis."""
         return [self.at(index) for index in range(len(self.size))]
 
     def on_host(self) -> "RunningStats":
-        """In float64, since counts soon outgrow float32's whole numbers."""
+        """Return a copy on the CPU in float64, since counts soon outgrow the whole numbers of float32."""
         return RunningStats(*(part.cpu().double() for part in self))

@@ -19,7 +19,7 @@ class _CountingLayer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.is_expected:
-            raise InputError("This cache was filled under evicting(model, policy). Go on with it in such a block.")
+            raise InputError("This cache was filled under evicting(model, policy). Use it only within such a block.")
         self.columns, self.is_expected = self.columns + key_states.shape[2], False
         return key_states, value_states
 
@@ -45,7 +45,7 @@ class _CountingLayer(DynamicLayer):
 
 
 def take_over(stock: Any, fresh: BatchCache, layers: int) -> BatchCache:
-    """Before a forward pass: the cache behind transformers' own, which is ``fresh`` if that is still empty."""
+    """Before a forward pass, return the cache behind transformers' own, which is ``fresh`` if that is still empty."""
     if type(stock) is not DynamicCache or stock.offloading:
         kind = "An offloaded cache" if type(stock) is DynamicCache else type(stock).__name__
         raise InputError(f"{kind} is not supported. Leave out cache_implementation, or give a plain DynamicCache.")

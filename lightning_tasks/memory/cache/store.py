@@ -1,4 +1,4 @@
-"""The keys and values of KV heads that hold equally many tokens."""
+"""The new tokens that a layer hands to its cache, and the store that holds their keys and values."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from lightning_tasks.components.attention import flash_mask, fused_attention
 
-FILLER = -1  # the index, and the position, of a slot that only fills a row up to the length of the batch's longest
+PADDING = -1  # the index, and the position, of a slot that only fills a row up to the length of the batch's longest
 # The fused kernels skip no work under a mask, so many queries at once would pay for all of their own square.
 _QUERIES_UNDER_A_MASK = 256
 
@@ -20,13 +20,13 @@ class NewTokens:
     """The newest tokens in one layer.
 
     Args:
-        query: (rows, query heads, tokens, size), rotated.
-        key: (rows, KV heads, tokens, size), rotated.
-        value: The same shape.
-        inputs: (rows, tokens, width), the hidden states that the three were made from.
-        scale: Multiplies the attention's logits.
-        window: How many tokens a query sees, itself included, if the layer slides.
-        frequencies: Of its rotary embedding, in radians a token, if it has one.
+        query: The rotated (rows, query heads, tokens, size) queries.
+        key: The rotated (rows, KV heads, tokens, size) keys.
+        value: The values, shaped like the keys.
+        inputs: The (rows, tokens, width) hidden states that the queries, keys and values were made from.
+        scale: The factor on the attention's logits.
+        window: For a sliding layer, the number of tokens that a query sees, itself included.
+        frequencies: The frequencies of the layer's rotary embedding in radians per token, if it has one.
         projection: The linear module that takes the heads' outputs back to the hidden state.
     """
 
@@ -48,33 +48,33 @@ class NewTokens:
 
 
 class Attention(Protocol):
-    """What a model that uses our attention is given as ``batch_cache``."""
+    """The interface of the ``batch_cache`` that a model with our attention takes."""
 
     def attend(self, layer: int, tokens: NewTokens) -> Tensor:
-        """The output, shaped as the query."""
+        """Return the attention's output in the shape of the query."""
 
 
 @dataclass(frozen=True)
 class Store:
-    """Oldest token first. It is never changed in place, so copies of a cache share it.
+    """The keys and values of KV heads with equally many tokens, oldest first. Caches share it, so it is immutable.
 
     Args:
-        keys: (rows, heads, tokens, size).
-        values: The same shape.
-        positions: (rows, heads, tokens), each token's place in the text.
-        scores: The same shape, if the policy scores a token as it comes.
-        has_fillers: Whether some rows have fewer tokens than others.
+        keys: The (rows, heads, tokens, size) keys.
+        values: The values, shaped like the keys.
+        positions: The (rows, heads, tokens) position of each token in the text.
+        scores: Scores shaped like the positions, if the policy scores each token as it arrives.
+        has_padding: Whether some rows have fewer tokens than others.
     """
 
     keys: Tensor
     values: Tensor
     positions: Tensor
     scores: Tensor | None = None
-    has_fillers: bool = False
+    has_padding: bool = False
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor, first: int, scores: Tensor | None = None) -> Self:
-        """Of consecutive tokens, from the position ``first`` on."""
+        """Return a store of consecutive tokens that begin at the position ``first``."""
         positions = torch.arange(first, first + keys.shape[2], device=keys.device, dtype=torch.int32)
         return cls(keys, values, positions.expand(keys.shape[:3]), scores)
 
@@ -87,33 +87,33 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        """Of the memory behind its keys and values."""
+        """The bytes of the memory behind its keys and values."""
         return sum(part.untyped_storage().nbytes() for part in (self.keys, self.values))
 
     def indexed(self, *index: slice | Tensor) -> Self:
-        """By rows, then heads, then tokens."""
+        """Return the part that an index of rows, then heads, then tokens selects."""
         return self._mapped(lambda part: part[index])
 
     def copied(self) -> Self:
-        """A view of a model's tensor would keep all of that alive."""
+        """Return a contiguous copy, since a view of a model's tensor would keep all of that tensor alive."""
         return self._mapped(lambda part: part.clone(memory_format=torch.contiguous_format))
 
     def followed_by(self, new: "Store") -> "Store":
         return _concatenated([self, new], 2)
 
     def flat_index(self, slots: Tensor) -> Tensor:
-        """Where these (rows, heads, kept) slots lie once rows, heads and tokens are flattened."""
+        """Return where these (rows, heads, kept) slots lie once rows, heads and tokens are flattened."""
         rows, heads, length = self.positions.shape
         firsts = torch.arange(0, rows * heads * length, length, device=slots.device).view(rows, heads, 1)
         return (firsts + slots.clamp(min=0)).flatten()
 
-    def keeping(self, slots: Tensor, has_fillers: bool) -> Self:
+    def keeping(self, slots: Tensor, has_padding: bool) -> Self:
         flat = self.flat_index(slots)
         kept = self._mapped(lambda part: part.flatten(0, 2).index_select(0, flat).unflatten(0, slots.shape))
-        return replace(kept, positions=kept.positions.where(slots >= 0, FILLER), has_fillers=has_fillers)
+        return replace(kept, positions=kept.positions.where(slots >= 0, PADDING), has_padding=has_padding)
 
     def attend(self, query: Tensor, seen: int, scale: float, window: int | None) -> Tensor:
-        """With the fused kernels. The queries are those of its newest tokens, which end the first ``seen``."""
+        """Attend with the fused kernels. The queries are those of the newest tokens, of ``seen`` tokens in all."""
         queries, tokens = query.shape[2], len(self)
         is_plain = 1 < queries < tokens and self._shows_all(seen, window)
         if is_plain and (causal := flash_mask(query, self.keys, self.values)) is not None:
@@ -135,7 +135,7 @@ class Store:
         )
 
     def attention(self, query: Tensor, seen: int, scale: float, window: int | None) -> Tensor:
-        """The weights themselves, as (rows, KV heads, query heads of each, queries, tokens) in float32."""
+        """Return the attention weights as (rows, KV heads, query heads of each, queries, tokens) in float32."""
         rows, _, queries, size = query.shape
         logits = ((query * scale).reshape(rows, self.heads, -1, size) @ self.keys.mT).unflatten(2, (-1, queries))
         if (visible := self.visible(queries, seen, window)) is not None:
@@ -145,15 +145,15 @@ class Store:
         return logits.softmax(-1, dtype=torch.float32)
 
     def visible(self, queries: int, seen: int, window: int | None) -> Tensor | None:
-        """(rows, heads, queries, tokens), or None where causality is all there is to it."""
+        """Return the (rows, heads, queries, tokens) attention mask, or None if a plain causal mask is enough."""
         if self._shows_all(seen, window):
             return None
         positions = self.positions[:, :, None]
-        own = torch.arange(seen - queries, seen, device=positions.device)[:, None]
-        return (positions <= own) & (positions >= (0 if window is None else (own - window + 1).clamp(min=0)))
+        asking = torch.arange(seen - queries, seen, device=positions.device)[:, None]
+        return (positions <= asking) & (positions >= (0 if window is None else (asking - window + 1).clamp(min=0)))
 
     def _shows_all(self, seen: int, window: int | None) -> bool:
-        return not self.has_fillers and (window is None or seen <= window)
+        return not self.has_padding and (window is None or seen <= window)
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
         parts: dict[str, Any] = {name: change(part) for name, part in vars(self).items() if isinstance(part, Tensor)}
@@ -161,19 +161,19 @@ class Store:
 
 
 def joined(stores: Sequence[Store]) -> Store:
-    """All heads side by side, with fillers before the tokens of those that hold fewer."""
+    """Return one store of all heads, with padding before the tokens of those that hold fewer."""
     if len(stores) == 1:
         return stores[0]
     widest = max(map(len, stores))
-    has_fillers = any(store.has_fillers or len(store) < widest for store in stores)
-    padded = [store._mapped(lambda part: filled_up(part, widest)) for store in stores]
-    return replace(_concatenated(padded, 1), has_fillers=has_fillers)
+    has_padding = any(store.has_padding or len(store) < widest for store in stores)
+    padded = [store._mapped(lambda part: padded_in_front(part, widest)) for store in stores]
+    return replace(_concatenated(padded, 1), has_padding=has_padding)
 
 
-def filled_up(part: Tensor, length: int) -> Tensor:
-    """A (rows, heads, tokens, ...) tensor, with fillers in front until it has so many tokens."""
+def padded_in_front(part: Tensor, length: int) -> Tensor:
+    """Pad a (rows, heads, tokens, ...) tensor in front until it has ``length`` tokens."""
     padding = (0, 0) * (part.dim() - 3) + (length - part.shape[2], 0)
-    return functional.pad(part, padding, value=0 if part.is_floating_point() else FILLER)
+    return functional.pad(part, padding, value=0 if part.is_floating_point() else PADDING)
 
 
 def _concatenated(stores: Sequence[Store], axis: int) -> Store:

@@ -1,4 +1,4 @@
-"""How much cache a prompt took."""
+"""Measuring how much cache a prompt used."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,11 @@ import numpy as np
 UPDATE_METRICS = ("kept", "passing_per_head", "age")
 USAGE = (
     "cache_size",  # tokens kept after the last update; without an update, all
-    "mean_cache_size",  # the same, averaged over the updates
+    "mean_cache_size",  # tokens kept, averaged over the updates
     "final_cache_size",  # with the tokens that came after the last update
     "peak_cache_size",
     "passing",  # tokens that passed in the most generous head, averaged over the updates and the text's end
-    "passing_per_head",  # the same for the average head
+    "passing_per_head",  # tokens that passed in the average head
     "age",  # of the kept tokens, averaged over the updates
     "peak_bytes",  # of keys and values
     "state_bytes",  # of the positions and whatever else the policy holds beside them at that peak
@@ -22,7 +22,7 @@ USAGE = (
 def layer_usage(
     history: np.ndarray, updated_at: Sequence[int], seen: int, token_bytes: int, state_bytes: int
 ) -> np.ndarray:
-    """From one layer's (rows, updates, UPDATE_METRICS) to (rows, USAGE). The bytes are those of one token."""
+    """Turn one layer's (rows, updates, UPDATE_METRICS) into (rows, USAGE). The given bytes are those of one token."""
     rows, updates, _ = history.shape
     if not updates:
         sizes = np.tile([seen] * 6 + [(seen - 1) / 2], (rows, 1))
@@ -36,7 +36,7 @@ def layer_usage(
 
 
 def over_layers(usage: np.ndarray) -> dict[str, np.ndarray]:
-    """From (..., layers, USAGE): bytes add up, and the rest is averaged."""
+    """Reduce (..., layers, USAGE) over the layers. Bytes are summed, and the other measures are averaged."""
     return {
         name: (np.sum if name.endswith("bytes") else np.mean)(usage[..., column], axis=-1)
         for column, name in enumerate(USAGE)

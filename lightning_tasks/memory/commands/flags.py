@@ -1,4 +1,4 @@
-"""``memory generate``."""
+"""The flags of ``memory generate``. No torch is imported."""
 
 from lightning_tasks.memory.config import GenerateConfig
 from lightning_tasks.settings.flags import Flags, naming_flags

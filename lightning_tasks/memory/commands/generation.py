@@ -1,4 +1,4 @@
-"""``memory generate``: from a run and a prompt to an answer."""
+"""``memory generate``: answering a prompt, or any number of questions about a document that is pruned once."""
 
 import glob
 import time
@@ -99,12 +99,12 @@ def _prepared(
 
 
 def _find_task(source: PathLike | None, overrides: Mapping[str, Any]) -> tuple[PruningTask, bool | None]:
-    """Also whether its run used the chat template; None for whenever the model has one."""
-    own = {"class_path": "MemoryTask"} if source is None else _settings_of_file(source, overrides)
-    sources = ConfigSources.of([], [*((f"model.{key}", value) for key, value in own.items()), *overrides.items()])
+    """Return the task, and whether its run used the chat template. None means whenever the model has one."""
+    of_file = {"class_path": "MemoryTask"} if source is None else _settings_of_file(source, overrides)
+    sources = ConfigSources.of([], [*((f"model.{key}", value) for key, value in of_file.items()), *overrides.items()])
     if source is None:  # only its language model is wanted
         return Settings(sources.options).build("model"), None
-    loaded = load_model(sources, None, "auto") if own else load_named_model(source, _USUAL_RUN, "auto", overrides)
+    loaded = load_model(sources, None, "auto") if of_file else load_named_model(source, _USUAL_RUN, "auto", overrides)
     if not isinstance(task := loaded.task, PruningTask):
         raise InputError(
             f"{source}: is a run of {type(task).__name__}. Give one of memory.yaml or memory-distill.yaml."
@@ -115,17 +115,21 @@ def _find_task(source: PathLike | None, overrides: Mapping[str, Any]) -> tuple[P
 
 
 def _settings_of_file(source: PathLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's, for a file that is no config and holds none. Given outright, each can be overridden alone."""
+    """Return the task's settings for a file that holds no config, spelled out so that each can be overridden."""
     path = absolute(source)
     if not path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
         return {}
     if isinstance(saved := read_any_memory(path), SavedDistilled):
-        own = {"class_path": "DistilledMemoryTask", "init_from": str(path)} | saved.settings
-        return own if path.suffix.lower() == ".safetensors" else {}
+        settings = {"class_path": "DistilledMemoryTask", "init_from": str(path)} | saved.settings
+        return settings if path.suffix.lower() == ".safetensors" else {}
     if saved.kind == "original" and "model.language_model" not in overrides:
         raise InputError(f"{source}: does not say which model it is for. Add --model.language_model NAME.")
-    own = {"class_path": "MemoryTask", "init_from": str(path)}
-    return {} if saved.kind == "run" else own | {key: saved.settings[key] for key in OPERATION if key in saved.settings}
+    settings = {"class_path": "MemoryTask", "init_from": str(path)}
+    return (
+        {}
+        if saved.kind == "run"
+        else settings | {key: saved.settings[key] for key in OPERATION if key in saved.settings}
+    )
 
 
 def _asking(document: Prompt, question: str) -> Prompt:
@@ -134,7 +138,7 @@ def _asking(document: Prompt, question: str) -> Prompt:
 
 
 def _pruned(task: PruningTask, document: Prompt, questions: Sequence[str]) -> PrunedText:
-    """The questions only tell how much room to leave."""
+    """Read and prune a document. The questions only determine how much room to leave."""
     try:
         splits = [task.language_model.split_request(_asking(document, question)) for question in questions or ["?"]]
     except TooLong as error:
@@ -156,7 +160,7 @@ def _save(text: PrunedText, language: LanguageModel, document: Prompt, path: Pat
 
 
 def _model_settings(language: LanguageModel) -> dict[str, Any]:
-    """All that a cache's keys depend on."""
+    """Return all the settings that a cache's keys depend on."""
     name = (
         str(Path(language.name).resolve()) if not language.is_demo and Path(language.name).is_dir() else language.name
     )
@@ -164,11 +168,11 @@ def _model_settings(language: LanguageModel) -> dict[str, Any]:
 
 
 def _check_fit(text: PrunedText, about: Mapping[str, Any], language: LanguageModel, path: Path, is_named: bool) -> None:
-    """With ``is_named`` the user vouches for the model, which may have moved."""
+    """Raise if a cache does not fit the model. With ``is_named`` the user vouches for a model that may have moved."""
     config, (layers, heads) = language.config.get_text_config(), cache_shape(language.config)
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     shapes = [[(store.heads, store.keys.shape[3]) for store in stores] for stores in text.layers]
-    fits = len(shapes) == layers and all(own in ([(heads, size)], [(1, size)] * heads) for own in shapes)
+    fits = len(shapes) == layers and all(shape in ([(heads, size)], [(1, size)] * heads) for shape in shapes)
     if not fits or not (is_named or _model_settings(language).items() <= about.items()):
         raise InputError(
             f"{path}: is a cache of {about.get('language_model')}, and not of {language.name} as it is set up here. "
@@ -180,7 +184,7 @@ def _check_fit(text: PrunedText, about: Mapping[str, Any], language: LanguageMod
 
 
 def _answer(task: PruningTask, text: PrunedText, document: Prompt, questions: Sequence[str]) -> list[str]:
-    """Print the answers. Of several, each takes one line."""
+    """Print and return the answers. If there are several, each takes one line."""
     language, reader = task.language_model, task.reader
     requests = [language.split_request(_asking(document._replace(text="."), question))[1] for question in questions]
     if any(text.seen + len(request.tokens) + request.new_tokens > language.positions for request in requests):
@@ -189,6 +193,6 @@ def _answer(task: PruningTask, text: PrunedText, document: Prompt, questions: Se
             "for the question and its answer. Ask a shorter one, or lower --max-new-tokens."
         )
     answers = reader.answer([text.to(reader.device, reader.dtype)], requests)[0]
-    for own in answers:
-        echo(own if len(answers) == 1 else " ".join(own.split()))
+    for answer in answers:
+        echo(answer if len(answers) == 1 else " ".join(answer.split()))
     return answers

@@ -1,1 +1,1 @@
-"""A memory that reads each token, is fitted to the language model's own labels, and is then tuned by CMA-ES."""
+"""An eviction policy that scores each token, is fitted to the language model's own labels, and is tuned by CMA-ES."""

@@ -1,4 +1,4 @@
-"""The two kinds of training step. The ranks share out a batch's contexts, and all end with the same memory."""
+"""The two kinds of training step. The ranks divide a batch's contexts, and all end with the same policy."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from lightning_tasks.memory.reading import Reader
 from lightning_tasks.runtime import random_state, ranks
 
 Item = TypeVar("Item")
-_MEMBERS = 2  # tells this generator from the data's
+_SAMPLING = 2  # separates this generator's draws from the data's
 _TIE_BREAK = 1e-3  # the likelihood's weight beside the metric
 
 
@@ -33,11 +33,11 @@ def distil(
 
     ``r2`` is the fraction of the labels' variance within a head that the scorer explained before it saw them.
     """
-    texts = [label(reader, prompts[next(iter(asked))]) for asked in _own_share(reader.by_context(prompts).values())]
+    texts = [label(reader, prompts[next(iter(asked))]) for asked in _shard_of_rank(reader.by_context(prompts).values())]
     targets, explained = [text.targets().cpu() for text in texts], []
     for layer, (weight, bias, quantiles) in enumerate(zip(scorer.weight, scorer.bias, scorer.quantiles, strict=True)):
-        own = [(text.inputs[layer].float().cpu(), wanted[layer]) for text, wanted in zip(texts, targets, strict=True)]
-        pairs = [pair for turn in zip_longest(*ranks.gather(own)) for pair in turn if pair]  # in the batch's order
+        local = [(text.inputs[layer].float().cpu(), wanted[layer]) for text, wanted in zip(texts, targets, strict=True)]
+        pairs = [pair for turn in zip_longest(*ranks.gather(local)) for pair in turn if pair]  # in the batch's order
         inputs, labels = (torch.cat(part).to(weight.device) for part in zip(*pairs, strict=True))
         errors = (labels - inputs @ weight.T - bias).square().mean(0)
         explained.append(1 - errors.sum() / labels.var(0, correction=0).sum().clamp(min=1e-12))
@@ -47,7 +47,7 @@ def distil(
         moments[layer : layer + 1] = [moments[layer] + new if layer < len(moments) else new]
         for part, fitted in zip((weight, bias), solve(moments[layer], ridge), strict=True):
             part.copy_(fitted)
-        # Later batches count more, as the first scorers have learnt their few texts by heart.
+        # Later batches count more, as the first scorers have overfitted their few texts.
         quantiles.lerp_(quantiles_of(weight @ inputs.T + bias[:, None]), 2 / (step + 2))
     return {"r2": float(torch.stack(explained).mean())} if step else {}
 
@@ -55,14 +55,14 @@ def distil(
 def generation(
     search: Search, policy: DistilledPolicy, reader: Reader, prompts: Sequence[Prompt], population: int
 ) -> Metrics:
-    """Of CMA-ES on the policy's tuning. Each context is read once for all members."""
+    """Run one generation of CMA-ES on the policy's tuning. Each context is read once for all individuals."""
     cma, constants = search.cma, Constants.of(len(search.cma.mean), population)
-    draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation)
+    draws = random_state.generator(random_state.run_seed(), _SAMPLING, cma.generation)
     steps = ranks.gather(cma.ask(population, draws))[0]
-    members = cma.mean + cma.sigma * steps
-    policies = [replace(policy, tuning=tuning_of(member)) for member in members]
-    own: dict[int, np.ndarray] = {}
-    for context, asked in _own_share(reader.by_context(prompts, forces_answer=True).items()):
+    individuals = cma.mean + cma.sigma * steps
+    policies = [replace(policy, tuning=tuning_of(individual)) for individual in individuals]
+    local: dict[int, np.ndarray] = {}
+    for context, asked in _shard_of_rank(reader.by_context(prompts, forces_answer=True).items()):
         length = len(context) + max(len(question.tokens) for question in asked.values())
         texts = [cache.pruned_text() for cache in reader.read(context, policies, length)]
         scores = reader.likelihoods(texts, list(asked.values())).double().numpy()
@@ -70,16 +70,16 @@ def generation(
             answers = reader.answer(texts, list(asked.values()))
             marks = np.array([list(map(score_of, row, (prompts[place] for place in asked))) for row in answers])
             scores = marks + _TIE_BREAK * (scores - marks)
-        own |= dict(zip(asked, scores.T, strict=True))
-    found = {place: scores for shard in ranks.gather(own) for place, scores in shard.items()}
+        local |= dict(zip(asked, scores.T, strict=True))
+    found = {place: scores for shard in ranks.gather(local) for place, scores in shard.items()}
     fitness = torch.from_numpy(over_tasks(task_means(np.stack([found[n] for n in sorted(found)], 1), prompts)))
     if not fitness.isfinite().all():
-        raise RunFailed("A member's fitness is not finite. Try --model.dtype float32.")
-    search.note_best(members, fitness)
+        raise RunFailed("An individual's fitness is not finite. Try --model.dtype float32.")
+    search.note_best(individuals, fitness)
     cma.tell(steps, fitness, constants)
     return {"loss": 1 - float(fitness.mean()), "fitness_best": float(fitness.max())}
 
 
-def _own_share(items: Iterable[Item]) -> list[Item]:
+def _shard_of_rank(items: Iterable[Item]) -> list[Item]:
     rank, world_size = ranks.rank_and_world_size()
     return list(items)[rank::world_size]

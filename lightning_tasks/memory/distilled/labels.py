@@ -1,4 +1,4 @@
-"""How much each token matters to each KV head, as the language model tells by repeating the text.
+"""Labels for how much each token matters to each KV head, measured while the language model repeats the text.
 
 That is KVzip's score (arXiv 2505.23416), weighted by what the value adds to the hidden state as in KVzap
 (arXiv 2601.07891).
@@ -22,11 +22,11 @@ _LEAST = 1e-9
 
 @dataclass
 class Labelled:
-    """For each layer, one text's (tokens, width) inputs and the (tokens, KV heads) logarithms of its labels.
+    """One text's (tokens, width) inputs and the (tokens, KV heads) logarithms of its labels, for each layer.
 
     Args:
-        text: Where the text is among the tokens. What a chat template or a start token puts before it is not labelled.
-        repeat: Where the repeat begins.
+        text: The text's place among the tokens. What a chat template or a start token puts before it is not labelled.
+        repeat: The position at which the repeat begins.
     """
 
     text: slice
@@ -43,7 +43,7 @@ class Labelled:
         return store.attend(tokens.query, seen, tokens.scale, tokens.window)
 
     def targets(self) -> Tensor:
-        """(layers, tokens, KV heads): each label, plus how far the token's mean label is above the text's.
+        """Return (layers, tokens, KV heads) targets: each label, plus the token's mean label above the text's.
 
         The head that a question needs is often not one that the repeat used, so what other heads want counts too.
         """
@@ -52,7 +52,7 @@ class Labelled:
 
 
 def label(reader: Reader, prompt: Prompt) -> Labelled:
-    """The prompt's context. A long one loses its middle."""
+    """Label the tokens of a prompt's context. A long context loses its middle."""
     language = reader.language_model
     opening, text, closing = language.around(prompt, _INSTRUCTION)
     text = without_middle(text, min(_LONGEST_TEXT, (language.positions - len(opening) - len(closing)) // 2))
@@ -65,7 +65,7 @@ def label(reader: Reader, prompt: Prompt) -> Labelled:
 
 
 def _output_norms(tokens: NewTokens) -> Tensor:
-    """(KV heads, query heads of each, tokens): the length of each value behind that query head's output projection."""
+    """Return the (KV heads, query heads of each, tokens) length of each value after the head's output projection."""
     (_, heads, _, size), values = tokens.query.shape, tokens.value[0].float()[:, None]
     projection = tokens.projection
     # GPT-2's is stored as (in, out).

@@ -1,4 +1,4 @@
-"""The distilled memory as a cache policy."""
+"""The distilled eviction policy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -25,16 +25,16 @@ REMEDY = "Give the language model that it was distilled for, or fit memory-disti
 
 
 class Tuning(NamedTuple):
-    """What CMA-ES tunes. At zero the memory is as it was distilled.
+    """The seven numbers that CMA-ES tunes. With zeros, the policy is as it was distilled.
 
     Args:
-        level: Added to a head's claim on the cache, times its mean score.
-        spread: The same, times its scores' standard deviation.
-        depth: The same, times its layer's place from -1 to 1.
-        middle: The same, times how near that is to the middle.
+        level: The weight of a head's mean score in its claim on the cache.
+        spread: The weight of the standard deviation of a head's scores in its claim.
+        depth: The weight of a head's depth, from -1 in the first layer to 1 in the last, in its claim.
+        middle: The weight of a head's nearness to the middle layer in its claim.
         window: The logarithm of a factor on the number of newest tokens that always stay.
-        key_difference: Added to the weight that KeyDiff's score has in a token's.
-        age: Added to a token's score, times the fraction of the text that came after it.
+        key_difference: A number that is added to the weight of KeyDiff's score in a token's score.
+        age: The weight in a token's score of the fraction of the text that came after it.
     """
 
     level: float = 0.0
@@ -56,13 +56,14 @@ def tuning_of(vector: Tensor) -> Tuning:
 
 @dataclass(eq=False)
 class DistilledPolicy(HeadPolicy):
-    """It scores each token once, as it comes, and needs no attention weights.
+    """A policy that scores each token once, as it arrives, and needs no attention weights.
 
     Args:
         scorer: The state dict of a ``TokenScorer``.
-        cache_size: The tokens that the average KV head keeps, or up to 1 a fraction of those so far.
+        cache_size: The number of tokens that the average KV head keeps. A value of at most 1 is a fraction of the
+            tokens so far.
         interval: The most tokens between two updates.
-        tuning: See there.
+        tuning: The corrections that CMA-ES has found.
         made_for: The language model that it was distilled for. With None, ``evicting`` takes any of its shape.
     """
 
@@ -83,7 +84,7 @@ class DistilledPolicy(HeadPolicy):
         return sum(part.nbytes for part in self.scorer.values()) + self._claims.nbytes
 
     def window(self, seen: int) -> int:
-        """The newest tokens, which stay in every head beside the first."""
+        """Return the number of newest tokens that stay in every head, besides the first token."""
         size = tokens_of(self.cache_size, seen)
         wanted = min(size * _WINDOW_FRACTION, _LONGEST_WINDOW) * np.exp(self.tuning.window)
         return int(min(max(wanted, 1), size - 1))
@@ -98,20 +99,20 @@ class DistilledPolicy(HeadPolicy):
         own_layers, own_heads = self.scorer["bias"].shape
         if (own_layers, own_heads) != (layers, heads):
             raise InputError(
-                f"The memory is for {own_layers} layers of {own_heads} KV heads, and the model has {layers} of "
+                f"The policy is for {own_layers} layers of {own_heads} KV heads, and the model has {layers} of "
                 f"{heads}. {REMEDY}"
             )
 
     def check_model(self, model: Any) -> None:
         if self.made_for is not None and (mismatch := self.made_for.mismatch(model)):
-            raise InputError(f"The memory does not fit this model. {mismatch} {REMEDY}")
+            raise InputError(f"The policy does not fit this model. {mismatch} {REMEDY}")
 
     def score_new(self, layer: int, tokens: NewTokens) -> Tensor:
         inputs = tokens.inputs
         if inputs.device not in self._on_device:
             weight, bias = (self.scorer[name].to(inputs.device, torch.float32) for name in ("weight", "bias"))
             if weight.shape[2] != inputs.shape[2]:
-                raise InputError(f"The memory reads {weight.shape[2]} hidden units, not {inputs.shape[2]}. {REMEDY}")
+                raise InputError(f"The policy reads {weight.shape[2]} hidden units, not {inputs.shape[2]}. {REMEDY}")
             self._on_device[inputs.device] = weight, bias
         weight, bias = self._on_device[inputs.device]
         return functional.linear(inputs.float(), weight[layer], bias[layer]).mT
@@ -129,7 +130,7 @@ class DistilledPolicy(HeadPolicy):
         return self._latest[1][candidates.layer]
 
     def budgets_at(self, seen: int) -> np.ndarray:
-        """(layers, KV heads), for a text of so many tokens. They do not depend on what it says.
+        """Return the (layers, KV heads) budgets for a text of ``seen`` tokens, which do not depend on its content.
 
         One threshold over all heads' quantiles lets just enough tokens pass, and each head gets as many as would.
         """
@@ -147,7 +148,7 @@ class DistilledPolicy(HeadPolicy):
 
     @cached_property
     def _claims(self) -> np.ndarray:
-        """The head of each quantile, best first. Equal ones take turns, so an untrained scorer shares out evenly."""
+        """The head of each quantile, best first. Equal ones take turns, so an untrained scorer gives even budgets."""
         quantiles, tuning = self.scorer["quantiles"].cpu().double().numpy(), self.tuning
         depth = np.linspace(-1, 1, len(quantiles))[:, None]
         offsets = tuning.level * quantiles.mean(2) + tuning.spread * quantiles.std(2)

@@ -1,4 +1,4 @@
-"""Reading a distilled memory from a checkpoint or from an exported file."""
+"""Reading a distilled policy from a checkpoint or from an exported file."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,13 @@ from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 
 DISTILLED_TASK, WORKLOAD = "DistilledMemoryTask", "distilled_memory"
 OPERATION = ("cache_size", "interval")
-DESCRIBED = ("language_model", *OPERATION)  # what our files say of it
-SIGNATURE = "weights_signature"  # and this, once the language model has been loaded
+DESCRIBED = ("language_model", *OPERATION)  # what our files record about a policy
+SIGNATURE = "weights_signature"  # they record this too, once the language model has been loaded
 
 
 @dataclass(frozen=True)
 class SavedDistilled:
-    """``scorer`` is a ``TokenScorer``'s state dict, and ``mean`` is that of the search."""
+    """A saved distilled policy. ``scorer`` is a ``TokenScorer``'s state dict, and ``mean`` is the search's mean."""
 
     path: Path
     scorer: dict[str, Tensor]
@@ -31,7 +31,7 @@ class SavedDistilled:
 
     def policy(self, **overrides: Any) -> DistilledPolicy:
         for key in overrides.keys() - set(OPERATION):
-            raise SettingError(key, f"is no setting of a distilled memory. {suggest(key, OPERATION)}")
+            raise SettingError(key, f"is not a setting of a distilled policy. {suggest(key, OPERATION)}")
         settings = {key: self.settings[key] for key in OPERATION} | overrides
         return DistilledPolicy(self.scorer, tuning=tuning_of(self.mean), made_for=self.made_for, **settings)
 
@@ -62,7 +62,7 @@ def distilled_in(file: WeightsFile) -> SavedDistilled | None:
         or not weight.shape[:-1] == quantiles.shape[:-1] == bias.shape
         or (bias.dim(), mean.shape) != (2, (len(Tuning()),))
     ):  # fmt: skip
-        raise InputError(f"{path}: its tensors are not those of a distilled memory. Export it again, or use its run.")
+        raise InputError(f"{path}: its tensors are not those of a distilled policy. Export it again, or use its run.")
     named = {"weight": weight, "bias": bias, "quantiles": quantiles}
     refuse_non_finite(named | {"tuning": mean}, path)
     made_for = ModelIdentity(settings["language_model"], settings.get(SIGNATURE))

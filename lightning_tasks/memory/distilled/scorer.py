@@ -1,4 +1,4 @@
-"""The distilled scorer: a linear map for each KV head, and what is known of the scores that it gives."""
+"""The distilled scorer, a linear map for each KV head, and the ridge regression that fits it from running sums."""
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +8,9 @@ _LEAST_VARIANCE = 1e-6  # relative to the mean; a constant input must not make t
 
 
 class TokenScorer(nn.Module):
-    """It predicts the logarithm of a token's label from the hidden state that its key and value are made from.
+    """Predicts the logarithm of a token's label from the hidden state that its key and value are made from.
 
-    ``quantiles`` are those of each head's scores on the training texts. Budgets are made from them.
+    ``quantiles`` are those of each head's scores on the training texts, from which the budgets are computed.
     """
 
     quantiles: Tensor
@@ -22,28 +22,28 @@ class TokenScorer(nn.Module):
         self.register_buffer("quantiles", torch.zeros(layers, heads, QUANTILES))
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """From (N, layers, tokens, width) to (N, layers, KV heads, tokens)."""
+        """Map (N, layers, tokens, width) hidden states to (N, layers, KV heads, tokens) scores."""
         return self.weight @ hidden_states.mT + self.bias[..., None]
 
 
 def quantiles_of(scores: Tensor) -> Tensor:
-    """From (..., tokens) to the (..., QUANTILES) middles of equally likely ranges."""
+    """Reduce (..., tokens) scores to the (..., QUANTILES) middles of equally likely ranges."""
     places = (torch.arange(QUANTILES, device=scores.device) + 0.5) * scores.shape[-1] / QUANTILES
     return scores.sort().values[..., places.long()]
 
 
 def moments_of(inputs: Tensor, labels: Tensor) -> Tensor:
-    """From (tokens, width) and (tokens, heads) to the (1 + width, 1 + width + heads) sums of their products."""
+    """Return the (1 + width, 1 + width + heads) sums of products of (tokens, width) inputs and their labels."""
     inputs = torch.cat([inputs.new_ones(len(inputs), 1), inputs], 1).float()
     return inputs.T @ torch.cat([inputs, labels], 1)
 
 
 def solve(moments: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-    """The (heads, width) weights and the intercepts. ``ridge`` is added in units of each input's variance."""
+    """Return the (heads, width) weights and the intercepts. ``ridge`` is in units of each input's variance."""
     moments, width = moments.double() / moments[0, 0], len(moments) - 1
     means = moments[0, 1:]
-    own, mixed = (moments[1:, 1:] - means[:width, None] * means).tensor_split([width], 1)
-    variances = own.diagonal()
+    covariance, mixed = (moments[1:, 1:] - means[:width, None] * means).tensor_split([width], 1)
+    variances = covariance.diagonal()
     penalty = ridge * variances + _LEAST_VARIANCE * (variances.mean() + means[:width].square().mean())
-    weights = torch.linalg.solve(own + penalty.diag(), mixed).T
+    weights = torch.linalg.solve(covariance + penalty.diag(), mixed).T
     return weights.float(), (means[width:] - weights @ means[:width]).float()

@@ -1,4 +1,4 @@
-"""The LightningModule that distils a memory from a frozen language model, and then tunes it by evolution."""
+"""The LightningModule that distils an eviction policy from a frozen language model, and tunes it by evolution."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -55,14 +55,14 @@ class DistilledMemoryTask(PruningTask):
 
     @property
     def policy(self) -> DistilledPolicy:
-        """The solution, for ``evicting``. Further training leaves it as it is."""
+        """A copy of the current policy, for ``evicting``. Further training does not change it."""
         scorer = {name: part.clone() for name, part in self.scorer.state_dict().items()}
         config = self.config
         tuning, made_for = tuning_of(self.search.cma.mean), self.language_model.identity
         return DistilledPolicy(scorer, config.cache_size, config.interval, tuning, made_for)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """From the attention's (N, layers, tokens, width) inputs to (N, layers, KV heads, tokens) scores."""
+        """Map the attention's (N, layers, tokens, width) inputs to (N, layers, KV heads, tokens) scores."""
         return self.scorer(hidden_states)
 
     def describe(self) -> str:
@@ -71,11 +71,11 @@ class DistilledMemoryTask(PruningTask):
         return f"a linear scorer of {count:,} parameters, keeping {kept} tokens in {self.language_model.describe()}"
 
     def create_optimizer(self) -> Optimizer:
-        """It gets no gradients, and only counts the steps."""
+        """Return an optimiser that gets no gradients, and only counts the steps."""
         return SGD(self.scorer.parameters(), lr=0)
 
     def count_samples(self, batch: Batch) -> int:
-        """A sample is one prompt. All ranks have the same batch, so this is a shard of it."""
+        """Return this rank's part of the batch's prompts, since every rank has the whole batch."""
         return -(-len(batch) // self.trainer.world_size)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
@@ -90,7 +90,7 @@ class DistilledMemoryTask(PruningTask):
                 policy = self.policy.resized(config.tight_cache_size)
                 found = fitting.generation(self.search, policy, reader, prompts, config.population)
                 self._metrics = below("train", found) | below("search", search_metrics(self.search))
-                self.trainer.callback_metrics.pop("train/r2", None)  # or the progress line would go on showing it
+                self.trainer.callback_metrics.pop("train/r2", None)  # or the progress line would keep showing it
         if step + 1 >= config.distill_steps:
             self._moments = []
         optimizer.step()
@@ -99,7 +99,7 @@ class DistilledMemoryTask(PruningTask):
         log_now(self.trainer, self._metrics)
 
     def exportable(self) -> Exportable:
-        """The traced network is the scorer alone. The bare weights are all that ``MemoryPolicy.load`` needs."""
+        """Return the scorer to trace, and the bare weights, which are all that ``MemoryPolicy.load`` needs."""
         layers, _, width = self.scorer.weight.shape
         weights = self.scorer.state_dict() | {"tuning": self.search.cma.mean}
         inputs, free_axes = {"hidden_states": torch.zeros(2, layers, 5, width)}, {"hidden_states": {2: "tokens"}}
@@ -124,7 +124,7 @@ class DistilledMemoryTask(PruningTask):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if state_dict.get("scorer.weight", self.scorer.weight).shape != self.scorer.weight.shape:
-            raise SettingError("language_model", f"the saved memory does not fit {self.language_model.name}. {REMEDY}")
+            raise SettingError("language_model", f"the saved policy does not fit {self.language_model.name}. {REMEDY}")
         return super().load_state_dict(state_dict, strict, assign)
 
     def _described(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a memory knows of each cached token: a spectrogram of the attention that it got, and its age."""
+"""The features of each cached token: a spectrogram of the attention that it received, and its age."""
 
 import math
 from copy import copy
@@ -19,8 +19,8 @@ class Spectrogram:
     Time is the outermost axis, which makes a frame one contiguous matrix and its transform one product.
 
     Args:
-        window: Queries in a frame.
-        hop: Queries from one frame to the next.
+        window: The number of queries in a frame.
+        hop: The number of queries from one frame to the next.
         ema: The decay for each query: a number, or (rows, heads, 1).
     """
 
@@ -32,7 +32,7 @@ class Spectrogram:
 
     @property
     def average(self) -> Tensor:
-        """(rows, heads, tokens, frequencies)."""
+        """The (rows, heads, tokens, frequencies) moving average."""
         return self._average.permute(1, 2, 3, 0)
 
     def observe(self, attention: Tensor) -> None:
@@ -44,7 +44,7 @@ class Spectrogram:
             self._fold(queries)
 
     def catch_up(self) -> None:
-        """An update at the end of a context may fall within a frame. Its tokens have had no attention so far."""
+        """Add zeros for the newest tokens if an update at the end of a context falls within a frame."""
         if (tokens := self._unfolded[-1].shape[-1]) > self._average.shape[-1]:
             self._average, *self._unfolded = (
                 functional.pad(part, (0, tokens - part.shape[-1])) for part in (self._average, *self._unfolded)
@@ -78,7 +78,7 @@ class Spectrogram:
 
 
 def recency_features(ages: Tensor, count: int) -> Tensor:
-    """Sines, then cosines, of the ages at ``count / 2`` wavelengths."""
+    """Return the sines, then the cosines, of the ages at ``count / 2`` wavelengths."""
     steps = torch.arange(0, count, 2, device=ages.device, dtype=torch.float32)
     angles = ages[..., None].float() * _RECENCY_BASE ** (-steps / max(count, 1))
     return torch.cat([angles.sin(), angles.cos()], -1)
@@ -86,7 +86,7 @@ def recency_features(ages: Tensor, count: int) -> Tensor:
 
 @cache
 def _windowed_dft(window: int, device: torch.device) -> Tensor:
-    """The real rows, then the imaginary ones, of a one-sided DFT after a periodic Hann window."""
+    """Return the real rows, then the imaginary ones, of a one-sided DFT after a periodic Hann window."""
     times = torch.arange(window, dtype=torch.float64, device="cpu") * (2 * math.pi / window)
     angles = torch.arange(window // 2 + 1, device="cpu")[:, None] * times
     return (torch.cat([angles.cos(), angles.sin()]) * (0.5 - 0.5 * times.cos())).to(device, torch.float32)

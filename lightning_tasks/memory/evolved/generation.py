@@ -1,4 +1,4 @@
-"""One generation: draw a population, score it on all ranks, and move the search."""
+"""One generation: sampling a population, scoring it on all ranks, and moving the search."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,11 +20,11 @@ from lightning_tasks.memory.evolved.policy import MemoryPolicy, policy_with, sol
 from lightning_tasks.memory.metrics import over_tasks, scores_of
 from lightning_tasks.runtime import random_state, ranks
 
-_MEMBERS = 2  # tells this generator from the data's
+_SAMPLING = 2  # separates this generator's draws from the data's
 
 
-class MemberScores(NamedTuple):
-    """Of some members on the same prompts. Each array has a value for each member."""
+class PopulationScores(NamedTuple):
+    """The scores of several individuals on the same prompts. Each array has a value for each individual."""
 
     outcomes: list[list[Outcome]]
     tasks: dict[str, np.ndarray]  # each task's fitness
@@ -38,15 +38,15 @@ class MemberScores(NamedTuple):
 
 @dataclass
 class Evolution:
-    """What a step needs. Every rank takes the same steps on its own copy of the search.
+    """Takes the steps of a search. Every rank takes the same steps on its own copy.
 
     Args:
-        search: It is changed in place.
-        layout: Of a member.
-        evaluator: Scores members.
-        config: How they are drawn and scored.
-        weights: Of the auxiliary losses in use.
-        known_references: The full cache's scores so far, which are added to.
+        search: The search, which is changed in place.
+        layout: The layout of an individual's parameters.
+        evaluator: The evaluator that scores the individuals.
+        config: The settings by which they are sampled and scored.
+        weights: The weights of the auxiliary losses in use.
+        known_references: The full cache's scores so far. New ones are added to it.
     """
 
     search: Search
@@ -57,56 +57,62 @@ class Evolution:
     known_references: dict[str, float]
 
     def solution(self) -> MemoryPolicy:
-        """Rank 0's, since machines of different make may round their copies differently."""
+        """Return rank 0's solution, since different machines may round their copies differently."""
         return ranks.gather(solution_of(self.search, self.layout.design, self.config.evaluate))[0]
 
     def references(self, prompts: Sequence[Prompt]) -> np.ndarray | None:
         return self.evaluator.references(prompts, self.known_references) if self.config.normalize else None
 
-    def member_scores(
-        self, outcomes: list[list[Outcome]], members: Tensor, prompts: Sequence[Prompt], references: np.ndarray | None
-    ) -> MemberScores:
-        scorers = self.layout.part_of(torch.atleast_2d(members), "scorer")
+    def population_scores(
+        self,
+        outcomes: list[list[Outcome]],
+        individuals: Tensor,
+        prompts: Sequence[Prompt],
+        references: np.ndarray | None,
+    ) -> PopulationScores:
+        scorers = self.layout.part_of(torch.atleast_2d(individuals), "scorer")
         losses = auxiliary_losses(outcomes, scorers, self.config.sparsity_per_head)
         penalty = sum((weight * losses[name] for name, weight in self.weights.items()), np.zeros(len(outcomes)))
-        return MemberScores(outcomes, task_fitness(scores_of(outcomes), prompts, references), losses, penalty)
+        return PopulationScores(outcomes, task_fitness(scores_of(outcomes), prompts, references), losses, penalty)
 
-    def generation(self, prompts: Sequence[Prompt]) -> MemberScores:
+    def generation(self, prompts: Sequence[Prompt]) -> PopulationScores:
         search, config, cma = self.search, self.config, self.search.cma
         self._gather_from_solution(prompts)
-        steps, members = self._draw(config.population)
+        steps, individuals = self._draw(config.population)
 
         gathers = self._gathers_from("population")
         references = self.references(prompts)
         evaluator = self.evaluator.gathering("spectrum") if gathers else self.evaluator
-        population = policy_with(self.layout.design, members, search.statistics)
-        outcomes = evaluator.run_on_all_ranks(population, prompts, len(members), config.population_slices)
-        scored = self.member_scores(outcomes, members, prompts, references)
+        population = policy_with(self.layout.design, individuals, search.statistics)
+        outcomes = evaluator.run_on_all_ranks(population, prompts, len(individuals), config.population_slices)
+        scored = self.population_scores(outcomes, individuals, prompts, references)
         fitness = torch.from_numpy(scored.fitness)
         if not fitness.isfinite().all():
-            raise RunFailed("A member's fitness is not finite. Try --model.dtype float32, or a lower --model.sigma.")
+            raise RunFailed(
+                "An individual's fitness is not finite. Try --model.dtype float32, or a lower --model.sigma."
+            )
 
-        search.note_best(members, fitness, self._holders_fitness(prompts, references))
+        search.note_best(individuals, fitness, self._holders_fitness(prompts, references))
         if gathers:
             self._merge([outcomes[int(fitness.argmax())]] if config.statistics_merge == "best" else outcomes)
         cma.tell(steps, fitness, self._constants)
         search.has_chosen = False
         return scored
 
-    def round_of_candidates(self, prompts: Sequence[Prompt], count: int, step: int) -> MemberScores:
-        """Candidate 0 is the solution, and the others are drawn round it. The winner is the solution from now on."""
+    def round_of_candidates(self, prompts: Sequence[Prompt], count: int, step: int) -> PopulationScores:
+        """Let the solution, as candidate 0, compete with others sampled around it. The winner becomes the solution."""
         search, config = self.search, self.config
         if search.statistics is None:
             self._gather_from_solution(prompts)
         solution = solution_of(search, self.layout.design, config.evaluate)
         assert solution.parameters is not None
         drawn = self._draw(count, config.candidate_temperature, step)[1]
-        members = torch.cat([ranks.gather(solution.parameters)[0][None], drawn])
+        individuals = torch.cat([ranks.gather(solution.parameters)[0][None], drawn])
         outcomes = self.evaluator.run_on_all_ranks(
-            policy_with(self.layout.design, members, search.statistics), prompts, len(members)
+            policy_with(self.layout.design, individuals, search.statistics), prompts, len(individuals)
         )
-        scored = self.member_scores(outcomes, members, prompts, self.references(prompts))
-        search.note_best(members, torch.from_numpy(scored.fitness))
+        scored = self.population_scores(outcomes, individuals, prompts, self.references(prompts))
+        search.note_best(individuals, torch.from_numpy(scored.fitness))
         search.has_chosen = True
         return scored
 
@@ -115,23 +121,23 @@ class Evolution:
         return Constants.of(self.layout.size, self.config.population, self.config.elite_ratio, self.config.cma_rates)
 
     def _draw(self, count: int, temperature: float = 1.0, *key: int) -> tuple[Tensor, Tensor]:
-        """Rank 0's steps and members. A member that is clipped has taken a shorter step."""
+        """Return rank 0's steps and individuals. A clipped individual has taken a shorter step."""
         cma = self.search.cma
         every = self._constants.decomposition_interval(self.layout.size, self.config.decompose_every)
-        draws = random_state.generator(random_state.run_seed(), _MEMBERS, cma.generation, *key)
+        draws = random_state.generator(random_state.run_seed(), _SAMPLING, cma.generation, *key)
         steps = temperature * cma.ask(count, draws, every)
-        members = cma.mean + cma.sigma * steps
+        individuals = cma.mean + cma.sigma * steps
         if self.config.clip is not None:
-            members = members.clamp(*self.config.clip)
-            steps = (members - cma.mean) / cma.sigma
-        return ranks.gather((steps, members))[0]
+            individuals = individuals.clamp(*self.config.clip)
+            steps = (individuals - cma.mean) / cma.sigma
+        return ranks.gather((steps, individuals))[0]
 
     def _holders_fitness(self, prompts: Sequence[Prompt], references: np.ndarray | None) -> float:
-        """Fitness on other prompts says nothing, so where the best member matters it is scored again on these."""
+        """Score the best individual so far on these prompts, since fitness on other prompts does not compare."""
         if self.config.evaluate != "best" or self.search.best_fitness == -np.inf:
             return -np.inf
         outcomes = self.evaluator.run_on_all_ranks(self.solution(), prompts)
-        return float(self.member_scores(outcomes, self.search.best_member, prompts, references).fitness[0])
+        return float(self.population_scores(outcomes, self.search.best_member, prompts, references).fitness[0])
 
     def _gathers_from(self, source: str) -> bool:
         freeze_after = self.config.statistics_freeze_after
@@ -139,7 +145,7 @@ class Evolution:
         return not is_frozen and self.config.statistics_from in (source, "both")
 
     def _gather_from_solution(self, prompts: Sequence[Prompt]) -> None:
-        """The first statistics are the full cache's, so that no features depend on the order of the prompts."""
+        """Update the feature statistics. The first come from the full cache, so they do not depend on prompt order."""
         design, generation = self.layout.design, self.search.cma.generation
         if self.search.statistics is None and self.config.statistics_from != "none":
             features = {key: getattr(design, key) for key in ("interval", "window", "hop", "ema")}
@@ -151,8 +157,8 @@ class Evolution:
         self._merge(self.evaluator.gathering("spectrum").run_on_all_ranks(policy, prompts))
 
     def _merge(self, outcomes: Sequence[Sequence[Outcome]]) -> None:
-        """In the order of members and prompts, whichever rank scored them."""
-        found = [one.stats["spectrum"] for member in outcomes for one in member if "spectrum" in one.stats]
+        """Merge the outcomes' statistics in the order of individuals and prompts, whichever rank scored them."""
+        found = [one.stats["spectrum"] for individual in outcomes for one in individual if "spectrum" in one.stats]
         if found:
             earlier = self.search.statistics
             self.search.statistics = RunningStats.merged(

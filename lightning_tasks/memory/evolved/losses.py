@@ -1,4 +1,4 @@
-"""Fitness: the tasks' scores against the full cache's, less the auxiliary losses."""
+"""Fitness: the tasks' scores relative to the full cache's, minus the auxiliary losses."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,21 +14,21 @@ from lightning_tasks.memory.metrics import task_means
 
 
 def task_fitness(scores: np.ndarray, prompts: Sequence[Prompt], references: np.ndarray | None) -> dict[str, np.ndarray]:
-    """Each task's mean score over the full cache's on the same prompts. Where that has scored nothing, over 1."""
+    """Return each task's mean score divided by the full cache's on the same prompts, unless that is 0."""
     means = task_means(scores, prompts)
     full = {} if references is None else task_means(references, prompts)
     return {task: mean / (full[task] + 1e-9) if full.get(task, 0) > 0 else mean for task, mean in means.items()}
 
 
 def auxiliary_losses(outcomes: Sequence[Sequence[Outcome]], scorers: Tensor, per_head: bool) -> dict[str, np.ndarray]:
-    """For each member: the tokens that pass, and the mean square of its (members, k) scorer's parameters."""
-    usage = over_layers(np.array([[outcome.usage for outcome in member] for member in outcomes]))
+    """Return each individual's number of passing tokens, and the mean square of its scorer's parameters."""
+    usage = over_layers(np.array([[outcome.usage for outcome in individual] for individual in outcomes]))
     sparsity = usage["passing_per_head" if per_head else "passing"].mean(1)
     return {"sparsity": sparsity, "l2": scorers.double().square().mean(1).numpy()}
 
 
 class Coefficients(nn.Module):
-    """How far the auxiliary losses' weights have moved, by gradient steps towards their targets.
+    """The shifts of the auxiliary losses' weights, which gradient steps move towards the losses' targets.
 
     These are the task's only parameters, so their optimiser is also the one whose steps count the generations.
     """
@@ -38,7 +38,7 @@ class Coefficients(nn.Module):
         self.shifts = nn.ParameterDict({name: torch.zeros(()) for name in AUXILIARY_LOSSES})
 
     def weights(self, config: MemoryConfig) -> dict[str, float]:
-        """Of the losses that are in use. Evaluations take the recipe's own, so that their losses can be compared."""
+        """Return the adapted weights. Evaluations use the initial ones, so that their losses can be compared."""
         weights = {}
         for name, start in config.loss_weights.items():
             shift = self.shifts[name].detach()
@@ -46,7 +46,7 @@ class Coefficients(nn.Module):
         return weights
 
     def set_gradients(self, losses: Mapping[str, np.ndarray], config: MemoryConfig) -> None:
-        """A loss above its target gains weight."""
+        """Set the gradients so that a loss above its target gains weight."""
         for name, target in config.loss_targets.items():
             shift = self.shifts[name]
             if not config.adapt_logarithm:  # or it would have to climb back from below zero

@@ -10,7 +10,7 @@ from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cache.usage import USAGE, over_layers
 from lightning_tasks.memory.comparison import Comparison
 from lightning_tasks.memory.evaluator import Outcome
-from lightning_tasks.memory.evolved.generation import Evolution, MemberScores
+from lightning_tasks.memory.evolved.generation import Evolution, PopulationScores
 from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.memory.evolved.policy import MemoryPolicy
 from lightning_tasks.memory.metrics import (
@@ -27,18 +27,22 @@ from lightning_tasks.memory.metrics import (
 DETAILS = ("features", "scores", "kept_indices")
 
 
-def population_metrics(scored: MemberScores, prompts: Sequence[Prompt]) -> Metrics:
+def population_metrics(scored: PopulationScores, prompts: Sequence[Prompt]) -> Metrics:
     scores = task_means(scores_of(scored.outcomes), prompts)
-    usage = over_layers(np.array([[outcome.usage for outcome in member] for member in scored.outcomes]))
+    usage = over_layers(np.array([[outcome.usage for outcome in individual] for individual in scored.outcomes]))
     metrics = {"loss": 1 - scored.fitness.mean(), "score": over_tasks(scores).mean()}
     metrics |= {"cache_size": usage["cache_size"].mean(), "aux_loss": scored.penalty.mean()}
-    metrics |= _over_members("fitness", scored.fitness)
-    for task in scores if len(scores) > 1 else ():
-        metrics |= _over_members(f"{task}/score", scores[task]) | _over_members(f"{task}/fitness", scored.tasks[task])
+    metrics |= _over_population("fitness", scored.fitness)
+    if len(scores) == 1:
+        return metrics
+    for task in scores:
+        metrics |= _over_population(f"{task}/score", scores[task]) | _over_population(
+            f"{task}/fitness", scored.tasks[task]
+        )
     return metrics
 
 
-def candidate_metrics(scored: MemberScores) -> Metrics:
+def candidate_metrics(scored: PopulationScores) -> Metrics:
     each = {f"{number}/fitness": fitness for number, fitness in enumerate(scored.fitness)}
     return {"winner": float(scored.fitness.argmax())} | each
 
@@ -51,7 +55,7 @@ def evaluation_metrics(
     assert policy.parameters is not None
     is_usable = full_scores is not None and config.normalize and prompts[0].reference is None
     references = full_scores if is_usable else evolution.references(prompts)
-    scored = evolution.member_scores([outcomes], policy.parameters, prompts, references)
+    scored = evolution.population_scores([outcomes], policy.parameters, prompts, references)
     metrics = {"loss": 1 - scored.fitness[0], "fitness": scored.fitness[0], "aux_loss": scored.penalty[0]}
     metrics |= {f"{task}/fitness": fitness[0] for task, fitness in scored.tasks.items() if len(scored.tasks) > 1}
     metrics |= score_metrics(outcomes, prompts)
@@ -64,7 +68,7 @@ def evaluation_metrics(
 
 
 def cache_details(outcomes: Sequence[Outcome]) -> Metrics:
-    """Everything about the cache, for each layer and overall."""
+    """Return all measures of the cache, for each layer and overall."""
     usage = np.mean([outcome.usage for outcome in outcomes], 0)
     metrics = below("overall", {name: float(value) for name, value in over_layers(usage).items()})
     for layer, values in enumerate(usage):
@@ -83,6 +87,6 @@ def parameter_details(layout: Layout, parameters: Tensor) -> Metrics:
     return {k: v for part, values in parts.items() if values.numel() for k, v in value_metrics(part, values).items()}
 
 
-def _over_members(name: str, values: np.ndarray) -> Metrics:
+def _over_population(name: str, values: np.ndarray) -> Metrics:
     found = {"mean": values.mean(), "std": values.std(), "best": values.max(), "worst": values.min()}
     return {f"{name}_{key}": float(value) for key, value in found.items()}

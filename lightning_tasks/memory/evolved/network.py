@@ -1,4 +1,4 @@
-"""The scoring networks, and where each of their weights lies in a member's flat vector.
+"""The scoring networks, and where each of their weights lies in an individual's flat vector.
 
 BAM is the backward attention memory of Cetin et al. (arXiv 2410.13166). A matrix is stored row-major as
 (inputs, outputs), as in evo-memory.
@@ -18,34 +18,38 @@ Weights = Mapping[str, Tensor]  # each (rows or 1, heads or 1, inputs, outputs)
 
 
 class Layout:
-    """The vector is [layer][head][unshared parts], then the shared parts."""
+    """The layout of the flat vector: the unshared parts by layer and head, followed by the shared parts."""
 
     def __init__(self, design: Design, layers: int = 1, heads: int = 1) -> None:
         self.design, self.model_shape, parts = design, (layers, heads), _shapes_of_parts(design)
-        self._own: Shapes = {}
+        self._unshared: Shapes = {}
         self._shared: Shapes = {}
         for part in PARTS:
             is_shared = design.sharing == "shared" or part in design.shared_parts
-            (self._shared if is_shared else self._own).update(parts[part])
+            (self._shared if is_shared else self._unshared).update(parts[part])
         self._blocks = (layers, heads if design.sharing == "per_head" else 1)
-        self._own_size = math.prod(self._blocks) * _size(self._own)
-        self.size = self._own_size + _size(self._shared)
+        self._unshared_size = math.prod(self._blocks) * _size(self._unshared)
+        self.size = self._unshared_size + _size(self._shared)
 
-    def weights(self, members: Tensor, layer: int) -> dict[str, Tensor]:
-        """Views into (members, size) vectors of what one layer uses."""
-        own, shared = members.split([self._own_size, self.size - self._own_size], 1)
+    def weights(self, individuals: Tensor, layer: int) -> dict[str, Tensor]:
+        """Return the weights that one layer uses, as views into (individuals, size) vectors."""
+        unshared, shared = individuals.split([self._unshared_size, self.size - self._unshared_size], 1)
         weights = _unpacked(shared[:, None], self._shared)
-        return weights | _unpacked(own.unflatten(1, (*self._blocks, -1))[:, layer], self._own) if self._own else weights
+        return (
+            weights | _unpacked(unshared.unflatten(1, (*self._blocks, -1))[:, layer], self._unshared)
+            if self._unshared
+            else weights
+        )
 
-    def part_of(self, members: Tensor, part: str) -> Tensor:
-        """(members, k): all parameters of the features, the scorer or the selection."""
+    def part_of(self, individuals: Tensor, part: str) -> Tensor:
+        """Return all (individuals, k) parameters of the features, the scorer or the selection."""
         names = _shapes_of_parts(self.design)[part]
-        layers = range(self._blocks[0] if names.keys() & self._own.keys() else 1)
-        found = [self.weights(members, layer)[name].flatten(1) for layer in layers for name in names]
-        return torch.cat([members[:, :0], *found], 1)
+        layers = range(self._blocks[0] if names.keys() & self._unshared.keys() else 1)
+        found = [self.weights(individuals, layer)[name].flatten(1) for layer in layers for name in names]
+        return torch.cat([individuals[:, :0], *found], 1)
 
     def initial(self) -> Tensor:
-        """A scorer of zeros, which under the threshold rule keeps every token."""
+        """Return the vector with a scorer of zeros, which keeps every token under the threshold rule."""
         vector = torch.zeros(1, self.size, dtype=torch.float32)
         start = {"ema": math.log(self.design.ema / (1 - self.design.ema)), "threshold": math.log(2**-11)}
         for layer in range(self._blocks[0]):
@@ -55,7 +59,7 @@ class Layout:
 
 
 class Scorer(nn.Module):
-    """One member's network on (N, tokens, features), or if unshared on (N, layers, KV heads, tokens, features)."""
+    """One individual's network, on (N, tokens, features) or, if unshared, (N, layers, KV heads, tokens, features)."""
 
     vector: Tensor
 
@@ -65,17 +69,17 @@ class Scorer(nn.Module):
         self.register_buffer("vector", layout.initial() if parameters is None else parameters)
 
     def forward(self, features: Tensor) -> Tensor:
-        design, member = self.layout.design, self.vector[None]
+        design, individual = self.layout.design, self.vector[None]
         if design.sharing == "shared":
-            return score(design, self.layout.weights(member, 0), features[:, None])[:, 0]
+            return score(design, self.layout.weights(individual, 0), features[:, None])[:, 0]
         layers = enumerate(features.unbind(1))
-        return torch.stack([score(design, self.layout.weights(member, layer), part) for layer, part in layers], 1)
+        return torch.stack([score(design, self.layout.weights(individual, layer), part) for layer, part in layers], 1)
 
 
 def score(design: Design, weights: Weights, features: Tensor, is_token: Tensor | None = None) -> Tensor:
-    """(rows, heads, tokens, features), oldest first, to (rows, heads, tokens).
+    """Map (rows, heads, tokens, features), oldest token first, to (rows, heads, tokens) scores.
 
-    ``is_token`` is false for the slots that fill a row up at its front.
+    ``is_token`` is false for the padding at the front of a row.
     """
     hidden = _attention_block(design, weights, features, is_token) if design.scorer == "bam" else features
     for layer in range(design.depth - 1):
@@ -85,7 +89,7 @@ def score(design: Design, weights: Weights, features: Tensor, is_token: Tensor |
 
 
 def _attention_block(design: Design, weights: Weights, features: Tensor, is_token: Tensor | None) -> Tensor:
-    # Reversed in time, the backward mask is the causal one that the fused kernels know, and it hides the fillers.
+    # Reversed in time, the backward mask is the causal one that the fused kernels know, and it hides the padding.
     is_reversed, mask = design.bam_mask == "backward", None
     projected = _linear(weights, "qkv", features.flip(2) if is_reversed else features).flatten(0, 1)
     query, key, value = projected.unflatten(-1, (3, design.bam_heads, -1)).permute(2, 0, 3, 1, 4).unbind()

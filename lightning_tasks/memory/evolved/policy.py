@@ -1,4 +1,4 @@
-"""The evolved memory as a cache policy, and what ``export`` writes of it."""
+"""The evolved eviction policy, and what ``export`` writes of it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,14 +25,14 @@ _LEAST_DEVIATION = 1e-7
 
 
 class MemoryPolicy(Policy):
-    """A network that scores each token by the spectrogram of its attention.
+    """An eviction policy whose network scores each token by the spectrogram of the attention that it receives.
 
     Args:
-        design: Its settings.
-        parameters: The flat vector, or (members, size) for a population. Default: zeros.
-        mean: Of the spectrogram, for each frequency. Without it the features stay raw.
-        var: The same for its variance.
-        seed: For probabilistic selection.
+        design: The policy's settings.
+        parameters: The flat parameter vector, or (individuals, size) for a population. The default is zeros.
+        mean: The spectrogram's mean for each frequency. Without it the features are not normalised.
+        var: The spectrogram's variance for each frequency.
+        seed: The seed of probabilistic selection.
     """
 
     def __init__(
@@ -50,12 +50,12 @@ class MemoryPolicy(Policy):
 
     @staticmethod
     def load(source: PathLike, **settings: Any) -> "MemoryPolicy | DistilledPolicy":
-        """From a run folder, a checkpoint of ours or of evo-memory, or an exported .safetensors file.
+        """Load a policy from a run folder, a checkpoint of ours or of evo-memory, or an exported .safetensors file.
 
         Args:
             source: The file or folder.
-            settings: These override the file's: any of ``Design``, and ``evaluate`` as mean or best. A distilled
-                memory has only ``cache_size`` and ``interval``.
+            settings: Overrides for the file's settings: any of ``Design``, and ``evaluate`` as mean or best. A
+                distilled policy has only ``cache_size`` and ``interval``.
         """
         for key in settings:
             if key not in (*Design.names(), "evaluate"):
@@ -84,7 +84,7 @@ class MemoryPolicy(Policy):
         return sum(part.nbytes for part in (self.parameters, self.mean, self.var) if part is not None)
 
     def resized(self, cache_size: int) -> "MemoryPolicy":
-        """The same under another limit."""
+        """Return this policy with another cache size."""
         return MemoryPolicy(self.design.changed(cache_size=cache_size), self.parameters, self.mean, self.var, self.seed)
 
     def bind(self, layers: int, heads: int) -> None:
@@ -92,24 +92,26 @@ class MemoryPolicy(Policy):
         self._on_device.clear()
         if self.parameters is not None and self.parameters.shape[-1] != self._layout.size:
             raise InputError(
-                f"The memory has {self.parameters.shape[-1]:,} parameters, and its settings need "
+                f"The policy has {self.parameters.shape[-1]:,} parameters, and its settings need "
                 f"{self._layout.size:,} on {layers} layers of {heads} KV heads. Give the settings and, unless it is "
                 "shared, the kind of model that it was evolved with."
             )
 
-    def tracker(self, layer: int, members: Tensor | None, device: torch.device) -> Spectrogram:
+    def tracker(self, layer: int, individuals: Tensor | None, device: torch.device) -> Spectrogram:
         design = self.design
         if not design.learned_ema:
             return Spectrogram(design.window, design.hop, design.ema)
-        return Spectrogram(design.window, design.hop, self._weights(layer, members, device)["ema"][..., 0].sigmoid())
+        return Spectrogram(
+            design.window, design.hop, self._weights(layer, individuals, device)["ema"][..., 0].sigmoid()
+        )
 
     def judge(self, candidates: Candidates) -> Verdict:
         design, positions, spectrum = self.design, candidates.positions, candidates.tracker.average
         _, mean, deviation = self._tensors(positions.device)
         ages = candidates.seen - 1 - positions + design.recency_from
         features = torch.cat([recency_features(ages, design.recency_features), (spectrum - mean) / deviation], -1)
-        weights = self._weights(candidates.layer, candidates.members, positions.device)
-        scores = score(design, weights, features, positions >= 0 if candidates.has_fillers else None)
+        weights = self._weights(candidates.layer, candidates.individuals, positions.device)
+        scores = score(design, weights, features, positions >= 0 if candidates.has_padding else None)
         if design.selection == "top_k":
             return Verdict(scores, scores, None, features, spectrum)
         ranking = with_newest(scores)
@@ -127,14 +129,14 @@ class MemoryPolicy(Policy):
         noise = noise.to(positions.device).expand(len(positions), -1, -1)
         return self.design.temperature * noise.gather(2, positions.clamp(min=0).long())
 
-    def _weights(self, layer: int, members: Tensor | None, device: torch.device) -> dict[str, Tensor]:
+    def _weights(self, layer: int, individuals: Tensor | None, device: torch.device) -> dict[str, Tensor]:
         population = self._tensors(device)[0]
-        if members is None or len(population) == 1:
+        if individuals is None or len(population) == 1:
             return self._layout.weights(population[:1], layer)
-        return {name: weight[members] for name, weight in self._layout.weights(population, layer).items()}
+        return {name: weight[individuals] for name, weight in self._layout.weights(population, layer).items()}
 
     def _tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """The population, mean and deviation, copied once to each device that holds a layer."""
+        """Return the population, the mean and the deviation, which are copied once to each device."""
         if device not in self._on_device:
             population = torch.atleast_2d(self._layout.initial() if self.parameters is None else self.parameters)
             mean = torch.zeros(()) if self.mean is None else self.mean
@@ -153,7 +155,7 @@ def solution_of(search: Search, design: Design, evaluate: str) -> MemoryPolicy:
 
 
 def policy_from(state: Mapping[str, Any], design: Design, evaluate: str) -> MemoryPolicy:
-    """The mean, or the best member if that is asked for or has been chosen, each with its own statistics."""
+    """Return the mean's policy, or the best individual's if that is asked for or has won a round of candidates."""
     is_best = evaluate == "best" or bool(state["has_chosen"])
     statistics = state["best_statistics" if is_best else "statistics"]
     return policy_with(design, state["best_member" if is_best else "mean"], statistics)
@@ -167,7 +169,7 @@ def policy_with(design: Design, parameters: Tensor, statistics: RunningStats | T
 
 
 def exportable_memory(layout: Layout, policy: MemoryPolicy, description: dict[str, Any]) -> Exportable:
-    """The traced network is the scorer alone. The bare weights are all that ``MemoryPolicy.load`` needs."""
+    """Return the scorer to trace, and the bare weights, which are all that ``MemoryPolicy.load`` needs."""
     scorer, design = Scorer(layout, policy.parameters), layout.design
     features = torch.zeros(2, *(() if design.sharing == "shared" else layout.model_shape), 5, design.features)
     weights = {"parameters": scorer.vector}

@@ -1,4 +1,4 @@
-"""The LightningModule that evolves a memory for a frozen language model."""
+"""The LightningModule that evolves an eviction policy for a frozen language model."""
 
 import math
 from collections.abc import Mapping
@@ -93,18 +93,18 @@ class MemoryTask(PruningTask):
 
     @property
     def policy(self) -> MemoryPolicy:
-        """The solution, for ``evicting``."""
+        """The current solution, for ``evicting``."""
         return solution_of(self.search, self.layout.design, self.config.evaluate)
 
     @property
     def evaluator(self) -> Evaluator:
-        """It scores greedy answers by the task's metric."""
+        """The evaluator that prunes the whole prompt, and scores greedy answers by the task's metric."""
         return Evaluator(
             self.language_model, self.device, self._language_dtype, self.config.batch_tokens, self._cache_options
         )
 
     def forward(self, features: Tensor) -> Tensor:
-        """The solution's scores for (N, tokens, 25) features; unshared, for (N, layers, KV heads, tokens, 25)."""
+        """Return the solution's scores for (N, tokens, 25) features, or unshared (N, layers, KV heads, tokens, 25)."""
         return Scorer(self.layout, self.policy.parameters).to(features.device)(features)
 
     def describe(self) -> str:
@@ -150,10 +150,10 @@ class MemoryTask(PruningTask):
         return kind(self.coefficients.parameters(), lr=self.config.adapt_lr)
 
     def count_samples(self, batch: Batch) -> int:
-        """A sample is one member on one prompt. All ranks have the same batch, so this is a shard of them."""
+        """Return this rank's part of the samples, where a sample is one individual on one prompt."""
         candidates = self.config.candidates
-        members = self.config.population if candidates is None else candidates + 1
-        return -(-members * len(batch) // self.trainer.world_size)
+        individuals = self.config.population if candidates is None else candidates + 1
+        return -(-individuals * len(batch) // self.trainer.world_size)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         config, optimizer = self.config, self.optimizers()
@@ -226,7 +226,7 @@ class MemoryTask(PruningTask):
             self.language_model.expect(ModelIdentity(name, state["weights_signature"]), remedy)
 
     def take_results(self, entry: Mapping[str, Any]) -> None:
-        """The full cache's scores that a run has computed."""
+        """Take over the full cache's scores that a run has computed."""
         self._known_references = dict(entry.get("memory", {}).get("references", {}))
 
     @property
