@@ -1,1 +1,1 @@
-"""Trajectories on a ring of sites: generated, or read from a user's file."""
+"""Trajectories and observations of a dynamical system, generated or read from a user's files."""

@@ -13,7 +13,9 @@ from lightning_tasks.runtime.random_state import generator
 
 
 class EvaluationWindows(Batches):
-    """Window j starts at snapshot ``j % n`` of member ``j // n``, where a member has n. Each is served once.
+    """Batches that hold each window once.
+
+    Window j starts at snapshot ``j % n`` of member ``j // n``, where a member has n windows.
 
     With each snapshot's ``phases``, a batch is the windows and the phases at their starts.
     """
@@ -49,7 +51,7 @@ class EvaluationWindows(Batches):
 
 
 class TrainingWindows(EvaluationWindows):
-    """Each rank owns an equal, contiguous shard of the windows, and shuffles within it. The last batch may be short."""
+    """Shuffled batches, of which the last may be short. Each rank owns an equal, contiguous shard of the windows."""
 
     def __init__(
         self,
@@ -76,7 +78,7 @@ class TrainingWindows(EvaluationWindows):
 
 
 class Starts(EvaluationWindows):
-    """Every state, to forecast so many leads from."""
+    """Batches of every state, from which ``leads`` steps are forecast."""
 
     def __init__(
         self, states: Tensor | Trajectories, leads: int, batch_size: int, phases: np.ndarray | None = None

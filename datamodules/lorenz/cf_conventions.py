@@ -23,17 +23,17 @@ _EAST, _NORTH = (re.compile(rf"degrees?_?({word[0]}|{word})", re.IGNORECASE) for
 
 
 def clock_of(times: Any) -> Clock:
-    """A clock with a coordinate's units, first value and mean step."""
+    """Return a clock with a time coordinate's units, first value and mean step."""
     units = re.sub(r"\s+since\s+", " since ", str(times.attrs.get("units", "")), flags=re.IGNORECASE)
     if not times.size or times.dtype.kind not in "iuf":
         return Clock()
     values, calendar = np.ravel(times).astype(float), str(times.attrs.get("calendar", "standard")).lower()
     is_counter = not units and (times.name not in times.coords or COUNTER_NAME.fullmatch(times.name))
-    return Clock.of(values, units, calendar, tells_step=not is_counter)
+    return Clock.of(values, units, calendar, has_step=not is_counter)
 
 
 def times_among(dataset: Any, names: Iterable[str]) -> list[str]:
-    """The variables that could be the time of a file's values, with the likeliest first.
+    """Return the variables that could be the time of a file's values, with the likeliest first.
 
     Dates come before plain numbers, and the time that a forecast is for comes before the time that it began.
     """
@@ -49,7 +49,7 @@ def times_among(dataset: Any, names: Iterable[str]) -> list[str]:
 def with_valid_time(dataset: Any) -> Any:
     """Add ``valid_time`` to a forecast that gives only its start and its leads."""
     dated = [name for name in times_among(dataset, dataset.coords) if _has_dates(dataset[name])]
-    leads = [own for own in dataset.coords.values() if _is_lead(own)]
+    leads = [coordinate for coordinate in dataset.coords.values() if _is_lead(coordinate)]
     if not dated or not leads:
         return dataset
     start, lead = dataset[dated[0]], leads[0]
@@ -68,8 +68,8 @@ def is_longitude(axis: Any) -> bool:
 
 
 def quantities(dataset: Any) -> list[str]:
-    """The numeric variables in the order of their names, without those that only describe the grid or another one."""
-    described = {f"{name}_{ending}" for name in dataset.data_vars for ending in ("error", "spread")} | {"error"}
+    """Return the sorted numeric variables, without those that only describe the grid or another variable."""
+    described = {f"{name}_{suffix}" for name in dataset.data_vars for suffix in ("error", "spread")} | {"error"}
     for variable in dataset.variables.values():
         for key in ("bounds", "cell_measures", "formula_terms", "grid_mapping", "ancillary_variables"):
             described.update(str(variable.attrs.get(key, "")).split())
@@ -81,19 +81,19 @@ def quantities(dataset: Any) -> list[str]:
     ]
 
 
-def member_and_space(field: Any, time: str, told: Dimensions, path: Path) -> tuple[str | None, tuple[str, ...]]:
-    """The dimension of a variable that holds separate series, and the one or two that are its grid.
+def member_and_space(field: Any, time: str, dimensions: Dimensions, path: Path) -> tuple[str | None, tuple[str, ...]]:
+    """Return a variable's dimension of separate series, and the one or two dimensions of its grid.
 
     The remaining dimensions, such as levels, count as further variables.
 
     Raises:
-        SettingError: If neither the file nor ``told`` says what a dimension is, and its place leaves that in doubt.
+        SettingError: If neither the file, nor its place, nor ``dimensions`` says what a dimension is.
     """
     names = [name for name in field.dims if name != time]
-    if told == "by_place":
+    if dimensions == "by_place":
         member = next(filter(MEMBER_NAME.fullmatch, names), None)
         return member, tuple(name for name in names if name != member)[-2:]
-    given: dict[str, str] = dict(told or {})
+    given: dict[str, str] = dict(dimensions or {})
     roles = {name: given.get(name) or _role_of(field[name]) for name in names}
     # A file of one series lacks the dimension of the training data's members.
     if absent := [name for name in given if name not in names and (given[name] != "member" or None in roles.values())]:
@@ -118,7 +118,7 @@ def member_and_space(field: Any, time: str, told: Dimensions, path: Path) -> tup
 
 
 def with_gaps_masked(variable: Any) -> np.ndarray:
-    """A variable's values, with NaN where they are outside its valid range or were never written.
+    """Return a variable's values, with NaN where they are outside its valid range or were never written.
 
     xarray has masked ``_FillValue`` and ``missing_value`` and has unpacked the values, so the limits are unpacked too.
     """
@@ -129,7 +129,7 @@ def with_gaps_masked(variable: Any) -> np.ndarray:
     scale, offset = float(encoding.get("scale_factor", 1)), float(encoding.get("add_offset", 0))
 
     def steps_beyond(limit: Any) -> np.ndarray:
-        """How far each value lies above the limit; for whole numbers, in whole steps."""
+        """Return how far each value lies above the limit, in whole steps if it is stored as an integer."""
         limit = np.asarray(limit)
         if stored.kind != "f" and limit.dtype.kind == "f" and (scale, offset) != (1, 0):
             return np.round((values - float(limit)) / abs(scale))  # such a limit is in the unpacked units

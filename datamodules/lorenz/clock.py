@@ -35,10 +35,12 @@ _UNEVENNESS_OF_DATES, _UNEVENNESS_OF_NUMBERS = 0.11, 0.4
 
 @dataclass(frozen=True)
 class Clock:
-    """Snapshot n is at ``start + n * step``. ``units`` and ``calendar`` are those of the CF conventions.
+    """The times of a series, in which snapshot n is at ``start + n * step``.
+
+    ``units`` and ``calendar`` follow the CF conventions.
 
     Months are not quite even. ``offsets`` are by how much the snapshots whose times are known lie off that line, and a
-    time within ``slack`` steps of a snapshot is that snapshot's. ``tells_step`` is false where the data only counts its
+    time within ``slack`` steps of a snapshot is that snapshot's. ``has_step`` is false where the data only counts its
     snapshots, or has a single one.
     """
 
@@ -48,12 +50,13 @@ class Clock:
     calendar: str = "standard"
     offsets: Mapping[int, float] = field(default_factory=dict, compare=False, repr=False)
     slack: float = _ON_TIME
-    tells_step: bool = field(default=False, compare=False)
+    has_step: bool = field(default=False, compare=False)
 
     @classmethod
-    def of(cls, times: np.ndarray, units: str = "", calendar: str = "standard", tells_step: bool = True) -> Self:
+    def of(cls, times: np.ndarray, units: str = "", calendar: str = "standard", has_step: bool = True) -> Self:
+        """Return the clock of a nearly even series of times."""
         step = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1
-        clock = cls(float(times[0]), float(step), units, calendar, tells_step=tells_step and len(times) > 1)
+        clock = cls(float(times[0]), float(step), units, calendar, has_step=has_step and len(times) > 1)
         clock = clock.knowing(np.arange(len(times)), times)
         return replace(
             clock,
@@ -61,7 +64,7 @@ class Clock:
         )
 
     def knowing(self, snapshots: np.ndarray, times: np.ndarray) -> Self:
-        """The times of these snapshots."""
+        """Return a clock that also knows the exact times of these snapshots."""
         offsets = times - (self.start + self.step * snapshots)
         is_off = abs(offsets) > 1e-6 * abs(self.step)
         known = zip(snapshots[is_off].astype(int).tolist(), offsets[is_off].tolist(), strict=True)
@@ -72,11 +75,15 @@ class Clock:
         return " since " in self.units
 
     def at(self, snapshots: Any) -> Any:
-        offsets = np.vectorize(lambda own: self.offsets.get(own, 0), [float])(snapshots) if self.offsets else 0
+        """Return the times of these snapshots."""
+        offsets = (
+            np.vectorize(lambda snapshot: self.offsets.get(snapshot, 0), [float])(snapshots) if self.offsets else 0
+        )
         return self.start + self.step * snapshots + offsets
 
     def from_snapshot(self, snapshot: int, every: int = 1) -> Self:
-        offsets = {(n - snapshot) // every: own for n, own in self.offsets.items() if (n - snapshot) % every == 0}
+        """Return a clock that starts at one of this clock's snapshots, and counts ``every`` of them as one."""
+        offsets = {(n - snapshot) // every: offset for n, offset in self.offsets.items() if (n - snapshot) % every == 0}
         return replace(self, start=self.start + self.step * snapshot, step=self.step * every, offsets=offsets)
 
     @cached_property
@@ -88,16 +95,16 @@ class Clock:
 
     @property
     def period(self) -> float | None:
-        """The snapshots in a day, or if they are a day or more apart, in a year. None without dates."""
+        """The number of snapshots in a day, or in a year if they are a day or more apart. It is None without dates."""
         return self._cycle and self._cycle[1]
 
     def phases(self, snapshots: Any) -> np.ndarray | None:
-        """The fraction of that day or year that has passed at each."""
+        """Return the fraction of the day or year that has passed at each snapshot, or None without dates."""
         return self._cycle and np.asarray((self._cycle[0] + snapshots) / self._cycle[1] % 1)
 
     @cached_property
     def _cycle(self) -> tuple[float, float] | None:
-        """The snapshots from the start of 1970 to the first one, and in a period."""
+        """The number of snapshots from the start of 1970 to the first one, and the number in a period."""
         if not self.has_dates:
             return None
         try:
@@ -115,14 +122,14 @@ class Clock:
         )
 
     def translated(self, times: np.ndarray, other: "Clock") -> np.ndarray:
-        """Another clock's dates in this one's units."""
+        """Return another clock's dates in this clock's units."""
         if (self.units, self.calendar) == (other.units, other.calendar):
             return times
         import cftime  # one of the two is a NetCDF file's
 
         distinct, places = np.unique(times, return_inverse=True)
-        own: Any = partial(cftime.datetime, calendar=self.calendar)
-        dates = [own(*date.timetuple()[:6]) for date in cftime.num2date(distinct, other.units, other.calendar)]
+        in_calendar: Any = partial(cftime.datetime, calendar=self.calendar)
+        dates = [in_calendar(*date.timetuple()[:6]) for date in cftime.num2date(distinct, other.units, other.calendar)]
         return np.asarray(cftime.date2num(dates, self.units, self.calendar), float)[places]
 
     def describe_step(self) -> str:
@@ -157,7 +164,7 @@ def calendar_times(columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
 
 
 def first_jump(times: np.ndarray, has_dates: bool = False) -> int | None:
-    """The index of the first time that breaks an even, rising series, or None if none does.
+    """Return the index of the first time that breaks an even, rising series, or None if none does.
 
     A step may be neither much longer nor much shorter than the usual one, and small differences may not add up.
     """

@@ -25,14 +25,14 @@ _TITLES = dict(zip(STEPS, ("Lorenz-96", "Lorenz-63", "two-scale Lorenz-96", "Kur
 
 @cache
 def _ring(sites: int) -> np.ndarray:
-    """Indices that add two sites at each end."""
+    """Return the indices that pad a ring with two sites at each end."""
     return np.arange(-2, sites + 2) % sites
 
 
 def advance(
     x: np.ndarray, steps: int, forcing: float, time_step: float, stages: list[np.ndarray] | None = None
 ) -> np.ndarray:
-    """Fourth-order Runge-Kutta steps of ``dx_i/dt = x_{i-1} (x_{i+1} - x_{i-2}) - x_i + F``.
+    """Take fourth-order Runge-Kutta steps of ``dx_i/dt = x_{i-1} (x_{i+1} - x_{i-2}) - x_i + F``.
 
     The order of the operations is the original's, and must stay: the base state lies so far along a chaotic path that
     one bit rounded otherwise gives other data. ``stages`` collects what ``adjoint`` needs.
@@ -67,7 +67,7 @@ def advance(
 
 
 def adjoint(gradient: np.ndarray, stages: list[np.ndarray], time_step: float) -> np.ndarray:
-    """The gradient by the state before those steps, from the gradient by the state after them."""
+    """Return the gradient with respect to the state before those steps, given that of the state after them."""
     ring = _ring(len(gradient))
 
     def back(wide: np.ndarray, by_tendency: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ class Ensemble:
 
     @property
     def layout(self) -> Layout:
-        clock = Clock(0, self.interval, tells_step=True)
+        clock = Clock(0, self.interval, has_step=True)
         return (
             Layout(Grid([1], False, 3), clock, [*"xyz"])
             if self.system == "lorenz63"
@@ -138,11 +138,11 @@ class Ensemble:
 
     @property
     def size(self) -> int:
-        """Of a whole state. Its sites come first, and only they are in a trajectory."""
+        """The number of values in a whole state. Its sites come first, and only they are in a trajectory."""
         return self.sites * (1 + FAST_PER_SLOW * (self.system == "two_scale"))
 
     def arguments(self) -> dict[str, Any]:
-        """As a checkpoint holds them, which names no system for Lorenz-96."""
+        """Return the fields as a checkpoint holds them, which names no system for Lorenz-96."""
         return {key: value for key, value in asdict(self).items() if value != "lorenz96"}
 
     @cached_property
@@ -154,18 +154,18 @@ class Ensemble:
         return self.advanced(noise * _BASE_NOISE + self.forcing, _BASE_STEPS)
 
     def stream(self) -> np.random.RandomState:
-        """The original's random numbers, as they stand once the base state is drawn."""
+        """Return the original's random stream, as it stands once the base state has been drawn."""
         stream = np.random.RandomState(self.seed)
         stream.randn(self.size)
         return stream
 
     def members(self, count: int, stream: np.random.RandomState) -> np.ndarray:
-        """(count, size) states, spun up."""
+        """Return (count, size) perturbed states after their spin-up."""
         noise = stream.randn(count, self.size) * self.perturbation * self._scales
         return self.advanced(self.base_state + noise, self.spinup)
 
     def advanced(self, states: np.ndarray, steps: int) -> np.ndarray:
-        """(..., size) states, so many steps later."""
+        """Return (..., size) states after a number of integration steps."""
         if self.system == "lorenz96":
             result = advance(states.T, steps, self.forcing, self.time_step).T
         else:
@@ -180,13 +180,13 @@ class Ensemble:
         return result
 
     def stepped(self, states: torch.Tensor, steps: int) -> torch.Tensor:
-        """The same in torch, with gradients and on any device."""
+        """Integrate states in torch, with gradients and on any device."""
         for _ in range(steps):
             states = STEPS[self.system](states, self.forcing, self.time_step)
         return states
 
     def trajectories(self, states: np.ndarray, snapshots: int) -> np.ndarray:
-        """(members, size) to (members, snapshots, sites). The first snapshot is the state itself."""
+        """Return the (members, snapshots, sites) trajectories that begin with these (members, size) states."""
         result = np.empty((len(states), snapshots, self.sites))
         for snapshot in range(snapshots):
             states = self.advanced(states, self.snapshot_steps if snapshot else 0)
@@ -194,21 +194,21 @@ class Ensemble:
         return result
 
     def attractor(self, members: int, snapshots: int) -> np.ndarray:
-        """Trajectories that have had the time to forget their common start."""
+        """Return trajectories that have had the time to forget their common start."""
         start = self.base_state + np.random.RandomState(1).randn(members, self.size) * self._scales
         return self.trajectories(self.advanced(start, min(round(20 / self.time_step), 20_000)), snapshots)
 
     @property
     def _scales(self) -> np.ndarray:
-        """Of noise: the fast variables are ten times smaller."""
+        """The scale of each value's noise. The fast variables are ten times smaller."""
         return np.where(np.arange(self.size) < self.sites, 1, 0.1)
 
 
 @dataclass(frozen=True)
 class Truth:
-    """(members, 1 + leads, sites) trajectories, states from the whole climate, and the time between snapshots.
+    """What forecasts are scored against: (members, 1 + leads, sites) trajectories, and states from the climate.
 
-    ``phases`` are the clock's at each trajectory's start.
+    ``interval`` is the time between snapshots, and ``phases`` are the clock's at each trajectory's start.
     """
 
     trajectories: np.ndarray

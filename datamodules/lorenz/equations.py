@@ -1,4 +1,4 @@
-"""The systems besides Lorenz-96, in torch. Each is one time step of (..., size) states."""
+"""The built-in systems in torch. Each function takes one time step of (..., size) states."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _SITES_IN_TWO_PI = 40
 
 
 def runge_kutta(tendency: Callable[[Tensor], Tensor], x: Tensor, time_step: float) -> Tensor:
-    """One step of the classical fourth-order method."""
+    """Take one step of the classical fourth-order Runge-Kutta method."""
     a = tendency(x)
     b = tendency(x.add(a, alpha=time_step / 2))
     c = tendency(x.add(b, alpha=time_step / 2))
@@ -27,7 +27,7 @@ def lorenz96(states: Tensor, forcing: float, time_step: float) -> Tensor:
 
 
 def lorenz63(states: Tensor, forcing: float, time_step: float) -> Tensor:
-    """With the parameters of Lorenz (1963): 10, 28 and 8/3."""
+    """Step the system of Lorenz (1963), with its parameters 10, 28 and 8/3."""
 
     def tendency(state: Tensor) -> Tensor:
         x, y, z = state.unbind(-1)
@@ -37,7 +37,10 @@ def lorenz63(states: Tensor, forcing: float, time_step: float) -> Tensor:
 
 
 def two_scale(states: Tensor, forcing: float, time_step: float) -> Tensor:
-    """Lorenz (1996), with h = 1 and b = c = J = 10. The slow variables come first. The fast ones need half steps."""
+    """Step the two-scale system of Lorenz (1996), with h = 1 and b = c = J = 10.
+
+    The slow variables come first, and the fast ones need half steps.
+    """
     sites, coupling = states.shape[-1] // (1 + FAST_PER_SLOW), _TIME_RATIO / _SIZE_RATIO
 
     def tendency(state: Tensor) -> Tensor:
@@ -50,7 +53,7 @@ def two_scale(states: Tensor, forcing: float, time_step: float) -> Tensor:
 
 
 def kuramoto_sivashinsky(states: Tensor, forcing: float, time_step: float) -> Tensor:
-    """``u_t = -u u_x - u_xx - nu u_xxxx``, by Runge-Kutta steps that integrate the stiff linear part exactly."""
+    """Step ``u_t = -u u_x - u_xx - nu u_xxxx`` by Runge-Kutta, with the stiff linear part integrated exactly."""
     sites = states.shape[-1]
     half, slope = _spectral_factors(sites, time_step, states.device)
 
@@ -71,7 +74,7 @@ def _advection(x: Tensor, direction: int) -> Tensor:
 
 @cache
 def _spectral_factors(sites: int, time_step: float, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The linear part's growth in half a step, and what turns the spectrum of u² into a step's advection."""
+    """Return the linear part's growth in half a step, and the factor from the spectrum of u² to the advection."""
     with torch.inference_mode(False):
         waves = torch.arange(sites // 2 + 1, dtype=torch.float64, device=device) * (_SITES_IN_TWO_PI / sites)
         growth = ((waves**2 - _VISCOSITY * waves**4) * (time_step / 2)).exp()

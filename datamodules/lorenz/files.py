@@ -28,7 +28,10 @@ _NUMBERED = re.compile(r"(\D*?)(-?\d+(?:\.\d+)?)(\D*)")
 
 
 def grid_of(config: LorenzDataConfig, sites: int, origin: str, names: Sequence[str] | None = None) -> Grid:
-    """Without a shape it is a ring, unless the sites are few or have names of their own, which makes variables."""
+    """Return the grid of an array or a table.
+
+    By default it is a ring, unless the sites are few or have names of their own, which makes them separate variables.
+    """
     is_ring = sites >= _SMALLEST_RING and (names is None or _are_numbered(names))
     variables, *shape = config.state_shape or ([1, sites] if is_ring else [sites])
     if not shape and config.periodic:
@@ -42,7 +45,7 @@ def grid_of(config: LorenzDataConfig, sites: int, origin: str, names: Sequence[s
 
 
 def read_trajectories(path: Path, config: LorenzDataConfig) -> dict[str, Trajectories]:
-    """A file's ``train`` and, if it has them, its ``val`` and ``test`` trajectories."""
+    """Return a file's ``train`` trajectories, and its ``val`` and ``test`` ones if it has them."""
     if is_gridded(path):
         return {"train": _read_gridded(path, config)}
     if path.is_dir():
@@ -91,6 +94,7 @@ def _checked(
     names: list[str] | None = None,
     units: list[str] | None = None,
 ) -> Trajectories:
+    """Return an array as (members, time, sites) trajectories, or raise if its shape or its values are unfit."""
     given = array.shape
     if config.time_axis == -1 and array.ndim > 1:
         array = np.moveaxis(array, -1, max(array.ndim - 1 - len(_state_axes(given[:-1], config)), 0))
@@ -115,7 +119,7 @@ def _checked(
 
 
 def _are_numbered(names: Sequence[str]) -> bool:
-    """Whether the names differ only by an evenly spaced number, as x1, x2, x3 or a row of longitudes do."""
+    """Return whether the names differ only by an evenly spaced number, as x1, x2, x3 or longitudes do."""
     parts = [_NUMBERED.fullmatch(name) or _NUMBERED.fullmatch(split_unit(name)[0]) for name in names]
     found = [part for part in parts if part]
     if len(found) < len(names) or len({(part[1], part[3]) for part in found}) > 1:
@@ -125,13 +129,14 @@ def _are_numbered(names: Sequence[str]) -> bool:
 
 
 def _state_axes(shape: tuple[int, ...], config: LorenzDataConfig) -> tuple[int, ...]:
-    """The last axes, which hold one state: as in ``state_shape``, perhaps without its single variable, or else flat."""
-    own = tuple(config.state_shape or ())
-    return next((axes for axes in (own, own[1:] * (own[:1] == (1,))) if axes and shape[-len(axes) :] == axes), (-1,))
+    """Return the last axes, which hold one state: ``state_shape``, perhaps without its one variable, or (-1,)."""
+    given = tuple(config.state_shape or ())
+    candidates = [given, given[1:]] if given[:1] == (1,) else [given]
+    return next((axes for axes in candidates if axes and shape[-len(axes) :] == axes), (-1,))
 
 
 def _looks_turned(states: np.ndarray) -> bool:
-    """More sites than snapshots, and no sign that the snapshots are a series."""
+    """Return whether an array looks like (sites, time), with more sites than snapshots and no smooth series."""
     if not 1 < states.shape[1] < states.shape[2]:
         return False
     along_time, along_sites = (np.square(np.diff(states[:4, :1000, :10_000], axis=axis)).mean() for axis in (1, 2))

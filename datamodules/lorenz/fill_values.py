@@ -9,7 +9,10 @@ _USUAL = re.compile(r"99+0*(e.*)?|3276[78]|6553[56]")
 
 
 def first_gap(values: np.ndarray) -> tuple[int, ...] | None:
-    """Where there is a value that is not finite, or a fill value: a huge one, or one such as -999 far from all else."""
+    """Return the index of the first value that is not finite or is a fill value, or None.
+
+    A fill value is a huge one, or one such as -999 that lies far from all others.
+    """
     is_gap = ~(np.abs(values) < _HUGE)
     if values.size and not is_gap.any():
         for extreme in (values.min(), values.max()):
@@ -22,4 +25,5 @@ def first_gap(values: np.ndarray) -> tuple[int, ...] | None:
 
 
 def describe_gap(value: float) -> str:
-    return f"{value:g}" + ", which is a fill value for missing data," * bool(np.isfinite(value))
+    """Return the words for such a value in a message."""
+    return f"{value:g}, which is a fill value for missing data," if np.isfinite(value) else f"{value:g}"

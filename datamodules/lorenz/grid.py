@@ -12,7 +12,7 @@ from lightning_tasks.core.errors import SettingError
 
 @dataclass(frozen=True)
 class Grid:
-    """A state is always flat. Its sites are (variables, *shape), in C's order.
+    """The arrangement of a state's sites. A state is always flat, with (variables, *shape) in C order.
 
     Args:
         shape: The points along each of one or two dimensions.
@@ -53,21 +53,24 @@ class Grid:
     def describe(self) -> str:
         if self.variables == 1 and len(self.shape) == 1:
             return f"{self.sites:,} sites"
-        variables = f"{self.variables:,} variable{'s' * (self.variables > 1)}"
+        variables = f"{self.variables:,} variables" if self.variables > 1 else "1 variable"
         return variables if self.points == 1 else f"{variables} at {' x '.join(map(str, self.shape))} points"
 
     def along(self, dimension: int, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The (length, offsets) places so far from each place, and which exist. Past an edge, the edge stands in."""
+        """Return the (length, offsets) places at these offsets from each place, and which of them exist.
+
+        Past an edge, the edge stands in.
+        """
         length = self.shape[dimension]
         wanted = np.arange(length)[:, None] + offsets
         places = wanted % length if self.wraps[dimension] else wanted.clip(0, length - 1)
         return places, (places == wanted) | self.wraps[dimension]
 
     def neighbours(self, reach: int) -> np.ndarray:
-        """(points, points in a stencil), for a stencil of so many points on each side."""
+        """Return the (points, stencil) neighbours of each point, with ``reach`` points on each side."""
         stencils = np.zeros((1, 1), int)
         for dimension, length in enumerate(self.shape):
-            own = min(reach, length - 1)
-            places = self.along(dimension, np.arange(-own, own + 1))[0]
+            within = min(reach, length - 1)
+            places = self.along(dimension, np.arange(-within, within + 1))[0]
             stencils = (stencils[:, None, :, None] * length + places[:, None]).reshape(len(stencils) * length, -1)
         return stencils

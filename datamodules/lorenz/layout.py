@@ -38,7 +38,7 @@ class Layout:
 
     @property
     def variables(self) -> dict[str, slice]:
-        """The sites of each, by name. Their units may differ, so they are scored apart."""
+        """The sites of each variable, by name. Their units may differ, so they are scored separately."""
         if self.fields is not None:
             return self.fields.sites_of()
         points, count = self.grid.points, self.grid.variables
@@ -46,25 +46,25 @@ class Layout:
         return {name: slice(n * points, (n + 1) * points) for n, name in enumerate(names)}
 
     def units_at(self, sites: np.ndarray) -> np.ndarray:
-        """The unit of each of these sites, which is empty where it is not known."""
+        """Return the unit of each of these sites, which is empty where it is not known."""
         if self.fields is None:
             return np.array(self.site_units)[sites] if self.site_units else np.full(len(sites), "")
         units = np.array([str(self.fields.dataset[name].attrs.get("units", "")) for name in self.variables])
-        return units[np.searchsorted([own.stop for own in self.variables.values()], sites, side="right")]
+        return units[np.searchsorted([part.stop for part in self.variables.values()], sites, side="right")]
 
     def outline(self) -> dict[str, Any]:
-        """What a file says of its sites and its time step, as plain values."""
-        told: dict[str, Any] = {} if self.fields is None else self.fields.outline()
-        if (clock := self.clock).tells_step:
-            told |= {_PERIOD: float(f"{clock.period:.3g}")} if clock.period else {}
-            told[_STEP_IN_SECONDS if clock.unit_seconds else STEP] = float(
+        """Return what a file says about its sites and its time step, as plain values."""
+        outline: dict[str, Any] = {} if self.fields is None else self.fields.outline()
+        if (clock := self.clock).has_step:
+            outline |= {_PERIOD: float(f"{clock.period:.3g}")} if clock.period else {}
+            outline[_STEP_IN_SECONDS if clock.unit_seconds else STEP] = float(
                 f"{clock.step * (clock.unit_seconds or 1):.9g}"
             )
-        told |= {"columns": self.site_names} if self.site_names else {}
-        return told | ({"units": self.site_units} if any(self.site_units or ()) else {})
+        outline |= {"columns": self.site_names} if self.site_names else {}
+        return outline | ({"units": self.site_units} if any(self.site_units or ()) else {})
 
     def with_step_of(self, trained_on: Mapping[str, Any], origin: str | None) -> Self:
-        """For a single state, whose file cannot tell the time step: this layout with that of an outline."""
+        """Return this layout with an outline's time step, for a file of one state, which has none."""
         clock = self.clock
         if _STEP_IN_SECONDS in trained_on and clock.unit_seconds:
             step = trained_on[_STEP_IN_SECONDS] / clock.unit_seconds
@@ -75,43 +75,43 @@ class Layout:
         return replace(self, clock=replace(clock, step=step))
 
     def refuse_unlike(self, trained_on: Mapping[str, Any], origin: str | None) -> None:
-        """Refuse data that differs from the training data's outline. What only one of them tells does not count."""
-        for aspect, own in self.outline().items():
-            other = trained_on.get(aspect, own)
-            if own == other:
+        """Raise if this layout differs from the training data's outline, in an aspect that both of them give."""
+        for aspect, value in self.outline().items():
+            other = trained_on.get(aspect, value)
+            if value == other:
                 continue
             if aspect == "columns":
-                _refuse_other_columns(own, other, origin)
-            elif not _are_alike(aspect, own, other):
-                raise InputError(f"{origin}: its {aspect}: {own}; in training: {other}. Give data like that.")
+                _refuse_other_columns(value, other, origin)
+            elif not _are_alike(aspect, value, other):
+                raise InputError(f"{origin}: its {aspect}: {value}; in training: {other}. Give data like that.")
 
 
-def _are_alike(aspect: str, own: Any, other: Any) -> bool:
-    if isinstance(own, float):
+def _are_alike(aspect: str, value: Any, other: Any) -> bool:
+    if isinstance(value, float):
         is_monthly = aspect == _STEP_IN_SECONDS and math.isclose(other, _MONTH_SECONDS, rel_tol=0.1)
-        return math.isclose(own, other, rel_tol=0.1 if is_monthly or aspect == _PERIOD else 0.02)
+        return math.isclose(value, other, rel_tol=0.1 if is_monthly or aspect == _PERIOD else 0.02)
     if aspect == "units":
-        return all(are_same(*pair) for pair in {*zip(own, other, strict=False)} if all(pair))
+        return all(are_same(*pair) for pair in {*zip(value, other, strict=False)} if all(pair))
     if aspect == "grid":  # one state that is cut from a series keeps that time's coordinates as if they were levels
-        (spans, levels), (other_spans, other_levels) = _spans_and_levels(own), _spans_and_levels(other)
+        (spans, levels), (other_spans, other_levels) = _spans_and_levels(value), _spans_and_levels(other)
         return spans == other_spans and all(other_levels.get(name, level) == level for name, level in levels.items())
     if aspect == "variables":
-        first, second = ([part.partition(" in ") for part in text.split(", ")] for text in (own, other))
+        first, second = ([part.partition(" in ") for part in text.split(", ")] for text in (value, other))
         pairs = zip(first, second, strict=True)
         return len(first) == len(second) and all(a[0] == b[0] and are_same(a[2], b[2]) for a, b in pairs)
     return False
 
 
 def _spans_and_levels(grid: str) -> tuple[list[str], dict[str, str]]:
-    """The parts of an outline's grid: the span of each dimension, and each coordinate that has one value."""
+    """Return the parts of an outline's grid: each dimension's span, and each coordinate that has one value."""
     parts = grid.split(", ")
     levels = [part.rpartition(" ") for part in parts if " from " not in part]
     return [part for part in parts if " from " in part], {name: value for name, _, value in levels}
 
 
-def _refuse_other_columns(own: Sequence[str], other: Sequence[str], origin: str | None) -> None:
-    found, wanted = ([split_unit(name)[0].casefold() for name in names] for names in (own, other))
-    for heading, name, wanted_heading, wanted_name in zip(own, found, other, wanted, strict=False):
+def _refuse_other_columns(columns: Sequence[str], other: Sequence[str], origin: str | None) -> None:
+    found, wanted = ([split_unit(name)[0].casefold() for name in names] for names in (columns, other))
+    for heading, name, wanted_heading, wanted_name in zip(columns, found, other, wanted, strict=False):
         units = split_unit(heading)[1], split_unit(wanted_heading)[1]
         if name != wanted_name and name in wanted:
             raise InputError(f"{origin}: its column {heading!r} is not where it was in training. Move it there.")

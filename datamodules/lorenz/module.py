@@ -83,7 +83,7 @@ class LorenzDataModule(BuiltInDataModule):
         return unused
 
     def trajectories(self, stage: str) -> Trajectories:
-        """What a stage reads. ``predict`` reads all of the file, or the validation members."""
+        """Return what a stage reads. ``predict`` reads all of the file, or the generated validation members."""
         splits = self._load()
         if stage == "predict":
             return self._whole or splits["val"]
@@ -96,7 +96,7 @@ class LorenzDataModule(BuiltInDataModule):
         return found
 
     def held_out(self) -> Trajectories:
-        """The trajectories that were not trained on: a file's test ones if it has any, or else the validation ones."""
+        """Return trajectories that were not trained on: a file's test ones, or else the validation ones."""
         stage = "test" if self.config.path and "test" in self._load() else "validate"
         self.check_splits(stage)
         return self.trajectories(stage)
@@ -107,7 +107,7 @@ class LorenzDataModule(BuiltInDataModule):
         return bool(self._load().keys() & {"val", "test"})
 
     def statistics(self) -> tuple[list[float], list[float]]:
-        """The training part's mean and deviation, as ``standardize`` asks for them."""
+        """Return the training part's mean and standard deviation, as ``standardize`` asks for them."""
         data = self.trajectories("fit")
         states, grid = data.climate(), data.layout.grid
         groups = states.reshape(
@@ -125,13 +125,13 @@ class LorenzDataModule(BuiltInDataModule):
         return mean.repeat(repeats).tolist(), np.where(std.astype(np.float32) > 0, std, 1.0).repeat(repeats).tolist()
 
     def known_steps(self) -> Windows | None:
-        """States and their true successors, by which a surrogate's own error can be measured."""
+        """Return states with their true successors, by which a surrogate's error can be measured."""
         if (system := self.system) is not None:
             return Trajectories(system.attractor(40, 6), system.layout).sample(leads=1)
         return self.trajectories("fit").sample(leads=1)
 
     def truth(self, members: int, leads: int) -> Truth:
-        """Trajectories that training has not seen: fresh members, or so much as the held-out part has."""
+        """Return trajectories that training has not seen: new members, or as much as the held-out part has."""
         if (system := self.system) is not None:
             refuse_too_many("leads", members * leads * system.sites)
             starts = system.members(members, np.random.RandomState(_FRESH_MEMBERS_SEED))
@@ -151,7 +151,7 @@ class LorenzDataModule(BuiltInDataModule):
         self._load()
 
     def check_splits(self, stage: str) -> None:
-        """Also refuse splits that hold the same stretch of a series, as two cuts of one file can."""
+        """Raise if two splits are the same data, or hold the same stretch of a series as two cuts of a file can."""
         super().check_splits(stage)
         if stage not in ("fit", "test") or not self._given_paths:
             return
@@ -233,7 +233,7 @@ class LorenzDataModule(BuiltInDataModule):
         )
 
     def _tensor(self, stage: str, on_host: bool = False) -> torch.Tensor | Trajectories:
-        """Unless the states stay in their file."""
+        """Return a stage's states as a tensor, or its trajectories if the states stay in their file."""
         self.check_input(stage, 1 if self.trainer is None else self.trainer.world_size)
         data = self.trajectories(stage)
         if isinstance(data.states, Stored):
@@ -248,8 +248,8 @@ class LorenzDataModule(BuiltInDataModule):
             self._whole = None if self.config.path is None else splits["train"]
             for name, path in self._given_paths.items():
                 if name != "train":
-                    own = self._read(path)
-                    splits[name] = own.get(name, own["train"])
+                    in_file = self._read(path)
+                    splits[name] = in_file.get(name, in_file["train"])
                     splits[name].layout.refuse_unlike(splits["train"].layout.outline(), splits[name].origin)
             if "val" not in splits and self.config.val_fraction:
                 splits["train"], splits["val"] = splits["train"].split(self.config.val_fraction)

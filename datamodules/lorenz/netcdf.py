@@ -1,4 +1,4 @@
-"""NetCDF and Zarr, through xarray: from a file's variables to flat states, and back."""
+"""Reading NetCDF and Zarr variables as flat states through xarray, and writing states back as NetCDF."""
 
 import hashlib
 import math
@@ -24,12 +24,13 @@ _KEPT_ATTRIBUTES = ("units", "long_name", "standard_name")  # others, such as va
 
 
 def is_gridded(path: Path) -> bool:
+    """Return whether a path is a NetCDF file or a Zarr store."""
     is_zarr = (path / "zarr.json").exists() or (path / ".zgroup").exists()
     return is_zarr or path.suffix.lower() in (".nc", ".nc4", ".cdf", ".netcdf", ".zarr")
 
 
 def open_dataset(path: Path) -> Any:
-    """Its values stay on the disk, and its times stay numbers, which suits every calendar."""
+    """Open a dataset whose values stay on the disk. Its times stay numbers, which suits every calendar."""
     require_extra("netcdf", f"Reading {path.name}")
     import xarray
 
@@ -44,6 +45,7 @@ def open_dataset(path: Path) -> Any:
 
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
+    """Report a failure to read NetCDF or Zarr within a block as an InputError."""
     try:
         yield
     except InputError:
@@ -61,11 +63,11 @@ class Fields:
     """The variables that make up a state.
 
     Args:
-        dataset: Only these, each with the dimensions (member, time, levels, *space).
-        member: The first dimension's name.
-        time: The second's.
-        space: The grid's.
-        close: Lets go of the file, so that it can be written again.
+        dataset: Only those variables, each with the dimensions (member, time, levels, *space).
+        member: The name of the members' dimension.
+        time: The name of the time's dimension.
+        space: The names of the grid's dimensions.
+        close: Closes the file, so that it can be written again.
     """
 
     dataset: Any
@@ -116,7 +118,7 @@ class Fields:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """(members, time, sites)."""
+        """The numbers of members, times and sites."""
         sites = sum(math.prod(self._shape_of(name)) for name in self.names)
         return self.dataset.sizes.get(self.member, 1), self.dataset.sizes[self.time], sites
 
@@ -125,7 +127,7 @@ class Fields:
         return cf.clock_of(self.dataset[self.time])
 
     def grid(self, periodic: Sequence[bool] | bool | None) -> Grid:
-        """Unless it is told, only a longitude that goes round the globe is periodic."""
+        """Return the grid. Unless ``periodic`` is given, only a longitude that spans the globe wraps round."""
         shape = [self.dataset.sizes[name] for name in self.space] or [1]
         found = [self.is_longitude(name) and _spans_globe(self.dataset[name].to_numpy()) for name in self.space]
         return Grid(shape, (found or False) if periodic is None else periodic, self.shape[2] // math.prod(shape))
@@ -134,18 +136,18 @@ class Fields:
         return cf.is_longitude(self.dataset[name])
 
     def dimensions_of(self, name: str) -> tuple[str, ...]:
-        """Of a variable within one state."""
+        """Return a variable's dimensions within one state."""
         return *(
-            own for own in self.dataset[name].dims if own not in (self.member, self.time, *self.space)
+            dimension for dimension in self.dataset[name].dims if dimension not in (self.member, self.time, *self.space)
         ), *self.space
 
     def sites_of(self) -> dict[str, slice]:
-        """Each variable's."""
+        """Return each variable's sites in a flat state."""
         edges = np.cumsum([0, *(math.prod(self._shape_of(name)) for name in self.names)]).tolist()
         return dict(zip(self.names, map(slice, edges, edges[1:]), strict=True))
 
     def read(self, member: int, times: slice) -> np.ndarray:
-        """(time, sites)."""
+        """Return some times of one member as (time, sites)."""
         parts = []
         for name in self.names:
             part = self.dataset.variables[name].isel({self.member: member, self.time: times}, missing_dims="ignore")
@@ -156,27 +158,31 @@ class Fields:
     @property
     def single_levels(self) -> dict[str, float]:
         """The numeric coordinates that have one value, other than times and members' numbers."""
-        single = {name: own for name, own in self.dataset.coords.variables.items() if not own.dims}
+        single = {name: coordinate for name, coordinate in self.dataset.coords.variables.items() if not coordinate.dims}
         return {
-            name: float(own)
-            for name, own in single.items()
-            if own.dtype.kind in "iuf" and self._is_fixed(own)
+            name: float(coordinate)
+            for name, coordinate in single.items()
+            if coordinate.dtype.kind in "iuf" and self._is_fixed(coordinate)
             if not (cf.MEMBER_NAME.fullmatch(name) or TIME_NAME.fullmatch(name))
         }
 
     def outline(self) -> dict[str, str]:
-        """In words, so that two files can be compared and a difference be told."""
-        axes = {own: self.dataset[own].to_numpy() for name in self.names for own in self.dimensions_of(name)}
+        """Describe the variables and the grid in words, so that two files can be compared in a message."""
+        axes = {
+            dimension: self.dataset[dimension].to_numpy()
+            for name in self.names
+            for dimension in self.dimensions_of(name)
+        }
         spans = [f"{len(axis)} from {_label(axis[0])} to {_label(axis[-1])}" for axis in axes.values()]
         units = [self.dataset[name].attrs.get("units", "no units") for name in self.names]
         return {
-            "variables": ", ".join(f"{name} in {own}" for name, own in zip(self.names, units, strict=True)),
+            "variables": ", ".join(f"{name} in {unit}" for name, unit in zip(self.names, units, strict=True)),
             "grid": ", ".join([*spans, *(f"{name} {level:g}" for name, level in self.single_levels.items())]),
             "uneven coordinates": "; ".join(_listed(axis) for axis in axes.values() if not _is_even(axis)) or "none",
         }
 
     def write(self, path: Path, states: Mapping[str, np.ndarray], leading: Mapping[str, np.ndarray]) -> Path:
-        """As NetCDF, with the input's coordinates and units.
+        """Write states as NetCDF, with the input's coordinates and units.
 
         Args:
             path: The file.
@@ -185,31 +191,31 @@ class Fields:
         """
         import xarray
 
-        coordinates = {name: own for name, own in self.dataset.coords.variables.items() if self._is_fixed(own)}
+        coordinates = {name: axis for name, axis in self.dataset.coords.variables.items() if self._is_fixed(axis)}
         result = xarray.Dataset(coords={name: (c.dims, c.to_numpy(), c.attrs) for name, c in coordinates.items()})
         of_time = {key: text for key, text in self.dataset[self.time].attrs.items() if key != "bounds"}
         unit = self.clock.units.partition(" since ")[0]
         attributes = {self.time: of_time, "lead": {"units": unit} if unit else {}}
-        result = result.assign_coords({name: (name, own, attributes.get(name)) for name, own in leading.items()})
-        for ending, values in states.items():
+        result = result.assign_coords({name: (name, axis, attributes.get(name)) for name, axis in leading.items()})
+        for suffix, values in states.items():
             for name, sites in self.sites_of().items():
                 kept = {key: text for key, text in self.dataset[name].attrs.items() if key in _KEPT_ATTRIBUTES}
-                own = values[..., sites].reshape(*values.shape[:-1], *self._shape_of(name))
-                kept = {key: text for key, text in kept.items() if key == "units" or not ending}
-                result[name + ending] = (*leading, *self.dimensions_of(name)), own, kept
+                field = values[..., sites].reshape(*values.shape[:-1], *self._shape_of(name))
+                kept = {key: text for key, text in kept.items() if key == "units" or not suffix}
+                result[name + suffix] = (*leading, *self.dimensions_of(name)), field, kept
         with atomic_write(path) as file:
             result.to_netcdf(file.name, engine="netcdf4")
         return path
 
     def _shape_of(self, name: str) -> list[int]:
-        return [self.dataset.sizes[own] for own in self.dimensions_of(name)]
+        return [self.dataset.sizes[dimension] for dimension in self.dimensions_of(name)]
 
     def _is_fixed(self, coordinate: Any) -> bool:
         return not {self.member, self.time} & {*coordinate.dims} and " since " not in str(coordinate.attrs.get("units"))
 
 
 def _along_time(dataset: Any, path: Path) -> tuple[Any, str]:
-    """The dataset with the time of its values as a dimension, and that dimension's name. It may have one value."""
+    """Return the dataset with the time of its values as a dimension, which may have one value, and its name."""
     for name in dataset.dims:
         if dataset.sizes[name] == 1 and name not in dataset.coords and TIME_NAME.fullmatch(name):
             dataset = dataset.assign_coords({name: [0]})  # so that squeezing leaves a trace of it
@@ -230,8 +236,10 @@ def _along_time(dataset: Any, path: Path) -> tuple[Any, str]:
 
 
 def _chosen(dataset: Any, time: str, names: Sequence[str] | None, path: Path) -> list[str]:
-    """The variables of a state. Unless they are named, none of the file's fields may be left out."""
-    timed = [name for name, own in sorted(dataset.data_vars.items()) if time in own.dims and own.dtype.kind in "iuf"]
+    """Return the variables of a state. Unless they are named, none of the file's fields may be left out."""
+    timed = [
+        name for name, field in sorted(dataset.data_vars.items()) if time in field.dims and field.dtype.kind in "iuf"
+    ]
     for name in names or ():
         if name not in timed:
             raise SettingError("variables", f"{path.name} has no {name} along {time}. {suggest(name, timed)}")

@@ -1,4 +1,4 @@
-"""Observations on the rows of a model's snapshots: from a table, from NetCDF, or made from a known truth."""
+"""Placing observations on a model's snapshots and sites, and simulating them from a known truth."""
 
 import re
 import unicodedata
@@ -22,14 +22,14 @@ _STATION_COLUMNS = ("site", "variable", "name", "id", "station_id", "station_nam
 
 @dataclass(frozen=True)
 class Observations:
-    """A row for each snapshot after the start, which is the clock's, and a column for each site that is ever observed.
+    """Observations with a row for each snapshot after the clock's start, and a column for each observed site.
 
     Args:
-        sites: Of the columns.
-        values: 0 where there is none.
+        sites: The site of each column.
+        values: The observed values, with 0 in a gap.
         sigma: The errors' standard deviations. Infinity marks a gap.
         lag: The fraction of an interval by which an observation is earlier than its row.
-        clock: Row n is its snapshot n + 1.
+        clock: The clock whose snapshot n + 1 is row n.
     """
 
     sites: np.ndarray
@@ -40,7 +40,7 @@ class Observations:
 
     @classmethod
     def of(cls, readings: Readings, layout: Layout, sigma: float | None) -> Self:
-        """Those of one site within one interval become their mean, weighted by precision.
+        """Place readings on a layout. Those of one site within one interval become their precision-weighted mean.
 
         Values and errors are converted to the units of the layout. ``sigma`` is in the units of the values.
         """
@@ -72,7 +72,7 @@ class Observations:
 def simulated(
     truth: np.ndarray, sigma: Any, fraction: float, stream: np.random.RandomState
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy values and their errors. At each time that fraction of the sites is observed, drawn anew."""
+    """Return noisy observations of a truth, and their errors. A new ``fraction`` of the sites is seen each time."""
     values, errors = truth + stream.randn(*truth.shape) * sigma, np.broadcast_to(sigma, truth.shape)
     if fraction == 1:
         return values, errors
@@ -110,10 +110,10 @@ def _on_snapshots(times: np.ndarray, clock: Clock) -> tuple[np.ndarray, np.ndarr
     rows = np.ceil(lag - clock.slack)
     np.subtract(rows, lag, out=lag)
     lag[lag <= clock.slack] = 0
-    is_told = lag == 0
-    is_told[:-1] &= times[:-1] != times[1:]  # of the observations at one time, one is enough
+    is_exact = lag == 0
+    is_exact[:-1] &= times[:-1] != times[1:]  # of the observations at one time, one is enough
     first = rows.min()
-    clock = clock.knowing(rows[is_told], times[is_told]).from_snapshot(int(first - 1))
+    clock = clock.knowing(rows[is_exact], times[is_exact]).from_snapshot(int(first - 1))
     rows -= first
     return rows, lag, clock
 
@@ -142,12 +142,13 @@ def _converted(
 
 
 def _times(readings: Readings, clock: Clock) -> np.ndarray:
+    """Return the readings' times in the units of the model's clock."""
     if readings.clock.has_dates != clock.has_dates:
         wanted = "dates, as 2019-03-01T12:00" if clock.has_dates else f"numbers, with snapshots {clock.step:g} apart"
         raise InputError(f"{readings.origin}: its times are not of the model's kind. Give {wanted}.")
     if not clock.has_dates:
-        given, own = readings.clock.unit_seconds, clock.unit_seconds
-        return readings.times * (given / own) if given and own else readings.times
+        given, wanted_seconds = readings.clock.unit_seconds, clock.unit_seconds
+        return readings.times * (given / wanted_seconds) if given and wanted_seconds else readings.times
     try:
         return clock.translated(readings.times, readings.clock)
     except (ValueError, OverflowError) as error:
@@ -171,6 +172,7 @@ def _errors(readings: Readings, sigma: float | None) -> np.ndarray:
 
 
 def sites_of(readings: Readings, layout: Layout) -> np.ndarray:
+    """Return the model's site that each reading observes."""
     origin, places, fields, variables = readings.origin, readings.places, layout.fields, layout.variables
     if fields is not None:
         _refuse_other_levels(readings, fields)
@@ -184,9 +186,11 @@ def sites_of(readings: Readings, layout: Layout) -> np.ndarray:
         raise InputError(f"{origin}: does not say what it observes. Give a column variable, of {', '.join(variables)}.")
     else:
         which = np.zeros(len(readings.values), np.uint8)
-    starts = np.array([own.start for own in variables.values()])[which]
+    starts = np.array([part.start for part in variables.values()])[which]
     if fields is None or not has_coordinates:
-        dimensions = [] if fields is None else [own for name in fields.names for own in fields.dimensions_of(name)]
+        dimensions = (
+            [] if fields is None else [dimension for name in fields.names for dimension in fields.dimensions_of(name)]
+        )
         if given := [name for name in dimensions if column_for(name, places)]:
             raise InputError(
                 f"{origin}: has both site and {given[0]}. Give all of the grid's coordinates, or site alone."
@@ -194,13 +198,13 @@ def sites_of(readings: Readings, layout: Layout) -> np.ndarray:
         count = layout.grid.points if "variable" in places else layout.grid.sites
         return starts + _numbered(places["site"], layout.site_names or [], count, f"{origin}: its site")
     for number in np.unique(which):
-        own_places = {name: column[which == number] for name, column in places.items()}
-        starts[which == number] += _nearest(fields, fields.names[number], own_places, origin)
+        of_variable = {name: column[which == number] for name, column in places.items()}
+        starts[which == number] += _nearest(fields, fields.names[number], of_variable, origin)
     return starts
 
 
 def refuse_unused(readings: Readings, layout: Layout) -> None:
-    """Refuse a column or a variable that neither is observed nor says where, such as a quality flag."""
+    """Raise for a column or a variable that is neither observed nor a coordinate, such as a quality flag."""
     coordinates = [] if layout.fields is None else [*layout.fields.dataset.coords, *layout.fields.dataset.dims]
     used = {*_STATION_COLUMNS, *(column_for(name, readings.columns) for name in coordinates)}
     if unused := [name for name in readings.columns if name not in used and not COUNTER_NAME.fullmatch(name)]:
@@ -220,7 +224,7 @@ def _refuse_other_levels(readings: Readings, fields: Fields) -> None:
 
 
 def _numbered(labels: np.ndarray, names: list[str], count: int, what: str) -> np.ndarray:
-    """Labels are names, or else numbers from 0."""
+    """Return each label's index. A label is one of ``names``, or else a number from 0."""
     places = (distinct := np.unique(labels)).searchsorted(labels)  # return_inverse would take thrice the memory
     texts = [re.sub(r"\.0*$", "", str(label)) for label in distinct]
     known = {_folded(name): number for number, name in enumerate(names)}
@@ -228,9 +232,9 @@ def _numbered(labels: np.ndarray, names: list[str], count: int, what: str) -> np
         return np.array([known[_folded(text)] for text in texts])[places]
     for text in texts:
         if not (text.isdecimal() and int(text) < count) or any(name.isdecimal() for name in names):
-            wrong = next((own for own in texts if _folded(own) not in known), text) if names else text
+            wrong = next((other for other in texts if _folded(other) not in known), text) if names else text
             remedy = suggest(wrong, names[:50]) if names else f"Count them from 0 to {count - 1:,}."
-            raise InputError(f"{what} {wrong[:30]!r} is none of the model's. {remedy}")
+            raise InputError(f"{what} {wrong[:30]!r} is not one of the model's. {remedy}")
     return np.array(texts, int)[places]
 
 
@@ -239,7 +243,7 @@ def _folded(name: str) -> str:
 
 
 def _in_one_piece(longitudes: np.ndarray) -> np.ndarray:
-    """Turn those of a region that lies across the seam, as 350, 355, 0, 5 does, into -10, -5, 0, 5."""
+    """Return the longitudes of a region that crosses the seam, such as 350, 355, 0, 5, as -10, -5, 0, 5."""
     rising = np.sort(longitudes)
     gaps = np.diff(rising, append=rising[0] + 360)
     if gaps.max() <= 1.5 * np.median(gaps):
@@ -248,15 +252,17 @@ def _in_one_piece(longitudes: np.ndarray) -> np.ndarray:
 
 
 def _nearest(fields: Fields, variable: str, places: Mapping[str, np.ndarray], origin: str) -> np.ndarray:
-    """The variable's nearest grid points, counted from its first."""
+    """Return the variable's nearest grid point to each reading, counted from its first."""
     flat = np.zeros(1, int)
     for name in fields.dimensions_of(variable):
         axis, column = fields.dataset[name].to_numpy(), column_for(name, places)
         if column is None:
             raise InputError(f"{origin}: has no {name}, which {variable} needs. Add it.")
         if axis.dtype.kind not in "iuf" or column == "site":  # a station is matched exactly, by its id or its name
-            names = [own.to_numpy().astype(str) for own in fields.dataset[name].coords.values() if own.dims == (name,)]
-            labels = max([axis.astype(str), *names], key=lambda own: np.isin(places[column].astype(str), own).sum())
+            names = [
+                each.to_numpy().astype(str) for each in fields.dataset[name].coords.values() if each.dims == (name,)
+            ]
+            labels = max([axis.astype(str), *names], key=lambda each: np.isin(places[column].astype(str), each).sum())
             flat = flat * len(axis) + _numbered(places[column], labels.tolist(), 0, f"{origin}: its {name}")
             continue
         axis = _in_one_piece(axis.astype(float)) if fields.is_longitude(name) else axis

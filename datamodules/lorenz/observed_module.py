@@ -51,11 +51,11 @@ class ObservedLorenzDataModule(LorenzDataModule):
 
     @property
     def can_score_forecasts(self) -> bool:
-        """They can on generated data, or on a held-out part without gaps."""
+        """Whether there are whole states, as generated data or a held-out part without gaps has."""
         return self.system is not None or (super().can_score_forecasts and bool(self._planes(self.held_out())[1].all()))
 
     def series(self, stage: str) -> torch.Tensor:
-        """(series, time, 3, sites): the values, their inverse errors, which are 0 in a gap, and their lags."""
+        """Return (series, time, 3, sites): the values, their inverse errors, which are 0 in a gap, and their lags."""
         planes = torch.tensor(np.stack(self._planes(self.trajectories(stage)), axis=2), dtype=torch.float32)
         snapshots = planes.shape[1]
         length = snapshots // max(snapshots // max(_SERIES_LENGTH, 2 * self.config.rollout), 1)
@@ -76,7 +76,7 @@ class ObservedLorenzDataModule(LorenzDataModule):
         return f"observations of {fraction:.0%} of {super().check_input(stage, world_size)}"
 
     def train_dataloader(self) -> ResumableLoader:
-        """A batch is (N, 1 + rollout, 1) rows of the analysis, which the task makes."""
+        """Return batches of (N, 1 + rollout, 1) indices into the analysis, which the task makes."""
         self.check_input("fit", 1 if self.trainer is None else self.trainer.world_size)
         series, length = self.series("fit").shape[:2]
         device = None if self.trainer is None else self.trainer.strategy.root_device
@@ -117,7 +117,7 @@ class ObservedLorenzDataModule(LorenzDataModule):
             clock = fields.clock
             if self.config.interval:
                 step = self.config.interval / ((clock.has_dates and clock.unit_seconds) or 1)
-                clock = Clock(clock.start, step, clock.units, clock.calendar, tells_step=True)
+                clock = Clock(clock.start, step, clock.units, clock.calendar, has_step=True)
             fields.close()
             self._layout = Layout(fields.grid(self.config.periodic), clock, fields=fields)
         readings = read_readings(path, self._layout)
@@ -138,22 +138,27 @@ class ObservedLorenzDataModule(LorenzDataModule):
         return {"train": _with_gaps_bridged(data, *planes)}
 
     def _layout_of(self, readings: Readings) -> Layout:
-        """Named sites are variables, in alphabetical order. Numbered ones are a ring, or ``state_shape``."""
+        """Return a table's layout.
+
+        Named sites are variables in alphabetical order, and numbered ones are a ring or ``state_shape``.
+        """
         origin, shape = readings.origin, self.config.state_shape
         self.config.refuse(f"{origin}, which is neither NetCDF nor Zarr", "variables", "dimensions")
         if "site" not in readings.places or "variable" in readings.places:
-            raise InputError(f"{origin}: tells no grid. Give the columns time, site and value, or NetCDF.")
+            raise InputError(f"{origin}: does not give a grid. Give the columns time, site and value, or NetCDF.")
         labels, times = np.unique(readings.places["site"]).tolist(), np.unique(readings.times)
         if len(times) < 2:
-            raise InputError(f"{origin}: has one time alone. Give a series.")
+            raise InputError(f"{origin}: has only one time. Give a series.")
         if self.config.interval is None and first_jump(times, readings.clock.has_dates) is None:
             clock = Clock.of(times, readings.clock.units)
         else:
             step = self.config.interval or float(np.median(np.diff(times)))
-            clock = Clock(times[0], step, readings.clock.units, tells_step=True)
+            clock = Clock(times[0], step, readings.clock.units, has_step=True)
         if not all(label.isdecimal() for label in labels) or shape == [len(labels)]:
             if shape not in (None, [len(labels)]):
-                raise SettingError("state_shape", f"the names in {origin} tell no places. Number its sites from 0.")
+                raise SettingError(
+                    "state_shape", f"the names in {origin} do not say where the sites lie. Number its sites from 0."
+                )
             return Layout(Grid([1], False, len(labels)), clock, labels)
         numbers = sorted(map(int, labels))
         if shape is None and (numbers[0] or numbers[-1] >= 4 * len(numbers)):
@@ -166,7 +171,7 @@ class ObservedLorenzDataModule(LorenzDataModule):
 
 
 class _Series(Batches):
-    """Each series alone, so that its score does not depend on the number of ranks."""
+    """Batches of one series each, so that its score does not depend on the number of ranks."""
 
     batch_size = 1
 
@@ -182,11 +187,11 @@ class _Series(Batches):
 
 
 def _with_units_of(readings: Readings, layout: Layout) -> Layout:
-    """Each variable takes the first unit that the table gives for it, to which its other rows are then converted."""
+    """Return the layout with the first unit that the table gives for each variable."""
     sites, units = sites_of(readings, layout), np.full(layout.grid.sites, "", object)
-    for own in layout.variables.values():
-        given = readings.units[(sites >= own.start) & (sites < own.stop)]
-        units[own] = str(next(filter(None, given), ""))
+    for part in layout.variables.values():
+        given = readings.units[(sites >= part.start) & (sites < part.stop)]
+        units[part] = str(next(filter(None, given), ""))
     return replace(layout, site_units=units.tolist())
 
 
@@ -198,7 +203,7 @@ def _gaps(origin: Path | str | None, key: str) -> InputError:
 
 
 def _with_gaps_bridged(data: Trajectories, values: np.ndarray, sigma: np.ndarray, lag: np.ndarray) -> Trajectories:
-    """Its states are the observations with straight lines between them, which is enough for a scaling and a climate."""
+    """Return trajectories that join the observations by straight lines, which suffices for a scaling and a climate."""
     states, is_seen, times = values.copy(), np.isfinite(sigma), np.arange(values.shape[1])
     for name, sites in data.layout.variables.items():
         if not (seen := is_seen[..., sites]).any():

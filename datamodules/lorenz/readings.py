@@ -1,4 +1,4 @@
-"""A file of observations as it stands: a time, a place, a value and an error for each."""
+"""Reading a file of observations as it stands, with a time, a place, a value and an error for each."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -33,18 +33,18 @@ _USUAL_NAMES = {
 
 @dataclass(frozen=True)
 class Readings:
-    """Arrays of one length, without the gaps.
+    """A file's observations without its gaps, as arrays of one length.
 
     Args:
         origin: The file.
-        times: In the units of ``clock``.
-        clock: Only its units and calendar count.
+        times: The times, in the units of ``clock``.
+        clock: A clock of which only the units and the calendar count.
         values: What was observed.
         errors: Their standard deviations; NaN where the file gives none.
         places: The other columns by name, such as site, variable or latitude.
-        units: Of each value; empty where the file gives none.
-        error_units: The same for each error.
-        columns: Those of ``places`` that the file holds as data, which must not be ignored.
+        units: Each value's unit, which is empty where the file gives none.
+        error_units: Each error's unit, which is empty where the file gives none.
+        columns: The names in ``places`` that the file holds as data, which must not be ignored.
     """
 
     origin: str
@@ -59,7 +59,7 @@ class Readings:
 
 
 def read_readings(path: Path, layout: Layout | None = None) -> Readings:
-    """The values may stand under the names of the model's variables, or in a table under those of its sites."""
+    """Read a table or NetCDF. Its values may stand under the names of the layout's variables or sites."""
     variables, sites = ((), ()) if layout is None else (layout.variables, layout.site_names or ())
     if is_gridded(path):
         with open_dataset(path) as dataset:
@@ -74,11 +74,12 @@ def read_readings(path: Path, layout: Layout | None = None) -> Readings:
 
 
 def column_for(dimension: str, columns: Iterable[str]) -> str | None:
+    """Return the column that holds a dimension's coordinate, or None."""
     return next((column for column in columns if column == _plain(dimension)), None)
 
 
 def _plain(name: str) -> str:
-    """In lower case, without a unit in brackets, and by its usual name."""
+    """Return a column's name in lower case, without a unit in brackets, and in its usual spelling."""
     name = split_unit(name)[0].casefold()
     return _USUAL_NAMES.get(name, name)
 
@@ -183,7 +184,7 @@ def _is_header(cells: list[str], named: Collection[str]) -> bool:
 
 
 def _holds_units(names: list[str], cells: list[str]) -> bool:
-    """Whether a row has no time and no numbers. The 1 of a quantity without a unit, and exponents, are none."""
+    """Return whether a row has no time and no numbers, apart from exponents and the 1 of a unitless quantity."""
     return not any(
         re.search(r"^[-+.]?\d|\d\d", cell) and (cell != "1" or TIME_NAME.fullmatch(name))
         for name, cell in zip(names, cells, strict=True)
@@ -286,14 +287,14 @@ def _joined(blocks: list[np.ndarray]) -> np.ndarray:
 
 
 def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Readings:
-    """On a grid with gaps, or as a list of points. The errors of NAME are in NAME_error or in error."""
+    """Read observations on a grid with gaps, or along a list of points. NAME's errors are NAME_error or error."""
     names = [name for name in sorted(dataset.data_vars) if name in variables or _plain(name) == "value"]
     if not names or not (candidates := cf.times_among(dataset, dataset.variables)):
         wanted = " or ".join([*(name for name in variables if " " not in name), "value"])
         raise InputError(f"{path}: has {', '.join(dataset.variables)}. Give a time, and observations named {wanted}.")
     time = candidates[0]
     if members := [
-        own for name in names for own, size in dataset[name].sizes.items() if cf.MEMBER_NAME.fullmatch(own) and size > 1
+        dim for name in names for dim, size in dataset[name].sizes.items() if cf.MEMBER_NAME.fullmatch(dim) and size > 1
     ]:
         raise InputError(f"{path}: has several series along {members[0]}. Give one.")
     if sum(dataset[name].size for name in names) > _MOST_VALUES:
@@ -309,7 +310,7 @@ def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Reading
     times, values, errors = (columns.pop(key).astype(float) for key in ("time", "value", "error"))
     counts = [len(part["value"]) for part in parts]
     units, error_units = (
-        np.repeat([str(dataset[own].attrs.get("units", "")) if own in dataset else "" for own in wanted], counts)
+        np.repeat([str(dataset[name].attrs.get("units", "")) if name in dataset else "" for name in wanted], counts)
         for wanted in (names, [f"{name}_error" if f"{name}_error" in dataset else "error" for name in names])
     )
     given = [_plain(name) for name in cf.quantities(dataset) if name not in (*names, time) and dataset[name].ndim]
@@ -331,17 +332,17 @@ def _columns_of(dataset: Any, name: str, time: str, others: list[str]) -> dict[s
     field = dataset[name].load()
     values = cf.with_gaps_masked(field)
     is_given = ~np.isnan(values)
-    keys = {own: _plain(own) for own in (*field.dims, *others) if _plain(own) != "time"}
+    keys = {other: _plain(other) for other in (*field.dims, *others) if _plain(other) != "time"}
     keys |= {time: "time", f"{name}_error": "error"}
     columns = {
-        key: _spread_over(field, dataset[own])[is_given]
-        for own, key in keys.items()
-        if (own in dataset.variables or own in field.dims) and {*dataset[own].dims} <= {*field.dims}
+        key: _spread_over(field, dataset[other])[is_given]
+        for other, key in keys.items()
+        if (other in dataset.variables or other in field.dims) and {*dataset[other].dims} <= {*field.dims}
     }
     named = {} if _plain(name) == "value" else {"variable": np.full(is_given.sum(), name)}
     return columns | {"value": values[is_given]} | named
 
 
 def _spread_over(field: Any, other: Any) -> np.ndarray:
-    """Another variable's value at each of a field's points."""
+    """Return another variable's value at each of a field's points."""
     return other.variable.to_base_variable().copy(data=cf.with_gaps_masked(other)).set_dims(field.sizes).to_numpy()

@@ -17,7 +17,7 @@ _FEWEST_VALUES = 64  # shorter stretches of counts or of rounded values can be e
 
 
 class Windows(NamedTuple):
-    """(N, 1 + leads, sites) states, and if they have dates, the clock's phases at their starts."""
+    """Windows of (N, 1 + leads, sites) states, with the clock's phases at their starts if they have dates."""
 
     states: np.ndarray
     phases: np.ndarray | None = None
@@ -44,9 +44,9 @@ class Stored:
         with reading(self.origin):
             states = np.stack([self.fields.read(member, times) for member in self.members])
         for name, sites in self.fields.sites_of().items():
-            if (gap := first_gap(own := states[..., sites])) is not None:
+            if (gap := first_gap(values := states[..., sites])) is not None:
                 raise InputError(
-                    f"{self.origin}: {name} holds {describe_gap(own[gap])} at {self.fields.time} number "
+                    f"{self.origin}: {name} holds {describe_gap(values[gap])} at {self.fields.time} number "
                     f"{self.times[gap[1]]}. Fill its gaps, as xarray's fillna does, or cut them out. To learn from "
                     "data with gaps, use lorenz-observed.yaml."
                 )
@@ -55,7 +55,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Trajectories:
-    """(members, time, sites) states. ``origin`` is their file, and ``part`` says which part of it they are.
+    """States of shape (members, time, sites). ``origin`` is their file, and ``part`` says which part of it.
 
     If they are observations, ``errors`` is (members, time, sites, 2): the inverse errors, 0 in a gap, and the lags.
     """
@@ -79,13 +79,14 @@ class Trajectories:
         if (fields := self.layout.fields) is None:
             return text
         ends = [
-            f"{name}{' periodic' * wraps}" for name, wraps in zip(fields.space, self.layout.grid.wraps, strict=False)
+            f"{name} periodic" if wraps else name
+            for name, wraps in zip(fields.space, self.layout.grid.wraps, strict=False)
         ]
         along = f" along {' and '.join(ends)}" if ends else ""
         return f"{text} ({', '.join(fields.names)}{along}), {self.layout.clock.describe_step()} apart"
 
     def windows(self, numbers: np.ndarray, leads: int) -> np.ndarray:
-        """(numbers, 1 + leads, sites). Window j starts at snapshot ``j % n`` of member ``j // n``, which has n."""
+        """Return (numbers, 1 + leads, sites) windows, which are numbered as in ``EvaluationWindows``."""
         members, starts = np.divmod(numbers, self.states.shape[1] - leads)
         if isinstance(self.states, np.ndarray):
             return self.states[members[:, None], starts[:, None] + np.arange(leads + 1)]
@@ -93,17 +94,17 @@ class Trajectories:
         return np.concatenate(found) if found else np.empty((0, leads + 1, self.sites))
 
     def spread_windows(self, count: int, leads: int) -> Windows:
-        """Up to so many, evenly spaced from the first to the last."""
+        """Return up to ``count`` windows, evenly spaced from the first to the last."""
         total = self.states.shape[0] * (self.states.shape[1] - leads)
         numbers = np.linspace(0, total - 1, min(count, total)).astype(int)
         return Windows(self.windows(numbers, leads), self.layout.clock.phases(numbers % (self.states.shape[1] - leads)))
 
     def sample(self, leads: int = 0) -> Windows:
-        """Up to 1,000 windows that stand for all."""
+        """Return up to 1,000 windows that stand for all."""
         return self.spread_windows(min(max(_SAMPLED_VALUES // (self.sites * (leads + 1)), 8), 1000), leads)
 
     def climate(self) -> np.ndarray:
-        """(states, sites): all that are in memory, or a sample."""
+        """Return (states, sites): all states if they are in memory, and otherwise a sample."""
         return (self.states if isinstance(self.states, np.ndarray) else self.sample().states).reshape(-1, self.sites)
 
     def split(self, val_fraction: float) -> tuple[Self, Self]:
@@ -124,7 +125,10 @@ class Trajectories:
 
 
 def share_a_stretch(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether (members, time, sites) states have equal runs of snapshots. One snapshot, or a state at rest, is none."""
+    """Return whether two (members, time, sites) arrays have an equal run of snapshots.
+
+    A single snapshot or a state at rest does not count.
+    """
     if first.shape[2] != second.shape[2]:
         return False
     length = min(max(math.ceil(_FEWEST_VALUES / first.shape[2]), 2), first.shape[1], second.shape[1])
@@ -132,7 +136,7 @@ def share_a_stretch(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _hashes(states: np.ndarray, length: int) -> np.ndarray:
-    """Of each run of so many snapshots that mostly changes. The sums wrap round, so their order does not matter."""
+    """Return a hash of each run of ``length`` snapshots in which the state mostly changes."""
     weights = np.random.default_rng(0).integers(2**64, size=states.shape[2] + length, dtype=np.uint64)
     snapshots = np.stack([member.astype(np.float32).view(np.uint32) @ weights[length:] for member in states])
     changes = sliding_window_view(np.diff(snapshots) != 0, length - 1, axis=1).mean(axis=2)

@@ -151,7 +151,7 @@ def _time_columns(path: Path, rows: Rows, names: list[str] | None, first_is_time
             part = "minute" if part == "month" and part in calendar else part  # as in YY MM DD hh mm
             calendar[part] = rows.cells[:, first]
         elif first < 2 and (found := _clock_in(path, rows, first, names, first_is_time and first == 0)):
-            clock = found if found.tells_step or found != Clock() else clock
+            clock = found if found.has_step or found != Clock() else clock
         else:
             break
         first += 1
@@ -180,11 +180,11 @@ def _clock_in(path: Path, rows: Rows, column: int, names: list[str] | None, is_t
     if is_time or (names is not None and TIME_NAME.fullmatch(names[column])):
         _refuse_jump(path, rows.lines, times := numbers_in(str(path), rows, [column])[:, 0])
         name, unit = split_unit(names[column] if names else "t")
-        return Clock.of(times, unit, tells_step=not COUNTER_NAME.fullmatch(name))
+        return Clock.of(times, unit, has_step=not COUNTER_NAME.fullmatch(name))
     steps = np.diff(times := np.array([number_in(cell) for cell in cells], float))
     if len(steps) > 2 and steps[0] and np.allclose(steps, steps[0], rtol=1e-4, atol=0):
         _refuse_jump(path, rows.lines, times)
-        return Clock.of(times, tells_step=bool(steps[0] != 1))
+        return Clock.of(times, has_step=bool(steps[0] != 1))
     if column > 0 or not len(steps) or not (steps > 0).all():
         return None
     raise InputError(

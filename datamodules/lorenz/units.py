@@ -17,13 +17,13 @@ def split_unit(heading: str) -> tuple[str, str]:
 
 
 def listed_unit(cell: str) -> str:
-    """The unit in a cell of a row of units, where it may stand in brackets."""
+    """Return the unit in a cell of a row of units, where it may stand in brackets."""
     name, unit = split_unit(cell)
     return cell if name else unit
 
 
 def conversion(given: str, wanted: str) -> tuple[float, float] | None:
-    """The factor and the offset that turn values in one unit into the other.
+    """Return the factor and the offset that turn values in one unit into the other.
 
     Returns:
         None if they measure different things, or if their spellings differ and one is not a known unit.
@@ -39,7 +39,7 @@ def conversion(given: str, wanted: str) -> tuple[float, float] | None:
 
 
 def are_same(first: str, second: str) -> bool:
-    """Whether they are spellings of one unit, as ``K`` and ``kelvin`` are."""
+    """Return whether two spellings mean one unit, as ``K`` and ``kelvin`` do."""
     return conversion(first, second) == (1, 0)
 
 

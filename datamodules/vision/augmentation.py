@@ -1,4 +1,4 @@
-"""The training augmentation, drawn for each image, in uint8, and computed only where it is drawn."""
+"""The augmentation of training images. It is drawn for each image, stays in uint8, and computes only what is drawn."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Augmentation:
     def __call__(
         self, image: Tensor, size: int, interpolation: str, random: np.random.Generator, aspect: float = 1
     ) -> Tensor:
-        """uint8 (C, H, W) to uint8 (C, aspect * size, size). The input is left as it was."""
+        """Return an augmented uint8 (C, aspect * size, size) image, and leave the (C, H, W) input unchanged."""
         config = self.config
         cubic, blur, twist, gray, erase, flip = random.random(6).tolist()
         top, left, height, width = self.crop_box(image.shape[1], image.shape[2], random)
@@ -61,7 +61,7 @@ class Augmentation:
         return image.flip(2) if flip < self.flip_prob else image
 
     def crop_box(self, height: int, width: int, random: np.random.Generator) -> tuple[int, int, int, int]:
-        """Top, left, height and width. If no attempt fits, the largest box of an allowed shape."""
+        """Return a random crop's top, left, height and width, or the largest allowed box if no attempt fits."""
         low, high = self.config.aspect_range
         box_height, box_width = max(min(height, round(width / low)), 1), max(min(width, round(height * high)), 1)
         for _ in range(_CROP_ATTEMPTS if self.min_area < 1 else 0):
@@ -84,7 +84,7 @@ class Augmentation:
 
 
 def twisted(image: Tensor, contrast: float, brightness: float, saturation: float, hue_degrees: float) -> Tensor:
-    """One affine map of the colours: chroma is turned and scaled in YIQ, and contrast is about middle grey."""
+    """Return an image with its colours twisted by one affine map, which rotates and scales the chroma in YIQ."""
     cos, sin = (saturation * part(math.radians(hue_degrees)) for part in (math.cos, math.sin))
     colours = _YIQ_TO_RGB @ np.array([(1, 0, 0), (0, cos, sin), (0, -sin, cos)]) @ _RGB_TO_YIQ
     matrix = torch.tensor(brightness * contrast * (colours if len(image) == 3 else np.eye(1)), dtype=torch.float32)
@@ -93,7 +93,7 @@ def twisted(image: Tensor, contrast: float, brightness: float, saturation: float
 
 
 def _shifted(image: Tensor, down: int, across: int) -> Tensor:
-    """With black where it has moved away."""
+    """Return an image moved by whole pixels, with black where it has moved away."""
     return torch.nn.functional.pad(image, (across, -across, down, -down))
 
 
@@ -106,6 +106,7 @@ def _blurred(image: Tensor, sigma: float) -> Tensor:
 
 @cache
 def policy_named(name: str, size: int, channels: int) -> Callable[[Image.Image], Image.Image]:
+    """Return torchvision's TrivialAugment, or timm's RandAugment with faster translations and shears."""
     from timm.data import rand_augment_transform
     from torchvision.transforms import InterpolationMode, v2
 
@@ -130,12 +131,12 @@ def policy_named(name: str, size: int, channels: int) -> Callable[[Image.Image],
     return policy
 
 
-def sheared(picture: Image.Image, factor: float, is_vertical: bool, **_: Any) -> Image.Image:
-    """Pillow's bilinear shear. All pixels of a row move alike, so whole rows can be blended at once."""
+def sheared(image: Image.Image, factor: float, is_vertical: bool, **_: Any) -> Image.Image:
+    """Return Pillow's bilinear shear of an image. All pixels of a row move alike, so whole rows are blended at once."""
     if is_vertical:
-        return sheared(picture.transpose(Image.Transpose.TRANSPOSE), factor, False).transpose(Image.Transpose.TRANSPOSE)
-    (width, height), pixels = picture.size, np.asarray(picture)
-    channels, margin = len(picture.getbands()), math.ceil(abs(factor) * height) + 1
+        return sheared(image.transpose(Image.Transpose.TRANSPOSE), factor, False).transpose(Image.Transpose.TRANSPOSE)
+    (width, height), pixels = image.size, np.asarray(image)
+    channels, margin = len(image.getbands()), math.ceil(abs(factor) * height) + 1
     padded = np.full((height, (width + 2 * margin) * channels), MIDDLE_GREY, np.uint8)
     padded[:, margin * channels : -margin * channels] = pixels.reshape(height, -1)
     starts, parts = np.divmod(np.rint(256 * (margin + factor * (np.arange(height) + 0.5))).astype(int), 256)

@@ -1,4 +1,4 @@
-"""Batches of uint8 images."""
+"""Batches of uint8 images, for training and for evaluation."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -26,13 +26,13 @@ _MOST_MISPLACED = 0.1  # the total variation between a window's classes and the 
 
 @dataclass
 class BadFiles:
-    """What happens to an image that cannot be used."""
+    """Decides what happens to a file that cannot be used."""
 
     skip: bool
     _reported: set[str] = field(default_factory=set)
 
     def report(self, problems: Sequence[BadFile], on_all_ranks: bool = False) -> None:
-        """Raise, or say once that they are left out."""
+        """Raise InputError for bad files, or if they are skipped, warn of each one once."""
         if problems and not self.skip:
             more = f", and {len(problems) - 1:,} more cannot be used either" if len(problems) > 1 else ""
             raise InputError(
@@ -46,7 +46,7 @@ class BadFiles:
 
 @dataclass(frozen=True)
 class Sampling:
-    """VisionDataModule describes the fields."""
+    """The order of the training images. ``VisionDataConfig`` describes the fields."""
 
     shuffle: bool
     seed: int
@@ -54,7 +54,7 @@ class Sampling:
     repeats: int = 1
 
     def order(self, count: int, epoch: int, strata: Callable[[], np.ndarray]) -> np.ndarray:
-        """An epoch's positions. It has as many as there are images, also if some come several times."""
+        """Return an epoch's positions in a split. There are ``count`` of them, even if some come several times."""
         random = random_state.generator(self.seed, _ORDER, epoch)
         if self.balanced:
             weights = 1 / np.bincount(labels := strata())[labels]
@@ -66,7 +66,7 @@ class Sampling:
 
 @dataclass
 class TrainingBatches(Batches):
-    """Full batches of (images, labels). An image that turns out bad gives its place to another."""
+    """Full batches of augmented images with their labels. A bad image is replaced by a random other one."""
 
     split: Split
     reader: Reader
@@ -95,7 +95,7 @@ class TrainingBatches(Batches):
         return _stacked(images, self.preprocessing.shape), _targets(labels, self.split)
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        """Images in blocks are shuffled within windows of a few blocks, which are drawn anew for each epoch."""
+        """Return an epoch's order. Images that are stored in blocks are shuffled within windows of a few blocks."""
         order, images = self.sampling.order(len(self.split), epoch, self.split.strata), self.split.images
         if images.blocks is None or not (self.sampling.shuffle or self.sampling.balanced):
             return order
@@ -114,7 +114,7 @@ class TrainingBatches(Batches):
 
 @dataclass
 class EvaluationBatches(Batches):
-    """Each good image once, in order, with its label or its name. A rank's last batch may be empty."""
+    """Batches that hold each good image once, in order, with its label or name. A rank's last may be empty."""
 
     splits: Sequence[Split]
     reader: Reader
@@ -141,7 +141,7 @@ class EvaluationBatches(Batches):
         return batch, targets if self.with_names else _targets(targets, self.splits[0])
 
     def positions(self, slot: Slot, count: int) -> list[int]:
-        """Of the ``count`` images in that slot's batch. Only if some were left out are they read again."""
+        """Return the positions of a batch's ``count`` images. They are read again only if some were skipped."""
         items = list(slot.items(self.batch_size, sum(map(len, self.splits))))
         return items if len(items) == count else [item for item in items if self._is_good(item)]
 
@@ -162,7 +162,7 @@ class EvaluationBatches(Batches):
 
 
 def windows_mix_classes(split: Split) -> bool:
-    """Whether a window of blocks has about the classes of the whole split. In a set sorted by class it does not."""
+    """Return whether each window of blocks has about the classes of the whole split, unlike in a sorted dataset."""
     if split.images.blocks is None:
         return True
     random, labels = np.random.default_rng(0), np.unique(split.strata(), return_inverse=True)[1]
@@ -177,7 +177,7 @@ def windows_mix_classes(split: Split) -> bool:
 
 
 def _windows(split: Split, random: np.random.Generator) -> np.ndarray:
-    """The window of each of the split's images."""
+    """Return the window of each of a split's images."""
     blocks = split.images.blocks
     assert blocks is not None
     count = int(blocks[-1]) + 1
@@ -191,7 +191,7 @@ def _targets(labels: Sequence[Any], split: Split) -> Tensor:
 
 
 def _stacked(images: Sequence[Tensor], sides: tuple[int, int]) -> Tensor:
-    """(N, C, H, W) with the channels last in memory, as they have been since decoding."""
+    """Stack images as (N, C, H, W), with the channels last in memory as they have been since decoding."""
     shape = (len(images), max(map(len, images), default=3), *sides)
     batch = torch.empty(shape, dtype=torch.uint8, memory_format=torch.channels_last)
     for index, image in enumerate(images):

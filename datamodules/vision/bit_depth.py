@@ -15,11 +15,11 @@ _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" e
 
 
 def deep_values(image: Any, file: BinaryIO) -> np.ndarray | None:
-    """The upright (H, W) grey or (H, W, 3) RGB values of a deep image, or None for an 8-bit one.
+    """Return the upright (H, W) grey or (H, W, 3) RGB values of an image, or None if it has only 8 bits.
 
     Args:
-        image: What Pillow has opened and not yet loaded. For 16-bit colour it is left with the high bytes.
-        file: What it was opened from.
+        image: An image that Pillow has opened and not yet loaded. For 16-bit colour it is left with the high bytes.
+        file: The file that it was opened from.
     """
     if image.mode.startswith(("I", "F")):
         return np.asarray(ImageOps.exif_transpose(image))
@@ -39,20 +39,20 @@ def deep_values(image: Any, file: BinaryIO) -> np.ndarray | None:
 
 
 def has_deep_planes(image: Any) -> bool:
-    """Whether it is a TIFF with a 16-bit plane for each colour, which Pillow opens and reads wrongly."""
+    """Return whether an image is a TIFF with a 16-bit plane for each colour, which Pillow reads incorrectly."""
     tags = getattr(image, "tag_v2", {})
     bits = tags.get(ExifTags.Base.BitsPerSample, (8,))
     return tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1 and bits[0] > 8
 
 
 def extremes(values: np.ndarray) -> np.ndarray:
-    """The least and the greatest value that is no gap, in the image's own type."""
+    """Return an image's least and greatest value, in its own type and without the marks for missing data."""
     known = values[np.abs(values) < _NO_DATA] if values.dtype.kind == "f" else values
     return np.array([known.min(), known.max()] if known.size else [0, 0], values.dtype)
 
 
 def levels_for(ranges: Sequence[np.ndarray]) -> tuple[float, float]:
-    """The values that are black and white in a set whose images have these ``extremes``.
+    """Return the values that are black and white in a dataset whose images have these ``extremes``.
 
     A camera of 10 or 12 bits writes 16-bit files, most of whose range stays dark. Floats usually reach 1 or 255, and
     may overshoot a little. Any other range is widened to powers of two, which leaves room for images not sampled.
@@ -68,7 +68,7 @@ def levels_for(ranges: Sequence[np.ndarray]) -> tuple[float, float]:
 
 
 def eight_bits(values: np.ndarray, black: float, white: float) -> np.ndarray:
-    """Values beyond the two levels are clipped, and NaN is black."""
+    """Scale values to 8 bits. Those beyond the two levels are clipped, and NaN becomes black."""
     values = np.nan_to_num(values.astype(np.float32), nan=black).clip(black, white)
     return ((values - black) * (255 / (white - black))).round().astype(np.uint8)
 

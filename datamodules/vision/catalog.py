@@ -1,4 +1,4 @@
-"""Which images each of training, validation, testing and prediction reads, and what their classes are."""
+"""Which images training, validation, testing and prediction each read, and what their classes are."""
 
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -44,7 +44,7 @@ class Catalog:
         self._training: dict[Path, Split] = {}
 
     def training(self, path: Path) -> Split:
-        """At ``path``, or at a stage's folder. In either, the images that validation has are left out."""
+        """Return the training images at ``path`` or in a stage's folder, without those that are held out."""
         if path not in self._training:
             place = self._layout_of("path", path).train
             if place is None:
@@ -61,7 +61,7 @@ class Catalog:
 
     @cached_property
     def validation(self) -> Split | None:
-        """Without its copies of training images."""
+        """The validation images without any copies of training images, or None if there are none."""
         if self.holds_out:
             if self.config.val_fraction == 0 or not len(val := self._held_out):
                 return None
@@ -79,14 +79,16 @@ class Catalog:
 
     @cached_property
     def test(self) -> Split:
-        """Without its copies of training and validation images."""
+        """The test images, without any copies of training or validation images."""
         if self.config.test_path is not None:
             layout = self._layout_of("test_path", self.config.test_path)
             place = self._labelled_test(layout) or layout.val or layout.train
         elif (place := self._labelled_test(self._layout)) is None:
             raise no_test_data("Give labelled images as data.test_path")
         test = self._open(place)
-        for name, (other, split) in self._seen_splits().items() if self.config.test_path != self.path else ():
+        if self.config.test_path == self.path:
+            return test
+        for name, (other, split) in self._seen_splits().items():
             if place is not None and place.is_same(other):
                 if name == "val":
                     raise no_test_data("Give other images as data.test_path")
@@ -97,6 +99,7 @@ class Catalog:
 
     @cached_property
     def everything(self) -> list[Split]:
+        """All images at ``path``, without labels, for predict."""
         found = open_everything(self.path, self._finder("path").format, self.config)
         self.bad_files.report([problem for _, problems in found for problem in problems], on_all_ranks=True)
         return [Split(images, np.arange(len(images))) for images, _ in found]
@@ -118,11 +121,11 @@ class Catalog:
 
     @property
     def whole_training_split(self) -> Split:
-        """With the images that are held out."""
+        """The training split, including the images that are held out."""
         return self._open(self._layout.train)
 
     def levels(self, split: Split) -> tuple[float, float] | None:
-        """The values that are black and white, if a sample of the images has any of more than 8 bits."""
+        """Return the values that are black and white, or None if a sample has no image of more than 8 bits."""
         found: list[np.ndarray] = []
         # A few tell whether there are any. Images in blocks are slow to skip through.
         spread = len(split) if split.images.blocks is None else min(len(split), _SAMPLED_IMAGES)
@@ -144,12 +147,13 @@ class Catalog:
         return black, white
 
     def names_of(self, images: ImageSet) -> list[str] | None:
-        """What a set's own labels are called, if anything says."""
+        """Return the names of a dataset's labels, if the data or the config gives any."""
         if names := images.classes or self.config.class_names:
             return names
         return next((names_of_labels(place) for place, split in self.opened.items() if split.images is images), None)
 
     def classes_of(self, images: ImageSet) -> list[str]:
+        """Return a dataset's classes. Labels that have no names are called by their numbers."""
         if names := self.names_of(images):
             have_gaps = are_numbers(names) and max(map(int, names)) < (self.config.num_classes or 0)
             if not have_gaps:
@@ -161,7 +165,7 @@ class Catalog:
 
     @cached_property
     def _layout(self) -> Layout:
-        """That of ``path``. Validation and test data that lie within its training split are no part of that."""
+        """The layout of ``path``, without the validation and test data that lies within its training split."""
         finder = replace(self._finder("path"), labels_path=self.config.labels_path)
         layout = finder.layout(self.path)
         if layout.train is None or not self.config.strict_layout:
@@ -174,13 +178,13 @@ class Catalog:
         return self._layout if path == self.path else self._finder(key).layout(path)
 
     def _finder(self, key: str) -> LayoutFinder:
-        """``format`` describes only the training data, while ``use_tfrecords`` holds for every path."""
+        """Return the finder for a path. ``format`` holds only for the training data, ``use_tfrecords`` for all."""
         format = self.config.format if key == "path" else "auto"
         return LayoutFinder(key, "tfrecord" if self.config.use_tfrecords else format, ColumnChoice(self.config))
 
     @cached_property
     def _val_place(self) -> Place | None:
-        """None if validation's images are held out."""
+        """Where the validation images lie, or None if they are held out of the training split."""
         if self.config.val_path is not None:
             layout = self._layout_of("val_path", self.config.val_path)
             return layout.val or self._labelled_test(layout) or layout.train
@@ -194,7 +198,7 @@ class Catalog:
         return held_out
 
     def _seen_splits(self) -> dict[str, tuple[Place, Split]]:
-        """What a run on this data has validated and trained on. Held-out images count as training's."""
+        """Return the splits that a run on this data validates and trains on. Held-out images count as training's."""
         seen: dict[str, tuple[Place, Split]] = {}
         with self._if_still_there(self.config.test_path):
             if self._val_place is not None and (self.config.val_path or self._layout.val or self.has_training_split):
@@ -205,11 +209,11 @@ class Catalog:
         return seen
 
     def _if_still_there(self, elsewhere: Path | None) -> AbstractContextManager[None]:
-        """Scoring images that lie elsewhere does not need a run's data, which may be on another machine."""
+        """Ignore a run's missing data if other images are scored, since it may be on another machine."""
         return nullcontext() if elsewhere is None else suppress(InputError)
 
     def _labelled_test(self, layout: Layout) -> Place | None:
-        """The test split if it has labels, or if it is the only split, so that opening it says what it lacks."""
+        """Return the test split if it has labels, or if it is the only split, so that opening it says what it lacks."""
         is_alone = layout.train is None and layout.val is None
         return (
             layout.test
@@ -233,7 +237,7 @@ class Catalog:
         return self.opened[place]
 
     def _check_names(self, images: ImageSet, place: Place) -> None:
-        """Only for IDX files, whose labels are at hand."""
+        """Raise if the class names do not fit the labels of IDX or CIFAR images, whose labels are at hand."""
         if images.native_size is None or not (
             names := images.classes or self.config.class_names or names_of_labels(place)
         ):

@@ -1,4 +1,4 @@
-"""An image's bytes as upright 8-bit RGB, judged by their content and not by the file's name."""
+"""Decoding an image's bytes to upright 8-bit RGB. The format is judged by the content, and not by the file's name."""
 
 import io
 import struct
@@ -20,11 +20,11 @@ from lightning_tasks.storage.stores import BadFile
 # Pillow opens more, but some of those, such as EPS, start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 READ_FORMATS = "JPEG, PNG, WebP, AVIF, BMP, GIF, TIFF and PPM"
-SUFFIXES = frozenset(
+EXTENSIONS = frozenset(
     [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"]
 )
-UNSUPPORTED_SUFFIXES = frozenset([".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".cr2", ".nef", ".arw", ".dcm"])
-IMAGE_SUFFIXES = SUFFIXES | UNSUPPORTED_SUFFIXES
+UNSUPPORTED_EXTENSIONS = frozenset([".heic", ".heif", ".jxl", ".jp2", ".svg", ".dng", ".cr2", ".nef", ".arw", ".dcm"])
+IMAGE_EXTENSIONS = EXTENSIONS | UNSUPPORTED_EXTENSIONS
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
 _JFIF, _METADATA, _SCAN = b"\xff\xd8\xff\xe0", 0xE1, 0xDA  # JPEG's markers
@@ -43,7 +43,7 @@ class Decoder:
         black_level: The value that is black in an image of more than 8 bits.
         white_level: The value that is white there. None is 65,535 for 16 bits, and makes a 32-bit image a bad one.
         scales_each_image: Take the white of a 32-bit image from its own maximum, and of 16-bit colour the high bytes.
-        keeps_alpha: Lay a transparent image on a ground. Otherwise what lies under its transparency shows.
+        keeps_alpha: Lay a transparent image on a background. Otherwise the colours under its transparency show.
         is_rough: Decode a JPEG a tenth sooner, with coarser colour edges. It is for images that a policy distorts.
     """
 
@@ -56,7 +56,7 @@ class Decoder:
     is_rough: bool = False
 
     def __call__(self, file: BinaryIO, name: str) -> Tensor:
-        """uint8 (3, H, W), with the channels last in memory."""
+        """Return the image as uint8 (3, H, W) with the channels last in memory, or raise BadFile."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of odd metadata, and of sizes for which we have a limit of our own
@@ -78,7 +78,7 @@ class Decoder:
         return 1.0 if self.max_side is None else min(self.max_side / max(sides), 1.0)
 
     def _jpeg(self, data: bytes, width: int, height: int) -> np.ndarray | None:
-        """Pillow's pixels, a fifth sooner, or None for an oddity that Pillow may cope with.
+        """Return the pixels that Pillow would, a fifth sooner, or None for an oddity that Pillow may cope with.
 
         Pillow fills in what is missing from the middle of a file without a word, and this does not.
         """
@@ -94,7 +94,7 @@ class Decoder:
             return None
 
     def _plain_jpeg(self, file: BinaryIO) -> np.ndarray | None:
-        """One that cannot name an orientation needs nothing of Pillow, which reads a header in Python."""
+        """Decode a JPEG that has no metadata without Pillow, whose header parser is slow. Otherwise return None."""
         import simplejpeg
 
         data = start + file.read() if (start := file.read(len(_JFIF))) == _JFIF else b""
@@ -107,25 +107,25 @@ class Decoder:
     def _pixels(self, file: BinaryIO, name: str) -> np.ndarray:
         if (pixels := self._plain_jpeg(file)) is not None:
             return pixels
-        picture = Image.open(file, formats=_FORMATS)
-        width, height = picture.size
+        opened = Image.open(file, formats=_FORMATS)
+        width, height = opened.size
         if width * height > self.max_pixels:
             raise BadFile(f"{name}: has {width:,} x {height:,} pixels, and data.max_pixels is {self.max_pixels:,}")
-        if picture.format in ("JPEG", "MPO") and picture.mode in ("RGB", "L"):
+        if opened.format in ("JPEG", "MPO") and opened.mode in ("RGB", "L"):
             file.seek(0)
             if (pixels := self._jpeg(file.read(), width, height)) is not None:
-                return _upright(pixels, picture.getexif().get(ExifTags.Base.Orientation))
-        if has_deep_planes(picture) and not self.scales_each_image:
+                return _upright(pixels, opened.getexif().get(ExifTags.Base.Orientation))
+        if has_deep_planes(opened) and not self.scales_each_image:
             raise BadFile(f"{name}: has a 16-bit plane for each colour, and only interleaved colours are read")
-        values = None if self.scales_each_image and picture.mode[0] not in "IF" else deep_values(picture, file)
+        values = None if self.scales_each_image and opened.mode[0] not in "IF" else deep_values(opened, file)
         if values is None:
-            upright = ImageOps.exif_transpose(picture)
+            upright = ImageOps.exif_transpose(opened)
         else:
-            upright = Image.fromarray(eight_bits(values, self.black_level, self._white(values, picture.mode, name)))
-            if picture.mode == "RGBA":
-                upright.putalpha(ImageOps.exif_transpose(picture).getchannel("A"))
+            upright = Image.fromarray(eight_bits(values, self.black_level, self._white(values, opened.mode, name)))
+            if opened.mode == "RGBA":
+                upright.putalpha(ImageOps.exif_transpose(opened).getchannel("A"))
         if self.keeps_alpha and upright.has_transparency_data:
-            upright = _on_a_ground(upright.convert("RGBA"))
+            upright = _on_a_background(upright.convert("RGBA"))
         return np.array(upright.convert("RGB"))
 
     def _white(self, values: np.ndarray, mode: str, name: str) -> float:
@@ -142,7 +142,7 @@ class Decoder:
 
 
 def range_of_deep(data: bytes, max_pixels: int) -> np.ndarray | None:
-    """The least and greatest value of an image of more than 8 bits. Of any other file only the header is read."""
+    """Return the least and greatest value of an image of more than 8 bits. Of others only the header is read."""
     with suppress(*_DECODER_ERRORS, Image.DecompressionBombError), warnings.catch_warnings(action="ignore"):
         image = Image.open(file := io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height <= max_pixels and (values := deep_values(image, file)) is not None:
@@ -151,7 +151,7 @@ def range_of_deep(data: bytes, max_pixels: int) -> np.ndarray | None:
 
 
 def _what_it_is(file: BinaryIO) -> str:
-    """Why Pillow does not know a file."""
+    """Return the reason why Pillow does not recognise a file."""
     file.seek(0)
     if not (head := file.read(65536)):
         return "is empty"
@@ -162,15 +162,15 @@ def _what_it_is(file: BinaryIO) -> str:
     return f"is in the {kind} format, and only {READ_FORMATS} are read"
 
 
-def _on_a_ground(picture: Image.Image) -> Image.Image:
-    """White, or black under a light drawing."""
-    alpha = picture.getchannel("A")
-    is_light = alpha.getbbox() is not None and ImageStat.Stat(picture.convert("L"), alpha).mean[0] > _LIGHT
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "black" if is_light else "white"), picture)
+def _on_a_background(image: Image.Image) -> Image.Image:
+    """Lay a transparent image on white, or on black if what it shows is nearly white."""
+    alpha = image.getchannel("A")
+    is_light = alpha.getbbox() is not None and ImageStat.Stat(image.convert("L"), alpha).mean[0] > _LIGHT
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image)
 
 
 def _has_metadata(jpeg: bytes) -> bool:
-    """EXIF or XMP in a segment before the pixels, or a header that is not plainly laid out."""
+    """Return whether a JPEG has EXIF or XMP before its pixels, or a header that is not plainly laid out."""
     place = 2
     while len(head := jpeg[place : place + 4]) == 4 and head[0] == 0xFF and head[1] not in (_METADATA, _SCAN, 0xFF):
         place += 2 + int.from_bytes(head[2:])
@@ -180,6 +180,6 @@ def _has_metadata(jpeg: bytes) -> bool:
 def _upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:
     if orientation not in range(2, 9):
         return pixels
-    picture = Image.fromarray(pixels)
-    picture.getexif()[ExifTags.Base.Orientation] = orientation
-    return np.array(ImageOps.exif_transpose(picture))
+    image = Image.fromarray(pixels)
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    return np.array(ImageOps.exif_transpose(image))

@@ -1,4 +1,4 @@
-"""A frozen backbone's features of each image, computed once, as batches."""
+"""Batches of a frozen backbone's features, which are computed once for each image."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from lightning_tasks.runtime.loader import Batches, ResumableLoader, Slot, evalu
 
 @dataclass(frozen=True)
 class Features:
-    """(N, width) values on the CPU, with the targets, and each image's position in its split."""
+    """A split's (N, width) features on the CPU, with the targets and each image's position in the split."""
 
     values: Tensor
     targets: Tensor
@@ -23,23 +23,23 @@ class Features:
 
     @classmethod
     def of(cls, loader: ResumableLoader, backbone: Callable[[Tensor], Tensor]) -> "Features":
-        """The ranks share out the batches, and each ends with all."""
-        batches, own = loader.batches, []
+        """Compute the features of a loader's images. The ranks divide the batches, and each ends up with all."""
+        batches, computed = loader.batches, []
         assert isinstance(batches, EvaluationBatches)
         (rank, world_size), report = ranks.rank_and_world_size(), Heartbeat("features, batch", len(loader))
         for index, (images, targets) in enumerate(loader):
             if len(images):
                 positions = batches.positions(Slot(0, index, rank, world_size), len(images))
-                own.append((positions, backbone(images).float().cpu(), targets))
+                computed.append((positions, backbone(images).float().cpu(), targets))
             report(index + 1)
         places, values, targets = zip(
-            *sorted((part for shard in ranks.gather(own) for part in shard), key=lambda part: part[0]), strict=True
+            *sorted((part for shard in ranks.gather(computed) for part in shard), key=lambda part: part[0]), strict=True
         )
         return cls(torch.cat(values), torch.cat(targets), np.concatenate(places))
 
 
 class FeatureBatches(Batches):
-    """With ``sampling`` full batches for training, and otherwise each image once."""
+    """Full training batches if ``sampling`` is given, and otherwise batches that hold each image once."""
 
     def __init__(self, features: Features, batch_size: int, sampling: Sampling | None, strata: np.ndarray) -> None:
         self.features, self.batch_size, self._sampling, self._strata = features, batch_size, sampling, strata

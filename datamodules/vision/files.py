@@ -1,4 +1,4 @@
-"""Opening a split's images, whatever holds them."""
+"""Opening a split's images, whatever format holds them."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import read_text
 from lightning_tasks.datamodules.vision.config import Format, VisionDataConfig
-from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES, SUFFIXES
+from lightning_tasks.datamodules.vision.decoding import EXTENSIONS, IMAGE_EXTENSIONS
 from lightning_tasks.datamodules.vision.formats import parquet
 from lightning_tasks.datamodules.vision.formats.arrays import IDX_IMAGES_FILE, read_cifar, read_idx_images
 from lightning_tasks.datamodules.vision.formats.base import ImageSet
@@ -14,7 +14,7 @@ from lightning_tasks.datamodules.vision.formats.folders import (
     StoredImages,
     in_class_folders,
     is_place_name,
-    listed_pictures,
+    listed_images,
     refuse_store_folders,
     split_of,
 )
@@ -50,32 +50,32 @@ def open_images(place: Place, config: VisionDataConfig, labelled: bool = True) -
         hidden = [each.resolve() for each in place.hidden]
         return RecordImages(path, [shard for shard in shards if shard.resolve() not in hidden], labelled), []
     if store is None:
-        if extension_of(path.name) not in SUFFIXES:
+        if extension_of(path.name) not in EXTENSIONS:
             refuse_other_kind(path, _READ)
             raise InputError(f"{path}: is no image, and no file of a format that holds some. Give {_READ}.")
-        store, pictures, unread = Folder(path.parent), [path.name], list[BadFile]()
+        store, files, unread = Folder(path.parent), [path.name], list[BadFile]()
     else:
-        pictures, unread = listed_pictures(store, folder)
+        files, unread = listed_images(store, folder)
     unread = unread if strict else []
     if not labelled:
-        return StoredImages(store, folder, pictures, None), unread
+        return StoredImages(store, folder, files, None), unread
     if place.table is not None:
         names = names or _names_in(place.names_file)
-        images, missing = by_table(store, folder, pictures, place.table, place.split, place.siblings, names)
+        images, missing = by_table(store, folder, files, place.table, place.split, place.siblings, names)
         return images, [*unread, *missing] if missing else []  # an image without a row is not wanted
-    if isinstance(store, Archive) and not place.has_class_folders and sidecar_of(store, folder + pictures[0]):
-        return by_sidecars(store, folder, pictures, choice, names or _names_in(place.names_file)), unread
-    images = in_class_folders(store, folder, pictures, names)
+    if isinstance(store, Archive) and not place.has_class_folders and sidecar_of(store, folder + files[0]):
+        return by_sidecars(store, folder, files, choice, names or _names_in(place.names_file)), unread
+    images = in_class_folders(store, folder, files, names)
     if not place.has_class_folders:
         refuse_store_folders(images, names, strict)
     if strict and place.table_beside is not None:
         table, has_splits = LabelTable.read(*place.table_beside, choice), split_of(path.name) is not None
-        check_against_folders(images, [name for name in pictures if "/" in name], table, has_splits)
+        check_against_folders(images, [name for name in files if "/" in name], table, has_splits)
     return images, unread
 
 
 def has_labels(place: Place, choice: ColumnChoice) -> bool:
-    """A competition's test split holds bare images."""
+    """Return whether a split has labels, which a competition's test split does not."""
     if place.files and extension_of(place.files[0].name) == PARQUET:
         return parquet.has_labels(place.files[0], choice)
     if place.table is not None:
@@ -83,14 +83,14 @@ def has_labels(place: Place, choice: ColumnChoice) -> bool:
     if (store := place.store) is None or shards_at(place.path):
         return True
     if isinstance(store, Archive) and sidecar_of(
-        store, place.folder + next(store.files(place.folder, IMAGE_SUFFIXES), "")
+        store, place.folder + next(store.files(place.folder, IMAGE_EXTENSIONS), "")
     ):
         return True
     return any(place.has_class_folders or not is_place_name(name) for name in store.entries(place.folder)[0])
 
 
 def open_everything(path: Path, format: Format, config: VisionDataConfig) -> list[tuple[ImageSet, list[BadFile]]]:
-    """All images at a path, without labels, as ``open_images`` gives them."""
+    """Return all images at a path, without labels, as ``open_images`` returns them for each split."""
     layout = LayoutFinder("path", format, None).layout(path)
     places = [place for place in (layout.train, layout.val, layout.test) if place is not None]
     if all(isinstance(place.store, Folder) and not shards_at(place.path) for place in places):
@@ -99,7 +99,7 @@ def open_everything(path: Path, format: Format, config: VisionDataConfig) -> lis
 
 
 def names_of_labels(place: Place) -> list[str] | None:
-    """For numbered labels: the lines of their classes.txt, or the class folders that the shards were made from."""
+    """Return the names of numbered labels, from classes.txt or from the class folders beside the shards."""
     if names := _names_in(place.names_file):
         return names
     if place.path.name.lower().endswith("_records") and (source := place.path.with_name("train")).is_dir():

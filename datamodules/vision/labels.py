@@ -1,4 +1,4 @@
-"""Each image's class or classes, from the columns of a table."""
+"""Each image's class or classes, as the columns of a table give them."""
 
 import hashlib
 import re
@@ -34,7 +34,7 @@ class ColumnChoice:
     config: VisionDataConfig
 
     def named(self, key: str, names: Sequence[str], origin: str) -> list[str]:
-        """The columns that a setting names, in any letter case."""
+        """Return the columns that a setting names, in any letter case, or raise if one is not there."""
         wanted, known = getattr(self.config, key), {plain(name): name for name in names}
         wanted = [wanted] if isinstance(wanted, str) else list(wanted or ())
         for name in wanted:
@@ -43,20 +43,22 @@ class ColumnChoice:
         return [known[plain(name)] for name in wanted]
 
     def groups(self, names: Sequence[str], origin: str) -> str | None:
+        """Return the column of the groups, such as patients, if there is one."""
         found = self.named("group_column", names, origin) or [n for n in names if _GROUP_NAME.fullmatch(plain(n))]
         return min(found, key=lambda name: plain(name).startswith("lesion"), default=None)  # a patient may have several
 
     def may_be_label(self, name: str) -> bool:
-        """Whether a column is named as the labels' one, by the setting or by custom."""
+        """Return whether a column has the name that the config gives for the labels, or else a customary one."""
         wanted = [self.config.label_column] if isinstance(self.config.label_column, str) else self.config.label_column
         return plain(name) in map(plain, wanted) if wanted else _LABEL_NAME.fullmatch(plain(name)) is not None
 
     def splits(self, names: Sequence[str], origin: str) -> str | None:
+        """Return the column of the splits, if there is one."""
         found = self.named("split_column", names, origin) or [n for n in names if _SPLIT_NAME.fullmatch(plain(n))]
         return next(iter(found), None)
 
     def labels(self, columns: Columns, origin: str, can_be_missing: bool = False) -> list[str]:
-        """One column, or a yes-or-no column for each class. ``columns`` are those besides the images'."""
+        """Return the column of the labels, or a yes-or-no column for each class, from those besides the images'."""
         names = list(columns)
         if self.config.label_column is not None and not can_be_missing:
             return self.named("label_column", names, origin)
@@ -71,41 +73,42 @@ class ColumnChoice:
             return usual or rest
         if can_be_missing and not usual:
             return []
-        raise SettingError("label_column", f"{origin} has the columns {', '.join(rest[:12])}. Name the labels' one.")
+        raise SettingError("label_column", f"{origin} has the columns {', '.join(rest[:12])}. Name that of the labels.")
 
 
 def plain(name: str) -> str:
+    """Return a column's name in lower case, with underscores between its words."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
 def text_of(cell: Any) -> str:
-    """A spreadsheet's 1.0 is 1."""
+    """Return a cell as stripped text. A spreadsheet's 1.0 becomes 1."""
     text = "" if cell is None else str(cell).replace("\xa0", " ").strip()
     return text[:-2] if text.endswith(".0") and text[:-2].removeprefix("-").isdecimal() else text
 
 
 def is_label(cell: Any) -> bool:
-    """Whether a cell is neither empty nor a mark for a missing value."""
+    """Return whether a cell is neither empty nor a mark for a missing value."""
     return bool(text := text_of(cell)) and text not in _NO_LABEL
 
 
 def are_numbers(classes: Iterable[str]) -> bool:
-    """Whether classes have only whole numbers for names."""
+    """Return whether all classes have whole numbers for names."""
     return all(name.isdecimal() for name in classes)
 
 
 def distinct_names(names: Sequence[Any]) -> list[str]:
-    """A name that several outputs have gets their numbers. ImageNet has two classes called crane."""
+    """Return the names with its label added to each that occurs twice. ImageNet has two classes called crane."""
     times = Counter(names)
     return [str(name) if times[name] == 1 else f"{name} ({label})" for label, name in enumerate(names)]
 
 
 @dataclass(frozen=True)
 class Labels:
-    """Of a set's images.
+    """The labels of a dataset's images.
 
     Args:
-        classes: In the order of their numbers if they have any, and otherwise sorted.
+        classes: The classes, in the order of their numbers if they have any, and otherwise sorted.
         codes: For each image, its place in ``sets``.
         sets: The distinct combinations of classes.
         is_multi: Whether an image may have any number of them.
@@ -129,29 +132,35 @@ class Labels:
         groups: np.ndarray | None = None,
         order: Sequence[str] | None = None,
     ) -> Self:
-        """``order`` has the name of each number, if the data says so. It may name classes that no image has."""
-        classes = list(order or sorted({name for own in names for name in own}))
+        """Number the classes in each combination of ``names``.
+
+        ``order`` lists the classes if the data does, and may name some that no image has.
+        """
+        classes = list(order or sorted({name for combination in names for name in combination}))
         if order is None and are_numbers(classes):
             classes.sort(key=int)
         numbers = {name: label for label, name in enumerate(classes)}
-        sets = [tuple(sorted({numbers[name] for name in own})) for own in names]
+        sets = [tuple(sorted({numbers[name] for name in combination})) for combination in names]
         return cls(classes, codes, sets, is_multi, groups, order is not None or are_numbers(classes))
 
     def counts(self, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """How many of those images have each class."""
-        times = np.bincount(self.codes[indices], minlength=len(self.sets)).repeat([len(own) for own in self.sets])
-        return np.bincount(np.array([label for own in self.sets for label in own], int), times, len(self.classes))
+        """Return how many of those images have each class."""
+        times = np.bincount(self.codes[indices], minlength=len(self.sets)).repeat([len(labels) for labels in self.sets])
+        return np.bincount(np.array([label for labels in self.sets for label in labels], int), times, len(self.classes))
 
     def rarest(self) -> np.ndarray:
-        """Each image's one class, by which it is held out and sampled. Without any it is a number past theirs."""
+        """Return each image's rarest class, by which it is held out and sampled.
+
+        An image without a class gets a number past the last.
+        """
         # Names break a tie, so that the same images are held out however the classes are numbered.
         ranks = list(zip(self.counts().tolist(), self.classes, strict=True))
-        rarest = [min(own, key=ranks.__getitem__, default=len(ranks)) for own in self.sets]
+        rarest = [min(labels, key=ranks.__getitem__, default=len(ranks)) for labels in self.sets]
         return np.array(rarest, np.int64)[self.codes]
 
 
 def coded(cells: Sequence[Any]) -> tuple[list[Any], np.ndarray]:
-    """The distinct cells, and each one's place among them."""
+    """Return the distinct cells, and each cell's index among them."""
     places: dict[Any, int] = {}
     codes = np.fromiter((places.setdefault(cell, len(places)) for cell in cells), np.int64, len(cells))
     return list(places), codes
@@ -160,12 +169,12 @@ def coded(cells: Sequence[Any]) -> tuple[list[Any], np.ndarray]:
 def read_labels(
     columns: Columns, multi_label: bool | None, origin: str, names: Sequence[str] | None = None
 ) -> tuple[list[tuple[str, ...]], np.ndarray, bool]:
-    """The distinct sets of class names, each row's place among them, and whether it is a multi-label set.
+    """Return the distinct sets of class names, each row's index among them, and whether the data is multi-label.
 
     Args:
-        columns: As ``ColumnChoice.labels`` chose them.
-        multi_label: None finds it out.
-        origin: The table.
+        columns: The columns that ``ColumnChoice.labels`` chose.
+        multi_label: Whether a cell may hold several labels. None detects that.
+        origin: The table's name, for messages.
         names: The classes in order. Whole numbers stand for them.
     """
     are_indices = all(isinstance(cell, int | tuple) for cells in columns.values() for cell in cells[:1])
@@ -175,7 +184,7 @@ def read_labels(
         if (wrong := next((mark for row in marks for mark in row if mark not in _YES + _NO), None)) is not None:
             raise InputError(f"{origin}: its classes' columns hold {wrong[:20]!r}. Give 0 or 1 in each.")
         sets = [tuple(name for name, mark in zip(columns, row, strict=True) if mark in _YES) for row in marks]
-        is_multi = any(len(own) != 1 for own in sets)
+        is_multi = any(len(row_names) != 1 for row_names in sets)
     else:
         ((title, cells),) = columns.items()
         distinct, codes = coded(cells)
@@ -192,26 +201,32 @@ def read_labels(
             texts = [str(text).partition(" ")[0] for text in texts]
         mark = None if is_listed else _separator(title, [str(text) for text in texts], multi_label, origin)
         parts = (text if isinstance(text, tuple) else text.split(mark) if mark else [text] for text in texts)
-        sets = [tuple(normalize("NFC", name) for name in map(text_of, own) if name) for own in parts]
-        sets = [tuple(name for name in own if name not in _NO_LABEL or name in (names or ())) for own in sets]
+        sets = [tuple(normalize("NFC", name) for name in map(text_of, row_names) if name) for row_names in parts]
+        sets = [
+            tuple(name for name in row_names if name not in _NO_LABEL or name in (names or ())) for row_names in sets
+        ]
         is_multi = is_listed or mark is not None
-    is_numbered = all(name.isdecimal() for own in sets for name in own)
-    if names is not None and is_numbered and (are_indices or not {*names} >= {name for own in sets for name in own}):
-        if (highest := max((int(name) for own in sets for name in own), default=0)) >= len(names):
+    is_numbered = all(name.isdecimal() for row_names in sets for name in row_names)
+    if (
+        names is not None
+        and is_numbered
+        and (are_indices or not {*names} >= {name for row_names in sets for name in row_names})
+    ):
+        if (highest := max((int(name) for row_names in sets for name in row_names), default=0)) >= len(names):
             raise InputError(
                 f"{origin}: has the label {highest}, and {len(names)} classes are named. Name each from 0."
             )
         names = distinct_names(names)
-        sets = [tuple(names[int(name)] for name in own) for own in sets]
+        sets = [tuple(names[int(name)] for name in row_names) for row_names in sets]
     else:
         _refuse_two_spellings(sets, origin)
-    if multi_label is False and any(len(own) > 1 for own in sets):
+    if multi_label is False and any(len(row_names) > 1 for row_names in sets):
         raise SettingError("multi_label", f"{origin} gives an image several classes. Leave it out.")
     return sets, codes, is_multi if multi_label is None else multi_label
 
 
 def _refuse_measurements(texts: list[str], rows: int, title: str, origin: str) -> None:
-    """``texts`` are a column's distinct labels."""
+    """Raise if a column's distinct ``texts`` are many fractions, which are measurements and not classes."""
     are_many = len(texts) > _MOST_GRADES or (len(texts) > 2 and 2 * len(texts) > rows)
     if are_many and all(map(_NUMBER.fullmatch, texts)) and any(re.search(r"\.\d|\b0,\d{2}", text) for text in texts):
         raise InputError(
@@ -221,24 +236,28 @@ def _refuse_measurements(texts: list[str], rows: int, title: str, origin: str) -
 
 
 def _refuse_two_spellings(sets: list[tuple[str, ...]], origin: str) -> None:
-    """Single letters may differ by case alone."""
+    """Raise if two labels differ only in case or form. Single letters may differ by case alone."""
     spellings: dict[str, str] = {}
-    for name in (name for own in sets for name in own):
+    for name in (name for names in sets for name in names):
         other = spellings.setdefault(normalize("NFKC", name).casefold().removesuffix("."), name)
         if other != name and (len(name) > 1 or name.isdecimal()):
             raise InputError(f"{origin}: has both the labels {other!r} and {name!r}. Spell one class in one way.")
 
 
 def _separator(title: str, texts: list[str], multi_label: bool | None, origin: str) -> str | None:
-    """A space or a comma may also be part of a name."""
+    """Return what separates several labels in a cell, or None. A space or a comma may also be part of a name."""
     if multi_label is False or (mark := next((m for m in "|;, " if any(m in t.strip(m) for t in texts)), None)) is None:
         return None
     if multi_label or mark in "|;":
         return mark
     words, whole = [[word.strip() for word in text.split(mark)] for text in texts], set(texts)
-    joined = [own for own in words if len(own) > 1]
+    joined = [parts for parts in words if len(parts) > 1]
     is_plural = plain(title) in ("labels", "tags", "classes")
-    if is_plural or len({word for own in words for word in own}) < len(whole) or any(whole >= {*own} for own in joined):
+    if (
+        is_plural
+        or len({word for parts in words for word in parts}) < len(whole)
+        or any(whole >= {*parts} for parts in joined)
+    ):
         raise SettingError(
             "multi_label",
             f"{mark.join(joined[0])[:40]!r} in {origin} could be one class or several. Give true or false.",
@@ -247,14 +266,14 @@ def _separator(title: str, texts: list[str], multi_label: bool | None, origin: s
 
 
 def labels_in(
-    columns: Columns, choice: ColumnChoice, origin: str, names: Sequence[str] | None, pictures: np.ndarray | None = None
+    columns: Columns, choice: ColumnChoice, origin: str, names: Sequence[str] | None, images: np.ndarray | None = None
 ) -> Labels:
-    """Of each row, or with each row's number in ``pictures``, of each distinct image in rising order."""
+    """Return the labels of each row, or if ``images`` gives each row's image, of each distinct image in order."""
     chosen = {name: columns[name] for name in choice.labels(columns, origin)}
     if not chosen:
         raise InputError(f"{origin}: has no column of labels. Add one, named label.")
     count = len(next(iter(chosen.values())))
-    _, firsts, owners = np.unique(np.arange(count) if pictures is None else pictures, True, True)
+    _, firsts, owners = np.unique(np.arange(count) if images is None else images, True, True)
     repeats = len(firsts) < count
     # In a table with a row for each image and class, a space is part of a name.
     sets, codes, is_multi = read_labels(
@@ -272,7 +291,7 @@ def labels_in(
     else:
         codes = codes[firsts]
     if not (is_multi := is_multi or bool(choice.config.multi_label)) and () in sets:
-        empty = int(np.array([not own for own in sets])[codes].sum())
+        empty = int(np.array([not row_names for row_names in sets])[codes].sum())
         raise InputError(
             f"{origin}: {empty:,} of its images have no label: the cell is empty, or has a mark such as NA, NaN or -1. "
             "Give each a label, or remove those rows. If such a mark is a class, list all classes as data.class_names."
@@ -280,12 +299,12 @@ def labels_in(
     group = choice.groups([name for name in columns if name not in chosen], origin)
     groups = None if group is None else group_numbers(columns[group])[firsts]
     order = distinct_names(names or ())
-    is_named = order and {*order} >= {name for own in sets for name in own}
+    is_named = order and {*order} >= {name for row_names in sets for name in row_names}
     return Labels.of(sets, codes, is_multi, groups, order if is_named else None)
 
 
 def group_numbers(cells: Sequence[Any]) -> np.ndarray:
-    """The same in every table. An image without a group gets one of its own."""
+    """Return a number for each row's group that is equal in every table. A row without a group gets its own."""
     distinct, codes = coded(cells)
     digests = [hashlib.blake2b(text_of(cell).encode(errors="replace"), digest_size=7).hexdigest() for cell in distinct]
     numbers = np.array([int(digest, 16) for digest in digests])[codes]

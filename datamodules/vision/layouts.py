@@ -1,4 +1,4 @@
-"""Where the splits of a path lie, and what labels each."""
+"""Finding where the splits of a path lie, and where each has its labels."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.vision.config import Format
-from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES
+from lightning_tasks.datamodules.vision.decoding import IMAGE_EXTENSIONS
 from lightning_tasks.datamodules.vision.formats.arrays import CIFAR_FILE, IDX_IMAGES_FILE
 from lightning_tasks.datamodules.vision.formats.folders import is_place_name, may_be_stores, split_of, words_of
 from lightning_tasks.datamodules.vision.formats.label_table import LabelTable, is_table
@@ -26,19 +26,19 @@ TableFile = tuple[Store, str]
 
 @dataclass(frozen=True)
 class Place:
-    """One split.
+    """Where one split lies.
 
     Args:
         path: Its folder or file. Within an archive it is a path that only people can follow.
-        files: Those of Parquet or CIFAR.
-        store: Otherwise what holds its images, if they are files.
-        folder: Where they are in that.
-        table: Their labels, unless those are the folders or lie beside the images.
+        files: Its Parquet files or CIFAR batches.
+        store: The folder or archive that holds its images, if they are files.
+        folder: The images' folder within ``store``.
+        table: The table of their labels, unless those are the folders or lie beside the images.
         split: Only the table's rows of this split count.
         siblings: The folders whose rows the table may have too.
         table_beside: A table that lies beside the class folders.
         names_file: The classes.txt that belongs to it.
-        hidden: What lies within it and is another split's.
+        hidden: The paths within it that belong to another split.
         has_class_folders: The user has said that its folders are classes, whatever they are called.
     """
 
@@ -55,10 +55,15 @@ class Place:
     has_class_folders: bool = False
 
     def is_same(self, other: "Place") -> bool:
-        """Whether both are the same images, though they were reached from different paths."""
+        """Return whether both are the same images, even if they were reached from different paths."""
         first, second = (
-            (own.path.resolve(), own.split, own.table and own.table.origin, [file.resolve() for file in own.files])
-            for own in (self, other)
+            (
+                place.path.resolve(),
+                place.split,
+                place.table and place.table.origin,
+                [file.resolve() for file in place.files],
+            )
+            for place in (self, other)
         )
         return first == second and self.hidden == other.hidden and self._archives() == other._archives()
 
@@ -68,7 +73,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Layout:
-    """Data without splits is all ``train``."""
+    """The places of a dataset's splits. Data without splits is all ``train``."""
 
     train: Place | None = None
     val: Place | None = None
@@ -101,7 +106,7 @@ class LayoutFinder:
         if path.is_dir():
             places = self._of_folder(store) if self.format == "auto" else self._of_folder_in_format(store)
         else:
-            places = self._of_files([path], store, []) if _holds_pictures(path.name) else {"train": Place(path)}
+            places = self._of_files([path], store, []) if _holds_images(path.name) else {"train": Place(path)}
         if self.labels_path is not None and not any(place.table for place in places.values()):
             raise SettingError("labels_path", f"{display_path(path)} holds its labels itself. Leave it out.")
         if self.format == "table" and self.choice is not None and not any(place.table for place in places.values()):
@@ -131,27 +136,31 @@ class LayoutFinder:
             if self.format == "tfrecord" and not paths and shards_at(store.path):
                 paths = {"train": store.path}
             places = {split: Place(path) for split, path in paths.items()}
-        elif self.format in ("folders", "table") and next(store.files("", IMAGE_SUFFIXES), None):
+        elif self.format in ("folders", "table") and next(store.files("", IMAGE_EXTENSIONS), None):
             top = _below_wrapper(store)
             places = self._of_tree(store, top, self._split_folders(store, top, len(_record_folders(store))), [])
         else:
             extensions = {"parquet": [PARQUET], "webdataset": [".tar"], "cifar": [".bin"]}.get(self.format, ARCHIVES)
-            files = [file for file in store.paths(extensions) if _holds_pictures(file.name)]
+            files = [file for file in store.paths(extensions) if _holds_images(file.name)]
             places = self._of_files(files, store, self._tables(store, ""))
         if not places:
             raise SettingError(self.key, f"{store.path} holds no {self.format} data. Check the path and data.format.")
         return places
 
     def _files_of_images(self, store: Folder) -> list[Path]:
-        """Archives and the like, unless there are loose images. Parquet files may list those beside them."""
+        """Return the archives, Parquet or CIFAR files that hold a folder's images, unless it has loose images.
+
+        Parquet files that list the loose images beside them are returned too.
+        """
         if not _has_images_in_folders(store):
-            return _picture_holders(store)
+            return _dataset_files(store)
         folders, files = store.entries("")
         if self.labels_path or self._tables(store, "") or not all(map(_is_images_folder, folders)):
             return []
         return [store.path / name for name in files if extension_of(name) == PARQUET]
 
     def _of_files(self, files: list[Path], store: Folder, tables: list[TableFile]) -> dict[str, Place]:
+        """Return the splits in archives, Parquet or CIFAR files, by the files' names or by what an archive holds."""
         by_split: dict[str, list[Path]] = {}
         for file in files:
             split = split_of(file.name) or split_of(str(file.parent.relative_to(store.path)))
@@ -161,19 +170,19 @@ class LayoutFinder:
                 f"{display_path(store.path)}: {len(unknown):,} files such as {unknown[0].name} "
                 "are of no known split, and ignored."
             )
-        by_split = {split or "train": own for split, own in by_split.items()}
+        by_split = {split or "train": of_split for split, of_split in by_split.items()}
         places = {}
-        for split, own in ({"train": files} if len(files) == 1 else by_split).items():
-            if len({extension_of(file.name) for file in own}) > 1 or len({file.parent for file in own}) > 1:
+        for split, of_split in ({"train": files} if len(files) == 1 else by_split).items():
+            if len({extension_of(file.name) for file in of_split}) > 1 or len({file.parent for file in of_split}) > 1:
                 raise SettingError(
                     self.key,
-                    f"{store.path} holds both {display_path(own[0])} and {display_path(own[-1])}. "
+                    f"{store.path} holds both {display_path(of_split[0])} and {display_path(of_split[-1])}. "
                     "Give the folder of one set.",
                 )
-            if extension_of(own[0].name) not in ARCHIVES:
-                places[split] = Place(own[0] if len(own) == 1 else own[0].parent, tuple(own))
+            if extension_of(of_split[0].name) not in ARCHIVES:
+                places[split] = Place(of_split[0] if len(of_split) == 1 else of_split[0].parent, tuple(of_split))
                 continue
-            archive, top = Archive(own), ""
+            archive, top = Archive(of_split), ""
             while (
                 len((found := archive.entries(top))[0]) == 1
                 and not any(map(is_table, found[1]))
@@ -197,6 +206,7 @@ class LayoutFinder:
         return files
 
     def _split_folders(self, store: Store, top: str, records: int) -> dict[str, str]:
+        """Return the folders of the splits below ``top``, or nothing if the folders there are classes."""
         names = store.entries(top)[0]
         found = {SPLIT_OF_NAME[name.lower()]: name for name in reversed(names) if name.lower() in SPLIT_OF_NAME}
         # Without train/ beside it, a folder called test among others is a class like them.
@@ -224,7 +234,10 @@ class LayoutFinder:
         return [(store, folder + name) for name in store.entries(folder)[1] if is_table(name)]
 
     def _of_tree(self, store: Store, top: str, folders: dict[str, str], beside: list[TableFile]) -> dict[str, Place]:
-        """A table gives the labels only where the folders can be no classes, so that a stray one changes nothing."""
+        """Return the splits in a tree of images, each with its table if it has one.
+
+        A table gives the labels only where the folders cannot be classes, so that a stray table changes nothing.
+        """
         places = {
             split: Place(store.path / top / folder, store=store, folder=top + folder)
             for split, folder in (folders or {"train": ""}).items()
@@ -238,7 +251,7 @@ class LayoutFinder:
         common = [*self._tables(store, top), *beside]
         for split, place in places.items():
             usual = _usual([*self._tables(store, place.folder), *common])
-            usual = [own for own in usual if split_of(own[1].rpartition("/")[2]) in (split, None)]
+            usual = [file for file in usual if split_of(file[1].rpartition("/")[2]) in (split, None)]
             if usual and not is_flat[split] and not given:
                 places[split] = replace(place, table_beside=usual[0])
         for split in places if folders else ("train", "val", "test"):
@@ -246,15 +259,15 @@ class LayoutFinder:
             if not (is_first and given) and not is_flat.get(split, is_flat.get("train")):
                 continue
             inside = self._tables(store, place.folder) if folders and not (is_first and given) else []
-            named = [own for own in common if split_of(own[1].rpartition("/")[2]) == split]
-            unnamed = given or [own for own in common if split_of(own[1].rpartition("/")[2]) is None]
+            named = [file for file in common if split_of(file[1].rpartition("/")[2]) == split]
+            unnamed = given or [file for file in common if split_of(file[1].rpartition("/")[2]) is None]
             shared = unnamed if is_first or (split == "val" and folders) else []
             found = (given if is_first else []) or inside or named or _imagenet_table(store, split) or shared
             if (table := self._one_table(found, is_needed=split != "test")) is None:
                 continue
             if table.splits is not None and found is not inside:
-                return {own: Place(store.path / top, (), store, top, table, own) for own in table.splits}
-            siblings = tuple(top + own for other, own in folders.items() if other != split and found is unnamed)
+                return {name: Place(store.path / top, (), store, top, table, name) for name in table.splits}
+            siblings = tuple(top + name for other, name in folders.items() if other != split and found is unnamed)
             places[split] = Place(place.path, (), store, place.folder, table, None, siblings)
         return places
 
@@ -276,7 +289,7 @@ def _record_folders(store: Folder) -> dict[str, Path]:
 
 
 def _names_file(place: Place, given: Path) -> Path | None:
-    """The classes.txt beside a split's files or in the folder above, unless that may be the folder of another set."""
+    """Return the classes.txt beside a split's files or in the folder above, unless that may be another dataset's."""
     origin = place.path if place.store is None else place.store.path
     folder = origin if origin.is_dir() else origin.parent
     is_part = folder != given or folder.name.lower().removesuffix("_records") in SPLIT_OF_NAME
@@ -290,7 +303,7 @@ def _has_images_in_folders(store: Folder, folder: str = "", depth: int = 4) -> b
     """Return whether any subfolder holds an image. The search stops at the first, so it is quick among millions."""
     for entry in store.scan(folder):
         if not entry.is_dir():
-            if folder and extension_of(entry.name) in IMAGE_SUFFIXES:
+            if folder and extension_of(entry.name) in IMAGE_EXTENSIONS:
                 return True
             continue
         is_searched = depth and (folder or entry.name.lower() not in _ILLUSTRATIONS)
@@ -303,38 +316,46 @@ def _is_images_folder(name: str) -> bool:
     return is_place_name(name) and split_of(name) is None
 
 
-def _holds_pictures(name: str) -> bool:
+def _holds_images(name: str) -> bool:
     return extension_of(name) in (*ARCHIVES, PARQUET) or CIFAR_FILE.fullmatch(name) is not None
 
 
-def _picture_holders(store: Folder, folder: str = "", depth: int = 2) -> list[Path]:
-    """Archives, Parquet files and CIFAR's batches, unless TFRecord or IDX files lie beside them."""
+def _dataset_files(store: Folder, folder: str = "", depth: int = 2) -> list[Path]:
+    """Return the archives, Parquet files and CIFAR batches, unless TFRecord or IDX files lie beside them."""
     folders, files = store.entries(folder)
     has_records = shards_at(store.path / folder) or any(name.lower().endswith("_records") for name in folders)
     if has_records or any(IDX_IMAGES_FILE.fullmatch(name) for name in files):
         return []
-    own = [store.path / folder / name for name in files if _holds_pictures(name)]
-    return own or [file for name in folders if depth for file in _picture_holders(store, f"{folder}{name}/", depth - 1)]
+    here = [store.path / folder / name for name in files if _holds_images(name)]
+    return here or [file for name in folders if depth for file in _dataset_files(store, f"{folder}{name}/", depth - 1)]
 
 
 def _usual(tables: list[TableFile]) -> list[TableFile]:
-    return [own for own in tables if re.search("label|metadata|annotations|train", own[1].rpartition("/")[2].lower())]
+    """Return the tables that are named as tables of labels usually are."""
+    return [
+        table for table in tables if re.search("label|metadata|annotations|train", table[1].rpartition("/")[2].lower())
+    ]
 
 
 def _below_wrapper(store: Folder) -> str:
-    """Hugging Face's repositories keep their splits in data/."""
+    """Return the single folder that wraps the splits, as data/ does in Hugging Face's repositories, or ""."""
     names = store.entries("")[0]
     return f"{names[0]}/" if len(names) == 1 and "train" in store.entries(f"{names[0]}/")[0] else ""
 
 
 def _loosely_named_splits(store: Store, top: str) -> dict[str, str]:
-    """Such as train_images, or seg_train beside seg_test if it holds folders. train_station among classes is none."""
+    """Return split folders such as train_images, or seg_train beside seg_test.
+
+    A class such as train_station is not one.
+    """
     names, by_rest = store.entries(top)[0], dict[tuple[str, ...], dict[str, str]]()
     for name in names:
         if split := split_of(name):
             rest = () if is_place_name(name) else tuple(word for word in words_of(name) if word not in SPLIT_OF_NAME)
             by_rest.setdefault(rest, {}).setdefault(split, name)
-    for rest, found in sorted(by_rest.items()) if may_be_stores(names) else ():
+    if not may_be_stores(names):
+        return {}
+    for rest, found in sorted(by_rest.items()):
         if "train" in found and (not rest or (len(found) > 1 and store.entries(f"{top}{found['train']}/")[0])):
             if len(found) > 1 and (others := [name for name in names if split_of(name) and name not in found.values()]):
                 warn(
@@ -346,5 +367,6 @@ def _loosely_named_splits(store: Store, top: str) -> dict[str, str]:
 
 
 def _imagenet_table(store: Store, split: str) -> list[TableFile]:
+    """Return Kaggle's table for ImageNet's validation images, if it lies in a folder above."""
     above = [folder for folder in store.path.parents[:3] if split == "val" and (folder / _IMAGENET_TABLE).is_file()]
     return [(Folder(folder), _IMAGENET_TABLE) for folder in above[:1]]

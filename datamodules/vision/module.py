@@ -139,20 +139,22 @@ class VisionDataModule(BuiltInDataModule):
         return decoding
 
     def scored_positions(self, slot: Slot, count: int) -> list[int]:
-        """Where the images of a batch of the latest validation or test are in their split."""
+        """Return the positions in their split of the images in a batch of the latest evaluation."""
         return self._scored.positions(slot, count)
 
     def names_at(self, stage: str, positions: Sequence[int]) -> list[str]:
+        """Return the paths of the images at these positions in a stage's split."""
         split = self._splits(stage)[0]
         return [split.images.name(int(split.indices[position])) for position in positions]
 
-    def pictures_at(self, stage: str, positions: Sequence[int]) -> list[Tensor]:
+    def images_at(self, stage: str, positions: Sequence[int]) -> list[Tensor]:
+        """Return the preprocessed images at these positions in a stage's split."""
         split, reader = self._splits(stage)[0], self._reader()
         return [self.preprocessing(split.images.read(int(split.indices[place]), reader)[0]) for place in positions]
 
     @property
     def features(self) -> dict[str, Features]:
-        """Those that ``backbone`` has given so far, by stage."""
+        """The features that a frozen backbone has given so far, by stage."""
         return dict(self._features)
 
     def setup(self, stage: str) -> None:
@@ -239,7 +241,7 @@ class VisionDataModule(BuiltInDataModule):
 
     @property
     def _is_multi_label(self) -> bool:
-        """Training follows the data, and evaluation follows the model."""
+        """Whether targets are rows of 0 and 1. Training follows the data, and evaluation follows the model."""
         if self._stage == "fit" or self._required is None:
             return self._splits(self._stage)[0].is_multi
         return self._known.multi_label
@@ -250,7 +252,7 @@ class VisionDataModule(BuiltInDataModule):
 
     @property
     def _val_batch_size(self) -> int:
-        """It does not follow a stage's batch size."""
+        """The batch size of evaluation, which does not follow a stage's."""
         return self.config.val_batch_size or self._catalog.config.batch_size
 
     def _splits(self, stage: str) -> list[Split]:
@@ -262,6 +264,7 @@ class VisionDataModule(BuiltInDataModule):
         return [split]
 
     def _defining_classes(self, stage: str) -> ImageSet:
+        """Return the images that define the classes. Scoring other data does not need the built-in ones."""
         catalog = self._catalog
         is_elsewhere = self.config.val_path is not None or (stage == "test" and self.config.test_path is not None)
         if stage == "fit":
@@ -300,7 +303,7 @@ class VisionDataModule(BuiltInDataModule):
         if self._backbone is not None and self._is_fitting:
             loader = ResumableLoader(self._feature_batches(stage, self._val_batch_size, None))
         else:
-            loader = self._pictures_in_order(stage)
+            loader = self._images_in_order(stage)
         self._scored = loader.batches
         return loader
 
@@ -309,24 +312,24 @@ class VisionDataModule(BuiltInDataModule):
             self._features, self._features_of = {}, source
         if stage not in self._features:
             assert self._backbone is not None
-            self._features[stage] = Features.of(self._pictures_in_order(stage), self._backbone)
+            self._features[stage] = Features.of(self._images_in_order(stage), self._backbone)
         features = self._features[stage]
         return FeatureBatches(features, batch_size, sampling, self._splits(stage)[0].strata()[features.positions])
 
-    def _pictures_in_order(self, stage: str) -> ResumableLoader:
+    def _images_in_order(self, stage: str) -> ResumableLoader:
         splits = [split if stage == "predict" else self._numbered(split) for split in self._splits(stage)]
         arguments = (self._val_batch_size, self.preprocessing, stage == "predict")
         batches = EvaluationBatches(splits, self._reader(), self._catalog.bad_files, *arguments)
         return self._reading_ahead(batches, self._few_workers_for(splits[0]))
 
     def _few_workers_for(self, split: Split) -> int | None:
-        """Small images that stay small cost less to prepare than many workers cost to start in each epoch."""
+        """Return a limit on the workers for small images, which cost less to prepare than workers do to start."""
         size = split.images.native_size
         return 2 if size and self.preprocessing.image_size <= 2 * size else None
 
 
 def _unused_in_reading(catalog: Catalog, stage: str) -> dict[str, str]:
-    """The settings of the splits, labels and decoding that have no effect, each with the reason."""
+    """Return the settings of the splits, labels and decoding that have no effect, each with the reason."""
     if stage == "predict":
         unused = dict.fromkeys(("val_path", "test_path", "val_fraction"), "predict reads all of data.path")
         return unused | dict.fromkeys(
@@ -338,7 +341,7 @@ def _unused_in_reading(catalog: Catalog, stage: str) -> dict[str, str]:
     if stage != "test" and not catalog.holds_out:
         unused["val_fraction"] = "there is validation data, so that nothing is held out"
     if not any(place.table for place in catalog.opened):
-        unused["split_column"] = "the splits are told by the names of the files and folders"
+        unused["split_column"] = "the splits follow from the names of the files and folders"
     if not any(images.has_columns for images in sets):
         unused |= dict.fromkeys(("id_column", *_OF_COLUMNS), "the labels come from no table")
     if all(images.classes not in (None, catalog.config.class_names) for images in sets):

@@ -1,4 +1,4 @@
-"""From a decoded image to a network's input: the same for validation, prediction and the users of an export."""
+"""Turning a decoded image into a network's input, in one way for validation, prediction and exports."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,11 +21,11 @@ _LONGEST_ASPECT = 4
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize an image and cut out its middle, to the very pixels of timm's evaluation transform.
+    """Resizes an image and cuts out its middle, to exactly the pixels of timm's evaluation transform.
 
     Args:
         image_size: The width of the result.
-        crop_fraction: Its fraction of the resized image. None is sota_imagenet's rule, 224 of 256. Over 1 pads.
+        crop_fraction: The crop's fraction of the resized image. None is sota_imagenet's rule, 224 of 256. Over 1 pads.
         interpolation: bilinear or bicubic, both antialiased.
         crop_mode: center fits the shorter side, border fits the longer side and pads, and squash fits both.
         aspect: The height of the result over its width.
@@ -58,7 +58,7 @@ class Preprocessing:
         return self._before_crop(self.image_size)
 
     def __call__(self, image: Tensor) -> Tensor:
-        """uint8 (C, H, W) to uint8 (C, *shape)."""
+        """Return a uint8 (C, H, W) image resized and cropped to (C, *shape)."""
         if self.crop_mode == "center":
             # A thin strip would otherwise be blown up to gigabytes, only for its middle to be kept.
             longest = _LONGEST_ASPECT * min(image.shape[1:])
@@ -66,7 +66,7 @@ class Preprocessing:
         height, width = self._resized_shape(*image.shape[1:])
         if image.shape[1:] != (height, width):
             method = Image.Resampling[self.interpolation.upper()]
-            image = through_pillow(image, lambda picture: picture.resize((width, height), method))
+            image = through_pillow(image, lambda opened: opened.resize((width, height), method))
         image = _middle(image, *self.shape)
         return image if image.shape[1:] == self.shape else self._padded(image)
 
@@ -93,7 +93,7 @@ class Preprocessing:
 
 
 def resized(image: Tensor, height: int, width: int, interpolation: str) -> Tensor:
-    """An antialiased resize that stays in uint8, for which torch has a fast kernel if the channels come last."""
+    """Resize an image with antialiasing and in uint8, for which torch has a fast kernel if the channels are last."""
     if image.shape[1:] == (height, width):
         return image
     batch = image[None].contiguous(memory_format=torch.channels_last)
@@ -101,9 +101,10 @@ def resized(image: Tensor, height: int, width: int, interpolation: str) -> Tenso
 
 
 def through_pillow(image: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
-    picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy())
-    changed = change(picture)
-    return image if changed is picture else torch.from_numpy(np.atleast_3d(np.array(changed))).permute(2, 0, 1)
+    """Apply a function of Pillow images to a uint8 (C, H, W) tensor."""
+    original = Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy())
+    changed = change(original)
+    return image if changed is original else torch.from_numpy(np.atleast_3d(np.array(changed))).permute(2, 0, 1)
 
 
 def _middle(image: Tensor, height: int, width: int) -> Tensor:
@@ -112,7 +113,10 @@ def _middle(image: Tensor, height: int, width: int) -> Tensor:
 
 
 class Normalize(nn.Module):
-    """uint8 (N, C, H, W) to ``(x / 255 - mean) / std``, grey or colour as the network takes. Floats just pass."""
+    """Turns uint8 (N, C, H, W) into ``(x / 255 - mean) / std``, grey or in colour as the network takes it.
+
+    Floats pass unchanged.
+    """
 
     scale: Tensor
     shift: Tensor
@@ -142,7 +146,7 @@ class Normalize(nn.Module):
         return pixels.permute(0, 3, 1, 2)
 
     def undo(self, images: Tensor) -> Tensor:
-        """Back to uint8, for an image."""
+        """Turn normalised images back into uint8, to show them."""
         if not images.is_floating_point():
             return images
         if images.shape[1] != len(self.mean):

@@ -1,4 +1,4 @@
-"""The images of a set that training or validation uses, under one numbering of the classes."""
+"""The images that one split uses, their numbering by a model's classes, and keeping the splits apart."""
 
 import hashlib
 import math
@@ -24,13 +24,13 @@ _NAME = {"train": "training", "val": "validation", "test": "test"}
 
 @dataclass(frozen=True)
 class Split:
-    """Some of a set's images.
+    """The images of a dataset that belong to one split.
 
     Args:
-        images: The set.
-        indices: Those of its images that belong to the split.
-        digests: Of every image of the set, if it has been read through.
-        labels: What each of the set's own labels becomes. None leaves them as they are.
+        images: The dataset.
+        indices: The indices of the split's images in it.
+        digests: The hash of every image of the dataset, if it has been read through.
+        labels: The model's label for each of the dataset's labels. None leaves them as they are.
         is_held_out: Whether the rest of the set is trained on.
         width: For a multi-label model, its number of classes. A target is then a row of 0 and 1.
     """
@@ -46,11 +46,12 @@ class Split:
         return len(self.indices)
 
     def read(self, position: int, reader: Reader) -> tuple[Tensor, int | np.ndarray]:
+        """Return the image at a position, with its label or its multi-label row."""
         index = int(self.indices[position])
         image, label = self.images.read(index, reader)
         if self.width is not None:
             named, row = self.images.named, np.zeros(self.width, np.float32)
-            row[[self._numbered(own) for own in ((label,) if named is None else named.sets[named.codes[index]])]] = 1
+            row[[self._numbered(each) for each in ((label,) if named is None else named.sets[named.codes[index]])]] = 1
             return image, row
         if self.labels is not None and label >= len(self.labels):
             raise BadFile(f"{self.images.name(index)}: has the label {label}, and there are {len(self.labels)} classes")
@@ -66,23 +67,23 @@ class Split:
         return None if groups is None else groups[self.indices]
 
     def strata(self) -> np.ndarray:
-        """Each image's class in the set's own numbering; of several, the rarest."""
+        """Return each image's class in the dataset's numbering. Of several classes it is the rarest."""
         return self.images.labels()[self.indices]
 
     def counts(self, classes: int) -> np.ndarray:
-        """How many images have each."""
-        own = np.bincount(self.strata()) if self.images.named is None else self.images.named.counts(self.indices)
-        return np.bincount([*map(self._numbered, range(len(own)))], own, classes)
+        """Return how many images have each of the model's classes."""
+        counts = np.bincount(self.strata()) if self.images.named is None else self.images.named.counts(self.indices)
+        return np.bincount([*map(self._numbered, range(len(counts)))], counts, classes)
 
     def without(self, other: "Split") -> Self:
-        """The other may be of another copy of the set."""
+        """Return the split without another one's images. The other may be of another copy of the dataset."""
         if other.images is self.images:
             return replace(self, indices=np.setdiff1d(self.indices, other.indices, assume_unique=True))
         keys = set(other.images.keys(other.indices))
         return replace(self, indices=self.indices[[key not in keys for key in self.images.keys(self.indices)]])
 
     def held_out(self, fraction: float) -> Self:
-        """That fraction of each class, chosen by a hash of the names, so that it depends on no seed and no order.
+        """Return a fraction of each class, chosen by a hash of the names so that no seed or order matters.
 
         Images that are known to be copies of one another stay together, as a group's do,
         and each class keeps one to train on.
@@ -100,31 +101,31 @@ class Split:
         hashes = np.fromiter(map(_hash, self.images.keys(self.indices[firsts])), np.uint64)
         ranked, sizes = np.lexsort((hashes, labels[firsts])), np.bincount(labels[firsts])
         wanted = np.minimum(np.maximum((fraction * sizes).round(), 1), sizes - 1)
-        own, is_chosen = labels[firsts][ranked], np.zeros(len(firsts), bool)
-        is_chosen[ranked] = np.arange(len(ranked)) - (sizes.cumsum() - sizes)[own] < wanted[own]
+        ranked_labels, is_chosen = labels[firsts][ranked], np.zeros(len(firsts), bool)
+        is_chosen[ranked] = np.arange(len(ranked)) - (sizes.cumsum() - sizes)[ranked_labels] < wanted[ranked_labels]
         return replace(self, indices=np.sort(self.indices[order[is_chosen[owners]]]), is_held_out=True)
 
-    def numbered_by(self, classes: Sequence[str], own: Sequence[str] | None, by_number: bool = True) -> Self:
-        """With labels that index ``classes``.
+    def numbered_by(self, classes: Sequence[str], names: Sequence[str] | None, by_number: bool = True) -> Self:
+        """Return the split with labels that index ``classes``, or raise if it has a class that they lack.
 
         Args:
-            classes: Those of the model.
-            own: What the set's own labels are called. With None they are taken to index ``classes`` already.
+            classes: The model's classes.
+            names: The names of the dataset's labels. With None the labels are taken to index ``classes`` already.
             by_number: Whether a bare number k is class k, where the classes have other names.
         """
-        if own is None:
+        if names is None:
             return replace(self, labels=range(len(classes)))
         numbers = {name.casefold(): label for label, name in enumerate(classes)}
         numbers |= {name: label for label, name in enumerate(classes)}
-        labels = [numbers.get(name, numbers.get(name.casefold(), _UNKNOWN)) for name in own]
-        are_bare = _UNKNOWN in labels and are_numbers(own)
+        labels = [numbers.get(name, numbers.get(name.casefold(), _UNKNOWN)) for name in names]
+        are_bare = _UNKNOWN in labels and are_numbers(names)
         if are_bare and are_numbers(classes):  # 007 is 7
             values = {int(name): label for label, name in enumerate(classes)}
-            labels = [values.get(int(name), _UNKNOWN) for name in own]
+            labels = [values.get(int(name), _UNKNOWN) for name in names]
         elif are_bare and by_number:
-            labels = [int(name) if int(name) < len(classes) else _UNKNOWN for name in own]
-        occurs = self.images.named.counts() if self.images.named else np.ones(len(own))
-        for name, label, count in zip(own, labels, occurs, strict=True):
+            labels = [int(name) if int(name) < len(classes) else _UNKNOWN for name in names]
+        occurs = self.images.named.counts() if self.images.named else np.ones(len(names))
+        for name, label, count in zip(names, labels, occurs, strict=True):
             if label == _UNKNOWN and count:
                 nearest = suggest(name, classes, listed=False)
                 hint = f"{nearest} " if nearest.endswith("?") else ""
@@ -160,31 +161,31 @@ def refuse_overlap(scored: Split, seen: Split, split: str, other: str) -> None:
 
 
 def without_copies(scored: Split, seen: Split, split: str, other: str) -> Split:
-    """``scored`` without its exact copies of the images of ``seen``. ``split`` and ``other`` are their names.
+    """Return ``scored`` without its exact copies of images in ``seen``. ``split`` and ``other`` name the two.
 
     Raises:
         InputError: If no image is left, or if a copy has its original's name, which shows that the splits are wrong.
     """
-    own, theirs = _digests(scored, seen)
+    ours, theirs = _digests(scored, seen)
     originals = {digest: index for index, digest in theirs.items()}
-    if not (copies := [index for index, digest in own.items() if digest in originals]):
+    if not (copies := [index for index, digest in ours.items() if digest in originals]):
         return scored
     if scored.images is not seen.images:
-        copied = set(own.values())
+        copied = set(ours.values())
         twins = [index for index, digest in theirs.items() if digest in copied]
         named = set(zip(seen.images.keys(np.array(twins)), map(theirs.get, twins), strict=True))
         keys = zip(copies, scored.images.keys(np.array(copies)), strict=True)
-        if same := [index for index, key in keys if (key, own[index]) in named]:
+        if same := [index for index, key in keys if (key, ours[index]) in named]:
             raise InputError(
                 f"{display_path(seen.images.origin)}: {len(same):,} images such as {scored.images.name(same[0])} are "
                 f"in both {_NAME[other]} and {_NAME[split]}, so the scores would be too good. Keep each on one side."
             )
-    kept = unseen_items(map(own.get, scored.indices.tolist()), originals, split, other, "images")
+    kept = unseen_items(map(ours.get, scored.indices.tolist()), originals, split, other, "images")
     return replace(scored, indices=scored.indices[kept])
 
 
 def _digests(first: Split, second: Split) -> list[dict[int, object]]:
-    """For each split, the digests of those images that may have a copy in the other, by their index.
+    """Return for each split the hashes of the images that may have a copy in the other, by their index.
 
     Of a large set only the files whose size occurs in both are read, and if they are too many, a sample of those sizes.
     """
@@ -200,8 +201,8 @@ def _digests(first: Split, second: Split) -> list[dict[int, object]]:
     total = sum(int(each[np.isin(each, shared)].sum()) for each in sizes)
     shared = shared[:: max(math.ceil(total / COMPARED_BYTES), 1)]
     found: list[dict[int, object]] = [{}, {}]
-    for each, own_sizes, digests in zip(splits, sizes, found, strict=True):
-        for index in each.indices[np.isin(own_sizes, shared)].tolist():
+    for each, split_sizes, digests in zip(splits, sizes, found, strict=True):
+        for index in each.indices[np.isin(split_sizes, shared)].tolist():
             with suppress(BadFile):  # reported when the image is wanted
                 digests[index] = digest_of(each.images.data(index) or b"")
     return found

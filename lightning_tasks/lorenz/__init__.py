@@ -1,4 +1,4 @@
-"""A neural surrogate of the Lorenz-96 system, and 4D-Var through it."""
+"""Neural surrogates of dynamical systems such as Lorenz-96, and data assimilation with them."""
 
 from typing import TYPE_CHECKING
 

@@ -10,7 +10,7 @@ from lightning_tasks.datamodules.lorenz.equations import runge_kutta
 
 
 class Bilinear(nn.Module):
-    """(batch, sites) to the next state, by Runge-Kutta steps of the tendency ``l + sum_j w_j u_j v_j``.
+    """Advances (batch, sites) states by Runge-Kutta steps of the tendency ``l + sum_j w_j u_j v_j``.
 
     ``u``, ``v`` and ``l`` are the channels of one circular convolution. Lorenz-96's own tendency is of this form.
 
@@ -33,7 +33,7 @@ class Bilinear(nn.Module):
         return self.stepper()(states)
 
     def stepper(self) -> Callable[[Tensor], Tensor]:
-        """The network as a function of its present weights, multiplied out once into a quadratic form."""
+        """Return the network as a function of states, with its weights multiplied out once into a quadratic form."""
         rows = torch.cat([self.features.weight[:, 0], self.features.get_parameter("bias")[:, None]], dim=1)
         u, v = rows[:-1].chunk(2)
         form = (u.T * self.weights) @ v

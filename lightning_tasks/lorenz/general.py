@@ -17,20 +17,20 @@ _HARMONICS = 2
 
 
 class General(nn.Module):
-    """(batch, sites) to the next state. Untrained, it is persistence.
+    """Advances (batch, sites) states on any grid. Before training it is the identity.
 
     A gated convolution reads each point's neighbours, and gated residual layers then work on each point alone. A grid
     with edges is taken to be a place, whose points differ, so each gets a bias of its own.
 
     Args:
-        width: The hidden channels.
-        layers: The residual ones.
+        width: The number of hidden channels.
+        layers: The number of residual layers.
         reach: How many neighbours on each side a point sees.
         substeps: The Runge-Kutta steps in one call.
-        shape: The grid's, as in ``Grid``. Default: a ring of any size. The data fills in this and what follows.
-        periodic: As there.
-        variables: As there.
-        bound: No value gets larger. Otherwise the tendency's products would soon overflow outside the data's range.
+        shape: The grid's shape. The default is a ring of any size. A task takes this and what follows from its data.
+        periodic: Whether each of the grid's dimensions wraps round.
+        variables: The number of values at each point.
+        bound: The limit on each value's size, without which the tendency would overflow outside the data's range.
         period: The calls in a day or a year. It then takes ``phases``, the fraction of that which has passed.
     """
 
@@ -88,7 +88,11 @@ class General(nn.Module):
         return x.permute(1, 2, 0).reshape(states.shape)
 
     def _kernel(self, variables: int) -> Tensor:
-        """Its weights are for the point and the differences from it, as neighbours in a smooth field are alike."""
+        """Return the stencil's kernel.
+
+        Its parameters act on a point and on its neighbours' differences from it, since neighbours in a smooth field are
+        alike.
+        """
         weights = self.stencil.weight.unflatten(1, (variables, -1))
         size = weights.shape[2]
         is_middle = torch.arange(size, device=weights.device) == size // 2
@@ -99,7 +103,7 @@ class General(nn.Module):
         return x if self.bound is None else x.clamp(-self.bound, self.bound)
 
     def _biases(self, states: Tensor, phases: Tensor | None) -> list[Tensor]:
-        """At most one, which broadcasts to (points, batch, channels)."""
+        """Return the bias of the place and the time, which broadcasts to (points, batch, channels), or nothing."""
         if self.season is None:
             return [] if self.place is None else [self.place]
         if phases is None:
@@ -113,7 +117,10 @@ class General(nn.Module):
 
 
 def _gated(hidden: Tensor) -> Tensor:
-    """Near 0 it is a product, as in most dynamics. Far out it grows only linearly, which keeps long rollouts tame."""
+    """Gate the features.
+
+    Near 0 this is a product, as in most dynamics, and far out it grows only linearly, which keeps long rollouts stable.
+    """
     gates, values = hidden.chunk(2, -1)
     return gates.tanh() * values
 

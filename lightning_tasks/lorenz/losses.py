@@ -11,7 +11,7 @@ from lightning_tasks.core.errors import InputError
 def lead_errors(
     step: Callable[[Tensor], Tensor], windows: Tensor, clamp: float | None = None, noise: float = 0
 ) -> Tensor:
-    """The mean squared error at each lead of (batch, 1 + leads, sites) windows.
+    """Return the mean squared error at each lead of (batch, 1 + leads, sites) windows.
 
     Where the whole batch's error ``e`` reaches ``clamp``, the next lead starts from ``truth + error * clamp / e``. That
     factor is a constant to autograd, and is chosen on the device. The next lead also gets white noise, of ``noise``

@@ -24,6 +24,7 @@ _SPECTRAL_REACH = 8  # a fourth derivative carries a change this far within one 
 
 
 def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
+    """Build one of the built-in networks from its name and its ``network_args``."""
     cls = NETWORKS[name]
     known = checks.mapping("network_args", arguments or {}, inspect.signature(cls).parameters)
     try:
@@ -35,7 +36,10 @@ def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
 def arguments_for(
     data: Trajectories, scaling: "Scaling", takes_phases: bool, system: Ensemble | None
 ) -> dict[str, Any]:
-    """Those of the general network that follow from its training data. A cycle counts if the data has two of them."""
+    """Return the general network's arguments that follow from its data.
+
+    It learns a daily or yearly cycle only if the data spans two of them.
+    """
     grid, period, largest = data.layout.grid, data.layout.clock.period, scaling.largest_in(data.climate())
     arguments: dict[str, Any] = {"bound": float(f"{_HEADROOM * largest:.2g}") or None}
     if system is not None and system.system == "kuramoto_sivashinsky":
@@ -48,12 +52,15 @@ def arguments_for(
 
 
 def period_of(network: nn.Module) -> float | None:
-    """The calls in a day or a year, if it takes the time."""
+    """Return the number of calls in a day or a year, or None if the network does not take the time."""
     return network.period if isinstance(network, General) else None
 
 
 def stepper(network: nn.Module, phases: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-    """What to call at each lead of one rollout, in turn. Two of our networks prepare their weights once for all."""
+    """Return the function to call at each lead of one rollout.
+
+    Two of our networks prepare their weights only once for all leads.
+    """
     if phases is not None and (period := period_of(network)) is not None:
         leads = itertools.count()
         return lambda states: network(states, phases + next(leads) / period)
@@ -61,7 +68,7 @@ def stepper(network: nn.Module, phases: Tensor | None = None) -> Callable[[Tenso
 
 
 def set_training_modes(network: nn.Module, batch_statistics: bool, dropout: bool) -> None:
-    """Switch the batch norms and the dropout layers apart from each other."""
+    """Put a network in training mode, with its batch norms and its dropout switched separately."""
     network.train()
     for module in network.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -71,7 +78,7 @@ def set_training_modes(network: nn.Module, batch_statistics: bool, dropout: bool
 
 
 class Scaling(nn.Module):
-    """From the data's units to the network's, by one mean and deviation or by one for each site."""
+    """Converts the data's units to the network's, by one mean and deviation or by one for each site."""
 
     mean: Tensor
     std: Tensor
@@ -87,7 +94,7 @@ class Scaling(nn.Module):
         return (states - self.mean) / self.std if self.is_on else states
 
     def largest_in(self, states: np.ndarray) -> float:
-        """The size of the largest value of (N, sites) states, once they are scaled."""
+        """Return the largest absolute value of (N, sites) states, once they are scaled."""
         extremes = torch.tensor(np.stack([states.min(axis=0), states.max(axis=0)]), dtype=torch.float32, device="cpu")
         return ((extremes - self.mean.cpu()) / self.std.cpu()).abs().max().item()
 
@@ -96,7 +103,7 @@ class Scaling(nn.Module):
 
 
 class Surrogate(nn.Module):
-    """(batch, sites) to the next state, in the data's units. ``phases`` are the states', if they count."""
+    """Advances (batch, sites) states in the data's units. ``phases`` are the states' times of day or year."""
 
     def __init__(self, network: nn.Module, scaling: Scaling | None = None, phases: Tensor | None = None) -> None:
         super().__init__()
@@ -107,7 +114,7 @@ class Surrogate(nn.Module):
         return self.scaling.undo(self.network(self.scaling(states), *given))
 
     def at(self, phases: Tensor | None) -> "Surrogate":
-        """For states at these phases."""
+        """Return the surrogate for states at these phases."""
         return self if period_of(self.network) is None else Surrogate(self.network, self.scaling, phases)
 
     def later(self, snapshots: int) -> "Surrogate":
@@ -115,21 +122,21 @@ class Surrogate(nn.Module):
         return self if period is None or self.phases is None else self.at(self.phases + snapshots / period)
 
     def rollout(self, states: Tensor, leads: int) -> Tensor:
-        """(batch, sites) to the (batch, leads, sites) states that follow."""
+        """Return the (batch, leads, sites) states that follow (batch, sites) states."""
         step, states, following = stepper(self.network, self.phases), self.scaling(states), []
         for _ in range(leads):
             following.append(states := step(states))
         return self.scaling.undo(torch.stack(following, dim=1))
 
     def fraction_cut_off(self, data: Trajectories) -> float:
-        """The fraction of a sample of the states that have a value past the general network's bound."""
+        """Return the fraction of a sample of states that has a value beyond the general network's bound."""
         bound = self.network.bound if isinstance(self.network, General) else None
         if bound is None or len(self.scaling.mean) not in (1, data.sites):
             return 0.0
         return float(np.mean([self.scaling.largest_in(state) > bound for state in data.spread_windows(50, 0).states]))
 
     def check_sites(self, sites: int, origin: str) -> None:
-        """``origin`` is the file or key that sets their number."""
+        """Raise if the network cannot take this many sites. ``origin`` is the file or key that sets their number."""
         if isinstance(self.network, UNet) and sites % SITES_MULTIPLE:
             raise InputError(
                 f"{origin}: the U-Net halves the ring three times, which {sites} sites do not allow. "
@@ -149,7 +156,7 @@ class Surrogate(nn.Module):
 
 
 def _why_it_cannot_step(network: nn.Module, sites: int) -> str | None:
-    """Tried in evaluation mode and on a generator of its own, so that it leaves no trace."""
+    """Return why a module cannot advance states, or None. The attempt leaves its state and the RNG unchanged."""
     like = next(network.parameters(), torch.zeros(0))
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), in_evaluation_mode(network):

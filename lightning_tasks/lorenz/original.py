@@ -1,4 +1,4 @@
-"""Weights from a file: FourDVar-Lorenz96's .pth, a bare state dict, or our own checkpoint."""
+"""Reading weights from FourDVar-Lorenz96's .pth file, a bare state dict, or one of our checkpoints or exports."""
 
 from collections.abc import Mapping
 from dataclasses import replace

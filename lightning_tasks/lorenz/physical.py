@@ -11,19 +11,24 @@ from lightning_tasks.datamodules.lorenz.dynamics import Ensemble, adjoint, advan
 
 
 class Model(Protocol):
+    """What forecasting and assimilation need of a surrogate or of the equations."""
+
     def rollout(self, states: Tensor, leads: int) -> Tensor:
-        """(batch, sites) to the (batch, leads, sites) states that follow."""
+        """Return the (batch, leads, sites) states that follow (batch, sites) states."""
 
     def at(self, phases: Tensor | None) -> "Model":
-        """For states at these fractions of the day or the year."""
+        """Return the model for states at these fractions of the day or the year."""
 
     def later(self, snapshots: int) -> "Model":
-        """For states so much later."""
+        """Return the model for states that are a number of snapshots later."""
 
 
 @dataclass(frozen=True)
 class Physical:
-    """On a CPU Lorenz-96 steps in NumPy, as one operation for autograd, since torch's overhead is most of the work."""
+    """The equations as a model.
+
+    On a CPU, Lorenz-96 steps in NumPy as one operation for autograd, since torch's overhead would be most of the work.
+    """
 
     system: Ensemble
 

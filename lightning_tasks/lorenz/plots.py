@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 
 def hovmoller_figure(truth: np.ndarray, forecast: np.ndarray, interval: float | None) -> Figure:
-    """Of two (1 + leads, sites) trajectories."""
+    """Draw two (1 + leads, sites) trajectories and their difference as Hovmöller diagrams."""
     figure = Figure(figsize=(10, 6.2), layout="constrained")
     low, high = truth.min(), truth.max()
     with np.errstate(invalid="ignore"):
@@ -27,7 +27,7 @@ def hovmoller_figure(truth: np.ndarray, forecast: np.ndarray, interval: float | 
 def forecast_figure(
     mse: Mapping[str, np.ndarray], exponents: Mapping[str, np.ndarray | None], interval: float | None
 ) -> Figure:
-    """The error against lead time, climatology's among them, and the surrogate's and the true Lyapunov spectrum."""
+    """Draw the errors against lead time, and the surrogate's Lyapunov spectrum beside the true one."""
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     errors, spectrum = figure.subplots(1, 2)
     for name, values in mse.items():
@@ -45,7 +45,7 @@ def forecast_figure(
 def analysis_figure(
     cost: np.ndarray, error: np.ndarray | None, physical_cost: np.ndarray | None = None, settled_from: int | None = None
 ) -> Figure:
-    """The cost and the error by iterate; or by cycle, with the error's mean from cycle ``settled_from`` on."""
+    """Draw the cost and the error by iterate, or by cycle with the error's mean from ``settled_from`` on."""
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     along = {"xlabel": "iterate", "yscale": "log"} if settled_from is None else {"xlabel": "cycle"}
     costs = figure.add_subplot(1, 1 if error is None else 2, 1, title="Cost", ylabel="J", **along)
@@ -63,7 +63,7 @@ def analysis_figure(
 def ensemble_figure(
     curves: Mapping[str, np.ndarray | None], innovation_ratio: np.ndarray, limit: float, ranks: np.ndarray, target: str
 ) -> Figure:
-    """By cycle the errors, the spread and the size of the innovations; and the ranks of the truth or observations."""
+    """Draw the errors, the spread and the size of the innovations by cycle, and the rank histogram."""
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     errors, innovations, histogram = figure.subplots(1, 3, width_ratios=(3, 2, 2))
     for name, curve in curves.items():
@@ -74,13 +74,13 @@ def ensemble_figure(
     innovations.axhline(limit, color="k", linestyle="--", label="diverged")
     innovations.set(title="Squared innovations", xlabel="cycle", ylabel="found over expected", ylim=0)
     histogram.bar(np.arange(len(ranks)), ranks / max(ranks.sum(), 1))
-    histogram.axhline(1 / len(ranks), color="k", linestyle="--", label="right error bars")
-    histogram.set(title=f"Rank of the {target}", xlabel="members below", ylabel="share")
+    histogram.axhline(1 / len(ranks), color="k", linestyle="--", label="correct error bars")
+    histogram.set(title=f"Rank of the {target}", xlabel="members below", ylabel="fraction")
     return _finish(figure)
 
 
 def maps_figure(truth: np.ndarray, forecast: np.ndarray, name: str, is_upside_down: bool) -> Figure:
-    """Of two (1 + leads, y, x) trajectories, at a few leads."""
+    """Draw two (1 + leads, y, x) trajectories and their difference as maps, at a few leads."""
     leads = sorted({max(round((len(truth) - 1) * fraction), 1) for fraction in (0, 1 / 6, 1 / 3, 1)})
     figure = Figure(figsize=(2.8 * len(leads) + 1.5, 6.2), layout="constrained")
     low, high = truth[leads].min(), truth[leads].max()

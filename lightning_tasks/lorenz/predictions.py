@@ -17,7 +17,10 @@ from lightning_tasks.storage.arrays import writing_arrays
 def writing_forecasts(
     path: Path, layout: Callable[[], Layout | None]
 ) -> Iterator[Callable[[Mapping[str, Tensor]], None]]:
-    """``layout`` is asked once the data has been read. The forecasts wait on the disk, not in memory."""
+    """Yield a function that takes each batch's forecasts, and write them as NetCDF or as NumPy arrays.
+
+    ``layout`` is called once the data has been read. The forecasts wait on the disk, and not in memory.
+    """
     if path.suffix.lower() != ".nc":
         with writing_arrays(path) as append:
             yield append

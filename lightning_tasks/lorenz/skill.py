@@ -24,7 +24,7 @@ _VALUES_AT_ONCE = 40_000
 class Skill:
     """Mean squared errors at leads 1, 2, ..., and the first member's (1 + leads, sites) truth and forecast.
 
-    ``variable_mse`` is (3, variables, leads): the same three errors for each of the layout's variables.
+    ``variable_mse`` is (3, variables, leads): the three errors for each of the layout's variables.
     """
 
     mse: np.ndarray
@@ -50,7 +50,7 @@ class Skill:
         )
 
     def plot(self) -> Figure:
-        """Of a grid with two dimensions, maps of the first variable."""
+        """Draw the first forecast beside the truth. On a two-dimensional grid these are maps of the first variable."""
         grid, fields = self.layout.grid, self.layout.fields
         if len(grid.shape) == 1:
             return hovmoller_figure(self.truth, self.forecast, self.interval)
@@ -60,13 +60,13 @@ class Skill:
 
     @property
     def useful_leads(self) -> int:
-        """How many leads pass before the RMSE reaches half of climatology's."""
+        """The number of leads that pass before the RMSE reaches half of climatology's."""
         return int(np.logical_and.accumulate(self.mse < self.climatology_mse / 4).sum())
 
 
 @dataclass(frozen=True)
 class Climate:
-    """The mean and deviation over sites and time of long runs, and their Lyapunov exponents. NaN if they blow up."""
+    """The mean, deviation and Lyapunov exponents of long runs. The first two are NaN if the runs blow up."""
 
     mean: float
     std: float
@@ -74,7 +74,7 @@ class Climate:
 
     @classmethod
     def of(cls, model: Model, truth: Truth, steps: int) -> Self:
-        """From so many snapshots in all, in a few runs. Exponents are per unit of time, if that is known."""
+        """Measure a model over ``steps`` snapshots in a few runs. Exponents are per unit of time, if that is known."""
         starts = truth.climate[np.linspace(0, len(truth.climate) - 1, _LONG_RUNS).astype(int)]
         if starts.shape[1] > MOST_LYAPUNOV_SITES:  # for the mean and deviation alone, more sites need fewer steps
             steps = math.ceil(steps * MOST_LYAPUNOV_SITES / starts.shape[1])
@@ -89,7 +89,7 @@ class Climate:
 
 @dataclass(frozen=True)
 class Forecast:
-    """All that ``lorenz forecast`` finds."""
+    """The result of ``lorenz forecast``: the skill, and the surrogate's climate beside the true one."""
 
     skill: Skill
     climate: Climate
@@ -114,7 +114,10 @@ class Forecast:
 
 
 def lyapunov_exponents(model: Model, runs: np.ndarray) -> np.ndarray:
-    """Per step, by repeated QR of the Jacobians along (runs, steps, sites). The first steps only turn the basis."""
+    """Return the exponents per step, by repeated QR of the Jacobians along (runs, steps, sites) states.
+
+    The first steps only align the basis.
+    """
     count, _, sites = runs.shape
     basis, growth = torch.eye(sites, dtype=torch.float64).expand(count, -1, -1), []
     for part in _tensor(model, runs).split(max(_VALUES_AT_ONCE // (count * sites), 1), dim=1):
@@ -132,7 +135,7 @@ def _jacobians(model: Model, states: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _run(model: Model, states: np.ndarray, leads: int, phases: np.ndarray | None) -> np.ndarray:
-    """A few states at a time, as a network's hidden layers are far larger."""
+    """Return a model's rollouts, computed a few states at a time since a network's hidden layers are far larger."""
     runs, count = [], max(_VALUES_AT_ONCE // states.shape[1], 1)
     for part in (slice(first, first + count) for first in range(0, len(states), count)):
         start, timed = _tensor(model, states[part]), model.at(None if phases is None else _tensor(model, phases[part]))

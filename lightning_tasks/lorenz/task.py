@@ -92,11 +92,11 @@ class LorenzTask(BuiltInTask):
         return self.config.name or type(self.network).__name__
 
     def forward(self, states: Tensor, phases: Tensor | None = None) -> Tensor:
-        """(N, sites) states, one snapshot later. ``phases`` are for a network that was trained with ``data.phases``."""
+        """Return (N, sites) states one snapshot later. ``phases`` are for a network that was trained with them."""
         return self.surrogate(states.to(self.dtype), phases)
 
     def rollout(self, states: Tensor, leads: int, phases: Tensor | None = None) -> Tensor:
-        """(N, sites) to the (N, leads, sites) states that follow."""
+        """Return the (N, leads, sites) states that follow (N, sites) states."""
         return self.surrogate.at(phases).rollout(states.to(self.dtype), checks.count("leads", leads))
 
     def describe(self) -> str:
@@ -119,7 +119,7 @@ class LorenzTask(BuiltInTask):
         return {"name": self.config.name} | {key: self.spec.plain()[key] for key in ARCHITECTURE[1:]}
 
     def data_requirements(self) -> LorenzRequirements:
-        """Trained weights keep the scaling that they know, and the ring networks keep a generated system's units."""
+        """Ask for a scaling only for new weights. The ring networks keep a generated system's units."""
         is_trained = self._began_from_file or self.spec.sites is not None
         return LorenzRequirements(self._trained_on(), self.scaling.is_on, not is_trained, self.config.name != "general")
 
@@ -145,10 +145,10 @@ class LorenzTask(BuiltInTask):
             self.spec = self.spec.changed(sites=data.sites)
 
     def check_layout(self, data: Trajectories, is_training: bool = False) -> None:
-        """Refuse sites that stand for something else than before. Training may go on in another place."""
+        """Raise if the data's sites mean something else than in training. Further training may use another grid."""
         known = self._trained_on() if data.origin and not is_training else self.spec.layout or {}
         free = ASPECTS_OF_PLACE if is_training else ()
-        data.layout.refuse_unlike({key: own for key, own in known.items() if key not in free}, data.origin)
+        data.layout.refuse_unlike({key: value for key, value in known.items() if key not in free}, data.origin)
         fraction = self.surrogate.fraction_cut_off(data)
         if fraction > 0.5 and data.origin and not data.part:
             raise InputError(
@@ -204,7 +204,7 @@ class LorenzTask(BuiltInTask):
         return dict(zip(_error_names(len(errors)), sums, strict=True)), len(windows)
 
     def predict_step(self, batch: Mapping[str, Any] | Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
-        """The (N, leads, sites) ``forecast`` from each state, with its ``member`` and ``snapshot`` if known."""
+        """Return each state's (N, leads, sites) ``forecast``, with its ``member`` and ``snapshot`` if known."""
         given: Mapping[str, Any] = (
             batch
             if isinstance(batch, Mapping) and "states" in batch
@@ -244,7 +244,7 @@ class LorenzTask(BuiltInTask):
         self._set_scaling(settings["spec"]["mean"], settings["spec"]["std"])
 
     def take_results(self, entry: dict[str, Any]) -> None:
-        """Before a checkpoint's weights are loaded: make room for their precision."""
+        """Switch to float64 before the weights of a checkpoint in that precision are loaded."""
         if entry.get("lorenz", {}).get("float64"):
             self.double()
 
@@ -252,12 +252,12 @@ class LorenzTask(BuiltInTask):
         return writing_forecasts(path, lambda: self._layout)
 
     def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
-        """In training. Also the number of windows."""
+        """Return the training error at each lead, and the number of windows."""
         (windows, phases), errors_of = self._windows(batch), compiled_if(self.config.compile, _rollout_errors)
         return errors_of(self.network, windows, self.config.clamp, phases, self.config.noise), len(windows)
 
     def _trained_on(self) -> dict[str, Any]:
-        """The outline of the training data. Of generated data only the time step counts."""
+        """Return the outline of the training data. Of generated data only the time step counts."""
         system = self.spec.system
         return self.spec.layout or ({STEP: Ensemble(**system).interval} if system else {})
 
@@ -284,7 +284,7 @@ class LorenzTask(BuiltInTask):
         self._leads, self._means = leads, TrainingMeans([*_error_names(leads), "clamp_share", "grad_norm"])
 
     def _windows(self, batch: Any) -> tuple[Tensor, Tensor | None]:
-        """Scaled, and with their phases if they have any."""
+        """Return a batch's scaled windows, and their phases if they have any."""
         has_phases = (
             isinstance(batch, list | tuple) and len(batch) == 2 and np.shape(batch[1]) == np.shape(batch[0])[:1]
         )

@@ -32,7 +32,7 @@ _CHANNELS = {
 
 
 class UNet(nn.Module):
-    """(batch, sites) to the next state. Its batch norms and its dropout follow their own ``training`` flags.
+    """Advances (batch, sites) states. Its batch norms and its dropout follow their own ``training`` flags.
 
     Args:
         passes: How often the state goes down the U and up again, each time with other weights.
@@ -52,7 +52,7 @@ class UNet(nn.Module):
         return self.stepper()(states)
 
     def stepper(self) -> Layer:
-        """The network as a function of its present weights, which are folded once for a whole rollout."""
+        """Return the network as a function of states, with its weights folded once for a whole rollout."""
         (first,), (last,) = _layers(self.block11), _layers(self.block21)
         passes = [[_layers(getattr(self, name)[n]) for name in _CHANNELS] for n in range(self.passes)]
 
@@ -77,7 +77,7 @@ class UNet(nn.Module):
 
 
 def _block(name: str, channels: Sequence[int]) -> nn.ModuleDict:
-    """The original's keys count its padding and activation layers too."""
+    """Build a block with the original's keys, which count its padding and activation layers too."""
     layers: dict[str, nn.Module] = {}
     for number, (inputs, outputs) in enumerate(pairwise(channels)):
         index = 1 if name == "block12" else 2 + 4 * number
@@ -94,7 +94,7 @@ def _run(block: Sequence[Layer], features: Tensor) -> Tensor:
 
 
 def _pool(features: Tensor) -> tuple[Tensor, Tensor]:
-    """The larger of each two sites, the first on a tie, and a (sites / 2, 2, channels, batch) mask of which it was."""
+    """Return the larger of each two sites, or the first on a tie, and a (sites / 2, 2, channels, batch) mask of it."""
     pairs = features.unflatten(0, (-1, 2))
     with torch.no_grad():
         second = (pairs[:, 1] - pairs[:, 0]).sign().relu()
@@ -120,7 +120,7 @@ def _layer(conv: nn.Conv1d, norm: Any) -> Layer:
 
 
 def _convolve(matrix: Tensor, bias: Tensor | None, features: Tensor) -> Tensor:
-    """``matrix`` is (outputs, taps x inputs)."""
+    """Apply a circular convolution whose ``matrix`` is (outputs, taps x inputs)."""
     if matrix.shape[1] > features.shape[1]:
         features = torch.cat([features.roll(1, 0), features, features.roll(-1, 0)], dim=1)
     matrices = matrix.expand(len(features), -1, -1)
@@ -128,7 +128,7 @@ def _convolve(matrix: Tensor, bias: Tensor | None, features: Tensor) -> Tensor:
 
 
 def _normalize(norm: Any, features: Tensor) -> Tensor:
-    """With the batch statistics of all ranks, whose batches are of one size. SyncBatchNorm does not run on a CPU."""
+    """Apply batch norm with the statistics of all ranks' equal batches, since SyncBatchNorm does not run on a CPU."""
     world_size = rank_and_world_size()[1]
     if world_size == 1:
         return norm(features)

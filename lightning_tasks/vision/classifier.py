@@ -1,4 +1,4 @@
-"""A network with its criterion, classes and preprocessing: where each comes from, and how they are kept in step."""
+"""A network with its criterion, its classes and its preprocessing."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -145,23 +145,25 @@ class Classifier:
         )
 
     def prepare(self, images: Tensor) -> Tensor:
+        """Return normalised images in the network's memory layout."""
         images = self.normalize(images)
         is_batch = images.dim() == 4 and self._channels_last
         return images.contiguous(memory_format=torch.channels_last) if is_batch else images
 
     def only_head(self) -> nn.Module:
-        """For embeddings that were computed once."""
+        """Return the one linear layer that cached features are given to, or raise if the network has none."""
         heads = list(networks.head_layers(self.network).values())
         if len(heads) != 1 or not isinstance(heads[0], nn.Linear):
             raise SettingError("cache_features", f"{self.name} does not end in one linear layer. Leave it out.")
         return heads[0]
 
     def head_weights(self) -> set[str]:
+        """Return the names of the head's parameters."""
         heads = networks.head_layers(self.network).items()
         return {name for prefix, layer in heads for name, _ in layer.named_parameters(prefix)}
 
     def set_training_modes(self, frozen_backbone: bool) -> None:
-        """Lightning never calls ``train``. A frozen backbone must not move its batch-norm statistics either."""
+        """Put the layers in training mode, except a frozen backbone, whose batch norms must not move either."""
         self.network.train(not frozen_backbone)
         self.criterion.train()
         for layer in self._kept_in_eval:
@@ -279,10 +281,11 @@ class Classifier:
         return classes == trained or (are_numbered and self.spec.numbered_classes and self._given_classes is None)
 
     def _fit_head(self, count: int, keep: bool, quietly: bool) -> None:
-        has_own_classes = isinstance(self.criterion, MarginCriterion)
-        width = None if keep and has_own_classes else self.criterion.outputs_for(count)
+        """Give the head and the criterion ``count`` classes. With ``keep``, trained weights that fit are kept."""
+        has_class_weights = isinstance(self.criterion, MarginCriterion)
+        width = None if keep and has_class_weights else self.criterion.outputs_for(count)
         takes_embeddings = hasattr(self.criterion.loss, "logits")
-        is_stale = self._head_is_trained and not keep and not has_own_classes
+        is_stale = self._head_is_trained and not keep and not has_class_weights
         if not takes_embeddings and width is not None and (is_stale or width != networks.output_width(self.network)):
             networks.replace_head(self.network, width)
             if self.config.init_gamma is not None:

@@ -19,7 +19,7 @@ _ABOUT_LAYERS = ("fixed_input_size", "first_conv", "classifier", "license")
 
 
 def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_average: bool) -> Exportable:
-    """With ``flip_average`` the traced network averages each image and its mirror image, as the run was scored."""
+    """Return a classifier for export. With ``flip_average`` it averages each image with its mirror image."""
     preprocessing = classifier.preprocessing
     size, channels = preprocessing.image_size, len(classifier.normalize.mean)
     weights = layers.plain_weights(classifier.network) | classifier.criterion.state_dict(prefix="criterion.")
@@ -83,6 +83,7 @@ def _timm_config(
     normalize: Normalize,
     flip_average: bool,
 ) -> dict[str, Any]:
+    """Return the config.json of a timm folder, or raise if timm could not reproduce this classifier."""
     config = getattr(network, "pretrained_cfg", None) or {}
     if "architecture" not in config:
         raise InputError(
@@ -96,7 +97,7 @@ def _timm_config(
             ".pt2 or .onnx, or export the plain network with --model.flip_average false."
         )
     size = preprocessing.image_size
-    own = {
+    of_input = {
         "input_size": [len(normalize.mean), *preprocessing.shape],
         "interpolation": preprocessing.interpolation,
         # timm resizes to floor(size / crop_pct), which rounding must not leave a pixel short.
@@ -111,5 +112,5 @@ def _timm_config(
         "num_classes": len(classes),
         "label_names": list(classes),
         "model_args": {key: value for key, value in arguments.items() if key != "num_classes"},
-        "pretrained_cfg": {key: config[key] for key in _ABOUT_LAYERS if key in config} | own,
+        "pretrained_cfg": {key: config[key] for key in _ABOUT_LAYERS if key in config} | of_input,
     }

@@ -14,20 +14,20 @@ _EPSILON = 1e-5
 
 
 def standardized(weight: Tensor) -> Tensor:
-    """``(W - mean) / sqrt(var + 1e-5)`` for each output channel (Qiao et al. 2019, arXiv:1903.10520)."""
+    """Return ``(W - mean) / sqrt(var + 1e-5)`` for each output channel (Qiao et al. 2019, arXiv:1903.10520)."""
     rows = weight.reshape(len(weight), -1)
     return F.layer_norm(rows, rows.shape[1:], eps=_EPSILON).view_as(weight)
 
 
 class StandardizedConv2d(nn.Conv2d):
-    """Unlike timm's StdConv2d it keeps its ``padding_mode``."""
+    """A convolution with standardised weights. Unlike timm's StdConv2d, it keeps its ``padding_mode``."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self._conv_forward(inputs, standardized(self.weight), self.bias)
 
 
 class _StandardizedSameConv2d(StandardizedConv2d):
-    """For timm's Conv2dSame, which pads as TensorFlow does."""
+    """The standardised form of timm's Conv2dSame, which pads as TensorFlow does."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         from timm.layers import pad_same
@@ -36,7 +36,7 @@ class _StandardizedSameConv2d(StandardizedConv2d):
 
 
 def standardize_convolutions(network: nn.Module) -> None:
-    """In place, for each convolution that is not grouped. The state dict keeps its keys."""
+    """Make each convolution that is not grouped a standardised one, in place and with the same state dict."""
     for name, layer in network.named_modules():
         if not isinstance(layer, nn.Conv2d) or isinstance(layer, StandardizedConv2d) or layer.groups != 1:
             continue
@@ -47,7 +47,7 @@ def standardize_convolutions(network: nn.Module) -> None:
 
 
 def plain_weights(network: nn.Module) -> dict[str, Tensor]:
-    """A state dict with which the network gives the same outputs without standardising."""
+    """Return a state dict with which the network gives the same outputs without standardising."""
     layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, StandardizedConv2d)}
     return network.state_dict() | {
         f"{name}.weight": standardized(conv.weight.detach()) for name, conv in layers.items()
@@ -56,7 +56,7 @@ def plain_weights(network: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def initialize(network: nn.Module, gamma: float) -> None:
-    """Convolutions from N(0, gamma^2 / fan_in), linear layers from U(+-sqrt(3 / outputs)), and their biases 0."""
+    """Draw convolutions from N(0, gamma^2 / fan_in) and linear layers from U(+-sqrt(3 / outputs)), with zero biases."""
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
             layer.weight.normal_(std=gamma / math.sqrt(layer.weight[0].numel()))
@@ -70,7 +70,7 @@ def initialize(network: nn.Module, gamma: float) -> None:
 
 
 def set_batch_norm_momentum(network: nn.Module, momentum: float) -> None:
-    """The weight of each new batch in the running statistics."""
+    """Set the weight that each new batch has in every batch norm's running statistics."""
     layer: Any
     for layer in network.modules():
         if isinstance(layer, _BatchNorm):

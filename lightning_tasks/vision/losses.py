@@ -1,4 +1,4 @@
-"""Criteria. Each takes a network's outputs with integer labels or rows of class weights, and gives the batch's mean."""
+"""The losses. Each takes a network's outputs with integer labels or rows of class weights, and returns their mean."""
 
 import inspect
 import math
@@ -18,24 +18,24 @@ _LARGEST_COSINE = 1 - 1e-7
 
 
 def as_rows(targets: Tensor, like: Tensor) -> Tensor:
-    """Labels as one-hot rows of the shape of ``like``. ``F.one_hot`` would read their range from the device."""
+    """Return labels as one-hot rows shaped like ``like``. ``F.one_hot`` would read their range from the device."""
     if targets.dim() > 1:
         return targets.to(like.dtype)
     return torch.zeros_like(like).scatter_(1, targets[:, None], 1)
 
 
 def top_hits(logits: Tensor, labels: Tensor) -> Tensor:
-    """How many images have a label of theirs at the highest score, and how many among the five highest."""
+    """Return how many images have a correct label at the highest score, and how many among the five highest."""
     best = logits.topk(min(5, logits.shape[1])).indices
     hits = best == labels[:, None] if labels.dim() == 1 else labels.gather(1, best) >= 0.5
     return torch.stack([hits[:, 0].sum(), hits.any(dim=1).sum()])
 
 
 class Criterion(nn.Module):
-    """By itself it wraps any loss module, such as ``nn.CrossEntropyLoss()``.
+    """The base of the named losses, which also wraps any loss module such as ``nn.CrossEntropyLoss()``.
 
     Args:
-        loss: Called with the outputs and the targets.
+        loss: The module to call with the outputs and the targets.
         one_hot: Give it rows even when the targets are plain labels.
     """
 
@@ -45,18 +45,18 @@ class Criterion(nn.Module):
         self.one_hot, self.smoothing = one_hot, 0.0
 
     def outputs_for(self, classes: int) -> int:
-        """Get ready for so many classes, and return the number of outputs that the network must have."""
+        """Prepare for N classes, and return the number of outputs that the network must have."""
         return classes
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """A score for each class. A wrapped loss that takes embeddings must have a method of this name."""
+        """Return a score for each class. A wrapped loss that takes embeddings must have a method of this name."""
         return self.loss.logits(outputs) if hasattr(self.loss, "logits") else outputs
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(dim=1)
 
     def mass(self, labels: Tensor) -> Tensor | int:
-        """What the batch's sum was divided by, so that means of batches can be added up exactly."""
+        """Return what the batch's sum was divided by, so that the means of batches can be added up exactly."""
         weights = getattr(self.loss, "weight", None) if isinstance(self.loss, nn.CrossEntropyLoss) else None
         return len(labels) if weights is None or self.one_hot else weights[labels].sum()
 
@@ -65,7 +65,7 @@ class Criterion(nn.Module):
 
 
 class CrossEntropy(Criterion):
-    """With ``F.cross_entropy``'s smoothing. With class weights it divides by the targets' weight, also for mixed ones.
+    """Cross-entropy with label smoothing. With class weights it divides by the targets' weight, also for mixed targets.
 
     Args:
         weight: A factor for each class.
@@ -88,7 +88,9 @@ class CrossEntropy(Criterion):
 
     def outputs_for(self, classes: int) -> int:
         if self.weight is not None and len(self.weight) != classes:
-            raise SettingError("criterion_args.weight", f"has {len(self.weight)} numbers; give {classes}, one a class.")
+            raise SettingError(
+                "criterion_args.weight", f"has {len(self.weight)} numbers; give {classes}, one per class."
+            )
         return classes
 
     def logits(self, outputs: Tensor) -> Tensor:
@@ -106,9 +108,9 @@ class CrossEntropy(Criterion):
 
 
 class BinaryCrossEntropy(CrossEntropy):
-    """A yes-or-no question for each class. ``weight`` is that of the yes answers, and smoothing is ignored.
+    """Binary cross-entropy for each class. ``weight`` is that of the positives, and smoothing is ignored.
 
-    With ``threshold``, a class that has more than that share of a mixed image counts as wholly there, as in timm.
+    With ``threshold``, a class that has more than that fraction of a mixed image counts as wholly there, as in timm.
     """
 
     def __init__(
@@ -168,7 +170,7 @@ class MarginCriterion(Criterion):
 
 
 class ArcFace(MarginCriterion):
-    """``cos(theta + margin)`` (Deng et al. 2019, arXiv:1801.07698)."""
+    """The margin ``cos(theta + margin)`` (Deng et al. 2019, arXiv:1801.07698)."""
 
     def __init__(self, embedding_size: int = 512, scale: float = 64.0, margin: float = 0.5) -> None:
         super().__init__(embedding_size, margin)
@@ -176,7 +178,7 @@ class ArcFace(MarginCriterion):
 
 
 class CosFace(ArcFace):
-    """``cos(theta) - margin`` (Wang et al. 2018, arXiv:1801.09414)."""
+    """The margin ``cos(theta) - margin`` (Wang et al. 2018, arXiv:1801.09414)."""
 
     def __init__(self, embedding_size: int = 512, scale: float = 30.0, margin: float = 0.4) -> None:
         super().__init__(embedding_size, scale, margin)
@@ -186,7 +188,7 @@ class CosFace(ArcFace):
 
 
 class SphereFace(ArcFace):
-    """``cos(margin * theta)`` (Liu et al. 2017, arXiv:1704.08063)."""
+    """The margin ``cos(margin * theta)`` (Liu et al. 2017, arXiv:1704.08063)."""
 
     def __init__(self, embedding_size: int = 512, scale: float = 64.0, margin: float = 1.35) -> None:
         super().__init__(embedding_size, scale, margin)
@@ -196,7 +198,7 @@ class SphereFace(ArcFace):
 
 
 class AdaCos(MarginCriterion):
-    """A scale that follows the training batches of all ranks (Zhang et al. 2019, arXiv:1905.00292).
+    """A cosine loss whose scale follows the training batches of all ranks (Zhang et al. 2019, arXiv:1905.00292).
 
     ``scale = ln B / cos T``, where B is a running mean of the wrong classes' summed ``exp(logit)`` and T one of the
     true class's angle. ``margin`` is ArcFace's.
@@ -224,7 +226,7 @@ class AdaCos(MarginCriterion):
         if world_size > 1:
             dist.all_reduce(means)
         means /= len(rows) * world_size
-        # A batch that overflowed under a gradient scaler is skipped, here as there.
+        # A batch that overflowed under a gradient scaler is skipped here too.
         means = means.where(means.isfinite().all(), torch.stack([self.wrong_mass, self.true_angle]))
         self.wrong_mass.lerp_(means[0], 1 - self.momentum)
         self.true_angle.lerp_(means[1].clamp(max=math.pi / 4), 1 - self.momentum)
@@ -242,6 +244,7 @@ CRITERIA: dict[str, type[Criterion]] = {
 
 
 def create_criterion(name: str, arguments: Mapping[str, Any]) -> Criterion:
+    """Build a loss from its name and its ``criterion_args``."""
     cls = CRITERIA[name]
     arguments = checks.mapping("criterion_args", arguments, inspect.signature(cls).parameters)
     try:

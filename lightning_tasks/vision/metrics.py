@@ -1,4 +1,4 @@
-"""Each image's result in an evaluation, and from them each class's scores and the likeliest wrong labels."""
+"""Collecting each image's result in an evaluation, and computing the per-class scores from them."""
 
 from collections.abc import Callable
 
@@ -14,36 +14,36 @@ Tensors = dict[str, Tensor]
 
 
 class Outcomes:
-    """They stay on the device until the evaluation ends."""
+    """Each evaluated image's result. The results stay on the device until the evaluation ends."""
 
     def __init__(self) -> None:
         self._batches: dict[int, Tensors] = {}
 
     def add(self, batch_index: int, probabilities: Tensor, targets: Tensor) -> None:
         doubt, pairs = suspects_of(probabilities, targets)
-        own = {"doubt": doubt, "pairs": pairs}
+        results = {"doubt": doubt, "pairs": pairs}
         if targets.dim() > 1:
-            own |= {"probabilities": probabilities.float(), "targets": targets.bool()}
+            results |= {"probabilities": probabilities.float(), "targets": targets.bool()}
         else:
-            own |= dict(zip(("confidence", "predicted"), probabilities.max(dim=1), strict=True), targets=targets)
-        self._batches[batch_index] = own
+            results |= dict(zip(("confidence", "predicted"), probabilities.max(dim=1), strict=True), targets=targets)
+        self._batches[batch_index] = results
 
     def summary(
         self, classes: int, positions: Callable[[int, int], list[int]] | None, thresholds: Tensor | None
     ) -> tuple[dict[str, float], Tensors]:
-        """Metrics and tables, of all ranks, which must call this together.
+        """Return the metrics and tables over all ranks, which must call this together.
 
         Args:
-            classes: Their number.
-            positions: From a batch's index and length to its images' places in the data, if those are known.
-            thresholds: For several labels. None chooses each class's for its best F1.
+            classes: The number of classes.
+            positions: Returns the positions of a batch's images from its index and length, if they are known.
+            thresholds: Each class's threshold, for several labels. None chooses those with the best F1.
         """
-        own = [
+        of_rank = [
             {name: part.cpu() for name, part in batch.items()}
             | ({} if positions is None else {"positions": torch.tensor(positions(index, len(batch["doubt"])))})
             for index, batch in self._batches.items()
         ]
-        if not (parts := [part for shard in ranks.gather(own) for part in shard]):
+        if not (parts := [part for shard in ranks.gather(of_rank) for part in shard]):
             return {}, {}
         found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         if "positions" in found:  # so that nothing depends on the number of ranks
@@ -57,6 +57,7 @@ class Outcomes:
 
 
 def _of_one(found: Tensors, classes: int) -> tuple[dict[str, float], Tensors]:
+    """Return the metrics and tables where each image has one label."""
     predicted, labels, confidence = found["predicted"], found["targets"], found["confidence"].float().nan_to_num()
     error = classification.binary_calibration_error(confidence, predicted == labels, validate_args=False)
     metrics = {"calibration_error": error.item()}
@@ -82,6 +83,7 @@ def _of_one(found: Tensors, classes: int) -> tuple[dict[str, float], Tensors]:
 
 
 def _of_several(found: Tensors, thresholds: Tensor | None) -> tuple[dict[str, float], Tensors]:
+    """Return the metrics and tables where an image may have several labels."""
     probabilities, targets = found["probabilities"].nan_to_num(), found["targets"].long()
     columns, counts = list(zip(probabilities.T, targets.T, strict=True)), targets.sum(dim=0)
     if thresholds is None:
@@ -95,7 +97,9 @@ def _of_several(found: Tensors, thresholds: Tensor | None) -> tuple[dict[str, fl
         score((probabilities >= thresholds).long(), targets, len(columns), average=None, validate_args=False)
         for score in functions
     ]
-    precisions = [float(classification.binary_average_precision(*own)) if own[1].any() else 0 for own in columns]
+    precisions = [
+        float(classification.binary_average_precision(*column)) if column[1].any() else 0 for column in columns
+    ]
     table = torch.stack([counts, *scores, torch.tensor(precisions), thresholds], dim=1)
     error = classification.binary_calibration_error(probabilities.flatten(), targets.flatten(), validate_args=False)
     f1, mean_precision = table[counts > 0][:, 3:5].mean(dim=0).nan_to_num().tolist()
@@ -104,7 +108,7 @@ def _of_several(found: Tensors, thresholds: Tensor | None) -> tuple[dict[str, fl
 
 
 def _best_threshold(probabilities: Tensor, targets: Tensor) -> float:
-    """Halfway between the last image that it lets pass and the next."""
+    """Return the threshold with the best F1, halfway between the last image that passes and the next."""
     if not targets.any():
         return 0.5
     precision, recall, edges = classification.binary_precision_recall_curve(probabilities, targets)

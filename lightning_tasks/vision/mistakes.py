@@ -1,4 +1,4 @@
-"""How likely each image's label is to be wrong."""
+"""A classifier's most confident mistakes, and the labels that are likely to be wrong."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,14 +16,14 @@ NO_CLASS = -1
 
 
 def surest_mistakes(labels: Tensor, predicted: Tensor, confidence: Tensor) -> dict[str, Tensor]:
-    """Their ``rows`` among these (N,) results, their ``pairs`` of label and prediction, and their ``sureness``."""
+    """Return the most confident mistakes: their ``rows``, ``pairs`` of label and prediction, and ``sureness``."""
     wrong = (labels != predicted).nonzero()[:, 0]
     rows = wrong[confidence[wrong].argsort(descending=True, stable=True)[:_WORST_KEPT]]
     return {"rows": rows, "pairs": torch.stack([labels, predicted], dim=1)[rows], "sureness": confidence[rows]}
 
 
 def mistakes_in(batches: Iterable[tuple[Tensor, Tensor, Tensor]]) -> dict[str, Tensor]:
-    """The surest mistakes with their ``images``, among batches of uint8 images, labels and probabilities."""
+    """Return the most confident mistakes with their ``images``, from batches of images, labels and probabilities."""
     images: list[Tensor] = []
     worst = {"pairs": torch.empty(0, 2, dtype=torch.int64), "sureness": torch.empty(0)}
     for batch, labels, probabilities in batches:
@@ -36,12 +36,12 @@ def mistakes_in(batches: Iterable[tuple[Tensor, Tensor, Tensor]]) -> dict[str, T
 
 
 def with_images(worst: Mapping[str, Tensor], images_at: Callable[[list[int]], list[Tensor]]) -> dict[str, Tensor]:
-    """The surest mistakes of an evaluation, with the ``images`` at their ``positions`` in the data."""
+    """Return an evaluation's most confident mistakes, with the ``images`` at their ``positions`` in the data."""
     return {**worst, "images": _thumbnails(images_at(worst["positions"].tolist()))}
 
 
 def _thumbnails(images: Sequence[Tensor]) -> Tensor:
-    """A user's loader may change the images' size from batch to batch."""
+    """Stack images at one small size, since a user's loader may change the size from batch to batch."""
     if not images:
         return torch.empty(0, 3, _THUMBNAIL, _THUMBNAIL, dtype=torch.uint8)
     height, width = (min(side, _THUMBNAIL) for side in images[0].shape[1:])
@@ -49,7 +49,7 @@ def _thumbnails(images: Sequence[Tensor]) -> Tensor:
 
 
 def suspects_of(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """For each image how doubtful its label is, and (N, 2): the doubted class, and the one that seems right.
+    """Return how doubtful each image's label is, and (N, 2) pairs of the doubted class and the suggested one.
 
     With several labels it is the one yes or no that the (N, classes) scores are furthest from.
     """
@@ -57,24 +57,25 @@ def suspects_of(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         doubt, label = (scores - targets).abs().max(dim=1)
         is_given = targets.gather(1, label[:, None])[:, 0] > 0
         return doubt, torch.stack([label.where(is_given, NO_CLASS), label.where(~is_given, NO_CLASS)], dim=1)
-    rival, other = scores.scatter(1, targets[:, None], -torch.inf).max(dim=1)
-    return rival - scores.gather(1, targets[:, None])[:, 0], torch.stack([targets, other], dim=1)
+    runner_up, other = scores.scatter(1, targets[:, None], -torch.inf).max(dim=1)
+    return runner_up - scores.gather(1, targets[:, None])[:, 0], torch.stack([targets, other], dim=1)
 
 
 def judged_by_the_others(data: Any, classes: int) -> tuple[list[str], Tensor, Tensor]:
+    """Return the paths, doubts and pairs of the most doubtful labels among all images with cached features."""
     parts = data.features
     values, targets = (
-        torch.cat([own.values for own in parts.values()]),
-        torch.cat([own.targets for own in parts.values()]),
+        torch.cat([part.values for part in parts.values()]),
+        torch.cat([part.targets for part in parts.values()]),
     )
     doubt, pairs = suspects_of(left_out_scores(values, as_rows(targets, torch.empty(len(targets), classes))), targets)
-    paths = [path for stage, own in parts.items() for path in data.names_at(stage, own.positions.tolist())]
+    paths = [path for stage, part in parts.items() for path in data.names_at(stage, part.positions.tolist())]
     order = doubt.argsort(descending=True, stable=True)[:MOST_SUSPECTS]
     return [paths[place] for place in order.tolist()], doubt[order], pairs[order]
 
 
 def left_out_scores(features: Tensor, rows: Tensor) -> Tensor:
-    """For each image, the (N, classes) scores of a ridge regression that was fitted to all the others.
+    """Return each image's (N, classes) scores under a ridge regression that was fitted to all the other images.
 
     A head learns its few training images by heart, wrong labels too, so its own scores would doubt none.
     """

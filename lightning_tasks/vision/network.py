@@ -1,4 +1,4 @@
-"""A classifier by name, and its head."""
+"""Building a classifier by name, finding and replacing its head, and reading what its weights expect."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class SmallNet(nn.Sequential):
 
 
 class QuickNet(nn.Sequential):
-    """Six convolutions too, but it leaves the full size at once, and spends what that saves on a fourth level."""
+    """A network of six convolutions that halves the image at once, and spends the savings on a fourth level."""
 
     def __init__(self, width: int = 24, num_classes: int = 1000, in_chans: int = 3) -> None:
         super().__init__(
@@ -55,7 +55,7 @@ _OURS = {"small16": (SmallNet, 16), "small32": (SmallNet, 32), "quick24": (Quick
 
 
 def create_network(name: str, pretrained: bool, arguments: Mapping[str, Any]) -> nn.Module:
-    """One of ours, or any of timm's."""
+    """Build one of our small networks, or any of timm's."""
     if name in _OURS and pretrained:
         raise SettingError("pretrained", f"{name} has no pretrained weights. Name a timm model that has.")
     try:
@@ -91,7 +91,7 @@ def _from_timm(name: str, pretrained: bool, arguments: Mapping[str, Any]) -> nn.
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         if pretrained or ":" in name:
             remedy = "Check the network connection, or give a file of them as init_from."
-            raise SettingError("pretrained", f"the weights of {name} cannot be had ({reason}). {remedy}") from error
+            raise SettingError("pretrained", f"the weights of {name} cannot be loaded ({reason}). {remedy}") from error
         raise SettingError("network_args", f"{name} cannot be built ({reason}). Correct them.") from error
 
 
@@ -105,7 +105,7 @@ class Expectations:
 
 
 def expectations_of(network: nn.Module, pretrained: bool) -> Expectations:
-    """Without pretrained weights the statistics are sota_imagenet's."""
+    """Return the input that a network expects. Without pretrained weights the statistics are sota_imagenet's."""
     config: Any = getattr(network, "pretrained_cfg", None)
     if not config or not (pretrained or config.get("fixed_input_size")):
         return Expectations()
@@ -123,25 +123,25 @@ def expectations_of(network: nn.Module, pretrained: bool) -> Expectations:
 
 
 def input_channels(network: nn.Module) -> int:
-    """One if the first convolution takes grey images, else three."""
+    """Return 1 if the first convolution takes grey images, and otherwise 3."""
     first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
     return 1 if first is not None and first.in_channels == 1 else 3
 
 
 def head_layers(network: Any) -> dict[str, nn.Module]:
-    """The layers that give the outputs, by name: timm's classifier, or else the last linear layer or convolution."""
+    """Return the output layers by name: timm's classifier, or else the last linear layer or convolution."""
     kinds = nn.Linear | nn.Conv2d
     layers: dict[str, nn.Module] = {name: layer for name, layer in network.named_modules() if isinstance(layer, kinds)}
     if not hasattr(network, "get_classifier"):
         return dict(list(layers.items())[-1:])
     found = network.get_classifier()
     parts = [part for head in (found if isinstance(found, tuple) else [found]) for part in head.modules()]
-    own = {name: layer for name, layer in layers.items() if any(layer is part for part in parts)}
-    return own if isinstance(found, tuple) else dict(list(own.items())[-1:])
+    in_head = {name: layer for name, layer in layers.items() if any(layer is part for part in parts)}
+    return in_head if isinstance(found, tuple) else dict(list(in_head.items())[-1:])
 
 
 def embeddings_of(network: nn.Module, images: Tensor) -> Tensor:
-    """(N, width): what the head is given, or without a head the outputs."""
+    """Return the (N, width) input of the head, or the network's outputs if it has no head."""
     if not (heads := list(head_layers(network).values())):
         return network(images).flatten(1)
     given: list[Tensor] = []
@@ -151,14 +151,14 @@ def embeddings_of(network: nn.Module, images: Tensor) -> Tensor:
 
 
 def output_width(network: nn.Module, weights: Mapping[str, Tensor] | None = None) -> int | None:
-    """The number of outputs, or the number that a state dict for this kind of network has."""
+    """Return the number of the network's outputs, or the number that a state dict for it has."""
     weights = network.state_dict() if weights is None else weights
     heads = (weights.get(f"{name}.weight".removeprefix(".")) for name in head_layers(network))
     return next((len(head) for head in heads if isinstance(head, Tensor) and head.dim()), None)
 
 
 def replace_head(network: Any, width: int) -> None:
-    """Give the network a newly initialised head with so many outputs."""
+    """Give the network a newly initialised head with ``width`` outputs."""
     if hasattr(network, "reset_classifier"):
         network.reset_classifier(width)
         return
@@ -171,12 +171,12 @@ def replace_head(network: Any, width: int) -> None:
 
 
 def timm_arguments(network: nn.Module, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """What builds a timm model from its architecture's name: the arguments in its source's config.json, and ours."""
+    """Return the arguments that rebuild a timm model from its architecture's name, with those of its config.json."""
     return {**getattr(network, "pretrained_model_args", {}), **(given or {})}
 
 
 def label_names(network: nn.Module) -> list[str] | None:
-    """What the config.json of a pretrained timm model calls its outputs."""
+    """Return the names that a pretrained timm model's config.json gives its outputs, if it does."""
     names = getattr(network, "pretrained_cfg", {}).get("label_names") or ()
     if isinstance(names, Mapping):
         names = [names[number] for number in sorted(names, key=int)]
@@ -184,7 +184,7 @@ def label_names(network: nn.Module) -> list[str] | None:
 
 
 def imagenet_names(network: nn.Module, name: str) -> list[list[str]]:
-    """If a pretrained model's outputs are ImageNet's classes, two lists: their descriptions and their synsets."""
+    """Return the descriptions and the synsets of a pretrained model's outputs, if they are ImageNet's classes."""
     from timm.data import ImageNetInfo, infer_imagenet_subset
 
     is_timms = ":" not in name or name.startswith(("hf-hub:timm/", "hf_hub:timm/"))

@@ -1,4 +1,4 @@
-"""An optimiser by its name: one of torch's, of timm's, or ours."""
+"""Finding an optimiser by name, and dividing the parameters into its groups."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -20,7 +20,7 @@ OptimizerFactory = Callable[..., Optimizer]
 
 
 def find_optimizer(name: str | OptimizerFactory) -> OptimizerFactory:
-    """By its name in torch.optim or in timm, in any letter case, or by its import path."""
+    """Return an optimiser's class by its name in torch.optim or timm, in any letter case, or by its import path."""
     if not isinstance(name, str):
         return name
     factory = _imported_optimizer(name) if "." in name else _named_optimizer(name)
@@ -38,15 +38,17 @@ def _imported_optimizer(name: str) -> OptimizerFactory:
 
 
 def _named_optimizer(name: str) -> OptimizerFactory:
-    own = {key.lower(): cls for key, cls in vars(torch.optim).items() if isinstance(cls, type) and cls is not Optimizer}
-    own |= {MUON_ADAMW: MuonAdamW}
-    if name.lower() in own:
-        return own[name.lower()]
+    by_name = {
+        key.lower(): cls for key, cls in vars(torch.optim).items() if isinstance(cls, type) and cls is not Optimizer
+    }
+    by_name |= {MUON_ADAMW: MuonAdamW}
+    if name.lower() in by_name:
+        return by_name[name.lower()]
     import timm.optim
 
     known: Any = timm.optim.list_optimizers()
     if name.lower() not in known:
-        nearest = suggest(name, [*own, *known], listed=False)
+        nearest = suggest(name, [*by_name, *known], listed=False)
         hint = nearest if nearest.endswith("?") else "Give one of torch.optim or of timm.optim.list_optimizers()."
         raise SettingError("optimizer", f"no optimiser is called {name}. {hint}")
     try:
@@ -56,7 +58,7 @@ def _named_optimizer(name: str) -> OptimizerFactory:
 
 
 def has_argument(config: VisionConfig, setting: str) -> bool:
-    """Whether an optimiser has lr, momentum or weight_decay."""
+    """Return whether the configured optimiser takes an argument such as momentum or weight_decay."""
     accepted = inspect.signature(find_optimizer(config.optimizer)).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     return setting in accepted or (takes_any and setting != "momentum")
@@ -99,13 +101,13 @@ def parameter_groups(
 
 
 def decayed_by_layer(groups: list[dict[str, Any]], network: nn.Module, lr: float, decay: float) -> list[dict[str, Any]]:
-    """Each group split by timm's layers, from the head down, each with ``decay`` times the rate of the one above."""
+    """Split each group by timm's layers, and give each layer ``decay`` times the learning rate of the one above."""
     from timm.models import group_parameters
 
     if not hasattr(network, "group_matcher"):
         raise SettingError("layer_decay", "needs one of timm's models, which name their layers. Use backbone_lr_scale.")
-    own: Any = network
-    layers: Any = group_parameters(network, own.group_matcher(), reverse=True)
+    model: Any = network
+    layers: Any = group_parameters(network, model.group_matcher(), reverse=True)
     top = max(layers.values())
     depths = {weight: top - layers.get(name, top) for name, weight in network.named_parameters()}
     return [
@@ -122,7 +124,7 @@ def decayed_by_layer(groups: list[dict[str, Any]], network: nn.Module, lr: float
 
 
 def split_for_muon(groups: list[dict[str, Any]], network: nn.Module) -> list[dict[str, Any]]:
-    """Muon takes the matrices and convolutions between the first layer and the head, and AdamW all else."""
+    """Split each group so that Muon gets the matrices between the first layer and the head, and AdamW the rest."""
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     heads = list(head_layers(network).values())
     inner = [layer for layer in layers[1:] if not any(layer is head for head in heads)]

@@ -1,4 +1,4 @@
-"""Weights from a file: sota_imagenet's checkpoint, a bare state dict, or our own checkpoint."""
+"""Reading weights from sota_imagenet's checkpoint, a bare state dict, or one of our checkpoints or exports."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ _ORIGINAL_HEAD = "last_linear."
 
 @dataclass
 class SavedClassifier:
-    """``settings`` are the task's arguments, which only our own checkpoints and exports have."""
+    """A classifier's weights from a file. Only our checkpoints and exports have ``settings`` and a ``spec``."""
 
     path: Path
     network: dict[str, Tensor]

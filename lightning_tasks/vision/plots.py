@@ -1,4 +1,4 @@
-"""The confusion matrix, the worst mistakes, and a training batch as the network sees it."""
+"""Figures of the confusion matrix, the worst mistakes, and a training batch as the network sees it."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,10 @@ _COLUMNS = 8
 
 
 def draw_confusion(counts: Tensor, classes: Sequence[str], path: Path) -> Path:
-    """``counts`` has rows of label, prediction and how often. Of many classes, those most often confused are shown."""
+    """Draw the confusion matrix from rows of label, prediction and count.
+
+    Of many classes, it shows the most confused.
+    """
     labels, predicted, times = counts.numpy().T
     wrong = times * (labels != predicted)
     trouble = np.bincount(labels, wrong, len(classes)) + np.bincount(predicted, wrong, len(classes))
@@ -36,11 +39,12 @@ def draw_confusion(counts: Tensor, classes: Sequence[str], path: Path) -> Path:
         colour = "white" if fractions[row, column] > 0.5 else "black"
         axes.text(column, row, matrix[row, column], ha="center", va="center", size=8, color=colour)
     part = f"\nthe {len(shown)} most confused of {len(classes):,} classes" if len(shown) < len(classes) else ""
-    axes.set_title(f"{times.sum() - wrong.sum():,} of {times.sum():,} validation images are right{part}", size=10)
+    axes.set_title(f"{times.sum() - wrong.sum():,} of {times.sum():,} validation images are correct{part}", size=10)
     return save_figure(figure, path)
 
 
 def draw_mistakes(worst: Mapping[str, Tensor], classes: Sequence[str], path: Path) -> Path:
+    """Draw the most confident mistakes, with their predicted and true classes."""
     captions = [
         f"{_numbered(classes, predicted)} {sureness:.0%}\ntrue: {_numbered(classes, label)}"
         for (label, predicted), sureness in zip(worst["pairs"].tolist(), worst["sureness"].tolist(), strict=True)
@@ -50,7 +54,7 @@ def draw_mistakes(worst: Mapping[str, Tensor], classes: Sequence[str], path: Pat
 
 
 def draw_batch(images: Tensor, rows: Tensor, classes: Sequence[str], title: str, path: Path) -> Path:
-    """uint8 images with their (N, classes) targets, which may be mixed."""
+    """Draw uint8 images with their (N, classes) targets, which may be mixed."""
     fractions, labels = (part.tolist() for part in rows.topk(min(2, rows.shape[1])))
     captions = [
         "\n".join(
@@ -64,7 +68,7 @@ def draw_batch(images: Tensor, rows: Tensor, classes: Sequence[str], title: str,
 
 
 def _numbered(classes: Sequence[str], index: int) -> str:
-    """A name that the font may lack letters for gets its number too."""
+    """Return a class's name for a figure, with its number if the font may lack its letters."""
     name = classes[index]
     return as_label(name if all(ord(letter) < 0x530 for letter in name) else f"{index} {name}", longest=14)
 

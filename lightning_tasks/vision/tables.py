@@ -1,4 +1,4 @@
-"""An evaluation's classes and its likeliest wrong labels, as text and as files."""
+"""The tables that vision prints and writes: per-class scores, doubtful labels and predictions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,10 +19,10 @@ _PREDICTION_COLUMNS = ("path", "label", "probability")
 
 
 def format_classes(scores: Tensor, classes: Sequence[str]) -> str:
-    """Those that have images, and of many the worst."""
-    present = [label for label, own in enumerate(scores.tolist()) if own[0]]
+    """Return a text table of the scores of the classes that have images. Of many classes it shows the worst."""
+    present = [label for label, row in enumerate(scores.tolist()) if row[0]]
     shown = sorted(sorted(present, key=lambda label: float(scores[label, 3]))[:_MOST_PRINTED])
-    rows = [["class", *_COLUMNS[: scores.shape[1]]]]
+    rows = [["class", "images", *_COLUMNS[1 : scores.shape[1]]]]
     for label, (count, *values) in zip(shown, scores[shown].tolist(), strict=True):
         rows.append([" ".join(classes[label].split())[:30], f"{count:,.0f}", *(f"{value:.3f}" for value in values)])
     if len(present) > len(shown):
@@ -33,16 +33,16 @@ def format_classes(scores: Tensor, classes: Sequence[str]) -> str:
 def write_tables(
     found: Mapping[str, Tensor], classes: Sequence[str], data: Any, stage: str, folder: Path
 ) -> list[Path]:
-    """``found`` is from ``Outcomes.summary``, and ``data`` is a VisionDataModule or None.
+    """Write the per-class scores and the doubtful labels from ``Outcomes.summary``, and return the files.
 
-    Where it has features, the training images are judged too.
+    ``data`` is a VisionDataModule or None. If it has cached features, the training images are judged too.
     """
     split, written = "test" if stage == "test" else "val", []
     if "class_scores" in found:
         scores = found["class_scores"]
         rows = [
-            [as_text_cell(name), *(f"{value:.6g}" for value in own)]
-            for name, own in zip(classes, scores.tolist(), strict=False)
+            [as_text_cell(name), *(f"{value:.6g}" for value in row)]
+            for name, row in zip(classes, scores.tolist(), strict=False)
         ]
         written.append(_write(folder / f"{split}-classes.csv", [["class", *_COLUMNS[: scores.shape[1]]], *rows]))
     if data is None:
@@ -56,8 +56,8 @@ def write_tables(
         return written
     names = {NO_CLASS: ""} | dict(enumerate(map(as_text_cell, classes)))
     rows = [
-        [as_text_cell(path, "./"), names.get(given, str(given)), names.get(other, str(other)), f"{own:.4g}"]
-        for path, (given, other), own in zip(paths, pairs.tolist(), doubt.tolist(), strict=True)
+        [as_text_cell(path, "./"), names.get(given, str(given)), names.get(other, str(other)), f"{amount:.4g}"]
+        for path, (given, other), amount in zip(paths, pairs.tolist(), doubt.tolist(), strict=True)
     ]
     return [*written, _write(folder / f"{split}-doubtful-labels.csv", [["path", "label", "suggested", "doubt"], *rows])]
 
@@ -72,7 +72,7 @@ def _write(path: Path, rows: list[list[str]]) -> Path:
 def labelled(
     probabilities: Tensor, classes: Sequence[str], is_multi: bool, thresholds: Tensor | None
 ) -> dict[str, Any]:
-    """Several labels are joined by bars, and the probability is the highest."""
+    """Return each image's label and highest probability. Several labels are joined by bars."""
     probability, predicted = probabilities.max(dim=1)
     labels = [classes[index] for index in predicted.tolist()]
     if is_multi and labels:
@@ -96,7 +96,7 @@ def writing_table(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
                 names = (f"p({name})" for name in batch["classes"])
                 columns |= dict(zip(names, map(_texts, batch["probabilities"].cpu().T), strict=True))
             if "embedding" in batch:
-                columns |= {f"embedding_{n}": _texts(own) for n, own in enumerate(batch["embedding"].cpu().T)}
+                columns |= {f"embedding_{n}": _texts(column) for n, column in enumerate(batch["embedding"].cpu().T)}
             header = [] if file.tell() else [list(columns)]
             file.write(csv_bytes([*header, *zip(*columns.values(), strict=True)]))
 

@@ -76,7 +76,7 @@ class VisionTask(BuiltInTask):
         return self._classifier.class_names()
 
     def forward(self, images: Tensor) -> Tensor:
-        """The network's outputs: logits, or embeddings under a margin criterion."""
+        """Return the network's outputs, which are logits, or embeddings under a margin criterion."""
         if self.config.cache_features and images.dim() == 2:  # they are the backbone's features
             return self._classifier.only_head().forward(images)
         outputs = self.network(self._classifier.prepare(images))
@@ -85,12 +85,12 @@ class VisionTask(BuiltInTask):
         return outputs
 
     def embeddings(self, images: Tensor) -> Tensor:
-        """(N, width): what the head is given."""
+        """Return the (N, width) features that the head is given."""
         views = [images, images.flip(-1)] if self.config.flip_average else [images]
-        return torch.stack([embeddings_of(self.network, self._classifier.prepare(own)) for own in views]).mean(dim=0)
+        return torch.stack([embeddings_of(self.network, self._classifier.prepare(view)) for view in views]).mean(dim=0)
 
     def logits(self, images: Tensor) -> Tensor:
-        """A score for each class, under any criterion."""
+        """Return a score for each class, under any criterion."""
         outputs = self(images)
         with torch.autocast(self.device.type, enabled=False):
             return self.criterion.logits(at_least_float32(outputs))
@@ -138,7 +138,7 @@ class VisionTask(BuiltInTask):
         return unused | dict.fromkeys(lacking, "model.optimizer has no such argument")
 
     def better_monitor(self) -> tuple[str, Literal["min", "max"]] | None:
-        """With several labels, top-1 and the loss say little about the rare classes."""
+        """Choose mean average precision for multi-label data, where top-1 says little about rare classes."""
         return ("val/map", "max") if self.spec.multi_label else None
 
     def create_optimizer(self) -> Optimizer:
@@ -192,7 +192,7 @@ class VisionTask(BuiltInTask):
         return {"loss": sums["loss"] / sums["mass"], "top1": sums["top1"] / count, "top5": sums["top5"] / count}
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> dict[str, Any]:
-        """Each image's ``label`` and ``probability``, or its ``embedding``; and its ``path`` if that is known."""
+        """Return each image's ``label`` and ``probability`` or its ``embedding``, and its ``path`` if known."""
         images, *rest = [batch] if isinstance(batch, Tensor) else batch
         found: dict[str, Any] = {"path": list(rest[0])} if rest and not isinstance(rest[0], Tensor) else {}
         if self.config.outputs == "embeddings":
@@ -219,7 +219,7 @@ class VisionTask(BuiltInTask):
         if "counts" not in (found := self.last_validation):
             return []
         if "positions" in found and isinstance(datamodule, VisionDataModule):
-            worst = with_images(found, partial(datamodule.pictures_at, "validate"))
+            worst = with_images(found, partial(datamodule.images_at, "validate"))
         else:
             worst = mistakes_in(self._judged(datamodule.val_dataloader()))
         return [
@@ -239,7 +239,7 @@ class VisionTask(BuiltInTask):
         self._follow_classifier()
 
     def take_results(self, entry: dict[str, Any]) -> None:
-        """What a checkpoint's weights scored, for ``draw_figures``."""
+        """Take over a checkpoint's last validation, for ``draw_figures``, and its thresholds."""
         self.last_validation = entry.get("vision", {}).get("last_validation", {})
         self.thresholds = self.last_validation.get("thresholds")
 
@@ -250,7 +250,7 @@ class VisionTask(BuiltInTask):
 
     @torch.no_grad()
     def _judged(self, loader: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The uint8 images, labels and probabilities of each batch of a validation loader, on the CPU."""
+        """Yield the uint8 images, labels and probabilities of each batch of a validation loader, on the CPU."""
         for images, targets, *_ in loader:
             if len(images):
                 probabilities = self._probabilities(self.logits(images := images.to(self.device)))
@@ -271,7 +271,7 @@ class VisionTask(BuiltInTask):
         return as_rows(targets, self.normalize.scale.new_empty(len(targets), self._classifier.class_count))
 
     def _score(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and the logits without a gradient."""
+        """Return the loss, and the logits without a gradient."""
         outputs = self(images)
         with torch.autocast(self.device.type, enabled=False):
             outputs = at_least_float32(outputs)
@@ -292,7 +292,7 @@ class VisionTask(BuiltInTask):
         metrics, found = self._outcomes.summary(len(self.classes), positions if knows_places else None, thresholds)
         if not is_fitting or self.config.class_metrics or self.spec.multi_label:
             log_agreed(
-                self, {f"{'test' if self.trainer.testing else 'val'}/{key}": own for key, own in metrics.items()}
+                self, {f"{'test' if self.trainer.testing else 'val'}/{key}": value for key, value in metrics.items()}
             )
         if not self.trainer.sanity_checking:
             self.last_validation = found

@@ -85,8 +85,8 @@ def test_a_line_search_never_raises_the_cost(minimum, log_trial, wall):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"sites": PROBLEM["sites"] + 8}, "sites: 40 is none of"),
-        ({"sites": PROBLEM["sites"] - 3}, "sites: -1 is none of"),
+        ({"sites": PROBLEM["sites"] + 8}, "sites: 40 is not one of"),
+        ({"sites": PROBLEM["sites"] - 3}, "sites: -1 is not one of"),
         ({"b_inverse": -PROBLEM["b_inverse"]}, "b_inverse: is not positive definite"),
         ({"b_inverse": np.triu(PROBLEM["b_inverse"])}, "b_inverse: is not symmetric"),
         ({"b_inverse": np.eye(8)}, "b_inverse: has shape (8, 8)"),

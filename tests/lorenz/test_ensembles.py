@@ -140,7 +140,7 @@ def test_any_differentiable_operator(method):
 @pytest.mark.parametrize(
     "options", [{"method": "letkf", "members": 4}, {"method": "ienks"}, {"iterations": 2}], ids=str
 )
-def test_a_stopped_cycle_goes_on_to_the_same_bits(options, monkeypatch, capsys):
+def test_a_stopped_cycle_resumes_to_the_same_bits(options, monkeypatch, capsys):
     def stop(done):
         if done == 6:
             raise error

@@ -137,7 +137,7 @@ def test_a_station_is_found_by_its_id_or_name_and_a_level_must_be_the_models():
     stations.assign_coords(station=[10381, 3772, 10637], name=("station", [*"ABC"]), level=500).to_netcdf("a.nc")
     for station in ("10637", "C"):
         assert observed(f"time,station,level,value\n2020-03-01,{station},500,280.5").sites.tolist() == [2]
-    for row, message in {"10636,500": "'10636' is none", "C,850": "has level 850, and the model only 500"}.items():
+    for row, message in {"10636,500": "'10636' is not one", "C,850": "has level 850, and the model only 500"}.items():
         with pytest.raises(lt.InputError, match=message):
             observed(f"time,station,level,value\n2020-03-01,{row},280.5")
 

@@ -1,4 +1,4 @@
-"""Picture folders and short runs."""
+"""Image folders and short runs."""
 
 import io
 import json
@@ -37,7 +37,7 @@ QUICK_VISION = {
 
 
 def write_pictures(root, per_class=6, classes=COLOURS, size=(20, 16), suffix=".png", seed=0):
-    """Noisy pictures of each class's colour."""
+    """Noisy images of each class's colour."""
     random = np.random.default_rng(seed)
     for name, colour in classes.items():
         Path(root, name).mkdir(parents=True, exist_ok=True)
@@ -177,7 +177,7 @@ def write_tar_shards(root, files, shards=2, split="train"):
 
 
 def write_every_format(per_class=6):
-    """The same pictures and labels. Their names do not tell their classes."""
+    """The same images and labels. Their names do not tell their classes."""
     files = [
         (label, f"{n * 7 % 1000:03}.png", data)
         for n, (label, _, data) in enumerate(labelled_files(write_pictures("first", per_class)))

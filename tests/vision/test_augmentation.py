@@ -1,4 +1,4 @@
-"""What happens to a picture on its way to the network."""
+"""What happens to an image on its way to the network."""
 
 import numpy as np
 import pytest
@@ -35,7 +35,7 @@ def share_changed(images):
 
 
 @pytest.mark.parametrize("name", ["blur_prob", "color_twist_prob", "gray_prob", "re_prob", "flip_prob"])
-def test_each_augmentation_is_drawn_for_each_picture(name):
+def test_each_augmentation_is_drawn_for_each_image(name):
     before = PICTURE.clone()
     assert share_changed(augmented(**{name: 0})) == 0
     assert share_changed(augmented(**{name: 0.3})) == pytest.approx(0.3, abs=0.1)  # three standard deviations
@@ -61,7 +61,7 @@ def test_the_contrast_and_brightness_ranges_are_read():
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.floats(0.01, 1))
-def test_a_crop_lies_within_its_picture(height, width, min_area):
+def test_a_crop_lies_within_its_image(height, width, min_area):
     top, left, tall, wide = augmentation(min_area=min_area).crop_box(height, width, np.random.default_rng(0))
     assert 0 <= top < top + tall <= height and 0 <= left < left + wide <= width
     assert (wide + 0.5) / (tall - 0.5) >= 0.75 and (wide - 0.5) / (tall + 0.5) <= 1.25
@@ -106,7 +106,7 @@ def test_the_default_statistics_are_the_originals():
 
 
 @pytest.mark.parametrize(("mixup", "cutmix"), [(0.2, 0), (0, 1), (0.2, 1)])
-def test_a_mixed_target_has_the_shares_of_its_picture(mixup, cutmix):
+def test_a_mixed_target_has_the_shares_of_its_image(mixup, cutmix):
     images, random, kept = torch.arange(4.0).view(4, 1, 1, 1).expand(4, 3, 64, 64), np.random.default_rng(0), []
     config = VisionConfig(mixup_alpha=mixup, cutmix_alpha=cutmix, mix_prob=1)
     for _ in range(400):

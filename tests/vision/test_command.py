@@ -72,7 +72,7 @@ def test_a_checkpoint_is_evaluated_at_its_stages_size_unless_another_is_typed(co
     assert "at 20 pixels" in command("validate", "--from=runs/mine", "--data.image_size=20").out
 
 
-def test_validation_counts_each_picture_once_at_any_batch_size_and_on_two_ranks(command):
+def test_validation_counts_each_image_once_at_any_batch_size_and_on_two_ranks(command):
     write_pictures("set/train")
     write_pictures("set/val", 3, {"red": (120, 99, 99), "blue": COLOURS["blue"], "green": (99, 99, 120)}, seed=1)
     weighted = "--model.criterion_args={weight: [1, 2, 5]}"

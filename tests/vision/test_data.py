@@ -123,7 +123,7 @@ def test_pixels_are_pillows_in_every_orientation(orientation):
 
 
 @pytest.mark.parametrize("edge", [12_000, 60_000])
-def test_a_picture_past_the_pixel_limit_is_refused_from_its_header(edge):
+def test_an_image_past_the_pixel_limit_is_refused_from_its_header(edge):
     Image.new("L", (8, 8)).save(file := io.BytesIO(), "PNG")
     header = b"IHDR" + struct.pack(">2I", edge, edge) + file.getvalue()[24:29]
     root = write_pictures("pictures")
@@ -134,7 +134,7 @@ def test_a_picture_past_the_pixel_limit_is_refused_from_its_header(edge):
         data_at(root).check_input("fit")
 
 
-def test_the_held_out_share_is_of_each_class_and_leaks_nothing():
+def test_the_held_out_fraction_is_of_each_class_and_leaks_nothing():
     root = write_pictures("pictures", per_class=10)
     for path in sorted(root.glob("red/*")):
         shutil.copy(path, path.with_stem(f"copy of {path.stem}"))

@@ -1,4 +1,4 @@
-"""Tables of labels, and the stores that pictures come in."""
+"""Tables of labels, and the stores that images come in."""
 
 import shutil
 from pathlib import Path
@@ -35,14 +35,14 @@ from tests.vision.support import (
 
 
 def write_flat(folder, names="abcdef"):
-    """Each picture's grey level is its letter's number."""
+    """Each image's grey level is its letter's number."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name in names:
         Image.new("L", (4, 4), ord(name[-1])).save(Path(folder, f"{name}.png"))
 
 
 def served(path, stage="validate", **settings):
-    """From each picture's letter to its label or labels."""
+    """From each image's letter to its label or labels."""
     data = VisionDataModule(path, image_size=4, batch_size=1, **settings)
     data.setup(stage)
     found = {}
@@ -98,7 +98,7 @@ def test_each_resumes_exactly_on_two_ranks():
     Job(resume_each, write_every_format()[1:5], ranks=2).finish()
 
 
-def test_a_parquet_epoch_serves_each_picture_once_from_a_few_row_groups_at_a_time(monkeypatch):
+def test_a_parquet_epoch_serves_each_image_once_from_a_few_row_groups_at_a_time(monkeypatch):
     write_flat("a/x", "abcdefghijkl"), write_flat("a/y", "mnopqrstuvwx")
     files = labelled_files("a")
     write_parquet("a.parquet", [file for pair in zip(files[:12], files[12:], strict=True) for file in pair], 2)
@@ -245,7 +245,7 @@ def test_a_table_wins_over_folders_that_speak_of_stores(folders, table):
     assert trained_on("set") == served("set", val_path="set") == {"a": "x", "b": "y"}
 
 
-def test_two_tables_must_not_share_a_picture():
+def test_two_tables_must_not_share_an_image():
     (
         write_flat("set"),
         Path("set/train.csv").write_text("id,label\na,x\nb,y"),

@@ -59,7 +59,7 @@ def test_balanced_sampling_and_weights_even_the_classes_out():
 @pytest.mark.parametrize(
     "setting", [{"auto_augment": "trivial"}, {"auto_augment": "rand-m9-inc1"}, {"shift": 0.2}], ids=str
 )
-def test_an_augmentation_changes_pictures_and_depends_on_the_seed_alone(path, setting):
+def test_an_augmentation_changes_images_and_depends_on_the_seed_alone(path, setting):
     def first(**more):
         data = VisionDataModule(path, batch_size=12, image_size=16, min_area=1, flip_prob=0, **more)
         return next(iter(data.train_dataloader()))[0]
@@ -77,7 +77,7 @@ def test_a_wrong_policy_is_named():
 
 
 @given(st.floats(-0.9, 0.9), st.booleans(), st.sampled_from([(), (3,)]))
-def test_our_shear_is_timms_but_for_the_pictures_edge(factor, is_vertical, channels):
+def test_our_shear_is_timms_but_for_the_images_edge(factor, is_vertical, channels):
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(14, 20, *channels), dtype=np.uint8))
     theirs = timm.data.auto_augment.shear_y if is_vertical else timm.data.auto_augment.shear_x
     expected = np.asarray(theirs(picture, factor, resample=Image.Resampling.BILINEAR, fillcolor="#808080"), int)
@@ -212,7 +212,7 @@ def test_each_classes_scores_by_hand():
     assert found["suspects"][0].tolist() == [0, -1, 1] and outcomes.summary(2, None, torch.ones(2))[0]["f1"] == 0
 
 
-def test_left_out_scores_do_not_know_a_pictures_own_label():
+def test_left_out_scores_do_not_know_an_images_own_label():
     draws = torch.Generator().manual_seed(0)
     labels = torch.arange(200) % 4
     features = torch.randn(4, 300, generator=draws)[labels] + 2 * torch.randn(200, 300, generator=draws)
@@ -222,7 +222,7 @@ def test_left_out_scores_do_not_know_a_pictures_own_label():
 
 @pytest.mark.slow
 @pytest.mark.figures
-def test_a_probe_sees_each_picture_once_and_lists_a_wrong_label_first(command, monkeypatch):
+def test_a_probe_sees_each_image_once_and_lists_a_wrong_label_first(command, monkeypatch):
     write_pictures("a", 10), Path("a/red/3.png").rename("a/blue/wrong.png")
     seen, embed = [], lt.VisionTask.embeddings
     monkeypatch.setattr(
@@ -254,7 +254,7 @@ def test_a_probe_sees_each_picture_once_and_lists_a_wrong_label_first(command, m
 
 
 @pytest.mark.slow
-def test_an_evaluation_names_the_doubtful_picture_also_past_a_bad_file(command, monkeypatch):
+def test_an_evaluation_names_the_doubtful_image_also_past_a_bad_file(command, monkeypatch):
     write_pictures("a/train"), write_pictures("a/val", 3, seed=1), write_pictures("a/test", 3, seed=2)
     Path("a/test/red/1.png").rename("a/test/green/wrong.png")
     assert "Table:      runs/a/val-classes.csv" in command("fit", *folder_run("a", "--name=a")).out

@@ -1,4 +1,4 @@
-"""MNIST's IDX files, gzipped or plain."""
+"""Datasets that are held in memory as arrays: MNIST's IDX files, gzipped or plain, and CIFAR's binary batches."""
 
 import gzip
 import math
@@ -30,7 +30,7 @@ _CIFAR_SHAPE = (3, 32, 32)
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """An array of unsigned bytes."""
+    """Return the array of unsigned bytes in an IDX file."""
     try:
         with path.open("rb") as raw:
             is_gzipped = raw.read(2) == b"\x1f\x8b"
@@ -53,7 +53,7 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 class ArrayImages(ImageSet):
-    """(N, H, W, C) pixels in memory."""
+    """Images that are held in memory as (N, H, W, C) pixels."""
 
     def __init__(self, origin: Path, pixels: np.ndarray, labels: np.ndarray) -> None:
         self.origin, self._pixels, self._labels, self.native_size = origin, pixels, labels, min(pixels.shape[1:3])
@@ -71,11 +71,11 @@ class ArrayImages(ImageSet):
         return f"{display_path(self.origin)}#{index}"
 
     def contents(self, decoder: Decoder) -> list[bytes | BadFile]:
-        return [digest_of(picture.data) for picture in self._pixels]
+        return [digest_of(image.data) for image in self._pixels]
 
 
 def read_idx_images(origin: Path, labelled: bool) -> ArrayImages:
-    """The labels are in the file beside it that has ``labels-idx1`` in place of ``images-idx3``."""
+    """Read an IDX file of images. Their labels are in the file beside it whose name has ``labels-idx1``."""
     pixels = read_idx(origin)
     pixels = pixels[..., None] if pixels.ndim == 3 else pixels
     if pixels.ndim != 4 or pixels.shape[3] not in (1, 3) or not pixels.size:
@@ -86,9 +86,13 @@ def read_idx_images(origin: Path, labelled: bool) -> ArrayImages:
 
 
 def _read_labels(origin: Path, count: int) -> np.ndarray:
-    own = IDX_IMAGES_FILE.fullmatch(origin.name)
+    of_images = IDX_IMAGES_FILE.fullmatch(origin.name)
     for path in sorted(origin.parent.iterdir()):
-        if own and (found := _LABELS_FILE.fullmatch(path.name)) and found["split"].lower() == own["split"].lower():
+        if (
+            of_images
+            and (found := _LABELS_FILE.fullmatch(path.name))
+            and found["split"].lower() == of_images["split"].lower()
+        ):
             labels = read_idx(path)
             if labels.shape != (count,):
                 raise InputError(f"{path}: has {labels.size:,} labels for {count:,} images. Use its own file.")
@@ -97,7 +101,10 @@ def _read_labels(origin: Path, count: int) -> np.ndarray:
 
 
 def read_cifar(files: Sequence[Path]) -> ArrayImages:
-    """A record is a label and the three planes. CIFAR-100's have two labels, of which the fine one is taken."""
+    """Read CIFAR's batches, whose records are a label and three planes.
+
+    Of CIFAR-100's two labels the fine one is taken.
+    """
     is_ten, parts = "batch" in files[0].name.lower(), []
     length = int(np.prod(_CIFAR_SHAPE)) + (1 if is_ten else 2)
     for file in files:

@@ -20,18 +20,18 @@ COMPARED_BYTES = 1_000_000_000  # the most that is read to find the copies of im
 
 
 def digest_of(data: bytes | memoryview) -> bytes:
-    """What exact copies of an image have in common."""
+    """Return a hash that exact copies of an image share."""
     return hashlib.blake2b(data, digest_size=16).digest()
 
 
 class ImageSet(ABC):
-    """``classes`` names the set's own labels. It is None if they are bare numbers."""
+    """The images of one dataset or split, by index. ``classes`` names its labels, or is None for bare numbers."""
 
     origin: Path
     classes: list[str] | None = None
-    native_size: int | None = None  # if all images are small and of one size
-    named: Labels | None = None  # unless its labels are bare numbers
-    blocks: np.ndarray | None = None  # each image's, if they are best read a few blocks at a time
+    native_size: int | None = None  # the images' size, if all are small and of one size
+    named: Labels | None = None  # the labels with their names, unless they are bare numbers
+    blocks: np.ndarray | None = None  # each image's block, if they are best read a few blocks at a time
     blocks_at_once = 1
     has_columns = False  # whether its labels come from columns that the user may name
 
@@ -40,38 +40,38 @@ class ImageSet(ABC):
 
     @abstractmethod
     def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
-        """uint8 (C, H, W) with its label, or BadFile."""
+        """Return an image as uint8 (C, H, W) with its label, or raise BadFile."""
 
     @abstractmethod
     def labels(self) -> np.ndarray:
-        """Every image's label."""
+        """Return every image's label."""
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """How a user finds the image."""
+        """Return the path by which a user finds an image."""
 
     def data(self, index: int) -> bytes | None:
-        """The image's file, unless it is held as pixels."""
+        """Return the bytes of an image's file, or None if it is held as pixels."""
         return None
 
     def keys(self, indices: np.ndarray) -> Iterator[str]:
-        """What identifies each image wherever the set is moved, and in a shrunk copy of it."""
+        """Yield a key for each image that stays the same when the dataset is moved, or copied at a smaller size."""
         return map(str, indices.tolist())
 
     def shared_with(self, other: "ImageSet") -> int:
-        """How many of its files, or of its table's rows, the other has too."""
+        """Return how many of its files, or of its table's rows, another set has too."""
         return 0
 
     def sizes(self) -> np.ndarray | None:
-        """The bytes of each image's ``data``, if they can be had quickly."""
+        """Return the size in bytes of each image's ``data``, or None if that would take long."""
         return None
 
     def allow_any_order(self, folder: Path | None) -> None:
-        """Do away with ``blocks``, by a temporary copy in that folder or in the system's."""
+        """Make the images readable in any order, through a temporary copy in that folder or in the system's."""
         raise NotImplementedError
 
     def contents(self, decoder: Decoder) -> list[bytes | BadFile] | None:
-        """A digest of each image or what is wrong with it, if the set is small enough to be read through at once."""
+        """Return each image's hash or what is wrong with it, or None if the set is too large to read through."""
         return None
 
 
@@ -89,7 +89,7 @@ class EncodedImages(ImageSet):
         self._labels = np.zeros(count, np.int64) if labels is None else labels.rarest()
 
     def _keys_of(self, indices: np.ndarray, names: Iterable[str]) -> Iterator[str]:
-        """As in class folders, so that the same images are held out in every format."""
+        """Yield the keys that the images would have in class folders, so that every format holds out the same."""
         folders = [f"{name}/" for name in self.classes or ()] if self.named and not self.named.is_multi else None
         for label, name in zip(self._labels[indices].tolist(), names, strict=True):
             key, folder = (

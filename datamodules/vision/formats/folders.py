@@ -1,4 +1,4 @@
-"""Images that are files of a store, and their classes from its top folders."""
+"""Images that are files in a folder or an archive, and the class folders that label them."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
-from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES, READ_FORMATS, UNSUPPORTED_SUFFIXES, Decoder
+from lightning_tasks.datamodules.vision.decoding import IMAGE_EXTENSIONS, READ_FORMATS, UNSUPPORTED_EXTENSIONS, Decoder
 from lightning_tasks.datamodules.vision.formats.base import EncodedImages, ImageSet
 from lightning_tasks.datamodules.vision.labels import Labels, coded
 from lightning_tasks.datamodules.vision.reader import Reader
@@ -30,34 +30,34 @@ def words_of(name: str) -> list[str]:
 
 
 def split_of(name: str) -> str | None:
-    """The split that a file's or a folder's name speaks of."""
+    """Return the split that a word in a file's or a folder's name stands for, if any does."""
     return next((SPLIT_OF_NAME[word] for word in words_of(name) if word in SPLIT_OF_NAME), None)
 
 
 def is_place_name(name: str) -> bool:
-    """Whether a folder is named for a split or for holding images, as train_images is, and not for a class."""
+    """Return whether a folder is named for a split or for holding images, like train_images, and not for a class."""
     words = words_of(name)
     return bool(words) and all(word in SPLIT_OF_NAME or _STORE_WORD.fullmatch(word) for word in words)
 
 
 def speaks_of_store(name: str) -> bool:
-    """The same for a name with other words too, as HAM10000_images_part_1 has. train_station is one as well."""
+    """Return whether any word of a name is such a word, as in HAM10000_images_part_1 or train_station."""
     return any(map(is_place_name, words_of(name)))
 
 
 def may_be_stores(folders: Sequence[str]) -> bool:
-    """Whether a table beside these folders is a better guide than their names."""
+    """Return whether a table beside these folders is a better guide to the labels than the folders' names."""
     return 2 * sum(map(speaks_of_store, folders)) + (not folders or any(map(is_place_name, folders))) > len(folders)
 
 
 class StoredImages(EncodedImages):
-    """Only the names are listed. No file is opened until it is wanted.
+    """Images that are files of a store. Only their names are listed, and no file is opened until it is read.
 
     Args:
-        store: Where they are.
-        folder: What their ``names`` are below.
-        names: Their paths from there.
-        labels: Without them, each has the label 0.
+        store: The folder or archive that holds them.
+        folder: The folder in it that ``names`` start from.
+        names: The images' paths.
+        labels: The images' labels. With None, each has the label 0.
     """
 
     def __init__(self, store: Store, folder: str, names: Sequence[str], labels: Labels | None) -> None:
@@ -65,8 +65,8 @@ class StoredImages(EncodedImages):
         # One array and not a list, whose pages each forked worker would come to copy.
         self._names = np.array(os.fsencode("\0".join(names)).split(b"\0"))
         self._take(labels, len(names))
-        self.table: str | None = None  # the one that has the labels
-        self.rows = np.empty(0, int)  # those of it that label these images
+        self.table: str | None = None  # the table that gave the labels
+        self.rows = np.empty(0, int)  # its rows that label these images
 
     def __len__(self) -> int:
         return len(self._names)
@@ -110,11 +110,11 @@ class StoredImages(EncodedImages):
         return self._folder + os.fsdecode(self._names[index])
 
 
-def listed_pictures(store: Store, folder: str) -> tuple[list[str], list[BadFile]]:
-    """The images below a folder, and those of a format that is not read. A raw file beside its JPEG is neither."""
-    found, endings = list(store.files(folder, IMAGE_SUFFIXES)), tuple(UNSUPPORTED_SUFFIXES)
-    if others := [name for name in found if name.lower().endswith(endings)]:
-        found = [name for name in found if extension_of(name) not in UNSUPPORTED_SUFFIXES]
+def listed_images(store: Store, folder: str) -> tuple[list[str], list[BadFile]]:
+    """Return the images below a folder, and an error for each of an unsupported format that has no JPEG twin."""
+    found, extensions = list(store.files(folder, IMAGE_EXTENSIONS)), tuple(UNSUPPORTED_EXTENSIONS)
+    if others := [name for name in found if name.lower().endswith(extensions)]:
+        found = [name for name in found if extension_of(name) not in UNSUPPORTED_EXTENSIONS]
         stems = {name.rpartition(".")[0] for name in found}
         others = [name for name in others if name.rpartition(".")[0] not in stems]
     kinds = {store.shown(folder + name): extension_of(name)[1:].upper() for name in others}
@@ -172,10 +172,10 @@ def refuse_store_folders(images: StoredImages, listed: Sequence[str] | None, str
         )
 
 
-def below_common_folder(store: Store, folder: str, pictures: list[str], labels: Labels) -> StoredImages:
-    """So that an image's key does not depend on how deep the set lies."""
-    common = "".join(commonprefix(pictures).rpartition("/")[:2])  # noqa: RUF071 - commonpath would split a million
-    names = [name[len(common) :] for name in pictures] if common else pictures
+def below_common_folder(store: Store, folder: str, files: list[str], labels: Labels) -> StoredImages:
+    """Return a table's images relative to their common folder, so that their keys do not depend on its depth."""
+    common = "".join(commonprefix(files).rpartition("/")[:2])  # noqa: RUF071 - commonpath would split a million
+    names = [name[len(common) :] for name in files] if common else files
     images = StoredImages(store, folder + common, names, labels)
     images.has_columns = True
     return images

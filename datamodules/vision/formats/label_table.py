@@ -1,4 +1,4 @@
-"""A table of labels, as CSV, TSV or JSON lines, and which image each of its rows is about."""
+"""Images whose labels are in a CSV, TSV or JSON Lines table, and which image each row is about."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import decode_text
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
 from lightning_tasks.datamodules.tables import Table, json_lines
-from lightning_tasks.datamodules.vision.decoding import IMAGE_SUFFIXES, SUFFIXES
+from lightning_tasks.datamodules.vision.decoding import EXTENSIONS, IMAGE_EXTENSIONS
 from lightning_tasks.datamodules.vision.formats.folders import StoredImages, below_common_folder
 from lightning_tasks.datamodules.vision.labels import ColumnChoice, coded, is_label, labels_in, plain, text_of
 from lightning_tasks.storage.stores import BadFile, Store, extension_of
@@ -30,13 +30,13 @@ _MOST_NAMED = 100_000
 
 
 def is_table(name: str) -> bool:
-    """The ending comes first, as that is quick among a million images."""
+    """Return whether a file is named like a table of labels. The extension is checked first, for speed."""
     return name.lower().endswith((".csv", ".tsv", ".jsonl", ".txt")) and _TABLE_NAME.fullmatch(name) is not None
 
 
 @dataclass(frozen=True, eq=False)
 class LabelTable:
-    """``columns`` are by their names, and a cell that holds a list is a tuple."""
+    """A table's columns by name. A cell that holds a list is a tuple."""
 
     origin: str
     columns: dict[str, list[Any]]
@@ -57,26 +57,26 @@ class LabelTable:
         return cls(origin, columns, choice)
 
     def has_labels(self, split: str | None = None) -> bool:
-        """A competition's test rows have the images alone."""
+        """Return whether the rows of a split, or of the table, have labels. A competition's test rows have none."""
         others = {name: cells for name, cells in self.columns.items() if not _ID_NAME.fullmatch(plain(name))}
         rows = slice(_SAMPLED_ROWS) if split is None else (self.splits or {})[split][:_SAMPLED_ROWS]
         names = self.choice.labels(others, self.origin, can_be_missing=True)
         return any(is_label(others[name][row]) for name in names for row in np.arange(len(others[name]))[rows])
 
-    def among(self, pictures: Sequence[str], column: str, rows: np.ndarray) -> np.ndarray:
-        """Which of those rows name one of these images."""
-        finder = _Finder(pictures, self.origin)
+    def among(self, files: Sequence[str], column: str, rows: np.ndarray) -> np.ndarray:
+        """Return, for each of those rows, whether it names one of these images."""
+        finder = _ImageFinder(files, self.origin)
         return np.array([finder(self.columns[column][row], True) != MISSING for row in rows.tolist()], bool)
 
-    def names_any(self, pictures: Sequence[str]) -> bool:
-        """Whether it is about these images at all."""
-        finder = _Finder(pictures, self.origin)
+    def names_any(self, files: Sequence[str]) -> bool:
+        """Return whether the table names any of these images."""
+        finder = _ImageFinder(files, self.origin)
         samples = (cells[:: max(len(cells) // _SAMPLED_ROWS, 1)] for cells in self.columns.values())
         return any(finder(cell, True) != MISSING for cells in samples for cell in cells)
 
     @cached_property
     def splits(self) -> dict[str, np.ndarray] | None:
-        """The rows of each, if a column tells them."""
+        """The rows of each split, or None if no column gives the splits."""
         if (name := self.choice.splits(list(self.columns), self.origin)) is None:
             return None
         cells, codes = coded(self.columns[name])
@@ -87,11 +87,13 @@ class LabelTable:
             raise InputError(
                 f"{self.origin}: its column {name} holds {wrong!r}. Give train, val or test, or rename it."
             )
-        return {str(split): np.flatnonzero(np.array([own == split for own in splits])[codes]) for split in set(splits)}
+        return {
+            str(split): np.flatnonzero(np.array([found == split for found in splits])[codes]) for split in set(splits)
+        }
 
-    def match(self, pictures: Sequence[str], rows: np.ndarray) -> tuple[str, np.ndarray]:
-        """The column that names the images, and for those rows each one's place among them, or ``MISSING``."""
-        finder, names = _Finder(pictures, self.origin), list(self.columns)
+    def match(self, files: Sequence[str], rows: np.ndarray) -> tuple[str, np.ndarray]:
+        """Return the column that names the images, and each row's index among the images, or ``MISSING``."""
+        finder, names = _ImageFinder(files, self.origin), list(self.columns)
         sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)].tolist()
         candidates = self.choice.named("id_column", names, self.origin) or names
         hits = {name: len({finder(self.columns[name][row], True) for row in sample} - {MISSING}) for name in candidates}
@@ -104,8 +106,8 @@ class LabelTable:
             raise SettingError("id_column", f"in {self.origin} both {best[0]} and {best[1]} name images. Give one.")
         if not hits[best[0]]:
             raise InputError(
-                f"{self.origin}: no column names an image. Its first is {text_of(cells[rows[0]])[:60]!r}, and a "
-                f"image is {pictures[0]}. Check that they belong together."
+                f"{self.origin}: no column names an image. Its first is {text_of(cells[rows[0]])[:60]!r}, and an "
+                f"image is {files[0]}. Check that they belong together."
             )
         if best[0] and not _ID_NAME.fullmatch(plain(best[0])) and finder(best[0], True) != MISSING:
             raise InputError(f"{self.origin}: has no header. Begin it with a line such as: id,label")
@@ -135,12 +137,12 @@ def _csv_columns(text: str, origin: str) -> dict[str, list[Any]]:
     if not full:
         return {}
     line, names = full[0][0], [name.strip() for name in full[0][1]]
-    if any(extension_of(name) in SUFFIXES for name in names):
+    if any(extension_of(name) in EXTENSIONS for name in names):
         line, names = line - 1, ["image", "label", *map(str, range(3, len(names) + 1))][: len(names)]
     if len(named := [plain(name) for name in names if name]) > len(set(named)):
         raise InputError(f"{origin}: has two columns of one name. Rename one.")
     rows = table.rows(below=line)
-    is_remark = [bool(re.match(r"#(?!\d)", cell)) and extension_of(cell) not in SUFFIXES for cell in rows.cells[:, 0]]
+    is_remark = [bool(re.match(r"#(?!\d)", cell)) and extension_of(cell) not in EXTENSIONS for cell in rows.cells[:, 0]]
     rows = rows[~np.array(is_remark, bool) | (rows.lengths() == len(names))]
     if len(long := rows[rows.lengths() > len(names)]):
         raise InputError(
@@ -150,24 +152,24 @@ def _csv_columns(text: str, origin: str) -> dict[str, list[Any]]:
     return dict(zip(names, rows.cells.T.tolist(), strict=False))
 
 
-class _Finder:
-    """From an id, which may lack its ending or have more or fewer folders, to its image."""
+class _ImageFinder:
+    """Finds the image that an id names. The id may lack the extension, and have more or fewer folders."""
 
-    def __init__(self, pictures: Sequence[str], origin: str) -> None:
-        self._pictures, self._origin = pictures, origin
+    def __init__(self, files: Sequence[str], origin: str) -> None:
+        self._files, self._origin = files, origin
         self._first: dict[str, int] = {}
         self._others: dict[str, dict[str, list[int]]] = {}  # of names that several have, by their last folder
-        for index, name in enumerate(pictures):
+        for index, name in enumerate(files):
             stem = _normal(name[name.rfind("/") + 1 : name.rfind(".")])
             if (first := self._first.setdefault(stem, index)) != index:
-                by_folder = self._others.setdefault(stem, {_last_folder(pictures[first]): [first]})
+                by_folder = self._others.setdefault(stem, {_last_folder(files[first]): [first]})
                 by_folder.setdefault(_last_folder(name), []).append(index)
 
-    def __call__(self, cell: Any, is_trial: bool = False) -> int:
+    def __call__(self, cell: Any, allows_several: bool = False) -> int:
         if (index := self._first.get(cell)) is not None and cell not in self._others:
             return index
         whole = _normal(text_of(cell).replace("\\", "/").removeprefix("./"))
-        bare = whole[: whole.rfind(".")] if extension_of(whole) in SUFFIXES else whole
+        bare = whole[: whole.rfind(".")] if extension_of(whole) in EXTENSIONS else whole
         if (index := self._first.get(stem := bare[bare.rfind("/") + 1 :])) is None:
             return MISSING
         if bare == stem and stem not in self._others:
@@ -175,13 +177,13 @@ class _Finder:
         by_folder = self._others.get(stem, {"": [index]})
         near = by_folder.get(_last_folder(bare)) if "/" in bare else None
         paths = {
-            n: f"/{_normal(self._pictures[n]).rpartition('.')[0]}"
-            for n in near or [n for own in by_folder.values() for n in own]
+            n: f"/{_normal(self._files[n]).rpartition('.')[0]}"
+            for n in near or [n for indices in by_folder.values() for n in indices]
         }
         found = [n for n, path in paths.items() if path.endswith(f"/{bare}") or f"/{bare}".endswith(path)]
-        found = [n for n in found if _normal(self._pictures[n]) == whole] or found
-        if len(found) > 1 and not is_trial:
-            both = " and ".join(self._pictures[n] for n in found[:2])
+        found = [n for n in found if _normal(self._files[n]) == whole] or found
+        if len(found) > 1 and not allows_several:
+            both = " and ".join(self._files[n] for n in found[:2])
             raise InputError(
                 f"{self._origin}: {whole[:60]!r} could be {both}. Give each image's path, "
                 "or one of those folders as data.path with this table as data.labels_path."
@@ -190,7 +192,7 @@ class _Finder:
 
 
 def _normal(text: str) -> str:
-    """macOS writes an accent as a letter of its own."""
+    """Return a name with composed accents, since macOS writes an accent as a letter of its own."""
     return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 
@@ -201,34 +203,29 @@ def _last_folder(name: str) -> str:
 def by_table(
     store: Store,
     folder: str,
-    pictures: list[str],
+    files: list[str],
     table: LabelTable,
     split: str | None,
     siblings: Sequence[str],
     names: Sequence[str] | None,
 ) -> tuple[StoredImages, list[BadFile]]:
-    """Also the rows whose images are missing.
+    """Return the images below a folder that a table labels, and an error for each row whose image is missing.
 
-    Args:
-        store: Where the images are.
-        folder: What they are below.
-        pictures: Their paths from there.
-        table: Their labels.
-        split: Take only the rows of this split.
-        siblings: The folders whose rows the table may have too.
-        names: What numbered labels stand for.
+    ``files`` are the images' paths from ``folder``. With ``split`` only that split's rows count. ``siblings`` are the
+    folders whose rows the table may have too, and ``names`` are what numbered labels stand for.
     """
     total = len(next(iter(table.columns.values())))
     rows = np.arange(total) if split is None else (table.splits or {})[split]
-    id_column, places = table.match(pictures, rows)
+    id_column, places = table.match(files, rows)
     if siblings:  # val/1.png is not the 1.png of train/
         names_of_others = "|".join(re.escape(sibling.rstrip("/").rpartition("/")[2]) for sibling in siblings)
         elsewhere, ids = re.compile(rf"(^|[/\\])({names_of_others})[/\\]"), table.columns[id_column]
         is_here = np.array([not elsewhere.search(str(ids[row])) for row in rows.tolist()], bool)
         rows, places = rows[is_here], places[is_here]
     lost = rows[places == MISSING]
-    for sibling in siblings if len(lost) else ():
-        lost = lost[~table.among(list(store.files(sibling, IMAGE_SUFFIXES)), id_column, lost)]
+    for sibling in siblings:
+        if len(lost):
+            lost = lost[~table.among(list(store.files(sibling, IMAGE_EXTENSIONS)), id_column, lost)]
     missing = [
         BadFile(
             f"{table.origin}: names {text_of(table.columns[id_column][row])[:80]!r}, "
@@ -244,25 +241,21 @@ def by_table(
     }
     labels = labels_in(columns, table.choice, table.origin, names, places)
     chosen = np.flatnonzero(np.bincount(places)).tolist()  # np.unique hashes them, which takes a second for a million
-    if folder and split is None and len(chosen) < len(pictures):
-        warn(f"{store.shown(folder)}: {len(pictures) - len(chosen):,} images are not in {table.origin}, and ignored.")
-    images = below_common_folder(store, folder, [pictures[place] for place in chosen], labels)
+    if folder and split is None and len(chosen) < len(files):
+        warn(f"{store.shown(folder)}: {len(files) - len(chosen):,} images are not in {table.origin}, and ignored.")
+    images = below_common_folder(store, folder, [files[place] for place in chosen], labels)
     images.table, images.rows = table.origin, np.array(kept)
     return images, missing
 
 
-def check_against_folders(images: StoredImages, pictures: list[str], table: LabelTable, has_splits: bool) -> None:
-    """Raise unless a table that lies beside class folders only repeats them, or is about something else.
+def check_against_folders(images: StoredImages, files: list[str], table: LabelTable, has_splits: bool) -> None:
+    """Raise unless a table beside class folders only repeats them, or is about something else.
 
-    Args:
-        images: The images, with the classes of their folders.
-        pictures: Their paths.
-        table: The table.
-        has_splits: Whether the images lie in the folder of a split.
+    ``files`` are the images' paths, and ``has_splits`` says whether they lie in a split's folder.
     """
-    if not table.names_any(pictures):
+    if not table.names_any(files):
         return
-    id_column, places = table.match(pictures, np.arange(len(next(iter(table.columns.values())))))
+    id_column, places = table.match(files, np.arange(len(next(iter(table.columns.values())))))
     columns = {name: cells for name, cells in table.columns.items() if name != id_column}
     chosen, rows = table.choice.labels(columns, table.origin, can_be_missing=True), np.flatnonzero(places != MISSING)
     chosen = chosen or (list(columns) if len(columns) == 1 else [])

@@ -1,4 +1,4 @@
-"""Hugging Face's Parquet files, read where they lie."""
+"""Images in Parquet files, as Hugging Face's datasets writes them. They are read where they lie."""
 
 import json
 import tempfile
@@ -16,7 +16,7 @@ from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.extras import require_extra
 from lightning_tasks.core.file_kinds import refuse_other_kind
-from lightning_tasks.datamodules.vision.decoding import SUFFIXES, Decoder
+from lightning_tasks.datamodules.vision.decoding import EXTENSIONS, Decoder
 from lightning_tasks.datamodules.vision.formats import folders
 from lightning_tasks.datamodules.vision.formats.base import COMPARED_BYTES, EncodedImages
 from lightning_tasks.datamodules.vision.labels import ColumnChoice, is_label, labels_in
@@ -28,7 +28,7 @@ _MAX_GROUP_BYTES = 2_000_000_000
 
 
 class ParquetImages(EncodedImages):
-    """An image cannot be had without its whole row group, so the last few groups are kept.
+    """Images in Parquet files. A row cannot be read without its row group, so the last few groups are kept.
 
     A row without bytes has the path of its image's file.
     """
@@ -54,7 +54,8 @@ class ParquetImages(EncodedImages):
                     lengths.append(about.num_rows)
                 found = parquet.read([path_column]).flatten()[0].to_pylist() if path_column else []
                 paths += found or [None] * parquet.metadata.num_rows
-                for name, cells in _plain_columns(parquet, choice).items() if labelled else ():
+                of_labels = _plain_columns(parquet, choice) if labelled else {}
+                for name, cells in of_labels.items():
                     if name != path_column:
                         columns.setdefault(name, []).extend(cells)
                 features = _features(parquet.schema_arrow)
@@ -68,8 +69,8 @@ class ParquetImages(EncodedImages):
         self.blocks_at_once = max(WINDOW_BYTES // max(size + 1 for *_, size in self._groups), 1)
         origin, labels = display_path(self.origin), None
         if labelled:
-            own = features.get(next(iter(choice.labels(columns, origin)), ""), {})
-            labels = labels_in(columns, choice, origin, names or own.get("feature", own).get("names"))
+            feature = features.get(next(iter(choice.labels(columns, origin)), ""), {})
+            labels = labels_in(columns, choice, origin, names or feature.get("feature", feature).get("names"))
         self._take(labels, len(paths))
         self._copy_folder: Path | None = None
 
@@ -112,7 +113,9 @@ class ParquetImages(EncodedImages):
         return self._keys_of(indices, (path.decode().rpartition("/")[2] for path in self._paths[indices].tolist()))
 
     def contents(self, decoder: Decoder) -> list[bytes | BadFile] | None:
-        is_small = len(self) <= folders.CHECKED_FILES and sum(own[2] for own in self._groups) <= folders.CHECKED_BYTES
+        is_small = (
+            len(self) <= folders.CHECKED_FILES and sum(group[2] for group in self._groups) <= folders.CHECKED_BYTES
+        )
         return self._examined(decoder) if is_small else None
 
     def _embedded(self, index: int) -> bytes | None:
@@ -134,7 +137,10 @@ class ParquetImages(EncodedImages):
         return self._held[block][int(index - self._starts[block])].as_py()
 
     def _copied(self) -> tuple[np.ndarray, np.ndarray]:
-        """The file has no name, so it goes with the process however that ends."""
+        """Copy all images to a temporary file, and return its bytes and each image's start.
+
+        The file has no name, so it disappears however the process ends.
+        """
         try:
             with tempfile.TemporaryFile(dir=self._copy_folder) as file:
                 sizes = [file.write(self._in_row_group(index) or b"") for index in range(len(self))]
@@ -150,7 +156,7 @@ class ParquetImages(EncodedImages):
             ) from error
 
     def _linked_file(self, index: int) -> Path:
-        """A relative path starts beside the Parquet file, in the folder above it, or in the working directory."""
+        """Return the file that a row names, looking beside the Parquet file, above it and in the working folder."""
         path, folder = self._paths[index].decode(), self._file_of(index).parent
         for start in (folder, folder.parent, Path.cwd()):
             if (start / path).is_file():
@@ -162,7 +168,7 @@ class ParquetImages(EncodedImages):
 
 
 def has_labels(file: Path, choice: ColumnChoice) -> bool:
-    """A test split without them has -1 in their place."""
+    """Return whether a file has labels. A test split without them has -1 in their place."""
     with _opened(file) as parquet:
         columns = _plain_columns(parquet, choice)
     names = choice.labels(columns, display_path(file), can_be_missing=True)
@@ -184,21 +190,21 @@ def _opened(file: Path) -> Iterator[Any]:
 
 
 def _image_columns(parquet: Any, choice: ColumnChoice, file: Path) -> tuple[str | None, str | None]:
-    """The column of the images' bytes and that of their paths, of which one may be missing."""
+    """Return the column of the images' bytes and that of their paths. One of the two may be None."""
     from pyarrow import types
 
     schema, found = parquet.schema_arrow, dict[str, tuple[str | None, str | None]]()
-    for own in schema:
-        if types.is_struct(own.type) and "bytes" in own.type.names:
-            found[own.name] = f"{own.name}.bytes", f"{own.name}.path" if "path" in own.type.names else None
-        elif "binary" in str(own.type):
-            found[own.name] = own.name, None
+    for field in schema:
+        if types.is_struct(field.type) and "bytes" in field.type.names:
+            found[field.name] = f"{field.name}.bytes", f"{field.name}.path" if "path" in field.type.names else None
+        elif "binary" in str(field.type):
+            found[field.name] = field.name, None
     named = choice.named("id_column", schema.names, file.name)
     if not found.keys() & (named or found):
-        texts = [own.name for own in schema if str(own.type).endswith("string")]
+        texts = [field.name for field in schema if str(field.type).endswith("string")]
         rows = [row for batch in islice(parquet.iter_batches(1, columns=texts), 1) for row in batch.to_pylist()]
         found = {
-            name: (None, name) for row in rows for name, cell in row.items() if extension_of(cell or "") in SUFFIXES
+            name: (None, name) for row in rows for name, cell in row.items() if extension_of(cell or "") in EXTENSIONS
         }
     chosen = [name for name in named or found if name in found]
     if len(chosen) != 1:
@@ -210,7 +216,10 @@ def _image_columns(parquet: Any, choice: ColumnChoice, file: Path) -> tuple[str 
 
 
 def _plain_columns(parquet: Any, choice: ColumnChoice) -> dict[str, list[Any]]:
-    """Those of whole numbers, texts, switches, or lists of them. pandas makes floats of labels that have a gap."""
+    """Return the columns that may hold labels: integers, text, booleans and lists of them.
+
+    A column of floats counts if it is named as the labels, since pandas makes floats of integers that have a gap.
+    """
     from pyarrow import types
 
     def is_plain(kind: Any) -> bool:
@@ -219,16 +228,16 @@ def _plain_columns(parquet: Any, choice: ColumnChoice) -> dict[str, list[Any]]:
         return types.is_integer(kind) or types.is_boolean(kind) or "string" in str(kind).partition("<")[0]
 
     schema = parquet.schema_arrow
-    floats = [own.name for own in schema if types.is_floating(own.type) and choice.may_be_label(own.name)]
-    table = parquet.read([own.name for own in schema if is_plain(own.type)] + floats, use_threads=False)
+    floats = [field.name for field in schema if types.is_floating(field.type) and choice.may_be_label(field.name)]
+    table = parquet.read([field.name for field in schema if is_plain(field.type)] + floats, use_threads=False)
     return {
         name: [tuple(c) if isinstance(c, list) else c for c in table[name].to_pylist()] for name in table.column_names
     }
 
 
 def _features(schema: Any) -> dict[str, Any]:
-    """What Hugging Face's datasets says of each column, with a class's names."""
+    """Return what Hugging Face's datasets has recorded about each column, such as the classes' names."""
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {name: own[0] if isinstance(own, list) else own for name, own in features.items()}
+        return {name: feature[0] if isinstance(feature, list) else feature for name, feature in features.items()}
     return {}

@@ -25,7 +25,10 @@ _HEAD, _TAIL = 12, 4
 
 
 class RecordImages(ImageSet):
-    """Each record is a ``tf.train.Example`` with image/encoded, image/class/label and perhaps image/filename."""
+    """Images in TFRecord shards.
+
+    Each record is a ``tf.train.Example`` with image/encoded, image/class/label and perhaps image/filename.
+    """
 
     def __init__(self, origin: Path, shards: Sequence[Path], labelled: bool) -> None:
         self.origin, self._shards, self._labelled = origin, list(shards), labelled
@@ -93,6 +96,7 @@ class RecordImages(ImageSet):
 
 
 def shards_at(path: Path) -> list[Path]:
+    """Return the shards in a folder, or the file itself if it is named like one."""
     if not path.is_dir():
         return [path] if _SHARD.fullmatch(path.name) else []
     takes_all = path.name.lower().endswith("_records")
@@ -104,7 +108,7 @@ def shards_at(path: Path) -> list[Path]:
 
 
 def masked_checksum(data: bytes) -> bytes:
-    """CRC-32C, turned and offset as the format asks."""
+    """Return the CRC-32C of some bytes, rotated and offset as the format requires."""
     import google_crc32c
 
     crc = google_crc32c.value(data)
@@ -131,7 +135,7 @@ def parse_example(message: bytes) -> dict[str, bytes | int]:
 
 
 def _indexed_offsets(shard: Path) -> list[int] | None:
-    """From DALI's index, which saves a seek for each record, if it is there and covers exactly this file."""
+    """Return the records' offsets from DALI's index, or None unless there is one that covers exactly this file."""
     index = shard.parent.with_name(shard.parent.name.removesuffix("_records") + "_indexes") / f"{shard.stem}.idx"
     with suppress(OSError, ValueError, IndexError):
         offsets, lengths = np.array(index.read_bytes().split(), np.int64).reshape(-1, 2).T

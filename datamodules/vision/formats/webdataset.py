@@ -17,22 +17,22 @@ _SIDECARS = (".cls", ".json")
 
 
 def by_sidecars(
-    store: Archive, folder: str, pictures: list[str], choice: ColumnChoice, names: Sequence[str] | None
+    store: Archive, folder: str, paths: list[str], choice: ColumnChoice, names: Sequence[str] | None
 ) -> StoredImages:
-    """WebDataset's samples, where KEY.jpg has its label in KEY.cls or KEY.json.
+    """Return the images of WebDataset's samples, where KEY.jpg has its label in KEY.cls or KEY.json.
 
     All that follows the first dot is the name of a field, so KEY.input.jpg and KEY.output.cls are one sample too.
     """
-    ending = sidecar_of(store, folder + pictures[0]) or _SIDECARS[0]
+    extension = sidecar_of(store, folder + paths[0]) or _SIDECARS[0]
     by_label_file: dict[str, list[str]] = {}
-    for picture in pictures:
-        by_label_file.setdefault(_label_file(store, folder + picture, ending, choice), []).append(picture)
-    samples = sorted((_image_field(store, folder, own, choice), name) for name, own in by_label_file.items())
+    for image in paths:
+        by_label_file.setdefault(_label_file(store, folder + image, extension, choice), []).append(image)
+    samples = sorted((_image_field(store, folder, images, choice), name) for name, images in by_label_file.items())
     rows: list[dict[str, Any]] = []
     for _, name in samples:
         try:
             text = store.read(name).decode()
-            cells = {"label": text} if ending == ".cls" else json.loads(text)
+            cells = {"label": text} if extension == ".cls" else json.loads(text)
             rows.append(
                 {
                     key: tuple(map(text_of, c)) if isinstance(c, list) else c
@@ -43,43 +43,43 @@ def by_sidecars(
         except (ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{store.shown(name)}: holds no label. Write it again.") from error
     columns = {key: [row.get(key) for row in rows] for key in rows[0]}
-    if ending == ".cls":  # label_column has chosen among the files
+    if extension == ".cls":  # label_column has chosen among the files
         choice = ColumnChoice(choice.config.changed(label_column=None))
     labels = labels_in(columns, choice, store.shown(folder), names)
-    return below_common_folder(store, folder, [picture for picture, _ in samples], labels)
+    return below_common_folder(store, folder, [image for image, _ in samples], labels)
 
 
-def sidecar_of(store: Archive, picture: str) -> str | None:
-    """The extension of the file that holds an image's label, if there is one."""
-    return next((ending for ending in _SIDECARS if _label_files(store, picture, ending)), None)
+def sidecar_of(store: Archive, image: str) -> str | None:
+    """Return the extension of the file that holds an image's label, or None if there is none."""
+    return next((extension for extension in _SIDECARS if _label_files(store, image, extension)), None)
 
 
-def _label_files(store: Archive, picture: str, ending: str) -> list[str]:
-    key = sample_key(picture)
-    for stem in (picture.rpartition(".")[0], key):
-        if stem + ending in store:
-            return [stem + ending]
-    return [f"{key}.{field}" for field in store.files(f"{key}.") if field.endswith(ending) and "/" not in field]
+def _label_files(store: Archive, image: str, extension: str) -> list[str]:
+    key = sample_key(image)
+    for stem in (image.rpartition(".")[0], key):
+        if stem + extension in store:
+            return [stem + extension]
+    return [f"{key}.{field}" for field in store.files(f"{key}.") if field.endswith(extension) and "/" not in field]
 
 
-def _label_file(store: Archive, picture: str, ending: str, choice: ColumnChoice) -> str:
-    if not (files := _label_files(store, picture, ending)):
-        raise InputError(f"{store.shown(picture)}: has no {ending} file beside it. Give each image one.")
-    if ending == ".cls" and choice.config.label_column is not None:
-        fields = list(store.files(key := f"{sample_key(picture)}."))
+def _label_file(store: Archive, image: str, extension: str, choice: ColumnChoice) -> str:
+    if not (files := _label_files(store, image, extension)):
+        raise InputError(f"{store.shown(image)}: has no {extension} file beside it. Give each image one.")
+    if extension == ".cls" and choice.config.label_column is not None:
+        fields = list(store.files(key := f"{sample_key(image)}."))
         return key + choice.named("label_column", fields, store.shown(key[:-1]))[0]
     if len(files) > 1:
         both = " and ".join(name[len(sample_key(name)) + 1 :] for name in files[:2])
-        raise SettingError("label_column", f"{store.shown(sample_key(picture))} has the fields {both}. Name one.")
+        raise SettingError("label_column", f"{store.shown(sample_key(image))} has the fields {both}. Name one.")
     return files[0]
 
 
-def _image_field(store: Archive, folder: str, pictures: list[str], choice: ColumnChoice) -> str:
-    """Which of a sample's images is classified. KEY.jpg is, beside KEY.mask.png."""
-    if len(pictures) == 1 and choice.config.id_column is None:
-        return pictures[0]
-    key = sample_key(pictures[0])
-    fields, sample = [name[len(key) + 1 :] for name in pictures], store.shown(folder + key)
+def _image_field(store: Archive, folder: str, images: list[str], choice: ColumnChoice) -> str:
+    """Return which of a sample's images is classified. By default it is KEY.jpg, and not KEY.mask.png."""
+    if len(images) == 1 and choice.config.id_column is None:
+        return images[0]
+    key = sample_key(images[0])
+    fields, sample = [name[len(key) + 1 :] for name in images], store.shown(folder + key)
     chosen = choice.named("id_column", fields, sample) or [field for field in fields if "." not in field]
     if len(chosen) != 1:
         raise SettingError(

@@ -26,6 +26,7 @@ _MOST_LISTED_OBSERVATIONS = 500_000
 
 
 def write_analysis(folder: Path, in_run: bool, result: Result, posed: Posed, updated: LorenzTask | None) -> None:
+    """Write an assimilation's files into a folder, and print their names."""
     with writing_results(folder, WRITTEN, in_run=in_run) as staging:
         written = _write_files(staging, result, posed, updated)
     echo(f"Wrote {', '.join(display_path(folder / path.name) for path in written)}")
@@ -75,6 +76,7 @@ def report_divergence(result: Result) -> None:
 
 
 def echo_analysis(result: Result, posed: Posed) -> None:
+    """Print a summary of an assimilation's result."""
     if isinstance(result, EnsembleAnalysis):
         _echo_ensemble(result, posed)
     elif isinstance(result, CycledAnalysis):
@@ -95,19 +97,21 @@ def _echo_ensemble(result: EnsembleAnalysis, posed: Posed) -> None:
     settled, variables = slice(result.settled_from, None), posed.layout.variables
     errors, ranks = errors_of(result.x, posed.problem), result.rank_histogram
     echo(f"{len(result.x):,} cycles of {len(result.members)} members. Means from cycle {result.settled_from + 1:,} on:")
-    for name, sites in variables.items() if 1 < len(variables) <= MOST_LISTED_VARIABLES else [("", slice(None))]:
+    if not 1 < len(variables) <= MOST_LISTED_VARIABLES:
+        variables = {"": slice(None)}
+    for name, sites in variables.items():
         title, spread = f"Analysis of {name}" if name else "Analysis", rms(result.x_std[settled, sites]).mean()
         if errors is None:
             echo(f"{title}: spread {spread:.3g}.")
             continue
-        own, before = (rms(e[settled, sites]).mean() for e in (errors, errors + result.forecast - result.x))
+        after, before = (rms(e[settled, sites]).mean() for e in (errors, errors + result.forecast - result.x))
         crps = result.site_crps[settled, sites].mean()
-        echo(f"{title}: RMSE {own:.3g}, spread {spread:.3g}, CRPS {crps:.3g}. The forecast's RMSE is {before:.3g}.")
+        echo(f"{title}: RMSE {after:.3g}, spread {spread:.3g}, CRPS {crps:.3g}. The forecast's RMSE is {before:.3g}.")
     if errors is None and ranks.any():
         echo(f"The forecast's CRPS against the observations is {result.mean_crps:.3g}.")
     outside = (ranks[0] + ranks[-1]) / max(ranks.sum(), 1)
     target = "observations lie" if errors is None else "truth lies"
-    echo(f"The {target} outside the members {outside:.1%} of the time; {2 / len(ranks):.1%} would be right.")
+    echo(f"The {target} outside the members {outside:.1%} of the time; {2 / len(ranks):.1%} would be correct.")
     inflation = result.inflation[settled].mean()
     ratio = result.innovations[settled, 0].sum() / max(result.innovations[settled, 1].sum(), 1)
     echo(f"The squared innovations are {ratio:.2f} times as large as expected. The inflation is {inflation:.3f}.")

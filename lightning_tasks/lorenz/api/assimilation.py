@@ -1,4 +1,4 @@
-"""``lorenz assimilate``."""
+"""The function ``assimilate``, which ``lorenz assimilate`` calls."""
 
 import hashlib
 import os
@@ -114,7 +114,7 @@ def assimilate(
 
 
 def _physical(found: Source) -> Physical | None:
-    """The equations, if they are known and the sites are their whole state."""
+    """Return the equations as a model, if they are known and the sites are their whole state."""
     if (system := found.data.system) is not None:
         forcing = f", forcing {system.forcing:g}" if system.system in ("lorenz96", "two_scale") else ""
         echo(f"System: {system.sites} sites{forcing}, snapshots {system.interval:g} apart")
@@ -136,9 +136,9 @@ def _check_sites(model: Model, posed: posing.Posed) -> None:
 
 
 def _folder(out: PathLike | None, found: Source, *read: Any) -> Path | None:
-    """Writing there would move an input that an earlier job has left among its files, so that is refused."""
+    """Return the folder for the results, or raise if writing there would move a file that this job reads."""
     folder = out_folder(out, found, WRITTEN)
-    for file in (absolute(own) for own in read if isinstance(own, str | os.PathLike)):
+    for file in (absolute(path) for path in read if isinstance(path, str | os.PathLike)):
         if folder and file.resolve() in [(folder / name).resolve() for name in WRITTEN]:
             raise SettingError(
                 "out", f"would overwrite {display_path(file)}, which this job reads. Give another folder."
@@ -147,7 +147,7 @@ def _folder(out: PathLike | None, found: Source, *read: Any) -> Path | None:
 
 
 def _taper(posed: posing.Posed, method: str, members: int, radius: float | None, place: torch.device) -> Taper | None:
-    """It also refuses what an ensemble cannot take."""
+    """Return the localisation of a local method, and raise for a problem that an ensemble cannot take."""
     problem, grid = posed.problem, posed.layout.grid
     if problem.b_inverse is None and problem.ensemble is None:
         raise InputError(f"{posed.origin}: {method} draws its members from b_inverse or ensemble. Give one of them.")
@@ -162,17 +162,17 @@ def _taper(posed: posing.Posed, method: str, members: int, radius: float | None,
 
 @torch.no_grad()
 def _model_errors(model: Model, found: Source, place: torch.device) -> Tensor | None:
-    """A surrogate's errors in one call, on data that it was trained on or that the equations make."""
+    """Return a surrogate's errors in one call, on data that it was trained on or that the equations generate."""
     if not isinstance(model, Surrogate) or (steps := found.data.known_steps()) is None:
         return None
     phases = np.zeros(len(steps.states)) if steps.phases is None else steps.phases
-    parts = (torch.tensor(own, dtype=torch.float64, device=place).split(16) for own in (steps.states, phases))
-    return torch.cat([pairs[:, 1] - model(pairs[:, 0], own) for pairs, own in zip(*parts, strict=True)])
+    parts = (torch.tensor(part, dtype=torch.float64, device=place).split(16) for part in (steps.states, phases))
+    return torch.cat([pairs[:, 1] - model(pairs[:, 0], part) for pairs, part in zip(*parts, strict=True)])
 
 
 @torch.no_grad()
 def _fingerprint(job: tuple[Any, ...], problem: Problem, model: Model, place: torch.device) -> str:
-    """The model and the observation operator count by what they make of the background."""
+    """Return a hash of the job. The model and the operator count by what they make of the background."""
     path = model.rollout(start := torch.tensor(problem.background[None], device=place), 1)
     digest = hashlib.blake2b(repr(job).encode(), digest_size=6)
     for array in (

@@ -1,4 +1,4 @@
-"""``lorenz forecast``."""
+"""The function ``forecast``, which ``lorenz forecast`` calls."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -76,7 +76,7 @@ def _echo_forecast(result: Forecast, members: int) -> None:
     names = list(skill.layout.variables)
     tables = {"": np.stack([skill.mse, skill.persistence_mse, skill.climatology_mse])}
     if 1 < len(names) <= MOST_LISTED_VARIABLES:
-        tables = {f" of {name}": own for name, own in zip(names, skill.variable_mse.swapaxes(0, 1), strict=True)}
+        tables = {f" of {name}": mse for name, mse in zip(names, skill.variable_mse.swapaxes(0, 1), strict=True)}
     for title, table in tables.items():
         echo(
             f"RMSE of {members:,} forecasts{title}:\n{'lead':>8}{'surrogate':>13}{'persistence':>13}{'climatology':>13}"

@@ -1,4 +1,4 @@
-"""The problem that ``lorenz assimilate`` solves: the user's, one from a file of observations, or a twin experiment."""
+"""Posing the problem to assimilate: the user's, one from a file of observations, or a twin experiment."""
 
 import os
 from collections.abc import Mapping
@@ -32,17 +32,21 @@ _TWIN_NOISE = 0.25  # of a variable's standard deviation, which is about DAPPER'
 
 @dataclass(frozen=True)
 class Posed:
-    """``layout.clock`` counts the observation times from the start. ``origin`` is what sets the number of sites."""
+    """A problem with its context.
+
+    ``layout.clock`` counts the observation times from the start, and ``origin`` is the file or key that sets the number
+    of sites.
+    """
 
     problem: Problem
     layout: Layout
     origin: str
     is_twin: bool = False
     knows_data: bool = True  # whether the source's data is of this system
-    phase: np.ndarray | None = None  # the clock's at the start
+    phase: np.ndarray | None = None  # the time of day or year at the start
 
     def with_covariance(self) -> "Posed":
-        """For 4D-Var, which takes ``b_inverse`` where the ensemble methods take ``ensemble``."""
+        """Return the problem with the ``b_inverse`` that 4D-Var needs, made from ``ensemble`` if necessary."""
         problem = self.problem
         if len(problem.background) > MOST_SITES:
             raise SettingError("method", f"4D-Var takes up to {MOST_SITES:,} sites. Give letkf.")
@@ -53,19 +57,24 @@ class Posed:
 
 
 def users_problem(problem: GivenProblem, found: Source) -> Posed:
-    """A bare module has not said what it is a model of, so its sites are a ring."""
+    """Pose a problem that the user gave. The sites of a bare module are taken to be a ring."""
     origin = str(problem) if isinstance(problem, str | os.PathLike) else "problem"
     if not isinstance(problem, Problem):
         problem = Problem.of(problem, origin) if isinstance(problem, Mapping) else Problem.read(problem)
     layout = _layout_of(found)
-    is_told = found.task is None or found.data.config.path is not None or found.task.spec.system is not None
+    knows_data = found.task is None or found.data.config.path is not None or found.task.spec.system is not None
     if layout.grid.sites != len(problem.background):
-        layout, is_told = Layout(Grid([len(problem.background)])), False
-    return Posed(problem, replace(layout, clock=Clock(0, problem.obs_every), fields=None), origin, knows_data=is_told)
+        layout, knows_data = Layout(Grid([len(problem.background)])), False
+    return Posed(
+        problem, replace(layout, clock=Clock(0, problem.obs_every), fields=None), origin, knows_data=knows_data
+    )
 
 
 def observed_problem(path: PathLike, first_guess: GivenProblem | None, found: Source, sigma: float | None) -> Posed:
-    """``first_guess`` may hold ``background``, and ``b_inverse`` or ``ensemble``. The rest is the climate's."""
+    """Pose the problem of a file of observations.
+
+    ``first_guess`` may hold ``background``, and ``b_inverse`` or ``ensemble``. What it lacks comes from the climate.
+    """
     layout = _layout_of(found)
     readings = read_readings(absolute(path), layout)
     seen = Observations.of(readings, layout, sigma)
@@ -81,9 +90,9 @@ def observed_problem(path: PathLike, first_guess: GivenProblem | None, found: So
     climate = _climate_of(found)
     if first_guess is None:
         _refuse_far_from_climate(seen, climate, layout, readings.origin)
-    own = {"sites": seen.sites, "obs": seen.values, "obs_sigma": seen.sigma, "obs_lag": seen.lag, "obs_every": 1}
+    observed = {"sites": seen.sites, "obs": seen.values, "obs_sigma": seen.sigma, "obs_lag": seen.lag, "obs_every": 1}
     usual = {"background": np.mean(given.get("ensemble", climate), axis=0), "b_inverse": None}
-    problem = Problem.of(usual | ({} if "b_inverse" in given else {"ensemble": climate}) | given | own, origin)
+    problem = Problem.of(usual | ({} if "b_inverse" in given else {"ensemble": climate}) | given | observed, origin)
     if len(problem.background) != layout.grid.sites:
         raise InputError(
             f"{origin}: has {len(problem.background):,} sites, and the model {layout.grid.sites:,}. Give as many."
@@ -92,7 +101,7 @@ def observed_problem(path: PathLike, first_guess: GivenProblem | None, found: So
 
 
 def twin_problem(found: Source, config: AssimilationConfig, is_cycled: bool, seed: int) -> Posed:
-    """The truth is from the equations, or is the held-out part of the user's data."""
+    """Pose a twin experiment, whose truth is from the equations or is the held-out part of the user's data."""
     system, fraction = found.data.system, config.obs_fraction or 1
     if system is not None:
         if is_cycled:
@@ -124,7 +133,7 @@ def twin_problem(found: Source, config: AssimilationConfig, is_cycled: bool, see
 
 
 def _refuse_far_from_climate(seen: Observations, climate: np.ndarray, layout: Layout, origin: str) -> None:
-    """A file that names no units shows only by its values that they are in others than the model's."""
+    """Raise if observations lie so far from the climate that they must be in other units."""
     for name, sites in layout.variables.items():
         is_chosen = np.isfinite(seen.sigma) & (seen.sites >= sites.start) & (seen.sites < sites.stop)
         if not is_chosen.any():

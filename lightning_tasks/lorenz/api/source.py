@@ -35,7 +35,7 @@ class Source:
 
 
 class InRun:
-    """As ``out``: a folder of this name in the run's own, or for a model without a run, in the working folder."""
+    """An ``out`` that names a folder in the run's folder, or in the working folder for a model without a run."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -47,7 +47,7 @@ class InRun:
 def find_source(
     source: PathLike | nn.Module | None, weights: Weights, overrides: Mapping[str, Any] | None, command: str
 ) -> Source:
-    """Find what ``command`` is about, and refuse the overrides that mean nothing to it."""
+    """Return the surrogate and the data that ``command`` works on, and raise for overrides that have no effect."""
     if source is None or isinstance(source, nn.Module):
         task: Any = source if source is None or isinstance(source, LorenzTask) else LorenzTask(network=source)
         if weights != "auto":
@@ -84,10 +84,10 @@ def _refuse_unused_overrides(
 
 
 def _settings_of(task: LorenzTask | None, overrides: Mapping[str, Any] | None) -> Settings:
-    """For weights without a config: the system that they were trained on, as far as they tell."""
+    """Return settings for weights without a config, with the system that they record having been trained on."""
     system = {} if task is None else task.spec.system or {}
-    told = [(f"data.{'ensemble_seed' if key == 'seed' else key}", value) for key, value in system.items()]
-    return Settings(ConfigSources.of(["lorenz.yaml"], [*told, *(overrides or {}).items()]).options)
+    recorded = [(f"data.{'ensemble_seed' if key == 'seed' else key}", value) for key, value in system.items()]
+    return Settings(ConfigSources.of(["lorenz.yaml"], [*recorded, *(overrides or {}).items()]).options)
 
 
 def is_in_run(out: PathLike | None, found: Source) -> bool:
@@ -95,7 +95,7 @@ def is_in_run(out: PathLike | None, found: Source) -> bool:
 
 
 def out_folder(out: PathLike | None, found: Source, names: Sequence[str]) -> Path | None:
-    """The folder for files of these names. It is made and checked before the work, and not after it."""
+    """Return the folder for files of these names, which is made and checked before the work begins."""
     if out is None:
         return None
     folder = found.folder / out if isinstance(out, InRun) and found.folder else absolute(out)
@@ -106,6 +106,7 @@ def out_folder(out: PathLike | None, found: Source, names: Sequence[str]) -> Pat
 
 
 def _frozen_copy(task: LorenzTask) -> LorenzTask:
+    """Return a copy of a task on the CPU, in evaluation mode and without gradients."""
     network = copy.deepcopy(task.network).cpu()
     twin = LorenzTask(network=network, spec=task.spec)
     twin.config, twin.spec = twin.config.changed(name=task.config.name), task.spec  # the copy keeps its architecture

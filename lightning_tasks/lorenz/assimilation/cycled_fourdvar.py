@@ -21,7 +21,7 @@ _TOLERANCE = 1e-3  # of a cost whose noise is several units
 
 @dataclass
 class CycledAnalysis(Cycles):
-    """For each cycle: the analysis ``x`` at its newest observation, its ``cost``, and its RMSE if that is known.
+    """Each cycle's analysis ``x`` at its newest observation, its ``cost``, and its RMSE if the truth is known.
 
     At the minimum, twice the cost is the squared innovations over their covariance, which gives ``innovations``.
     """
@@ -46,11 +46,12 @@ class CycledAnalysis(Cycles):
 
 
 def errors_of(states: np.ndarray, problem: Problem) -> np.ndarray | None:
-    """The differences of (cycles, sites) states from the truth, if that is known."""
+    """Return the differences of (cycles, sites) states from the truth, or None if that is not known."""
     return None if problem.truth is None or problem.truth.ndim < 2 else states - problem.truth[1 : len(states) + 1]
 
 
 def for_cycling(minimiser: Minimiser) -> Minimiser:
+    """Return the minimiser with the looser default tolerance that suffices in cycles."""
     return replace(minimiser, tolerance=_TOLERANCE if minimiser.tolerance is None else minimiser.tolerance)
 
 
@@ -63,9 +64,10 @@ def cycle(
     physical: Physical | None = None,
     progress: Path | None = None,
 ) -> CycledAnalysis:
-    """The window spans so many observation intervals, and slides by one. ``progress`` is as for ``run_cycles``.
+    """Run 4D-Var over a window of ``window`` observation intervals, which slides by one in each cycle.
 
     Each cycle takes in only the newest observation, since the earlier ones are in its background already.
+    ``progress`` is the file from which ``run_cycles`` resumes.
     """
     minimiser, is_updated = for_cycling(minimiser), minimiser.update_every is not None
     weights = model.state_dict() if is_updated and isinstance(model, Surrogate) else {}

@@ -1,4 +1,4 @@
-"""A long series of cycles that shows its progress, and goes on where it was stopped."""
+"""Running a long series of cycles so that it can resume, and judging from its innovations whether it has diverged."""
 
 import sys
 import time
@@ -43,7 +43,7 @@ class Cycles:
 
     @property
     def innovation_ratio(self) -> np.ndarray:
-        """Their squares over what is expected of them, in the last 20 cycles or 100 observations."""
+        """The squared innovations over their expected size, within the last 20 cycles or 100 observations."""
         misses, counts = np.pad(self.innovations.cumsum(axis=0), ((1, 0), (0, 0))).T
         ends = np.arange(1, len(counts))
         starts = np.minimum(ends - _FEWEST_CYCLES, np.searchsorted(counts, counts[1:] - _FEWEST_OBSERVATIONS)).clip(0)
@@ -65,17 +65,17 @@ class Cycles:
 def run_cycles(
     step: Callable[[Tensors, int], tuple[Tensors, Tensors]], state: Tensors, cycles: int, progress: Path | None
 ) -> tuple[Tensors, dict[str, np.ndarray]]:
-    """The last state, and each cycle's record.
+    """Run the cycles, and return the last state and each cycle's record.
 
     Args:
-        step: From a state and a cycle's number to the next state and the record. It must depend on nothing else.
-        state: The first.
-        cycles: Their number.
+        step: Returns the next state and the record from a state and a cycle's number, and from nothing else.
+        state: The first state.
+        cycles: The number of cycles.
         progress: A file that holds the work so far, until it is done. Its name must be this job's alone.
     """
     device, records, done = next(iter(state.values())).device, Tensors(), 0
     if progress is not None and progress.exists():
-        saved = {name: torch.tensor(own, device=device) for name, own in read_arrays(progress, sys.maxsize).items()}
+        saved = {name: torch.tensor(value, device=device) for name, value in read_arrays(progress, sys.maxsize).items()}
         state = {name: saved.pop(f"state.{name}") for name in state}
         for name, so_far in saved.items():
             records[name], done = so_far.new_empty(cycles, *so_far.shape[1:]), len(so_far)
@@ -84,9 +84,9 @@ def run_cycles(
 
     def save() -> None:
         if progress is not None and done:
-            kept = {f"state.{name}": own for name, own in state.items()} | {n: r[:done] for n, r in records.items()}
+            kept = {f"state.{name}": value for name, value in state.items()} | {n: r[:done] for n, r in records.items()}
             with reporting_write_errors(progress):
-                write_arrays(progress, {name: own.cpu().numpy() for name, own in kept.items()})
+                write_arrays(progress, {name: value.cpu().numpy() for name, value in kept.items()})
 
     report, saved_at = Heartbeat("cycle", cycles), time.monotonic()
     try:

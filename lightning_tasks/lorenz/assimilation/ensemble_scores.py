@@ -16,7 +16,7 @@ from lightning_tasks.storage.figures import as_png
 
 
 def crps_of(members: Tensor, truth: Tensor) -> Tensor:
-    """The continuous ranked probability score at each site, in the form that few members do not bias."""
+    """Return the continuous ranked probability score at each site, in the form that few members do not bias."""
     count = len(members)
     places = torch.arange(1 - count, count, 2, dtype=members.dtype, device=members.device)
     return (members - truth).abs().mean(0) - places @ members.sort(dim=0).values / (count * (count - 1))
@@ -31,7 +31,11 @@ def cycle_record(
     truth: Tensor | None,
     draws: np.random.Generator,
 ) -> Tensors:
-    """Without a truth, the ranks and the CRPS are the observations', among forecasts that get their noise."""
+    """Return one cycle's scores.
+
+    Without a truth, the ranks and the CRPS are those of the observations among forecasts that have been given their
+    noise.
+    """
     misses = ((values - predicted.mean(0)) * weights).square() / (1 + predicted.var(0) * weights.square())
     record = {"x": analysis.mean(0), "x_std": analysis.std(0), "forecast": forecast.mean(0)}
     record["innovations"] = torch.stack([misses.sum(), (weights > 0).sum()])
@@ -43,19 +47,19 @@ def cycle_record(
 
 @dataclass
 class EnsembleAnalysis(Cycles):
-    """For each cycle, at its newest observations.
+    """The result of an ensemble method for each cycle, at the time of its newest observations.
 
     Attributes:
         x: (cycles, sites): the analysis, which is the members' mean.
-        x_std: Its error bars, which are their standard deviation.
-        forecast: Their mean before these observations.
+        x_std: The error bars, which are the members' standard deviation.
+        forecast: The members' mean before these observations.
         site_crps: The CRPS at each site against the truth, or else that of the forecast at each observation.
         rank_histogram: How often that truth or observation has each rank among the members, from ``settled_from`` on.
         innovations: (cycles, 2): the sum of the squared innovations over their expected squares, and their number.
         inflation: The factor on the forecast's variance, as a mean over the grid.
-        members: The last ones; for the iterative methods, at the start of the next window.
+        members: The last members, which for the iterative methods stand at the start of the next window.
         error: The analysis's RMSE, if the truth is known.
-        forecast_error: The forecast's.
+        forecast_error: The forecast's RMSE, if the truth is known.
     """
 
     x: np.ndarray
@@ -71,7 +75,7 @@ class EnsembleAnalysis(Cycles):
 
     @classmethod
     def of(cls, found: dict[str, np.ndarray], members: np.ndarray, errors: np.ndarray | None) -> "EnsembleAnalysis":
-        """From the cycles' records, and the analyses' differences from the truth."""
+        """Assemble the result from the cycles' records and the analyses' differences from the truth."""
         x, settled = found["x"], slice(int(SETTLING_FRACTION * len(found["x"])), None)
         ranks = np.bincount(found["rank"][settled][np.isfinite(found["crps"][settled])], minlength=len(members) + 1)
         both = (None, None) if errors is None else (rms(errors), rms(errors + found["forecast"] - x))

@@ -33,13 +33,13 @@ _DOUBT = 7  # five times the scatter of one squared innovation, so that chance a
 
 @dataclass(frozen=True, eq=False)
 class Filter:
-    """The ETKF, or with a taper the LETKF.
+    """The ensemble transform Kalman filter (ETKF), or with a taper its local form (LETKF).
 
     Args:
-        problem: Its background and covariance give the first members.
-        model: In float64.
-        minimiser: For its device, and the iterative methods' limits.
-        members: Their number.
+        problem: The problem, whose background and covariance give the first members.
+        model: The model, in float64.
+        minimiser: Gives the device and the iterative methods' limits.
+        members: The size of the ensemble.
         taper: Makes the analysis local.
         window: The observation intervals that the iterative methods span.
         model_errors: (N, sites) errors of one call of the model. Each member gets one of them at each call.
@@ -66,7 +66,7 @@ class Filter:
 
     @cached_property
     def _first_root(self) -> Tensor:
-        """``root.T @ root`` is the background's covariance."""
+        """A matrix for which ``root.T @ root`` is the background's covariance."""
         if self.problem.ensemble is not None:
             return anomalies(self._tensor(self.problem.ensemble))
         return torch.linalg.cholesky(self._tensor(self.problem.b_inverse)).inverse()
@@ -83,6 +83,7 @@ class Filter:
         return {"members": members, "inflation": inflation, "error_scale": noise.new_ones(())}
 
     def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
+        """Run one cycle, and return the next state and the cycle's record."""
         draws, members, path = generator(self.seed, row), state["members"], []
         for snapshot in range(row * self.problem.obs_every, (row + 1) * self.problem.obs_every):
             path.append(
@@ -104,7 +105,11 @@ class Filter:
         return members + math.sqrt(calls) * state["error_scale"] * (errors - errors.mean(0))
 
     def _following(self, state: Tensors, members: Tensor, transform: Transform, predicted: Tensor, row: int) -> Tensors:
-        """A surrogate may err more than on its training data, so its errors grow until they explain the innovations."""
+        """Return the next cycle's state.
+
+        A surrogate may err more than on its training data, so its sampled errors are scaled up until they explain the
+        innovations.
+        """
         scale = state["error_scale"]
         if self.model_errors is not None:
             weights = self.observer.weights[row]
@@ -115,7 +120,7 @@ class Filter:
         return {"members": members, "inflation": transform.inflation, "error_scale": scale}
 
     def _reined_in(self, analysis: Tensor, forecast: Tensor) -> Tensor:
-        """Inflation may not widen a site's spread beyond the first guess's, as sparse observations would let it."""
+        """Limit each site's spread to the first guess's, beyond which inflation would push it if observed sparsely."""
         limit = torch.maximum(self._first_spread, forecast.std(0))
         return analysis.mean(0).lerp(analysis, (limit / analysis.std(0)).nan_to_num(1).clamp(max=1))
 
@@ -164,11 +169,11 @@ class Smoother(Filter):
         return following, self._record(forecast[:, -1], predicted, path[:, -1], transform, row, draws)
 
     def _model_in(self, row: int) -> Model:
-        """For states at the start of that cycle's window."""
+        """Return the model for states at the start of a cycle's window."""
         return self.model.later(max(row + 1 - self.window, 0) * self.problem.obs_every)
 
     def _analyse(self, state: Tensors, predicted: Tensor, row: int, length: int) -> tuple[Transform, Tensor, Tensor]:
-        """Also the analysed members at the window's start, and their path through it."""
+        """Return the transform, the analysed members at the window's start, and their path through the window."""
         tolerance = _TOLERANCE if self.minimiser.tolerance is None else self.minimiser.tolerance
         transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
         for left in reversed(range(min(self.minimiser.iterations, _MOST_ITERATIONS))):
@@ -195,9 +200,9 @@ class Hybrid(Smoother):
     def _analyse(self, state: Tensors, predicted: Tensor, row: int, length: int) -> tuple[Transform, Tensor, Tensor]:
         members = state["members"]
         transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
-        own = covariance_of(members, self.taper) * transform.inflation.mean()
+        sampled = covariance_of(members, self.taper) * transform.inflation.mean()
         # The static part gives its correlations, and the ensemble the size of the errors.
-        mixed = own.lerp(self._static * (own.diagonal() / self._static.diagonal()).mean(), _STATIC_WEIGHT)
+        mixed = sampled.lerp(self._static * (sampled.diagonal() / self._static.diagonal()).mean(), _STATIC_WEIGHT)
         one = self.problem.at(row, members.mean(0).cpu().numpy(), length, b_inverse=precision_of(mixed).cpu().numpy())
         start = transform(members)
         start += self._tensor(minimise(one, self._model_in(row), self.minimiser).x) - start.mean(0)

@@ -46,9 +46,9 @@ class Analysis:
     """The state that 4D-Var found, and its way there.
 
     Attributes:
-        iterates: (1 + iterations, sites), from the background on.
+        iterates: The (1 + iterations, sites) states, from the background on.
         cost: J at each of them, before any update that follows it.
-        evaluations: Runs of the model, with or without a gradient.
+        evaluations: The number of runs of the model, with or without a gradient.
         error: Each iterate's RMSE, if the truth is known.
         physical_cost: The physical model's J at each, if a surrogate was used and the equations are known.
         update_loss: The surrogate's loss before each update.
@@ -72,7 +72,7 @@ class Analysis:
 
     @property
     def x(self) -> np.ndarray:
-        """The analysis."""
+        """The analysis, which is the last iterate."""
         return self.iterates[-1]
 
     def arrays(self) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class Analysis:
 
 
 class Cost:
-    """J of (batch, sites) states."""
+    """The cost J of (batch, sites) states."""
 
     def __init__(self, problem: Problem, model: Model, device: torch.device | str = "cpu") -> None:
         self.problem, self.model, self.evaluations = problem, model, 0
@@ -98,7 +98,7 @@ class Cost:
         return cost / 2
 
     def at(self, state: Tensor) -> float:
-        """Infinite where the model blows up."""
+        """Return the cost of one state, which is infinite where the model blows up."""
         with torch.no_grad():
             return self(state[None]).nan_to_num(math.inf, math.inf).item()
 
@@ -122,7 +122,10 @@ class _Path:
 
 
 def minimise(problem: Problem, model: Model, minimiser: Minimiser, physical: Physical | None = None) -> Analysis:
-    """``model`` must be float64 and in evaluation mode. Updates change its weights, and need ``physical``."""
+    """Run 4D-Var over one window.
+
+    ``model`` must be float64 and in evaluation mode. Updates change its weights, and need ``physical``.
+    """
     if minimiser.update_every is not None and not (isinstance(model, Surrogate) and physical is not None):
         raise SettingError("update_every", "needs a surrogate, and the equations that it stands for. Leave it out.")
     default_tolerance = 1e-14 if problem.b_inverse is None else 1e-7
@@ -151,12 +154,12 @@ def minimise(problem: Problem, model: Model, minimiser: Minimiser, physical: Phy
 
 
 def rms(differences: np.ndarray) -> np.ndarray:
-    """Over the sites."""
+    """Return the root mean square over the sites."""
     return np.sqrt(np.square(differences).mean(axis=-1))
 
 
 def _lbfgs(path: _Path, iterations: int) -> None:
-    """Over v, with ``x = start + B^(1/2) v``. An iterate is an evaluation that is lower than all before it."""
+    """Minimise over v, where ``x = start + B^(1/2) v``. Each evaluation that is the lowest so far is an iterate."""
     start, b_inverse = path.states[-1], path.cost.b_inverse
     root = torch.eye(len(start)).to(start) if b_inverse is None else torch.linalg.cholesky(b_inverse).T.inverse()
     whitened, lowest = torch.zeros_like(start, requires_grad=True), math.inf
@@ -176,6 +179,7 @@ def _lbfgs(path: _Path, iterations: int) -> None:
 
 
 def _line_searches(path: _Path, iterations: int) -> None:
+    """Minimise by the original's method, a golden-section search along each gradient."""
     has_background = path.cost.b_inverse is not None
     trial, shortest_trial = (1.0, 1.0) if has_background else (0.1, 1e-4)
     for _ in range(iterations):
@@ -217,7 +221,7 @@ def _update(surrogate: Surrogate, physical: Physical, start: Tensor, leads: int,
 
 
 def golden_step(cost_at: Callable[[float], float], trial: float) -> float:
-    """A step at which the cost is locally lowest, or 0 if none that was tried lowers it. No cost may be NaN."""
+    """Return a step at which the cost is locally lowest, or 0 if no tried step lowers it. No cost may be NaN."""
     cost = cache(cost_at)
     low, best, high = 0.0, trial / GOLDEN**2, trial
     if cost(low) < min(cost(best), cost(high)):

@@ -13,7 +13,7 @@ _RADIUS_OF_ONE_MEMBER = 2.7
 
 
 def gaspari_cohn(distance: np.ndarray) -> np.ndarray:
-    """Their fifth-order taper (1999, equation 4.10), of a distance in half-widths. It is 0 from 2 on."""
+    """Return the taper of Gaspari and Cohn (1999, equation 4.10) at a distance in half-widths. It is 0 from 2 on."""
     near, far = np.minimum(distance, 1), np.clip(distance, 1, 2)
     inner = np.polyval([-1 / 4, 1 / 2, 5 / 8, -5 / 3, 0, 1], near)
     outer = (2 - far) ** 4 * (far**2 + 2 * far - 1 / 2) / (12 * far)
@@ -24,7 +24,7 @@ class Taper:
     """The product of a Gaspari-Cohn taper along each dimension, so that its cost grows as the points do.
 
     Args:
-        radius: The half-width, in points. Default: more members can bear a wider one.
+        radius: The half-width, in points. The default grows with the number of members.
     """
 
     def __init__(self, grid: Grid, members: int, radius: float | None, device: torch.device | str) -> None:
@@ -39,7 +39,7 @@ class Taper:
             self.overlap *= float(np.square(weights).sum() / weights.sum())
 
     def __call__(self, values: Tensor) -> Tensor:
-        """For each point, the weighted sum of the (points, ...) values round it."""
+        """Return for each point the weighted sum of the (points, ...) values round it."""
         sums = values.reshape(*self.grid.shape, -1)
         for dimension, (places, weights) in enumerate(self._stencils):
             lines = sums.movedim(dimension, 0)

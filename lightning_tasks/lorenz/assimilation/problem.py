@@ -30,9 +30,9 @@ class Problem:
     """Find the state before the first observation. ``J = |x - background|^2_B / 2 + |(M(x) - obs) / obs_sigma|^2 / 2``.
 
     Args:
-        sites: The observed ones, counted from 0. With an operator, where each of its outputs lies, or None.
-        obs: (times, observed sites). Nothing is observed at the start, and a masked value is left out.
-        obs_sigma: Their noise: one number, or an array that broadcasts to ``obs``. Infinity leaves an observation out.
+        sites: The observed sites, counted from 0. With an operator, where each of its outputs lies, or None.
+        obs: The (times, observed sites) values. Nothing is observed at the start, and a masked value is left out.
+        obs_sigma: The errors: one number, or an array that broadcasts to ``obs``. Infinity leaves an observation out.
         b_inverse: The inverse of the background's error covariance. None leaves that term out.
         background: The first guess, over all sites.
         truth: For scoring only: the state at the start, or (1 + times, sites) states.
@@ -57,7 +57,7 @@ class Problem:
     def __post_init__(self) -> None:
         background = _array("background", self.background, (None,))
         if self.operator is not None and not callable(self.operator):
-            raise SettingError("operator", "is no function. Give one from states to what is observed of them.")
+            raise SettingError("operator", "is not a function. Give one from states to what is observed of them.")
         size = len(background)
         sites = None if self.sites is None and self.operator is not None else _sites(self.sites, size)
         obs, is_masked = self.obs, np.ma.getmaskarray(self.obs) if np.ma.isMaskedArray(self.obs) else False
@@ -92,27 +92,28 @@ class Problem:
         return None if self.truth is None else np.atleast_2d(self.truth)[0]
 
     def arrays(self) -> dict[str, Any]:
-        """What ``read`` reads."""
+        """Return the arrays that ``read`` reads."""
         return {name: value for name, value in vars(self).items() if value is not None and name != "operator"}
 
     def at(self, row: int, background: np.ndarray, intervals: int, **changes: Any) -> Self:
-        """One observation time alone, so many observation intervals after this background."""
-        own: dict[str, Any] = {
+        """Return the problem of one observation time, which is ``intervals`` after this background."""
+        single: dict[str, Any] = {
             "obs": self.obs[row, None],
             "obs_sigma": self.obs_sigma[row, None],
             "truth": None,
             "ensemble": None,
         }
-        own["obs_lag"] = None if self.obs_lag is None else self.obs_lag[row, None]
-        return replace(self, background=background, obs_every=intervals * self.obs_every, **own, **changes)
+        single["obs_lag"] = None if self.obs_lag is None else self.obs_lag[row, None]
+        return replace(self, background=background, obs_every=intervals * self.obs_every, **single, **changes)
 
     @classmethod
     def read(cls, source: PathLike) -> Self:
-        """From an .npz file with the arguments as its keys. Others are ignored, unless they misspell one."""
+        """Read an .npz file whose keys are the arguments. Other keys are ignored, unless they misspell one."""
         return cls.of(read_arrays(absolute(source), MAX_VALUES), absolute(source))
 
     @classmethod
     def of(cls, arrays: Mapping[str, Any], origin: Path | str) -> Self:
+        """Build a problem from its arrays by name. ``origin`` names them in a message."""
         for field in fields(cls):
             if field.default is MISSING and field.name not in arrays:
                 held = ", ".join(list(arrays)[:10]) or "nothing"
@@ -128,7 +129,9 @@ class Problem:
 
     @classmethod
     def twin(cls, system: Ensemble | None = None, seed: int = 100, noise_free: bool = False) -> Self:
-        """The original's experiment: a quarter of the sites, with noise, at ten leads. ``seed`` draws the background.
+        """Return the original's experiment, which observes a quarter of the sites with noise at ten leads.
+
+        ``seed`` draws the background.
 
         With ``noise_free`` all sites are exact and there is no background term, so that J sums the leads' MSE.
         """
@@ -154,7 +157,9 @@ class Problem:
         sigma: float = 1.0,
         fraction: float = 1.0,
     ) -> Self:
-        """By default DAPPER's standard set-up: all sites every 0.2 time units, with unit noise.
+        """Return a cycled experiment.
+
+        The default is DAPPER's standard one, with all sites observed every 0.2 time units and unit noise.
 
         The background has that noise too, as ``ensemble`` says. ``b_inverse`` suits later cycles, with windows of four.
         """
@@ -230,7 +235,7 @@ def _sites(value: Any, size: int) -> np.ndarray:
     sites = _array("sites", value, (None,))
     if (is_wrong := (sites % 1 != 0) | (sites < 0) | (sites >= size)).any():
         wrong = sites[is_wrong][0]
-        raise SettingError("sites", f"{wrong:g} is none of the background's sites. Count them from 0 to {size - 1}.")
+        raise SettingError("sites", f"{wrong:g} is not one of the background's sites. Count them from 0 to {size - 1}.")
     return sites.astype(np.int64)
 
 
@@ -251,7 +256,10 @@ def _precision(value: Any, size: int) -> np.ndarray:
 
 
 class Observer:
-    """``values`` and ``weights``, the inverse errors, are (times, observed). A gap has the weight 0."""
+    """A problem's observations on a device.
+
+    ``values`` and the inverse errors ``weights`` are (times, observed), and a gap has the weight 0.
+    """
 
     def __init__(self, problem: Problem, device: torch.device | str) -> None:
         def tensor(array: np.ndarray | None) -> Tensor | None:
@@ -262,7 +270,7 @@ class Observer:
         self._lag = tensor(problem.obs_lag if np.any(problem.obs_lag) else None)
 
     def predicted(self, start: Tensor, path: Tensor, rows: slice = slice(None)) -> Tensor:
-        """(N, rows, observed), from (N, sites) states and the snapshots that follow, which the rows divide evenly.
+        """Return the (N, rows, observed) values that (N, sites) states and their following snapshots predict.
 
         An observation between two snapshots gets a value on the line between theirs.
         """

@@ -1,4 +1,4 @@
-"""The analysis of an ensemble transform Kalman filter (Hunt, Kostelich and Szunyogh, 2007), and its inflation."""
+"""The ensemble transform analysis (Hunt, Kostelich and Szunyogh, 2007), its inflation, and ensemble covariances."""
 
 import math
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ _FLOOR = 1e-3  # of an eigenvalue of the correlations
 
 
 def anomalies(members: Tensor) -> Tensor:
-    """Scaled so that ``A.mT @ A`` is the covariance."""
+    """Return the members' departures A from their mean, scaled so that ``A.mT @ A`` is the covariance."""
     return (members - members.mean(-2, keepdim=True)) / math.sqrt(members.shape[-2] - 1)
 
 
 def moderated(weights: Tensor, spread: Tensor, innovations: Tensor) -> Tensor:
-    """Inverse errors, lowered so that no observation moves the mean by more than a few times the spread.
+    """Return inverse errors, lowered so that no observation moves the mean by more than a few times the spread.
 
-    After the K-factor of Sakov and Sandery (2017). Without it a first guess that is far off is bent out of shape.
+    This is the K-factor of Sakov and Sandery (2017). Without it a first guess that is far off would be distorted.
     """
     variance, misses = (spread * weights).square().sum(-2), innovations * weights
     raised = torch.hypot(1 + variance, variance.sqrt() * misses / _K_FACTOR) - variance
@@ -37,13 +37,15 @@ def moderated(weights: Tensor, spread: Tensor, innovations: Tensor) -> Tensor:
 def evidence(
     spread: Tensor, innovations: Tensor, weights: Tensor, taper: Taper | None = None, sites: Tensor | None = None
 ) -> Tensor:
-    """``[Y Y', Y d]`` as (..., domains, members, members + 1). With a taper each point is a domain, and otherwise all.
+    """Return ``[Y Y', Y d]`` as (..., domains, members, members + 1).
+
+    With a taper each point is a domain, and otherwise the whole grid is one.
 
     Args:
         spread: Y, the (..., members, observed) anomalies of what the members predict.
         innovations: d, the (..., observed) observations less the mean prediction.
-        weights: Their inverse errors, which are 0 in a gap.
-        taper: See there.
+        weights: The observations' inverse errors, which are 0 in a gap.
+        taper: The localisation, if there is one.
         sites: Where each observation lies.
     """
     both = torch.cat([spread, innovations[..., None, :]], -2) * weights[..., None, :]
@@ -57,7 +59,7 @@ def evidence(
 
 @dataclass(frozen=True)
 class Transform:
-    """For each domain, what makes the analysis out of the forecast's anomalies.
+    """The matrices that turn the forecast's anomalies into the analysis, for each domain.
 
     Args:
         basis: The eigenvectors of the analysis's covariance, in the space of the members.
@@ -73,7 +75,7 @@ class Transform:
 
     @classmethod
     def of(cls, evidence: Tensor, inflation: Tensor | None = None, taper: Taper | None = None) -> Self:
-        """Without ``inflation`` there is none, and with it the estimate is brought up to date."""
+        """Compute the transform. If ``inflation`` is given, it is applied and its estimate is updated."""
         strengths, basis = torch.linalg.eigh(evidence[..., :-1])
         strengths, pulls = strengths.clamp(min=0), (evidence[..., None, :, -1] @ basis)[..., 0, :]
         applied = lasting = strengths.new_ones(())
@@ -91,7 +93,7 @@ class Transform:
         return self.basis * self.variances.rsqrt()[..., None, :] @ self.basis.mT
 
     def __call__(self, members: Tensor) -> Tensor:
-        """Of any time. Several times' states may lie side by side, as if they were further variables."""
+        """Transform members of any time. States of several times may lie side by side, like further variables."""
         count, domains = members.shape[-2], self.basis.shape[-3]
         mean, mixing = members.mean(-2, keepdim=True), self.root + self.weights / math.sqrt(count - 1)
         by_domain = (members - mean).unflatten(-1, (-1, domains)).movedim(-1, -3)
@@ -101,7 +103,9 @@ class Transform:
 def _estimated_inflation(
     strengths: Tensor, pulls: Tensor, inflation: Tensor, taper: Taper | None
 ) -> tuple[Tensor, Tensor]:
-    """For this analysis and the next, from how far the observations pull the mean against how far they should.
+    """Return the inflation for this analysis and for the next.
+
+    It compares how far the observations pull the mean with how far they should.
 
     As in the EnKF-N (Bocquet, 2011) the present estimate counts as much as one observation for each member. A small
     part of each correction stays, as in Raanes, Bocquet and Carrassi (2019), and takes up the model's error.
@@ -119,7 +123,7 @@ def _estimated_inflation(
 
 
 def rotated(members: Tensor, draws: np.random.Generator) -> Tensor:
-    """Mixed at random, with the same mean and covariance. Otherwise a few outliers come to hold all the spread."""
+    """Mix the members at random, keeping their mean and covariance, so that no few outliers hold all the spread."""
     noise = draws.standard_normal((2, members.shape[-2], members.shape[-2]))
     noise[..., 0] = 1
     first, second = torch.linalg.qr(torch.from_numpy(noise))[0]
@@ -127,6 +131,7 @@ def rotated(members: Tensor, draws: np.random.Generator) -> Tensor:
 
 
 def covariance_of(members: Tensor, taper: Taper | None = None) -> Tensor:
+    """Return the members' covariance, localised if a taper is given."""
     covariance = anomalies(members).T @ anomalies(members)
     if taper is None:
         return covariance
@@ -135,7 +140,7 @@ def covariance_of(members: Tensor, taper: Taper | None = None) -> Tensor:
 
 
 def precision_of(covariance: Tensor) -> Tensor:
-    """Its inverse, also where too few states or a wide taper on a ring have left it without one."""
+    """Invert a covariance, also where too few states or a wide taper on a ring have made it singular."""
     scales = covariance.diagonal().sqrt()
     scales = scales.clamp(min=1e-6 * scales.max())
     strengths, basis = torch.linalg.eigh(covariance / scales / scales[:, None])

@@ -15,10 +15,10 @@ _SETTLING = 10  # snapshots whose innovations do not count, as the members start
 
 
 class Reanalysis(NamedTuple):
-    """(series, time, sites) means and variances, and sums over the observations.
+    """An analysis as (series, time, sites) means and variances, with sums over the observations.
 
     Args:
-        sums: Of the squared innovations, of the forecasts' variances, and of the errors' variances; and their number.
+        sums: The summed squared innovations, forecast variances and error variances, and the observations' count.
     """
 
     means: Tensor
@@ -36,16 +36,16 @@ def reanalyse(
     draws: np.random.Generator,
     lag: int = _LAG,
 ) -> Reanalysis:
-    """In standardised units.
+    """Assimilate series of observations, in standardised units.
 
     Args:
         step: The network.
         observed: (series, time, 3, sites): the values, their inverse errors, which are 0 in a gap, and their lags.
-        taper: Over the sites' grid.
-        members: Their number.
+        taper: The localisation on the sites' grid.
+        members: The size of the ensemble.
         noise: The standard deviation of the network's error in one call.
-        draws: For that noise and the first members.
-        lag: 0 makes it a filter.
+        draws: The generator for that noise and the first members.
+        lag: How many earlier snapshots an observation corrects. With 0 this is a filter.
     """
     series, length, _, sites = observed.shape
 

@@ -49,7 +49,7 @@ class ObservedLorenzTask(LorenzTask):
 
     def on_train_epoch_start(self) -> None:
         if self._analysed_in != self.current_epoch:
-            weights = {key: own.detach().cpu().clone() for key, own in self.network.state_dict().items()}
+            weights = {key: value.detach().cpu().clone() for key, value in self.network.state_dict().items()}
             self._analysed_by, self._analysed_in = {"weights": weights, "noise": self._noise}, self.current_epoch
             self._analysis = None
         if self._analysis is None:
@@ -58,7 +58,7 @@ class ObservedLorenzTask(LorenzTask):
         super().on_train_epoch_start()
 
     def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
-        """A batch is (N, 1 + leads, 1) rows of the analysis."""
+        """Return each lead's weighted error on (N, 1 + leads, 1) indices into the analysis, and N."""
         assert self._analysis is not None
         means, weights = self._analysis[batch[..., 0]].unbind(2)
         step, states, errors = stepper(self.network), means[:, 0], []
@@ -67,7 +67,7 @@ class ObservedLorenzTask(LorenzTask):
         return torch.stack(errors), len(batch)
 
     def score_batch(self, batch: Tensor) -> Scores:
-        """A batch is some of the DataModule's ``series``."""
+        """Filter some of the DataModule's ``series``, and return the sums over their innovations."""
         sums = self._reanalysis(self.network, self._noise, batch, _SCORING, lag=0).sums.to(self.device)
         return dict(zip(("loss", "spread", "noise", "count"), sums, strict=True)), 1
 
@@ -76,8 +76,8 @@ class ObservedLorenzTask(LorenzTask):
         return {"loss": loss, "forecast_rmse": max(loss - noise, 0) ** 0.5, "forecast_spread": spread**0.5}
 
     def training_state(self) -> dict[str, Any]:
-        own = {"noise": self._noise, "analysed_in": self._analysed_in, "analysed_by": dict(self._analysed_by)}
-        return super().training_state() | own
+        state = {"noise": self._noise, "analysed_in": self._analysed_in, "analysed_by": dict(self._analysed_by)}
+        return super().training_state() | state
 
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         super().load_training_state(state, settings)
@@ -95,9 +95,9 @@ class ObservedLorenzTask(LorenzTask):
         return data
 
     def _assimilate(self, weights: Mapping[str, Tensor], noise: float) -> tuple[Tensor, float]:
-        """The analysis by a network with these weights, and a noise whose spread fits the innovations better.
+        """Return the analysis by a network with these weights, and a noise that fits the innovations better.
 
-        The ranks share out the series.
+        The ranks divide the series between them.
         """
         series, (rank, world_size) = self._data.series("fit"), ranks.rank_and_world_size()
         at_once = max(_VALUES_AT_ONCE // (series.shape[3] * self._data.config.filter_members**2), 1)
@@ -106,14 +106,14 @@ class ObservedLorenzTask(LorenzTask):
         )
         network = copy.deepcopy(self.network).eval()
         network.load_state_dict(weights)
-        own = {
+        of_rank = {
             number: [
                 part.cpu()
                 for part in self._reanalysis(network, noise, parts[number], _TRAINING, self.current_epoch, number)
             ]
             for number in range(rank, len(parts), world_size)
         }
-        found = {number: part for shard in ranks.gather(own) for number, part in shard.items()}
+        found = {number: part for shard in ranks.gather(of_rank) for number, part in shard.items()}
         means, variances, sums = zip(*(found[number] for number in range(len(parts))), strict=True)
         misses, spread, errors, _ = torch.stack(sums).sum(0).tolist()
         noise = max(noise * min(max((misses - errors) / max(spread, 1e-12), 0.5), 2), _LEAST_NOISE)
@@ -123,7 +123,7 @@ class ObservedLorenzTask(LorenzTask):
         return torch.stack([torch.cat(means).flatten(0, 1), trust], dim=1), noise
 
     def _reanalysis(self, network: nn.Module, noise: float, observed: Tensor, *key: int, **options: int) -> Reanalysis:
-        """On the CPU if the device has no eigendecomposition."""
+        """Scale the observations and assimilate them, on the CPU if the device has no eigendecomposition."""
         values, weights, lags = observed.to(self.dtype).to(self.device).unbind(2)
         scaled = torch.stack([self.scaling(values).where(weights > 0, 0), weights * self.scaling.std, lags], dim=2)
         place, members = "cpu" if self.device.type == "mps" else self.device, self._data.config.filter_members
