@@ -49,7 +49,7 @@ def draw_mistakes(worst: Mapping[str, Tensor], classes: Sequence[str], path: Pat
         f"{_numbered(classes, predicted)} {sureness:.0%}\ntrue: {_numbered(classes, label)}"
         for (label, predicted), sureness in zip(worst["pairs"].tolist(), worst["sureness"].tolist(), strict=True)
     ]
-    title = "The wrong predictions that the network was surest of" if captions else "No validation image was mistaken"
+    title = "The network's most confident mistakes" if captions else "No validation image was mistaken"
     return _draw_grid(worst["images"], captions, title, path)
 
 
