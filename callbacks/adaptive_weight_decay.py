@@ -20,13 +20,13 @@ _KEPT_WEIGHT = 0.001
 
 
 def steering_factor(ratio: float, strength: float = 2.0, sensitivity: float = 1.5) -> float:
-    """``2 ** (strength * tanh(sensitivity * ln(ratio)))``: 1 at the baseline, and bounded on both sides."""
+    """Return ``2 ** (strength * tanh(sensitivity * ln(ratio)))``, which is 1 at the baseline and bounded."""
     return 2 ** (strength * math.tanh(sensitivity * math.log(ratio + 1e-30)))
 
 
 @torch.no_grad()
 def half_squared_norm(parameters: Iterable[Tensor]) -> Tensor:
-    """Half the sum of squares, on the parameters' device."""
+    """Return half the sum of squares, on the parameters' device."""
     tensors = [tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in parameters]
     return torch.stack(torch._foreach_norm(tensors)).square().sum() / 2
 

@@ -13,7 +13,7 @@ from lightning_tasks.storage.checkpoint_format import chosen_weights, read_check
 
 
 def load_averaged_weights(checkpoint: PathLike) -> dict[str, Tensor]:
-    """A state dict with the average that SWASnapshots or EMA saved in a checkpoint, for ``load_state_dict``."""
+    """Return a state dict with the average that SWASnapshots or EMA saved in a checkpoint, for ``load_state_dict``."""
     path = absolute(checkpoint)
     return chosen_weights(read_checkpoint(path), "averaged", path)[0]
 

@@ -60,7 +60,7 @@ class AveragingCallback(CooperatingCallback):
         return self.average if self.updates else None
 
     def averaged_state_dict(self, module: nn.Module) -> dict[str, Tensor]:
-        """The module's state dict with the average in place of the live weights, as copies."""
+        """Return the module's state dict with the average in place of the live weights, as copies."""
         if not self.updates:
             raise InputError(f"{type(self).__name__} has not averaged anything yet. Train longer, or average sooner.")
         state = module.state_dict()

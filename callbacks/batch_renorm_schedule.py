@@ -12,7 +12,7 @@ from lightning_tasks.core.config import takes
 
 
 def approach(value: float, target: float, samples: int, adjustment_samples: float) -> float:
-    """``value`` after closing the fraction ``1 - exp(-samples / adjustment_samples)`` of its distance to the target."""
+    """Move ``value`` by the fraction ``1 - exp(-samples / adjustment_samples)`` of its distance to the target."""
     return value + (1 - math.exp(-samples / adjustment_samples)) * (target - value)
 
 

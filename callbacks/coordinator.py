@@ -53,25 +53,25 @@ class CooperatingCallback(Callback):
         """Take back what ``state_dict`` returned."""
 
     def read_optimizer(self, loop: "Coordinator") -> None:
-        """The optimiser is as the module configured it; a checkpoint has not yet overwritten its settings."""
+        """Read the optimiser as the module configured it, before a checkpoint overwrites its settings."""
 
     def start(self, loop: "Coordinator") -> None:
-        """Everything is loaded and on its device."""
+        """Start training. Everything is now loaded and on its device."""
 
     def before_batch(self, loop: "Coordinator") -> None:
-        """A training batch is about to run."""
+        """Prepare for the training batch that is about to run."""
 
     def before_step(self, loop: "Coordinator") -> None:
-        """The gradients are complete and the weights have not moved yet."""
+        """Act while the gradients are complete and the weights have not yet moved."""
 
     def after_step(self, loop: "Coordinator") -> None:
-        """The optimiser has stepped, or a gradient scaler has skipped the step."""
+        """Act after the optimiser has stepped, or a gradient scaler has skipped the step."""
 
     def finish(self) -> None:
-        """Training has ended, perhaps by an exception."""
+        """Clean up after training, which may have ended by an exception."""
 
     def weights(self) -> ShadowWeights | None:
-        """Its copy of the weights, once there is one worth evaluating."""
+        """Return this callback's copy of the weights, once there is one worth evaluating."""
         return None
 
 
@@ -184,7 +184,7 @@ class Coordinator(SingletonCallback):
         self.on_train_end(trainer, pl_module)
 
     def _validated_member(self, trainer: Trainer, module: LightningModule) -> CooperatingCallback | None:
-        """The average if there is one and it is asked for, else the slow weights."""
+        """Return the callback whose weights are validated: an average if there is one, or else Lookahead."""
         for member in reversed(self.members):
             # Weights from another module, or from before a checkpoint without them was loaded, are not this module's.
             trained_here = member.module_id == id(module) and (trainer.state.fn == "fit" or trainer.ckpt_path is None)
@@ -225,7 +225,7 @@ class Coordinator(SingletonCallback):
 
 
 def weights_to_score(trainer: Trainer, split: str) -> dict[str, AbstractContextManager[None]]:
-    """The prefixes to log an evaluation batch under, each with the block in which its weights are in the module."""
+    """Return the prefixes to log an evaluation batch under, each with a block that has its weights in place."""
     loop = Coordinator.find(trainer)
     live = {f"{split}_live": loop.live_weights()} if loop is not None and loop.validates_average else {}
     return {split: nullcontext(), **live}

@@ -8,12 +8,12 @@ Groups = list[dict[str, Any]]  # those of all optimisers, one after another
 
 
 def group_names(groups: Groups) -> list[str]:
-    """Each group's ``name``, or its index as text if it has none."""
+    """Return each group's ``name``, or its index as text if it has none."""
     return [str(group.get("name", index)) for index, group in enumerate(groups)]
 
 
 def find_group(key: str, group: str, names: list[str]) -> str:
-    """The name of the group that the setting ``key`` refers to by name or by index."""
+    """Return the name of the group that the setting ``key`` refers to by name or by index."""
     if group in names:
         return group
     if group.isdigit() and int(group) < len(names):
@@ -32,11 +32,11 @@ class ConfiguredValues:
         self._read: list[float] = []
 
     def read(self, groups: Groups) -> None:
-        """Before a checkpoint's optimiser state replaces the groups."""
+        """Note the configured values, before a checkpoint's optimiser state replaces the groups."""
         self._read = self.values(groups)
 
     def reassert(self, groups: Groups) -> None:
-        """After it has, so that a value which the user has changed since takes effect."""
+        """Put the configured values back after a checkpoint is loaded, so that the user's changes take effect."""
         for group, value in zip(groups, self._read, strict=False):
             group[self._key] = value
 

@@ -25,7 +25,7 @@ class Phase:
     every: float = 1.0
 
     def at(self, position: float) -> float:
-        """Past the end the value stays where it got to."""
+        """Return the value at a position. Past the end it stays where it got to."""
         elapsed, length = min(position, self.end) - self.start, self.end - self.start
         if self.mode == "step":
             drops = elapsed // self.every if elapsed < length else math.ceil(length / self.every) - 1
@@ -63,7 +63,7 @@ class Piecewise:
 
 
 def read_span(key: str, phase: Mapping[str, Any], previous_end: float) -> tuple[float, float]:
-    """The start and the end of what follows something that ended at ``previous_end``."""
+    """Return the start and the end of a phase that follows one which ended at ``previous_end``."""
     if previous_end == math.inf:
         raise SettingError(key, "follows a phase that never ends. Give that one an end.")
     start = checks.number(f"{key}.start", phase.get("start", previous_end))

@@ -21,7 +21,7 @@ class BatchRenorm(_BatchNorm):
     dmax: float = 0.0
 
     def set_renorm_limits(self, rmax: float, dmax: float, momentum: float | None = None) -> None:
-        """The method by which ``BatchRenormSchedule`` finds and drives a layer."""
+        """Set the limits of r and d. ``BatchRenormSchedule`` finds a layer by this method."""
         self.rmax, self.dmax = rmax, dmax
         if momentum is not None:
             self.momentum = momentum

@@ -14,16 +14,16 @@ from lightning_tasks.storage.pruned_names import MASK, ORIGINAL, named_like, pru
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The module's parameters and saved buffers, under every name that its state dict gives them.
+    """Return the module's parameters and saved buffers, under every name that its state dict gives them.
 
     That may also hold a metric's counts and a layer's extra state, which are no weights.
     """
-    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers()) if not is_lazy(tensor)}
-    return {name: value for name, value in module.state_dict(keep_vars=True).items() if id(value) in own}
+    identities = {id(tensor) for tensor in (*module.parameters(), *module.buffers()) if not is_lazy(tensor)}
+    return {name: value for name, value in module.state_dict(keep_vars=True).items() if id(value) in identities}
 
 
 def checksum(module: nn.Module) -> int:
-    """Changes when the module's tensors do, and not when they move to another device."""
+    """Return a value that changes when the module's tensors do, but not when they move to another device."""
     total = 0
     for tensor in named_tensors(module).values():
         total = zlib.crc32(tensor.detach().to_dense().cpu().float().contiguous().numpy().data, total)
@@ -83,7 +83,7 @@ class ShadowWeights:
             self.bind(self._module, add_missing=False)
 
     def fitted_to(self, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The copies under a state dict's names, which pruning changes."""
+        """Return the copies under a state dict's names, which pruning changes."""
         fitted = named_like(self.tensors, live)
         for name, tensor in fitted.items():
             if name not in live or (live[name].shape != tensor.shape and isinstance(live[name], nn.Parameter)):
@@ -124,8 +124,8 @@ def _copy_of(live: Tensor) -> Tensor:
 
 
 def _mend_infinities(averages: list[Tensor], live: list[Tensor]) -> None:
-    """Nothing lies between an infinity and another value, so there the live one is taken. The host does not wait."""
-    if dense := [(own, new) for own, new in zip(averages, live, strict=True) if not own.is_sparse]:
+    """Take the live value wherever an infinity is averaged, without making the host wait for the device."""
+    if dense := [(average, new) for average, new in zip(averages, live, strict=True) if not average.is_sparse]:
         averages, live = (list(part) for part in zip(*dense, strict=True))
         flat = _flatten_dense_tensors(averages)
         mended = torch.where(flat.isfinite(), flat, _flatten_dense_tensors(live))

@@ -45,7 +45,7 @@ class StopRule:
     worse_from_epoch: int = 0
 
     def end_block(self, scores: Scores, epochs_done: int) -> str | None:
-        """The reason to stop, if there is one."""
+        """Return the reason to stop, if there is one."""
         in_block, scores.best_in_block = scores.best_in_block, None
         if in_block is None:
             return None
@@ -61,7 +61,7 @@ class StopRule:
 
 @dataclass(frozen=True)
 class Stage:
-    """``start`` and ``end`` are the planned epochs; ``data`` and ``model`` are all the overrides in force."""
+    """One stage. ``start`` and ``end`` are planned epochs, and ``data`` and ``model`` are all overrides in force."""
 
     name: str | None
     start: int
@@ -76,7 +76,7 @@ class Stage:
 
 
 def read_stages(stages: Sequence[Mapping[str, Any]]) -> list[Stage]:
-    """Stages that follow one another from epoch 0 without gap or overlap."""
+    """Check and return stages that follow one another from epoch 0 without gap or overlap."""
     if isinstance(stages, str) or not isinstance(stages, Sequence) or not stages:
         raise SettingError("stages", "give a list, such as [{epochs: 2, lr: [0, 0.1]}, {epochs: 8, lr: [0.1, 0]}].")
     result: list[Stage] = []
@@ -126,5 +126,5 @@ def _read_rule(key: str, given: Any) -> StopRule:
 
 
 def highest_lr(stages: Sequence[Stage]) -> float:
-    """0 if none of them has one."""
+    """Return the stages' highest learning rate, or 0 if none of them has one."""
     return max((max(stage.lr.first, stage.lr.last) for stage in stages if stage.lr), default=0)

@@ -56,7 +56,7 @@ class Overridable:
             raise SettingError(key, "there is no DataModule to set it on. Pass one to fit instead of loaders.")
         known = self._hooks.staged_settings
         if known is None:
-            known = [*self._hparams, *(own for own in vars(self.target) if not own.startswith("_"))]
+            known = [*self._hparams, *(attribute for attribute in vars(self.target) if not attribute.startswith("_"))]
             known += [name] if hasattr(self.target, name) else []
         if name not in known:
             raise SettingError(key, f"a stage cannot set this on {type(self.target).__name__}. {suggest(name, known)}")

@@ -47,9 +47,9 @@ class StagedLR(CooperatingCallback):
                 "StagedLR sets the learning rate, and the module's configure_optimizers also returns a scheduler. "
                 "Remove one of them."
             )
-        for rival in (LearningRateFinder, StochasticWeightAveraging):
-            if callbacks_of(loop.trainer, rival):
-                rank_zero_warn(f"StagedLR sets the learning rate, so that of {rival.__name__} has no effect.")
+        for other in (LearningRateFinder, StochasticWeightAveraging):
+            if callbacks_of(loop.trainer, other):
+                rank_zero_warn(f"StagedLR sets the learning rate, so that of {other.__name__} has no effect.")
         groups = loop.groups
         self._configured.read(groups)
         names = group_names(groups)
@@ -73,12 +73,12 @@ class StagedLR(CooperatingCallback):
             lr = self.phases.at(position)
         if lr is not None:
             reference = next(filter(None, lrs), None)
-            lrs = [lr if reference is None else lr * (own / reference) for own in lrs]
+            lrs = [lr if reference is None else lr * (configured / reference) for configured in lrs]
         for name, group, lr in zip(group_names(groups), groups, lrs, strict=True):
             group["lr"] = lr * loop.lr_factor * self.group_factors.get(name, 1.0) * self._batch_factor(loop.trainer)
 
     def present_factor(self, trainer: Trainer) -> float:
-        """On a phase's rate, from ``scale`` and the batch size, as an epoch starts. Warm-up is not in it."""
+        """Return the factor of ``scale`` and the batch size on a phase's rate as an epoch starts, without warm-up."""
         counts = {"epoch": trainer.current_epoch, "step": trainer.global_step, "sample": Counters.of(trainer).samples}
         return self.scale.at(counts[self.config.unit]) * self._batch_factor(trainer)
 
@@ -101,7 +101,10 @@ class StagedLR(CooperatingCallback):
         }
 
     def _fraction_of_stream(self, loop: Coordinator) -> float:
-        """An epoch without a length is taken to be as long as the one before. The first counts as at its middle."""
+        """Return how far an epoch without a length has got, judging by the one before.
+
+        The first counts as half done.
+        """
         samples = loop.counters.samples
         if loop.batch_index == 0 or not self._epoch_starts:
             self._epoch_starts = [*self._epoch_starts[-1:], samples]

@@ -14,7 +14,7 @@ from lightning_tasks.callbacks.lookahead import Lookahead
 from lightning_tasks.callbacks.stage_plan import SECTIONS, Scores, Stage, StopRule, read_stages
 from lightning_tasks.callbacks.stage_settings import Overridable
 from lightning_tasks.callbacks.staged_lr import StagedLR
-from lightning_tasks.core.console import echo, warn
+from lightning_tasks.core.console import counted, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime import internals, random_state, ranks
 from lightning_tasks.runtime.exact_resume import ExactResume
@@ -58,11 +58,11 @@ class Stages(SingletonCallback):
         return self.plan[self.index]
 
     def first_epoch(self, index: int) -> int:
-        """A stage that ends early brings the later ones forward."""
+        """Return the epoch in which a stage starts. A stage that ends early brings the later ones forward."""
         return sum(self._lengths.get(n, stage.end - stage.start) for n, stage in enumerate(self.plan[:index]))
 
     def rate_at(self, epoch: float) -> float:
-        """The learning rate of the stage in force."""
+        """Return the learning rate of the stage in force."""
         lr = self.stage.lr
         return 0.0 if lr is None else lr.at(max(epoch - self.first_epoch(self.index), 0) + self.stage.start)
 
@@ -166,7 +166,7 @@ class Stages(SingletonCallback):
         return self.plan[index].stop != StopRule() or any(stage.from_best for stage in self.plan[index + 1 :][:1])
 
     def _check_monitors(self, trainer: Trainer) -> None:
-        """At the first validation. A later stage may log more than this one, so only a near miss is an error yet."""
+        """Check the stages' monitors at the first validation. A later stage may log more, so only a typo is refused."""
         logged = list(trainer.callback_metrics)
         for index in filter(self._watches, range(self.index, len(self.plan))):
             key, monitor = f"stages[{index}].stop.monitor", self.plan[index].stop.monitor
@@ -229,7 +229,7 @@ class Stages(SingletonCallback):
 
     def _announce(self, trainer: Trainer) -> None:
         stage, lr = self.stage, self.stage.lr
-        parts = [f"{stage.end - stage.start:,} epoch{'s' * (stage.end - stage.start > 1)}"]
+        parts = [counted(stage.end - stage.start, "epoch")]
         if lr is not None:
             factor = callbacks_of(trainer, StagedLR)[0].present_factor(trainer)
             first, last = lr.first * factor, lr.last * factor
@@ -241,8 +241,8 @@ class Stages(SingletonCallback):
 
 
 def _is_misspelling(name: str, logged: str) -> bool:
-    """``val/rmse_8`` is none of ``val/rmse_1``, nor ``val/loss_fine`` of ``val/loss``."""
-    own, other = (re.sub(r"\d", "", text).casefold() for text in (name, logged))
-    if own == other:
+    """Whether a name looks like a typo of a logged one. ``val/rmse_8`` is no typo of ``val/rmse_1``."""
+    typed, other = (re.sub(r"\d", "", text).casefold() for text in (name, logged))
+    if typed == other:
         return name.casefold() == logged.casefold()
-    return abs(len(own) - len(other)) <= 1 and SequenceMatcher(None, own, other).ratio() >= 0.85
+    return abs(len(typed) - len(other)) <= 1 and SequenceMatcher(None, typed, other).ratio() >= 0.85

@@ -14,7 +14,7 @@ from lightning_tasks.storage.pruned_names import pruned_names
 
 
 class WeightSwap:
-    """Swaps in on construction. Under DDP all ranks must construct it together."""
+    """Swaps other weights into a module when it is made. Under DDP, all ranks must make it together."""
 
     def __init__(self, module: nn.Module, substitute: ShadowWeights) -> None:
         live = named_tensors(module)

@@ -24,7 +24,7 @@ def refuse_same_data(paths: Mapping[str, Path], stage: str) -> None:
 
 
 def unseen_items(items: Iterable[Hashable], seen: Container[Hashable], split: str, other: str, unit: str) -> list[int]:
-    """The indices of those items of a split that another split does not have. How many were dropped is printed.
+    """Return the indices of those items of a split that another split does not have. How many were dropped is printed.
 
     Args:
         items: For each item of ``split`` what identifies it, such as the hash of its contents.
@@ -49,7 +49,10 @@ def unseen_items(items: Iterable[Hashable], seen: Container[Hashable], split: st
 
 
 def no_test_data(remedy: str = "Give one as data.test_path") -> SettingError:
-    """The error for ``test`` where there is no test split. The validation data chose the checkpoint, so it is none."""
+    """Return the error for ``test`` without a test split.
+
+    The validation data chose the checkpoint, so it cannot serve.
+    """
     return SettingError(
         "test_path",
         f"there is no test split, and the validation data has chosen the checkpoint. {remedy}, or run validate.",

@@ -267,7 +267,7 @@ def json_lines(text: str, origin: str) -> Iterator[tuple[str, dict[str, Any]]]:
         try:
             record = json.loads(line.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            refuse_other_kind(place, "JSON", line[:4096].encode(errors="replace"), own=("JSON",))
+            refuse_other_kind(place, "JSON", line[:4096].encode(errors="replace"), expected=("JSON",))
             raise InputError(f"{place}: is not JSON ({getattr(error, 'msg', 'too large')}). {remedy}") from error
         if not isinstance(record, dict):
             raise InputError(f"{place}: is not a JSON object. {remedy}")

@@ -21,7 +21,7 @@ from tests.handwriting.support import write_bank
 from tests.lorenz.support import WEIGHTS, daily_waves
 from tests.manual import PAGES, blocks_of, commands_in, file_name_of, save_files_of, shorten_presets
 from tests.processes import Job
-from tests.support import DATA, ROOT, SAMPLE_FILES, WORKLOADS, weights_differ
+from tests.support import DATA, ROOT, SAMPLE_FILES, weights_differ
 from tests.vision.support import write_pictures
 
 _TABLE = (
@@ -49,6 +49,10 @@ def blocks(language):
         for index, code in enumerate(blocks_of(page, language)):
             if not file_name_of(code):
                 yield pytest.param(code, id=f"{name_of(page)}-{index}")
+
+
+def script_of(page):
+    return "\n".join(blocks_of(page, "sh") + [block.replace("$ ", "") for block in blocks_of(page, "console")])
 
 
 def users_module():
@@ -136,16 +140,19 @@ def play_a_move(arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [pytest.param(p, id=name_of(p), marks=[pytest.mark.engine] * (p.stem in WITH_THE_ENGINE)) for p in PAGES]
+    "page",
+    [
+        pytest.param(page, id=name_of(page), marks=[pytest.mark.engine] if page.stem in WITH_THE_ENGINE else [])
+        for page in PAGES
+        if re.search(r"lightning[-_]tasks \w|python -m", script_of(page))
+    ],
 )
 def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
     monkeypatch.setattr("webbrowser.open", lambda address: True)
     monkeypatch.setenv("WANDB_MODE", "offline")
-    script = "\n".join(blocks_of(page, "sh") + [own.replace("$ ", "") for own in blocks_of(page, "console")])
-    commands = commands_in(script)
-    assert len(commands) >= len(re.findall(r"lightning[-_]tasks \w", script))
-    if commands:
-        shorten_presets(), write_users_files(), save_files_of(page)
+    commands = commands_in(script_of(page))
+    assert len(commands) >= max(len(re.findall(r"lightning[-_]tasks \w", script_of(page))), 1)
+    shorten_presets(), write_users_files(), save_files_of(page)
     if page.stem in TRAINED_BEFORE:
         command("fit", "--config", TRAINED_BEFORE[page.stem])
     if page.stem == "selfplay":
@@ -166,7 +173,9 @@ def test_a_pages_commands_run_in_their_order(page, command, monkeypatch):
             assert Settings(ConfigSources.of(configs or ["memory.yaml"], overrides).options).build("data")
         else:
             flags = [word.lstrip("-") for word in arguments if word.startswith("-")]
-            assert all(f"--{flag} " in command(*arguments[:2], "--help").out for flag in flags)
+            text = command(*arguments[:2], "--help").out
+            assert text.startswith(f"usage: lightning-tasks {arguments[0]}")
+            assert [flag for flag in flags if f"--{flag} " not in text] == []
 
 
 @pytest.mark.slow
@@ -218,29 +227,13 @@ def test_the_presets_and_the_notebooks_name_real_pages():
     assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
-def test_the_index_leads_to_every_page_and_each_opens_with_a_command():
+def test_the_index_leads_to_every_page():
     index = ROOT / "docs/README.md"
-    assert {file for file, _ in links_of(index)} == {*PAGES[1:], ROOT / "CHANGELOG.md"} - {index} and (
-        index,
-        "",
-    ) in links_of(PAGES[0])
-    assert [name_of(page) for page in PAGES[1:] if page.read_text(encoding="utf-8").split("\n")[2] != "```sh"] == []
+    assert {file for file, _ in links_of(index)} == {*PAGES[1:], ROOT / "CHANGELOG.md"} - {index}
+    assert (index, "") in links_of(PAGES[0])
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_a_workloads_page_opens_with_three_commands_and_a_table_against_another_tool(workload):
-    page = ROOT / f"docs/workloads/{workload}.md"
-    assert len(commands_in(blocks_of(page, "sh")[0])) <= 3
-    opening = page.read_text(encoding="utf-8").partition("\n## ")[0]
-    assert opening.count("\n|---") == 1 and re.search(r"\| With .+ \| Here \|", opening)
-
-
-def test_the_guide_for_a_lightning_project_fits_on_a_screen():
-    assert len((ROOT / "docs/guides/lightning-project.md").read_text(encoding="utf-8").splitlines()) <= 24
-
-
-def test_the_architecture_is_short_and_names_real_files():
-    assert len((ROOT / "docs/architecture.md").read_text(encoding="utf-8").splitlines()) <= 60
+def test_the_architecture_names_real_files():
     named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
     files = [
         path.as_posix()

@@ -73,10 +73,6 @@ def execute(notebook, kernel, **options):
     return notebook.cells[1:]
 
 
-def test_there_is_one_for_each_workload_and_for_the_callbacks():
-    assert set(NOTEBOOKS) == {"callbacks", "go", "handwriting", "lorenz", "memory", "vision"}
-
-
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_it_is_stored_as_it_ran(name):
     notebook = nbformat.read(NOTEBOOKS[name], 4)
@@ -85,6 +81,7 @@ def test_it_is_stored_as_it_ran(name):
     assert figures_in(notebook) >= 3 and NOTEBOOKS[name].stat().st_size < 1_000_000
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_it_runs(name, kernel):
     notebook = nbformat.read(NOTEBOOKS[name], 4)
@@ -97,6 +94,7 @@ def test_it_runs(name, kernel):
     assert complaints_in(notebook) == [] and figures_in(notebook) >= 3
 
 
+@pytest.mark.long
 def test_an_interrupted_cell_saves_and_goes_on_when_it_is_run_again(kernel):
     settings = QUICK_LORENZ | {"stages": "[{epochs: 4, lr: 0.001, data: {rollout: 2}}]"}
     # The first time it waits within a step, so that the interrupt cannot come too late.

@@ -92,6 +92,7 @@ def built(tmp_path_factory):
     return build_and_install(tmp_path_factory.mktemp("built"))
 
 
+@pytest.mark.long
 def test_the_archives_are_whole_and_small(built):
     wheel, sdist, site = built
     sources = [
@@ -109,6 +110,7 @@ def test_the_archives_are_whole_and_small(built):
     assert (site / "bin/lightning-tasks").is_file()
 
 
+@pytest.mark.long
 def test_each_default_preset_and_a_plain_trainer_pass_a_trial_offline_and_quietly(built, tmp_path):
     for workload, result in try_out(built[2]).items():
         assert (result["status"], result["err"], result["printed"]) == (0, "", ""), workload
@@ -119,6 +121,7 @@ def test_each_default_preset_and_a_plain_trainer_pass_a_trial_offline_and_quietl
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_without_extras_three_workloads_train_and_two_name_theirs(built):
     results = try_out(built[2], without_extras())
     assert [results[workload]["status"] for workload in WORKLOADS] == [0, 2, 2, 0, 0]

@@ -20,8 +20,8 @@ jobs:
       matrix:
         include:
           - { name: lint, target: lint }
-          - { name: tests, target: test, args: --ignore tests/test_notebooks.py --ignore tests/test_packaging.py }
-          - { name: notebooks and packaging, target: test, args: tests/test_notebooks.py tests/test_packaging.py }
+          - { name: tests, target: test }
+          - { name: long tests, target: test-all, args: -m long }
           - { name: lower bounds, target: test-lowest }
     name: ${{ matrix.name }}
     runs-on: ubuntu-latest
@@ -38,7 +38,7 @@ jobs:
           path: .venv
           key: venv-${{ runner.os }}-${{ steps.python.outputs.python-version }}-${{ hashFiles('setup.cfg') }}
       - name: Install KataGo's engine
-        if: matrix.target == 'test'
+        if: matrix.target == 'test' || matrix.target == 'test-all'
         run: |
           "$CONDA/bin/conda" create --yes --quiet --prefix "$RUNNER_TEMP/katago" --override-channels --channel conda-forge 'katago=*=cpu*'
           mkdir "$RUNNER_TEMP/bin"

@@ -1,1 +1,1 @@
-"""Recorded words: read from a bank or drawn from a font, and composed into examples."""
+"""Recorded words: read from files or drawn from a font, and composed into examples."""

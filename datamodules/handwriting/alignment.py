@@ -20,16 +20,18 @@ _SNAP_ROWS = 6
 
 
 def letter_starts(texts: Sequence[str], words: Sequence[np.ndarray], learn_from: int) -> list[np.ndarray]:
-    """For each smoothed word, the row at which each character starts. Only the first so many train the model."""
+    """Return, for each smoothed word, the row at which each character starts. Only the first words train the model."""
     alphabet = {character: number for number, character in enumerate(dict.fromkeys("".join(texts)))}
     characters = [np.array([alphabet[character] for character in text]) for text in texts]
     sizes = _state_counts(characters[:learn_from], words[:learn_from], len(alphabet))
     offsets = sizes.cumsum() - sizes
-    chains = [np.concatenate([offsets[one] + np.arange(sizes[one]) for one in own]) for own in characters]
+    chains = [np.concatenate([offsets[one] + np.arange(sizes[one]) for one in spelling]) for spelling in characters]
     frames, rows = zip(*(_frames(word, len(chain)) for word, chain in zip(words, chains, strict=True)), strict=True)
 
     taught, taught_chains, features = frames[:learn_from], chains[:learn_from], np.vstack(frames[:learn_from])
-    paths = [np.arange(len(own)) * len(chain) // len(own) for own, chain in zip(taught, taught_chains, strict=True)]
+    paths = [
+        np.arange(len(frames)) * len(chain) // len(frames) for frames, chain in zip(taught, taught_chains, strict=True)
+    ]
     for rounds_left in reversed(range(_ROUNDS)):
         states = np.concatenate([chain[path] for chain, path in zip(taught_chains, paths, strict=True)])
         sums = np.column_stack([np.bincount(states, column, sizes.sum()) for column in features.T])
@@ -38,24 +40,25 @@ def letter_starts(texts: Sequence[str], words: Sequence[np.ndarray], learn_from:
         paths = _best_paths(frames[wanted], [means[chain] for chain in chains[wanted]])
 
     firsts = [
-        np.searchsorted(path, sizes[own].cumsum() - sizes[own]) for path, own in zip(paths, characters, strict=True)
+        np.searchsorted(path, sizes[spelling].cumsum() - sizes[spelling])
+        for path, spelling in zip(paths, characters, strict=True)
     ]
     return [_snapped(at[first], word) for at, first, word in zip(rows, firsts, words, strict=True)]
 
 
 def _state_counts(characters: Sequence[np.ndarray], words: Sequence[np.ndarray], alphabet: int) -> np.ndarray:
-    """In proportion to each character's length, as a ridge regression finds it from the lengths of the words."""
+    """Give each character states in proportion to its length, which a ridge regression finds from the words'."""
     lengths = np.array([arc_lengths(word)[-1] for word in words])
-    usual = np.median(lengths / [len(own) for own in characters])
+    usual = np.median(lengths / [len(spelling) for spelling in characters])
     gram, excess = np.eye(alphabet), np.zeros(alphabet)
-    for own, length in zip(characters, lengths, strict=True):
-        np.add.at(gram, np.ix_(own, own), 1)
-        np.add.at(excess, own, length - usual * len(own))
+    for spelling, length in zip(characters, lengths, strict=True):
+        np.add.at(gram, np.ix_(spelling, spelling), 1)
+        np.add.at(excess, spelling, length - usual * len(spelling))
     return ((usual + np.linalg.solve(gram, excess)) / _STATE).round().clip(_FEWEST_STATES, _MOST_STATES).astype(int)
 
 
 def _frames(word: np.ndarray, states: int) -> tuple[np.ndarray, np.ndarray]:
-    """Features at even distances along the path, through the air too, and the row that each one lies before."""
+    """Return features at even distances along the pen's path, through the air too, and the row that follows each."""
     along = arc_lengths(word) + _FRAME * (word[:, 2] == 0).cumsum()  # or a dot would have no frame
     count = int(np.clip(along[-1] / _FRAME, states, _MOST_FRAMES_IN_A_STATE * states))
     edges = np.linspace(0, along[-1], count + 1)
@@ -67,7 +70,7 @@ def _frames(word: np.ndarray, states: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _best_paths(frames: Sequence[np.ndarray], means: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Each frame's state, from the first to the last. From frame to frame it stays, steps on, or skips one."""
+    """Return each frame's state on the best path. From frame to frame it stays, steps on, or skips one state."""
     paths: dict[int, np.ndarray] = {}
     for group in _groups(frames, means):
         features, centres = (_padded([each[index] for index in group]) for each in (frames, means))
@@ -89,7 +92,7 @@ def _best_paths(frames: Sequence[np.ndarray], means: Sequence[np.ndarray]) -> li
 
 
 def _groups(frames: Sequence[np.ndarray], means: Sequence[np.ndarray]) -> Iterator[list[int]]:
-    """Recordings of like length, to be aligned side by side."""
+    """Group recordings of similar length, to be aligned side by side."""
     group: list[int] = []
     for index in sorted(range(len(frames)), key=lambda index: len(frames[index])):
         if group and len(group) * len(frames[index]) * len(means[index]) > _CELLS_AT_ONCE:
@@ -107,7 +110,7 @@ def _padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _snapped(starts: np.ndarray, word: np.ndarray) -> np.ndarray:
-    """A character that starts near the start of a stroke starts with it, and none with the lifting of the pen."""
+    """Move a character's start to the start of a nearby stroke, and never leave it at a lifting of the pen."""
     strokes, starts = stroke_spans(word)[0], np.append(0, starts[1:] + (word[starts[1:], 2] == 0))
     nearest = strokes[np.abs(starts[:, None] - strokes).argmin(axis=1)]
     return np.where((np.abs(nearest - starts) <= _SNAP_ROWS) & (nearest > 0), nearest, starts)

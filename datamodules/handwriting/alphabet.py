@@ -16,12 +16,12 @@ _PLAIN_MARKS |= dict.fromkeys("\u2010\u2011\u2013\u2014", "-")
 
 
 def tidied(text: str) -> str:
-    """With single spaces, and with an accented letter as one character however it was typed."""
+    """Return a text with single spaces, and with each accented letter as one character however it was typed."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def with_known_marks(text: str, alphabet: Sequence[str]) -> str:
-    """With plain quotes, dashes and dots for the typographic ones that the alphabet lacks."""
+    """Replace the typographic quotes, dashes and dots that the alphabet lacks by plain ones."""
     usable = {mark: plain for mark, plain in _PLAIN_MARKS.items() if mark not in alphabet and plain[0] in alphabet}
     return text.translate(str.maketrans(usable))
 
@@ -31,7 +31,7 @@ def unknown_characters(texts: Iterable[str], alphabet: Iterable[str]) -> list[st
 
 
 def listed(characters: Sequence[str]) -> str:
-    """For a message, with the invisible ones by their number."""
+    """List characters for a message, with the invisible ones by their code point."""
     names = [c if c.isprintable() else f"U+{ord(c):04X}" for c in characters[:_MOST_LISTED]]
     return " ".join(names) + (f" and {len(characters) - len(names)} more" if len(characters) > len(names) else "")
 
@@ -45,7 +45,7 @@ def refuse_unknown(texts: Iterable[str], alphabet: Iterable[str], origin: str) -
 
 
 def text_ids(texts: Sequence[str], alphabet: Sequence[str], length: int) -> np.ndarray:
-    """(N, length): one more than each character's place in the alphabet, then zeros."""
+    """Return (N, length) ids: one more than each character's place in the alphabet, and then zeros."""
     ids = {character: place + 1 for place, character in enumerate(alphabet)}
     rows = np.zeros((len(texts), length), np.int64)
     for row, text in zip(rows, texts, strict=True):

@@ -16,20 +16,20 @@ class Augmentation:
     config: HandwritingDataConfig
 
     def __call__(self, words: Sequence[np.ndarray], generator: np.random.Generator) -> list[np.ndarray]:
-        """An example's words share their slant, their size and the fraction of points that they lose."""
+        """Augment an example's words, all with the same slant, size and fraction of points removed."""
         matrix = self.distortion(generator)
         removed = max(self.config.downsample_mean + self.config.downsample_width * (generator.random() - 0.5), 0)
         return [thinned(word, removed, self.config.drop_probability, generator) @ matrix for word in words]
 
     def distortion(self, generator: np.random.Generator) -> np.ndarray:
-        """The matrix that slants and stretches rows of x, y and pen."""
+        """Return the matrix that slants and stretches rows of x, y and pen."""
         shear, wider, taller = (
             generator.uniform(low, high) for low, high in (self.config.shear, self.config.stretch, self.config.stretch)
         )
         return np.array([[wider, 0, 0], [shear * wider, taller, 0], [0, 0, 1]])
 
     def most_points(self, word: np.ndarray) -> int:
-        """That it can be left with."""
+        """Return the most points that a word can have after thinning."""
         starts, ends = stroke_spans(word)
         kept = _kept(ends - starts, max(self.config.downsample_mean - self.config.downsample_width / 2, 0))
         return int(len(word) - (ends - starts).sum() + kept.sum())
@@ -38,7 +38,7 @@ class Augmentation:
 def thinned(
     word: np.ndarray, removed: float, drop_probability: float = 0.0, generator: np.random.Generator | None = None
 ) -> np.ndarray:
-    """Each stroke without that fraction of its points, evenly, and without some more at random. Its ends stay."""
+    """Remove a fraction of each stroke's points evenly, and some more at random. A stroke's ends stay."""
     starts, ends = stroke_spans(word)
     counts = _kept(ends - starts, removed)
     stroke = np.repeat(np.arange(len(counts)), counts)

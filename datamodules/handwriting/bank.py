@@ -1,4 +1,4 @@
-"""A bank of recorded words, and its split into training and validation."""
+"""A dataset of recorded words, which the original calls a bank, and its split into training and validation."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -42,7 +42,7 @@ class Bank:
         return replace(self, texts=[self.texts[i] for i in kept], words=[self.words[i] for i in kept], letters=letters)
 
     def shared_with(self, other: "Bank") -> set[int]:
-        """The indices of the recordings that the other has too."""
+        """Return the indices of the recordings that the other has too."""
         theirs = defaultdict(list)
         for text, word in zip(other.texts, other.words, strict=True):
             theirs[text, len(word)].append(word)
@@ -53,13 +53,13 @@ class Bank:
         }
 
     def without(self, other: "Bank") -> Self:
-        """Less the recordings that the other has too."""
+        """Return these recordings less those that the other dataset has too."""
         if len(shared := self.shared_with(other)) == len(self):
             raise InputError(f"{self.origin}: all its recordings are in {other.origin} too. Validate on other words.")
         return self.where([index not in shared for index in range(len(self))])
 
     def start_heights(self) -> dict[str, float]:
-        """Where the pen comes down, by a word's first character. Tokens are offsets, and do not say."""
+        """Return the height at which the pen comes down, by a word's first character. Tokens hold only offsets."""
         heights: dict[str, list[float]] = {}
         for text, word in zip(self.texts, self.words, strict=True):
             heights.setdefault(text[0], []).append(word[0, 1])
@@ -88,7 +88,7 @@ class Bank:
 
 
 def _is_same(first: np.ndarray, second: np.ndarray) -> bool:
-    """But for place and size, which reading takes from the rest of a file."""
+    """Whether two recordings are equal apart from place and size, which reading takes from the rest of a file."""
     moves = [word[:, :2] - word[0, :2] for word in (first, second)]
     one, other = (move / (np.abs(move).max() or 1) for move in moves)
     return np.allclose(one, other, atol=1e-6)

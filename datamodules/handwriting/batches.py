@@ -30,7 +30,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Composer:
-    """Makes examples of a bank whose words each fit the network."""
+    """Composes examples from a dataset whose words each fit the network."""
 
     bank: Bank
     spec: TokenRequirements
@@ -42,11 +42,11 @@ class Composer:
         return np.array([len(word) for word in self.bank.words])
 
     def for_pool(self, examples: int, generator: np.random.Generator) -> Self:
-        """The composer of the next so many training examples."""
+        """Return the composer for the next pool of training examples."""
         return self
 
     def compose(self, chosen: Sequence[int] | np.ndarray, generator: np.random.Generator) -> Example:
-        """Of so many of these words as fit, from the first on. None is ever cut."""
+        """Compose an example from as many of these words as fit, from the first on. No word is ever cut."""
         words, texts = [self.bank.words[index] for index in chosen], [self.bank.texts[index] for index in chosen]
         pieces = encode_words(words if self.augmentation is None else self.augmentation(words, generator))
         fits = np.cumsum([len(piece) for piece in pieces]) < self.spec.max_length
@@ -55,14 +55,14 @@ class Composer:
         return Example(np.concatenate(pieces[:count]).astype(np.int16), " ".join(texts[:count]), count)
 
     def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        """(count, words) indices. A row's words differ, and the bank is gone through before any comes again."""
+        """Return (count, words) indices. A row's words differ, and every word is used before any is used again."""
         words = min(self.num_words, len(self.bank))
         per_round = len(self.bank) // words
         rounds = [generator.permutation(len(self.bank))[: per_round * words] for _ in range(-(-count // per_round))]
         return np.concatenate(rounds).reshape(-1, words)[:count]
 
     def fixed(self, count: int | None) -> list[Example]:
-        """The same examples in every run: so many, or by default those that hold each word once."""
+        """Return examples that are the same in every run: ``count`` of them, or by default each word once."""
         examples: list[Example] = []
         left = np.empty(0, int)
         while len(examples) < count if count else len(left) or not examples:
@@ -73,7 +73,7 @@ class Composer:
         return examples
 
     def collate(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor, Tensor]:
-        """Tokens, text ids and targets."""
+        """Return the tokens, the text ids and the targets of a batch of examples."""
         spec = self.spec
         tokens, targets = inputs_and_targets(
             [e.tokens for e in examples], spec.max_length if spec.full_length else None
@@ -104,13 +104,13 @@ class TrainingExamples(Batches):
             rows = self._pool_composer.draw(count, generator)
             rows = rows[np.argsort(self._pool_composer.sizes[rows].sum(axis=1), kind="stable")]
             self._pool_of, self._pool = key, generator.permutation(rows.reshape(_POOL_BATCHES, -1, rows.shape[1]))
-        own = list(enumerate(self._pool[within]))[slot.rank :: slot.world_size]
-        draws = [(row, random_state.generator(self.seed, _TRAINING, slot.epoch, slot.index, n)) for n, row in own]
+        shard = list(enumerate(self._pool[within]))[slot.rank :: slot.world_size]
+        draws = [(row, random_state.generator(self.seed, _TRAINING, slot.epoch, slot.index, n)) for n, row in shard]
         return self.composer.collate([self._pool_composer.compose(*draw) for draw in draws])
 
 
 class FixedExamples(Batches):
-    """Each served once, from the shortest to the longest."""
+    """Serves each example once, from the shortest to the longest."""
 
     def __init__(self, composer: Composer, examples: Sequence[Example], batch_size: int) -> None:
         self.composer, self.batch_size = composer, batch_size

@@ -1,4 +1,4 @@
-"""Banks as files: JSON, plain or zipped, with the original's items or those of the form {"text", "points"}; or XML."""
+"""Reading recordings: JSON, plain or zipped, with the original's items or {"text", "points"}; or XML."""
 
 import json
 import lzma
@@ -37,7 +37,7 @@ _READS = "recordings as JSON, JSON Lines, a zip file of those, InkML or IAM-OnDB
 
 
 def read_bank(path: Path, scale: float | None = None) -> Bank:
-    """A file, or all in a folder. ``scale`` multiplies the points of the items that are not on a canvas."""
+    """Read a file, or all files in a folder. ``scale`` multiplies the points of items that are not on a canvas."""
     items, seen = [], set()
     for file, place, item in _items(path):
         text = _text(item, place)
@@ -66,7 +66,7 @@ def read_bank(path: Path, scale: float | None = None) -> Bank:
 
 
 def read_texts(path: Path) -> list[str]:
-    """What to write: a bank's texts, with or without their points, or the lines of any other file."""
+    """Read the texts to write: those of recordings, with or without their points, or the lines of any other file."""
     if path.is_dir() or path.suffix.lower() in (*_JSON_SUFFIXES, ".zip", *ink.SUFFIXES):
         return [_text({"text": item} if isinstance(item, str) else item, place) for _, place, item in _items(path)]
     if not (
@@ -77,7 +77,7 @@ def read_texts(path: Path) -> list[str]:
 
 
 def _items(path: Path) -> Iterator[tuple[str, str, Any]]:
-    """Each item, after its file and the words that name it in a message."""
+    """Yield each item with its file and the words that name it in a message."""
     found = False
     for name, items in _files(path):
         for number, item in enumerate(items, start=1):
@@ -88,7 +88,7 @@ def _items(path: Path) -> Iterator[tuple[str, str, Any]]:
 
 
 def _files(path: Path) -> Iterator[tuple[str, Iterator[Any]]]:
-    """A folder's JSON files, and the XML files below it."""
+    """Yield a folder's JSON files, and the XML files below it."""
     if path.is_dir():
         for file in Folder(path).paths((*_JSON_SUFFIXES, ".zip"), recursive=False):
             yield from _files(file)
@@ -110,27 +110,29 @@ def _zipped_documents(path: Path) -> Iterator[tuple[str, str]]:
                 raise InputError(f"{path}: is a zip of InkML files. Unpack it, and give a folder without the zip.")
             members = [m for m in members if m.filename.lower().endswith(_JSON_SUFFIXES)] or members[:1]
             if sum(member.file_size for member in members) > MAX_BYTES:
-                raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES:,} bytes. Give a smaller bank.")
+                raise InputError(
+                    f"{path}: unpacks to more than the limit of {MAX_BYTES:,} bytes. Give a smaller dataset."
+                )
             for member in members:
                 with archive.open(member) as file:
                     name = f"{path}[{member.filename}]"
                     yield name, decode_text(file.read(member.file_size), name, reads=_READS)
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
-        refuse_other_kind(path, _READS, own=("ZIP",))
+        refuse_other_kind(path, _READS, expected=("ZIP",))
         raise InputError(f"{path}: cannot be unpacked ({error}). Copy it again, or give the JSON file.") from error
 
 
 def _parsed(name: str, text: str) -> Iterator[Any]:
-    """The items of a list, of several lists in a row, or of JSON Lines."""
+    """Yield the items of a list, of several lists in a row, or of JSON Lines."""
     decoder, position, count = json.JSONDecoder(), 0, 0
     while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            refuse_other_kind(name, _READS, text.encode(errors="replace"), own=("JSON",))
+            refuse_other_kind(name, _READS, text.encode(errors="replace"), expected=("JSON",))
             near = text.count('"points"', 0, getattr(error, "pos", 0))
             raise InputError(
-                f"{name}: is no valid JSON near item {max(near, count + 1):,} ({error}). Mend it, or save it again."
+                f"{name}: is not valid JSON near item {max(near, count + 1):,} ({error}). Mend it, or save it again."
             ) from error
         items = value if isinstance(value, list) else [value]
         count += len(items)
@@ -142,7 +144,7 @@ def _metadata(item: dict[str, Any]) -> dict[str, Any]:
 
 
 def _download(item: dict[str, Any]) -> tuple[str, float]:
-    """Which recorder saved it, and when. Each download has all words so far, so only a recorder's newest counts."""
+    """Return which recorder saved an item, and when. Each download has all words, so only the newest counts."""
     recorder, saved = _metadata(item).get("recorder"), _metadata(item).get("saved")
     return (recorder, saved) if isinstance(recorder, str) and isinstance(saved, int) else ("", 0)
 
@@ -190,7 +192,7 @@ def _aspect_ratio(item: dict[str, Any], place: str) -> float | None:
 
 
 def _bring_to_size(words: list[np.ndarray], scale: float | None) -> None:
-    """All alike and in place, since pixels or millimetres would fall outside the tokens' bins."""
+    """Scale all recordings alike and in place, since pixels or millimetres would fall outside the tokens' bins."""
     height = float(np.median([np.ptp(word[:, 1]) for word in words]))
     if scale is None:
         scale = (
@@ -208,13 +210,13 @@ def _letter_count(text: str) -> int:
 
 
 def _sizes(recordings: Iterable[tuple[str, np.ndarray]]) -> list[float]:
-    """How large each is written: its height, or if that is more its width per character. Marks alone say nothing."""
+    """Return each recording's size: its height, or its width per character if that is more. Marks alone have none."""
     extents = (np.ptp(word[:, :2], axis=0) / [len(text), 1] for text, word in recordings if _letter_count(text))
     return [float(extent.max()) for extent in extents if extent.any()]
 
 
 def _by_unit(files: list[list[tuple[str, np.ndarray]]]) -> list[list[tuple[str, np.ndarray]]]:
-    """The recordings of all files in one group, but those of a file in another unit in a group of their own."""
+    """Group the recordings of all files together, except that a file in another unit gets a group of its own."""
     usual = median_low(_sizes(chain(*files)) or [1.0])
     groups: list[list[tuple[str, np.ndarray]]] = [[]]
     for recordings in files:

@@ -1,4 +1,4 @@
-"""The built-in bank: made-up words set in the Hershey script font. It is a font, and nobody's handwriting."""
+"""The built-in dataset: made-up words set in the Hershey script font. It is a font, and nobody's handwriting."""
 
 import string
 from functools import cache
@@ -14,7 +14,7 @@ from lightning_tasks.runtime import random_state
 
 WORDS, LONGEST_WORD = 10_000, 5
 _SCRIPT = SAMPLES / "handwriting/cursive.jhf"
-_BASELINE, _UNITS = 9, 70  # so many of the font's make a word as large as a recorded one
+_BASELINE, _UNITS = 9, 70  # 70 of the font's units make a word as large as a recorded one
 _MARKS = "..,,''!?\"()-:;"
 # The fraction of each kind of word, and the characters of its first place and of the others.
 _KINDS = (
@@ -29,7 +29,7 @@ _LENGTH_FRACTIONS = (0.03, 0.12, 0.25, 0.3, 0.3)
 
 @cache
 def _glyphs(font: Path = _SCRIPT) -> dict[str, tuple[int, list[list[tuple[int, int]]]]]:
-    """Each character's advance, and its strokes from its left bound."""
+    """Return each character's advance, and its strokes from its left bound."""
     glyphs = {}
     for code, line in enumerate(font.read_text("ascii").splitlines(), start=32):
         (left, right), *pairs = [(ord(x) - 82, ord(y) - 82) for x, y in zip(line[8::2], line[9::2], strict=True)]
@@ -44,7 +44,7 @@ def _glyphs(font: Path = _SCRIPT) -> dict[str, tuple[int, list[list[tuple[int, i
 
 
 def set_word(text: str, font: Path = _SCRIPT) -> np.ndarray:
-    """(N, 3) points. The pen stays down where one stroke begins at the end of another."""
+    """Return a word's (N, 3) points. The pen stays down where one stroke begins at the end of another."""
     rows: list[tuple[int, int, int]] = []
     cursor = 0
     for advance, strokes in map(_glyphs(font).__getitem__, text):
@@ -58,7 +58,7 @@ def set_word(text: str, font: Path = _SCRIPT) -> np.ndarray:
 
 
 def set_letters(text: str) -> list[Letter]:
-    """The same ink, letter by letter."""
+    """Return the ink of ``set_word``, letter by letter."""
     joins = [False, *(_joins(*pair) for pair in pairwise(text)), False]
     return [_letter(character, *ends) for character, ends in zip(text, pairwise(joins), strict=True)]
 
@@ -84,7 +84,7 @@ def font_bank() -> Bank:
 
 @cache
 def font_test_bank() -> Bank:
-    """Further words, none of which ``font_bank`` has."""
+    """Return further words, none of which ``font_bank`` has."""
     known = set(font_bank().texts)
     return _bank_of([text for text in _made_up_texts(_TEST_DRAWS, seed=1) if text not in known])
 

@@ -22,12 +22,12 @@ _READS = "InkML, or a stroke file of IAM-OnDB"
 
 
 def ink_items(path: Path, is_named: bool = True) -> Iterator[dict[str, Any]]:
-    """As those of a JSON bank. XML of another kind is an error only if the user has named the file."""
+    """Yield an XML file's recordings as JSON would give them. Other XML is an error only if the user named the file."""
     try:
         root = ElementTree.fromstring(read_text(path, _MAX_BYTES, _READS).lstrip())
     except ElementTree.ParseError as error:
-        refuse_other_kind(path, _READS, own=("XML", "HTML"))  # any DOCTYPE is taken for HTML
-        raise InputError(f"{path}: is no valid XML ({error}). Mend it, or remove the file.") from error
+        refuse_other_kind(path, _READS, expected=("XML", "HTML"))  # any DOCTYPE is taken for HTML
+        raise InputError(f"{path}: is not valid XML ({error}). Mend it, or remove the file.") from error
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]
     if root.tag in ("ink", "WhiteboardCaptureSession"):
@@ -38,7 +38,7 @@ def ink_items(path: Path, is_named: bool = True) -> Iterator[dict[str, Any]]:
 
 
 def _iam(root: Element, path: Path) -> Iterator[Recording]:
-    """A form does not say which strokes make a line, so it is cut where the pen goes furthest back to the left."""
+    """Read IAM-OnDB's lines. A form is cut into lines where the pen goes furthest back to the left."""
     try:
         pairs = [[(float(point.attrib["x"]), float(point.attrib["y"])) for point in one] for one in root.iter("Stroke")]
     except (KeyError, ValueError) as error:
@@ -54,7 +54,7 @@ def _iam(root: Element, path: Path) -> Iterator[Recording]:
 
 
 def _line_text(path: Path) -> list[str]:
-    """That of a01-000u-03.xml is the third line after CSR: in a01-000u.txt, beside it or in the tree ascii."""
+    """Find a line's text. That of a01-000u-03.xml is the third line after CSR: in a01-000u.txt."""
     form, _, number = path.stem.rpartition("-")
     beside = path.with_name(f"{form}.txt")
     mirrored = Path(*(re.sub("^lineStrokes", "ascii", part) for part in beside.parts))

@@ -22,7 +22,7 @@ Recording = tuple[str, list[np.ndarray]]
 
 
 def inkml_recordings(root: Element, path: Path) -> Iterator[Recording]:
-    """Each text with its strokes, as (N, 2) arrays of x and y. The elements' tags must be without namespaces."""
+    """Return each text with its strokes, as (N, 2) arrays of x and y. The elements' tags must be without namespaces."""
     document = _Document(root, path)
     if not (groups := _groups(root, path)):
         raise InputError(f'{path}: does not say what was written. Add <annotation type="truth">the text</annotation>.')
@@ -50,7 +50,7 @@ class _Document:
         self._assign_formats(root, defined[0] if len(defined) == 1 else None, 0)
 
     def traces_of(self, element: Element, depth: int = 0) -> Iterator[Element]:
-        """The traces within an element, and those that it is a view of."""
+        """Return the traces within an element, and those that it is a view of."""
         _refuse_too_deep(depth, self._path)
         if element.tag == "trace":
             yield element
@@ -77,7 +77,7 @@ class _Document:
         return _points(trace.text or "", axes, self._path) * signs
 
     def _assign_formats(self, parent: Element, current: Element | None, depth: int) -> None:
-        """A ``contextRef`` holds within its element. A context or a format among the traces holds for later ones."""
+        """Give each trace its format. A ``contextRef`` holds within its element, and a context for later traces."""
         _refuse_too_deep(depth, self._path)
         for element in parent:
             if element.tag == "context" and parent.tag != "definitions":
@@ -89,7 +89,7 @@ class _Document:
                 self._assign_formats(element, self._formats[element], depth + 1)
 
     def _format_of(self, element: Element, inherited: Element | None, depth: int = 0) -> Element | None:
-        """An element's own format comes first, then its ink source's, and then that of the context that it names."""
+        """Return an element's own format, or else its ink source's, or else that of the context that it names."""
         _refuse_too_deep(depth, self._path)
         if element.tag == "traceFormat":
             return element
@@ -120,7 +120,7 @@ def _refuse_too_deep(depth: int, path: Path) -> None:
 
 
 def _groups(element: Element, path: Path, depth: int = 0) -> list[tuple[str, Element]]:
-    """The innermost elements that have a text, but a word rather than the single characters that spell it.
+    """Return the innermost elements that have a text, but a word rather than the single characters that spell it.
 
     A text that its parts do not spell is a title, such as CROHME's "Segmentation", or markup, such as a formula's.
     """
@@ -129,13 +129,13 @@ def _groups(element: Element, path: Path, depth: int = 0) -> list[tuple[str, Ele
     notes = (note.text or "" for note in element.iterfind("annotation") if note.get("type", "").lower() in _TEXT_TYPES)
     text = re.sub(r"^\$+([^$]+)\$+$", r"\1", next(notes, "").strip()).strip()
     text = _symbol(text) if re.fullmatch(r"\\([A-Za-z]+|[{}])", text) else text
-    parts = [unicodedata.normalize("NFC", own) for own, _ in inner]
+    parts = [unicodedata.normalize("NFC", label) for label, _ in inner]
     is_spelt = all(len(part) == 1 for part in parts) and _letters("".join(parts)) == _letters(text)
     return [(text, element)] if text and (is_spelt or not inner) else inner
 
 
 def _symbol(command: str) -> str:
-    """The character for a LaTeX command. One that has none, such as that of the sine, is written as its name."""
+    """Return the character for a LaTeX command. One that has none, such as that of the sine, is written as its name."""
     from matplotlib.mathtext import get_unicode_index
 
     try:
@@ -149,7 +149,7 @@ def _letters(text: str) -> list[str]:
 
 
 def _points(text: str, axes: list[int], path: Path) -> np.ndarray:
-    """After ' a channel's values are differences, after " differences of those, and after ! plain again.
+    """Parse a trace. After ' a channel's values are differences, after " second differences, and after ! plain.
 
     A * leaves the position, the velocity or the acceleration as it was, whichever the channel gives.
     """

@@ -1,4 +1,4 @@
-"""A bank cut into letters, and the examples that a monotonic network gets from it."""
+"""A dataset cut into letters, and the examples that a monotonic network gets from it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ _MOST_LEARNT_CHARACTERS = 30_000
 
 
 def lettered(*whole: Bank) -> list[Bank]:
-    """These banks with their letters, and with a line as its words. Only the first teaches what a letter looks like."""
+    """Cut datasets into words and letters. Only the first dataset teaches what a letter looks like."""
     banks = [bank.where(list(map(_can_align, bank.texts, bank.words))) for bank in whole]
     texts = [text for bank in banks for text in bank.texts]
     words = [smoothed(undelayed(word)) for bank in banks for word in bank.words]
@@ -49,7 +49,7 @@ def _can_align(text: str, word: np.ndarray) -> bool:
 
 
 def _words_of(text: str, line: np.ndarray, starts: np.ndarray) -> Iterator[list[Letter]]:
-    """A word starts with the stroke that is nearest to the space before it."""
+    """Cut a line into words. A word starts with the stroke that is nearest to the space before it."""
     strokes, words = stroke_spans(line)[0], list(re.finditer(r"\S+", text))
     middles = [starts[word.start() - 1 : word.start() + 1].mean() for word in words[1:]]
     edges = [0, *(strokes[np.abs(strokes - middle).argmin()] for middle in middles), len(line)]
@@ -69,7 +69,10 @@ def fits(letters: Sequence[Letter], spec: TokenRequirements, spacing: float | No
 
 @dataclass(frozen=True)
 class LetterComposer(Composer):
-    """``spacing`` and ``splice`` are the DataModule's. Without a spacing all points stay."""
+    """Composes examples letter by letter, by the config's ``spacing`` and ``splice``.
+
+    With no spacing, all points stay.
+    """
 
     spacing: float | None = None
     splice: float = 0.0
@@ -83,7 +86,7 @@ class LetterComposer(Composer):
         return Splicer(self.bank.letters)
 
     def for_pool(self, examples: int, generator: np.random.Generator) -> Self:
-        """Of recorded and spliced words. They are made ahead, so that batches can be sorted by their length."""
+        """Return a composer of recorded and spliced words. They are made ahead, so batches can be sorted by length."""
         words = [self.bank.letters[index] for index in self.draw(examples, generator).ravel()]
         for place in np.flatnonzero(generator.random(len(words)) < self.splice):
             if fits(made := self._splicer(words[place][0], generator), self.spec, self.spacing):

@@ -15,7 +15,7 @@ from lightning_tasks.datamodules.handwriting.strokes import arc_lengths, strokes
 from lightning_tasks.datamodules.handwriting.tokens import WORD, decode_words, encode_polar, stroke_spans
 
 LIFTED_OPENING = tuple(encode_polar(np.zeros(1), np.zeros(1), np.zeros(1)).tolist())  # the pen is up, on the baseline
-MOST_DENSITY = 1.1  # an example has up to so many times more or fewer points than usual
+MOST_DENSITY = 1.1  # the largest factor by which an example has more or fewer points than usual
 _RADIAN, _SHARPEST = 0.1, 0.8  # the length of path that turning by a radian counts as, and the most turning at a point
 _JOIN_WEIGHTS = np.array([10, 10, 30, 1, 1])
 _SPLICE_CHOICES, _LONGEST_SPLICED = 24, 50
@@ -39,7 +39,7 @@ class Letter:
 
     @cached_property
     def exit(self) -> np.ndarray:
-        """How it hands the pen over: whether it is up, and where and in which direction the ink ended."""
+        """How the letter hands the pen over: whether it is up, and where and in which direction the ink ended."""
         ink = self.rows[self.rows[:, 2] > 0, :2][-3:] if self.rows[:, 2].any() else self.rows[:, :2]
         heading = (ink[-1] - ink[0]) / (np.hypot(*(ink[-1] - ink[0])) + 0.005)
         return _JOIN_WEIGHTS * [self.rows[-1, 2], ink[-1, 0] - self.rows[-1, 0], ink[-1, 1], *heading]
@@ -55,7 +55,7 @@ SPACE = Letter(" ", np.array([[0.16, 0, 0]]))
 
 
 def cut(text: str, word: np.ndarray, starts: np.ndarray) -> list[Letter]:
-    """At the rows where the characters start. One that got no row shares its neighbour's."""
+    """Cut a word at the rows where its characters start. A character that got no row shares its neighbour's."""
     starts, letters = np.minimum(starts, len(word) - 1), list[Letter]()
     origin = word[: max(np.append(starts, len(word))[1], 1), 0].min()
     for character, start, end in zip(text, starts, [*starts[1:], len(word)], strict=True):
@@ -68,14 +68,14 @@ def cut(text: str, word: np.ndarray, starts: np.ndarray) -> list[Letter]:
 
 
 def joined(letters: Sequence[Letter]) -> np.ndarray:
-    """(N, 4) rows of x, y, pen and the letter's number."""
+    """Join letters into (N, 4) rows of x, y, pen and the letter's number."""
     rows, counts = np.vstack([letter.rows for letter in letters]), [len(letter.rows) for letter in letters]
     rows[:, 0] += np.repeat(np.cumsum([0, *(letter.rows[-1, 0] for letter in letters[:-1])]), counts)
     return np.column_stack([rows, np.repeat(np.arange(len(letters)), counts)])
 
 
 def resampled(letters: Sequence[Letter], spacing: float, generator: np.random.Generator) -> np.ndarray:
-    """The joined rows at even distances, which are shorter in a bend. The ends of strokes and letters stay."""
+    """Resample joined rows at even distances, which are shorter in a bend. The ends of strokes and letters stay."""
     rows = joined(letters)
     along = np.concatenate([letter.efforts + 1e-6 for letter in letters]).cumsum()
     starts, ends = stroke_spans(rows)
@@ -100,7 +100,7 @@ class Splicer:
         self._letters, self._entries = list(self._next.values()), np.array([first.exit for first in self._next])
 
     def __call__(self, first: Letter, generator: np.random.Generator) -> list[Letter]:
-        """From this letter on, until one that ended its word."""
+        """Splice a word from this letter on, until a letter that ended its own word."""
         made = [first]
         while (last := made[-1]) in self._next and len(made) < _LONGEST_SPLICED:
             choices = generator.integers(len(self._letters), size=_SPLICE_CHOICES)
@@ -110,12 +110,12 @@ class Splicer:
 
 
 def encode_letters(rows: np.ndarray) -> np.ndarray:
-    """The tokens of joined rows. Two WORD tokens stand between one letter and the next."""
+    """Return the tokens of joined rows. Two WORD tokens stand between one letter and the next."""
     dx, dy = np.diff(rows[:, :2], axis=0, prepend=0).T
     pairs = encode_polar(np.hypot(dx, dy), np.arctan2(dy, dx), rows[:, 2]).reshape(-1, 2)
     return np.append(LIFTED_OPENING, np.insert(pairs, np.flatnonzero(np.diff(rows[:, 3])) + 1, WORD, axis=0))
 
 
 def decode_letters(tokens: np.ndarray) -> np.ndarray:
-    """The word's points, with the baseline at y = 0."""
+    """Return the word's points, with the baseline at y = 0."""
     return word_of(strokes_of(decode_words(tokens[tokens != WORD])[0]))

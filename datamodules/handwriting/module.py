@@ -1,4 +1,4 @@
-"""The LightningDataModule over banks of recorded words."""
+"""The LightningDataModule over recorded words."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -57,7 +57,7 @@ class HandwritingDataModule(BuiltInDataModule):
         )
 
     def shown_examples(self, count: int) -> dict[str, list[tuple[np.ndarray, np.ndarray]]]:
-        """The tokens and text ids of so many validation examples, and of half as many training ones."""
+        """Return the tokens and text ids of ``count`` validation examples, and of half as many training ones."""
         shown = {}
         for split, wanted in (("val", count), ("train", -(-count // 2))):
             tokens, text_ids, _ = self._composer(split).collate(self._examples(split)[:wanted])
@@ -107,7 +107,7 @@ class HandwritingDataModule(BuiltInDataModule):
         return self._reading_ahead(batches)
 
     def val_dataloader(self) -> Any:
-        """During training also as many fixed training examples, whose loss is then comparable."""
+        """Serve the validation examples and, during training, as many fixed training ones for a comparable loss."""
         return [self._loader("val"), self._loader("train")] if self._is_fitting else self._loader("val")
 
     def test_dataloader(self) -> ResumableLoader:
@@ -136,7 +136,7 @@ class HandwritingDataModule(BuiltInDataModule):
 
     @cached_property
     def _test_bank(self) -> Bank:
-        """Without the recordings that were trained or validated on."""
+        """The test recordings, less those that were trained or validated on."""
         if self.config.test_path is None:
             if self.config.path is not None:
                 raise no_test_data("Give other recordings as data.test_path")
@@ -159,7 +159,7 @@ class HandwritingDataModule(BuiltInDataModule):
         return self._cut_into_letters("train", "test")["test"]
 
     def _cut_into_letters(self, *splits: str) -> dict[str, Bank]:
-        """The font's words have their letters from the start."""
+        """Cut the splits' recordings into letters. The font's words have their letters from the start."""
         banks = {split: self._recordings(split) for split in splits}
         uncut = {id(bank): bank for bank in banks.values() if not bank.letters}  # a bank may serve several splits
         cut = dict(zip(uncut, lettered(*uncut.values()), strict=True))
@@ -174,7 +174,7 @@ class HandwritingDataModule(BuiltInDataModule):
         return None if self._recordings(split).letters else self.config.spacing
 
     def _bank(self, split: str) -> Bank:
-        """The split's words that fit the network, and have no character that only longer training words have."""
+        """Return the split's words that fit the network, and have no character that only longer training words have."""
         bank, whole = self._short_enough(split), self._banks["train"]
         lost = set(whole.alphabet) - {*self._short_enough("train").alphabet, *(self._form.alphabet or ())}
         bank = bank.where([lost.isdisjoint(text) for text in bank.texts]) if lost else bank

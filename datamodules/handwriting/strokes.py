@@ -17,13 +17,13 @@ def strokes_of(word: np.ndarray) -> list[np.ndarray]:
 
 
 def word_of(strokes: Iterable[np.ndarray]) -> np.ndarray:
-    """(N, 3) rows, in which each stroke is closed."""
+    """Join strokes into (N, 3) rows, in which a pen-up row closes each stroke."""
     rows = [np.column_stack([np.vstack([xy, xy[-1]]), np.arange(len(xy) + 1) < len(xy)]) for xy in strokes]
     return np.vstack([np.empty((0, 3)), *rows])
 
 
 def arc_lengths(points: np.ndarray) -> np.ndarray:
-    """From the first point to each."""
+    """Return the distance along a stroke from its first point to each point."""
     return np.append(0, np.hypot(*np.diff(points[:, :2], axis=0).T).cumsum())
 
 
@@ -32,7 +32,7 @@ def points_at(distances: np.ndarray, along: np.ndarray, points: np.ndarray) -> n
 
 
 def smoothed(word: np.ndarray) -> np.ndarray:
-    """With evenly spaced points, and without the stairs of a mouse's pixels. The ends of a stroke stay."""
+    """Space a stroke's points evenly, and remove the stairs of a mouse's pixels. Its ends stay."""
     step, strokes = max(FINE_STEP, arc_lengths(word)[-1] / _MOST_STEPS), []
     for stroke in strokes_of(word):
         along = arc_lengths(stroke)
@@ -44,7 +44,7 @@ def smoothed(word: np.ndarray) -> np.ndarray:
 
 
 def undelayed(word: np.ndarray) -> np.ndarray:
-    """The same ink, with dots and bars that were added later moved to where the pen passed nearest to them."""
+    """Move the dots and bars that were added later to where the pen passed nearest to them."""
     first, *later = strokes_of(word)
     direction, ordered = np.sign(word[:, 0].mean() - word[0, 0]), [first]
     reach = (first[:, 0] * direction).max()

@@ -22,14 +22,17 @@ RADIUS_CENTRES, ANGLE_CENTRES = np.append(0, _centres(RADIUS_EDGES[1:])), _centr
 
 
 def encode_polar(radius: np.ndarray, angle: np.ndarray, pen: np.ndarray) -> np.ndarray:
-    """Two tokens for each offset."""
+    """Return two tokens for each offset."""
     radii = np.searchsorted(RADIUS_EDGES, radius, "right") - 1 + FIRST_PEN_UP * (pen == 0)
     angles = (np.searchsorted(ANGLE_EDGES, angle, "right") - 1).clip(0) + FIRST_ANGLE
     return np.stack([angles, radii], axis=1).ravel()
 
 
 def encode_words(words: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Each word's tokens. A later word begins with two WORD tokens, and is set against the right edge of the last."""
+    """Return each word's tokens.
+
+    A later word begins with two WORD tokens, and is set against the right edge of the last.
+    """
     pieces = []
     for previous, word in zip([None, *words], words, strict=False):
         dx, dy = np.diff(word[:, :2], axis=0, prepend=word[:1, :2]).T
@@ -45,7 +48,7 @@ OPENING = tuple(encode_polar(np.zeros(1), np.zeros(1), np.ones(1)).tolist())  # 
 
 
 def inputs_and_targets(rows: Sequence[np.ndarray], length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Each row followed by END and padded, and what comes next at each place. As in the original, END follows END."""
+    """Return the rows, padded after END, and the next token at each place. As in the original, END follows END."""
     length = length or max(map(len, rows), default=1) + 1
     padded = np.full((len(rows), length + 1), PAD)
     for target, row in zip(padded, rows, strict=True):
@@ -56,7 +59,7 @@ def inputs_and_targets(rows: Sequence[np.ndarray], length: int | None = None) ->
 
 
 def decode_polar(tokens: np.ndarray, lower_edges: bool = False) -> list[np.ndarray]:
-    """Each word's rows of radius, angle and pen, up to the first END.
+    """Return each word's rows of radius, angle and pen, up to the first END.
 
     They are the centres of their bins. The original takes the ``lower_edges``, which narrows and tilts a word.
     """
@@ -72,7 +75,7 @@ def decode_polar(tokens: np.ndarray, lower_edges: bool = False) -> list[np.ndarr
 
 
 def decode_words(tokens: np.ndarray, lower_edges: bool = False) -> list[np.ndarray]:
-    """Each word's points, with its offsets summed from (0, 0)."""
+    """Return each word's points, with its offsets summed from (0, 0)."""
     return [
         np.stack([np.cumsum(radius * np.cos(angle)), np.cumsum(radius * np.sin(angle)), pen], axis=1)
         for radius, angle, pen in (word.T for word in decode_polar(tokens, lower_edges))
@@ -80,6 +83,6 @@ def decode_words(tokens: np.ndarray, lower_edges: bool = False) -> list[np.ndarr
 
 
 def stroke_spans(word: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each run of pen-down rows starts, and the row after its last."""
+    """Return where each run of pen-down rows starts, and the row after its last."""
     changes = np.flatnonzero(np.diff(word[:, 2] > 0, prepend=False, append=False))
     return changes[::2], changes[1::2]

@@ -51,7 +51,7 @@ def reading(path: Path | str) -> Iterator[None]:
     except InputError:
         raise
     except (OSError, ValueError, KeyError, RuntimeError) as error:
-        refuse_other_kind(path, "NetCDF or Zarr", own=("NetCDF", "NetCDF-4 or HDF5"))
+        refuse_other_kind(path, "NetCDF or Zarr", expected=("NetCDF", "NetCDF-4 or HDF5"))
         reason = " ".join(str(getattr(error, "strerror", None) or error).split())[:100]
         raise InputError(
             f"{path}: cannot be read as NetCDF or Zarr ({reason}). Check the path, or copy it again."

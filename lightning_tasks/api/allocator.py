@@ -19,7 +19,7 @@ _USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_M
 
 @contextmanager
 def keeping_freed_memory(is_wanted: bool = True) -> Iterator[None]:
-    """What was kept is handed back at the end. With another C library, or the user's own settings, it does nothing."""
+    """Keep freed memory within the block. With another C library or the user's own settings, do nothing."""
     if not is_wanted or platform.libc_ver()[0] != "glibc" or any(name in os.environ for name in _USERS_OWN):
         yield
         return

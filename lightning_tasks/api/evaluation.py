@@ -53,7 +53,7 @@ def validate(
 def test(
     source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, weights: Weights = "auto"
 ) -> dict[str, float]:
-    """The same on the test data."""
+    """Do what ``lightning-tasks test`` does, and return the metrics. The arguments are those of ``validate``."""
     return evaluate("test", *sources_for(source, overrides, "test"), weights)
 
 
@@ -63,7 +63,7 @@ def predict(
     weights: Weights = "auto",
     out: PathLike | None = None,
 ) -> Path:
-    """The same for ``predict``. Returns what it wrote, which lies in the run's folder unless ``out`` is given."""
+    """Do what ``lightning-tasks predict`` does, and return the path written: ``out``, or one in the run folder."""
     return predict_from(*sources_for(source, overrides, "predict"), weights, None if out is None else os.fspath(out))
 
 
@@ -135,7 +135,7 @@ def _written(
 
 @contextmanager
 def _saving_outputs(path: Path) -> Iterator[Callable[[Any], None]]:
-    """For a module that has no format of its own: a list of what ``predict_step`` returned for each batch."""
+    """Save the results of ``predict_step`` as a list, for a module that has no format of its own."""
     outputs: list[Any] = []
     yield lambda output: outputs.append(move_data_to_device(output, "cpu"))
     with atomic_write(path) as file:
@@ -144,12 +144,12 @@ def _saving_outputs(path: Path) -> Iterator[Callable[[Any], None]]:
 
 def _has_own_writer(loaded: LoadedModel) -> bool:
     given = loaded.settings.sections["trainer"].values["callbacks"] or []
-    classes = [resolve_name(own["class_path"]) for own in (given if isinstance(given, list) else [given])]
+    classes = [resolve_name(callback["class_path"]) for callback in (given if isinstance(given, list) else [given])]
     return any(isinstance(cls, type) and issubclass(cls, BasePredictionWriter) for cls in classes)
 
 
 def _checkpoint(loaded: LoadedModel) -> dict[str, Any]:
-    """Lightning is given that of a user's module, for its ``on_load_checkpoint`` and its DataModule's state."""
+    """Return the arguments by which Lightning restores a user's module and DataModule from the checkpoint."""
     if loaded.saved is None or is_built_in(type(loaded.task)):
         return {}
     is_lightnings = "pytorch-lightning_version" in loaded.saved.checkpoint
@@ -217,6 +217,6 @@ def _write_tables(hooks: TaskHooks, data: Any, command: str, folder: Path) -> No
 
 
 def _die_on_sigterm(*_: Any) -> None:
-    """Lightning only notes the signal and evaluates on. There is nothing to save, so it may as well end the process."""
+    """Let SIGTERM end the process. Lightning would only note it and evaluate on, though nothing needs saving."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -44,7 +44,7 @@ def export(source: PathLike, out: PathLike, weights: Weights = "auto") -> Path:
 
 
 def export_from(sources: ConfigSources, source: str | None, weights: Weights, out: str | None) -> Path:
-    """The same for weights that are found as ``validate`` finds them."""
+    """Export the weights that ``validate`` would find for this request."""
     path = None if out is None else _checked_target(out)
     with quiet_lightning():
         loaded = load_model(sources, source, weights)
@@ -97,7 +97,7 @@ def _write_folder(exportable: Exportable, folder: Path, description: str) -> Pat
 
 
 def _refuse_other_export(path: Path, description: str) -> None:
-    """Exports of one name share their description."""
+    """Raise if an export of other weights has this name, as the two would share one description."""
     beside = path.with_suffix(".json")
     for other in (path.with_suffix(suffix) for suffix in _WRITERS if suffix != path.suffix.lower()):
         if other.exists() and beside.exists() and beside.read_bytes() != description.encode(errors="backslashreplace"):
@@ -154,7 +154,7 @@ def _traced(exportable: Exportable) -> torch.export.ExportedProgram:
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """The exporters talk about their own insides, and fail in many ways on a network that they cannot follow."""
+    """Silence torch's exporters, and turn their many ways of failing on a network into one message."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():

@@ -57,7 +57,7 @@ def _sizes(settings: Settings, is_training: bool) -> str:
 
 
 def _described(error: OSError) -> str:
-    """With its place in the code, as it may be a mistake in the user's. That of a worker has its traceback as text."""
+    """Describe an error with its place in the user's code. A loader worker's error has its traceback as text."""
     text = str(error).strip()
     frames = re.findall(r'File "(.*)", line (\d+)', text) or [
         (frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)

@@ -42,7 +42,7 @@ def data_fingerprints(settings: Settings) -> dict[str, str]:
 
 
 def replaced_data(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The settings whose files are no longer those that a checkpoint was trained on."""
+    """Return the settings whose files are no longer those that a checkpoint was trained on."""
     return [key for key in now if saved.get(key, now[key]) != now[key]]
 
 
@@ -52,7 +52,7 @@ def describe_replaced(keys: list[str], settings: Settings) -> str:
 
 
 def file_written_since(checkpoint: Path, keys: list[str], settings: Settings) -> str | None:
-    """One that is likely to be the change within a folder."""
+    """Return a file of these folders that is newer than the checkpoint, and so is likely to be the change."""
     folders = [Path(settings.sections["data"].values[key.removeprefix("data.")]) for key in keys]
     files = (file for folder in folders if folder.is_dir() for file in _files_below(folder, (), set()))
     with suppress(OSError):
@@ -90,5 +90,5 @@ def _files_below(folder: Path, ignored: Container[Path], seen: set[Path]) -> Ite
 
 
 def _spread(items: Sequence[T], most: int) -> Sequence[T]:
-    """Evenly spaced, with the first and the last."""
+    """Return at most that many of the items, evenly spaced, with the first and the last."""
     return items if len(items) <= most else [items[n * (len(items) - 1) // (most - 1)] for n in range(most)]

@@ -39,7 +39,7 @@ def is_fixed(key: str, settings: Settings) -> bool:
 
 
 def chosen_folder(settings: Settings) -> Path | None:
-    """The folder that the user named, if any. Where both ways are used, the later one wins."""
+    """Return the folder that the user named, if any. Where both ways are used, the later one wins."""
     root = settings.sections["trainer"].values["default_root_dir"]
     if root is None or settings.name is None:
         return Path(root) if root else None if settings.name is None else absolute(RUNS / settings.name)
@@ -51,16 +51,20 @@ def chosen_folder(settings: Settings) -> Path | None:
 
 
 def plain_folder(sources: ConfigSources, settings: Settings) -> Path:
-    """The default folder of the first config with nothing on top of it."""
+    """Return the default folder of the first config with nothing on top of it."""
     return absolute(RUNS / (sources.configs[0].stem if sources.configs else settings.sections["model"].named.name))
 
 
 def folder_for(sources: ConfigSources, settings: Settings) -> Path:
-    """The chosen folder, else the plain one with a suffix for the settings given on top of the first config."""
+    """Return the folder that the user chose, or else the plain one with a suffix for the settings given on top."""
     if chosen := chosen_folder(settings):
         return chosen
     values, plain = flat(without_names(_as_json(settings.config()))), plain_folder(sources, settings)
-    keys = {o.section if o.key.endswith(".class_path") else o.setting for o in settings.options if o.layer > 0}
+    keys = {
+        option.section if option.key.endswith(".class_path") else option.setting
+        for option in settings.options
+        if option.layer > 0
+    }
     given = {key: values[key] for key in sorted(keys) if key in values and not is_neutral(key, settings)}
     start = given.pop("ckpt_path", None)
     folder = _found_again(plain, given)
@@ -70,7 +74,7 @@ def folder_for(sources: ConfigSources, settings: Settings) -> Path:
 
 
 def _found_again(plain: Path, given: Mapping[str, Any]) -> Path:
-    """The suffix is made from absolute paths, so a project that has moved has its run under another one."""
+    """Return the suffixed folder. A suffix is made from absolute paths, so a moved project's run has another."""
     folder = _with_suffix(plain, given)
     if not given or folder.exists():
         return folder
@@ -113,7 +117,7 @@ class Change:
 
 
 def changes_since(saved_config: Mapping[str, Any], settings: Settings, relocation: Relocation) -> list[Change]:
-    """Settings that only one side knows, as after an upgrade, are no change."""
+    """Return the settings that differ from a stored config's. One that only one side has is no change."""
     configs = (settings.masked(saved_config), settings.config())
     before, now = (flat(without_names(_as_json(config))) for config in configs)
     return [
@@ -128,17 +132,17 @@ def refuse_changes(changes: list[Change], settings: Settings, folder: str, is_de
     ways_out = "Start over with --fresh, which keeps the old run, or choose another folder with --name"
     for change in changes:
         if is_fixed(change.key, settings):
-            raise InputError(f"{change}, which the run in {folder} cannot go on with. {ways_out}.")
+            raise InputError(f"{change}, which the run in {folder} cannot resume with. {ways_out}.")
     for change in changes:
         if is_default_folder and change.key != "ckpt_path" and not is_neutral(change.key, settings):
             raise InputError(
                 f"{change}, so the run in {folder} is another experiment. {ways_out}; "
-                f"to go on with the change, add --trainer.default_root_dir {shlex.quote(folder)}"
+                f"to resume with the change, add --trainer.default_root_dir {shlex.quote(folder)}"
             )
 
 
 def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With lists for tuples and all keys as text, so that a config equals its stored form."""
+    """Return a config with lists for tuples and all keys as text, so that it equals its stored form."""
     return json.loads(json.dumps(config, default=str))
 
 

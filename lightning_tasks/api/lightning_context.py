@@ -52,8 +52,8 @@ def quiet_lightning() -> Iterator[Transcript]:
                 logger.handlers, logger.propagate = [_WhatWasAskedFor()], False
             yield record
         finally:
-            for logger, own in zip(loggers, before, strict=True):
-                logger.handlers, logger.propagate = own
+            for logger, saved_state in zip(loggers, before, strict=True):
+                logger.handlers, logger.propagate = saved_state
 
 
 class _WhatWasAskedFor(logging.Handler):
@@ -90,7 +90,7 @@ def limited_threads(useful: int | None) -> Iterator[None]:
 
 @contextmanager
 def restoring_kernel_choice() -> Iterator[None]:
-    """A Trainer chooses torch's kernels for the whole process, in which a notebook has other work to do."""
+    """Undo the Trainer's choice of torch's kernels, which holds for a notebook's whole process."""
     repeatable, warns = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -104,7 +104,7 @@ def restoring_kernel_choice() -> Iterator[None]:
 
 @contextmanager
 def running(trainer: Trainer) -> Iterator[None]:
-    """Around a call of ``fit`` or ``validate``."""
+    """Wrap a call of the Trainer: explain its known failures, pass on interrupts, and leave no rank behind."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGINT)
     try:

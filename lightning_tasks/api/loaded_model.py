@@ -46,7 +46,7 @@ class LoadedModel:
 
     @property
     def weights_path(self) -> str | None:
-        """None for pretrained weights."""
+        """The file that the weights came from, or None for pretrained weights."""
         return self.settings.sections["model"].values.get("init_from") if self.saved is None else str(self.saved.path)
 
     def build_data(self, stage: str, trainer: Trainer) -> LightningDataModule | None:
@@ -71,7 +71,7 @@ class LoadedModel:
 def sources_for(
     source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None, command: str = "predict"
 ) -> tuple[ConfigSources, str | None]:
-    """A request and its ``--from``, where one argument stands for a config or for a run."""
+    """Return the request and its ``--from``, given one argument that is either a config or a run."""
     typed = list((overrides or {}).items())
     if isinstance(source, Mapping):
         return ConfigSources.of([], [*source.items(), *typed], command), None
@@ -84,7 +84,7 @@ def sources_for(
 
 
 def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings, LoadedCheckpoint | None]:
-    """The request on top of the config that ``--from`` brings, and that checkpoint."""
+    """Return the request's settings on top of the config that ``--from`` brings, and that checkpoint."""
     if source is not None and (config := config_of_model_file(source)):
         return Settings([*flatten(config, source, layer=-1), *sources.options]), None
     saved = None if source is None else LoadedCheckpoint.find(source)
@@ -93,7 +93,9 @@ def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings,
     used = {option.text for option in stored if option.key in ("data.path", "data.val_path")}
     if saved is not None and sources.command == "test" and _is_read_like_runs_data(sources, stored, used):
         # The run's data stays in sight, so that what it has too is not scored.
-        options = [replace(own, key="data.test_path") if own.key == "data.path" else own for own in sources.options]
+        options = [
+            replace(option, key="data.test_path") if option.key == "data.path" else option for option in sources.options
+        ]
         return Settings([*stored, *options]), saved
     if "data.path" in typed:  # it would lose to these
         stored = [option for option in stored if option.key not in ("data.val_path", "data.test_path")]
@@ -106,8 +108,11 @@ def settings_with(sources: ConfigSources, source: str | None) -> tuple[Settings,
             "test_path", "the run was trained or validated on this data. Give other data, or run validate."
         )
     if "data.path" not in typed or data.values["path"] in (None, *used):
-        own = {} if saved is None or not data.is_ours else saved.settings
-        if "data.val_fraction" in own.keys() & typed and data.values["val_fraction"] != own["data.val_fraction"]:
+        trained_with = {} if saved is None or not data.is_ours else saved.settings
+        if (
+            "data.val_fraction" in trained_with.keys() & typed
+            and data.values["val_fraction"] != trained_with["data.val_fraction"]
+        ):
             raise data.error("val_fraction", "the run has made its split, and trained on the rest. Leave it out.")
         return settings, saved
     # None of this data was trained on, so none is held back, and how the other was stored does not apply.
@@ -142,7 +147,7 @@ def _is_read_like_runs_data(sources: ConfigSources, stored: list[Option], used: 
 
 
 def load_model(sources: ConfigSources, source: str | None, weights: Weights, loads_late: bool = False) -> LoadedModel:
-    """With ``loads_late`` a user-defined module is left for the caller to load."""
+    """Build the task and load its weights. With ``loads_late``, the caller loads those of a user's module."""
     settings, saved = settings_with(sources, source)
     if saved is not None and settings.ckpt_path is not None:
         raise InputError("ckpt_path: --from names the weights too. Give one of them.")
@@ -171,7 +176,7 @@ def load_model(sources: ConfigSources, source: str | None, weights: Weights, loa
 def load_named_model(
     source: PathLike, preset: str, weights: Weights, overrides: Mapping[str, Any] | None
 ) -> LoadedModel:
-    """For a workload's own command: from a config, a run, or a file of weights alone, which goes into ``preset``."""
+    """Load a model for a workload's command: from a config, a run, or bare weights, which go into ``preset``."""
     (sources, run), path = sources_for(source, overrides), absolute(source)
     if run and path.is_file() and (path.suffix.lower() == ".safetensors" or "state_dict" not in read_checkpoint(path)):
         sources, run = sources_for(preset, {"model.init_from": str(path), **(overrides or {})})
@@ -179,7 +184,7 @@ def load_named_model(
 
 
 def _find_weights(sources: ConfigSources, settings: Settings, folder: Path) -> LoadedCheckpoint | None:
-    """The checkpoint to evaluate, or None for the file given as ``init_from`` or the pretrained weights."""
+    """Return the checkpoint to evaluate, or None for the file given as ``init_from`` or the pretrained weights."""
     if settings.ckpt_path not in (None, "last", "best"):
         return LoadedCheckpoint.find(str(settings.ckpt_path))
     init_from = settings.sections["model"].values.get("init_from")
@@ -206,7 +211,7 @@ def _find_weights(sources: ConfigSources, settings: Settings, folder: Path) -> L
 
 
 def _in_stage_of(saved: LoadedCheckpoint, sources: ConfigSources, settings: Settings) -> Settings:
-    """With the settings of the stage that the checkpoint was written in, below those given on top of the config."""
+    """Return the settings with the overrides of the checkpoint's stage, which rank below the command line."""
     stage = stored_options(saved.stage_config(), display_path(saved.path), layer=0)
     if not stage:
         return settings
@@ -215,7 +220,7 @@ def _in_stage_of(saved: LoadedCheckpoint, sources: ConfigSources, settings: Sett
 
 
 def _warn_of_other_experiment(settings: Settings, saved: LoadedCheckpoint) -> None:
-    """Configs of one name share a folder, and LightningCLI calls all of its own config.yaml."""
+    """Warn if another config trained these weights. Configs of one name, such as config.yaml, share a folder."""
     typed = {option.setting for option in settings.options if option.layer > 0}
     for change in identity.changes_since(saved.entry.get("config", {}), settings, saved.relocation):
         is_trained_by = change.key.partition(".")[0] in ("model", *OPTIMIZER_SECTIONS) and change.key != "model"
@@ -225,7 +230,7 @@ def _warn_of_other_experiment(settings: Settings, saved: LoadedCheckpoint) -> No
 
 
 def _refuse_other_network(settings: Settings, saved: LoadedCheckpoint) -> None:
-    """A config's network gives way to the checkpoint's, but one that was asked for on top of it must not be ignored."""
+    """Raise if the command asks for another network than the checkpoint's. That of a config file gives way."""
     typed = {option.setting for option in settings.options if option.layer > 0}
     for change in identity.changes_since(saved.entry.get("config", {}), settings, saved.relocation):
         if change.key == "model" or (

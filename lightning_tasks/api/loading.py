@@ -1,4 +1,4 @@
-"""A task from a run folder or a checkpoint."""
+"""Loading a task from a run folder or a checkpoint."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,7 @@ class LoadedCheckpoint:
 
     @classmethod
     def find(cls, source: PathLike) -> Self:
-        """A checkpoint file, or a run folder's best checkpoint, else its last."""
+        """Read a checkpoint file, or a run folder's best checkpoint, or else its last."""
         path = absolute(source)
         if not path.exists():
             raise InputError(f"{source}: no such run folder or checkpoint. Check the path.")
@@ -56,7 +56,7 @@ class LoadedCheckpoint:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Its run's config, by keys such as ``model.lr``. One written under a plain Trainer has none."""
+        """The run's config, by keys such as ``model.lr``. A checkpoint of a plain Trainer has none."""
         return flat(self.entry.get("config", {}))
 
     @property
@@ -72,7 +72,7 @@ class LoadedCheckpoint:
 
     @property
     def folder(self) -> Path | None:
-        """The run folder in which it lies, if it lies in one."""
+        """The run folder in which the checkpoint lies, if it lies in one."""
         return self.path.parent.parent if self.path.parent.name == "checkpoints" else None
 
     @property
@@ -80,7 +80,7 @@ class LoadedCheckpoint:
         return Relocation() if self.folder is None else Relocation.of(RunFolder(self.folder))
 
     def evaluation_config(self) -> dict[str, Any]:
-        """What evaluating it takes from its run's config. A checkpoint is data, so it may name only our own classes."""
+        """Return the part of the run's config that an evaluation uses. It may name only our own classes."""
         if "state_dict" not in self.checkpoint:
             chosen_weights(self.checkpoint, "live", self.path)  # raises, with the remedy
         stored = self.entry.get("config")
@@ -104,7 +104,7 @@ class LoadedCheckpoint:
         return config
 
     def stage_config(self) -> dict[str, dict[str, Any]]:
-        """The overrides of the stage that it was written in, but for that stage's own training folder."""
+        """Return the overrides of the checkpoint's stage, except that stage's own training data."""
         stage = self.entry.get("stages", {})
         config = {name: {k: v for k, v in stage.get(name, {}).items() if k != "path"} for name in ("model", "data")}
         self._refuse_foreign_classes(config)
@@ -119,7 +119,7 @@ class LoadedCheckpoint:
             )
 
     def fixed_arguments(self, cls: type) -> dict[str, Any]:
-        """The arguments that rebuild the saved network, so that a file given as ``init_from`` is not needed again."""
+        """Return the arguments that rebuild the saved network, so that the file of ``init_from`` is not needed."""
         taken = inspect.signature(cls).parameters  # a subclass may have fewer
         saved = self.checkpoint.get("hyper_parameters", {})
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
@@ -157,7 +157,7 @@ def config_of_model_file(source: PathLike) -> dict[str, Any] | None:
 
 
 def load(source: PathLike, weights: Weights = "auto", into: LightningModule | None = None) -> LightningModule:
-    """A task in evaluation mode on the CPU.
+    """Return a trained task, in evaluation mode and on the CPU.
 
     Args:
         source: A checkpoint, a run folder for its best checkpoint, else its last, or a model file of KataGo's engine.

@@ -20,7 +20,7 @@ from lightning_tasks.storage.run_folder import RunFolder
 
 
 def describe_task(task: Any, settings: Settings) -> str:
-    """The task's own ``describe()``, and the file whose weights it has just been given, if any."""
+    """Return the task's own ``describe()``, and the file whose weights it has just been given, if any."""
     text = task_hooks(task).describe()
     if weights := task_hooks(task).initial_weights:
         values = settings.sections["model"].values
@@ -47,7 +47,11 @@ def check_data(
             descriptions.append(f"Data:   {description}")
         hooks = {"model": task_hooks(task), "data": data_hooks(data)}
         unused.append(
-            {f"{name}.{key}": why for name, own in hooks.items() for key, why in own.unused_settings(stage).items()}
+            {
+                f"{name}.{key}": why
+                for name, section_hooks in hooks.items()
+                for key, why in section_hooks.unused_settings(stage).items()
+            }
         )
 
     with settings.explaining(), settings.explaining("data"):
@@ -55,7 +59,7 @@ def check_data(
             stages.rehearse(task, data, check)
         else:
             check()
-    never_used = {key: why for key, why in unused[0].items() if all(key in own for own in unused)}
+    never_used = {key: why for key, why in unused[0].items() if all(key in in_stage for in_stage in unused)}
     if stage == "fit":
         never_used |= _replaced_by_schedule(settings, task, trainer)
     else:  # a config also has what only training uses
@@ -67,7 +71,7 @@ def check_data(
 
 def _replaced_by_schedule(settings: Settings, task: Any, trainer: Trainer) -> dict[str, str]:
     stages, model = settings.stages or [], settings.sections["model"]
-    is_scheduled = callbacks_of(trainer, StagedLR) or any(own.get("lr") for own in stages)
+    is_scheduled = callbacks_of(trainer, StagedLR) or any(stage.get("lr") for stage in stages)
     replaced = list(task_hooks(task).schedule_settings) if is_scheduled else []
     # A rate that comes after the stages has become their highest.
     if model.is_ours and stages and stages[0].get("lr") and model.values.get("lr") != highest_lr(read_stages(stages)):

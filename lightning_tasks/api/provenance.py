@@ -16,7 +16,7 @@ from lightning_tasks.components.devices import device_name
 
 
 def describe_invocation(command: list[str], trainer: Trainer) -> dict[str, Any]:
-    """The record for provenance.json. Uncommitted changes may hold a key, so it has only their files and a hash."""
+    """Return the record for provenance.json. Uncommitted changes may hold a key, so only their hash is kept."""
     device = trainer.strategy.root_device
     commit = _git("rev-parse", "HEAD").strip()
     diff = _git("diff", "--no-ext-diff", "--no-textconv", "HEAD") if commit else ""

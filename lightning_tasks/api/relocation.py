@@ -1,4 +1,4 @@
-"""Paths are stored as absolute ones. This tells when two of them mean one file of a project that has been moved."""
+"""Recognising the absolute paths that a run has stored, after its project has been moved."""
 
 import glob
 import os
@@ -14,7 +14,7 @@ from lightning_tasks.storage.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Relocation:
-    """``origins`` are the working folders from which a run has been started, with None for one that is not recorded."""
+    """The working folders from which a run has been started. None stands for one that was not recorded."""
 
     origins: tuple[str | None, ...] = ()
 
@@ -23,7 +23,7 @@ class Relocation:
         return cls(tuple(dict.fromkeys(record.get("working_folder") for record in invocations(folder.path))))
 
     def is_same(self, before: Any, now: Any) -> bool:
-        """For a setting's stored value and its present one."""
+        """Whether a setting's stored value and its present one are equal, allowing for a move."""
         if isinstance(before, Mapping) and isinstance(now, Mapping):
             return before.keys() == now.keys() and all(self.is_same(before[key], now[key]) for key in now)
         if isinstance(before, list) and isinstance(now, list):
@@ -37,7 +37,10 @@ class Relocation:
         return is_guessable and Path(before).match(glob.escape(os.path.relpath(now)))
 
     def followed(self, stored: str) -> str:
-        """Where a stored path that is gone now lies, if it has moved with the project."""
+        """Return where a stored path now lies, if it is gone and has moved with the project.
+
+        Otherwise return it as it is.
+        """
         is_gone = Path(stored).is_absolute() and not os.path.lexists(stored)
         return next(filter(os.path.exists, self._moved(stored) if is_gone else ()), stored)
 

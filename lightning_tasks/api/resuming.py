@@ -27,7 +27,7 @@ _LIGHTNINGS_DEFAULT_EPOCHS = 1000
 
 @dataclass(frozen=True)
 class Start:
-    """``is_own`` says that the checkpoint is this folder's, so that the folder's log leads up to it."""
+    """The checkpoint that a run starts from, if any. With ``is_own`` it is this folder's, so the log leads up to it."""
 
     saved: LoadedCheckpoint | None = None
     is_own: bool = False
@@ -41,27 +41,27 @@ class Start:
 
     @property
     def keeps_best_score(self) -> bool:
-        """A score on other data cannot be compared with the saved one."""
+        """Whether the saved best score still counts, which it does not once the validation data has changed."""
         data_class = None if self.saved is None else self.saved.settings.get("data")
         return not self.replaced and not any(chooses_validation_data(change.key, data_class) for change in self.changes)
 
     def refuse_other_weights(self, task: LightningModule) -> None:
-        """For a module that does not say in ``fixed_settings`` which of its arguments shape it."""
+        """Raise if the saved weights do not fit a user's module, which need not declare ``fixed_settings``."""
         changes = [str(change) for change in self.changes if change.key.startswith("model.")]
         if not changes and type(task).__module__ == "__main__":  # in a notebook, whose cells are edited and run again
             changes = [f"{type(task).__name__} has changed"]
         if self.saved is None or not changes or is_built_in(type(task)):
             return
-        saved, own = self.saved.checkpoint["state_dict"], task.state_dict()
+        saved, current = self.saved.checkpoint["state_dict"], task.state_dict()
         # It may make further weights in setup, so those that only the checkpoint has prove nothing.
-        if any(key not in saved or _has_other_shape(weight, saved[key]) for key, weight in own.items()):
+        if any(key not in saved or _has_other_shape(weight, saved[key]) for key, weight in current.items()):
             raise InputError(
                 f"{' and '.join(changes)}, which the weights in {display_path(self.saved.path)} do not fit. "
                 "Start over with --fresh, which keeps the old run, or choose another folder with --name."
             )
 
     def refuse_replaced_data(self, settings: Settings) -> None:
-        """Training on other files is another experiment, unless the user asks for it by ``ckpt_path: last``."""
+        """Raise if the data's files have changed, unless the user asks to resume by ``ckpt_path: last``."""
         if self.saved is not None and self.replaced and self.is_own and settings.ckpt_path != "last":
             newer = file_written_since(self.saved.path, self.replaced, settings)
             example = "" if newer is None else f" The file {display_path(newer)} is newer than that checkpoint."
@@ -72,7 +72,7 @@ class Start:
             )
 
     def refuse_idle_changes(self, settings: Settings) -> None:
-        """For a finished run, which takes no step that a changed setting could affect."""
+        """Raise if a setting of a finished run has changed, as no step is left for it to affect."""
         idle = [change for change in self.changes if not is_neutral(change.key, settings)]
         if idle and self.saved is not None:
             raise InputError(
@@ -96,12 +96,12 @@ class Start:
         return bool(0 <= trainer.max_steps <= self.saved.step or 0 <= max_epochs <= epochs_done or stopped_early)
 
 
-def _has_other_shape(own: Any, saved: Any) -> bool:
-    return isinstance(own, Tensor) and not is_lazy(own) and own.shape != saved.shape
+def _has_other_shape(weight: Any, saved: Any) -> bool:
+    return isinstance(weight, Tensor) and not is_lazy(weight) and weight.shape != saved.shape
 
 
 def means_fresh(fresh: bool) -> bool:
-    """A scheduler that restarts a job repeats its command line, which must not discard the job's own progress."""
+    """Whether to honour ``--fresh``. A restarted job repeats its command line, and must keep its own progress."""
     restarted = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     if fresh and restarted:
         echo("This job was restarted, so --fresh is ignored.")
@@ -109,15 +109,15 @@ def means_fresh(fresh: bool) -> bool:
 
 
 def find_start(folder: RunFolder, settings: Settings, fresh: bool, fingerprints: dict[str, str]) -> Start:
-    """Read the checkpoint to go on from, and check the settings against it. Nothing is written."""
+    """Read the checkpoint to resume from, and check the settings against it. Nothing is written."""
     newest = None if fresh else folder.checkpoints.newest()
-    own = None if newest is None else LoadedCheckpoint(*newest)
-    saved = _checkpoint(folder, own, settings.ckpt_path, fresh)
+    latest = None if newest is None else LoadedCheckpoint(*newest)
+    saved = _checkpoint(folder, latest, settings.ckpt_path, fresh)
     if saved is None:
         return Start()
     if "optimizer_states" not in saved.checkpoint:
         raise InputError(
-            f"{saved.path}: is no full Lightning checkpoint. To start from its weights, use --model.init_from."
+            f"{saved.path}: is not a full Lightning checkpoint. To start from its weights, use --model.init_from."
         )
     is_own = saved.path.is_relative_to(folder.path)
     changes = [
@@ -127,24 +127,24 @@ def find_start(folder: RunFolder, settings: Settings, fresh: bool, fingerprints:
     refuse_changes(changes, settings, display_path(folder.path if is_own else saved.path), is_default_folder)
     changed = {change.key for change in changes}
     replaced = [key for key in replaced_data(saved.entry.get(FINGERPRINTS, {}), fingerprints) if key not in changed]
-    return Start(saved, is_own, changes, is_own and own is not None and saved.step < own.step, replaced)
+    return Start(saved, is_own, changes, is_own and latest is not None and saved.step < latest.step, replaced)
 
 
 def _checkpoint(
-    folder: RunFolder, own: LoadedCheckpoint | None, ckpt_path: str | None, fresh: bool
+    folder: RunFolder, latest: LoadedCheckpoint | None, ckpt_path: str | None, fresh: bool
 ) -> LoadedCheckpoint | None:
     named = None if ckpt_path is None or ckpt_path == "last" else Path(ckpt_path)
     named = folder.checkpoints.best if ckpt_path == "best" else named
     if fresh and ckpt_path is not None and (named is None or named.is_relative_to(folder.path)):
         raise InputError("ckpt_path: names a checkpoint of the run that --fresh would move aside. Give one of them.")
-    if own is None and ckpt_path == "last":
+    if latest is None and ckpt_path == "last":
         raise InputError(f"ckpt_path: {display_path(folder.path)} holds no checkpoint. Leave it out to start the run.")
     # A command that names a checkpoint resumes too when it is run again.
     if named is None or (
-        own is not None and own.relocation.is_same(own.entry.get("config", {}).get("ckpt_path"), ckpt_path)
+        latest is not None and latest.relocation.is_same(latest.entry.get("config", {}).get("ckpt_path"), ckpt_path)
     ):
-        return own
-    if own is not None and not named.is_relative_to(folder.path):
+        return latest
+    if latest is not None and not named.is_relative_to(folder.path):
         raise InputError(
             f"ckpt_path: {display_path(folder.path)} holds a run that did not start from {display_path(named)}. "
             "Start over with --fresh, which keeps the old run, or choose another folder with --name."

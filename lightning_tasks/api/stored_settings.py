@@ -26,7 +26,7 @@ _MOST_NAMED = 4
 
 
 def with_stored_settings(settings: Settings, folder: RunFolder) -> Settings:
-    """The request, with the stored values of the run that it resumes, if it resumes one."""
+    """Return the request, with the stored values of the run that it resumes, if it resumes one."""
     saved = _newest_checkpoint(folder, settings.ckpt_path)
     if saved is None or not (config := saved.entry.get("config")):
         return settings

@@ -75,7 +75,7 @@ def write_tables(hooks: TaskHooks, data: Any, stage: str, folder: Path) -> list[
 
 
 def _pointing_to(saved: LoadedCheckpoint, folder: RunFolder) -> str:
-    """A checkpoint is not trusted to name the user's own classes, and a config is."""
+    """Return the flags that name this run: its config if it has a user's class, which a checkpoint may not name."""
     try:
         saved.evaluation_config()
     except InputError:

@@ -25,7 +25,7 @@ from lightning_tasks.storage.run_folder import RunFolder
 
 
 def training_trainer(settings: Settings, folder: RunFolder, record: RunRecord, extra: Sequence[Callback]) -> Trainer:
-    """The user's Trainer settings, with our logger and callbacks added to theirs."""
+    """Build a Trainer from the user's settings, with our logger and callbacks added to theirs."""
     with settings.explaining("trainer"):
         given = settings.sections["trainer"].arguments()
     logger = record.logger
@@ -41,9 +41,9 @@ def training_trainer(settings: Settings, folder: RunFolder, record: RunRecord, e
     )
     if summarises and not _has(callbacks, ModelSummary):
         callbacks.append(ModelSummary())
-    for own in callbacks:
-        if isinstance(own, ModelCheckpoint) and own.dirpath is None:  # a logger's next version would lose its best
-            own.dirpath = str(folder.path / logger.version / "checkpoints")
+    for stock in callbacks:
+        if isinstance(stock, ModelCheckpoint) and stock.dirpath is None:  # a logger's next version would lose its best
+            stock.dirpath = str(folder.path / logger.version / "checkpoints")
     if stages := next((callback for callback in callbacks if isinstance(callback, Stages)), None):
         logger.stages = stages
     has_own_bar = _has(callbacks, ProgressBar)
@@ -70,12 +70,14 @@ def training_trainer(settings: Settings, folder: RunFolder, record: RunRecord, e
 def evaluation_trainer(
     settings: Settings, command: str, folder: RunFolder, first: Sequence[Callback], one_device: bool
 ) -> Trainer:
-    """The user's Trainer, with its loggers, and its callbacks after those that come ``first``."""
+    """Build a Trainer with the user's loggers, and with their callbacks after those that come ``first``."""
     with settings.explaining("trainer"):
         given = settings.sections["trainer"].arguments()
     # Ours would swap in other weights than those that were asked for.
-    own = [callback for callback in _as_list(given["callbacks"]) if not isinstance(callback, CooperatingCallback)]
-    callbacks, loggers = [*first, *own], _as_list(given["logger"])
+    users_callbacks = [
+        callback for callback in _as_list(given["callbacks"]) if not isinstance(callback, CooperatingCallback)
+    ]
+    callbacks, loggers = [*first, *users_callbacks], _as_list(given["logger"])
     if not loggers and given["logger"] is not False and not issubclass(settings.sections["model"].cls, Task):
         with suppress(OSError):  # a run can be evaluated where it cannot be written
             (folder.tensorboard / command).mkdir(parents=True, exist_ok=True)
@@ -94,7 +96,7 @@ def evaluation_trainer(
 
 
 def _built(settings: Settings, given: dict[str, Any], **overrides: Any) -> Trainer:
-    """``settings.build`` would make the user's callbacks and loggers a second time."""
+    """Call the Trainer's constructor. ``settings.build`` would make the user's callbacks and loggers a second time."""
     # A demo preset takes one device, but not where a launcher has already started a process for each.
     started = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE", "")
     chosen = [option.file for option in settings.options if option.key == "trainer.devices"]
@@ -112,7 +114,7 @@ def _has(callbacks: Sequence[Callback], kind: type) -> bool:
 
 
 def _kernels(given: dict[str, Any]) -> dict[str, bool]:
-    """A GPU takes repeatable kernels, so that a resume is exact. With ``deterministic`` off, it takes the fastest."""
+    """Choose a GPU's deterministic kernels, so that a resume is exact, or the fastest if ``deterministic`` is off."""
     is_repeatable = given["deterministic"]
     if is_repeatable is None and not given["benchmark"]:
         is_repeatable = given["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
@@ -121,7 +123,7 @@ def _kernels(given: dict[str, Any]) -> dict[str, bool]:
 
 
 def _length(given: dict[str, Any], stages: Stages | None) -> dict[str, int]:
-    """Without a limit of its own, a run is as long as its stages."""
+    """Return the stages' length as ``max_epochs``, if the run has no limit of its own."""
     is_unlimited = given["max_epochs"] in (None, -1) and given["max_steps"] < 0
     return {"max_epochs": stages.epochs} if stages and is_unlimited else {}
 

@@ -55,7 +55,7 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def _choose(name: str, args: list[str], commands: Mapping[str, tuple[Any, str]], epilog: str = "") -> Any:
-    """What runs the command that the first argument names. Without one, the commands are listed."""
+    """Return the function of the command that the first argument names. Without one, list the commands."""
     if not args or args[0] in ("-h", "--help", "help"):
         rows = [f"  {command:<14}{summary}" for command, (_, summary) in commands.items()]
         print("\n".join([f"usage: {PROGRAM} {name}COMMAND ...", "", "commands:", *rows, epilog]).rstrip())

@@ -1,4 +1,4 @@
-"""``presets [NAME]``."""
+"""The command ``presets [NAME]``, which lists the presets or prints one."""
 
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.settings.flags import Flags

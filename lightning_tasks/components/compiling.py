@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def compiled_if(is_wanted: bool, function: Callable[P, T]) -> Callable[P, T]:
-    """Give a plain function, such as a method as its class has it, with the module among its arguments.
+    """Return the function, compiled if asked. It must be a plain function with the module among its arguments.
 
     So no module is wrapped: it keeps its state dict's keys, can be pickled, and evaluates batches of any size eagerly.
     """
@@ -34,7 +34,7 @@ def _compiled(function: Callable[P, T]) -> Callable[P, T]:
             reason = str(error).strip().partition("\n")[0][:200]
             raise RunFailed(
                 f"model.compile: torch could not compile the step ({reason}). It needs a C++ compiler, and on a GPU "
-                "Triton. Set it to false, which goes on with the same run."
+                "Triton. Set it to false, which resumes the same run."
             ) from error
 
     return call

@@ -13,7 +13,7 @@ from lightning_tasks.runtime.random_state import CPU
 
 
 def chosen_device(name: str, would_gain: bool, needs_float64: bool = False) -> torch.device:
-    """For ``--device``. auto is the best that there is, unless the job is so small that it would not gain."""
+    """Return the device for ``--device``. auto is the best there is, unless the job is too small to gain."""
     device, reason = CPU, ""
     if name != "auto":
         device = checks.usable_device("device", name)
@@ -26,25 +26,25 @@ def chosen_device(name: str, would_gain: bool, needs_float64: bool = False) -> t
 
 
 def device_name(trainer: Trainer) -> str:
-    """Asking for a GPU's name would start CUDA, which ranks that are yet to be forked could then not use."""
+    """Return a device's name without starting CUDA, which ranks that are yet to be forked could then not use."""
     device = trainer.strategy.root_device
     return device.type.upper() if internals.spawns_ranks(trainer) else _name_of(device)
 
 
 def describe_devices(trainer: Trainer, batch_size: int | None = None) -> str:
-    """With ``batch_size``, which is per device, also the samples in one optimiser step."""
+    """Describe a Trainer's devices and, given the batch size per device, the samples in one optimiser step."""
     count, accumulated = trainer.num_devices * trainer.num_nodes, trainer.accumulate_grad_batches
     text = f"{count} x {device_name(trainer)}, precision {trainer.precision}"
     if not isinstance(batch_size, int):
         return text
-    factors = [f"{count} devices"] * (count > 1) + [f"{accumulated} accumulated"] * (accumulated > 1)
+    factors = [f"{n} {what}" for n, what in ((count, "devices"), (accumulated, "accumulated")) if n > 1]
     parts = f" ({' x '.join([f'{batch_size:,}', *factors])})" if factors else ""
     return f"{text}, total batch {batch_size * count * accumulated:,}{parts}"
 
 
 @contextmanager
 def as_trained(task: LightningModule, trainer: Trainer) -> Iterator[None]:
-    """Back on a run's device and at its precision, after Lightning has moved the task to the CPU."""
+    """Put the task back on the run's device and at its precision, after Lightning has moved it to the CPU."""
     # A process that has used CUDA could start no further ranks by forking.
     if internals.spawns_ranks(trainer):
         yield

@@ -41,11 +41,11 @@ class RunningMeans(Metric):
         return self.state
 
     def totals(self) -> dict[str, tuple[float, float]]:
-        """Each metric's sum and weight."""
+        """Return each metric's sum and weight."""
         return dict(zip(self.names, zip(*self.compute().tolist(), strict=True), strict=True))
 
     def means(self) -> dict[str, float]:
-        """The metrics that have any weight."""
+        """Return the metrics that have any weight."""
         return {name: total / weight for name, (total, weight) in self.totals().items() if weight > 0}
 
     def saved(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class TrainingMeans:
             self._running.load_states([])
 
     def gathered(self) -> list[dict[str, Any]]:
-        """Every rank's state, for a checkpoint."""
+        """Return every rank's state, for a checkpoint."""
         return ranks.gather(self._running.saved())
 
     def take_own(self, states: Sequence[dict[str, Any]]) -> None:
@@ -116,6 +116,6 @@ def publish_training_line(trainer: Trainer, line: Callable[[bool], Mapping[str, 
 
 
 def _may_be_monitored(trainer: Trainer) -> bool:
-    """Callbacks look at an epoch's end if it is validated, or if none is. Epochs of one step would each cost a read."""
+    """Whether callbacks may look at the metrics now: at the end of an epoch that is validated, or if none is."""
     interval = trainer.check_val_every_n_epoch or 1
     return (trainer.current_epoch + 1) % interval == 0 or not trainer.enable_validation

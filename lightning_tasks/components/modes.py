@@ -19,5 +19,5 @@ def in_evaluation_mode(network: nn.Module) -> Iterator[None]:
 
 
 def at_least_float32(values: Tensor) -> Tensor:
-    """For a loss under mixed precision. Float64 stays as it is."""
+    """Return a tensor in float32, for a loss under mixed precision. Float64 stays as it is."""
     return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -78,7 +78,7 @@ class MuonAdamW(Optimizer):
             torch._foreach_add_(alike, updates.reshape(-1, *shape).unbind(), alpha=-lr)
 
     def _with_even_rows(self, weights: list[Tensor], updates: Tensor) -> Tensor:
-        """Each matrix ends with a root mean square of 1."""
+        """Rescale the rows as NorMuon does, so that each matrix ends with a root mean square of 1."""
         squares = self._states(weights, "normuon_v", lambda weight: weight.new_zeros(len(weight)))
         torch._foreach_lerp_(squares, updates.square().mean(dim=2).unbind(), _NORMUON_RATE)
         even = updates / (torch.stack(squares).sqrt() + 1e-8)[:, :, None]
@@ -86,14 +86,14 @@ class MuonAdamW(Optimizer):
 
 
 def _can_fuse(weights: list[Tensor], states: list[Tensor]) -> bool:
-    """The kernel walks all tensors' memory alike, and a state from a checkpoint may be laid out otherwise."""
+    """Whether the fused kernel can be used. It needs all tensors laid out alike, which a loaded state may not be."""
     return all(
         weight.is_cpu and weight.stride() == state.stride() for weight, state in zip(weights, states, strict=True)
     )
 
 
 def _orthogonalised(matrices: Tensor, steps: int = 5) -> Tensor:
-    """(N, rows, columns), with all singular values brought near 1."""
+    """Return (N, rows, columns) matrices with all singular values brought near 1."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
     wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)

@@ -47,15 +47,17 @@ class ChangedOptimizerSettings(SingletonCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._configured = [
             [
-                plain_arguments(own | {key: group[key] for key in group.keys() & {"initial_lr"}})
-                for own, group in zip(group_settings(optimizer), optimizer.param_groups, strict=True)
+                plain_arguments(configured | {key: group[key] for key in group.keys() & {"initial_lr"}})
+                for configured, group in zip(group_settings(optimizer), optimizer.param_groups, strict=True)
             ]
             for optimizer in trainer.optimizers
         ]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for optimizer, *settings in zip(trainer.optimizers, self._before, self._configured, strict=False):
-            schedulers = [own.scheduler for own in trainer.lr_scheduler_configs if own.scheduler.optimizer is optimizer]
+            schedulers = [
+                config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer
+            ]
             for index, (group, before, now) in enumerate(zip(optimizer.param_groups, *settings, strict=False)):
                 changed = {key: value for key, value in now.items() if before.get(key, value) != value}
                 if schedulers:
@@ -74,7 +76,7 @@ class ChangedOptimizerSettings(SingletonCallback):
 
 
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Loading a checkpoint overwrites these, though the user may have changed them."""
+    """Return each group's settings, which loading a checkpoint overwrites though the user may have changed them."""
     return [
         {key: value for key, value in group.items() if key in ("lr", "weight_decay", "momentum", "betas", "eps")}
         for group in optimizer.param_groups

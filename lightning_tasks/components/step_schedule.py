@@ -1,4 +1,4 @@
-"""torch's StepLR as a pure function, so that a task can go on from where another trainer's had got to."""
+"""torch's StepLR as a pure function, so that a task can continue another trainer's schedule."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from lightning_tasks.core.errors import InputError, SettingError
 
 
 def saved_schedule(state: Any, path: Path) -> dict[str, float]:
-    """From a StepLR's state dict."""
+    """Return the schedule that a StepLR's state dict describes."""
     names = {"gamma": "gamma", "every": "step_size", "done": "last_epoch"}
     try:
         return checks.step_schedule(

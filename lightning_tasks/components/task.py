@@ -58,15 +58,15 @@ class Task(TaskHooks, LightningModule):
         self._optimizer_source: Any = None
 
     def create_optimizer(self) -> Optimizer:
-        """Its learning rate, weight decay and momentum win over a checkpoint's, so that a change takes effect."""
+        """Return the optimiser. Its rate, weight decay and momentum win over a checkpoint's, so changes take effect."""
         raise NotImplementedError(f"{type(self).__name__} must define create_optimizer.")
 
     def score_batch(self, batch: Any) -> Scores:
-        """Each score summed over the items of a validation or test batch, and the number of those items."""
+        """Return each score summed over the items of a validation or test batch, and the number of those items."""
         raise NotImplementedError(f"{type(self).__name__} must define score_batch to be validated or tested.")
 
     def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
-        """What to log, given the totals of ``score_batch`` over all batches and ranks."""
+        """Return the metrics to log, given the totals of ``score_batch`` over all batches and ranks."""
         return {name: total / count for name, total in sums.items()}
 
     def is_empty(self, batch: Any) -> bool:
@@ -75,11 +75,11 @@ class Task(TaskHooks, LightningModule):
         return isinstance(first, Tensor) and not len(first)
 
     def training_state(self) -> dict[str, Any]:
-        """What steers training besides the weights, as tensors and plain values. Rank 0's is saved."""
+        """Return what steers training besides the weights, as tensors and plain values. Rank 0's is saved."""
         return {}
 
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
-        """Take that back, before the weights are loaded. ``settings`` are the checkpoint's hyperparameters."""
+        """Restore ``training_state`` before the weights are loaded. ``settings`` are the saved hyperparameters."""
 
     def setup(self, stage: str) -> None:
         Counters.of(self.trainer)
@@ -105,7 +105,7 @@ class Task(TaskHooks, LightningModule):
         self._start_evaluation()
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        """A second loader is taken to serve training data."""
+        """Score a batch. A second validation loader is taken to serve training data."""
         self._evaluate(batch, "train_eval" if dataloader_idx else "val")
 
     def on_validation_epoch_end(self) -> None:
@@ -174,7 +174,7 @@ class Task(TaskHooks, LightningModule):
     def _end_evaluation(self) -> None:
         # All ranks add up each split together, also one that has had no item of it and so knows no names.
         seen = ranks.gather({split: scores.names for split, scores in self._scores.items()})
-        for split, names in {split: names for own in seen for split, names in own.items()}.items():
+        for split, names in {split: names for of_rank in seen for split, names in of_rank.items()}.items():
             self.scored_split, totals = split, self._scores.get(split, RunningMeans(names)).totals()
             metrics = self.compute_metrics({name: total for name, (total, _) in totals.items()}, totals[names[0]][1])
             log_agreed(self, {f"{split}/{name}": value for name, value in metrics.items()})

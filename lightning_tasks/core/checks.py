@@ -1,4 +1,4 @@
-"""Checks for constructor arguments. Each returns the value in its plain form or raises a SettingError."""
+"""Checks for single values. Each returns the value in its plain form or raises a SettingError that names the key."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 def number(
     key: str, value: Any, *, above: float | None = None, at_least: float | None = None, at_most: float | None = None
 ) -> float:
-    """A finite number within the given bounds."""
+    """Return a finite number within the given bounds."""
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise SettingError(key, f"got {value!r}; give a finite number.")
     result = float(value)
@@ -33,36 +33,36 @@ def number(
 
 
 def count(key: str, value: Any, *, at_least: int = 1, at_most: int | None = None) -> int:
-    """A whole number within the given bounds; ``1e6`` is one."""
+    """Return a whole number within the given bounds; ``1e6`` is one."""
     if not number(key, value, at_least=at_least, at_most=at_most).is_integer():
         raise SettingError(key, f"got {value!r}; give a whole number.")
     return int(value)
 
 
 def optional_count(key: str, value: Any) -> int | None:
-    """A positive whole number, or None."""
+    """Return a positive whole number, or None."""
     return None if value is None else count(key, value)
 
 
 def optional_seed(key: str, value: Any) -> int | None:
-    """A number that every generator takes as its seed, or None."""
+    """Return a number that every generator takes as its seed, or None."""
     return None if value is None else count(key, value, at_least=0, at_most=2**32 - 1)
 
 
 def choice(key: str, value: Any, choices: Collection[str]) -> str:
-    """One of the given names."""
+    """Return one of the given names."""
     if not isinstance(value, str) or value not in choices:
         raise SettingError(key, f"{value!r} is not supported. {suggest(value, choices)}")
     return value
 
 
 def optional_positive(key: str, value: Any) -> float | None:
-    """A finite number above zero, or None."""
+    """Return a finite number above zero, or None."""
     return None if value is None else number(key, value, above=0)
 
 
 def local_path(key: str, value: PathLike) -> Path:
-    """An absolute path."""
+    """Return an absolute path. A URL is refused."""
     try:
         return absolute(value)
     except InputError as error:
@@ -70,26 +70,26 @@ def local_path(key: str, value: PathLike) -> Path:
 
 
 def optional_path(key: str, value: PathLike | None) -> Path | None:
-    """The same, or None. An empty one, as an unset shell variable gives, is not the working folder."""
+    """Return an absolute path, or None. An empty text, as an unset shell variable gives, is refused."""
     if value is not None and not str(value).strip():
         raise SettingError(key, "is empty. Give a path, or leave it out.")
     return None if value is None else local_path(key, value)
 
 
 def probability(key: str, value: Any) -> float:
-    """A number from 0 to 1."""
+    """Return a number from 0 to 1."""
     return number(key, value, at_least=0, at_most=1)
 
 
 def flag(key: str, value: Any) -> bool:
-    """True or false, and not text that would count as true."""
+    """Return true or false. A text, which would count as true, is refused."""
     if not isinstance(value, bool):
         raise SettingError(key, f"got {value!r}; give true or false.")
     return value
 
 
 def interval(key: str, value: Any, **bounds: float) -> tuple[float, float]:
-    """Two numbers in order, each within the bounds of ``number``."""
+    """Return two numbers in order, each within the bounds of ``number``."""
     if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
         raise SettingError(key, f"got {value!r}; give two numbers as [lowest, highest].")
     low, high = (number(key, end, **bounds) for end in value)
@@ -99,7 +99,7 @@ def interval(key: str, value: Any, **bounds: float) -> tuple[float, float]:
 
 
 def mapping(key: str, value: Any, known: Collection[str] | None = None) -> dict[str, Any]:
-    """A mapping, with none but the known keys if these are given."""
+    """Return a mapping, with none but the known keys if these are given."""
     if not isinstance(value, Mapping):
         raise SettingError(key, f"got {value!r}; give a mapping of keys to values.")
     for name in value:
@@ -133,7 +133,7 @@ def seconds(key: str, duration: float | str) -> float:
 
 
 def usable_device(key: str, name: str) -> "torch.device":
-    """One that this machine has."""
+    """Return the named device, if this machine has it."""
     import torch
 
     try:

@@ -67,7 +67,7 @@ def transcript() -> Iterator[Transcript]:
 
 
 def also_record_in(path: Path) -> None:
-    """Have what is being recorded, if anything is, appended to one more file."""
+    """Append the current transcript, if there is one, to one more file."""
     for record in _open_transcripts[-1:]:
         record.write_to(path)
 
@@ -78,12 +78,12 @@ def echo(text: str) -> None:
 
 
 def aside() -> redirect_stdout[TextIO]:
-    """For a command whose stdout is its result: within this block ``echo`` goes to stderr."""
+    """Send ``echo`` to stderr within the block, for a command whose stdout is its result."""
     return redirect_stdout(sys.stderr)
 
 
 def warn(text: str, on_any_rank: bool = False) -> None:
-    """The same for a warning, on stderr. ``on_any_rank`` is for what only one rank gets to see."""
+    """Print a warning on stderr, on rank 0. ``on_any_rank`` is for what only one rank gets to see."""
     _print(f"warning: {text}", sys.stderr, on_any_rank)
 
 
@@ -99,14 +99,19 @@ def _print(text: str, stream: TextIO, on_any_rank: bool = False) -> None:
         record.add(text)
 
 
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 epoch" and "1,200 epochs"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def display_path(path: Path | str) -> str:
-    """A path as it is best printed: relative if it lies below the working folder."""
+    """Return a path as it is best printed: relative if it lies below the working folder."""
     path = Path(path)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 class Heartbeat:
-    """Called with the count so far, it says that now and then during a long job."""
+    """Prints a long job's progress now and then. Call it with the count so far."""
 
     def __init__(self, unit: str, total: int | None) -> None:
         self.unit, self.total, self._echoed_at = unit, total, time.monotonic()

@@ -11,7 +11,7 @@ _QUOTA_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
 
 def available_cores() -> int:
-    """The cores that this process may run on, or fewer if its container has a CPU quota."""
+    """Return the cores that this process may run on, or fewer if its container has a CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _control_groups():
         for names in _QUOTA_FILES:
@@ -22,7 +22,7 @@ def available_cores() -> int:
 
 
 def _control_groups() -> list[Path]:
-    """The folders of this process's groups and of their parents, each of which may set a quota."""
+    """Yield the folders of this process's control groups and of their parents, each of which may set a quota."""
     try:
         groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in _MEMBERSHIP.read_text().splitlines()]
     except OSError:

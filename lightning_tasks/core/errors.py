@@ -33,7 +33,7 @@ class SettingError(InputError):
 
 
 class RunFailed(_SaysItAll, RuntimeError):
-    """Training cannot go on, for example after divergence or on a full disk. Exit status 1."""
+    """Training cannot continue, for example after divergence or on a full disk. Exit status 1."""
 
 
 class Diverged(RunFailed):
@@ -55,7 +55,7 @@ class Stopped(SystemExit):
 
 
 def suggest(word: Any, choices: Iterable[str], listed: bool = True) -> str:
-    """A sentence that offers the nearest valid name. When none is near, it lists them or points to the help."""
+    """Return a sentence that offers the nearest valid name. If none is near, it lists them or points to the help."""
     by_folded_name = {choice.casefold(): choice for choice in choices}
     if nearest := get_close_matches(str(word).casefold(), by_folded_name, n=1):
         return f"Did you mean {by_folded_name[nearest[0]]}?"
@@ -65,7 +65,7 @@ def suggest(word: Any, choices: Iterable[str], listed: bool = True) -> str:
 
 
 def memory_that_ran_out(error: BaseException) -> str | None:
-    """host or device, if that is what an error says. torch has a class for only one of its ways to say it."""
+    """Return host or device if the error says that memory ran out there. torch says so only in its message."""
     text = str(error)
     if isinstance(error, MemoryError) or re.search(
         "(can't|cannot) allocate memory|std::bad_alloc", text, re.IGNORECASE

@@ -21,7 +21,7 @@ _SIGNATURES = {
 
 
 def kind_of(head: bytes) -> str | None:
-    """The format of the file that begins with these bytes, such as ``JPEG`` or ``PDF``, if it has a signature."""
+    """Return the format of a file that begins with these bytes, such as ``JPEG``, if it has a signature."""
     import puremagic
 
     for signature, name in _SIGNATURES.items():
@@ -37,8 +37,8 @@ def kind_of(head: bytes) -> str | None:
     return None
 
 
-def refuse_other_kind(path: Path | str, reads: str, raw: bytes | None = None, own: tuple[str, ...] = ()) -> None:
-    """Call this where reading a file has failed. It returns if the file's kind is unknown or is the expected one.
+def refuse_other_kind(path: Path | str, reads: str, raw: bytes | None = None, expected: tuple[str, ...] = ()) -> None:
+    """After reading has failed, raise an error that names the file's real format, if that is known and wrong.
 
     Args:
         path: The file.
@@ -52,5 +52,5 @@ def refuse_other_kind(path: Path | str, reads: str, raw: bytes | None = None, ow
     if raw is None:
         with suppress(OSError), Path(path).open("rb") as file:
             raw = file.read(_HEAD_BYTES)
-    if raw and (kind := kind_of(raw[:_HEAD_BYTES])) and kind not in own:
+    if raw and (kind := kind_of(raw[:_HEAD_BYTES])) and kind not in expected:
         raise InputError(f"{path}: is in the {kind} format, which is not read here. Give {reads}.")

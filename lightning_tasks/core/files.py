@@ -101,7 +101,7 @@ def reporting_read_errors(path: PathLike) -> Iterator[None]:
 
 
 def make_parent(path: Path) -> None:
-    """Of a file that was named as ``--out``."""
+    """Make the folder of a file that was named as ``--out``."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -131,7 +131,7 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def _replace(source: Path, target: Path) -> None:
-    """Windows refuses to replace a file while another process, such as ``report``, is reading it."""
+    """Rename a file over another. Windows refuses while a process such as ``report`` reads it, so retry there."""
     for _ in range(_TRIES_ON_WINDOWS if os.name == "nt" else 0):
         with suppress(PermissionError):
             source.replace(target)

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def lazy_exports(package: str) -> tuple[list[str], Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's ``__all__``, ``__getattr__`` and ``__dir__``, for what it imports as ``NAME as NAME``.
+    """Return a package's ``__all__``, ``__getattr__`` and ``__dir__``, for what it imports as ``NAME as NAME``.
 
     Those imports stand under ``TYPE_CHECKING``, so one list serves both type checkers and running programs.
     """

@@ -9,7 +9,10 @@ HOME = "${home}"  # stands for the user's home folder in what may be handed to o
 
 
 def with_texts(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of dicts, lists and tuples with each text among their values changed. Other objects are not copied."""
+    """Return a copy of dicts, lists and tuples with each text among their values changed.
+
+    Other objects are not copied.
+    """
     if type(value) is str:
         return change(value)
     if isinstance(value, dict):
@@ -22,12 +25,12 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def without_home(value: Any) -> Any:
-    """With ``${home}`` for the home folder, whose path has the user's name."""
+    """Return a copy with ``${home}`` in place of the home folder, whose path has the user's name."""
     home = Path.home()
     pattern = re.compile(rf"(?<![\w/.~-]){re.escape(str(home))}(?![^/\\])")
     return value if home == home.parent else with_texts(value, lambda text: pattern.sub(HOME, text))
 
 
 def with_home(value: Any, home: str) -> Any:
-    """The reverse of ``without_home``."""
+    """Return a copy with a home folder in place of ``${home}``."""
     return with_texts(value, lambda text: text.replace(HOME, home))

@@ -37,7 +37,7 @@ class Secrets:
         }
 
     def masked(self, value: Any) -> Any:
-        """A copy of plain, nested values with no secret in any text."""
+        """Return a copy of plain, nested values with no secret in any text."""
         return with_texts(value, self._masked_text)
 
     def _masked_text(self, text: str) -> str:
@@ -48,7 +48,7 @@ class Secrets:
 
 
 def without_names(value: Any) -> Any:
-    """For comparing two masked configs, in which the same secret may have come from differently named variables."""
+    """Return a masked config without the variables' names, since one secret may come from differently named ones."""
     return with_texts(value, lambda text: _REFERENCE.sub("<secret>", text))
 
 
@@ -74,5 +74,5 @@ def _is_secret_text(name: str, text: str) -> bool:
 
 
 def _is_path(text: str) -> bool:
-    """The name of a file of credentials is no secret."""
+    """Whether a text names a file. The name of a file of credentials is not a secret."""
     return os.path.exists(text)  # noqa: PTH110 - Path's raises on a long name

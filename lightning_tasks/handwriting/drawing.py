@@ -48,11 +48,11 @@ class Page:
 
     @property
     def unsure(self) -> list[int]:
-        """The numbers of the words of which the model's reader read no candidate correctly."""
+        """The numbers of the words of which the recognizer read no candidate correctly."""
         return [number for number, word in enumerate(self.words) if not word.is_sure]
 
     def svg(self, sheet: int = 0) -> str:
-        """One unfilled path for each stroke, in the order of writing, and a group for each word."""
+        """Return a sheet as SVG: an unfilled path for each stroke in the order of writing, grouped by word."""
         size, paper, numbers = f"{self.width:.2f} {self.height:.2f}", self.paper, self.sheets[sheet]
         title = self.text if len(self.sheets) == 1 else " ".join(self.words[number].text for number in numbers)
         lines = [
@@ -80,13 +80,13 @@ class Page:
         return f"Page({self.text!r})"
 
     def files(self, out: PathLike) -> list[Path]:
-        """What ``save`` writes. A PDF holds all sheets, and otherwise page.svg is followed by page-2.svg."""
+        """Return the files that ``save`` writes. A PDF holds all sheets, and otherwise page-2.svg follows page.svg."""
         path = checked_target(out)
         later = range(2, 0 if path.suffix.lower() == ".pdf" else len(self.sheets) + 1)
         return [path, *(path.with_stem(f"{path.stem}-{number}") for number in later)]
 
     def save(self, out: PathLike, dpi: float = DPI) -> Path:
-        """As .svg, .png or .pdf. Returns the first file."""
+        """Save the page as .svg, .png or .pdf, and return the first file."""
         files, paper = self.files(out), self.paper
         with reporting_write_errors(files[0]):
             files[0].parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +96,9 @@ class Page:
             else:
                 from lightning_tasks.handwriting.plots import page_figure, save_sheets
 
-                sheets = (([self.strokes[number] for number in own], self._labels_on(own)) for own in self.sheets)
+                sheets = (
+                    ([self.strokes[number] for number in numbers], self._labels_on(numbers)) for numbers in self.sheets
+                )
                 figures = (page_figure((self.width, self.height), *on, paper.color, paper.pen_width) for on in sheets)
                 save_sheets(figures, files, checks.number("dpi", dpi, at_least=10, at_most=2400))
         return files[0]
@@ -116,17 +118,17 @@ class Page:
         paper, (self.width, self.height) = self.paper, PAGE_SIZES[size.lower()]
         room, pitch = np.array([self.width, self.height - top]) - 2 * paper.margin, paper.size * paper.line_spacing
         placed = self._placed(lines, room[0])
-        own = [
+        word_heights = [
             paper.size / LINE_HEIGHT * (word.points[:, 1] if len(word.points) else np.zeros(1)) for word in self.words
         ]
-        heights = np.concatenate(own)
+        heights = np.concatenate(word_heights)
         if max(word[:, 0].max() for word in placed) > room[0] + 1e-6 or np.ptp(heights) > room[1]:
             raise SettingError("size", f"a word does not fit between the margins of {size}. Give a smaller one.")
-        rows = np.round([(word[0, 1] - ys[0]) / pitch for word, ys in zip(placed, own, strict=True)])
+        rows = np.round([(word[0, 1] - ys[0]) / pitch for word, ys in zip(placed, word_heights, strict=True)])
         rows_on_a_sheet = (room[1] - np.ptp(heights)) // pitch + 1
         sheets = rows // rows_on_a_sheet
         self.sheets = [
-            range(*ends) for ends in pairwise([0, *(np.flatnonzero(np.diff(sheets)) + 1).tolist(), len(own)])
+            range(*ends) for ends in pairwise([0, *(np.flatnonzero(np.diff(sheets)) + 1).tolist(), len(word_heights)])
         ]
         tops = paper.margin + top - heights.min() - sheets * rows_on_a_sheet * pitch
         return [word + np.array([paper.margin, shift, 0]) for word, shift in zip(placed, tops, strict=True)]

@@ -16,7 +16,10 @@ _CORNER = np.cos(np.radians(80))  # a sharper turn is meant, as at the top of an
 def lay_out(
     lines: Sequence[Sequence[np.ndarray]], width: float, space: float = SPACE, line_height: float = LINE_HEIGHT
 ) -> list[np.ndarray]:
-    """Each word's points on the page. A line wraps before a word would pass ``width``, and an empty one stays."""
+    """Return each word's points on the page.
+
+    A line wraps before a word would pass ``width``, and an empty one stays.
+    """
     placed, y = [], 0.0
     for words in lines:
         x = 0.0
@@ -38,7 +41,7 @@ def lay_out_as_original(
     space: float = SPACE,
     line_height: float = LINE_HEIGHT,
 ) -> list[np.ndarray]:
-    """It wraps only after an overflow, spaces from a word's last point, and flattens tall strokes."""
+    """Place words as the original does: it wraps only after an overflow, and flattens tall strokes."""
     placed, x, y = [], 0.0, 0.0
     for word, text in zip(words, texts, strict=True):
         word = word if len(word) else np.zeros((1, 3))
@@ -53,7 +56,7 @@ def lay_out_as_original(
 
 
 def curves_of(word: np.ndarray) -> list[np.ndarray]:
-    """For each stroke (1 + 3 n, 2) points: the start, then the two controls and the end of each cubic Bézier curve."""
+    """Return each stroke as (1 + 3 n, 2) points: its start, and each cubic Bézier curve's two controls and end."""
     return [_through(word[start:end, :2]) for start, end in zip(*stroke_spans(word), strict=True)]
 
 

@@ -11,12 +11,12 @@ SCORES = ("loss", "tokens", "exact", "examples")
 
 
 def mean_loss(logits: Tensor, targets: Tensor, on_padding: bool = False) -> Tensor:
-    """In nats for each token. ``on_padding`` counts PAD targets too, as the original does."""
+    """Return the cross-entropy in nats per token. ``on_padding`` counts PAD targets too, as the original does."""
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1 if on_padding else PAD)
 
 
 def score_sums(logits: Tensor, targets: Tensor, on_padding: bool = False) -> Tensor:
-    """A batch's sums of ``SCORES``. An example is exact if each of its tokens is the likeliest."""
+    """Return a batch's sums of ``SCORES``. An example is exact if each of its tokens is the likeliest."""
     is_real = targets != PAD
     tokens = (is_real | on_padding).sum()
     exact = ((logits.argmax(dim=2) == targets) | ~is_real).all(dim=1)

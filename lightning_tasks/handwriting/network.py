@@ -16,7 +16,7 @@ from lightning_tasks.components.attention import fused_attention
 from lightning_tasks.datamodules.handwriting.tokens import VOCABULARY
 from lightning_tasks.handwriting.config import HandwritingConfig
 from lightning_tasks.handwriting.pen import TextWindow
-from lightning_tasks.handwriting.reader import Reader
+from lightning_tasks.handwriting.recognizer import Recognizer
 
 _ROTARY_BASE = 1000.0
 _MONOTONIC_EMBEDDING_SCALE = 0.2  # at the start, so that neighbouring bins look alike and the pen's place counts
@@ -39,14 +39,14 @@ class LayerCache:
 
 
 class Caches(list[LayerCache]):
-    """Each block's, with the embedded text and the tokens so far, from which a window finds the pen's place."""
+    """Each block's cache, with the embedded text and the tokens so far, from which a window finds the pen's place."""
 
     text: Tensor
     tokens: Tensor
 
 
 def _heads(features: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
-    """(N, T, parts * width) to so many of (N, heads, T, head width)."""
+    """Split (N, T, parts * width) features into ``parts`` tensors of the shape (N, heads, T, head width)."""
     return features.unflatten(2, (parts, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
 
@@ -130,7 +130,7 @@ class Trunk(nn.Module):
 
 
 class PenTransformer(nn.Module):
-    """(N, T) tokens and (N, max_text_length) text ids, to the (N, T, 525) logits of the next token."""
+    """Maps (N, T) tokens and (N, max_text_length) text ids to the (N, T, 525) logits of the next token."""
 
     rotations: Tensor
 
@@ -138,7 +138,7 @@ class PenTransformer(nn.Module):
         super().__init__()
         self.config, self.transformer = config, Trunk(config, characters)
         self.lm_head = nn.Linear(config.width, VOCABULARY, bias=False)
-        self.reader = Reader(characters) if config.reader else None
+        self.reader = Recognizer(characters) if config.reader else None
         if config.rotary:
             half = config.width // config.num_heads // 2
             angles = torch.arange(config.max_length)[:, None] * _ROTARY_BASE ** (-torch.arange(half) / half)
@@ -150,7 +150,7 @@ class PenTransformer(nn.Module):
         return self._logits(tokens, 0, text, self._read(text), [None] * self.config.num_layers)
 
     def start(self, text_ids: Tensor, length: int) -> Caches:
-        """Caches for sampling up to so many tokens."""
+        """Return the caches for sampling up to ``length`` tokens."""
         text, config, device = self._embedded(text_ids), self.config, text_ids.device.type
         size = (len(text), config.num_heads, length, config.width // config.num_heads)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else text.dtype
@@ -160,12 +160,12 @@ class PenTransformer(nn.Module):
         return caches
 
     def advance(self, tokens: Tensor, caches: Caches) -> Tensor:
-        """The (N, 525) logits after a prompt, and from then on after each single token."""
+        """Return the (N, 525) logits after a prompt, and from then on after each single token."""
         caches.tokens, texts = torch.cat([caches.tokens, tokens], dim=1), [cache.text for cache in caches]
         return self._logits(caches.tokens, caches[0].length, caches.text, texts, list(caches))[:, -1]
 
     def resize_alphabet(self, characters: int) -> None:
-        """Earlier characters keep their embeddings."""
+        """Change the number of characters. The earlier ones keep their embeddings."""
         self.transformer.wce = _resized(self.transformer.wce, 1 + characters)
         if self.reader is not None:
             self.reader.characters = _resized(self.reader.characters, 1 + characters)
@@ -181,7 +181,7 @@ class PenTransformer(nn.Module):
     def _logits(
         self, tokens: Tensor, start: int, text: Tensor, read: list[Pair | None], caches: list[LayerCache | None]
     ) -> Tensor:
-        """Of the tokens from ``start`` on."""
+        """Return the logits of the tokens from ``start`` on."""
         trunk, places, rotation = self.transformer, slice(start, tokens.shape[1]), None
         hidden = trunk.wte(tokens[:, start:])
         if self.config.monotonic:
@@ -190,8 +190,8 @@ class PenTransformer(nn.Module):
             rotation = self.rotations[0, places], self.rotations[1, places]
         else:
             hidden = hidden + trunk.wpe.weight[places]
-        for block, own, cache in zip(trunk.h, read, caches, strict=True):
-            hidden = block(hidden, own, rotation, cache)
+        for block, attended, cache in zip(trunk.h, read, caches, strict=True):
+            hidden = block(hidden, attended, rotation, cache)
         return self.lm_head(trunk.ln_f(hidden))
 
 

@@ -17,7 +17,7 @@ _TALL_START = -0.18
 
 
 def original_start_height(character: str) -> float | None:
-    """Where the original sets down the first point of a word that begins so, if it says."""
+    """Return the height at which the original starts a word that begins with this character, if it says."""
     if character.islower() or character in ".,SGJ":
         return 0.0
     is_tall = (character.isupper() or character.isdigit() or character in "()\"'!") and character not in "IZ12"

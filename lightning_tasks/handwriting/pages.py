@@ -69,7 +69,7 @@ def _refuse_unused(writer: Writer, style: Style, paper: Paper, is_redoing: bool)
     if config.monotonic or config.reader:
         unused["words_at_once"] = "this model writes each word alone"
     if not config.reader:
-        unused["candidates"] = "this model has no reader to choose among them"
+        unused["candidates"] = "this model has no recognizer to choose among them"
     if paper.page is not None:
         unused["width"] = "the lines of a page end at its margins"
     given, defaults = vars(style) | vars(paper), vars(Style()) | vars(Paper())

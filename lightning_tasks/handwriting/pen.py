@@ -20,7 +20,7 @@ _USUAL_MOVE = 0.06
 
 
 class Pen(nn.Module):
-    """(N, T) tokens to their (N, T, 2) offsets and directions. A point's first token has one, its second the other."""
+    """Maps (N, T) tokens to their (N, T, 2) offsets and directions. Each of a point's two tokens gives one of them."""
 
     radii: Tensor
     directions: Tensor
@@ -34,27 +34,27 @@ class Pen(nn.Module):
         self.register_buffer("directions", torch.from_numpy(directions), persistent=False)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The offsets are in whole units."""
+        """Return the tokens' offsets, in whole units, and their directions."""
         directions = functional.embedding(tokens, self.directions)
         offsets = functional.embedding(tokens, self.radii) * functional.pad(directions, (0, 0, 1, 0))[:, :-1]
         return (offsets.float() / _UNIT).round().long(), directions
 
 
 def waves(positions: Tensor) -> Tensor:
-    """(..., K) positions in whole units, as (..., 10 K) sines and cosines."""
+    """Encode (..., K) positions in whole units as (..., 10 K) sines and cosines."""
     phases = torch.cat([positions * (2 * torch.pi * _UNIT / length) for length in _WAVELENGTHS], dim=-1)
     return torch.cat([phases.sin(), phases.cos()], dim=-1)
 
 
 def squashed(offsets: Tensor) -> Tensor:
-    """Of about size 1, also for a long jump."""
+    """Scale offsets to about size 1, also those of a long jump."""
     return 2 * torch.tanh(offsets * (_UNIT / _USUAL_MOVE / 2))
 
 
 class TextWindow(nn.Module):
     """Monotonic attention: each token sees the letter that it is in, and that letter's two neighbours.
 
-    The WORD tokens so far say which letter that is, so none can be skipped or come twice. A token is also told the
+    The WORD tokens so far say which letter that is, so none can be skipped or come twice. A token is also given the
     pen's height, and how far it has gone in the letter.
     """
 
@@ -64,7 +64,7 @@ class TextWindow(nn.Module):
         self.from_pen = nn.Linear(4 + 4 * len(_WAVELENGTHS), width)
 
     def forward(self, tokens: Tensor, text: Tensor, start: int = 0) -> Tensor:
-        """What to add to the embeddings of (N, T) tokens from ``start`` on, given the (N, L, text_width) characters."""
+        """Return what to add to the embeddings of the tokens from ``start`` on, given the embedded characters."""
         (offsets, directions), letters = self.pen(tokens), torch.arange(text.shape[1], device=tokens.device)
         places = ((tokens == WORD).long().cumsum(dim=1) // 2)[:, :, None]
         widths = ((places == letters) * offsets[:, :, :1]).sum(dim=1, keepdim=True)

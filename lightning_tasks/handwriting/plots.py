@@ -27,7 +27,7 @@ _OVERRUN = 1.5  # times the longest recorded example, after which an untrained m
 
 
 def page_figure(size_mm: Sequence[float], words: Curves, labels: Labels, color: str, pen_mm: float) -> Figure:
-    """Each word's curves, and each text after its x and y, in millimetres from the top left."""
+    """Draw each word's curves and each label, whose positions are in millimetres from the top left."""
     figure = Figure(figsize=tuple(np.divide(size_mm, _MM_PER_INCH)))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, size_mm[0]), ylim=(size_mm[1], 0))
     axes.axis("off")
@@ -39,7 +39,7 @@ def page_figure(size_mm: Sequence[float], words: Curves, labels: Labels, color: 
 
 
 def save_sheets(figures: Iterable[Figure], files: Sequence[Path], dpi: float) -> None:
-    """All in one PDF, or each in its PNG."""
+    """Save the figures as the pages of one PDF, or each as a PNG."""
     if files[0].suffix.lower() == ".pdf":
         with atomic_write(files[0]) as file, PdfPages(file, metadata={"CreationDate": None}) as pdf:
             for figure in figures:
@@ -54,7 +54,7 @@ def save_sheets(figures: Iterable[Figure], files: Sequence[Path], dpi: float) ->
 
 
 def draw_samples(labels: Sequence[str], columns: Mapping[str, Sequence[Sequence[np.ndarray]]], path: Path) -> Path:
-    """A row for each label. A column gives each row's words; the first is the recorded one, and sets the width."""
+    """Draw a row of words for each label. The first column holds the recorded words, and sets the width."""
     lines = [[np.vstack(lay_out([words], np.inf)) for words in rows] for rows in columns.values()]
     width = max(1.5, 1.25 * max(np.ptp(line[:, 0]) for line in lines[0]))
     inches = min(_SAMPLE_INCHES, 18 / (len(columns) * width))
@@ -80,7 +80,7 @@ def _ink(curves: Iterable[np.ndarray], color: str, points: float) -> PathPatch:
 
 
 def draw_examples(writer: Writer, examples: Mapping[str, Sequence[tuple[np.ndarray, np.ndarray]]], path: Path) -> Path:
-    """Each split's tokens and text ids as they were recorded, and that text written greedily and at temperature 1."""
+    """Draw each split's examples as they were recorded, as written greedily, and as sampled at temperature 1."""
     labels, recorded, texts, longest = [], [], [], 0
     for split, rows in examples.items():
         for tokens, ids in rows:
@@ -97,7 +97,7 @@ def draw_examples(writer: Writer, examples: Mapping[str, Sequence[tuple[np.ndarr
 
 
 def showpiece(alphabet: Sequence[str]) -> str:
-    """Pangrams, or for a hand in another script its characters in groups."""
+    """Return a text to show a model by: pangrams or, for another script, its characters in groups."""
     known = [character for character in _SHOWPIECE if character in alphabet or character == "\n"]
     if len(known) > 0.7 * len(_SHOWPIECE):
         return "".join(known)

@@ -1,4 +1,4 @@
-"""What the reader makes of what the network writes: to choose among candidates, and to score a model."""
+"""Using the recognizer on what the network writes, to choose among candidates and to score a model."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from lightning_tasks.datamodules.handwriting.letters import LIFTED_OPENING
 from lightning_tasks.datamodules.handwriting.tokens import END, OPENING, PAD, WORD
 from lightning_tasks.handwriting.config import TEMPERATURE
 from lightning_tasks.handwriting.network import PenTransformer
-from lightning_tasks.handwriting.reader import Reader, ctc_log_likelihoods, reads_as
+from lightning_tasks.handwriting.recognizer import Recognizer, ctc_log_likelihoods, reads_as
 from lightning_tasks.handwriting.sampling import Draws, Grammar, sample
 from lightning_tasks.runtime import random_state
 
@@ -19,14 +19,14 @@ def opening_of(network: PenTransformer) -> tuple[int, ...]:
 
 
 def write_tokens(network: PenTransformer, text_ids: Tensor, pieces: Tensor, draws: Draws) -> Tensor:
-    """So many words in each row, or for a monotonic network letters, in at most as many tokens as there are draws."""
+    """Sample ``pieces`` words in each row, or letters for a monotonic network, in at most as many tokens as draws."""
     prompts = torch.tensor([opening_of(network)] * len(pieces), device=pieces.device)
     return sample(network, prompts, text_ids, draws.uniforms.shape[1], draws, Grammar(pieces))
 
 
 @torch.no_grad()
-def judged(network: PenTransformer, reader: Reader, tokens: Tensor, text_ids: Tensor, labels: Tensor) -> Tensor:
-    """(N, 2): whether a row is whole and reads as its labels, and how likely the writer and the reader find it.
+def judged(network: PenTransformer, reader: Recognizer, tokens: Tensor, text_ids: Tensor, labels: Tensor) -> Tensor:
+    """Return (N, 2) values: whether a row is whole and reads as its labels, and how likely both networks find it.
 
     The writer's part is its mean for a token, or the shortest scribble would win.
     """
@@ -38,9 +38,9 @@ def judged(network: PenTransformer, reader: Reader, tokens: Tensor, text_ids: Te
 
 
 def spelling_sums(
-    network: PenTransformer, reader: Reader, recorded: Tensor, text_ids: Tensor, labels: Tensor
+    network: PenTransformer, reader: Recognizer, recorded: Tensor, text_ids: Tensor, labels: Tensor
 ) -> dict[str, Tensor]:
-    """How many recordings the reader reads rightly, and how many of their texts the network so writes at one attempt.
+    """Count the recordings that the recognizer reads correctly, and the texts whose first sample it reads correctly.
 
     All rows get the same draws, so that a score depends neither on the batches nor on the ranks.
     """

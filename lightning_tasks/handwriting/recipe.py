@@ -12,7 +12,7 @@ _EMBEDDING_LR = 5.0  # times the others', since embeddings start some ten times 
 
 
 def create_optimizer(network: PenTransformer, name: str, lr: float, weight_decay: float) -> Optimizer:
-    """adamw is the original's, with weight decay on every weight. muon decays only the hidden matrices."""
+    """Return AdamW with weight decay on every weight, as in the original, or Muon, which decays only matrices."""
     if name == "adamw":
         return AdamW(network.parameters(), lr, _BETAS, weight_decay=weight_decay, foreach=True)
     hidden = [*network.transformer.h.parameters(), *(network.reader.layers.parameters() if network.reader else ())]

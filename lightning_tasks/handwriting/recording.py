@@ -1,4 +1,4 @@
-"""The page that records a hand, and the words that it asks for."""
+"""The web page that records a person's handwriting, and the words that it asks for."""
 
 import json
 import random
@@ -26,7 +26,7 @@ _MARKS = ("{}.", "{},", "{}!", "{}?", "({})", '"{}"', "{}'s", "{}-", "{}:", "{};
 
 
 def made_up_words(count: int) -> list[str]:
-    """The first 150 hold every character twice and the common pairs of letters, since rarer ones are preferred."""
+    """Make up words to record. The first 150 hold every character twice, and the common pairs of letters."""
     generator, used, words = random.Random(0), Counter[str](), []
     capitals, digits, marks = cycle(string.ascii_uppercase), cycle("0481592637"), cycle(_MARKS)
     for number in range(checks.count("count", count, at_most=100_000)):
@@ -42,7 +42,7 @@ def made_up_words(count: int) -> list[str]:
 
 
 def _follower(word: str, used: Counter[str], generator: random.Random) -> str:
-    """The least used, and if it can be no third vowel or consonant in a row."""
+    """Choose the least used next letter, avoiding a third vowel or consonant in a row where possible."""
 
     def rank(letter: str) -> tuple[bool, float]:
         is_third = len({one in _VOWELS for one in word[-2:] + letter}) == 1 and len(word) > 1

@@ -18,7 +18,7 @@ class Draws:
     Args:
         uniforms: (N, length) numbers from 0 to 1, of which place t chooses token t.
         temperatures: (N,). A row with 0 is greedy.
-        top_k: Choose only among so many of the likeliest.
+        top_k: Choose only among the N likeliest tokens.
     """
 
     uniforms: Tensor
@@ -73,7 +73,7 @@ def sample(
     grammar: Grammar | None = None,
     stop_at_end: bool = True,
 ) -> Tensor:
-    """(N, at most ``length``) tokens that begin with the (N, P) prompts. Without ``draws`` they are greedy."""
+    """Return (N, at most ``length``) tokens that begin with the (N, P) prompts. Without ``draws`` they are greedy."""
     caches, last, tokens = network.start(text_ids, length), prompts, [prompts]
     has_ended = torch.zeros_like(prompts[:, 0], dtype=torch.bool)
     for place in range(prompts.shape[1], length):

@@ -1,4 +1,4 @@
-"""The LightningModule that learns a hand from pen strokes."""
+"""The LightningModule that learns a writing style from pen strokes."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -29,7 +29,7 @@ from lightning_tasks.handwriting.network import PenTransformer
 from lightning_tasks.handwriting.original import read_saved_network
 from lightning_tasks.handwriting.pages import style_and_paper, write_pages, writing_pages
 from lightning_tasks.handwriting.proofreading import opening_of, spelling_sums
-from lightning_tasks.handwriting.reader import reader_loss, without
+from lightning_tasks.handwriting.recognizer import reader_loss, without
 from lightning_tasks.handwriting.writer import Writer
 from lightning_tasks.loggers.media_log import log_figure
 from lightning_tasks.runtime import internals
@@ -90,7 +90,7 @@ class HandwritingTask(BuiltInTask):
         return Writer(self.network, self.spec)
 
     def forward(self, tokens: Tensor, text_ids: Tensor) -> Tensor:
-        """(N, T) tokens and (N, max_text_length) text ids, to (N, T, 525) logits."""
+        """Map (N, T) tokens and (N, max_text_length) text ids to (N, T, 525) logits."""
         return self.network(tokens, text_ids)
 
     def write(self, text: str, redo: Sequence[int] = (), **options: Any) -> Page:
@@ -154,7 +154,7 @@ class HandwritingTask(BuiltInTask):
         if (reader := self.network.reader) is not None:
             losses = torch.cat([losses, reader_loss(reader(tokens), self._labels(text_ids))[None]])
         self._means.add(losses.detach() * targets.numel(), targets.numel())
-        # The gradient is that of both, but the value is the writer's: an untrained reader's would hide a divergence.
+        # The gradient is that of both, but the value is the writer's: the recognizer's would hide a divergence.
         return losses[0] + (losses[1:] - losses[1:].detach()).sum()
 
     def score_batch(self, batch: Batch) -> Scores:
@@ -166,15 +166,15 @@ class HandwritingTask(BuiltInTask):
         return scores, len(tokens)
 
     def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
-        shares = {name: sums[name] / sums["examples"] for name in ("exact", "spelt", "read") if name in sums}
-        return {"loss": sums["loss"] / sums["tokens"]} | shares
+        fractions = {name: sums[name] / sums["examples"] for name in ("exact", "spelt", "read") if name in sums}
+        return {"loss": sums["loss"] / sums["tokens"]} | fractions
 
     def predict_step(self, batch: Sequence[str], batch_idx: int = 0) -> list[Page]:
-        """A page for each text."""
+        """Write a page for each text."""
         return write_pages(self.writer, batch, "data.path", Style(), Paper())
 
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
-        """Write some lines."""
+        """Write a few lines into writing.png."""
         from lightning_tasks.handwriting.plots import showpiece
 
         return [self.write(showpiece(self.alphabet), caption=True).save(folder / "writing.png", dpi=120)]
@@ -195,7 +195,7 @@ class HandwritingTask(BuiltInTask):
         return mean_loss(self(tokens, text_ids), targets, self.config.loss_on_padding)
 
     def _labels(self, text_ids: Tensor) -> Tensor:
-        """What the reader should find: the text without its spaces, which leave no ink."""
+        """Return what the recognizer should read: the text without its spaces, which leave no ink."""
         return without(text_ids, text_ids == 1 + self.alphabet.index(" "))
 
     def _take(self, spec: HandwritingSpec) -> None:

@@ -26,9 +26,9 @@ _JOINING_BAND = (-0.12, 0.03)  # heights at which small letters meet, below the 
 
 @dataclass(frozen=True)
 class Word:
-    """(N, 3) points, with the baseline at y = 0.
+    """A written word, as (N, 3) points with the baseline at y = 0.
 
-    ``is_whole`` is false if the model's length ran out first, and ``is_sure`` if its reader reads something else.
+    ``is_whole`` is false if the model's length ran out first, and ``is_sure`` if its recognizer reads something else.
     """
 
     text: str
@@ -63,7 +63,7 @@ class Writer:
         redo: Sequence[int] = (),
         report: Callable[[int], None] = lambda done: None,
     ) -> list[list[Word]]:
-        """The words of several texts. Each mention in ``redo`` of a word's place gives it one more attempt."""
+        """Write the words of several texts. Each mention in ``redo`` of a word's place gives it one more attempt."""
         temperature = 0.0 if style.greedy else style.temperature
         rows, at_once = [], 1 if self.network.config.reader or self.network.config.monotonic else style.words_at_once
         for words in texts:
@@ -86,7 +86,7 @@ class Writer:
         length: int | None = None,
         report: Callable[[int], None] = lambda done: None,
     ) -> list[list[Word]]:
-        """A ``Word`` for each part of each row, in at most ``length`` tokens."""
+        """Return a ``Word`` for each part of each row, in at most ``length`` tokens."""
         order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].parts)))
         limit = min(length or self.network.config.max_length, self.network.config.max_length)
         written: dict[int, list[Word]] = {}
@@ -97,7 +97,7 @@ class Writer:
         return [written[index] for index in range(len(rows))]
 
     def decoded(self, parts: Sequence[str], tokens: np.ndarray) -> list[Word]:
-        """The words that a row of tokens draws. Those that it did not get to are empty."""
+        """Return the words that a row of tokens draws. Those that it did not get to are empty."""
         if self.network.config.monotonic:
             return [Word(parts[0], decode_letters(tokens), END in tokens)]
         drawn = decode_words(tokens)
@@ -109,7 +109,7 @@ class Writer:
         ]
 
     def on_baseline(self, text: str, points: np.ndarray) -> np.ndarray:
-        """With the first point where this writer sets the pen down for that character."""
+        """Shift a word so that its first point is where this writer puts the pen down for its first character."""
         height = self._heights.get(text[0])
         height = original_start_height(text[0]) if height is None else height
         if not len(points):
@@ -117,7 +117,7 @@ class Writer:
         return points - [0, points[:, 1].max() if height is None else points[0, 1] - height, 0]
 
     def _parts(self, word: str) -> list[str]:
-        """A word longer than any in training is written in equal parts."""
+        """Split a word that is longer than any in training into equal parts."""
         count = -(-len(word) // self.longest_word)
         return [word[len(word) * part // count : len(word) * (part + 1) // count] for part in range(count)]
 
@@ -134,7 +134,7 @@ class Writer:
     def _best(
         self, rows: Sequence[Row], style: Style, report: Callable[[int], None] = lambda done: None
     ) -> list[list[Word]]:
-        """Each row's best candidate. Without a reader, or at temperature 0, there is only one."""
+        """Return each row's best candidate. Without a recognizer, or at temperature 0, there is only one."""
         count = 1 if self.network.reader is None or not rows[0].temperature else style.candidates
         drawn = [replace(row, key=(*row.key, number)) if number else row for row in rows for number in range(count)]
         written = self.write_rows(drawn, style.top_k, report=lambda done: report(done // count))
@@ -153,7 +153,9 @@ class Writer:
         ids = torch.from_numpy(text_ids(texts, self.alphabet, self._room)).to(device)
         pieces = [len(row.parts[0] if network.config.monotonic else row.parts) for row in rows]
         tokens = write_tokens(network, ids, torch.tensor(pieces, device=device), draws)
-        written = [self.decoded(row.parts, own) for row, own in zip(rows, tokens.cpu().numpy(), strict=True)]
+        written = [
+            self.decoded(row.parts, row_tokens) for row, row_tokens in zip(rows, tokens.cpu().numpy(), strict=True)
+        ]
         if network.reader is None:
             return written
         labels = text_ids(["".join(row.parts).replace(" ", "") for row in rows], self.alphabet, self._room)
@@ -164,7 +166,7 @@ class Writer:
         ]
 
     def _filled(self, parts: Sequence[str], generator: np.random.Generator) -> str:
-        """With further words that are never written, so that the text looks like those of training."""
+        """Pad a text with further words that are never written, so that it looks like those of training."""
         letters = [character for character in self.alphabet if character.islower()] or self.alphabet[1:]
         missing = 0 if self.network.config.monotonic else max(self.words_per_example - len(parts), 0)
         fillers = ["".join(word) for word in generator.choice(letters, (missing, _FILLER_LETTERS))]

@@ -40,7 +40,7 @@ def log_figure(trainer: Trainer, name: str, draw: Callable[[Path], object]) -> N
 
 
 def log_histograms(trainer: Trainer, tensors: Mapping[str, Tensor]) -> None:
-    """A histogram of each tensor's finite values."""
+    """Log a histogram of each tensor's finite values."""
     for writer in _writers(trainer):
         for name, tensor in tensors.items():
             if (values := finite_values(tensor)).numel():

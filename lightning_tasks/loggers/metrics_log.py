@@ -54,7 +54,7 @@ class RunLogger(Logger):
         return vars(self) | {"_writer": None}
 
     def continue_from(self, lines: int, step: int) -> None:
-        """Forget what was logged after a checkpoint that was written at ``step``, with so many training lines."""
+        """Forget what was logged after the checkpoint at ``step``, keeping the training lines that it counts."""
         self.lines, self._resumed_step = self.metrics.cut_back(lines), step
 
     @property
@@ -63,7 +63,7 @@ class RunLogger(Logger):
 
     @property
     def version(self) -> str:
-        """A stock ModelCheckpoint without ``dirpath`` writes below this name, clear of our checkpoints."""
+        """The name below which a stock ModelCheckpoint without ``dirpath`` writes, clear of our checkpoints."""
         return "lightning"
 
     @property
@@ -72,7 +72,7 @@ class RunLogger(Logger):
 
     @property
     def log_dir(self) -> str:
-        """Modules that were written for Lightning's default logger put their own files there."""
+        """The folder in which modules that were written for Lightning's default logger put their own files."""
         return self.save_dir
 
     @property
@@ -87,7 +87,7 @@ class RunLogger(Logger):
         return DummyLogger().experiment if self._tensorboard is None else self._writer
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """They are in config.yaml."""
+        """Do nothing, as the hyperparameters are in config.yaml."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -111,7 +111,7 @@ class RunLogger(Logger):
 
     @rank_zero_only
     def settle(self, upcoming: Mapping[str, Any]) -> None:
-        """Before a checkpoint: write what Lightning would log just after it, and put everything on the disk."""
+        """Before a checkpoint is saved, write what Lightning would log just after it, and flush everything."""
         self.log_metrics(upcoming)
         earlier = self._written_early[1] if self._written_early[0] == self._position() else {}
         self._written_early = (self._position(), earlier | dict(upcoming))
@@ -122,7 +122,10 @@ class RunLogger(Logger):
 
     @contextmanager
     def _sparing_the_run(self) -> Iterator[None]:
-        """TensorBoard has only a copy of the metrics. If its folder goes, the next use makes it again."""
+        """Ignore a failure of TensorBoard, which has only a copy of the metrics.
+
+        The next use makes its folder again.
+        """
         try:
             yield
         except OSError:
@@ -176,6 +179,6 @@ class RunRecord(Callback):
 
 
 def _owners(trainer: Trainer) -> dict[str, Any]:
-    """The module and the DataModule, by the key under which a checkpoint has their arguments."""
+    """Return the module and the DataModule, by the key under which a checkpoint has their arguments."""
     data = internals.datamodule_of(trainer)
     return {"hyper_parameters": trainer.lightning_module, "datamodule_hyper_parameters": data}

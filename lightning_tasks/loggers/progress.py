@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_VALIDATION_LINES = 1
 
 
 def _metrics(trainer: Trainer, splits: Sequence[str], most: int | None = None) -> str:
-    """The main metrics of the first split that has any."""
+    """Return the main metrics of the first split that has any."""
     values, declared = trainer.callback_metrics, task_hooks(trainer.lightning_module).headline_metrics
     keys = next(filter(None, (headline_keys(values, declared, split) for split in splits)), [])
     return format_metrics(values, keys[:most])
@@ -126,4 +126,4 @@ class CellLine:
             self._output.update({"text/plain": text.rstrip()}, raw=True)
 
     def flush(self) -> None:
-        """Each write is sent at once."""
+        """Do nothing, as each write is sent at once."""

@@ -24,7 +24,7 @@ _BINS = 64
 
 
 class WandbLog(FigureReceiver):
-    """Also log to Weights & Biases. ``--logger wandb`` switches it on; a resumed run goes on in the same W&B run."""
+    """Also logs to Weights & Biases. ``--logger wandb`` switches it on, and a resume continues the same W&B run."""
 
     @takes(WandbLogConfig)
     def __init__(self, config: WandbLogConfig) -> None:
@@ -38,7 +38,7 @@ class WandbLog(FigureReceiver):
         self._folder, self._run_config = folder, without_home(dict(config))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Not before now, when the folder is this run's and the ranks are known."""
+        """Connect to W&B. Only now is the folder this run's, and are the ranks known."""
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._logger = self._connected(trainer)
             trainer.loggers = [*trainer.loggers, self._logger]
@@ -96,7 +96,7 @@ class WandbLog(FigureReceiver):
                 settings=wandb.Settings(
                     console="off", quiet=True, x_disable_meta=True, save_code=False, disable_git=True
                 ),
-                resume="allow",  # offline too, where it has `wandb sync` go on counting from the part before
+                resume="allow",  # offline too, where it has `wandb sync` continue counting from the part before
                 mode="offline" if self._offline else None,
             )
         except wandb.Error as error:
@@ -116,7 +116,7 @@ class WandbLog(FigureReceiver):
 
 
 class _LoggerByOptimizerStep(WandbLogger):
-    """On the axis of metrics.jsonl; Lightning's own is one step behind it."""
+    """Logs against the step of metrics.jsonl. Lightning's own logger is one step behind that."""
 
     def __init__(self, trainer: Trainer, run: Any) -> None:
         super().__init__(experiment=run)
@@ -130,4 +130,4 @@ class _LoggerByOptimizerStep(WandbLogger):
         super().log_metrics(metrics, self._trainer.global_step)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The whole config is there already."""
+        """Do nothing, as W&B already has the whole config."""

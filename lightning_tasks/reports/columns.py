@@ -50,7 +50,7 @@ class Columns:
 
 
 def kept_rows(values: np.ndarray, most: int) -> np.ndarray:
-    """Evenly spaced ones from the first to the last, and each column's sharpest spike or first gap."""
+    """Return evenly spaced rows from the first to the last, and each column's sharpest spike or first gap."""
     if len(values) <= most:
         return np.arange(len(values))
     with np.errstate(all="ignore"):
@@ -61,7 +61,7 @@ def kept_rows(values: np.ndarray, most: int) -> np.ndarray:
 
 
 def as_columns(lines: Iterable[Line]) -> list[Columns]:
-    """Each key is in one of them. The lines have all axes, and what is no number in them is left out."""
+    """Group logged lines into ``Columns``, with each key in one group. Values that are not numbers are left out."""
     tables = _by_keys(lines)
     homes: dict[str, list[int]] = defaultdict(list)
     for number, table in enumerate(tables):
@@ -77,17 +77,17 @@ def as_columns(lines: Iterable[Line]) -> list[Columns]:
 
 
 def _add_epoch_fractions(found: Sequence[Columns]) -> None:
-    """A line has only its epoch's number, so an epoch's points would stand on top of each other. Its first stays."""
-    steps, epochs = (np.concatenate([own.axis(name) for own in found]) for name in ("step", "epoch"))
+    """Spread an epoch's points over that epoch. A line has only its epoch's number, so they would coincide."""
+    steps, epochs = (np.concatenate([columns.axis(name) for columns in found]) for name in ("step", "epoch"))
     numbers, places = np.unique(epochs, return_inverse=True)
     starts = np.full(len(numbers), math.inf)
     np.minimum.at(starts, places, steps)
     lengths = np.diff(starts, append=starts[-1])
     lengths[-1] = lengths[-2:][0]  # the last one may not be over, and is taken to be like the one before
     np.maximum.at(lengths, places, steps - starts[places] + 1)
-    for own in found:
-        at = numbers.searchsorted(own.axis("epoch"))
-        own.axis("epoch")[:] += (own.axis("step") - starts[at]) / lengths[at]
+    for columns in found:
+        at = numbers.searchsorted(columns.axis("epoch"))
+        columns.axis("epoch")[:] += (columns.axis("step") - starts[at]) / lengths[at]
 
 
 def _is_number(value: Any) -> bool:
@@ -95,12 +95,12 @@ def _is_number(value: Any) -> bool:
 
 
 def numbers_of(line: Line) -> dict[str, Any]:
-    """NaN stands for a value that was not finite, so that an earlier one is not taken for the latest."""
+    """Return a line's numbers, with NaN for one that was not finite, so that no earlier one passes for the latest."""
     return {key: v if _is_number(v) else math.nan for key, v in line.items() if isinstance(v, int | float | None)}
 
 
 def _by_keys(lines: Iterable[Line]) -> list[dict[str, np.ndarray]]:
-    """Each line is packed as it comes, since millions of Python's floats take long to make room for."""
+    """Pack the lines into arrays by their keys as they come, since millions of Python floats are slow to allocate."""
     rows: dict[tuple[str, ...], bytearray] = defaultdict(bytearray)
     for place, line in enumerate(lines):
         try:
@@ -110,8 +110,8 @@ def _by_keys(lines: Iterable[Line]) -> list[dict[str, np.ndarray]]:
             packed = struct.pack(f"{len(line) + 1}d", place, *line.values())
         rows[tuple(line)] += packed
     return [
-        dict(zip((_PLACE, *keys), np.frombuffer(own).reshape(-1, len(keys) + 1).T, strict=True))
-        for keys, own in rows.items()
+        dict(zip((_PLACE, *keys), np.frombuffer(packed).reshape(-1, len(keys) + 1).T, strict=True))
+        for keys, packed in rows.items()
     ]
 
 

@@ -22,7 +22,7 @@ from lightning_tasks.storage.results import writing_result
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ENDINGS = (".html", ".htm", ".png", ".csv")
+_EXTENSIONS = (".html", ".htm", ".png", ".csv")
 
 
 def report(
@@ -77,11 +77,11 @@ class Report:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """One for each run, as in the CSV file. ``pandas.DataFrame(report.rows)`` makes a table of them."""
+        """A row for each run, as in the CSV file. ``pandas.DataFrame(report.rows)`` makes a table of them."""
         return tables.rows(self._runs)
 
     def plot(self, *names: str, x: str | None = None) -> "Figure":
-        """The curves, with a panel for each name. The defaults are the report's."""
+        """Draw the curves, with a panel for each name. The defaults are the report's."""
         # Through pyplot, because a notebook displays figures only once that has been used.
         from matplotlib import pyplot
 
@@ -90,14 +90,14 @@ class Report:
         return draw_curves(figure, series_of(self._runs), *arguments)
 
     def save(self, out: PathLike) -> Path:
-        """The file's ending chooses its form."""
+        """Write the report. The file's extension chooses its format."""
         path = absolute(out)
-        if (ending := path.suffix.lower()) not in _ENDINGS or path.is_dir():
+        if (extension := path.suffix.lower()) not in _EXTENSIONS or path.is_dir():
             raise SettingError("out", f"got {display_path(path)}; give a file that ends in .html, .png or .csv.")
-        if ending == ".csv":
+        if extension == ".csv":
             contents = tables.as_csv(self.rows)
         else:
-            contents = self._png() if ending == ".png" else pages.page(self._runs, self._names, self._x)
+            contents = self._png() if extension == ".png" else pages.page(self._runs, self._names, self._x)
         runs = ascii(sorted(str(run.path) for run in self._runs.values()))
         with writing_result(path, view_of=runs) as staged, reporting_write_errors(path), atomic_write(staged) as file:
             file.write(contents)

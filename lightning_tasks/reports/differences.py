@@ -14,7 +14,7 @@ _MOST_IN_A_LABEL = 3
 
 
 def differing_settings(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    """For each such key its value in every run, as text, which is empty where a run lacks it.
+    """Return each differing key with its value in every run, as text that is empty where a run lacks the key.
 
     A callback that is off in some runs is one difference, and not one for each of its arguments. So is a list of
     stages that some runs lack.
@@ -22,18 +22,18 @@ def differing_settings(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]
     differences = {}
     for key in dict.fromkeys(key for settings in runs for key in settings):
         parts = [_leaves(key, settings[key]) if key in settings else None for settings in runs]
-        if {key: "null"} in parts and any(own and key not in own for own in parts):
-            differences[key] = ["" if own is None else own.get(key, "given") for own in parts]
-            parts = [None if own and key in own else own for own in parts]
-        present = [own for own in parts if own is not None]
-        for leaf in dict.fromkeys(leaf for own in present for leaf in own):
-            if len({own.get(leaf) for own in present}) > 1:
-                differences[leaf] = [(own or {}).get(leaf, "") for own in parts]
+        if {key: "null"} in parts and any(leaves and key not in leaves for leaves in parts):
+            differences[key] = ["" if leaves is None else leaves.get(key, "given") for leaves in parts]
+            parts = [None if leaves and key in leaves else leaves for leaves in parts]
+        present = [leaves for leaves in parts if leaves is not None]
+        for leaf in dict.fromkeys(leaf for leaves in present for leaf in leaves):
+            if len({leaves.get(leaf) for leaves in present}) > 1:
+                differences[leaf] = [(leaves or {}).get(leaf, "") for leaves in parts]
     return differences
 
 
 def chart_labels(runs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """For runs whose folders were named automatically, a label of what sets each apart from the others of its model.
+    """Return labels for automatically named runs, each saying what sets the run apart from the others of its model.
 
     Such a name is cut to a fixed length, which may leave out the very value that a sweep varies.
     """
@@ -52,7 +52,7 @@ def chart_labels(runs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
 
 
 def _leaves(key: str, value: Any) -> dict[str, str]:
-    """Stages and phases are taken apart, since runs mostly differ in one number of them."""
+    """Take stages and phases apart into single values, since runs mostly differ in one number of them."""
     if isinstance(value, dict) and value:
         parts = {f"{key}.{name}": part for name, part in value.items()}
     elif isinstance(value, list) and value and all(isinstance(part, dict) for part in value):

@@ -32,7 +32,7 @@ def _spread(run: Path, metrics: Mapping[str, float]) -> Iterator[Line]:
     arrays = read_arrays(path, _MAX_VALUES, only=("error", "spread"))
     for name, values in arrays.items() if "spread" in arrays else ():
         stretches = np.array_split(np.arange(len(values)), min(len(values), _MOST_POINTS))
-        yield Line(name, tuple((int(own[-1]) + 1, float(values[own].mean())) for own in stretches))
+        yield Line(name, tuple((int(stretch[-1]) + 1, float(values[stretch].mean())) for stretch in stretches))
 
 
 _SPREAD = Chart(
@@ -45,11 +45,13 @@ _SPREAD = Chart(
 
 
 def charts(series: Sequence[Series]) -> list[dict[str, Any]]:
-    """Those for which some run has results, as data for the page."""
+    """Return the charts for which some run has results, as data for the page."""
     found = []
     for chart in (*(chart for config in task_configs() for chart in config.report_charts), _SPREAD):
         lines, baselines = [], dict[Line, list[int]]()
-        for number, label, run in ((at, *entry) for at, own in enumerate(series) for entry in own.runs.items()):
+        for number, label, run in (
+            (at, *entry) for at, one_series in enumerate(series) for entry in one_series.runs.items()
+        ):
             with _leaving_out(chart.title.lower(), run):
                 for line in [line for line in chart.read(run.path, run.metrics) if line.points]:
                     if line.is_baseline:
@@ -66,7 +68,7 @@ def charts(series: Sequence[Series]) -> list[dict[str, Any]]:
 
 
 def class_tables(runs: Mapping[str, Snapshot]) -> dict[str, Table]:
-    """By their titles, with the worst class first: one run's figures, or several runs' F1."""
+    """Return tables by their titles, with the worst class first: one run's scores, or several runs' F1."""
     tables = {}
     for split, title in (("val", "Classes in validation"), ("test", "Classes in the test")):
         found: dict[str, dict[str, dict[str, float]]] = {}
@@ -76,11 +78,11 @@ def class_tables(runs: Mapping[str, Snapshot]) -> dict[str, Table]:
                     found[label] = _read_classes(read_text(path, _MAX_BYTES))
         if len(found) == 1:
             (label, rows), *_ = found.items()
-            title += f", of {label}" * (len(runs) > 1)
+            title += f", of {label}" if len(runs) > 1 else ""
         else:
             title, rows = f"{title}: F1", defaultdict(dict)
-            for label, own in found.items():
-                for name, row in own.items():
+            for label, table in found.items():
+                for name, row in table.items():
                     rows[name][label] = row["f1"]
         if rows:
             tables[title] = _worst_first(rows, ["f1"] if len(found) == 1 else list(found))
@@ -100,7 +102,10 @@ def _worst_first(rows: Mapping[str, Mapping[str, float]], ranked_by: Sequence[st
     columns = list(dict.fromkeys(key for row in rows.values() for key in row))
     names = sorted(rows, key=lambda name: float(np.mean([rows[name][key] for key in ranked_by if key in rows[name]])))
     body = [
-        [name, *(f"{rows[name][key]:,.{3 * (key != 'pictures')}f}" if key in rows[name] else "" for key in columns)]
+        [
+            name,
+            *(f"{rows[name][key]:,.{0 if key == 'pictures' else 3}f}" if key in rows[name] else "" for key in columns),
+        ]
         for name in names[:_MOST_CLASSES]
     ]
     caption = f"The {len(body)} worst of {len(rows):,} classes. " if len(rows) > len(body) else ""

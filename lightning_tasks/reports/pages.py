@@ -35,13 +35,13 @@ Figures = dict[str, dict[str, str]]  # by name and then by run, so that like lie
 
 
 def page(runs: Mapping[str, Snapshot], names: Sequence[str], x: str) -> bytes:
-    """Plotly draws the charts in the browser, so that the reader can choose the axis, the runs and the metrics."""
+    """Return a whole page. Plotly draws its charts in the browser, so the reader can choose axis, runs and metrics."""
     from plotly.offline import get_plotlyjs
 
     series = series_of(runs)
     data: dict[str, Any] = {"series": _curves(series, names), "charts": findings.charts(series)}
     data |= {"names": list(names), "x": x}
-    settings = {own.label: next(iter(own.runs.values())).settings for own in series}
+    settings = {one_series.label: next(iter(one_series.runs.values())).settings for one_series in series}
     data["labels"] = list(chart_labels(settings).items())
     content = _tables(runs, names) | {
         "title": next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs",
@@ -61,10 +61,10 @@ def page(runs: Mapping[str, Snapshot], names: Sequence[str], x: str) -> bytes:
 
 
 def cell(runs: Mapping[str, Snapshot], names: Sequence[str], curves: bytes | None) -> str:
-    """With no script, which a notebook would not trust. Only a single run shows its figures."""
+    """Return a cell's output, which has no script as a notebook would not trust it. Only a single run shows figures."""
     figures = _figures(runs, MAX_PAGE_BYTES)[0] if len(runs) == 1 else {}
-    pictures = {"curves": curves and _embedded(io.BytesIO(curves)), "figures": figures}
-    return _TEMPLATES.get_template("cell.html").render(_tables(runs, names) | pictures)
+    images = {"curves": curves and _embedded(io.BytesIO(curves)), "figures": figures}
+    return _TEMPLATES.get_template("cell.html").render(_tables(runs, names) | images)
 
 
 def _tables(runs: Mapping[str, Snapshot], names: Sequence[str]) -> dict[str, Any]:
@@ -77,13 +77,18 @@ def _tables(runs: Mapping[str, Snapshot], names: Sequence[str]) -> dict[str, Any
 
 
 def _curves(series: Sequence[Series], names: Sequence[str]) -> list[dict[str, Any]]:
-    """The more curves there are, the fewer points each keeps."""
-    found: list[dict[str, Any]] = [{"label": own.label, "colour": own.colour, "groups": []} for own in series]
-    keys = {key for own in series for columns in own.columns for key in columns.keys}
+    """Return the curves as data for the page. The more curves there are, the fewer points each keeps."""
+    found: list[dict[str, Any]] = [
+        {"label": one_series.label, "colour": one_series.colour, "groups": []} for one_series in series
+    ]
+    keys = {key for one_series in series for columns in one_series.columns for key in columns.keys}
     main = {key for key in keys if set(names).intersection(names_of(key))}
     for chosen in (main, keys - main):
         parts = [
-            (at, part) for at, own in enumerate(series) for all_ in own.columns if (part := all_.only(chosen)).keys
+            (at, part)
+            for at, one_series in enumerate(series)
+            for all_ in one_series.columns
+            if (part := all_.only(chosen)).keys
         ]
         width = sum(len(AXES) + len(part.keys) * (1 if part.bounds is None else 3) for _, part in parts)
         points = min(max(_NUMBERS // max(width, 1), _FEWEST_POINTS), MOST_POINTS)
@@ -93,7 +98,7 @@ def _curves(series: Sequence[Series], names: Sequence[str]) -> list[dict[str, An
 
 
 def _as_data(columns: Columns) -> dict[str, Any]:
-    """A curve has its values, and if they are means, the lowest and the highest."""
+    """Return a curve's values and, if they are means, the lowest and the highest."""
     layers = [columns.values, *(() if columns.bounds is None else columns.bounds)]
     return {
         "axes": {axis: _rounded(columns.axis(axis), 6 if axis in ("epoch", "seconds") else 15) for axis in AXES},
@@ -110,7 +115,7 @@ def _rounded(values: Any, digits: int) -> list[float]:
 
 
 def _without_nan(data: Any) -> Any:
-    """JSON has null for it."""
+    """Replace NaN by None, which JSON can hold."""
     if isinstance(data, dict):
         return {key: _without_nan(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
@@ -119,26 +124,26 @@ def _without_nan(data: Any) -> Any:
 
 
 def _figures(runs: Mapping[str, Snapshot], room: int) -> tuple[Figures, int]:
-    """Those of as many runs as fit into so many bytes, but of one at least, and the number of runs left over."""
+    """Return the figures of the runs that fit the size limit, at least one run's, and the number of runs left out."""
     figures: Figures = {}
-    pictured = {label: run for label, run in runs.items() if run.figures}
-    for number, (label, run) in enumerate(pictured.items()):
-        own = {}
+    with_figures = {label: run for label, run in runs.items() if run.figures}
+    for number, (label, run) in enumerate(with_figures.items()):
+        embedded = {}
         for name, path in run.figures.items():
             try:
-                own[name] = _embedded(path)
+                embedded[name] = _embedded(path)
             except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-                warn(f"{display_path(path)} is no whole PNG file, and is left out.")
-        room -= sum(len(address) + _BYTES_AROUND_A_FIGURE for address in own.values())
+                warn(f"{display_path(path)} is not a whole PNG file, and is left out.")
+        room -= sum(len(address) + _BYTES_AROUND_A_FIGURE for address in embedded.values())
         if room < 0 and figures:
-            return figures, len(pictured) - number
-        for name, address in own.items():
+            return figures, len(with_figures) - number
+        for name, address in embedded.items():
             figures.setdefault(name, {})[label] = address
     return figures, 0
 
 
 def _embedded(png: Path | io.BytesIO) -> str:
-    """In 256 colours, which makes a plot a third of its size."""
+    """Return a figure as a data URL in 256 colours, which makes a plot a third of its size."""
     with Image.open(png, formats=["PNG"]) as figure, io.BytesIO() as file:
         figure.thumbnail(_LARGEST_FIGURE)
         figure.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(file, "PNG")

@@ -16,16 +16,16 @@ _MOVED_ASIDE = re.compile(r".*\.old-\d+")
 
 
 def find_runs(places: Iterable[PathLike]) -> dict[str, Path]:
-    """A place is a run's folder or checkpoint, a folder of runs, or a pattern that no shell has expanded."""
+    """Find the runs at these places: run folders, checkpoints, folders of runs, or patterns that no shell expanded."""
     found = {path: _runs_at(path) for place in places for path in _matches(place)}
-    runs = list(dict.fromkeys(run for own in found.values() for run in own))
+    runs = list(dict.fromkeys(run for runs_there in found.values() for run in runs_there))
     if not runs:
         named = display_path(next(iter(found))) if found else "runs"
-        raise InputError(f"{named}: is no run, and holds none. Give the folder that fit printed.")
+        raise InputError(f"{named}: is not a run, and holds none. Give the folder that fit printed.")
     if len(runs) > MAX_RUNS:
         raise InputError(f"{len(runs):,} runs are more than the {MAX_RUNS} that a report takes. Give fewer.")
-    for path in (path for path, own in found.items() if not own):
-        warn(f"{display_path(path)} is no run, and is left out.")
+    for path in (path for path, runs_there in found.items() if not runs_there):
+        warn(f"{display_path(path)} is not a run, and is left out.")
     names = Counter(run.name for run in runs)
     return {run.name if names[run.name] == 1 else display_path(run): run for run in runs}
 
@@ -55,5 +55,5 @@ def _is_run(path: Path) -> bool:
 
 
 def _in_number_order(path: Path) -> str:
-    """So that scale-8 comes before scale-16."""
+    """Return a sort key by which scale-8 comes before scale-16."""
     return re.sub(r"(?<![\d.])\d+", lambda digits: digits[0].zfill(20), path.name)

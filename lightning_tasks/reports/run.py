@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """The results in a run folder, read afresh at each use, so a run may still be going. It serves as a path too."""
+    """The results in a run folder. They are read afresh at each use, so the run may be under way. It is path-like."""
 
     def __init__(self, path: PathLike, headline_metrics: Sequence[str] | None = None) -> None:
         self.path: Path = absolute(path)
@@ -49,11 +49,11 @@ class Run:
 
     @property
     def status(self) -> str:
-        """running, finished, stopped (by a signal or the time limit), failed or killed."""
+        """The run's state: running, finished, stopped (by a signal or the time limit), failed or killed."""
         return Snapshot(self.path).status
 
     def plot(self, *names: str, x: str = "step") -> "Figure":
-        """Curves against step, epoch, samples or seconds, with a panel for each name.
+        """Draw curves against step, epoch, samples or seconds, with a panel for each name.
 
         A name such as ``p0loss`` shows all splits, and ``val/p0loss`` one. The default is the workload's main metrics.
         """

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from lightning_tasks.core.console import counted
 from lightning_tasks.reports.columns import Columns
 from lightning_tasks.reports.snapshot import Snapshot
 
@@ -17,7 +18,7 @@ _PLACES = ("name", "trainer.default_root_dir")
 
 @dataclass(frozen=True)
 class Series:
-    """``runs`` are by their labels."""
+    """One run, or the runs that differ only in their seed, by their labels."""
 
     runs: Mapping[str, Snapshot]
     colour: str
@@ -25,22 +26,22 @@ class Series:
     @property
     def label(self) -> str:
         first, more = min(self.runs, key=len), len(self.runs) - 1
-        return f"{first} and {more} more seed{'s' * (more > 1)}" if more else first
+        return f"{first} and {counted(more, 'more seed')}" if more else first
 
     @cached_property
     def columns(self) -> list[Columns]:
         longest, *others = sorted(self.runs.values(), key=lambda run: -run.progress["step"])
         if not others:
             return longest.columns
-        found, rest = [], [own for run in (longest, *others) for own in run.columns]
+        found, rest = [], [columns for run in (longest, *others) for columns in run.columns]
         while rest:
             found.append(_mean(first := rest.pop(0), rest))
-            rest = [part for own in rest if (part := own.only(set(own.keys) - set(first.keys))).keys]
+            rest = [part for columns in rest if (part := columns.only(set(columns.keys) - set(first.keys))).keys]
         return found
 
 
 def series_of(runs: Mapping[str, Snapshot]) -> list[Series]:
-    """In the runs' order. One that repeats another's seed stays by itself."""
+    """Group runs into series, in the runs' order. A run that repeats another's seed stays by itself."""
     groups: list[dict[str, Snapshot]] = []
     by_settings: dict[str, list[dict[str, Snapshot]]] = defaultdict(list)
     for label, run in runs.items():
@@ -55,7 +56,7 @@ def series_of(runs: Mapping[str, Snapshot]) -> list[Series]:
 
 
 def colour_of(number: int) -> str:
-    """Past the chosen ones, hues that the golden ratio keeps apart, at three lightnesses."""
+    """Return a series' colour. Beyond the fixed ones, the golden ratio keeps hues apart, at three lightnesses."""
     if number < len(COLOURS):
         return COLOURS[number]
     return "#" + bytes(round(255 * part) for part in hls_to_rgb(number * 0.618 % 1, 0.3 + number % 3 * 0.15, 0.7)).hex()
@@ -66,17 +67,17 @@ def _seeds(run: Snapshot) -> dict[str, object]:
 
 
 def _mean(longest: Columns, others: Sequence[Columns]) -> Columns:
-    """At each step, of the runs that have got so far. It is a gap where one of them is not finite."""
+    """Average the runs that have reached each step. The mean has a gap where one of them is not finite."""
     keys, own_steps = set(longest.keys), longest.axis("step")
-    parts = [longest, *(own for own in others if keys.intersection(own.keys))]
-    steps = np.unique(np.concatenate([own.axis("step") for own in parts]))
+    parts = [longest, *(columns for columns in others if keys.intersection(columns.keys))]
+    steps = np.unique(np.concatenate([columns.axis("step") for columns in parts]))
     steps = steps[(own_steps[0] <= steps) & (steps <= own_steps[-1])]
     found: dict[str, list[np.ndarray]] = defaultdict(list)
-    for own in parts:
-        for key, values in zip(own.keys, own.values.T, strict=True):
-            is_outside = (steps < own.axis("step")[0]) | (steps > own.axis("step")[-1])
-            found[key].append(np.ma.array(np.interp(steps, own.axis("step"), values), mask=is_outside))
+    for columns_of_run in parts:
+        for key, values in zip(columns_of_run.keys, columns_of_run.values.T, strict=True):
+            is_outside = (steps < columns_of_run.axis("step")[0]) | (steps > columns_of_run.axis("step")[-1])
+            found[key].append(np.ma.array(np.interp(steps, columns_of_run.axis("step"), values), mask=is_outside))
     stacks = [np.ma.stack(found[key]) for key in longest.keys]
-    mean, *bounds = (np.array([of(own, axis=0) for own in stacks]).T for of in (np.ma.mean, np.ma.min, np.ma.max))
+    mean, *bounds = (np.array([of(stack, axis=0) for stack in stacks]).T for of in (np.ma.mean, np.ma.min, np.ma.max))
     axes = np.array([np.interp(steps, own_steps, axis) for axis in longest.axes.T]).T
     return Columns(longest.keys, axes, mean, np.array(bounds))

@@ -31,7 +31,7 @@ _FIGURE_FOLDERS = ("figures", "forecast", "analysis")
 
 
 class Snapshot:
-    """Nothing is locked and no code of the run's is imported, so the run may be going on, and may be untrusted.
+    """Reads a run without locking it or importing its code, so the run may be under way, and may be untrusted.
 
     Args:
         path: The run's folder.
@@ -49,22 +49,22 @@ class Snapshot:
         self._tests: list[dict[str, Any]] = []
         self.progress: dict[str, float] = dict.fromkeys(AXES, 0)
         columns, until = as_columns(self._training_lines()), math.inf if self.best_step is None else self.best_step
-        self._at_best = {key: value for own in columns for key, value in own.latest(until).items()}
-        self.keys = [key for own in columns for key in own.keys if key != STAGE]
-        self.columns = [own.thinned(MOST_POINTS).only(self.keys) for own in columns if own.keys != (STAGE,)]
+        self._at_best = {key: value for group in columns for key, value in group.latest(until).items()}
+        self.keys = [key for group in columns for key in group.keys if key != STAGE]
+        self.columns = [group.thinned(MOST_POINTS).only(self.keys) for group in columns if group.keys != (STAGE,)]
         self.error = str(self._provenance.get("error") or "")
         declared = self._provenance.get("headline_metrics") if headline_metrics is None else headline_metrics
         self.headline_names = headline_names(self.keys, declared if isinstance(declared, list | tuple) else None)
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        """Those of the best checkpoint's step, or without one the latest; and those of the last ``test``."""
+        """The metrics at the best checkpoint's step, or without one the latest, and those of the last ``test``."""
         metrics = self._at_best | (self._tests[-1] if self._tests else {})
         return {key: value for key, value in metrics.items() if key not in (*AXES, STAGE)}
 
     @property
     def best_stage(self) -> float | None:
-        """The stage in which those metrics were logged."""
+        """The stage in which the best checkpoint's metrics were logged."""
         return int(stage) if math.isfinite(stage := self._at_best.get(STAGE, math.nan)) else None
 
     @property
@@ -73,7 +73,7 @@ class Snapshot:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """By ``section.argument``."""
+        """The run's config, by keys such as ``model.lr``."""
         if not self._folder.config.is_file():
             return {}
         try:
@@ -92,11 +92,13 @@ class Snapshot:
 
     @cached_property
     def figures(self) -> dict[str, Path]:
-        """By their names."""
+        """The run's figures, by their names."""
         paths = [figure for name in _FIGURE_FOLDERS for figure in sorted((self.path / name).glob("[!.]*.png"))]
         outside = [path for config in task_configs() for path in config.report_figures(self.path)]
-        own = {path.relative_to(self.path).with_suffix("").as_posix().removeprefix("figures/"): path for path in paths}
-        return own | {path.stem: path for path in outside}
+        named = {
+            path.relative_to(self.path).with_suffix("").as_posix().removeprefix("figures/"): path for path in paths
+        }
+        return named | {path.stem: path for path in outside}
 
     def keys_of(self, name: str) -> list[str]:
         return [key for key in self.keys if name in names_of(key)]
@@ -111,7 +113,7 @@ class Snapshot:
         return str(self._folder.read_provenance().get("outcome") or "killed")  # it may have ended just now
 
     def _training_lines(self) -> Iterator[dict[str, Any]]:
-        """One at a time. On the way it notes the tests, and how far the run has got."""
+        """Yield the training lines. On the way, note the tests and how far the run has got."""
         metrics, last, are_all_usable = self._folder.metrics, self.progress, True
         with reporting_read_errors(metrics.path):
             if metrics.path.is_file() and metrics.path.stat().st_size > MAX_METRICS_BYTES:
@@ -139,7 +141,7 @@ def _has_axes(line: dict[str, Any]) -> bool:
 
 
 def _step_of(checkpoint: Path) -> int | None:
-    """Lightning puts it at the start of the pickle, whose instructions are only listed here, and never carried out."""
+    """Return a checkpoint's step without torch. The start of its pickle is only disassembled, and never executed."""
     with suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile), zipfile.ZipFile(checkpoint) as archive:
         with archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as file:
             start = file.read(4096)

@@ -36,7 +36,7 @@ class Table:
 
 
 def overview(runs: Mapping[str, Snapshot], names: Sequence[str]) -> Table:
-    """The named metrics of each run's best checkpoint, first those that chose it, and then how far the run is."""
+    """Tabulate the named metrics of each run's best checkpoint, the monitored ones first, and the run's progress."""
     keys = _shown_keys(runs.values(), names)
     columns = {"run": list(runs)}
     columns |= {key: [f"{run.metrics[key]:.4g}" if key in run.metrics else "" for run in runs.values()] for key in keys}
@@ -59,15 +59,17 @@ def overview(runs: Mapping[str, Snapshot], names: Sequence[str]) -> Table:
 
 
 def over_seeds(series: Sequence[Series], names: Sequence[str]) -> Table | None:
-    """The same metrics as a mean with its range, if some runs differ only in their seed."""
-    if all(len(own.runs) == 1 for own in series):
+    """Tabulate the metrics as a mean with its range, if some runs differ only in their seed."""
+    if all(len(one_series.runs) == 1 for one_series in series):
         return None
-    keys = _shown_keys([run for own in series for run in own.runs.values()], names)
+    keys = _shown_keys([run for one_series in series for run in one_series.runs.values()], names)
     body = []
-    for own in series:
-        furthest = max(run.progress["step"] for run in own.runs.values())
-        done = [run for run in own.runs.values() if run.status == "finished" or run.progress["step"] == furthest]
-        body.append([own.label, *(_mean_and_range(done, key) for key in keys), f"{len(done)} of {len(own.runs)}"])
+    for one_series in series:
+        furthest = max(run.progress["step"] for run in one_series.runs.values())
+        done = [run for run in one_series.runs.values() if run.status == "finished" or run.progress["step"] == furthest]
+        body.append(
+            [one_series.label, *(_mean_and_range(done, key) for key in keys), f"{len(done)} of {len(one_series.runs)}"]
+        )
     caption = "Means, with the lowest and the highest. A run that has not finished counts only if none is further."
     return Table(["runs", *keys, "counted"], body, caption=caption)
 
@@ -95,13 +97,13 @@ def _count(value: float | None) -> str:
 
 
 def _scored_keys(run: Snapshot, name: str) -> list[str]:
-    """A metric that is never validated is shown as it was in training."""
+    """Return a metric's validation and test keys, or its training key if it is never validated."""
     scored = [key for key in run.metrics if split_and_name(key)[0] in _SCORED_SPLITS and name in names_of(key)]
     return scored or run.keys_of(name)
 
 
 def _winners(runs: Mapping[str, Snapshot]) -> list[tuple[int, str]]:
-    """Only the monitored metric is known to be better one way, and only for one model, stage and validation set."""
+    """Return the best runs by the monitored metric, among those of one model, stage and validation set."""
     contests: dict[tuple[Any, ...], dict[int, float]] = {}
     for row, run in enumerate(runs.values()):
         key, mode = _monitored_key(run), str(run.settings.get("checkpoint.mode"))
@@ -119,7 +121,7 @@ def _winners(runs: Mapping[str, Snapshot]) -> list[tuple[int, str]]:
 
 
 def differences(runs: Mapping[str, Snapshot]) -> Table | None:
-    """A row for each run, or with many settings for each of those."""
+    """Tabulate the settings that differ: a row for each run or, if there are many settings, for each setting."""
     settings = differing_settings([run.settings for run in runs.values()])
     if len(settings) > _MOST_SETTINGS_ABREAST:
         return Table(["setting", *runs], [[key, *values] for key, values in settings.items()])
@@ -128,7 +130,7 @@ def differences(runs: Mapping[str, Snapshot]) -> Table | None:
 
 
 def rows(runs: Mapping[str, Snapshot]) -> list[dict[str, Any]]:
-    """With the settings that differ, and every metric. What a run lacks, or is not finite, is None."""
+    """Return each run's differing settings and all its metrics. A value that is missing or not finite is None."""
     settings = differing_settings([run.settings for run in runs.values()])
     keys = list(dict.fromkeys(key for run in runs.values() for key in run.metrics))
     keys.sort(key=lambda key: split_and_name(key)[0] not in _SCORED_SPLITS)
@@ -136,15 +138,15 @@ def rows(runs: Mapping[str, Snapshot]) -> list[dict[str, Any]]:
     for number, (label, run) in enumerate(runs.items()):
         row = {"run": label, "folder": display_path(run.path), "workload": run.workload, "status": run.status}
         steps = {"best_step": run.best_step, "best_stage": run.best_stage, "tested_step": run.tested_step}
-        own = {key: _as_value(values[number]) for key, values in settings.items()}
+        differing = {key: _as_value(values[number]) for key, values in settings.items()}
         metrics = {key: value if math.isfinite(value := run.metrics.get(key, math.nan)) else None for key in keys}
-        known: dict[str, Any] = {**row, **run.progress, **steps, **own}
+        known: dict[str, Any] = {**row, **run.progress, **steps, **differing}
         found.append(known | {key: value for key, value in metrics.items() if key not in known})
     return found
 
 
 def _as_value(text: str) -> Any:
-    """Numbers as numbers, so that a table can be sorted and plotted by them."""
+    """Return a number's text as a number, so that a table can be sorted and plotted by it."""
     with suppress(ValueError):
         if type(value := json.loads(text)) in (int, float):
             return value
@@ -152,7 +154,7 @@ def _as_value(text: str) -> Any:
 
 
 def as_csv(table: Sequence[Mapping[str, Any]]) -> bytes:
-    """With a byte-order mark only if Excel needs one to read its letters."""
+    """Return the rows as CSV, with a byte-order mark only if Excel needs one to read its letters."""
     lines = [list(table[0]), *(row.values() for row in table)]
     contents = csv_bytes([as_text_cell(cell) if isinstance(cell, str) else cell for cell in line] for line in lines)
     return contents if contents.isascii() else codecs.BOM_UTF8 + contents

@@ -18,7 +18,7 @@ _ABSENT, _OBJECT = ("absent",), "object"
 
 
 class ChangedAttributes:
-    """Flags and the LightningModule's own numbers count whenever they change, and other values only between epochs.
+    """Tracks flags and the LightningModule's own numbers at all times, and other values between epochs.
 
     Within an epoch those often describe a layer's cache, which a resumed run has yet to fill.
 
@@ -34,7 +34,7 @@ class ChangedAttributes:
         self._watched: dict[Key, Any] | None = None
 
     def watch(self) -> None:
-        """From now until ``stop_watching``."""
+        """Start noting changes of the other values, until ``stop_watching``."""
         if self._watched is None and not self.only_weights:
             self._watched = self._values()
 
@@ -44,14 +44,14 @@ class ChangedAttributes:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
-        """For changes that a resumed run makes again by itself."""
+        """Ignore the changes within a block, which a resumed run makes again by itself."""
         self.stop_watching()
         before = self._flags()
         yield
         self._initial |= {key: flag for key, flag in self._flags().items() if flag != before.get(key)}
 
     def state(self) -> list[tuple[Key, Any, Any]]:
-        """Each changed attribute, with its initial and its present value."""
+        """Return each changed attribute, with its initial and its present value."""
         self._note_changes()
         now = self._values(emptied=True) | self._flags()
         return sorted(
@@ -61,12 +61,15 @@ class ChangedAttributes:
         )
 
     def filled_lists(self) -> list[str]:
-        """Those in which the module collects an epoch's outputs. They may be of any size, and are not saved."""
+        """Return the lists in which the module collects an epoch's outputs.
+
+        They may be of any size, and are not saved.
+        """
         begun = {*self._lists, *(name for path, name in self._initial if path == "model")}
         return [f"self.{name}" for name, value in self._own() if name in begun and type(value) is list and value]
 
     def restore(self, changes: list[tuple[Key, Any, Any]]) -> None:
-        """An attribute that no longer begins with the same value has been set anew by the user, and is left."""
+        """Set the changed attributes again, except those to which the user has since given another initial value."""
         now, holders = self._values() | self._flags(), dict(self._holders())
         weights = dict(self.trainer.lightning_module.named_parameters())
         for (path, name), initial, value in changes:
@@ -89,8 +92,8 @@ class ChangedAttributes:
                 self._initial.setdefault(key, initial)
 
     def _own(self) -> list[tuple[str, Any]]:
-        own = {} if self.only_weights else vars(self.trainer.lightning_module)
-        return [(name, value) for name, value in own.items() if not name.startswith("_")]
+        attributes = {} if self.only_weights else vars(self.trainer.lightning_module)
+        return [(name, value) for name, value in attributes.items() if not name.startswith("_")]
 
     def _holders(self) -> Iterator[tuple[str, MutableMapping[str, Any]]]:
         if self.only_weights:
@@ -106,7 +109,12 @@ class ChangedAttributes:
     def _flags(self) -> dict[Key, Any]:
         module = self.trainer.lightning_module
         flags = {(path, "requires_grad"): weight.requires_grad for path, weight in module.named_parameters()}
-        flags |= {(path, name): own[name] for path, own in self._holders() for name in _FLAGS if name in own}
+        flags |= {
+            (path, name): attributes[name]
+            for path, attributes in self._holders()
+            for name in _FLAGS
+            if name in attributes
+        }
         flags |= {("model", name): value for name, value in self._own() if type(value) in (int, float)}
         for path, mode in ({} if self.only_weights else internals.modes_before_validation(self.trainer)).items():
             if (key := (f"model.{path}".removesuffix("."), "training")) in flags:
@@ -116,14 +124,14 @@ class ChangedAttributes:
     def _values(self, emptied: bool = False) -> dict[Key, Any]:
         return {
             (path, name): _seen_as(value, emptied)
-            for path, own in self._holders()
-            for name, value in own.items()
+            for path, attributes in self._holders()
+            for name, value in attributes.items()
             if not str(name).startswith("_") and name not in _FLAGS
         }
 
 
 def _seen_as(value: Any, emptied: bool) -> Any:
-    """A list that an epoch begins empty, to collect its outputs in, must at least be there."""
+    """Return a value as it is compared and saved. A list that collects an epoch's outputs is saved empty."""
     if type(value) in (list, dict) and (emptied or not value):
         return type(value)()
     return value if value is None or type(value) in (bool, int, float, str) else (_OBJECT, id(value))

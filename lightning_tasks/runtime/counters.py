@@ -10,7 +10,7 @@ from lightning_tasks.runtime.singleton import SingletonCallback
 
 
 def is_last_step(trainer: Trainer) -> bool:
-    """After a batch: whether it has brought the run to its ``max_steps`` or ``max_epochs``."""
+    """Whether the batch that has just ended has brought the run to its ``max_steps`` or ``max_epochs``."""
     in_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
     return 0 < trainer.max_steps <= trainer.global_step or (in_last_epoch and trainer.is_last_batch)
 

@@ -101,7 +101,7 @@ class LossWatch(SingletonCallback):
 
 
 def first_non_finite(checkpoint: dict[str, Any], module: LightningModule) -> str | None:
-    """The name of a weight, a buffer or the optimiser's state that is not finite, if there is one."""
+    """Return the name of a weight, a buffer or the optimiser's state that is not finite, if there is one."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         # What is not trained may hold an infinity on purpose, as attention masks do.
         if (~tensor.isfinite() if tensor.requires_grad else tensor.isnan()).any():

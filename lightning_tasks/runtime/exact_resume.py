@@ -53,7 +53,7 @@ class ExactResume(SingletonCallback):
         return self._device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
 
     def prepare(self, trainer: Trainer, module: LightningModule) -> None:
-        """In the ``setup`` of a fit. Its own hook is not called when it is added during that of another callback."""
+        """Prepare for a fit. Its own ``setup`` is not called when it is added during that of another callback."""
         self._release()
         self._saved, self._epoch_sums, self._late = None, {}, {}
         self._ignores_checkpoints = self.has_failed = False
@@ -63,7 +63,7 @@ class ExactResume(SingletonCallback):
             self._undo.enter_context(module.register_load_state_dict_pre_hook(pruning.load_pruned_weights_too))
 
     def add_gradients_in_rank_order(self, trainer: Trainer) -> None:
-        """For each new DDP wrapper."""
+        """Make DDP add the gradients in the order of the ranks. Call it for each new DDP wrapper."""
         wrapper, self._trainable = trainer.strategy.model, _trainable(trainer)
         if isinstance(wrapper, DistributedDataParallel) and trainer.world_size > 2 and self._has_repeatable_kernels:
             with suppress(RuntimeError):  # the user's own hook stays
@@ -80,7 +80,7 @@ class ExactResume(SingletonCallback):
             self.at_epoch_end, self._loaders.saved = self._saved["at_epoch_end"], self._own(trainer).get("loaders")
 
     def _own(self, trainer: Trainer) -> dict[str, Any]:
-        """What this rank had saved, or if it is new, another."""
+        """Return the state that this rank had saved or, if the rank is new, another rank's."""
         saved = (self._saved or {}).get("ranks", [{}])
         return saved[trainer.global_rank % len(saved)]
 
@@ -118,16 +118,16 @@ class ExactResume(SingletonCallback):
             random_state.seed_all(int(torch.randint(2**62, ())), trainer.global_step, trainer.global_rank)
         if self._saved is not None:
             self._resume(trainer, self._saved, self._loaders)
-        elif doubts := self._loaders.doubts(within_epoch=True):
-            echo(f"A resume within an epoch is not exact: {'; '.join(doubts)}.")
+        elif reasons := self._loaders.inexact_because(within_epoch=True):
+            echo(f"A resume within an epoch is not exact: {'; '.join(reasons)}.")
         self._saved = None
 
     def _resume(self, trainer: Trainer, saved: dict[str, Any], loaders: LoaderPositions) -> None:
-        own, module = self._own(trainer), trainer.lightning_module
+        of_rank, module = self._own(trainer), trainer.lightning_module
         schedulers.check_lengths(trainer, self._lengths, saved.get("limits") == [trainer.max_steps, trainer.max_epochs])
         if reasons := self._reasons_for_inexactness(trainer, saved, loaders):
             echo(f"This resume is not exact: {'; '.join(reasons)}.")
-        if not saved["at_epoch_end"]:  # Lightning cannot tell that a stock loader goes on, and has been answered if not
+        if not saved["at_epoch_end"]:  # Lightning cannot tell that a stock loader resumes, and has been answered if not
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         internals.restore_loader_position(trainer)
         if not saved["at_epoch_end"] and (last := internals.rewind_to_last_batch(trainer)) is not None:
@@ -135,7 +135,7 @@ class ExactResume(SingletonCallback):
                 if isinstance(loader, ResumableLoader):
                     loader.load_state_dict({"epoch": trainer.current_epoch, "served": last})
             loaders.rewind_to(last)
-        if own.get("validation_workers"):
+        if of_rank.get("validation_workers"):
             internals.start_validation_workers(trainer)
         loaders.resume()
         if saved["at_epoch_end"]:
@@ -145,8 +145,8 @@ class ExactResume(SingletonCallback):
         # Callbacks that watch a value which is logged only now and then would find it missing.
         internals.show_to_callbacks(trainer, saved.get("logged", {}))
         schedulers.take_plateau_steps(trainer, saved.get("plateau_steps", {}))
-        self._late = own
-        self._epoch_sums = own.get("epoch_sums", {})
+        self._late = of_rank
+        self._epoch_sums = of_rank.get("epoch_sums", {})
         for name, weight in module.named_parameters():
             if name in saved.get("gradients", {}):
                 weight.grad = saved["gradients"][name].to(weight)
@@ -170,14 +170,14 @@ class ExactResume(SingletonCallback):
             reasons.append(f"what the module had collected in {' and '.join(unsaved)} was not saved")
         if saved.get("has_failed"):
             reasons.append("the loader that failed may have drawn random numbers")
-        return reasons + loaders.doubts(within_epoch=not saved["at_epoch_end"])
+        return reasons + loaders.inexact_because(within_epoch=not saved["at_epoch_end"])
 
     def _restore_late(self, trainer: Trainer) -> None:
-        if own := self._late:
+        if late := self._late:
             assert self.attributes is not None
             self._late = {}
-            restore_metric_states(trainer, own.get("metrics", {}))
-            self.attributes.restore(own.get("attributes", []))
+            restore_metric_states(trainer, late.get("metrics", {}))
+            self.attributes.restore(late.get("attributes", []))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore_late(trainer)
@@ -235,7 +235,7 @@ class ExactResume(SingletonCallback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Every rank calls this, though Lightning writes only what rank 0 leaves in the checkpoint.
-        own = {
+        of_rank = {
             "loaders": self._loaders and self._loaders.state(self.at_epoch_end),
             "validation_workers": internals.has_validation_workers(trainer),
             "attributes": self.attributes and self.attributes.state(),
@@ -246,11 +246,11 @@ class ExactResume(SingletonCallback):
         # A module that steps its optimisers itself may be collecting gradients for one while another has stepped.
         weights = {} if pl_module.automatic_optimization else dict(pl_module.named_parameters())
         schedulers.make_plain(checkpoint)
-        of_ranks = ranks.gather(_without_empty(own))
+        of_ranks = ranks.gather(_without_empty(of_rank))
         shared = {
             "ranks": of_ranks if any(of_ranks) else None,
             "limits": [trainer.max_steps, trainer.max_epochs] if trainer.lr_scheduler_configs else None,
-            "has_failed": self.has_failed and bool(own["loaders"]),
+            "has_failed": self.has_failed and bool(of_rank["loaders"]),
             "plateau_steps": schedulers.plateau_steps_due(trainer),
             "reloaded": internals.reload_epochs(trainer),
             "pruned": pruning.pruned_weights(trainer),
@@ -267,7 +267,7 @@ class ExactResume(SingletonCallback):
 
 
 def _trainable(trainer: Trainer) -> list[bool]:
-    """In an order that pruning does not change."""
+    """Return the trainable parameters, in an order that pruning does not change."""
     return [weight.requires_grad for weight in sorted(trainer.lightning_module.parameters(), key=id)]
 
 

@@ -41,22 +41,22 @@ class Exportable:
     folder_config: Callable[[], dict[str, Any]] | None = None
 
     def axes(self, name: str) -> dict[int, str]:
-        """An input's free dimensions, with their names."""
+        """Return an input's free dimensions, with their names."""
         return {0: "batch"} | self.free_axes.get(name, {})
 
 
 class _SettingsHooks:
-    """A setting is an argument of the constructor."""
+    """The hooks about settings, which are the arguments of the constructor."""
 
     fixed_settings: ClassVar[Sequence[str]] = ()  # under another value, a saved state means nothing
     neutral_settings: ClassVar[Sequence[str]] = ()  # another value makes no new experiment, and no new folder
     staged_settings: ClassVar[Sequence[str] | None] = None  # a stage may change these; None: any attribute
 
     def settings_changed(self) -> None:
-        """A stage has set attributes and ``hparams`` entries. Check and apply them."""
+        """Apply the settings that a stage has just changed: a new ``config``, or attributes and ``hparams`` entries."""
 
     def unused_settings(self, stage: str) -> Mapping[str, str]:
-        """The settings that have no effect in this stage, each with the reason. Giving one of them is an error.
+        """Return the settings that have no effect in this stage, each with the reason. Giving one of them is an error.
 
         It is asked after the data has been checked. A reason completes "has no effect, as ...".
         """
@@ -69,13 +69,13 @@ class TaskHooks(_SettingsHooks):
     schedule_settings: Sequence[str] = ()  # those of its own learning-rate schedule, which StagedLR replaces
     useful_threads: int | None = None  # the most CPU threads that make it faster
     initial_weights: str | None = None  # which weights it began from: live, averaged or pretrained
-    initial_samples = 0  # what those had been trained on, from where the count goes on
+    initial_samples = 0  # what those had been trained on, from where the count continues
     weight_norm_baselines: Mapping[str, float] = MappingProxyType({})  # AdaptiveWeightDecay's aim, by parameter group
     headline_metrics: Sequence[str] | None = None  # to print and plot besides the loss; None: the first few
     loss_blowup_factor = math.inf  # a loss that stays at this many times its first value, or 1, has diverged
     next_command = "validate"  # what the end of a run suggests
-    predictions_name = "predictions"  # in the run folder; without an ending it is a folder
-    other_prediction_suffixes: Sequence[str] = ()  # the further endings that ``--out`` may have
+    predictions_name = "predictions"  # in the run folder; without an extension it is a folder
+    other_prediction_suffixes: Sequence[str] = ()  # the further extensions that ``--out`` may have
 
     def check_data(self, datamodule: Any, stage: str) -> None:
         """Before any work, raise if the module cannot use this DataModule, which is None for bare loaders."""
@@ -88,29 +88,29 @@ class TaskHooks(_SettingsHooks):
         """Size the network to the data's description of itself, or raise if it cannot fit. It may be called again."""
 
     def better_monitor(self) -> tuple[str, Literal["min", "max"]] | None:
-        """The metric and mode that choose best.ckpt on this data, unless the user names one. It follows check_data."""
+        """Return the metric and the mode that choose best.ckpt on this data, unless the user names one."""
         return None
 
     def check_ranks(self, world_size: int) -> None:
-        """The same if it cannot train on so many ranks."""
+        """Raise if the module cannot train on this number of ranks."""
 
     def describe(self) -> str:
-        """One line for the start of a run."""
+        """Return one line about the model, for the start of a run."""
         count = parameter_count(cast(nn.Module, self))
         return type(self).__name__ + (f", {count:,} parameters" if count else "")  # it may make them later
 
     def count_samples(self, batch: Any) -> int:
-        """On this rank. Default: the first dimension of the first array; else the length of the first list, or 1."""
+        """Count the samples in this rank's batch: by default its first array's rows, its first list's items, or 1."""
         return _first_dimension(batch) or _first_length(batch) or 1
 
     def after_optimizer_step(self) -> None:
-        """The step has been counted and, unlike in ``on_train_batch_end``, no checkpoint of it is written yet."""
+        """React to a step that has been counted and, unlike in ``on_train_batch_end``, is not yet saved."""
 
     def take_results(self, entry: dict[str, Any]) -> None:
-        """A checkpoint's weights are about to be loaded for use. This is its ``lightning_tasks`` entry."""
+        """Receive a checkpoint's ``lightning_tasks`` entry, just before its weights are loaded for use."""
 
     def format_results(self, results: Mapping[str, float]) -> str:
-        """What ``validate`` and ``test`` print."""
+        """Return the text that ``validate`` and ``test`` print."""
         return format_table(results)
 
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
@@ -126,7 +126,7 @@ class TaskHooks(_SettingsHooks):
         raise NotImplementedError
 
     def exportable(self) -> Exportable:
-        """What ``export`` writes. By default it is refused."""
+        """Return what ``export`` writes. By default, exporting is refused."""
         raise NotImplementedError
 
 
@@ -139,7 +139,7 @@ class DataModuleHooks(_SettingsHooks):
     wants_checkpoint = False  # the next batch may have to be waited for, and a stop in that wait must lose nothing
 
     def note_late_test_path(self) -> None:
-        """Called when ``test`` gets a ``test_path`` that the run did not have, and so did not keep out of training."""
+        """Learn that ``test`` has a ``test_path`` which the run did not have, and so did not keep out of training."""
 
     def check_splits(self, stage: str) -> None:
         """Raise if the data that chooses a checkpoint is the training data or the test data."""
@@ -154,12 +154,12 @@ class DataModuleHooks(_SettingsHooks):
 
 
 def task_hooks(module: object) -> TaskHooks:
-    """The hooks of any module, or the settings hooks of its class."""
+    """Return any module's hooks, with the defaults for those that it lacks."""
     return module if isinstance(module, TaskHooks) else cast(TaskHooks, _WithDefaults(module, TaskHooks))
 
 
 def data_hooks(data: object) -> DataModuleHooks:
-    """The same for a DataModule, a bare loader or None."""
+    """Return the hooks of any DataModule, of a bare loader or of None, with the defaults for those that it lacks."""
     return data if isinstance(data, DataModuleHooks) else cast(DataModuleHooks, _WithDefaults(data, DataModuleHooks))
 
 
@@ -188,10 +188,10 @@ class _WithDefaults:
 
     def __getattr__(self, name: str) -> Any:
         default = getattr(self._defaults, name)
-        own = getattr(self._target, name, default)
+        defined = getattr(self._target, name, default)
         # A plain attribute of the user's may happen to have a method's name.
-        is_lacking = isfunction(default) and (own is default or not callable(own))
-        return MethodType(default, self if self._target is None else self._target) if is_lacking else own
+        is_lacking = isfunction(default) and (defined is default or not callable(defined))
+        return MethodType(default, self if self._target is None else self._target) if is_lacking else defined
 
 
 def _first_dimension(batch: Any) -> int:

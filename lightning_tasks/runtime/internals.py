@@ -27,7 +27,7 @@ PAUSED_RANK = 75  # EX_TEMPFAIL
 
 
 def validation_is_due(trainer: Trainer) -> bool:
-    """In ``on_train_batch_end``: whether a validation follows. A checkpoint written before it would lose it."""
+    """Whether a validation follows this ``on_train_batch_end``. A checkpoint written before it would lose it."""
     epoch_loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
     has_no_batches = epoch_loop.val_loop._combined_loader is not None and epoch_loop.val_loop.skip
     return fetcher is not None and not has_no_batches and epoch_loop._should_check_val_fx(fetcher)
@@ -45,12 +45,12 @@ def is_logging_step(trainer: Trainer) -> bool:
 
 
 def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
-    """None for bare loaders. It is not declared either."""
+    """Return the Trainer's DataModule, or None for bare loaders. Lightning does not declare the attribute."""
     return trainer.datamodule  # type: ignore[attr-defined]
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
-    """``module.trainer`` raises if there is none."""
+    """Return a module's Trainer, or None. ``module.trainer`` raises if there is none."""
     return module._trainer
 
 
@@ -70,17 +70,17 @@ def hide_max_steps(trainer: Trainer) -> Callable[[], None]:
 
 
 def restore_loader_position(trainer: Trainer) -> None:
-    """Lightning skips this when the module has read ``estimated_stepping_batches``, as one-cycle schedules do."""
+    """Load the loader's state, which Lightning skips once ``estimated_stepping_batches`` has been read."""
     trainer.fit_loop._load_combined_loader_states()
 
 
 def spawns_ranks(trainer: Trainer) -> bool:
-    """As ``ddp_spawn`` and ``ddp_notebook`` do, where this process only waits for them."""
+    """Whether this process only waits for the ranks, as under ``ddp_spawn`` and ``ddp_notebook``."""
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
 def exit_status_of_rank(trainer: Trainer, status: int) -> int:
-    """The parent of spawned ranks would wait for ever for the result of ones that exit with 0."""
+    """Return a rank's exit status. The parent of spawned ranks would wait for ever for one that exits with 0."""
     return status or (PAUSED_RANK if spawns_ranks(trainer) else 0)
 
 
@@ -95,7 +95,7 @@ def end_fit(trainer: Trainer) -> NoReturn:
 
 
 def train_loaders(trainer: Trainer) -> list[Any]:
-    """The training loaders as a flat list, however the module nested them."""
+    """Return the training loaders as a flat list, however the module nested them."""
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else list(combined.flattened)
 
@@ -114,7 +114,7 @@ def rewind_to_last_batch(trainer: Trainer) -> int | None:
 
 
 def restart_train_loaders(trainer: Trainer) -> None:
-    """A resumed run has started them before any hook could place them."""
+    """Start the training loaders again. A resumed run has started them before any hook could place them."""
     if trainer.fit_loop._data_fetcher is not None:
         iter(trainer.fit_loop._data_fetcher)
 
@@ -169,7 +169,7 @@ def prefetches(trainer: Trainer) -> bool:
 
 
 def wrapped_sampler(wrapper: Any) -> Any:
-    """The user's sampler within a ``DistributedSamplerWrapper``."""
+    """Return the user's sampler within a ``DistributedSamplerWrapper``."""
     return wrapper.dataset._sampler
 
 
@@ -187,7 +187,7 @@ def start_validation_workers(trainer: Trainer) -> None:
 
 
 def forget_loaders(trainer: Trainer) -> None:
-    """Have them made anew when they are next needed."""
+    """Have the loaders made anew when they are next needed."""
     loop = trainer.fit_loop
     if loop._data_fetcher is not None:
         loop._data_fetcher.teardown()
@@ -195,7 +195,7 @@ def forget_loaders(trainer: Trainer) -> None:
 
 
 def reload_epochs(trainer: Trainer) -> dict[str, float]:
-    """When the training and the validation loaders were last made, if they are made anew only every few epochs."""
+    """Return when the training and the validation loaders were last made, if they are reloaded every few epochs."""
     if trainer.reload_dataloaders_every_n_epochs <= 1:  # type: ignore[attr-defined]
         return {}
     loop = trainer.fit_loop
@@ -203,12 +203,12 @@ def reload_epochs(trainer: Trainer) -> dict[str, float]:
 
 
 def first_validated_epoch(trainer: Trainer) -> int:
-    """The epoch in which a run first asks for its validation loaders."""
+    """Return the epoch in which a run first asks for its validation loaders."""
     return 0 if trainer.num_sanity_val_steps else (trainer.check_val_every_n_epoch or 1) - 1
 
 
 def set_reload_epoch(trainer: Trainer, epoch: float) -> None:
-    """Lightning would count the epochs to a reload from a resume."""
+    """Set the epoch in which loaders were last made. Lightning would count the epochs to a reload from a resume."""
     trainer.fit_loop._last_train_dl_reload_epoch = epoch
 
 
@@ -243,7 +243,7 @@ def making_loaders_as_in(trainer: Trainer, epoch: float, validation: bool) -> It
 
 
 def reload_loaders(trainer: Trainer) -> None:
-    """In ``on_train_epoch_start``: ask for new loaders. Lightning can only do so at fixed intervals, and earlier."""
+    """Ask for new loaders in ``on_train_epoch_start``. Lightning does so only at fixed intervals, and earlier."""
     forget_loaders(trainer)
     trainer.fit_loop.setup_data()
     announce_epoch(trainer)
@@ -260,7 +260,7 @@ def _set_up_validation(trainer: Trainer) -> Any:
 
 
 def wrap_in_ddp_again(trainer: Trainer) -> None:
-    """DDP averages the gradients of the weights that were trainable when it wrapped the module, and of no others."""
+    """Wrap the module anew, as DDP averages only the gradients of weights that were trainable when it wrapped it."""
     strategy = trainer.strategy
     if isinstance(strategy, DDPStrategy) and isinstance(strategy.model, DistributedDataParallel):
         strategy.model._remove_autograd_hooks()
@@ -269,12 +269,12 @@ def wrap_in_ddp_again(trainer: Trainer) -> None:
 
 
 def align_logging_step(trainer: Trainer, optimizer_steps: int) -> None:
-    """The counter behind ``log_every_n_steps`` is one short after a resume from a validation outside the schedule."""
+    """Mend the counter of ``log_every_n_steps``, which is one short after a resume from an extra validation."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = optimizer_steps
 
 
 def configured_batch_size(trainer: Trainer) -> int | None:
-    """``batch_size`` of the DataModule or loader given to ``fit``; no public name has the loader this early."""
+    """Return the ``batch_size`` of the DataModule or the loader, which no public name has this early."""
     size = data_hooks(trainer.fit_loop._data_source.instance).batch_size
     return size if isinstance(size, int) else None
 
@@ -285,12 +285,12 @@ def show_to_callbacks(trainer: Trainer, values: Mapping[str, float]) -> None:
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
-    """The checkpoint as a dict, to check it before it replaces a file. All ranks must call this."""
+    """Return the checkpoint as a dict, to check it before it replaces a file. All ranks must call this."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def values_about_to_be_logged(trainer: Trainer) -> dict[str, Any]:
-    """Lightning passes a step's or an epoch's values to the loggers only after its checkpoints are written."""
+    """Return a step's or an epoch's values, which Lightning logs only after its checkpoints are written."""
     connector = trainer._logger_connector
     if not trainer.training:
         return {}
@@ -316,12 +316,12 @@ def is_ending_epoch(trainer: Trainer) -> bool:
 
 
 def end_restart(trainer: Trainer) -> None:
-    """Once a resumed epoch is under way. At its end Lightning would otherwise pass over the plateau schedulers."""
+    """Mark a resumed epoch as under way. At its end Lightning would otherwise skip the plateau schedulers."""
     trainer.fit_loop._restarting = False
 
 
 def plateau_step_ahead(trainer: Trainer) -> tuple[str | None, int]:
-    """At a checkpoint: the interval whose plateau schedulers step next, and how many of it have passed."""
+    """Return the interval whose plateau schedulers step after this checkpoint, and how many of it have passed."""
     if not trainer.training or not trainer.lightning_module.automatic_optimization:
         return None, 0
     if is_ending_epoch(trainer):
@@ -335,18 +335,18 @@ def _is_ending_step(trainer: Trainer) -> bool:
 
 
 def modes_before_validation(trainer: Trainer) -> dict[str, bool]:
-    """During one, whether each layer was training. Lightning puts that back only after its checkpoints."""
+    """Return whether each layer was training before this validation. Lightning restores that only later."""
     return trainer.fit_loop.epoch_loop.val_loop._module_mode.mode if trainer.validating else {}
 
 
 def metrics_about_to_be_reset(trainer: Trainer) -> list[Metric]:
-    """Those that were logged in the validation or the epoch that is ending."""
+    """Return the metrics that were logged in the validation or the epoch that is ending."""
     results = trainer._results if trainer.validating or is_ending_epoch(trainer) else None
     return [entry.value for entry in (results or {}).values() if not entry.is_tensor]
 
 
 def epoch_sums(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
-    """What ``self.log(on_epoch=True)`` has added up in a training epoch that is not over."""
+    """Return what ``self.log(on_epoch=True)`` has added up in a training epoch that is not over."""
     results = {} if is_ending_epoch(trainer) else trainer.fit_loop.epoch_loop._results
     return {
         key: {name: value.cpu() for name, value in entry.metric_state.items()}
@@ -356,7 +356,7 @@ def epoch_sums(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
 
 
 def add_epoch_sums(trainer: Trainer, sums: dict[str, dict[str, Tensor]]) -> None:
-    """Move into Lightning's sums those that it has begun. It would clear one that went in before its first value."""
+    """Add saved sums to those that Lightning has begun. It would clear one that went in before its first value."""
     results = trainer.fit_loop.epoch_loop._results
     for key in sums.keys() & results.keys():
         entry = results[key]
@@ -379,7 +379,7 @@ def duration_of(timer: Timer) -> float | None:
 
 
 def logged_hyperparameters(owner: LightningModule | LightningDataModule) -> Mapping[str, Any]:
-    """``hparams_initial``, without the copy that it makes of any network among them."""
+    """Return ``hparams_initial``, without the copy that it makes of any network among them."""
     return vars(owner).get("_hparams_initial", {})
 
 

@@ -10,7 +10,7 @@ from lightning_tasks.runtime.singleton import SingletonCallback
 
 
 class ValidateLastStep(SingletonCallback):
-    """Lightning does not validate a run that ends between two validations, as ``max_steps`` can make it.
+    """Validates a run that ends between two validations, as ``max_steps`` can make it. Lightning does not.
 
     This has it do so, leaving no trace in the random state, so that the run can still be extended exactly.
     """

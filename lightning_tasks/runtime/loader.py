@@ -1,6 +1,6 @@
 """The loader of every workload: each batch is a pure function of (seed, epoch, position, rank).
 
-So a run can go on from any batch, with any number of workers, and only two integers need saving.
+So a run can resume from any batch, with any number of workers, and only two integers need saving.
 """
 
 import math
@@ -34,7 +34,7 @@ class Slot:
     world_size: int
 
     def items(self, batch_size: int, total: int | None = None) -> range:
-        """This shard's positions within the epoch. Past ``total`` items it is short or empty, never padded."""
+        """Return this shard's positions within the epoch. Past ``total`` items it is short or empty, never padded."""
         start = (self.index * self.world_size + self.rank) * batch_size
         return range(start, start + batch_size if total is None else min(start + batch_size, total))
 
@@ -46,11 +46,11 @@ class Batches(ABC):
 
     @abstractmethod
     def count(self, world_size: int) -> int:
-        """The exact number of batches in an epoch, which is the same on every rank."""
+        """Return the exact number of batches in an epoch, which is the same on every rank."""
 
     @abstractmethod
     def make(self, slot: Slot) -> Any:
-        """The batch for a slot. Random choices must come from the slot, as in ``random_state.generator``."""
+        """Return the batch for a slot. Random choices must come from the slot, as in ``random_state.generator``."""
 
 
 class ResumableLoader:
@@ -85,7 +85,7 @@ class ResumableLoader:
         num_workers: int = 0,
         pin_memory: bool = False,
     ) -> Self:
-        """A training loader over a map-style dataset, whose items may draw from the global generators.
+        """Return a training loader over a map-style dataset, whose items may draw from the global generators.
 
         Only full global batches are served, so that all ranks take the same number of steps.
         ``seed`` defaults to that of ``seed_everything``.
@@ -95,7 +95,7 @@ class ResumableLoader:
 
     @property
     def sampler(self) -> Self:
-        """Lightning announces each epoch through ``loader.sampler.set_epoch``."""
+        """The loader itself, since Lightning announces each epoch through ``loader.sampler.set_epoch``."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -145,7 +145,7 @@ def is_on_cuda(trainer: Any) -> bool:
 
 
 def workers_for(trainer: Any, given: int | None, most: int) -> int:
-    """Unless a number is given: beside CUDA this rank's spare cores, and otherwise none, as the step needs them."""
+    """Return the given number of workers, or else this rank's spare cores beside CUDA, and none on a CPU."""
     if given is not None or not is_on_cuda(trainer):
         return given or 0
     cores = available_cores() if sys.platform == "linux" else 0  # elsewhere workers cannot fork
@@ -153,12 +153,12 @@ def workers_for(trainer: Any, given: int | None, most: int) -> int:
 
 
 def evaluation_batches(total: int, batch_size: int, world_size: int) -> int:
-    """Batches per rank that cover ``total`` items once. The last may be empty on some ranks."""
+    """Return the batches per rank that cover ``total`` items once. The last may be empty on some ranks."""
     return math.ceil(total / (batch_size * world_size))
 
 
 def training_batches(total: int, batch_size: int, world_size: int) -> int:
-    """Full global batches in ``total`` items; having none is an error."""
+    """Return the number of full global batches in ``total`` items, and raise if there is none."""
     if total < batch_size * world_size:
         devices = f" on each of {world_size} devices" if world_size > 1 else ""
         raise SettingError(

@@ -12,11 +12,11 @@ from lightning_tasks.runtime.workers import OutliveSignals
 
 
 class LoaderPositions:
-    """Each rank has its own. A ``ResumableLoader`` needs none of this, as Lightning's own saving serves it."""
+    """The positions of one rank's loaders. A ``ResumableLoader`` needs none, as Lightning saves its state."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.saved: dict[str, Any] | None = None  # to go on from
+        self.saved: dict[str, Any] | None = None  # to resume from
         self._taken: list[TakenOver] = []
         self.interception = internals.LoaderInterception(trainer, _protect_workers, self._take_over)
 
@@ -38,16 +38,18 @@ class LoaderPositions:
     def _fits_saved(self) -> bool:
         return self.saved is not None and self.saved["kinds"] == [type(taken).__name__ for taken in self._taken]
 
-    def doubts(self, within_epoch: bool) -> list[str]:
-        """Why a resume there may not be exact."""
+    def inexact_because(self, within_epoch: bool) -> list[str]:
+        """Return the reasons why a resume from these positions may not be exact."""
         positions = self.saved["positions"] if self.saved and self._fits_saved else [None] * len(self._taken)
-        doubts = [doubt for taken, at in zip(self._taken, positions, strict=True) for doubt in taken.doubts(at)]
+        reasons = [
+            reason for taken, at in zip(self._taken, positions, strict=True) for reason in taken.inexact_because(at)
+        ]
         kinds = ResumableLoader | TakenOver
         if within_epoch and not all(isinstance(loader, kinds) for loader in internals.train_loaders(self.trainer)):
-            doubts.append(
+            reasons.append(
                 "the training loader restarts its epoch; one with a state_dict, such as torchdata's, does not"
             )
-        return doubts
+        return reasons
 
     def lacks_positions(self) -> bool:
         """Whether the checkpoint was written without the positions of these loaders."""
@@ -67,12 +69,12 @@ class LoaderPositions:
         }
 
     def rewind_to(self, served: int) -> None:
-        """For an epoch that has become shorter than what was trained of it."""
+        """Go back to a batch of an epoch that has become shorter than what was trained of it."""
         for position in self.saved["positions"] if self.saved else ():
             position["served"] = served
 
     def resume(self) -> None:
-        """In ``on_train_start``, before the global generators are restored."""
+        """Put the loaders back in place. Call it in ``on_train_start``, before the global generators are restored."""
         saved, fits, self.saved = self.saved, self._fits_saved, None
         if saved is None or not fits:
             return
@@ -81,9 +83,9 @@ class LoaderPositions:
         for taken, position in zip(self._taken, saved["positions"], strict=True):
             taken.awaits_resume = False
             if within_epoch:
-                taken.go_on(position, internals.prefetches(self.trainer))
+                taken.resume_within_epoch(position, internals.prefetches(self.trainer))
             else:
-                taken.go_on_after_epoch(position)
+                taken.resume_after_epoch(position)
         if self.trainer.fit_loop.restarting:
             internals.restart_train_loaders(self.trainer)
         else:

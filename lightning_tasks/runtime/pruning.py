@@ -14,7 +14,7 @@ from lightning_tasks.storage.pruned_names import MASK, ORIGINAL, named_like, pru
 
 
 def load_pruned_weights_too(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    """A ``load_state_dict`` pre-hook by which a module that is not pruned takes the weights of one that is."""
+    """Let a module that is not pruned load the weights of one that is, as a ``load_state_dict`` pre-hook."""
     if pruned_names(state):
         renamed = named_like(state, module.state_dict())
         state.clear()
@@ -22,13 +22,13 @@ def load_pruned_weights_too(module: nn.Module, state: dict[str, Any], *_: Any) -
 
 
 def pruned_weights(trainer: Trainer) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each with its mask."""
+    """Return each pruned weight with its mask."""
     state = trainer.lightning_module.state_dict() if callbacks_of(trainer, ModelPruning) else {}
     return {name: (state[name + ORIGINAL], state[name + MASK].bool()) for name in pruned_names(state)}
 
 
 def prune_again(trainer: Trainer, weights: dict[str, tuple[Tensor, Tensor]]) -> None:
-    """Once the optimiser has been made, as pruning changes the order of a module's parameters."""
+    """Restore the pruning. Call it once the optimiser exists, as pruning changes the order of the parameters."""
     module = trainer.lightning_module
     for name, (_, mask) in weights.items():
         layer, _, attribute = name.rpartition(".")
@@ -44,7 +44,7 @@ def prune_again(trainer: Trainer, weights: dict[str, tuple[Tensor, Tensor]]) -> 
 
 
 def apply_masks(module: nn.Module, names: list[str]) -> None:
-    """torch does so only in a forward pass, and chooses what to prune next from the result."""
+    """Apply the masks now. torch does so only in a forward pass, and chooses what to prune next from the result."""
     for name in names:
         layer, _, attribute = name.rpartition(".")
         masked = module.get_parameter(name + ORIGINAL).detach() * module.get_buffer(name + MASK)

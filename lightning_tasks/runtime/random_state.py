@@ -13,18 +13,18 @@ CPU = torch.device("cpu")
 
 
 def run_seed() -> int:
-    """The seed given to Lightning's ``seed_everything``, or 0."""
+    """Return the seed given to Lightning's ``seed_everything``, or 0."""
     return int(os.environ.get("PL_GLOBAL_SEED", "0"))
 
 
 def generator(*key: int) -> np.random.Generator:
-    """A generator that depends on nothing but its key, such as (seed, purpose, epoch, batch)."""
+    """Return a generator that depends on nothing but its key, such as (seed, purpose, epoch, batch)."""
     # The length keeps (1, 0) and (1,) apart, which NumPy would take for the same.
     return np.random.default_rng([len(key), *key])
 
 
 def capture(device: torch.device) -> dict[str, Any]:
-    """Python's, NumPy's and torch's state, in a form that loads with ``weights_only=True``."""
+    """Return Python's, NumPy's and torch's random state, in a form that loads with ``weights_only=True``."""
     numpy_state: Any = np.random.get_state(legacy=False)
     numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     state = {"python": random.getstate(), "numpy": numpy_state, "cpu": torch.get_rng_state()}

@@ -18,14 +18,14 @@ _cpu_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    """This process's rank and the number of ranks; (0, 1) outside a process group."""
+    """Return this process's rank and the number of ranks; (0, 1) outside a process group."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
 
 
 def _let_collectives_finish() -> None:
-    """Gloo's thread enters Python to free a finished collective's tensors, just as a loader may fork its workers.
+    """Wait for Gloo's thread, which frees a finished collective's tensors just as a loader may fork workers.
 
     Python 3.11.2 then copies a held lock into the worker, which waits for it forever in ``PyOS_AfterFork_Child``.
     """
@@ -38,7 +38,7 @@ if sys.version_info < (3, 12) and sys.platform == "linux":
 
 
 def largest(*values: int) -> list[int]:
-    """The maximum of each value over the ranks, all of which must call this at the same point."""
+    """Return the maximum of each value over the ranks, all of which must call this at the same point."""
     if rank_and_world_size()[1] == 1:
         return list(values)
     tensor = torch.tensor(values, device="cpu")
@@ -47,7 +47,7 @@ def largest(*values: int) -> list[int]:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order. All ranks must call this at the same point."""
+    """Return every rank's value, in rank order. All ranks must call this at the same point."""
     world_size = rank_and_world_size()[1]
     values = [value] * world_size
     if world_size > 1:
@@ -56,7 +56,7 @@ def gather(value: T) -> list[T]:
 
 
 def average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A DDP communication hook whose result does not depend on where in a bucket a gradient lies.
+    """Average gradients as a DDP hook, with a result that does not depend on where in a bucket they lie.
 
     DDP lays its buckets out anew after a process's first step, and an all-reduce adds three or more ranks in an order
     that follows the layout. A resumed run's first step would round differently. The price is that every rank receives
@@ -90,7 +90,7 @@ def _cpu_group() -> Any:
 
 
 def _nccl_interface() -> str | None:
-    """If NCCL_SOCKET_IFNAME comes down to one. It lists prefixes; = makes them whole names, and ^ excludes them."""
+    """Return the one interface that NCCL_SOCKET_IFNAME allows, if any. It lists prefixes, with = or ^ in front."""
     rule = os.environ.get("NCCL_SOCKET_IFNAME", "")
     excludes, is_exact = rule.startswith("^"), rule.removeprefix("^").startswith("=")
     names = tuple(filter(None, rule.lstrip("^=").split(",")))

@@ -16,7 +16,7 @@ _COUNTERS = ("_update_count", "_num_vals_seen")
 
 
 def metric_states(trainer: Trainer) -> dict[str, dict[str, Any] | None]:
-    """By the metric's path, and None for one that Lightning is about to reset."""
+    """Return each metric's state by its path, or None for one that Lightning is about to reset."""
     finished = {id(part) for metric in internals.metrics_about_to_be_reset(trainer) for part in metric.modules()}
     return {
         path: None if id(metric) in finished else _state_of(metric)
@@ -41,7 +41,7 @@ def _state_of(metric: Metric) -> dict[str, Any]:
 
 
 def _metrics(trainer: Trainer) -> Iterator[tuple[str, Metric]]:
-    """Each comes before those within it, which its reset clears too."""
+    """List the module's metrics, each before those within it, which its reset clears too."""
     owners = {"model": trainer.lightning_module} | {
         f"spikes {index}": spikes.running_mean for index, spikes in enumerate(callbacks_of(trainer, SpikeDetection))
     }

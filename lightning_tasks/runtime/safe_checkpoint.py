@@ -63,7 +63,7 @@ class SafeCheckpoint(Checkpoint):
         self._step_in_last_file: int | None = None
         self._stop_is_deferred = self._is_between_steps = False
         self._stopped_early = False
-        self.honours_early_stop = True  # False under the command, which goes on if any setting has changed
+        self.honours_early_stop = True  # False under the command, which resumes if any setting has changed
         self._stays_stopped = False
         self._lock: FolderLock | None = None
 
@@ -72,19 +72,19 @@ class SafeCheckpoint(Checkpoint):
 
     @property
     def best_model_path(self) -> str:
-        """As for ``ModelCheckpoint``, so that ``ckpt_path="best"`` works. Without a score it is the last."""
+        """The best checkpoint, or without a score the last, so that ``ckpt_path="best"`` works."""
         return str(self.store.best) if self.store.best.is_file() else self.last_model_path
 
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:
-        """After ``ddp_spawn`` Lightning hands back the path that its ranks found, which is the same."""
+        """Ignore the path that Lightning hands back after ``ddp_spawn``, which is the one that its ranks found."""
 
     @property
     def last_model_path(self) -> str:
         return str(self.store.last) if self.store.last.is_file() else ""
 
     def resume_path(self) -> Path | None:
-        """The newest whole checkpoint in the folder, or None if the run has not begun."""
+        """Return the newest whole checkpoint in the folder, or None if the run has not begun."""
         try:
             newest = self.store.newest()
         except UnsafeCheckpoint as error:  # whole; whether to trust it is for fit's weights_only to say
@@ -92,12 +92,12 @@ class SafeCheckpoint(Checkpoint):
         return None if newest is None else newest[0]
 
     def stop_if_asked(self, trainer: Trainer) -> None:
-        """For a wait between two batches. Nothing is saved, and all ranks must call this together."""
+        """End the run during a wait for data, if a stop was asked for. Nothing is saved. All ranks must call this."""
         if stop := ranks.largest(self.stop_requests.reason)[0]:
             self._stop(trainer, StopReason(stop))
 
     def amend_data_state(self, trainer: Trainer) -> None:
-        """For a wait between two batches: put what the DataModule has since learned into a current last.ckpt."""
+        """Put what the DataModule has learned during a wait for data into last.ckpt, if that is current."""
         data = internals.datamodule_of(trainer)
         if data is None or not trainer.is_global_zero or self._step_in_last_file != trainer.global_step:
             return
@@ -107,7 +107,7 @@ class SafeCheckpoint(Checkpoint):
                 write_checkpoint(checkpoint | {key: data.state_dict()}, self.store.last)
 
     def start_new_best(self, trainer: Trainer, old_name: str) -> None:
-        """From here on scores mean something else. The best checkpoint so far stays as ``best-OLD_NAME.ckpt``."""
+        """Start a new contest for best.ckpt. The best checkpoint so far stays as ``best-OLD_NAME.ckpt``."""
         if trainer.is_global_zero and self.best_step is not None:
             with suppress(InputError), reporting_write_errors(self.store.folder):
                 # After a kill, best.ckpt may already be a later one.
@@ -152,7 +152,7 @@ class SafeCheckpoint(Checkpoint):
         if trainer.global_step == 0 and self.store.candidates():
             raise InputError(
                 f"{self.store.folder}: holds the checkpoints of another run. Pass ckpt_path=checkpoint.resume_path() "
-                "to fit to go on with it, or choose another folder."
+                "to fit to resume it, or choose another folder."
             )
         self.stop_requests.listen(trainer)
         if trainer.global_step == 0:
@@ -215,7 +215,7 @@ class SafeCheckpoint(Checkpoint):
             self._release()
 
     def _go_back(self, sound_step: int | None) -> str:
-        """Weights can be finite and yet ruined, so the next fit must not resume from them. Returns what was done."""
+        """Set aside the checkpoints after the last sound step, whose weights may be finite but ruined, and say so."""
         if sound_step is None:
             return "The checkpoints are untouched."
         with reporting_write_errors(self.store.folder):
@@ -226,7 +226,7 @@ class SafeCheckpoint(Checkpoint):
         )
 
     def _save_what_is_left(self, trainer: Trainer) -> None:
-        """When a loader has failed. Nothing has moved since the last step, but a validation of it must be repeated."""
+        """Save the last step after a loader has failed. A validation that was under way must be repeated."""
         if trainer.validating:
             internals.begin_validation_again(trainer)
         ExactResume.of(trainer).has_failed = True
@@ -241,7 +241,7 @@ class SafeCheckpoint(Checkpoint):
             self._lock = None
 
     def _may_save(self, trainer: Trainer) -> bool:
-        """Gradients are not saved, so not within an accumulation group; a stop asked for there waits for its end."""
+        """Whether this is the end of an accumulation group. Gradients are not saved, so a stop waits for that end."""
         if internals.is_fast_dev_run(trainer):
             return False
         stepped = Counters.of(trainer).stepped
@@ -254,7 +254,7 @@ class SafeCheckpoint(Checkpoint):
             return
         modes: dict[str, str] = {self.config.monitor: self.config.mode}
         if self.config.monitor == DEFAULT_MONITOR:
-            watched = {own.monitor: own.mode for own in callbacks_of(trainer, ModelCheckpoint) if own.monitor}
+            watched = {stock.monitor: stock.mode for stock in callbacks_of(trainer, ModelCheckpoint) if stock.monitor}
             modes = modes | {_LIGHTNINGS_USUAL_MONITOR: self.config.mode} | watched
         if (key := next((key for key in modes if key in trainer.callback_metrics), None)) is None:
             problem = f"{self.config.monitor} is not logged. {suggest(self.config.monitor, trainer.callback_metrics)}"

@@ -20,7 +20,7 @@ PAST_ONE_CYCLE = (
 
 
 def plateau_steps_due(trainer: Trainer) -> dict[int, float]:
-    """The score by scheduler. Lightning takes these steps just after a checkpoint, and not on resuming from it."""
+    """Return each plateau scheduler's score for the step that follows a checkpoint, which a resume would skip."""
     interval, count = internals.plateau_step_ahead(trainer)
     return {
         index: float(trainer.callback_metrics[config.monitor])
@@ -37,7 +37,7 @@ def take_plateau_steps(trainer: Trainer, due: dict[int, float]) -> None:
 
 
 def make_plain(checkpoint: dict[str, Any]) -> None:
-    """A schedule that is written with NumPy leaves its scalars in a checkpoint, which could not be loaded safely."""
+    """Replace NumPy's scalars, which a schedule may leave in a checkpoint and which cannot be loaded safely."""
     for optimizer in checkpoint.get("optimizer_states", []):
         if "param_groups" in optimizer:
             optimizer["param_groups"] = apply_to_collection(optimizer["param_groups"], np.generic, np.generic.item)
@@ -46,22 +46,22 @@ def make_plain(checkpoint: dict[str, Any]) -> None:
 
 
 def planned_lengths(trainer: Trainer) -> list[dict[str, Any]]:
-    """The settings by which the schedulers are fitted to a run's length."""
+    """Return the settings by which the schedulers are fitted to a run's length."""
     schedulers = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
-    return [{name: own[name] for name in _LENGTHS if name in own} for own in schedulers]
+    return [{name: attributes[name] for name in _LENGTHS if name in attributes} for attributes in schedulers]
 
 
 def check_lengths(trainer: Trainer, configured: list[dict[str, Any]], has_same_limits: bool) -> None:
-    """Once a checkpoint has overwritten the lengths that were ``configured``."""
-    for config, own, saved in zip(trainer.lr_scheduler_configs, configured, planned_lengths(trainer), strict=False):
+    """Compare the schedulers' lengths with the ``configured`` ones, once a checkpoint has overwritten them."""
+    for config, wanted, saved in zip(trainer.lr_scheduler_configs, configured, planned_lengths(trainer), strict=False):
         scheduler = config.scheduler
         end = scheduler.last_epoch + _steps_left(trainer, config)
         # Under the old limits, an unbroken run would have tried too. It may stop early.
         if isinstance(scheduler, OneCycleLR) and not has_same_limits and end > scheduler.total_steps:
             raise InputError(PAST_ONE_CYCLE.format(scheduler.total_steps))
-        for name in (name for name in own if name in saved and own[name] != saved[name]):
+        for name in (name for name in wanted if name in saved and wanted[name] != saved[name]):
             warn(
-                f"{type(scheduler).__name__} goes on with its saved {name} of {saved[name]}, not {own[name]}. "
+                f"{type(scheduler).__name__} resumes with its saved {name} of {saved[name]}, not {wanted[name]}. "
                 "For the new one, start with --fresh."
             )
 

@@ -8,7 +8,7 @@ C = TypeVar("C", bound=Callback)
 
 
 def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
-    """The Trainer's callbacks of a class. Lightning documents the list but does not declare it."""
+    """Return the Trainer's callbacks of a class. Lightning documents the list but does not declare it."""
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
@@ -18,18 +18,21 @@ def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
 
 
 class SingletonCallback(Callback):
-    """They run before all other callbacks, in the order of ``position``."""
+    """A callback that a Trainer has once. These run before all other callbacks, in the order of ``position``."""
 
     position: ClassVar[float]
 
     @classmethod
     def find(cls, trainer: Trainer) -> Self | None:
-        """The Trainer's one of this kind, if it has one."""
+        """Return the Trainer's one of this kind, if it has one."""
         return next(iter(callbacks_of(trainer, cls)), None)
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
-        """The Trainer's one of this kind, added if need be. Call it first in ``setup``, before state is loaded."""
+        """Return the Trainer's one of this kind, added if need be.
+
+        Call it first in ``setup``, before state is loaded.
+        """
         found = cls.find(trainer)
         if found is None:
             found = cls()
@@ -39,6 +42,6 @@ class SingletonCallback(Callback):
 
     @staticmethod
     def put_first(trainer: Trainer) -> None:
-        """Move them to the front, wherever they were listed."""
+        """Move the singleton callbacks to the front, wherever they were listed."""
         first = sorted(callbacks_of(trainer, SingletonCallback), key=lambda callback: callback.position)
         set_callbacks(trainer, [*first, *(other for other in callbacks_of(trainer, Callback) if other not in first)])

@@ -1,4 +1,4 @@
-"""What Lightning's own callbacks need in order to go on from a checkpoint as if there had been no break."""
+"""What Lightning's own callbacks need in order to resume from a checkpoint as if there had been no break."""
 
 from typing import Any
 
@@ -25,10 +25,13 @@ def has_finder(trainer: Trainer) -> bool:
 
 
 def prepare_for_checkpoint(trainer: Trainer, states: dict[str, Any]) -> None:
-    """Before the callbacks are given their states."""
+    """Prepare the callbacks for a checkpoint, before they are given their states."""
     # What they found is in the checkpoint, and another search would overwrite the run with its own.
     searches = [kind.on_fit_start for kind in _FINDERS]
-    set_callbacks(trainer, [own for own in callbacks_of(trainer, Callback) if type(own).on_fit_start not in searches])
+    set_callbacks(
+        trainer,
+        [callback for callback in callbacks_of(trainer, Callback) if type(callback).on_fit_start not in searches],
+    )
     for stopping in callbacks_of(trainer, EarlyStopping):
         if stopping.state_key in states:
             states[stopping.state_key]["patience"] = stopping.patience  # or a longer one would be ignored
@@ -38,7 +41,7 @@ def prepare_for_checkpoint(trainer: Trainer, states: dict[str, Any]) -> None:
 
 
 def forget_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Before a checkpoint is loaded whose scores are of other data."""
+    """Remove the callbacks' scores from a checkpoint that is about to be loaded, as they are of other data."""
     for callback in (*callbacks_of(trainer, EarlyStopping), *callbacks_of(trainer, ModelCheckpoint)):
         checkpoint.get("callbacks", {}).pop(callback.state_key, None)
     for scheduler in checkpoint.get("lr_schedulers", []):
@@ -47,7 +50,7 @@ def forget_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 
 def catch_up_with_epoch(trainer: Trainer) -> None:
-    """These set themselves up when an epoch starts, which for a resume within an epoch it never does."""
+    """Set up the callbacks that do so when an epoch starts, which a resume within an epoch skips."""
     module = trainer.lightning_module
     for schedule in callbacks_of(trainer, GradientAccumulationScheduler):
         schedule.on_train_epoch_start(trainer, module)
@@ -61,22 +64,25 @@ def catch_up_with_epoch(trainer: Trainer) -> None:
 
 
 def added_epochs(trainer: Trainer, module: Any) -> int:
-    """Lightning's SWA trains an epoch beyond ``max_epochs``, to measure its batch norms."""
+    """Return the epochs beyond ``max_epochs`` that Lightning's SWA trains, to measure its batch norms."""
     averages = bool(callbacks_of(trainer, StochasticWeightAveraging))
     return int(averages and StochasticWeightAveraging.pl_module_contains_batch_norm(module))
 
 
 def stop_rules(trainer: Trainer) -> list[str]:
-    """All that ends a run. Under other rules a run that had stopped early goes on."""
+    """Return all that can end a run. Under other rules, a run that had stopped early resumes."""
     return [
         f"steps {trainer.max_steps}, epochs {trainer.max_epochs}",
-        *(f"{own.monitor} {own.mode} {own.patience}" for own in callbacks_of(trainer, EarlyStopping)),
+        *(
+            f"{stopping.monitor} {stopping.mode} {stopping.patience}"
+            for stopping in callbacks_of(trainer, EarlyStopping)
+        ),
         *(f"seconds {internals.duration_of(timer)}" for timer in callbacks_of(trainer, Timer)),
     ]
 
 
 def why_stopped(trainer: Trainer) -> str:
-    """For a run that ends before its limit."""
+    """Say why a run has ended before its limit."""
     for stopping in callbacks_of(trainer, EarlyStopping):
         if stopping.stopping_reason_message:
             return stopping.stopping_reason_message.removesuffix(" Signaling Trainer to stop.")

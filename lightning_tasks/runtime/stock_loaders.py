@@ -1,4 +1,4 @@
-"""A user's own loader, made to go on from any batch.
+"""A user's own loader, made to resume from any batch.
 
 It serves the batches, and draws the random numbers, that it would without us. A resume repeats the last batch that was
 drawn, from the states that were noted before it, and so leaves the loader just as it was.
@@ -50,37 +50,40 @@ class TakenOver(ABC):
         resumed, self._resumed = self._resumed, None
         return iter(()) if self.awaits_resume else LeftBehind(resumed or self._start())
 
-    def go_on(self, position: State, is_prefetched: bool) -> None:
-        """Within an epoch. With ``is_prefetched`` Lightning had drawn the last batch ahead, and not trained on it."""
+    def resume_within_epoch(self, position: State, is_prefetched: bool) -> None:
+        """Resume within an epoch.
+
+        With ``is_prefetched``, Lightning had drawn the last batch ahead without training on it.
+        """
         last, rest = self._repeat(position)
         self._resumed = chain(last if is_prefetched else [], rest)
 
-    def go_on_after_epoch(self, position: State) -> None:
-        """The next epoch is about to be started."""
+    def resume_after_epoch(self, position: State) -> None:
+        """Resume at the end of an epoch, just before the next one is started."""
         self._repeat(position)
 
     def end_epoch(self) -> None:
-        """Before its position is saved."""
+        """Finish the epoch, before the loader's position is saved."""
         return
 
-    def doubts(self, position: State | None = None) -> list[str]:
-        """Why going on, from that position or any, may not be exact."""
+    def inexact_because(self, position: State | None = None) -> list[str]:
+        """Return the reasons why resuming, from that position or from any, may not be exact."""
         return []
 
     @abstractmethod
     def position(self) -> State:
-        """As tensors and plain values."""
+        """Return the loader's position as tensors and plain values."""
 
     @abstractmethod
     def _start(self) -> Iterator[Any]: ...
 
     @abstractmethod
     def _repeat(self, position: State) -> tuple[list[Any], Iterator[Any]]:
-        """The last batch, if there was one, and the batches after it. It disturbs the global generators."""
+        """Return the last batch, if there was one, and the batches after it. This disturbs the global generators."""
 
 
 def take_over(loader: Any) -> TakenOver | None:
-    """None for a loader that can only start its epoch again."""
+    """Return a resumable stand-in for a loader, or None for one that can only start its epoch again."""
     if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
         return _StatefulLoader(loader)
     is_stock = isinstance(loader, data.DataLoader) and all(
@@ -90,7 +93,7 @@ def take_over(loader: Any) -> TakenOver | None:
 
 
 class _StatefulLoader(TakenOver):
-    """Lightning would keep only rank 0's state, take it a batch too late, and drop it at an epoch's end."""
+    """Resumes by a loader's own state. Lightning would keep only rank 0's, a batch too late, and drop it."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -153,7 +156,7 @@ class _MapStyleLoader(TakenOver):
 
     @property
     def _iterator(self) -> Any:
-        """By this name Lightning finds persistent workers to end them."""
+        """The iterator by which Lightning finds persistent workers, to end them."""
         return None if self._copy is None else self._copy._iterator
 
     @_iterator.setter
@@ -171,18 +174,18 @@ class _MapStyleLoader(TakenOver):
             "generators": [generator.get_state() for generator in self._generators()],
         }
 
-    def doubts(self, position: State | None = None) -> list[str]:
-        doubts = [
+    def inexact_because(self, position: State | None = None) -> list[str]:
+        reasons = [
             f"the sampler {type(sampler).__name__} may not repeat its order"
             for sampler in self._samplers()
             if type(sampler) not in _REPEATABLE_SAMPLERS
         ][:1]
         if self.loader.num_workers > 1 and not self.loader.in_order:
-            doubts.append("the training loader has in_order=False")
+            reasons.append("the training loader has in_order=False")
         if position is not None and position["num_workers"] != self.loader.num_workers:
             before, now = position["num_workers"], self.loader.num_workers
-            doubts.append(f"the loader had {before} workers and now has {now}, which changes any random augmentation")
-        return doubts
+            reasons.append(f"the loader had {before} workers and now has {now}, which changes any random augmentation")
+        return reasons
 
     def end_epoch(self) -> None:
         self._has_ended = True
@@ -190,7 +193,7 @@ class _MapStyleLoader(TakenOver):
             for _ in self._batches:
                 pass
 
-    def go_on_after_epoch(self, position: State) -> None:
+    def resume_after_epoch(self, position: State) -> None:
         self._load(position)
         self._restarts_workers = self.loader.persistent_workers
         self._set_generators(position["generators"])
@@ -220,19 +223,19 @@ class _MapStyleLoader(TakenOver):
         return self._batches
 
     def _make_copy(self) -> Any:
-        loader, own = self.loader, copy.copy(self.loader)
+        loader, copied = self.loader, copy.copy(self.loader)
         seeder = loader.generator or torch.default_generator
         if self._restarts_workers and self._seed_state is not None:
-            own.generator = torch.Generator(seeder.device).set_state(self._seed_state)
+            copied.generator = torch.Generator(seeder.device).set_state(self._seed_state)
         else:
             self._seed_state, self._worker_states = seeder.get_state(), {}
         if loader.num_workers:
-            own.collate_fn = _ReportingCollate(loader.collate_fn)
-            own.worker_init_fn = _RestoringInit(loader.worker_init_fn, dict(self._worker_states))
+            copied.collate_fn = _ReportingCollate(loader.collate_fn)
+            copied.worker_init_fn = _RestoringInit(loader.worker_init_fn, dict(self._worker_states))
         # A DataLoader refuses a new sampler as an attribute.
         sampler = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        vars(own).update({sampler: _Reiterable(self._indices), "_iterator": None})
-        return own
+        vars(copied).update({sampler: _Reiterable(self._indices), "_iterator": None})
+        return copied
 
     def _serve(self, batches: Iterator[Any]) -> Iterator[Any]:
         workers = self.loader.num_workers
@@ -262,7 +265,7 @@ class _MapStyleLoader(TakenOver):
                 return
 
     def _agreeing_across_ranks(self) -> Any:
-        """Lightning shares out one permutation that each rank draws for itself, but ours have their own streams."""
+        """Have all ranks draw one permutation, which Lightning then shards. Our ranks have their own streams."""
         *outer, inner = self._samplers()
         is_independent = isinstance(inner, data.WeightedRandomSampler) and inner.replacement
         if outer and isinstance(outer[-1], DistributedSamplerWrapper) and not is_independent:
@@ -270,7 +273,7 @@ class _MapStyleLoader(TakenOver):
         return nullcontext()
 
     def _samplers(self) -> list[Any]:
-        """From the one that the loader asks, inwards."""
+        """List a loader's samplers, from the one that the loader asks inwards."""
         samplers = [self.loader.sampler if self.loader.batch_sampler is None else self.loader.batch_sampler]
         while (inner := _inner_sampler(samplers[-1])) is not None:
             samplers.append(inner)
@@ -292,7 +295,7 @@ def _inner_sampler(sampler: Any) -> Any:
 
 
 def _with_torch_state(state: State, convert: Callable[[Any], Any]) -> State:
-    """Workers send it as an array, since each tensor would cost a file in shared memory."""
+    """Convert torch's random state, which workers send as an array since a tensor costs a shared-memory file."""
     return state | {"cpu": convert(state["cpu"])}
 
 
@@ -305,7 +308,7 @@ class _Reiterable:
 
 
 class _WorkerReport:
-    """No dataclass or collection, so that pinning a batch does not look into it."""
+    """What a worker sends with a batch. It is no dataclass or collection, so pinning does not look into it."""
 
     def __init__(self) -> None:
         info: Any = data.get_worker_info()
@@ -315,19 +318,19 @@ class _WorkerReport:
 
 @dataclass
 class _ReportingCollate:
-    own: Callable[[Any], Any]
+    wrapped: Callable[[Any], Any]
 
     def __call__(self, items: Any) -> tuple[Any, _WorkerReport]:
-        return self.own(items), _WorkerReport()
+        return self.wrapped(items), _WorkerReport()
 
 
 @dataclass
 class _RestoringInit:
-    own: Callable[[int], None] | None
+    wrapped: Callable[[int], None] | None
     states: dict[int, State]
 
     def __call__(self, worker: int) -> None:
-        if self.own is not None:
-            self.own(worker)
+        if self.wrapped is not None:
+            self.wrapped(worker)
         if worker in self.states:
             random_state.restore(_with_torch_state(self.states[worker], torch.tensor), random_state.CPU)

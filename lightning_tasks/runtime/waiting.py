@@ -22,14 +22,14 @@ _REMINDER_SECONDS = 600
 
 @dataclass(frozen=True)
 class NotYet:
-    """Why training cannot go on now, and whether ``fit`` should return rather than wait."""
+    """Why training cannot continue now, and whether ``fit`` should return rather than wait."""
 
     reason: str
     ends_fit: bool = False
 
 
 def decide_together(trainer: Trainer, decide: Callable[[], T | NotYet], poll_seconds: float) -> T:
-    """Rank 0 decides, again and again if need be, and all ranks get the outcome or the error."""
+    """Have rank 0 decide, repeatedly if need be, and give all ranks the outcome or the error."""
     echoed, echoed_at = "", 0.0
     while True:
         outcome: T | NotYet | InputError | None = None

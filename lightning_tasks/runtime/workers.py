@@ -13,7 +13,7 @@ from typing import Any, Self
 class OutliveSignals:
     """A ``worker_init_fn`` around the loader's own. Schedulers and terminals signal every process of a job."""
 
-    own: Callable[[int], None] | None = None
+    wrapped: Callable[[int], None] | None = None
 
     def __call__(self, worker: int) -> None:
         if sys.platform == "linux":
@@ -22,12 +22,12 @@ class OutliveSignals:
             _obey_only_parent()
         elif sys.platform == "darwin":  # which does not say who sent a signal
             os.setpgrp()
-        if self.own is not None:
-            self.own(worker)
+        if self.wrapped is not None:
+            self.wrapped(worker)
 
 
 def _obey_only_parent() -> None:
-    """SIGTERM cannot be ignored, as a loader ends its workers with it."""
+    """End on SIGTERM only if the parent sent it. It cannot be ignored, as a loader ends its workers with it."""
     parent = os.getppid()
 
     def wait() -> None:

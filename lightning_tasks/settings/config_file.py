@@ -24,7 +24,7 @@ _Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|
 
 
 def read_config(path: Path, text_levels: int = 2) -> dict[str, Any]:
-    """The mapping in a config file, or with ``text_levels=1`` in the file of one section."""
+    """Return the mapping in a config file, or with ``text_levels=1`` in the file of one section."""
     text = _PASTED_SPACES.sub(
         lambda found: found[0].replace("\xa0", " "), read_text(path, MAX_CONFIG_BYTES, "a YAML file")
     )
@@ -86,7 +86,7 @@ class _Converter:
 
     def _mapping(self, node: yaml.MappingNode, text_levels: int, prefix: str) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
+        written: dict[Any, Any] = {}
         lines: dict[Any, int] = {}
         for key_node, value in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
@@ -104,16 +104,16 @@ class _Converter:
                 if text_levels <= 0 and key_node.tag == _TAG + "int"
                 else key_node.value
             )
-            if key in own:
+            if key in written:
                 raise InputError(
                     f"{self._place(key_node)}: {prefix}{key} is already set on line {lines[key]}. Keep one."
                 )
             depth = sum(part != "init_args" for part in str(key).split("."))
-            own[key], lines[key] = (
+            written[key], lines[key] = (
                 self.convert(value, text_levels - depth, f"{prefix}{key}."),
                 key_node.start_mark.line + 1,
             )
-        return merged | own
+        return merged | written
 
     def _count_text(self, node: yaml.Node) -> None:
         self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0

@@ -22,14 +22,14 @@ class HelpShown(Exception):
 
 
 def whole_number(text: str) -> int:
-    """Also as ``1e6``."""
+    """Read a whole number, which may be written as ``1e6``."""
     if not (math.isfinite(value := float(text)) and value.is_integer()):
         raise ValueError(text)
     return int(text) if text.strip().lstrip("-").isdigit() else int(value)
 
 
 def path(text: str) -> str:
-    """An empty one, as an unset shell variable gives, is not the working folder."""
+    """Read a path. An empty one, as an unset shell variable gives, is refused."""
     if not text.strip():
         raise argparse.ArgumentTypeError("is empty. Give a path, or leave it out")
     return text
@@ -105,7 +105,7 @@ class Flags(argparse.ArgumentParser):
             return config_class(**values | typed)
 
     def flags_for_weights(self, sources: str, has_averages: bool = True) -> None:
-        """``--from`` and ``--config`` both give ``source``, as the ending of a config tells it apart."""
+        """Add ``--from`` and ``--config``. Both give ``source``, as a config is known by its extension."""
         self.flag("from", path, sources, dest="source")
         self.flag("config", path, "in its place, a config whose run is found as `validate` finds it", dest="source")
         if has_averages:
@@ -119,14 +119,17 @@ class Flags(argparse.ArgumentParser):
         )
 
     def flags_for_text(self, what: str) -> None:
-        """For ``read_with_text``."""
+        """Add the words and the flag ``--file`` that ``read_with_text`` reads."""
         self.add_argument("text", nargs="*", help=f"{what}; after --, it may begin with a dash")
         self.flag("file", path, "a text file in its place")
 
     def read_with_text(
         self, args: Sequence[str], settings: list[tuple[str, str]], example: str, max_bytes: int, other: str = ""
     ) -> tuple[argparse.Namespace, str]:
-        """As ``read``, and the text that was typed or is in ``--file``. The flag ``other`` stands for a text."""
+        """Parse the flags, and return the text that was typed or is in ``--file``.
+
+        The flag ``other`` may replace it.
+        """
         split = args.index("--") if "--" in args else len(args)
         given = self.read(args[:split], settings)
         words = [*vars(given).pop("text"), *args[split + 1 :]]

@@ -15,7 +15,7 @@ _Leaf = tuple[str, Any, Any, str]  # a setting, the container and the index at w
 
 
 def escaped(value: Any) -> Any:
-    """Plain values as a config must hold them, to be read as they are."""
+    """Escape plain values, so that a config which holds them is read back without interpolation."""
     if isinstance(value, Mapping):
         return {key: escaped(part) for key, part in value.items()}
     if isinstance(value, list):
@@ -24,7 +24,7 @@ def escaped(value: Any) -> Any:
 
 
 def interpolate(texts: Mapping[str, str], templates: set[str], commands: tuple[str, ...]) -> dict[str, Any]:
-    """The values of the ``templates`` among the texts of all settings, by keys such as ``model.lr``.
+    """Return the values of the ``templates`` among the texts of all settings, by keys such as ``model.lr``.
 
     A reference may name a setting with or without ``init_args``, and within the section of one of the commands.
     """
@@ -71,7 +71,7 @@ def interpolate(texts: Mapping[str, str], templates: set[str], commands: tuple[s
 
 
 def _place(config: Any, key: str, has_class: bool) -> tuple[Any, str]:
-    """Where LightningCLI would have the setting, for relative references. The other spelling is a link to it."""
+    """Return where LightningCLI would have a setting, for relative references, and link the other spelling to it."""
     section, _, name = key.partition(".")
     if not name:
         return config, section

@@ -87,18 +87,20 @@ class ConfigSources:
         last = {option.key: option.text for option in chain(*layers, typed)}
         options = []
         for layer, (name, _) in enumerate(files):
-            own = [*layers[layer], *_conditional_options(conditional[layer], last, name, layer)]
-            options += [replace(option, is_presets=not layer and paths[0].parent == PRESET_FOLDER) for option in own]
+            of_file = [*layers[layer], *_conditional_options(conditional[layer], last, name, layer)]
+            options += [
+                replace(option, is_presets=not layer and paths[0].parent == PRESET_FOLDER) for option in of_file
+            ]
         options += typed
         return cls(paths, _interpolated(options), command)
 
     def describe(self) -> str:
-        """Which files and presets were used."""
+        """Say which files and presets were used."""
         return ", ".join(f"{p.name} (preset)" if p.parent == PRESET_FOLDER else display_path(p) for p in self.configs)
 
 
 def flat(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config by ``section.argument``. A section's own key says whether it is on."""
+    """Return a config by keys such as ``model.lr``. A section's own key gives its class, or says whether it is on."""
     values = {}
     for name, value in config.items():
         if name not in SECTIONS:
@@ -113,7 +115,7 @@ def flat(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(config: Mapping[str, Any], file: str | None, layer: int) -> list[Option]:
-    """The options that a nested config stands for. Within one config no setting may come twice."""
+    """Return the options that a nested config stands for. Within one config no setting may come twice."""
     options: dict[str, Option] = {}
     for key, value in config.items():
         for option in _options(str(key), value, file, layer):
@@ -129,7 +131,7 @@ def stored_options(config: Mapping[str, Any], file: str | None, layer: int) -> l
 
 
 def _for_command(config: Mapping[str, Any], command: str, file: str, layer: int) -> list[Option]:
-    """A config's options, and those of its section for the command. That of ``fit`` stands in for a missing one."""
+    """Return a config's options with those of its section for the command, for which ``fit`` stands in if missing."""
     sections = {}
     for name in COMMANDS:
         if not isinstance(section := config.get(name) or {}, Mapping):
@@ -138,21 +140,25 @@ def _for_command(config: Mapping[str, Any], command: str, file: str, layer: int)
     if command != "fit":
         # It says which run is meant. How that was trained has no bearing where the command has its own section.
         unwanted = ("trainer", "ckpt_path") if sections.get(command) else ("ckpt_path",)
-        sections["fit"] = [o for o in sections["fit"] if o.section not in unwanted or o.key.endswith("root_dir")]
+        sections["fit"] = [
+            option for option in sections["fit"] if option.section not in unwanted or option.key.endswith("root_dir")
+        ]
     shared = {key: value for key, value in config.items() if key not in (*COMMANDS, "subcommand")}
     return [*flatten(shared, file, layer), *sections["fit"], *(sections.get(command, []) if command != "fit" else [])]
 
 
 def _conditional_options(conditional: Any, texts: Mapping[str, str], file: str, layer: int) -> list[Option]:
-    """What a config's ``when_given`` adds to it, for those of its keys whose final value is not null or false."""
-    if not isinstance(conditional, Mapping) or not all(isinstance(own, Mapping) for own in conditional.values()):
+    """Return what a config's ``when_given`` adds, for those of its keys that end up neither null nor false."""
+    if not isinstance(conditional, Mapping) or not all(
+        isinstance(settings, Mapping) for settings in conditional.values()
+    ):
         raise Option(WHEN_GIVEN, "", file, layer).error("give keys such as model.init_from, each with its settings.")
     met = [settings for key, settings in conditional.items() if texts.get(key, NULL).lower() not in (NULL, "false")]
     return [option for settings in met for option in flatten(settings, file, layer)]
 
 
 def _interpolated(options: list[Option]) -> list[Option]:
-    """References in files lead to the values that win in the end. What is typed is taken as it is."""
+    """Resolve the references in files to the values that win in the end. What is typed is taken as it is."""
     if not any(option.file and MARK in option.text for option in options):
         return options
     # One that appends to a list does not replace the one before.

@@ -11,22 +11,22 @@ PRESET_FOLDER = Path(configs.__file__).parent
 
 
 def presets() -> dict[str, Path]:
-    """Each preset's file by name, a workload's default one first."""
+    """Return each preset's file by name, a workload's default one first."""
     return {path.name: path for path in sorted(PRESET_FOLDER.glob("*.yaml"), key=lambda path: path.stem)}
 
 
 def summary(preset: Path) -> str:
-    """A preset's first line is a comment that says what it is for."""
+    """Return a preset's first line, which is a comment that says what the preset is for."""
     return preset.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
 
 
 def find_preset(name: str) -> Path | None:
-    """The preset of that name, in any letter case and with or without its ending."""
+    """Return the preset of that name, in any letter case and with or without its extension."""
     return presets().get(name.lower().removesuffix(".yaml").removesuffix(".yml") + ".yaml")
 
 
 def find_config(name: PathLike) -> Path:
-    """An existing file wins over a preset of the same name."""
+    """Return the file that ``--config`` names. An existing file wins over a preset of the same name."""
     path = absolute(name)
     with reporting_read_errors(name):
         if path.exists() and not path.is_dir():
@@ -40,6 +40,6 @@ def find_config(name: PathLike) -> Path:
 
 
 def suggest_preset(name: str) -> str:
-    """The nearest preset, and all of them."""
+    """Return a sentence that offers the nearest preset and lists all of them."""
     nearest = suggest(name, presets())
     return (f"{nearest} " if nearest.endswith("?") else "") + f"The presets are {', '.join(presets())}."

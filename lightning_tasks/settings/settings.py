@@ -60,7 +60,7 @@ class Settings:
         return [f"{name}.{key}" for name, section in self.sections.items() for key in sorted(section.with_role(role))]
 
     def given(self) -> dict[str, Option]:
-        """The last option for each setting that the user typed or wrote, as opposed to a preset or a checkpoint."""
+        """Return the last option for each setting that the user chose, as opposed to a preset or a checkpoint."""
         return {option.setting: option for option in self.options if option.layer >= 0 and not option.is_presets}
 
     def warnings(self) -> list[str]:
@@ -81,7 +81,7 @@ class Settings:
         return warnings
 
     def config(self) -> dict[str, Any]:
-        """All settings as plain values, but for those that only choose the folder. Secrets are masked."""
+        """Return all settings as plain values, except those that only choose the folder. Secrets are masked."""
         return self.masked(self._values())
 
     @cached_property
@@ -89,7 +89,10 @@ class Settings:
         return Secrets(self._values())
 
     def masked(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """A config without this one's secrets. Our own classes take none, so their settings stay as they are."""
+        """Return a config without these settings' secrets.
+
+        Our own classes take none, so their settings stay as they are.
+        """
         ours = [name for name, section in self.sections.items() if section.is_built_in]
         return {name: value if name in ours else self.secrets.masked(value) for name, value in config.items()}
 
@@ -114,7 +117,7 @@ class Settings:
         seed_everything(self.seed, workers=True, verbose=False)
 
     def build(self, name: str, /, **overrides: Any) -> Any:
-        """The section's object, or None if the section is off. Keywords replace its arguments."""
+        """Build a section's object, or return None if the section is off. Keywords replace its arguments."""
         if name not in self.sections:
             return None
         from lightning_tasks.settings import building
@@ -157,7 +160,10 @@ def _without_conflicts(options: Sequence[Option]) -> list[Option]:
     for option in options:
         conflicts = _conflicts(option)
         result = [
-            replace(o, value=conflicts[o.key]) if o.key in conflicts and o.layer < option.layer else o for o in result
+            replace(earlier, value=conflicts[earlier.key])
+            if earlier.key in conflicts and earlier.layer < option.layer
+            else earlier
+            for earlier in result
         ]
         result.append(option)
     return result
@@ -194,8 +200,11 @@ def class_and_options(name: str, options: Sequence[Option]) -> tuple[NamedClass 
         elif named == base and name in NEEDING_A_CLASS:  # what came before was meant for this class
             named = find_class(option)
         elif (other := find_class(option)) != named:
-            named, for_other_class = other, [*for_other_class, *(o for o in kept if o.layer < option.layer)]
-            kept = [o for o in kept if o.layer >= option.layer]
+            named, for_other_class = (
+                other,
+                [*for_other_class, *(earlier for earlier in kept if earlier.layer < option.layer)],
+            )
+            kept = [earlier for earlier in kept if earlier.layer >= option.layer]
     return named if is_on else None, kept, for_other_class
 
 

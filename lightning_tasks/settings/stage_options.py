@@ -17,7 +17,7 @@ StageList = list[dict[str, Any]]
 
 
 def resolve_stages(options: Sequence[Option], sections: Mapping[str, Section]) -> StageList | None:
-    """The last list of stages that was given, or those of it that a later option picks by name.
+    """Return the last list of stages that was given, or those of it that a later option picks by name.
 
     A setting that comes after the list beats each stage's override. So does ``model.lr``, also when both are typed:
     it becomes the highest learning rate of the stages, which keep their shape.
@@ -42,7 +42,7 @@ def resolve_stages(options: Sequence[Option], sections: Mapping[str, Section]) -
     later = {option.setting for option in options if option.layer > layer}
     stages = [_with_plain_overrides(stage, later) for stage in stages]
     is_chosen = "model.lr" in later or any(
-        own.setting == "model.lr" and own.file is None and own.layer == layer for own in options
+        option.setting == "model.lr" and option.file is None and option.layer == layer for option in options
     )
     lr = sections["model"].values.get("lr")
     return _rescaled(stages, lr) if is_chosen and isinstance(lr, int | float) else stages
@@ -72,7 +72,7 @@ def _names(value: Any) -> list[str]:
 
 
 def _picked(stages: StageList, names: list[str]) -> StageList:
-    """Each keeps its length and the settings that it had in the whole list."""
+    """Return the named stages, each with the length and the settings that it had in the whole list."""
     by_name = {read.name: (stage, read) for stage, read in zip(stages, read_stages(stages), strict=True) if read.name}
     picked = []
     for name in names:
@@ -80,9 +80,9 @@ def _picked(stages: StageList, names: list[str]) -> StageList:
             hint = suggest(name, by_name) if by_name else "Give a list of stages, or give them names."
             raise SettingError("stages", f"no stage is called {name}. {hint}")
         stage, read = by_name[name]
-        own = {key: value for key, value in stage.items() if key not in ("start", "end")}
-        held_lr = {"lr": read.lr.first} if read.lr and own.get("lr") is None else {}
-        picked.append(own | held_lr | {"epochs": read.end - read.start, "data": read.data, "model": read.model})
+        unplaced = {key: value for key, value in stage.items() if key not in ("start", "end")}
+        held_lr = {"lr": read.lr.first} if read.lr and unplaced.get("lr") is None else {}
+        picked.append(unplaced | held_lr | {"epochs": read.end - read.start, "data": read.data, "model": read.model})
     return json.loads(json.dumps(picked))  # without shared parts, which YAML would write as aliases
 
 

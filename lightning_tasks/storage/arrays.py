@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 
 
 def read_arrays(path: Path, max_values: int, only: Collection[str] | None = None) -> dict[str, np.ndarray]:
-    """The members of an .npz file by name, perhaps ``only`` some, or an .npy file's one array under the file's stem."""
+    """Return an .npz file's arrays by name, or ``only`` some, or an .npy file's one array under the file's stem."""
     with reading_arrays(path, "a NumPy file", "Copy it again, or write it with numpy.save or numpy.savez"):
         with path.open("rb") as file:
             if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
                 return {path.stem: _read_numbers(file, str(path), max_values)}
         arrays: dict[str, np.ndarray] = {}
         with zipfile.ZipFile(path) as archive:
-            for member in (own for own in archive.namelist() if only is None or own.removesuffix(".npy") in only):
+            for member in (name for name in archive.namelist() if only is None or name.removesuffix(".npy") in only):
                 name, room = member.removesuffix(".npy"), max_values - sum(array.size for array in arrays.values())
                 with archive.open(member) as inner:
                     arrays[name] = _read_numbers(inner, f"{path}: {name}", room)
@@ -38,7 +38,7 @@ def read_arrays(path: Path, max_values: int, only: Collection[str] | None = None
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and type of the array that a file starts with."""
+    """Return the shape and type of the array that a file starts with."""
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read(file)
     return shape, dtype
@@ -54,7 +54,7 @@ def reading_arrays(path: Path, kind: str, remedy: str) -> Iterator[None]:
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError, RuntimeError, TokenError) as error:
-        refuse_other_kind(path, kind, own=("ZIP", "NumPy"))
+        refuse_other_kind(path, kind, expected=("ZIP", "NumPy"))
         raise InputError(f"{path}: cut short, damaged or not {kind}. {remedy}.") from error
 
 

@@ -36,13 +36,13 @@ class UnsafeCheckpoint(InputError):
 
 
 def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The dict that this package keeps in a Lightning checkpoint, made if it is not there yet."""
+    """Return the dict that this package keeps in a Lightning checkpoint, made if it is not there yet."""
     entry: dict[str, Any] = checkpoint.setdefault(ENTRY, {"format_version": FORMAT_VERSION})
     return entry
 
 
 def checkpoint_at(path: Path) -> Path:
-    """A run folder's best checkpoint, else its last. Any other path is returned as it is."""
+    """Return a run folder's best checkpoint, else its last. Any other path is returned as it is."""
     return next(filter(Path.is_file, (path / "checkpoints" / name for name in ("best.ckpt", "last.ckpt"))), path)
 
 
@@ -82,7 +82,7 @@ def read_checkpoint(path: Path, allow: Sequence[Any] = ()) -> dict[str, Any]:
 
 
 def make_usable(checkpoint: dict[str, Any], path: Path | None = None) -> None:
-    """In place: bring a checkpoint that was just loaded to today's format, and put the home folder back in its paths.
+    """Upgrade a checkpoint that was just loaded, in place, and put the home folder back into its paths.
 
     That is the home folder of whoever trained it if it lies in its run's folder, and otherwise the user's own.
     """
@@ -93,13 +93,13 @@ def make_usable(checkpoint: dict[str, Any], path: Path | None = None) -> None:
 
 
 def hiding_home(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A copy to write, in which our paths do not give away the user's name."""
+    """Return a copy to write, in which our paths do not give away the user's name."""
     hidden: dict[str, Any] = checkpoint | without_home(_parts_with_our_paths(checkpoint))
     return hidden
 
 
 def _parts_with_our_paths(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """What a user's own module saves stays as it is, since Lightning may hand it back without us."""
+    """Return the parts that we wrote. Lightning may hand a user's module its own state back without us."""
     keys = [ENTRY]
     if "task" in checkpoint.get(ENTRY, {}):
         keys += [key for key in checkpoint if key.endswith(("hyper_parameters", "DataModule"))]
@@ -124,7 +124,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def warn_if_unsafe(path: Path) -> None:
-    """For a run's first checkpoint, so that its user does not learn of it only when it is needed."""
+    """Warn if a run's first checkpoint cannot be loaded safely, long before it is needed."""
     if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
         warn(
             f"{display_path(path)} holds {', '.join(sorted(classes))}, so it cannot be loaded safely to resume. "
@@ -133,7 +133,7 @@ def warn_if_unsafe(path: Path) -> None:
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Saved hyperparameters that load safely: paths as text, NumPy's values as Python's, and no other objects."""
+    """Return the hyperparameters that load safely: paths as text, NumPy's values as Python's, and no objects."""
     plain = {}
     for name, value in arguments.items():
         with suppress(TypeError):
@@ -172,7 +172,7 @@ def _verify_checksums(path: Path) -> None:
 
 
 def chosen_weights(checkpoint: dict[str, Any], weights: Weights, path: Path) -> tuple[dict[str, Tensor], str]:
-    """A full state dict from a Lightning checkpoint, and which it is: live, slow or averaged.
+    """Return a full state dict from a Lightning checkpoint, and which it is: live, slow or averaged.
 
     ``auto`` means the weights that the run validated.
     """

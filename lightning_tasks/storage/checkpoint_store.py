@@ -25,7 +25,7 @@ _NUMBERED = re.compile(r"(earlier|longterm)-step-(\d+)\.ckpt")
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """For ``ModelCheckpoint`` and ``trainer.save_checkpoint``. Lightning's own writer can copy over the old file."""
+    """Writes atomically for ``ModelCheckpoint`` and ``save_checkpoint``, unlike Lightning's own writer."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path) or storage_options is not None:
@@ -51,11 +51,11 @@ class CheckpointStore:
         return self.folder / f"{kind}-step-{step:09d}.ckpt"
 
     def candidates(self) -> list[Path]:
-        """The files that a run could go on from, newest first but for best.ckpt."""
+        """Return the files that a run could resume from, newest first except for best.ckpt."""
         return [path for path in [self.last, *self._newest_first("earlier", "longterm"), self.best] if path.is_file()]
 
     def newest(self) -> tuple[Path, dict[str, Any]] | None:
-        """The newest whole checkpoint with its contents, or None if there has never been one."""
+        """Return the newest whole checkpoint with its contents, or None if there has never been one."""
         damaged: list[Path] = []
         for path in self.candidates():
             try:
@@ -78,7 +78,7 @@ class CheckpointStore:
         return None
 
     def _or_best(self, path: Path, checkpoint: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
-        """Whichever is newer. Only its contents tell the step of best.ckpt."""
+        """Return the given checkpoint, or best.ckpt if that is newer. Only its contents tell the step of best.ckpt."""
         with suppress(InputError):
             best = checkpoint if path == self.best else read_checkpoint(self.best)
             if best["global_step"] > checkpoint["global_step"] and not best.get(ENTRY, {}).get(WITHIN_STEP):

@@ -27,6 +27,6 @@ def as_png(figure: "Figure", dpi: float = 100) -> bytes:
 
 
 def as_label(text: str, longest: int = 18) -> str:
-    """Shortened, and with dollar signs that matplotlib will not take for a formula."""
+    """Return a text shortened, and with its dollar signs escaped so that matplotlib does not see a formula."""
     text = text.encode("utf-8", "replace").decode()
     return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")

@@ -11,20 +11,20 @@ _MOST_GUESSED = 4
 
 
 def split_and_name(key: str) -> tuple[str, str]:
-    """``val/loss``, ``val_loss`` and Lightning's ``val_loss_epoch`` are the loss of val. Other keys are of no split."""
+    """Split a key such as ``val/loss``, ``val_loss`` or ``val_loss_epoch`` into its split, if any, and its name."""
     key = key.removesuffix("_epoch")
     return (match[1], match[2]) if (match := _KEY.fullmatch(key)) else ("", key)
 
 
 def names_of(key: str) -> list[str]:
-    """What a user may call it: ``p0loss`` stands for all of its splits, and ``val/p0loss`` for one."""
+    """Return what a user may call a key: ``p0loss`` stands for all of its splits, and ``val/p0loss`` for one."""
     return list(
         dict.fromkeys(filter(None, (split_and_name(key)[1], key, key.removesuffix("_epoch"), key.partition("/")[2])))
     )
 
 
 def headline_names(keys: Iterable[str], declared: Sequence[str] | None) -> list[str]:
-    """The loss and a module's ``headline_metrics``. Without those, its first few validated metrics, or else others."""
+    """Return the loss and a module's ``headline_metrics``, or without those its first few metrics."""
     found = [split_and_name(key) for key in keys if key not in (*AXES, STAGE)]
     logged = [name for _, name in found]
     guessed = [name for split, name in found if split == "val"] or [name for split, name in found if split]
@@ -35,18 +35,18 @@ def headline_names(keys: Iterable[str], declared: Sequence[str] | None) -> list[
 
 
 def headline_keys(keys: Iterable[str], declared: Sequence[str] | None, split: str) -> list[str]:
-    """The keys under which one split has those metrics."""
+    """Return the keys under which one split has the headline metrics."""
     by_parts = {split_and_name(key): key for key in keys}
     return [by_parts[split, name] for name in headline_names(by_parts.values(), declared) if (split, name) in by_parts]
 
 
 def format_metrics(values: Mapping[str, Any], keys: Sequence[str]) -> str:
-    """``key value`` for those of the keys that have a value."""
+    """Return ``key value`` for each of the keys that has a value."""
     return "  ".join(f"{key} {float(values[key]):.4g}" for key in keys if values.get(key) is not None)
 
 
 def format_table(values: Mapping[str, float], columns: int = 3) -> str:
-    """All metrics, aligned in columns that read downwards."""
+    """Return all metrics, aligned in columns that read downwards."""
     width = max(map(len, values), default=0)
     cells = [f"{name:<{width}} {value:>12.6g}" for name, value in values.items()]
     rows = -(-len(cells) // columns)

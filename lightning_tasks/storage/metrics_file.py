@@ -1,4 +1,4 @@
-"""metrics.jsonl. No torch is imported."""
+"""Reading and appending to a run's metrics.jsonl. No torch is imported."""
 
 import io
 import json
@@ -19,7 +19,7 @@ STAGE = "stage"  # counted from 1, in a run that has stages
 
 
 class MetricsFile:
-    """A JSON object per line."""
+    """A file with one JSON object in each line."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,7 +28,7 @@ class MetricsFile:
         return list(self.lines())
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        """All whole ones. One that a kill cut short, or that is being written, is left out."""
+        """Yield the whole lines. One that a kill cut short, or that is being written, is left out."""
         if not self.path.is_file():
             return
         with self.path.open("rb") as raw:
@@ -49,14 +49,14 @@ class MetricsFile:
         with reporting_write_errors(self.path), self.path.open("ab+") as file:
             file.seek(max(file.tell() - 1, 0))
             torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * torn + json.dumps(plain).encode() + b"\n")
+            file.write((b"\n" if torn else b"") + json.dumps(plain).encode() + b"\n")
 
     def sync(self) -> None:
         with reporting_write_errors(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def cut_back(self, training_lines: int) -> int:
-        """Drop the training lines after the first so many, which a resumed run is about to write again.
+        """Keep only the first training lines. A resumed run is about to write the later ones again.
 
         Returns how many are left.
         """

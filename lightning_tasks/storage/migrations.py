@@ -41,7 +41,10 @@ def is_retired_default(class_name: str, setting: str, text: str) -> bool:
 
 
 def upgrade_loop(record: dict[str, Any]) -> dict[str, Any]:
-    """The contents of loop.json in today's form. A loop of release 0.1 keeps its recipe and its flags' defaults."""
+    """Return the contents of loop.json in today's form.
+
+    A loop of release 0.1 keeps its recipe and its flags' defaults.
+    """
     if record.get("format_version") != 1:
         return record
     record = record | {"format_version": 2}
@@ -53,7 +56,7 @@ def upgrade_loop(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_export(description: dict[str, Any]) -> dict[str, Any]:
-    """The .json file of an export, which has no number for its format, with all that is written today."""
+    """Return an export's .json file with all that is written today. The file has no number for its format."""
     if "numbered_classes" in description or not isinstance(description.get("preprocessing"), dict):
         return description
     return description | {
@@ -65,13 +68,13 @@ def upgrade_export(description: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Stored:
-    """``entry`` is this package's part of ``checkpoint``. Both are changed in place."""
+    """A checkpoint that is being upgraded in place. ``entry`` is this package's part of it."""
 
     checkpoint: dict[str, Any]
     entry: dict[str, Any]
 
     def arguments(self, section: str) -> list[dict[str, Any]]:
-        """Each place that has the arguments of ``model`` or ``data``: the run's config, and the hyperparameters."""
+        """Return the places that hold the arguments of ``model`` or ``data``: the config and the hyperparameters."""
         config = (self.entry.get("config") or {}).get(section) or {}
         places = [
             config.get("init_args") if isinstance(config, dict) else None,
@@ -191,7 +194,7 @@ def _keep_reading(data: dict[str, Any], trained: dict[str, Any]) -> None:
     if "variables" in layout:  # NetCDF or Zarr
         data["dimensions"] = "by_place"
         data["variables"] = data.get("variables") or [
-            own.partition(" in ")[0] for own in layout["variables"].split(", ")
+            variable.partition(" in ")[0] for variable in layout["variables"].split(", ")
         ]
         if data.get("periodic") is None:
             data["periodic"] = network.get("periodic")

@@ -9,7 +9,7 @@ PROVENANCE = "provenance.json"
 
 
 def read_provenance(run: Path) -> dict[str, Any]:
-    """The record of the first invocation, with later ones under ``resumes``; empty if there is none."""
+    """Return the record of the first invocation, with later ones under ``resumes``; empty if there is none."""
     with suppress(OSError, ValueError):
         record = json.loads((run / PROVENANCE).read_text(encoding="utf-8"))
         if isinstance(record, dict):
@@ -18,6 +18,6 @@ def read_provenance(run: Path) -> dict[str, Any]:
 
 
 def invocations(run: Path) -> list[dict[str, Any]]:
-    """The record of each time that the run was started, in order."""
+    """Return the record of each time that the run was started, in order."""
     first = read_provenance(run)
     return [first, *first.get("resumes", [])] if first else []

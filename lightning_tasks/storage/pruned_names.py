@@ -7,13 +7,13 @@ ORIGINAL, MASK = "_orig", "_mask"
 
 
 def pruned_names(state: Mapping[str, Any]) -> list[str]:
-    """The weights that a state dict holds as such a pair."""
+    """Return the weights that a state dict holds as a pair of ``NAME_orig`` and ``NAME_mask``."""
     names = [key.removesuffix(ORIGINAL) for key in state if key.endswith(ORIGINAL)]
     return [name for name in names if name + MASK in state]
 
 
 def named_like(tensors: Mapping[str, Any], target: Container[str]) -> dict[str, Any]:
-    """The same weights, for a state dict in which others are pruned."""
+    """Rename weights to fit a state dict in which other weights are pruned."""
     merged = [name for name in pruned_names(tensors) if name in target]
     result = {name: tensors[name + ORIGINAL] * tensors[name + MASK] for name in merged}
     parts = {name + suffix for name in merged for suffix in (ORIGINAL, MASK)}

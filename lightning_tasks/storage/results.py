@@ -79,12 +79,12 @@ def refuse_overwriting(folder: Path, names: Sequence[str], option: str = "--out"
 
 
 def results_in(folder: Path) -> list[str]:
-    """The files that have been written into a folder as results, relative to it."""
+    """Return the files that have been written into a folder as results, relative to it."""
     return [*dict.fromkeys(line["file"] for line in MetricsFile(folder / LEDGER).lines() if _is_within(line["file"]))]
 
 
 def names_of_results(folder: Path) -> set[str]:
-    """The entries of a folder of data that are no data, since a command wrote them there and nobody has edited them."""
+    """Return the entries of a folder that a command wrote there and that nobody has edited, which are not data."""
     known = {(line["file"], line["sha256"]) for line in MetricsFile(folder / LEDGER).lines()}
     written = _hashes(folder, {name for name, _ in known if "/" not in name}).items() & known
     return {EARLIER_RESULTS, *(name for name, _ in written)} if known else set()
@@ -133,7 +133,7 @@ def _refuse_unknown(folder: Path, hashes: dict[str, str], option: str) -> None:
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[str]:
-    """The files that match, and those within the folders that match, relative to ``folder``."""
+    """Return the files that match, and those within the folders that match, relative to ``folder``."""
     ours = (EARLIER_RESULTS, LEDGER, _STAGING)
     found = [path for pattern in patterns for path in folder.glob(pattern) if not path.name.startswith(ours)]
     files = [file for path in found for file in (path.rglob("*") if path.is_dir() else [path])]
@@ -141,7 +141,7 @@ def _matching(folder: Path, patterns: Iterable[str]) -> list[str]:
 
 
 def _hashes(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Of those files that exist."""
+    """Return the hash of each of the files that exists."""
     hashes = {}
     for name in names:
         if (folder / name).is_file():

@@ -10,12 +10,12 @@ _FORMULA = re.compile(r"(?![-+]?\d*\.?\d*([eE][-+]?\d+)?$)[-+=@\t\r]")
 
 
 def as_text_cell(text: str, guard: str = "'") -> str:
-    """A spreadsheet would run a cell that begins like a formula, so such a one gets ``guard`` in front."""
+    """Put ``guard`` in front of a cell that begins like a formula, which a spreadsheet would run."""
     return guard + text if _FORMULA.match(text) else text
 
 
 def as_typed(cell: str) -> str:
-    """Without that guard."""
+    """Return a cell without the guard that ``as_text_cell`` adds."""
     return cell[1:] if as_text_cell(cell[1:]) == cell else cell
 
 

@@ -238,7 +238,7 @@ def _members(archive: Path) -> list[tuple[str, int, int]]:
         return [(each.filename.replace("\\", "/"), n, each.file_size) for n, each in members if not each.is_dir()]
     except _DAMAGE as error:
         kind, expected = ("a zip file", "ZIP") if _is_zip(archive) else ("an uncompressed tar file", "TAR")
-        refuse_other_kind(archive, "a zip file or an uncompressed tar file", own=(expected,))
+        refuse_other_kind(archive, "a zip file or an uncompressed tar file", expected=(expected,))
         raise BadFile(f"{archive}: is cut short, or not {kind}. Copy it again, or unpack it.") from error
 
 

@@ -43,6 +43,7 @@ for name, (inputs, expected) in torch.load("cases.pt").items():
 """
 
 
+@pytest.mark.long
 def test_each_format_runs_without_this_package(command):
     timm = ["--model.name=test_resnet", "--model.network_args=null", "--model.weight_standardization=true"]
     runs = {

@@ -16,6 +16,7 @@ from tests.support import ROOT, WORKLOADS
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_it_passes_on_the_cpu(tmp_path):
     report = tmp_path / "the report.md"
     command = ["make", "gpu-check", "DEVICE=cpu", f"PYTHON={sys.executable}", f"REPORT={report}"]

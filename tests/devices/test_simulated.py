@@ -20,7 +20,7 @@ from tests.short_runs import QUICK, commands_on, engine_commands, shortened, wor
 from tests.support import WORKLOADS, checkpoint_of
 
 pytestmark = pytest.mark.slow
-LIKE = ("cuda", "mps")
+LIKE = ("cuda", pytest.param("mps", marks=pytest.mark.long))
 RUNS_NO_NETWORK = re.compile("export|convert|shuffle|sgf|record|match|play")  # in the last two, the engine does
 # torch's manual lists these as having no deterministic kernel on CUDA.
 NOT_REPEATABLE = re.compile(

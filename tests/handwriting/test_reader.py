@@ -13,7 +13,7 @@ from lightning_tasks.datamodules import HandwritingDataModule
 from lightning_tasks.datamodules.handwriting.font import set_letters, set_word
 from lightning_tasks.datamodules.handwriting.letters import encode_letters, joined
 from lightning_tasks.datamodules.handwriting.tokens import WORD, inputs_and_targets
-from lightning_tasks.handwriting.reader import Reader, ctc_log_likelihoods, reader_loss, reads_as
+from lightning_tasks.handwriting.recognizer import Recognizer, ctc_log_likelihoods, reader_loss, reads_as
 from lightning_tasks.handwriting.writer import Row, Word, Writer
 from tests.handwriting.support import quick_handwriting, write_bank
 from tests.support import quiet_trainer
@@ -46,7 +46,7 @@ def test_a_reading_drops_blanks_and_repeats():
 
 
 def test_the_reader_sees_neither_padding_nor_where_letters_end():
-    reader, tokens = Reader(3), tokens_of("ab", "abacus")
+    reader, tokens = Recognizer(3), tokens_of("ab", "abacus")
     labels, bare = torch.tensor([[1, 2]]), tokens_of("ab")[tokens_of("ab") != WORD][None]
     torch.testing.assert_close(*(ctc_log_likelihoods(reader(own), labels) for own in (tokens[:1], bare)))
 

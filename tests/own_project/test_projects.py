@@ -65,7 +65,7 @@ def start(name, run, ranks):
     return Job(in_own_process_group, ["fit", *ours(name), *options], ranks=ranks)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_run_that_is_killed_within_an_epoch_ends_as_an_unbroken_one(name, ranks):
     fit_with_lightning(name, "--trainer.limit_val_batches=1")

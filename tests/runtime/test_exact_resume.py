@@ -90,8 +90,16 @@ def resume_from_every_safe_point(preset, world_size):
             assert_identical(results_of(f"runs/{name}"), expected, name)
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
-@pytest.mark.parametrize("preset", DEFAULT_PRESETS)
+@pytest.mark.parametrize(
+    ("preset", "world_size"),
+    [
+        *((preset, 1) for preset in DEFAULT_PRESETS),
+        *(
+            pytest.param(preset, 2, marks=[] if preset == "lorenz.yaml" else pytest.mark.long)
+            for preset in DEFAULT_PRESETS
+        ),
+    ],
+)
 def test_resume_from_every_safe_point(preset, world_size):
     write_bank()
     Job(resume_from_every_safe_point, preset, world_size, ranks=world_size).finish()
@@ -105,7 +113,7 @@ def tensorboard_curve(run, name):
     return [(event.step, event.value) for event in EventAccumulator(f"{run}/tensorboard").Reload().Scalars(name)]
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_sigkill_at_random_moments(world_size):
     options = ["fit", *quick_go("--trainer.log_every_n_steps=3", "--trainer.limit_train_batches=25", steps=60)]
     start_command(*options, "--name=unbroken", ranks=world_size).finish()

@@ -1,6 +1,9 @@
 import json
 import math
+import os
 import random
+import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from lightning.pytorch import LightningModule
 
 from lightning_tasks import InputError, ResumableLoader
 from lightning_tasks.core import checks
+from lightning_tasks.core.files import atomic_write
 from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.loader import Slot, evaluation_batches
 from lightning_tasks.storage.arrays import writing_arrays
@@ -95,3 +99,17 @@ def test_arrays_written_in_batches_read_back_whole(tmp_path_factory, sizes):
         for part in whole.split(sizes):
             append({"turned": part.mT})
     np.testing.assert_array_equal(np.load(path)["turned"], whole.mT)
+
+
+def test_a_file_is_on_the_disk_before_it_takes_its_name_and_its_name_after(monkeypatch):
+    """Otherwise a power cut could leave an empty last.ckpt."""
+    path, synced = Path("last.ckpt"), []
+
+    def fsync(descriptor):
+        status = os.fstat(descriptor)
+        synced.append(("folder" if stat.S_ISDIR(status.st_mode) else status.st_size, path.exists()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with atomic_write(path) as file:
+        file.write(b"weights")
+    assert synced == [(7, False), ("folder", True)]

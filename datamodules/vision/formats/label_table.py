@@ -52,7 +52,7 @@ class LabelTable:
             if not any(columns.values()):
                 raise InputError(f"{origin}: has no rows. Give a row for each image, with its name and its label.")
         except InputError:
-            refuse_other_kind(origin, "a CSV, TSV or JSONL table", raw, own=("JSON",))
+            refuse_other_kind(origin, "a CSV, TSV or JSONL table", raw, expected=("JSON",))
             raise
         return cls(origin, columns, choice)
 

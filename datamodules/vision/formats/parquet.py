@@ -185,7 +185,7 @@ def _opened(file: Path) -> Iterator[Any]:
         with ParquetFile(file, pre_buffer=False) as parquet:
             yield parquet
     except (OSError, pyarrow.ArrowException) as error:
-        refuse_other_kind(file, "a Parquet file", own=("Parquet",))
+        refuse_other_kind(file, "a Parquet file", expected=("Parquet",))
         raise InputError(f"{file}: is cut short, damaged or no Parquet file. Copy it again.") from error
 
 

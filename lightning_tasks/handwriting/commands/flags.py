@@ -17,7 +17,7 @@ def word_numbers(text: str) -> list[int]:
 
 def write(args: list[str]) -> None:
     epilog = "Lengths are in millimetres. With the original's file, --model.num_heads N says what the file does not."
-    flags = Flags("handwriting write", "Write a text in a model's hand.", epilog)
+    flags = Flags("handwriting write", "Write a text in a model's handwriting.", epilog)
     flags.flags_for_text("what to write")
     flags.flags_for_weights("a run folder, a checkpoint or the original's .pt file (default: handwriting.yaml's run)")
     flags.flag("out", path, "an .svg, .png or .pdf file", "page.svg")
@@ -37,7 +37,7 @@ def write(args: list[str]) -> None:
 
 
 def record(args: list[str]) -> None:
-    flags = Flags("handwriting record", "Make a page that asks for words and saves them as a bank for --data.path.")
+    flags = Flags("handwriting record", "Make a page that asks for words and saves them as a dataset for --data.path.")
     flags.flag("words", path, "a text file whose words it asks for (default: made-up ones with all usual characters)")
     flags.flag("count", whole_number, f"the number of made-up words (default: {_WORDS})")
     flags.flag("out", path, "the page, which works on its own, as on a tablet", "record.html")

@@ -54,16 +54,16 @@ def write_file(text: str, given: Namespace, style: Style, paper: Paper, override
     size = f"{words} on {sheets}{page.width:.0f} x {page.height:.0f} mm"
     files = " to ".join(dict.fromkeys(display_path(file) for file in (target, page.files(target)[-1])))
     echo(f"Wrote {files}: {size}, in {time.monotonic() - started:.1f} s")
-    if doubtful := sorted({*page.unsure, *page.unfinished}):
-        named = ", ".join(f"{page.words[number].text!r}" for number in doubtful[:_MOST_NAMED])
-        more = f" and {len(doubtful) - _MOST_NAMED:,} more" if len(doubtful) > _MOST_NAMED else ""
+    if uncertain := sorted({*page.unsure, *page.unfinished}):
+        named = ", ".join(f"{page.words[number].text!r}" for number in uncertain[:_MOST_NAMED])
+        more = f" and {len(uncertain) - _MOST_NAMED:,} more" if len(uncertain) > _MOST_NAMED else ""
         cause = "is unsure of its spelling of" if page.unsure else "ran out of length in"
-        numbers = ",".join(map(str, sorted([*redo, *doubtful[:_MOST_NAMED]])))
+        numbers = ",".join(map(str, sorted([*redo, *uncertain[:_MOST_NAMED]])))
         warn(f"the model {cause} {named}{more}. Give --redo {numbers} for another attempt at them.")
 
 
 def _refuse_unused_overrides(loaded: LoadedModel, task: HandwritingTask, overrides: Mapping[str, Any]) -> None:
-    """The settings that the run was trained with pass, since with --config they are how it is found."""
+    """Raise for a setting that writing does not use, except one of the run's, by which --config finds it."""
     keys = [
         key for key in flat(loaded.settings.config()) if not key.startswith("model") and key not in _FINDING_THE_RUN
     ]

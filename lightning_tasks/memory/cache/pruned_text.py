@@ -76,7 +76,7 @@ class PrunedText:
         except InputError:
             raise
         except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
-            refuse_other_kind(path, "a file that --save-cache wrote", own=("safetensors",))
+            refuse_other_kind(path, "a file that --save-cache wrote", expected=("safetensors",))
             raise InputError(f"{path}: cannot be read as a cache. Give a file that --save-cache wrote.") from error
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "PrunedText":

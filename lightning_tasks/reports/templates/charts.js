@@ -8,7 +8,7 @@ const KINDS = {
   rejected: { symbol: "x-thin-open" },
   "best against first": { symbol: "diamond" },
 };
-const RIVAL = { width: 1, dash: "dot", symbol: "circle-open" };
+const BASELINE = { width: 1, dash: "dot", symbol: "circle-open" };
 const SCREEN_OPTIONS = { displayModeBar: false, responsive: true, showTips: false };
 
 // Plotly reads tags in its texts, and names are the user's.
@@ -25,7 +25,7 @@ function runLabel(label) {
 }
 
 function styleOf(line, color, count) {
-  const { width = 2, dash, opacity, symbol = "circle", mostMarked = MOST_MARKED_POINTS } = line.is_baseline ? RIVAL : (KINDS[line.kind] ?? {});
+  const { width = 2, dash, opacity, symbol = "circle", mostMarked = MOST_MARKED_POINTS } = line.is_baseline ? BASELINE : (KINDS[line.kind] ?? {});
   const mode = line.is_joined === false ? "markers" : count < mostMarked ? "lines+markers" : "lines";
   return { mode, opacity, line: { color, width, dash }, marker: { color, symbol, size: 8, line: { color, width: 1.5 } } };
 }

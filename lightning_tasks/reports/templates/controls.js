@@ -112,7 +112,7 @@ for (const split of new Set(curves.map((curve) => curve.kind).filter(Boolean))) 
 }
 byId("empty").hidden = curves.length > 0;
 byId("keep").onclick = () => keep([...names, byId("metric").value]);
-for (const picture of document.querySelectorAll("figure img")) picture.onclick = () => picture.closest("figure").classList.toggle("whole");
+for (const image of document.querySelectorAll("figure img")) image.onclick = () => image.closest("figure").classList.toggle("whole");
 document.onchange = ({ target }) => {
   (target.id === "metric" ? drawBrowsed : drawAll)();
   saveChoices();

@@ -1,4 +1,4 @@
-"""The reader: a small convolutional network from pen tokens to text, trained with CTC (Graves et al., 2006)."""
+"""The recognizer: a small convolutional network from pen tokens to text, trained with CTC (Graves et al., 2006)."""
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,8 @@ _WIDTH, _DILATIONS, _FEATURES = 64, (1, 1, 2, 4, 4), 15
 _IMPOSSIBLE = -1e4  # a logarithm, finite so that gradients are
 
 
-class Reader(nn.Module):
-    """It sees about a letter to each side of a point, and so knows no words that could talk it into a reading."""
+class Recognizer(nn.Module):
+    """Sees about one letter to each side of a point, and so knows no words that could bias its reading."""
 
     def __init__(self, characters: int) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class Reader(nn.Module):
         self.characters = nn.Embedding(1 + characters, _WIDTH)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """(N, T) tokens to each point's (N, T // 2, 1 + characters) log probabilities. Id 0 is CTC's blank."""
+        """Map (N, T) tokens to each point's (N, T // 2, 1 + characters) log probabilities. Id 0 is CTC's blank."""
         tokens = tokens[:, : tokens.shape[1] // 2 * 2]
         (offsets, directions), is_point = self.pen(tokens), tokens[:, ::2, None] < PAD
         parts = [waves(offsets.cumsum(dim=1)[:, 1::2, 1:]), squashed(offsets[:, 1::2]), directions[:, ::2]]
@@ -42,20 +42,20 @@ class Reader(nn.Module):
 
 
 def without(ids: Tensor, dropped: Tensor) -> Tensor:
-    """(N, L) ids, with the dropped ones and the zeros moved to the end as zeros."""
+    """Return (N, L) ids with the dropped ones and the zeros moved to the end as zeros."""
     ids = ids.masked_fill(dropped, 0)
     return ids.gather(1, (ids == 0).long().argsort(dim=1, stable=True))
 
 
 def reads_as(log_probabilities: Tensor, labels: Tensor) -> Tensor:
-    """(N,) whether the likeliest character at each point spells the (N, L) labels."""
+    """Return for each row whether the likeliest character at each point spells its (N, L) labels."""
     likeliest = log_probabilities.argmax(dim=2)
     read = without(likeliest, likeliest == functional.pad(likeliest, (1, 0))[:, :-1])
     return (functional.pad(read, (0, labels.shape[1])) == functional.pad(labels, (0, read.shape[1]))).all(dim=1)
 
 
 def ctc_log_likelihoods(log_probabilities: Tensor, labels: Tensor) -> Tensor:
-    """(N,) of the labels, which are padded with zeros, summed over all their alignments with the points.
+    """Return the (N,) log likelihoods of zero-padded labels, summed over their alignments with the points.
 
     torch's ``ctc_loss`` wants the lengths on the host, and on CUDA its gradient differs from run to run.
     """
@@ -72,6 +72,6 @@ def ctc_log_likelihoods(log_probabilities: Tensor, labels: Tensor) -> Tensor:
 
 
 def reader_loss(log_probabilities: Tensor, labels: Tensor) -> Tensor:
-    """In nats for each character. A text with more characters than its ink has points teaches nothing."""
+    """Return the CTC loss in nats per character. A text with more characters than its ink has points adds nothing."""
     likelihoods = ctc_log_likelihoods(log_probabilities, labels)
     return -(likelihoods * (likelihoods > _IMPOSSIBLE)).sum() / (labels != 0).sum()
