@@ -5,10 +5,9 @@ from argparse import SUPPRESS
 from typing import Any
 
 from lightning_tasks.api.identity import folder_for
-from lightning_tasks.core.config import SHORTCUT
+from lightning_tasks.core.config import SHORTCUT, task_configs
 from lightning_tasks.core.console import aside
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.settings.classes import our_tasks
 from lightning_tasks.settings.flags import Flags, path
 from lightning_tasks.settings.help import Row, common_settings, help_on, table
 from lightning_tasks.settings.options import ConfigSources
@@ -131,7 +130,7 @@ def _placeholder(kind: Any) -> str:
 
 def _shortcuts(command: str) -> dict[str, str]:
     """Return the help of each task's setting that ``test`` also takes as a flag without a section."""
-    configs = [task.declared_config for task in our_tasks() if task.declared_config] if command == "test" else []
+    configs = task_configs() if command == "test" else []
     return {name: config.help(name).replace("``", "") for config in configs for name in config.with_role(SHORTCUT)}
 
 

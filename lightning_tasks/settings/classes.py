@@ -78,10 +78,6 @@ def our_class(class_path: Any) -> NamedClass | None:
     return NamedClass(_OUR_PATHS[name], getattr(package, config_name, None))
 
 
-def our_tasks() -> list[NamedClass]:
-    return [named for name in _TASKS if (named := our_class(name))]
-
-
 def datamodule_for(task_name: str) -> str:
     """Return the DataModule that goes with one of our tasks: the one with the longest name that ends the task's."""
     stem = task_name.removesuffix("Task")

@@ -3,11 +3,13 @@
 import random
 import shutil
 import time
+from itertools import islice
 from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lightning_tasks import ResumableLoader
 from lightning_tasks.cli.main import main
 from lightning_tasks.core.console import is_first_process
 from lightning_tasks.runtime import ranks
@@ -188,6 +190,19 @@ def test_an_extended_run_equals_one_that_was_long_from_the_start(command, limit,
 
     fit("extended", first)
     assert_identical(fit("extended", second), fit("straight", second))
+
+
+@pytest.mark.xfail(strict=True, reason="the loader's position counts batches, and not samples")
+def test_a_resume_on_another_world_size_serves_the_rest_of_the_epoch_once(monkeypatch):
+    def loader_on(world_size):
+        monkeypatch.setattr("lightning_tasks.runtime.loader.rank_and_world_size", lambda: (0, world_size))
+        return ResumableLoader.from_dataset(range(64), batch_size=4, shuffle=False)
+
+    before = loader_on(2)
+    list(islice(before, 3))  # the items 0 to 23, over both ranks
+    after = loader_on(1)
+    after.load_state_dict(before.state_dict())
+    assert [item for batch in after for item in batch.tolist()] == list(range(24, 64))
 
 
 def test_another_world_size_resumes_and_says_that_it_is_not_exact(command):
