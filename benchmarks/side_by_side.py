@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from lightning_tasks.api.allocator import keeping_freed_memory
 from lightning_tasks.api.lightning_context import quiet_lightning
+from lightning_tasks.core.machine import keeping_freed_memory
 
 Metrics = Mapping[str, float]
 

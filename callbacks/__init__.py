@@ -6,8 +6,8 @@ from lightning_tasks.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_tasks.callbacks.adaptive_weight_decay import AdaptiveWeightDecay as AdaptiveWeightDecay
-    from lightning_tasks.callbacks.averaged_weights import load_averaged_weights as load_averaged_weights
-    from lightning_tasks.callbacks.averaged_weights import recompute_batch_norm as recompute_batch_norm
+    from lightning_tasks.callbacks.averaging import load_averaged_weights as load_averaged_weights
+    from lightning_tasks.callbacks.averaging import recompute_batch_norm as recompute_batch_norm
     from lightning_tasks.callbacks.batch_renorm_schedule import BatchRenormSchedule as BatchRenormSchedule
     from lightning_tasks.callbacks.ema import EMA as EMA
     from lightning_tasks.callbacks.lookahead import Lookahead as Lookahead

@@ -13,8 +13,7 @@ from lightning.pytorch.callbacks import ModelPruning, WeightAveraging
 from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.group_settings import Groups
-from lightning_tasks.callbacks.shadow_weights import ShadowWeights, checksum
-from lightning_tasks.callbacks.weight_swap import WeightSwap
+from lightning_tasks.callbacks.shadow_weights import ShadowWeights, WeightSwap, checksum
 from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.runtime.counters import Counters

@@ -1,7 +1,7 @@
 """Training in stages, each with its own length, learning rate and settings."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from difflib import SequenceMatcher
@@ -12,13 +12,14 @@ from torch import Tensor
 
 from lightning_tasks.callbacks.lookahead import Lookahead
 from lightning_tasks.callbacks.stage_plan import SECTIONS, Scores, Stage, StopRule, read_stages
-from lightning_tasks.callbacks.stage_settings import Overridable
 from lightning_tasks.callbacks.staged_lr import StagedLR
+from lightning_tasks.core.config import Configured
 from lightning_tasks.core.console import counted, echo, warn
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.runtime import internals, random_state, ranks
+from lightning_tasks.runtime.counters import ValidateLastStep
 from lightning_tasks.runtime.exact_resume import ExactResume
-from lightning_tasks.runtime.last_step import ValidateLastStep
+from lightning_tasks.runtime.hooks import data_hooks, task_hooks
 from lightning_tasks.runtime.safe_checkpoint import SafeCheckpoint, has_new_scores
 from lightning_tasks.runtime.singleton import SingletonCallback, callbacks_of, set_callbacks
 from lightning_tasks.storage.checkpoint_format import our_entry
@@ -246,3 +247,57 @@ def _is_misspelling(name: str, logged: str) -> bool:
     if typed == other:
         return name.casefold() == logged.casefold()
     return abs(len(typed) - len(other)) <= 1 and SequenceMatcher(None, typed, other).ratio() >= 0.85
+
+
+class Overridable:
+    """Changes the target's ``staged_settings``, and then calls its ``settings_changed``.
+
+    A built-in task or DataModule gets a new config. On a user's, the attributes and ``hparams`` entries are set.
+
+    Args:
+        section: data or model.
+        target: The object, with its settings as they were configured.
+        overrides: Those of each stage.
+    """
+
+    def __init__(self, section: str, target: Any, overrides: Iterable[Mapping[str, Any]]) -> None:
+        self.section, self.target, self.overrides = section, target, list(overrides)
+        self._hooks = task_hooks(target) if section == "model" else data_hooks(target)
+        self._hparams = {} if target is None else target.hparams
+        self._declared = target.config.names() if isinstance(target, Configured) else []
+        self._configured: dict[str, Any] = {}
+        for index, names in enumerate(self.overrides):
+            for name in names:
+                self._refuse_unknown(f"stages[{index}].{section}.{name}", name)
+                if name in self._declared:
+                    self._configured[name] = getattr(target.config, name)
+                else:
+                    self._configured[name] = self._hparams[name] if name in self._hparams else getattr(target, name)
+
+    def apply(self, index: int | None) -> None:
+        """Put a stage's settings in force, or with None the configured ones."""
+        if not self._configured:
+            return
+        values = self._configured | dict({} if index is None else self.overrides[index])
+        declared = {name: values.pop(name) for name in self._declared if name in values}
+        for name, value in values.items():
+            if name in self._hparams:
+                self._hparams[name] = value
+            if hasattr(self.target, name):
+                setattr(self.target, name, value)
+        try:
+            if declared:
+                self.target.config = self.target.config.changed(**declared)
+            self._hooks.settings_changed()
+        except SettingError as error:
+            raise SettingError(f"stages[{index}].{self.section}.{error.key}", error.problem) from error
+
+    def _refuse_unknown(self, key: str, name: str) -> None:
+        if self.target is None:
+            raise SettingError(key, "there is no DataModule to set it on. Pass one to fit instead of loaders.")
+        known = self._hooks.staged_settings
+        if known is None:
+            known = [*self._hparams, *(attribute for attribute in vars(self.target) if not attribute.startswith("_"))]
+            known += [name] if hasattr(self.target, name) else []
+        if name not in known:
+            raise SettingError(key, f"a stage cannot set this on {type(self.target).__name__}. {suggest(name, known)}")

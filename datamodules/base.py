@@ -1,12 +1,10 @@
-"""The options that the five DataModules share, and what they do with them."""
+"""The base class of the built-in DataModules."""
 
 from pathlib import Path
 
 from lightning.pytorch import LightningDataModule
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.config import Configured, DataConfig
-from lightning_tasks.core.files import PathLike
 from lightning_tasks.datamodules.splits import refuse_same_data
 from lightning_tasks.runtime.hooks import DataModuleHooks
 from lightning_tasks.runtime.loader import Batches, ResumableLoader, is_on_cuda, workers_for
@@ -19,58 +17,6 @@ SPLIT_OF_NAME = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
-
-
-class DataModule(DataModuleHooks, LightningDataModule):
-    """Each subclass describes these arguments in its own terms."""
-
-    _most_default_workers = 0  # beside a CUDA device
-
-    def __init__(
-        self,
-        path: PathLike | None,
-        val_path: PathLike | None,
-        test_path: PathLike | None,
-        num_workers: int | None,
-        seed: int | None,
-    ) -> None:
-        super().__init__()
-        self.path = checks.optional_path("path", path)
-        self.val_path = checks.optional_path("val_path", val_path)
-        self.test_path = checks.optional_path("test_path", test_path)
-        self.num_workers = None if num_workers is None else checks.count("num_workers", num_workers, at_least=0)
-        self.seed = None if seed is None else checks.count("seed", seed, at_least=0)
-        # The validation and test data that was given, which is not trained on even if it lies within ``path``.
-        self._kept_apart = [own for own in (self.val_path, self.test_path) if own is not None]
-
-    def note_late_test_path(self) -> None:
-        self._kept_apart[:] = [] if self.val_path is None else [self.val_path]
-
-    def check_splits(self, stage: str) -> None:
-        refuse_same_data(self._given_paths, stage)
-
-    @property
-    def _given_paths(self) -> dict[str, Path]:
-        """By split."""
-        paths = {"train": self.path, "val": self.val_path, "test": self.test_path}
-        return {split: path for split, path in paths.items() if path is not None}
-
-    @property
-    def _seed(self) -> int:
-        return run_seed() if self.seed is None else self.seed
-
-    @property
-    def _is_fitting(self) -> bool:
-        return self.trainer is not None and self.trainer.state.fn == "fit"
-
-    @property
-    def _needs_validation_data(self) -> bool:
-        """Training can do without."""
-        return self.trainer is not None and not self._is_fitting
-
-    def _reading_ahead(self, batches: Batches, most_workers: int | None = None) -> ResumableLoader:
-        workers = workers_for(self.trainer, self.num_workers, most_workers or self._most_default_workers)
-        return ResumableLoader(batches, workers, pin_memory=is_on_cuda(self.trainer))
 
 
 class BuiltInDataModule(Configured, DataModuleHooks, LightningDataModule):

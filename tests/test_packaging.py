@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_tasks.core.extras import _PACKAGES
+from lightning_tasks.core.errors import _PACKAGES
 from tests.layout import FOLDERS, module_of
 from tests.support import ROOT, WORKLOADS
 

@@ -22,8 +22,8 @@ from benchmarks import gpu_check
 from benchmarks.gpu_check import checks, speed
 from benchmarks.gpu_check.jobs import FAILED, PROCESSES, Case, Job, run_jobs
 from lightning_tasks.core.checks import usable_device
-from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.machine import available_cores
 from tests.support import WORKLOADS
 
 _SHARE_BEFORE_TIMING = 0.45  # of the time, for the checks and the compiler

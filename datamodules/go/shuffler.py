@@ -19,10 +19,10 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_tasks.core.config import Config, setting
-from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.core.locking import LOCK_NAME, FolderLock
+from lightning_tasks.core.machine import available_cores
 from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
 from lightning_tasks.datamodules.go.row_file import (
     INPUT_ARRAYS,

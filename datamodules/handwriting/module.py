@@ -11,9 +11,15 @@ from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, BuiltInDataModule
 from lightning_tasks.datamodules.handwriting.alphabet import refuse_unknown, with_known_marks
-from lightning_tasks.datamodules.handwriting.augmentation import Augmentation
 from lightning_tasks.datamodules.handwriting.bank import Bank
-from lightning_tasks.datamodules.handwriting.batches import Composer, Example, FixedExamples, Texts, TrainingExamples
+from lightning_tasks.datamodules.handwriting.batches import (
+    Augmentation,
+    Composer,
+    Example,
+    FixedExamples,
+    Texts,
+    TrainingExamples,
+)
 from lightning_tasks.datamodules.handwriting.config import HandwritingDataConfig
 from lightning_tasks.datamodules.handwriting.files import read_bank, read_texts
 from lightning_tasks.datamodules.handwriting.font import font_bank, font_test_bank

@@ -10,8 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lightning_tasks.core.errors import InputError, SettingError, suggest
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import InputError, SettingError, require_extra, suggest
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.lorenz import cf_conventions as cf

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from functools import cache
 
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import require_extra
 from lightning_tasks.datamodules.memory.prompts import Scoring
 
 METRICS = ("f1", "rouge_l", "class", "number", "code", "contains")

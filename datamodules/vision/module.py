@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lightning_tasks.core.config import TRAINING, takes
 from lightning_tasks.core.console import display_path, echo
-from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import InputError, SettingError, require_extra
 from lightning_tasks.datamodules.base import BuiltInDataModule
 from lightning_tasks.datamodules.vision.augmentation import Augmentation, policy_named
 from lightning_tasks.datamodules.vision.batches import (

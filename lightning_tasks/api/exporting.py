@@ -18,10 +18,9 @@ from lightning_tasks import __version__
 from lightning_tasks.api.lightning_context import quiet_lightning
 from lightning_tasks.api.loaded_model import load_model, sources_for
 from lightning_tasks.core.console import display_path, echo
-from lightning_tasks.core.errors import InputError, RunFailed
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import InputError, RunFailed, require_extra
 from lightning_tasks.core.files import PathLike, absolute, atomic_write, reporting_write_errors, write_text
-from lightning_tasks.core.nested import without_home
+from lightning_tasks.core.privacy import without_home
 from lightning_tasks.runtime.hooks import Exportable, is_default, task_hooks
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import Weights

@@ -78,7 +78,7 @@ def _fingerprint(path: Path, ignored: Container[Path]) -> str:
 
 
 def _files_below(folder: Path, ignored: Container[Path], seen: set[Path]) -> Iterator[str]:
-    """Without hidden files, and without the runs and the results that may lie among the data."""
+    """Yield the files of a fingerprint. Checkpoints hold fingerprints, so this rule is fixed, unlike ``Folder``'s."""
     if folder in ignored or RunFolder(folder).provenance.exists() or (real := folder.resolve()) in seen:
         return
     seen.add(real)

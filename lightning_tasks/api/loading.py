@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_tasks.api.relocation import Relocation
+from lightning_tasks.api.identity import Relocation
 from lightning_tasks.components.task import is_built_in
 from lightning_tasks.core.config import task_configs
 from lightning_tasks.core.console import display_path, echo

@@ -18,7 +18,7 @@ from lightning_tasks.components.task import Task, is_built_in
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.loggers.metrics_log import RunRecord
 from lightning_tasks.loggers.progress import Progress
-from lightning_tasks.runtime.last_step import ValidateLastStep
+from lightning_tasks.runtime.counters import ValidateLastStep
 from lightning_tasks.settings.presets import PRESET_FOLDER, find_config
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.run_folder import RunFolder

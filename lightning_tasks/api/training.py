@@ -8,7 +8,6 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from lightning_tasks.api.allocator import keeping_freed_memory
 from lightning_tasks.api.failures import explaining_accidents
 from lightning_tasks.api.fingerprints import data_fingerprints, describe_replaced
 from lightning_tasks.api.identity import folder_for
@@ -26,6 +25,7 @@ from lightning_tasks.core.console import Transcript, display_path, echo, is_firs
 from lightning_tasks.core.errors import Interrupted, Stopped
 from lightning_tasks.core.files import PathLike, remove_partial_files, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
+from lightning_tasks.core.machine import keeping_freed_memory
 from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
 from lightning_tasks.loggers.wandb_log import WandbLog
 from lightning_tasks.reports.run import Run

@@ -8,9 +8,11 @@ from importlib import import_module
 from typing import Any
 
 from lightning_tasks import __version__
-from lightning_tasks.cli import presets, report, training
+from lightning_tasks.cli import training
 from lightning_tasks.core.errors import InputError, RunFailed, Stopped, memory_that_ran_out, suggest
-from lightning_tasks.settings.flags import HelpShown
+from lightning_tasks.settings.flags import Flags, HelpShown, naming_flags, path
+from lightning_tasks.settings.presets import find_preset, presets, suggest_preset, summary
+from lightning_tasks.storage.metrics_file import AXES
 
 PROGRAM = "lightning-tasks"
 _EXAMPLES = f"""
@@ -24,6 +26,33 @@ examples:
   {PROGRAM} --version
 
 exit status: 0 done, 1 the run failed, 2 bad input, 130 or 143 stopped by a signal"""
+
+
+def _report(command: str, args: list[str]) -> None:
+    flags = Flags(command, "Compare runs, also those that are still going.")
+    flags.add_argument("runs", nargs="*", type=path, metavar="RUN", help="a run's folder, or a folder of runs")
+    flags.flag("out", path, "an .html page, a .png of the curves, or a .csv with a row for each run", "report.html")
+    flags.flag("x", str, "what the curves are drawn against", "step", choices=AXES)
+    flags.flag("metrics", str, "the metrics to show, as in loss,val/top1 (default: each workload's main ones)")
+    given = flags.read(args)
+    if not given.runs:
+        raise InputError("report needs a run. Give one or more, as in `lightning-tasks report runs/go`.")
+    from lightning_tasks.reports.comparison import report
+
+    with naming_flags():
+        report(given.runs, given.out, x=given.x, metrics=given.metrics or ())
+
+
+def _presets(command: str, args: list[str]) -> None:
+    flags = Flags(command, "List the packaged configs, or print one to save and edit.")
+    flags.add_argument("name", nargs="?", metavar="NAME", help="the preset to print")
+    if (name := flags.read(args).name) is None:
+        width = max(map(len, presets()))
+        print("\n".join(f"{name:<{width}}  {summary(path)}" for name, path in presets().items()))
+    elif preset := find_preset(name):
+        print(preset.read_text(encoding="utf-8"), end="")
+    else:
+        raise InputError(f"{name}: no such preset. {suggest_preset(name)}")
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -94,10 +123,10 @@ _COMMANDS = {
     "test": (training.run, "score weights on the test data"),
     "predict": (training.run, "write a network's outputs for all of --data.path"),
     "export": (training.run, "write a network as .safetensors, .pt2 or .onnx, for use without this package"),
-    "report": (report.run, "compare runs in an HTML page, a PNG of their curves or a CSV table"),
-    "presets": (presets.run, "list the packaged configs, or print one to edit"),
+    "report": (_report, "compare runs in an HTML page, a PNG of their curves or a CSV table"),
+    "presets": (_presets, "list the packaged configs, or print one to edit"),
     "go": (_run_workloads_command, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
     "lorenz": (_run_workloads_command, "use a surrogate: forecast, assimilate"),
-    "handwriting": (_run_workloads_command, "write a text as a drawing; record your own hand"),
+    "handwriting": (_run_workloads_command, "write a text as a drawing; record your own handwriting"),
     "memory": (_run_workloads_command, "answer a prompt, or questions on a document, with a pruned cache: generate"),
 }

@@ -1,5 +1,6 @@
-"""An optimiser's state from a file, with its settings kept those of the config."""
+"""Continuing an optimiser and a StepLR schedule from a file, with the settings kept those of the config."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,25 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_tasks.core.errors import InputError
+from lightning_tasks.core import checks
+from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.runtime.singleton import SingletonCallback
 from lightning_tasks.storage.checkpoint_format import plain_arguments
+
+
+def saved_schedule(state: Any, path: Path) -> dict[str, float]:
+    """Return the schedule that a StepLR's state dict describes."""
+    names = {"gamma": "gamma", "every": "step_size", "done": "last_epoch"}
+    try:
+        return checks.step_schedule(
+            "schedule", {"lr": state["base_lrs"][0]} | {ours: state[key] for ours, key in names.items()}
+        )
+    except (KeyError, IndexError, TypeError, SettingError) as error:
+        raise InputError(f"{path}: holds no schedule of the original's. Leave out model.init_schedule.") from error
+
+
+def scheduled_lr(schedule: Mapping[str, float], since: int) -> float:
+    return schedule["lr"] * schedule["gamma"] ** ((schedule.get("done", 0) + since) // schedule["every"])
 
 
 def take_over_state(optimizer: Optimizer, saved: Any, path: Path) -> None:

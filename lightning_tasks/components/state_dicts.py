@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.nested import with_home
+from lightning_tasks.core.privacy import with_home
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, checkpoint_at, chosen_weights, read_checkpoint
 
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -96,18 +96,6 @@ def read_weights_file(path: Path, weights: Weights, allow: Sequence[Any] = ()) -
     if weights == "averaged" and ENTRY not in content:
         raise InputError(f"{path}: holds one set of weights, and does not say which. Leave out --weights.")
     return content
-
-
-def own_network(
-    checkpoint: dict[str, Any], task: str, weights: Weights, path: Path, keys: Sequence[str]
-) -> SavedNetwork | None:
-    """The network and the named settings, if it is a checkpoint of that task of ours."""
-    if checkpoint.get(ENTRY, {}).get("task") != task:
-        return None
-    state, name = chosen_weights(checkpoint, weights, path)
-    settings = {key: checkpoint["hyper_parameters"].get(key) for key in keys}
-    optimizer = next(iter(checkpoint.get("optimizer_states", [])), None)
-    return SavedNetwork(path, with_prefix(state, "network."), settings, name, optimizer)
 
 
 def export_description(path: Path, task: str) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """The base class of a workload's LightningModule. A user's own module need not derive from it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,12 +13,9 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.components.means import RunningMeans, TrainingMeans
-from lightning_tasks.components.optimizers import group_settings, take_over_state
-from lightning_tasks.components.step_schedule import chosen_schedule, saved_schedule
-from lightning_tasks.core import checks
+from lightning_tasks.components.optimizers import group_settings, saved_schedule, take_over_state
 from lightning_tasks.core.config import Configured, DataSpec, TaskConfig
-from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.files import PathLike
+from lightning_tasks.core.errors import InputError
 from lightning_tasks.loggers.metrics_log import log_agreed
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
@@ -27,14 +24,12 @@ from lightning_tasks.runtime.hooks import TaskHooks, connect, data_hooks
 from lightning_tasks.storage.arrays import writing_arrays
 from lightning_tasks.storage.checkpoint_format import (
     ENTRY,
-    Weights,
     hiding_home,
     make_usable,
     our_entry,
     read_checkpoint,
 )
 
-Saved = TypeVar("Saved")
 Scores = tuple[Mapping[str, Tensor], float]
 
 
@@ -140,22 +135,6 @@ class Task(TaskHooks, LightningModule):
             self.load_training_state(state, checkpoint.get("hyper_parameters", {}))
             if self._means is not None:
                 self._means.take_own(state["ranks"])
-
-    def _read_start(
-        self, file: PathLike | None, weights: Weights, read: Callable[[Path, Weights], Saved]
-    ) -> Saved | None:
-        """Read ``init_from``, and drop it from the hyperparameters: a checkpoint must do without that file."""
-        settings, path = self.hparams, checks.optional_path("init_from", file)
-        switches = [key for key in ("init_optimizer", "init_schedule") if settings.get(key)]
-        if switches and path is None:
-            raise SettingError(switches[0], "there is no file to take it from. Give init_from too.")
-        saved: Any = None if path is None else read(path, weights)
-        self.initial_weights = None if saved is None else saved.weights_name
-        self._optimizer_source = saved if "init_optimizer" in switches else None
-        if "init_schedule" in settings:
-            settings["schedule"] = chosen_schedule(settings, saved)
-        settings.update(dict.fromkeys(switches, False), init_from=None)
-        return saved
 
     def _start_evaluation(self) -> None:
         self._scores = {}

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TextIO
@@ -120,3 +120,14 @@ class Heartbeat:
         if time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_HEARTBEATS:
             self._echoed_at = time.monotonic()
             echo(f"{self.unit} {done:,}" + ("" if self.total is None else f"/{self.total:,}"))
+
+
+def aligned(rows: Sequence[Sequence[str]], *notes: str, numeric: bool = True, indent: str = "  ") -> str:
+    """Return rows of cells as lines with aligned columns, followed by the notes.
+
+    The first column is aligned on the left. The others are aligned on the right if they are ``numeric``.
+    """
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pad = str.rjust if numeric else str.ljust
+    lines = ["  ".join([first.ljust(widths[0]), *map(pad, cells, widths[1:])]) for first, *cells in rows]
+    return "\n".join(f"{indent}{line}".rstrip() for line in (*lines, *notes))

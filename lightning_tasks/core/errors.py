@@ -3,7 +3,19 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 from typing import Any
+
+_PACKAGES = {
+    "vision": ("timm", "torchvision", "simplejpeg", "google_crc32c", "tfrecord"),
+    "memory": ("transformers",),
+    "chinese": ("jieba",),
+    "japanese": ("fugashi",),
+    "netcdf": ("xarray", "netCDF4", "zarr"),
+    "onnx": ("onnx", "onnxscript"),
+    "parquet": ("pyarrow",),
+    "wandb": ("wandb",),
+}
 
 
 class _SaysItAll(BaseException):
@@ -72,3 +84,15 @@ def memory_that_ran_out(error: BaseException) -> str | None:
     ):
         return "host"
     return "device" if re.search("out of memory|_ALLOC_FAILED", text) else None
+
+
+class MissingExtra(InputError, ImportError):
+    """An extra is not installed. Exit status 2."""
+
+
+def require_extra(extra: str, needed_by: str) -> None:
+    """Check for an extra's packages without paying for their import."""
+    if missing := [name for name in _PACKAGES[extra] if find_spec(name) is None]:
+        raise MissingExtra(
+            f"{needed_by} needs {', '.join(missing)}. In a clone of lightning-tasks, run: pip install '.[{extra}]'"
+        )

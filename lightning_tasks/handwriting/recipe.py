@@ -6,7 +6,6 @@ from torch.optim import AdamW, Optimizer
 from lightning_tasks.components.muon import MuonAdamW
 from lightning_tasks.handwriting.network import PenTransformer
 
-OPTIMIZERS = ("adamw", "muon")
 _BETAS = (0.9, 0.99)
 _EMBEDDING_LR = 5.0  # times the others', since embeddings start some ten times as large
 

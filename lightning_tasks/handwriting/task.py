@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from lightning_tasks.callbacks.staged_lr import StagedLR
 from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.components.means import TrainingMeans
+from lightning_tasks.components.optimizers import scheduled_lr
 from lightning_tasks.components.state_dicts import load_strictly
-from lightning_tasks.components.step_schedule import scheduled_lr
 from lightning_tasks.components.task import BuiltInTask, Scores
 from lightning_tasks.core.config import takes
 from lightning_tasks.core.errors import SettingError
@@ -28,8 +28,8 @@ from lightning_tasks.handwriting.losses import SCORES, mean_loss, score_sums
 from lightning_tasks.handwriting.network import PenTransformer
 from lightning_tasks.handwriting.original import read_saved_network
 from lightning_tasks.handwriting.pages import style_and_paper, write_pages, writing_pages
-from lightning_tasks.handwriting.proofreading import opening_of, spelling_sums
 from lightning_tasks.handwriting.recognizer import reader_loss, without
+from lightning_tasks.handwriting.sampling import opening_of, spelling_sums
 from lightning_tasks.handwriting.writer import Writer
 from lightning_tasks.loggers.media_log import log_figure
 from lightning_tasks.runtime import internals

@@ -14,8 +14,7 @@ from lightning_tasks.datamodules.handwriting.tokens import END, decode_words
 from lightning_tasks.handwriting.config import TEMPERATURE, Style
 from lightning_tasks.handwriting.network import PenTransformer
 from lightning_tasks.handwriting.original import original_start_height
-from lightning_tasks.handwriting.proofreading import judged, write_tokens
-from lightning_tasks.handwriting.sampling import Draws
+from lightning_tasks.handwriting.sampling import Draws, judged, write_tokens
 from lightning_tasks.runtime import random_state
 
 _ROWS_AT_ONCE = 64

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger, rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_tasks.core.secrets import Secrets
+from lightning_tasks.core.privacy import Secrets
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.storage.checkpoint_format import our_entry, plain_arguments

@@ -12,10 +12,9 @@ from lightning.pytorch.loggers import WandbLogger
 from torch.optim import Optimizer
 
 from lightning_tasks.core.config import takes
-from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import InputError, require_extra
 from lightning_tasks.core.files import reporting_write_errors, write_text
-from lightning_tasks.core.nested import without_home
+from lightning_tasks.core.privacy import without_home
 from lightning_tasks.loggers.config import WandbLogConfig
 from lightning_tasks.loggers.media_log import FigureReceiver, finite_values
 from lightning_tasks.storage.run_folder import RunFolder

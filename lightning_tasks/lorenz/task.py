@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.components.means import TrainingMeans
+from lightning_tasks.components.optimizers import scheduled_lr
 from lightning_tasks.components.state_dicts import load_strictly
-from lightning_tasks.components.step_schedule import scheduled_lr
 from lightning_tasks.components.task import BuiltInTask, Scores
 from lightning_tasks.core import checks
 from lightning_tasks.core.config import takes

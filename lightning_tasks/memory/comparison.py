@@ -11,8 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from lightning_tasks.core.console import echo
-from lightning_tasks.core.text_table import aligned
+from lightning_tasks.core.console import aligned, echo
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.baselines import FullCache, baselines
 from lightning_tasks.memory.cache.policy import Policy, tokens_of

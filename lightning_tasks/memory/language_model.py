@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 
-from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import InputError, SettingError, require_extra
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape, use_our_attention
 from lightning_tasks.memory.config import DEMO

@@ -15,8 +15,7 @@ from lightning_tasks import __version__
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.reports import findings, tables
 from lightning_tasks.reports.columns import Columns
-from lightning_tasks.reports.differences import chart_labels
-from lightning_tasks.reports.series import Series, series_of
+from lightning_tasks.reports.series import Series, chart_labels, series_of
 from lightning_tasks.reports.snapshot import Snapshot
 from lightning_tasks.storage.headlines import names_of, split_and_name
 from lightning_tasks.storage.metrics_file import AXES

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from lightning_tasks.core.console import display_path
-from lightning_tasks.core.text_table import aligned
-from lightning_tasks.reports.differences import differing_settings
-from lightning_tasks.reports.series import Series
+from lightning_tasks.core.console import aligned, display_path
+from lightning_tasks.reports.series import Series, differing_settings
 from lightning_tasks.reports.snapshot import Snapshot
 from lightning_tasks.settings.classes import chooses_validation_data
 from lightning_tasks.storage.headlines import names_of, split_and_name

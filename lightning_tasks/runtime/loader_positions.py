@@ -6,9 +6,8 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from lightning_tasks.runtime import internals
-from lightning_tasks.runtime.loader import ResumableLoader
+from lightning_tasks.runtime.loader import OutliveSignals, ResumableLoader
 from lightning_tasks.runtime.stock_loaders import TakenOver, take_over
-from lightning_tasks.runtime.workers import OutliveSignals
 
 
 class LoaderPositions:

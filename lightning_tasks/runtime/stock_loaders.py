@@ -17,7 +17,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils import data
 
 from lightning_tasks.runtime import internals, random_state
-from lightning_tasks.runtime.workers import LeftBehind
+from lightning_tasks.runtime.loader import LeftBehind
 
 State = dict[str, Any]
 # What they serve follows from the epoch and from the generators' states when they begin it.

@@ -16,7 +16,7 @@ from torch import nn, optim
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, suggest
-from lightning_tasks.core.secrets import Secrets
+from lightning_tasks.core.privacy import Secrets
 from lightning_tasks.loggers.metrics_log import INSTANTIATOR
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.schedulers import PAST_ONE_CYCLE

@@ -14,7 +14,7 @@ from lightning_tasks import callbacks, datamodules
 from lightning_tasks.callbacks import config as callback_configs
 from lightning_tasks.core.config import VALIDATION, Config, config_class_of
 from lightning_tasks.core.errors import suggest
-from lightning_tasks.core.nested import with_texts
+from lightning_tasks.core.privacy import with_texts
 from lightning_tasks.loggers.config import WandbLogConfig
 from lightning_tasks.runtime.config import SafeCheckpointConfig
 from lightning_tasks.settings.options import OPTIMIZER_SECTIONS, Option

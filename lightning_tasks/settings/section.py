@@ -9,11 +9,12 @@ import json
 import os
 import re
 from argparse import ArgumentError
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, reduce
 from operator import or_
-from typing import Any
+from types import NoneType
+from typing import Any, get_origin
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace
@@ -100,8 +101,6 @@ class Section:
 
     def is_path(self, name: str) -> bool:
         declared = self.config_class
-        if declared is None and self.is_built_in:  # TRANSITION
-            return name.endswith(("path", "init_from"))
         return declared is not None and name in declared.model_fields and declared.is_path(name)
 
     def default(self, name: str) -> Any:
@@ -236,9 +235,10 @@ def signature_parser(name: str, cls: type) -> tuple[ArgumentParser, list[str]]:
 
 @lru_cache(maxsize=512)
 def _setting_parser(declared: type[Config], name: str) -> ArgumentParser:
-    kinds = [kind for kind in alternatives(declared.model_fields[name].annotation) if kind is not Any]
+    annotation = declared.model_fields[name].annotation
+    kinds = [kind for kind in alternatives(annotation) if kind is not Any and get_origin(kind) is not Callable]
     parser = ArgumentParser(exit_on_error=False, allow_abbrev=False, add_help=False)
-    parser.add_argument("--value", type=reduce(or_, kinds) | None if kinds else str | None)
+    parser.add_argument("--value", type=reduce(or_, kinds, NoneType))
     return parser
 
 
@@ -251,7 +251,9 @@ def _read(declared: type[Config], option: Option, before: Any) -> Any:
     if not part and list[str] in kinds and option.text.startswith("["):
         with suppress(yaml.YAMLError):
             return yaml.load(option.text, yaml.BaseLoader)  # names such as 007 and no stay as they were typed
-    text = option.text if set(kinds) <= {str, type(None)} else whole_number_text(option.text)
+    if not part and option.text == NULL and option.argument in declared.with_role(MODULE):
+        return None
+    text = option.text if set(kinds) <= {str, NoneType} else whole_number_text(option.text)
     try:
         value = _setting_parser(declared, option.argument).parse_args([f"--value{part}={text}"]).value
     except ArgumentError as error:

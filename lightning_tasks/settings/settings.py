@@ -11,7 +11,7 @@ import yaml
 from lightning_tasks.core import checks
 from lightning_tasks.core.config import Role
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.secrets import Secrets
+from lightning_tasks.core.privacy import Secrets
 from lightning_tasks.settings.classes import BASE_CLASSES, NEEDING_A_CLASS, NamedClass, find_class, in_users_script
 from lightning_tasks.settings.interpolation import escaped
 from lightning_tasks.settings.options import (

@@ -17,7 +17,7 @@ from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.file_kinds import kind_of
 from lightning_tasks.core.files import atomic_write
-from lightning_tasks.core.nested import with_home, without_home
+from lightning_tasks.core.privacy import with_home, without_home
 from lightning_tasks.storage.migrations import ENTRY, FORMAT_VERSION, upgrade
 from lightning_tasks.storage.provenance_file import invocations
 from lightning_tasks.storage.pruned_names import named_like

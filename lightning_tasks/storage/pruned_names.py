@@ -18,7 +18,7 @@ def named_like(tensors: Mapping[str, Any], target: Container[str]) -> dict[str, 
     result = {name: tensors[name + ORIGINAL] * tensors[name + MASK] for name in merged}
     parts = {name + suffix for name in merged for suffix in (ORIGINAL, MASK)}
     return {
-        name + ORIGINAL * (name not in target and name + MASK in target): tensor
+        name + ORIGINAL if name not in target and name + MASK in target else name: tensor
         for name, tensor in tensors.items()
         if name not in parts
     } | result

@@ -8,7 +8,6 @@ import glob
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -88,13 +87,6 @@ def names_of_results(folder: Path) -> set[str]:
     known = {(line["file"], line["sha256"]) for line in MetricsFile(folder / LEDGER).lines()}
     written = _hashes(folder, {name for name, _ in known if "/" not in name}).items() & known
     return {EARLIER_RESULTS, *(name for name, _ in written)} if known else set()
-
-
-def data_in(folder: Path, pattern: str) -> list[Path]:
-    """The files that match a glob pattern, in order, without results and hidden files."""
-    results = cache(names_of_results)
-    found = (file for file in folder.glob(pattern) if EARLIER_RESULTS not in file.relative_to(folder).parts)
-    return sorted(file for file in found if file.name[0] != "." and file.name not in results(file.parent))
 
 
 def _move_into_place(

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_tasks.core.console import aligned
 from lightning_tasks.core.files import atomic_write, make_parent
-from lightning_tasks.core.text_table import aligned
 from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
 from lightning_tasks.vision.mistakes import NO_CLASS, judged_by_the_others
 

@@ -16,8 +16,7 @@ from lightning_tasks.components.means import TrainingMeans
 from lightning_tasks.components.modes import at_least_float32, in_evaluation_mode
 from lightning_tasks.components.task import BuiltInTask, Scores
 from lightning_tasks.core.config import takes
-from lightning_tasks.core.errors import SettingError
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import SettingError, require_extra
 from lightning_tasks.datamodules.vision.module import VisionDataModule
 from lightning_tasks.datamodules.vision.spec import ServedImages, VisionRequirements, VisionSpec
 from lightning_tasks.loggers.media_log import log_figure, log_histograms

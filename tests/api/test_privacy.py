@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import lightning_tasks as lt
-from lightning_tasks.core.secrets import Secrets
+from lightning_tasks.core.privacy import Secrets
 from lightning_tasks.datamodules import GoDataModule
 from tests.own_project.support import Data, Net
 from tests.support import QUICK_GO, ROOT, SAMPLE_FILES, quiet_trainer

@@ -13,8 +13,8 @@ from lightning_tasks import InputError
 from lightning_tasks.datamodules import HandwritingDataConfig, HandwritingDataModule
 from lightning_tasks.datamodules.handwriting import files, tokens
 from lightning_tasks.datamodules.handwriting.alphabet import text_of
-from lightning_tasks.datamodules.handwriting.augmentation import Augmentation, thinned
 from lightning_tasks.datamodules.handwriting.bank import Bank
+from lightning_tasks.datamodules.handwriting.batches import Augmentation, thinned
 from lightning_tasks.datamodules.handwriting.files import read_bank
 from lightning_tasks.datamodules.handwriting.font import font_bank, font_test_bank
 from lightning_tasks.datamodules.handwriting.spec import TokenRequirements
@@ -107,7 +107,7 @@ def test_a_file_of_another_kind_is_named(name, kind):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        ('{"text": "b", "points": [[0, 0, 1]', "no valid JSON near item 2"),
+        ('{"text": "b", "points": [[0, 0, 1]', "not valid JSON near item 2"),
         ('{"text": "b"}', r"item 2 \('b'\) has no points"),
         ('{"text": "b", "points": []}', "item 2 .* has no points"),
         ('{"points": [[0, 0, 1]]}', "item 2 has no text"),

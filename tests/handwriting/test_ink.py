@@ -115,7 +115,7 @@ def test_iams_lines_with_their_texts_beside_them_read_like_its_whole_form():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("<trace>1 2", "is no valid XML"),
+        ("<trace>1 2", "is not valid XML"),
         ("<trace>1 2</trace>", "does not say what was written"),
         (TRUTH, "item 1 .* has no points"),
         (TRUTH + "<trace>1 2, 3</trace>", "lacks X or Y in point 2"),
@@ -140,7 +140,7 @@ def test_other_xml_is_refused_and_no_entity_is_fetched():
     Path("secret").write_text("a")
     entity = '<!DOCTYPE ink [<!ENTITY x SYSTEM "secret">]>'
     Path("entity.xml").write_text(f"{entity}<ink>{TRUTH.format('&x;')}<trace>1 2</trace></ink>")
-    with pytest.raises(InputError, match="no valid XML"):
+    with pytest.raises(InputError, match="not valid XML"):
         read_bank(Path("entity.xml"))
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from lightning_tasks import HandwritingTask
 from lightning_tasks.datamodules.handwriting import tokens
 from lightning_tasks.datamodules.handwriting.alphabet import ORIGINAL_ALPHABET, text_ids
-from lightning_tasks.datamodules.handwriting.augmentation import thinned
+from lightning_tasks.datamodules.handwriting.batches import thinned
 from lightning_tasks.datamodules.handwriting.files import read_bank
 from lightning_tasks.handwriting.layout import lay_out_as_original
 from lightning_tasks.handwriting.sampling import sample

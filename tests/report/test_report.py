@@ -16,9 +16,9 @@ from lightning.pytorch import Callback
 from PIL import Image
 
 import lightning_tasks as lt
-from lightning_tasks.reports import findings, places, snapshot
+from lightning_tasks.reports import comparison, findings, snapshot
 from lightning_tasks.reports.columns import as_columns, kept_rows
-from lightning_tasks.reports.differences import differing_settings
+from lightning_tasks.reports.series import differing_settings
 from lightning_tasks.storage.spreadsheet import as_text_cell
 from tests.lorenz.support import QUICK_LORENZ, quick_lorenz
 from tests.processes import start_command
@@ -147,7 +147,7 @@ def test_damaged_parts_of_a_run_cost_only_themselves(command):
     warnings = command("report", "a").err
     assert "config.yaml is not as fit wrote it" in warnings
     assert "the file for the table of classes is not" in warnings and "the file for spread against error" in warnings
-    assert "cut.png is no whole PNG" in warnings and "as numbers are left out" in warnings
+    assert "cut.png is not a whole PNG" in warnings and "as numbers are left out" in warnings
     assert lt.Run("a").best == {"step": 30, "train/loss": 1.0, "val/loss": 2.0, "val/top1": 0.3}
 
 
@@ -161,7 +161,7 @@ def test_runs_are_found_by_folder_pattern_and_checkpoint(monkeypatch, capsys):
         return [row["run"] for row in lt.report(places).rows]
 
     assert labels("runs") == ["s-8", "s-16"]
-    assert labels("runs/*") == ["s-16", "s-8", "s-8.old-1"] and "notes.txt is no run" in capsys.readouterr().err
+    assert labels("runs/*") == ["s-16", "s-8", "s-8.old-1"] and "notes.txt is not a run" in capsys.readouterr().err
     assert labels("runs/s-8/checkpoints/best.ckpt", "runs/s-8", "~/другие прогоны") == [
         "runs/s-8",
         "другие прогоны/team/s-8",
@@ -173,7 +173,7 @@ def test_runs_are_found_by_folder_pattern_and_checkpoint(monkeypatch, capsys):
     [
         ("", "report needs a run"),
         ("nowhere", "nowhere: no such run folder"),
-        ("a/checkpoints", "a/checkpoints: is no run"),
+        ("a/checkpoints", "a/checkpoints: is not a run"),
         ("a --out a.pdf", "--out: got a.pdf; give a file that ends in .html"),
         ("a --x time", "--x: invalid choice"),
         ("a --metrics loss,top5", "--metrics: top5 is not logged."),
@@ -189,7 +189,7 @@ def test_bad_input(command, arguments, message):
 
 def test_the_limits_are_kept(command, monkeypatch):
     write_run("runs/a"), write_run("runs/b")
-    monkeypatch.setattr(places, "MAX_RUNS", 1)
+    monkeypatch.setattr(comparison, "MAX_RUNS", 1)
     monkeypatch.setattr(snapshot, "MAX_METRICS_BYTES", 100)
     assert "more than the 1 " in command("report", "runs", expect=2).err
     assert "larger than the 100 bytes" in command("report", "runs/a", expect=2).err

@@ -135,7 +135,7 @@ def test_the_language_model_takes_half_precisions(dtype):
 
 FAULTS_OF_A_SECOND_ALLOCATION = """
 import resource
-from lightning_tasks.api.allocator import keeping_freed_memory
+from lightning_tasks.core.machine import keeping_freed_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_tasks.core import cores
+from lightning_tasks.core import machine
 from lightning_tasks.core.locking import FolderLock, is_locked
 
 
@@ -22,12 +22,12 @@ from lightning_tasks.core.locking import FolderLock, is_locked
 )
 def test_the_cores_are_those_of_the_quota(monkeypatch, tmp_path, files, expected):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     for name, text in (files | {"membership": "0::/job/step\n"}).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    assert cores.available_cores() == expected
+    assert machine.available_cores() == expected
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])

@@ -7,7 +7,7 @@ import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
-from lightning_tasks.core import extras
+from lightning_tasks.core import errors
 from tests.handwriting.support import quick_handwriting, write_bank
 from tests.support import assert_same_run, metric_lines, quick_go
 
@@ -100,5 +100,5 @@ def test_it_can_be_switched_on_later_and_a_fresh_run_is_a_new_one(command):
 def test_what_is_missing_is_named(command, monkeypatch):
     assert "give wandb" in command("fit", *quick_go("--logger=mlflow"), expect=2).err
     assert "`wandb login`" in command("fit", *quick_go("--logger=wandb"), expect=2).err
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
     assert "pip install '.[wandb]'" in command("fit", *quick_go("--logger=wandb"), expect=2).err

@@ -15,7 +15,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_tasks as lt
-from lightning_tasks.core import extras
+from lightning_tasks.core import errors
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.vision.plots import draw_confusion
 from lightning_tasks.vision.tables import writing_table
@@ -210,7 +210,7 @@ def test_divergence_ends_the_run(command):
 
 
 def test_a_missing_extra_is_one_line(command, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None if name == "timm" else name)
+    monkeypatch.setattr(errors, "find_spec", lambda name: None if name == "timm" else name)
     assert "needs timm. In a clone of lightning-tasks, run: pip install '.[vision]'" in (
         command("fit", "--config=vision.yaml", expect=2).err
     )

@@ -17,9 +17,9 @@ from filelock import FileLock
 
 from lightning_tasks.core.config import Config, setting
 from lightning_tasks.core.console import Heartbeat, display_path, echo
-from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_write_errors
+from lightning_tasks.core.machine import available_cores
 from lightning_tasks.datamodules.go.arrays import GLOBALS, MAX_EDGE, MIN_EDGE
 from lightning_tasks.datamodules.go.row_file import Arrays, write_rows
 from lightning_tasks.datamodules.go.sgf.encoding import spellings

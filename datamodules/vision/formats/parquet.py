@@ -13,8 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_tasks.core.console import display_path, echo
-from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import InputError, SettingError, require_extra
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.datamodules.vision.decoding import EXTENSIONS, Decoder
 from lightning_tasks.datamodules.vision.formats import folders

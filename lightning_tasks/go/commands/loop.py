@@ -19,8 +19,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_tasks.api.identity import changes_since, is_fixed
-from lightning_tasks.api.relocation import Relocation
+from lightning_tasks.api.identity import Relocation, changes_since, is_fixed
 from lightning_tasks.api.training import settings_to_train_with, train
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, transcript, warn

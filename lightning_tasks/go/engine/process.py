@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from lightning_tasks.core.config import Config, setting
-from lightning_tasks.core.cores import available_cores
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.core.machine import available_cores
 
 _INSTALL = "Install KataGo (conda install -c conda-forge katago), and put it on PATH or give it as --katago PATH."
 _PR_SET_PDEATHSIG = 1

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.extras import require_extra
+from lightning_tasks.core.errors import InputError, require_extra
 from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, Update
 from lightning_tasks.memory.cache.policy import Policy

@@ -16,7 +16,7 @@ from lightning_tasks.components.attention import fused_attention
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import atomic_write, reporting_write_errors
-from lightning_tasks.core.nested import with_home, without_home
+from lightning_tasks.core.privacy import with_home, without_home
 from lightning_tasks.memory.cache.store import NewTokens, Store
 from lightning_tasks.storage.results import writing_result
 

@@ -30,8 +30,8 @@ from lightning_tasks.memory.evolved.policy import MemoryPolicy, exportable_memor
 from lightning_tasks.memory.language_model import LanguageModel, ModelIdentity
 from lightning_tasks.memory.metrics import below, scores_of, search_metrics
 from lightning_tasks.memory.original import read_memory
+from lightning_tasks.runtime.counters import ValidateLastStep
 from lightning_tasks.runtime.hooks import Exportable
-from lightning_tasks.runtime.last_step import ValidateLastStep
 from lightning_tasks.runtime.safe_checkpoint import has_new_scores
 
 _MAX_PARAMETERS = 40_000  # whose covariance takes 6.4 GB

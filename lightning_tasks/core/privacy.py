@@ -1,12 +1,12 @@
-"""Finding the secrets among a run's settings, so that they are never stored or sent."""
+"""Keeping secrets and the user's home folder out of what a run stores or sends."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from lightning_tasks.core.nested import with_texts
-
+HOME = "${home}"  # stands for the user's home folder in what may be handed to others
 _SECRET_WORDS = (
     r"api_?key|(access|secret|private|license)_key(_id)?|secret|passw(or)?d|passphrase|credentials?|authorization"
 )
@@ -19,6 +19,31 @@ _PASSWORD_IN_URL = re.compile(r"\w://[^/\s:@]*:[^/\s@]+@")
 _LOOKS_RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{20}", re.IGNORECASE)
 _REFERENCE = re.compile(r"\$\{oc\.env:\w+\}")
 _SHORTEST = 8  # a shorter value is replaced only where it is the whole text
+
+
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of dicts, lists and tuples with each text among their values changed."""
+    if type(value) is str:
+        return change(value)
+    if isinstance(value, dict):
+        copy = value.copy()
+        copy.update({key: with_texts(part, change) for key, part in value.items()})
+        return copy
+    if type(value) in (list, tuple):
+        return type(value)(with_texts(part, change) for part in value)
+    return value
+
+
+def without_home(value: Any) -> Any:
+    """Return a copy with ``${home}`` in place of the home folder, whose path has the user's name."""
+    home = Path.home()
+    pattern = re.compile(rf"(?<![\w/.~-]){re.escape(str(home))}(?![^/\\])")
+    return value if home == home.parent else with_texts(value, lambda text: pattern.sub(HOME, text))
+
+
+def with_home(value: Any, home: str) -> Any:
+    """Return a copy with a home folder in place of ``${home}``."""
+    return with_texts(value, lambda text: text.replace(HOME, home))
 
 
 class Secrets:
