@@ -30,7 +30,7 @@ class Example(Config):
     """The number of steps."""
     rate: float | None = setting(None, COMMON, above=0)
     mode: Literal["fast", "exact"] = "fast"
-    names: list[str] | None = None
+    labels: list[str] | None = None
     path: Path | None = None
     shuffle: bool = True
 
@@ -40,7 +40,7 @@ class Example(Config):
     [
         *(("steps", value) for value in (0, 1.5, True, "many", None, 2e6)),
         *(("rate", value) for value in (0, -1, math.nan, math.inf, False)),
-        *(("mode", "exakt"), ("names", "one"), ("path", " "), ("path", "s3://a/b"), ("shuffle", 2), ("stpes", 1)),
+        *(("mode", "exakt"), ("labels", "one"), ("path", " "), ("path", "s3://a/b"), ("shuffle", 2), ("stpes", 1)),
     ],
 )
 def test_a_bad_value_is_refused_by_its_key(key, value):
@@ -52,8 +52,8 @@ def test_a_bad_value_is_refused_by_its_key(key, value):
 
 
 def test_values_are_taken_as_people_write_them_and_cannot_be_changed():
-    config = Example(steps=1e6, rate=np.float32(0.5), names=[0, 1], path="a")
-    assert (config.steps, config.rate, config.names, config.path) == (10**6, 0.5, ["0", "1"], Path("a").absolute())
+    config = Example(steps=1e6, rate=np.float32(0.5), labels=[0, 1], path="a")
+    assert (config.steps, config.rate, config.labels, config.path) == (10**6, 0.5, ["0", "1"], Path("a").absolute())
     assert Example(**config.plain()) == config == pickle.loads(pickle.dumps(config))
     with pytest.raises(ValueError, match="frozen"):
         config.steps = 2
