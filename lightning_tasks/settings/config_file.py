@@ -1,5 +1,6 @@
 """YAML as people save it, read into plain values. No torch is imported."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,8 @@ class _Converter:
         if kind == "map" and isinstance(node, yaml.MappingNode):
             return self._mapping(node, text_levels, prefix)
         if kind == "seq" and isinstance(node, yaml.SequenceNode):
-            return [self.convert(item, -1, prefix) for item in node.value]
+            items = [self.convert(item, -1, prefix) for item in node.value]
+            return _as_typed(node, items) if text_levels >= 0 else items
         if kind == "null":
             return None
         if isinstance(node, yaml.ScalarNode) and kind in ("str", "timestamp", "value", "int", "float", "bool"):
@@ -122,3 +124,14 @@ class _Converter:
 
     def _place(self, node: yaml.Node) -> str:
         return f"{self.source}, line {node.start_mark.line + 1}"
+
+
+def _as_typed(node: yaml.SequenceNode, items: list[Any]) -> list[Any] | str:
+    """Leave a list as text, for its setting's type to read, if it may hold names such as ``007`` or ``no``."""
+    if not all(isinstance(item, str | int) for item in items):
+        return items
+    typed = [
+        json.dumps(item, ensure_ascii=False) if isinstance(item, str) else part.value
+        for item, part in zip(items, node.value, strict=True)
+    ]
+    return items if typed == [json.dumps(item, ensure_ascii=False) for item in items] else f"[{', '.join(typed)}]"

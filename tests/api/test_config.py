@@ -112,6 +112,14 @@ def test_a_later_config_merges_into_a_callback(text):
     assert values["k"] == 9 and values["scale_lr"] is True
 
 
+def test_a_list_is_read_by_its_settings_type():
+    Path("mine.yaml").write_text("data:\n  class_names:\n    - 010\n    - no\n    - a, b\n")
+    assert resolve("vision.yaml", "mine.yaml").sections["data"].values["class_names"] == ["010", "no", "a, b"]
+    Path("mine.yaml").write_text("data: {path: a.npy, periodic: [yes, no], state_shape: [1, 1_0, 4]}")
+    values = resolve("lorenz.yaml", "mine.yaml").sections["data"].values
+    assert (values["periodic"], values["state_shape"]) == ([True, False], [1, 10, 4])
+
+
 def test_callbacks_are_switched_off_and_on():
     settings = resolve("go.yaml", lookahead=None, brenorm="null", ema__decay="0.9")
     names = [type(callback).__name__ for callback in settings.build_callbacks()]
