@@ -19,5 +19,6 @@ for name in OF_EXTRAS:
         import_module(name)
 for workload in WORKLOADS:
     with suppress(InputError):  # its extra is not installed
-        Settings(ConfigSources.of([f"{workload}.yaml"], []).options)  # imports its classes, and builds their parsers
+        for section in Settings(ConfigSources.of([f"{workload}.yaml"], []).options).sections.values():
+            section.cls  # noqa: B018 - which imports it
 gc.freeze()
