@@ -159,7 +159,7 @@ def _points(grid: Grid, values: list[str]) -> int:
 
 def _standard_handicap(grid: Grid, stones: int, is_transposed: bool) -> int:
     names = (*_HANDICAP_POINTS[: stones - 1], "jj") if stones in (5, 7, 9) else _HANDICAP_POINTS[:stones]
-    return _points(grid, [name[::-1] for name in names] if is_transposed else names)
+    return _points(grid, [name[::-1] if is_transposed else name for name in names])
 
 
 def _written_komi(root: Node, is_fox: bool) -> float | None:
