@@ -21,7 +21,7 @@ from lightning_tasks.api.lightning_context import limited_threads, quiet_lightni
 from lightning_tasks.api.loaded_model import LoadedModel, load_model, sources_for
 from lightning_tasks.api.summary import write_tables
 from lightning_tasks.api.trainers import evaluation_trainer
-from lightning_tasks.components.task import Task, is_built_in
+from lightning_tasks.components.task import BuiltInTask, Task
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.core.files import PathLike, absolute, atomic_write, reporting_write_errors
@@ -150,7 +150,7 @@ def _has_own_writer(loaded: LoadedModel) -> bool:
 
 def _checkpoint(loaded: LoadedModel) -> dict[str, Any]:
     """Return the arguments by which Lightning restores a user's module and DataModule from the checkpoint."""
-    if loaded.saved is None or is_built_in(type(loaded.task)):
+    if loaded.saved is None or isinstance(loaded.task, BuiltInTask):
         return {}
     is_lightnings = "pytorch-lightning_version" in loaded.saved.checkpoint
     return {"ckpt_path": loaded.saved.path, "weights_only": True} if is_lightnings else {}
@@ -158,7 +158,7 @@ def _checkpoint(loaded: LoadedModel) -> dict[str, Any]:
 
 def _trainer(loaded: LoadedModel, command: str, weights: Weights, one_device: bool) -> Trainer:
     at_start: list[Any] = [_die_on_sigterm]
-    if (saved := loaded.saved) is not None and not is_built_in(type(loaded.task)):
+    if (saved := loaded.saved) is not None and not isinstance(loaded.task, BuiltInTask):
         # Lightning would ask for the callbacks that trained it.
         warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`|The dirpath has changed")
         # A user-defined module may make its layers only in ``setup`` or ``configure_model``.

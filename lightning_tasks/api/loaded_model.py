@@ -13,7 +13,7 @@ from lightning_tasks.api.fingerprints import data_fingerprints, describe_replace
 from lightning_tasks.api.loading import LoadedCheckpoint, config_of_model_file
 from lightning_tasks.api.preflight import check_data, describe_task
 from lightning_tasks.components.devices import describe_devices
-from lightning_tasks.components.task import is_built_in
+from lightning_tasks.components.task import BuiltInTask
 from lightning_tasks.core.config import NEUTRAL
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
@@ -165,7 +165,7 @@ def load_model(sources: ConfigSources, source: str | None, weights: Weights, loa
         return LoadedModel(settings, task, None, task_hooks(task).initial_weights or "live", folder)
     _refuse_other_network(settings, saved)
     task = settings.build("model", **saved.fixed_arguments(settings.sections["model"].cls))
-    is_late = loads_late and not is_built_in(type(task))
+    is_late = loads_late and not isinstance(task, BuiltInTask)
     name = chosen_weights(saved.checkpoint, weights, saved.path)[1] if is_late else saved.load_into(task, weights)
     echo(
         f"Model:  {describe_task(task, settings)}; {name} weights from {display_path(saved.path)} (step {saved.step:,})"

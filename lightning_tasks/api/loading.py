@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from lightning_tasks.api.identity import Relocation
-from lightning_tasks.components.task import is_built_in
+from lightning_tasks.components.task import BuiltInTask
 from lightning_tasks.core.config import task_configs
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
@@ -124,7 +124,7 @@ class LoadedCheckpoint:
         saved = self.checkpoint.get("hyper_parameters", {})
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
             saved = {key: value for key, value in saved.items() if key in taken}
-        spec = ["spec"] if is_built_in(cls) else []
+        spec = ["spec"] if issubclass(cls, BuiltInTask) else []
         return {key: saved[key] for key in (*task_hooks(cls).fixed_settings, *spec) if key in saved}
 
     def load_into(self, task: LightningModule, weights: Weights) -> str:

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from lightning_tasks.api.fingerprints import describe_replaced, file_written_since, replaced_data
 from lightning_tasks.api.identity import Change, changes_since, chosen_folder, is_neutral, refuse_changes
 from lightning_tasks.api.loading import LoadedCheckpoint
-from lightning_tasks.components.task import is_built_in
+from lightning_tasks.components.task import BuiltInTask
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.loggers.metrics_log import FINGERPRINTS
@@ -50,7 +50,7 @@ class Start:
         changes = [str(change) for change in self.changes if change.key.startswith("model.")]
         if not changes and type(task).__module__ == "__main__":  # in a notebook, whose cells are edited and run again
             changes = [f"{type(task).__name__} has changed"]
-        if self.saved is None or not changes or is_built_in(type(task)):
+        if self.saved is None or not changes or isinstance(task, BuiltInTask):
             return
         saved, current = self.saved.checkpoint["state_dict"], task.state_dict()
         # It may make further weights in setup, so those that only the checkpoint has prove nothing.

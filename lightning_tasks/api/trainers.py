@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_tasks.callbacks.coordinator import CooperatingCallback
 from lightning_tasks.callbacks.stages import Stages
 from lightning_tasks.components.optimizers import ChangedOptimizerSettings
-from lightning_tasks.components.task import Task, is_built_in
+from lightning_tasks.components.task import BuiltInTask, Task
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.loggers.metrics_log import RunRecord
 from lightning_tasks.loggers.progress import Progress
@@ -33,7 +33,7 @@ def training_trainer(settings: Settings, folder: RunFolder, record: RunRecord, e
         raise InputError("trainer.barebones: a run needs its log and checkpoints. Leave it out.")
     callbacks = [*settings.build_callbacks(), *_as_list(given["callbacks"]), *extra]
     task_class = settings.sections["model"].cls
-    if not is_built_in(task_class):
+    if not issubclass(task_class, BuiltInTask):
         callbacks.append(ChangedOptimizerSettings())
     # A task of ours describes itself, so there the table is shown only on request.
     summarises = given["enable_model_summary"] or (

@@ -12,7 +12,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.privacy import with_home
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights, checkpoint_at, chosen_weights, read_checkpoint
@@ -66,7 +65,8 @@ class WeightsFile:
         or if the file is a checkpoint of another of our tasks.
         """
         state = next((self.content[key] for key in keys if key in self.content), self.content)
-        return without_wrappers(state) if ENTRY not in self.content and is_state_dict(state) else None
+        is_state = isinstance(state, Mapping) and state and all(isinstance(value, Tensor) for value in state.values())
+        return without_wrappers(state) if is_state and ENTRY not in self.content else None
 
 
 def open_weights(path: Path, task: str, weights: Weights = "auto", allow: Sequence[Any] = ()) -> WeightsFile:
@@ -79,26 +79,18 @@ def open_weights(path: Path, task: str, weights: Weights = "auto", allow: Sequen
         allow: Harmless globals that a foreign file may hold, as for ``read_checkpoint``.
     """
     path = checkpoint_at(path)
-    content = read_weights_file(path, weights, allow)
+    content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_checkpoint(path, allow)
+    if weights == "averaged" and ENTRY not in content:
+        raise InputError(f"{path}: holds one set of weights, and does not say which. Leave out --weights.")
     if content.get(ENTRY, {}).get("task") == task:
         state, name = chosen_weights(content, weights, path)
         return WeightsFile(path, "checkpoint", content, state, content["hyper_parameters"], name)
-    if description := export_description(path, task):
+    if description := _export_description(path, task):
         return WeightsFile(path, "export", content, content, description)
     return WeightsFile(path, "foreign", content, {}, {})
 
 
-def read_weights_file(path: Path, weights: Weights, allow: Sequence[Any] = ()) -> dict[str, Any]:
-    """Return the content of a file of ``torch.save`` or of a safetensors file."""
-    checks.choice("init_weights", weights, ("auto", "live", "averaged"))
-    path = checkpoint_at(path)
-    content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_checkpoint(path, allow)
-    if weights == "averaged" and ENTRY not in content:
-        raise InputError(f"{path}: holds one set of weights, and does not say which. Leave out --weights.")
-    return content
-
-
-def export_description(path: Path, task: str) -> dict[str, Any]:
+def _export_description(path: Path, task: str) -> dict[str, Any]:
     """Return the description that ``export`` wrote beside a task's weights, or an empty dict for any other file."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         description = json.loads(path.with_suffix(".json").read_bytes())
@@ -106,10 +98,6 @@ def export_description(path: Path, task: str) -> dict[str, Any]:
             described: dict[str, Any] = with_home(description, str(Path.home()))
             return described
     return {}
-
-
-def is_state_dict(state: Any) -> bool:
-    return isinstance(state, Mapping) and bool(state) and all(isinstance(value, Tensor) for value in state.values())
 
 
 def without_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:

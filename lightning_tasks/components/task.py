@@ -22,13 +22,7 @@ from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.divergence import LossWatch
 from lightning_tasks.runtime.hooks import TaskHooks, connect, data_hooks
 from lightning_tasks.storage.arrays import writing_arrays
-from lightning_tasks.storage.checkpoint_format import (
-    ENTRY,
-    hiding_home,
-    make_usable,
-    our_entry,
-    read_checkpoint,
-)
+from lightning_tasks.storage.checkpoint_format import ENTRY, hiding_home, make_usable, our_entry, read_checkpoint
 
 Scores = tuple[Mapping[str, Tensor], float]
 
@@ -42,7 +36,7 @@ class Task(TaskHooks, LightningModule):
     loss_blowup_factor = 100.0
     predictions_name = "predictions.npz"
     writing_predictions: Any = staticmethod(writing_arrays)
-    _workload: ClassVar[str | None] = None  # of a built-in task; checkpoints hold it, so it never changes
+    _workload: ClassVar[str] = "training_state"  # the key of its state in a checkpoint, which therefore never changes
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,7 +59,7 @@ class Task(TaskHooks, LightningModule):
         return {name: total / count for name, total in sums.items()}
 
     def is_empty(self, batch: Any) -> bool:
-        """Whether it only keeps this rank in step, as other ranks have the last items. It is not scored."""
+        """Whether a batch only keeps this rank in step, as other ranks have the last items. It is not scored."""
         first = batch[0] if isinstance(batch, list | tuple) else batch
         return isinstance(first, Tensor) and not len(first)
 
@@ -114,24 +108,12 @@ class Task(TaskHooks, LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state = self.training_state() | ({} if self._means is None else {"ranks": self._means.gathered()})
-        our_entry(checkpoint)[self._workload or "training_state"] = state
-        if self._workload:
-            checkpoint[ENTRY]["task"] = f"{self._workload.title().replace('_', '')}Task"
+        our_entry(checkpoint)[self._workload] = state
         checkpoint.update(hiding_home(checkpoint))
-
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Load a task as Lightning does, after upgrading a checkpoint of an earlier format."""
-        if cls._workload and isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file():
-            with suppress(InputError):  # Lightning then says what is wrong with it
-                checkpoint, checkpoint_path = read_checkpoint(Path(checkpoint_path)), BytesIO()
-                torch.save(checkpoint, checkpoint_path)
-                checkpoint_path.seek(0)
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         make_usable(checkpoint)  # Lightning has read the file itself
-        if state := checkpoint.get(ENTRY, {}).get(self._workload or "training_state"):
+        if state := checkpoint.get(ENTRY, {}).get(self._workload):
             self.load_training_state(state, checkpoint.get("hyper_parameters", {}))
             if self._means is not None:
                 self._means.take_own(state["ranks"])
@@ -178,6 +160,16 @@ class BuiltInTask(Configured, Task):
         self.hparams.update(self.config.plain())  # for Lightning and its loggers; our code reads the config
         self._stage: str | None = None
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Load a task as Lightning does, after upgrading a checkpoint of an earlier format."""
+        if isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file():
+            with suppress(InputError):  # Lightning then says what is wrong with it
+                checkpoint, checkpoint_path = read_checkpoint(Path(checkpoint_path)), BytesIO()
+                torch.save(checkpoint, checkpoint_path)
+                checkpoint_path.seek(0)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
     @property
     def lr(self) -> Any:
         """The configured learning rate. Setting it, as Lightning's Tuner does, gives the task a new config."""
@@ -194,6 +186,7 @@ class BuiltInTask(Configured, Task):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         spec = None if self.spec is None else self.spec.plain()
         checkpoint["hyper_parameters"] = dict(self.hparams) | self.config.plain() | {"spec": spec}
+        our_entry(checkpoint)["task"] = f"{self._workload.title().replace('_', '')}Task"
         super().on_save_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -201,8 +194,3 @@ class BuiltInTask(Configured, Task):
         super().on_load_checkpoint(checkpoint)
         if self._stage is not None:
             data_hooks(internals.datamodule_of(self.trainer)).data_spec(self._stage, self.data_requirements())
-
-
-def is_built_in(cls: type) -> bool:
-    """Whether it is one of the five tasks or derives from one, and so has its layers from the start."""
-    return issubclass(cls, Task) and cls._workload is not None

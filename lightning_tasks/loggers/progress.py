@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
-from lightning_tasks.core.console import echo
+from lightning_tasks.core.console import Heartbeat, echo
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.hooks import task_hooks
@@ -96,14 +96,12 @@ class EvaluationProgress(Callback):
     """An occasional line during a long ``validate``, ``test`` or ``predict``."""
 
     def __init__(self) -> None:
-        self._echoed_at = time.monotonic()
+        self._heartbeat = Heartbeat("batch", None)
 
     def _report(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_LINES:
-            self._echoed_at = time.monotonic()
-            echo(f"batch {batch_idx + 1:,}")
+        self._heartbeat(batch_idx + 1)
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _report
 

@@ -54,7 +54,7 @@ def writing_results(
         in_run: The place is a default one within a run's folder, where every such file counts as an earlier result.
         view_of: For what only shows other files as they are now, such as a report: which ones. It replaces an earlier
             view of the same files without keeping it.
-        kind: Tells this result from others in the folder, where ``names`` does not.
+        kind: Distinguishes this result from others in the folder, where ``names`` does not.
 
     Raises:
         InputError: If a file of the user's is in the way. For those in ``names`` this is before the block runs.
