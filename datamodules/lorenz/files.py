@@ -36,8 +36,7 @@ def grid_of(config: LorenzDataConfig, sites: int, origin: str, names: Sequence[s
     variables, *shape = config.state_shape or ([1, sites] if is_ring else [sites])
     if not shape and config.periodic:
         raise SettingError(
-            "periodic",
-            f"{origin} holds separate variables, and no grid. For a ring, give state_shape [1, {sites}].",
+            "periodic", f"{origin} holds separate variables, and no grid. For a ring, give state_shape [1, {sites}]."
         )
     if variables * math.prod(shape) != sites:
         raise SettingError("state_shape", f"{origin} has {sites:,} sites. Give lengths whose product is that.")

@@ -12,13 +12,7 @@ from lightning_tasks.core.errors import SettingError
 
 @dataclass(frozen=True)
 class Grid:
-    """The arrangement of a state's sites. A state is always flat, with (variables, *shape) in C order.
-
-    Args:
-        shape: The points along each of one or two dimensions.
-        periodic: For each dimension, whether its last point lies beside its first.
-        variables: The values at each point.
-    """
+    """One or two dimensions of points, with ``variables`` values at each. A state is (variables, *shape), flattened."""
 
     shape: Sequence[int]
     periodic: Sequence[bool] | bool = True

@@ -20,15 +20,7 @@ _MONTH_SECONDS = 30.44 * 86_400
 
 @dataclass(frozen=True)
 class Layout:
-    """The grid, the times and the names of a state's sites.
-
-    Args:
-        grid: Where the sites lie.
-        clock: The times of the snapshots.
-        site_names: A table's header.
-        fields: The variables of a NetCDF or Zarr file.
-        site_units: The unit of each of a table's sites, which is empty where the table gives none.
-    """
+    """A state's grid and times, with the names and units from a table's header or the fields of a NetCDF file."""
 
     grid: Grid
     clock: Clock = field(default_factory=Clock)

@@ -185,51 +185,41 @@ class LorenzDataModule(BuiltInDataModule):
         return f"{data.describe()}; validation on {val.describe().partition(', with')[0]}"
 
     def train_dataloader(self) -> ResumableLoader:
-        states, seed = (
-            self._tensor("fit", on_host=bool(self.config.num_workers)),
-            self._seed if self.config.shuffle else None,
-        )
-        batches = TrainingWindows(states, self.config.rollout, self.config.batch_size, seed, self._phases("fit"))
-        return self._reading_ahead(batches) if self.config.num_workers else ResumableLoader(batches)
+        config = self.config
+        states, seed = self._tensor("fit", on_host=bool(config.num_workers)), self._seed if config.shuffle else None
+        batches = TrainingWindows(states, config.rollout, config.batch_size, seed, self._phases("fit"))
+        return self._reading_ahead(batches) if config.num_workers else ResumableLoader(batches)
 
     def val_dataloader(self) -> Any:
-        if "val" not in self._load():
-            return []
-        return ResumableLoader(
-            EvaluationWindows(
-                self._tensor("validate"), self.config.rollout, self.config.val_batch_size, self._phases("validate")
-            )
-        )
+        return self._evaluation_loader("validate") if "val" in self._load() else []
 
     def test_dataloader(self) -> ResumableLoader:
-        return ResumableLoader(
-            EvaluationWindows(
-                self._tensor("test"), self.config.rollout, self.config.val_batch_size, self._phases("test")
-            )
-        )
+        return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> ResumableLoader:
-        return ResumableLoader(
-            Starts(self._tensor("predict"), self.config.rollout, self.config.val_batch_size, self._phases("predict"))
-        )
+        return self._evaluation_loader("predict")
+
+    def _evaluation_loader(self, stage: str) -> ResumableLoader:
+        kind, config = Starts if stage == "predict" else EvaluationWindows, self.config
+        return ResumableLoader(kind(self._tensor(stage), config.rollout, config.val_batch_size, self._phases(stage)))
 
     def _phases(self, stage: str) -> np.ndarray | None:
         data = self.trajectories(stage)
         return data.layout.clock.phases(np.arange(data.states.shape[1])) if self.config.phases else None
 
     def _window_count(self, data: Trajectories) -> int:
+        config = self.config
         members, snapshots, _ = data.states.shape
-        if snapshots > self.config.rollout:
-            return members * (snapshots - self.config.rollout)
+        if snapshots > config.rollout:
+            return members * (snapshots - config.rollout)
         if data.origin is None:
             raise SettingError(
-                "rollout",
-                f"needs {self.config.rollout + 1} snapshots, and there are {snapshots}. Raise data.snapshots.",
+                "rollout", f"needs {config.rollout + 1} snapshots, and there are {snapshots}. Raise data.snapshots."
             )
         part, more = (f"{data.part}it ", ", or change data.val_fraction") if data.part else ("", "")
         raise InputError(
-            f"{data.origin}: {part}has {snapshots} snapshots, and a rollout of {self.config.rollout} needs "
-            f"{self.config.rollout + 1}. Give a longer series or a shorter data.rollout{more}."
+            f"{data.origin}: {part}has {snapshots} snapshots, and a rollout of {config.rollout} needs "
+            f"{config.rollout + 1}. Give a longer series or a shorter data.rollout{more}."
         )
 
     def _tensor(self, stage: str, on_host: bool = False) -> torch.Tensor | Trajectories:
@@ -260,19 +250,18 @@ class LorenzDataModule(BuiltInDataModule):
         return read_trajectories(path, self.config)
 
     def _generate(self) -> dict[str, Trajectories]:
+        config = self.config
         system, stream = self._ensemble, self._ensemble.stream()
-        val_stream = stream if self.config.val_seed is None else np.random.RandomState([self.config.val_seed, 1])
+        val_stream = stream if config.val_seed is None else np.random.RandomState([config.val_seed, 1])
         starts = np.concatenate(
-            [system.members(self.config.members, stream), system.members(self.config.val_members, val_stream)]
+            [system.members(config.members, stream), system.members(config.val_members, val_stream)]
         )
-        states = system.trajectories(starts, self.config.snapshots)
-        parts = {"train": states[: self.config.members], "val": states[self.config.members :]}
+        states = system.trajectories(starts, config.snapshots)
+        parts = {"train": states[: config.members], "val": states[config.members :]}
         return {name: Trajectories(part, system.layout, part=system.title) for name, part in parts.items()}
 
     def _generate_test(self) -> Trajectories:
-        system = self._ensemble
-        stream = np.random.RandomState(
-            [system.seed if self.config.val_seed is None else self.config.val_seed, _TEST_STREAM]
-        )
-        states = system.trajectories(system.members(self.config.val_members, stream), self.config.snapshots)
+        config, system = self.config, self._ensemble
+        stream = np.random.RandomState([system.seed if config.val_seed is None else config.val_seed, _TEST_STREAM])
+        states = system.trajectories(system.members(config.val_members, stream), config.snapshots)
         return Trajectories(states, system.layout, part=system.title)

@@ -12,10 +12,9 @@ import numpy as np
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.datamodules.lorenz import cf_conventions as cf
+from lightning_tasks.datamodules.lorenz import netcdf
 from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, UNIX, Clock, calendar_part, calendar_times, first_jump
 from lightning_tasks.datamodules.lorenz.layout import Layout
-from lightning_tasks.datamodules.lorenz.netcdf import is_gridded, open_dataset, reading
 from lightning_tasks.datamodules.lorenz.units import listed_unit, split_unit
 from lightning_tasks.datamodules.tables import NumberReader, Rows, Table, distinct, iso_dates, local_dates, number_in
 
@@ -61,8 +60,8 @@ class Readings:
 def read_readings(path: Path, layout: Layout | None = None) -> Readings:
     """Read a table or NetCDF. Its values may stand under the names of the layout's variables or sites."""
     variables, sites = ((), ()) if layout is None else (layout.variables, layout.site_names or ())
-    if is_gridded(path):
-        with open_dataset(path) as dataset:
+    if netcdf.is_gridded(path):
+        with netcdf.open_dataset(path) as dataset:
             readings = _of_dataset(dataset, path, variables)
     else:
         readings = _of_table(path, variables, sites)
@@ -192,15 +191,10 @@ def _holds_units(names: list[str], cells: list[str]) -> bool:
 
 
 class _TimeColumns:
-    """Reads the times of a table of observations.
+    """Reads the times of a table of observations. In ``names``, None marks a column of values or errors.
 
     Numbers and ISO dates are converted block by block. Other dates can only be understood all together, as one row may
     show whether the day comes first or the century has turned.
-
-    Args:
-        table: The table.
-        names: Its columns' names, with None for those of values and errors.
-        first_row: The cells of its first observation.
     """
 
     def __init__(self, table: Table, names: list[str | None], first_row: np.ndarray) -> None:
@@ -289,17 +283,20 @@ def _joined(blocks: list[np.ndarray]) -> np.ndarray:
 def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Readings:
     """Read observations on a grid with gaps, or along a list of points. NAME's errors are NAME_error or error."""
     names = [name for name in sorted(dataset.data_vars) if name in variables or _plain(name) == "value"]
-    if not names or not (candidates := cf.times_among(dataset, dataset.variables)):
+    if not names or not (candidates := netcdf.times_among(dataset, dataset.variables)):
         wanted = " or ".join([*(name for name in variables if " " not in name), "value"])
         raise InputError(f"{path}: has {', '.join(dataset.variables)}. Give a time, and observations named {wanted}.")
     time = candidates[0]
     if members := [
-        dim for name in names for dim, size in dataset[name].sizes.items() if cf.MEMBER_NAME.fullmatch(dim) and size > 1
+        dim
+        for name in names
+        for dim, size in dataset[name].sizes.items()
+        if netcdf.MEMBER_NAME.fullmatch(dim) and size > 1
     ]:
         raise InputError(f"{path}: has several series along {members[0]}. Give one.")
     if sum(dataset[name].size for name in names) > _MOST_VALUES:
         raise InputError(f"{path}: has more than {_MOST_VALUES:,} values. Give a part of it.")
-    with reading(path):
+    with netcdf.reading(path):
         parts = [_columns_of(dataset, name, time, sorted({*dataset.variables} - {*names})) for name in names]
     if any("time" not in part for part in parts):
         raise InputError(f"{path}: its observations are not along {time}. Give each a time.")
@@ -313,8 +310,8 @@ def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Reading
         np.repeat([str(dataset[name].attrs.get("units", "")) if name in dataset else "" for name in wanted], counts)
         for wanted in (names, [f"{name}_error" if f"{name}_error" in dataset else "error" for name in names])
     )
-    given = [_plain(name) for name in cf.quantities(dataset) if name not in (*names, time) and dataset[name].ndim]
-    clock = cf.clock_of(dataset[time])
+    given = [_plain(name) for name in netcdf.quantities(dataset) if name not in (*names, time) and dataset[name].ndim]
+    clock = netcdf.clock_of(dataset[time])
     return Readings(
         display_path(path),
         times,
@@ -330,7 +327,7 @@ def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Reading
 
 def _columns_of(dataset: Any, name: str, time: str, others: list[str]) -> dict[str, np.ndarray]:
     field = dataset[name].load()
-    values = cf.with_gaps_masked(field)
+    values = netcdf.with_gaps_masked(field)
     is_given = ~np.isnan(values)
     keys = {other: _plain(other) for other in (*field.dims, *others) if _plain(other) != "time"}
     keys |= {time: "time", f"{name}_error": "error"}
@@ -345,4 +342,4 @@ def _columns_of(dataset: Any, name: str, time: str, others: list[str]) -> dict[s
 
 def _spread_over(field: Any, other: Any) -> np.ndarray:
     """Return another variable's value at each of a field's points."""
-    return other.variable.to_base_variable().copy(data=cf.with_gaps_masked(other)).set_dims(field.sizes).to_numpy()
+    return other.variable.to_base_variable().copy(data=netcdf.with_gaps_masked(other)).set_dims(field.sizes).to_numpy()

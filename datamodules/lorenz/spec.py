@@ -28,15 +28,9 @@ class LorenzSpec(DataSpec):
 
 @dataclass(frozen=True)
 class ServedTrajectories:
-    """A DataModule's description of what it serves in one stage.
+    """A description of what a DataModule serves in one stage.
 
-    Attributes:
-        data: The trajectories with their layout.
-        system: The equations, if the data is generated.
-        statistics: The training part's mean and deviation, if the model is to be scaled by them.
-        rollout: The number of leads in a window.
-        has_phases: Whether batches carry the time of day or year where the data has dates.
-        are_observations: Whether the states are sparse, noisy observations.
+    ``system`` is None for a file. ``statistics`` are the training part's mean and deviation, if they were required.
     """
 
     data: Trajectories

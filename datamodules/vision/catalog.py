@@ -12,9 +12,8 @@ from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.datamodules.splits import no_test_data
 from lightning_tasks.datamodules.vision.batches import BadFiles
-from lightning_tasks.datamodules.vision.bit_depth import FULL_RANGE, levels_for
 from lightning_tasks.datamodules.vision.config import VisionDataConfig
-from lightning_tasks.datamodules.vision.decoding import Decoder, range_of_deep
+from lightning_tasks.datamodules.vision.decoding import FULL_RANGE, Decoder, levels_for, range_of_deep
 from lightning_tasks.datamodules.vision.files import has_labels, names_of_labels, open_everything, open_images
 from lightning_tasks.datamodules.vision.formats.base import ImageSet
 from lightning_tasks.datamodules.vision.formats.folders import split_of
@@ -30,11 +29,9 @@ _MOST_CLASSES = 1_000_000
 
 
 class Catalog:
-    """The splits of a config's data. Each is listed and checked once, when it is first needed.
+    """The splits of a config's data, each listed and checked when it is first needed.
 
-    Args:
-        config: The settings as they were given, before any stage changed them.
-        kept_apart: The validation and test data, which is not trained on even if it lies within the training folder.
+    ``config`` is from before any stage. The paths ``kept_apart`` are not trained on, even within the training folder.
     """
 
     def __init__(self, config: VisionDataConfig, kept_apart: list[Path]) -> None:

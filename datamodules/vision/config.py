@@ -128,8 +128,8 @@ class VisionDataConfig(DataConfig):
     """With false, any folder is a class, a test split validates if there is no val split, and nothing is done about
     copies of training images, a table beside class folders, or HEIC files."""
     format: Format = setting("auto", OF_PATH)
-    """What ``path`` holds, where auto cannot tell or guesses wrongly. With folders every folder is a class and no
-    table is read, and with table the labels come from a table whatever the folders are called."""
+    """What ``path`` holds, where auto cannot tell or guesses wrongly. With folders, each folder of a split is a class
+    and no table is read. With table, the labels come from a table whatever the folders are called."""
 
     def check(self) -> None:
         super().check()

@@ -25,9 +25,7 @@ from lightning_tasks.datamodules.vision.labels import ColumnChoice
 from lightning_tasks.datamodules.vision.layouts import PARQUET, LayoutFinder, Place
 from lightning_tasks.storage.stores import Archive, BadFile, Folder, extension_of
 
-_READ = (
-    "a folder, an image such as a JPEG or PNG file, or a zip, uncompressed tar, Parquet, TFRecord, IDX or CIFAR file"
-)
+_READ = "a folder, an image, or a zip, uncompressed tar, Parquet, TFRecord, IDX or CIFAR file"
 _MAX_NAMES_BYTES = 10_000_000
 
 
@@ -41,18 +39,14 @@ def open_images(place: Place, config: VisionDataConfig, labelled: bool = True) -
         return read_cifar(place.files), []
     if not path.is_dir() and IDX_IMAGES_FILE.fullmatch(path.name):
         return read_idx_images(path, labelled), []
-    if (
-        place.table is None
-        and not place.has_class_folders
-        and not isinstance(store, Archive)
-        and (shards := shards_at(path))
-    ):
+    may_be_shards = place.table is None and not place.has_class_folders and not isinstance(store, Archive)
+    if may_be_shards and (shards := shards_at(path)):
         hidden = [each.resolve() for each in place.hidden]
         return RecordImages(path, [shard for shard in shards if shard.resolve() not in hidden], labelled), []
     if store is None:
         if extension_of(path.name) not in EXTENSIONS:
             refuse_other_kind(path, _READ)
-            raise InputError(f"{path}: is no image, and no file of a format that holds some. Give {_READ}.")
+            raise InputError(f"{path}: is neither an image nor a dataset's file. Give {_READ}.")
         store, files, unread = Folder(path.parent), [path.name], list[BadFile]()
     else:
         files, unread = listed_images(store, folder)
@@ -82,9 +76,8 @@ def has_labels(place: Place, choice: ColumnChoice) -> bool:
         return place.table.has_labels(place.split)
     if (store := place.store) is None or shards_at(place.path):
         return True
-    if isinstance(store, Archive) and sidecar_of(
-        store, place.folder + next(store.files(place.folder, IMAGE_EXTENSIONS), "")
-    ):
+    first = next(store.files(place.folder, IMAGE_EXTENSIONS), "")
+    if isinstance(store, Archive) and sidecar_of(store, place.folder + first):
         return True
     return any(place.has_class_folders or not is_place_name(name) for name in store.entries(place.folder)[0])
 

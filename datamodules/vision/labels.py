@@ -171,11 +171,7 @@ def read_labels(
 ) -> tuple[list[tuple[str, ...]], np.ndarray, bool]:
     """Return the distinct sets of class names, each row's index among them, and whether the data is multi-label.
 
-    Args:
-        columns: The columns that ``ColumnChoice.labels`` chose.
-        multi_label: Whether a cell may hold several labels. None detects that.
-        origin: The table's name, for messages.
-        names: The classes in order. Whole numbers stand for them.
+    A ``multi_label`` of None is detected. ``names`` are the classes in order, which whole numbers then stand for.
     """
     are_indices = all(isinstance(cell, int | tuple) for cells in columns.values() for cell in cells[:1])
     if len(columns) > 1:

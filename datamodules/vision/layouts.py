@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import SettingError
@@ -21,6 +20,7 @@ ARCHIVES, PARQUET = (".zip", ".tar"), ".parquet"
 _IMAGENET_TABLE = "LOC_val_solution.csv"  # Kaggle keeps it three folders above val/
 _ILLUSTRATIONS = ("assets", "docs", "figures")  # of a repository's README
 _NAMES_FILE = "classes.txt"
+_USUAL_TABLE = re.compile("label|metadata|annotations|train", re.IGNORECASE)
 TableFile = tuple[Store, str]
 
 
@@ -56,19 +56,11 @@ class Place:
 
     def is_same(self, other: "Place") -> bool:
         """Return whether both are the same images, even if they were reached from different paths."""
-        first, second = (
-            (
-                place.path.resolve(),
-                place.split,
-                place.table and place.table.origin,
-                [file.resolve() for file in place.files],
-            )
-            for place in (self, other)
-        )
-        return first == second and self.hidden == other.hidden and self._archives() == other._archives()
+        return self._identity() == other._identity()
 
-    def _archives(self) -> list[Path]:
-        return [file.resolve() for file in self.store.archives] if isinstance(self.store, Archive) else []
+    def _identity(self) -> tuple[object, ...]:
+        files = [self.path, *self.files, *(self.store.archives if isinstance(self.store, Archive) else ())]
+        return [file.resolve() for file in files], self.split, self.table and self.table.origin, self.hidden
 
 
 @dataclass(frozen=True)
@@ -82,14 +74,9 @@ class Layout:
 
 @dataclass(frozen=True)
 class LayoutFinder:
-    """Finds where the splits of a path lie, and what labels each of them.
+    """Finds the splits of the path that the setting ``key`` gives, and what labels each of them.
 
-    Args:
-        key: The setting that gave the path.
-        format: What the path holds, or auto.
-        choice: Chooses a table's columns. With None, no table is read.
-        labels_path: The table that the user gave for this path.
-        hidden: Files and folders to pass over.
+    Without a ``choice`` of columns no table is read. ``hidden`` are files and folders to pass over.
     """
 
     key: str
@@ -111,13 +98,10 @@ class LayoutFinder:
             raise SettingError("labels_path", f"{display_path(path)} holds its labels itself. Leave it out.")
         if self.format == "table" and self.choice is not None and not any(place.table for place in places.values()):
             raise SettingError("format", f"{display_path(path)} has no table of labels. Give one as data.labels_path.")
-        common: dict[str, Any] = {"hidden": self.hidden, "has_class_folders": self.format == "folders"}
-        return Layout(
-            **{
-                split: replace(place, names_file=_names_file(place, store.path), **common)
-                for split, place in places.items()
-            }
-        )
+        for split, place in places.items():
+            place = replace(place, hidden=self.hidden, has_class_folders=self.format == "folders")
+            places[split] = replace(place, names_file=_names_file(place, store.path))
+        return Layout(**places)
 
     def _of_folder(self, store: Folder) -> dict[str, Place]:
         """Detect a folder's format. Loose images win over the archives and shards that lie beside them."""
@@ -155,7 +139,7 @@ class LayoutFinder:
         if not _has_images_in_folders(store):
             return _dataset_files(store)
         folders, files = store.entries("")
-        if self.labels_path or self._tables(store, "") or not all(map(_is_images_folder, folders)):
+        if self.labels_path or self._tables(store, "") or any(split_of(n) or not is_place_name(n) for n in folders):
             return []
         return [store.path / name for name in files if extension_of(name) == PARQUET]
 
@@ -219,10 +203,7 @@ class LayoutFinder:
             if store.entries(f"{top}{found['train']}/")[0] or (
                 self._has_no_class_folders(store, top) and self._tables(store, top)
             ):
-                warn(
-                    f"{store.shown(top + found['train'])} is taken as the training split, "
-                    f"so {', '.join(others[:5])} are ignored."
-                )
+                _warn_of_ignored(store.shown(top + found["train"]), others)
             else:
                 found = {}  # it holds images of trains
         return {split: f"{name}/" for split, name in found.items()}
@@ -244,9 +225,7 @@ class LayoutFinder:
         }
         if self.choice is None or self.format == "folders":
             return places
-        given: list[TableFile] = (
-            [] if self.labels_path is None else [(Folder(self.labels_path.parent), self.labels_path.name)]
-        )
+        given: list[TableFile] = [(Folder(path.parent), path.name)] if (path := self.labels_path) else []
         is_flat = {split: self._has_no_class_folders(store, place.folder) for split, place in places.items()}
         common = [*self._tables(store, top), *beside]
         for split, place in places.items():
@@ -280,12 +259,14 @@ class LayoutFinder:
         return table if table is None or is_needed or table.has_labels() else None
 
 
+def _warn_of_ignored(training: str, others: list[str]) -> None:
+    warn(f"{training} is taken as the training split, so {', '.join(others[:5])} are ignored.")
+
+
 def _record_folders(store: Folder) -> dict[str, Path]:
     """Return the folders of TFRecord shards, such as train_records, by split."""
-    names = [name for name in reversed(store.entries()[0]) if name.lower().endswith("_records")]
-    return {
-        split: store.path / name for name in names if (split := SPLIT_OF_NAME.get(name.lower()[: -len("_records")]))
-    }
+    splits = {f"{name}_records": split for name, split in SPLIT_OF_NAME.items()}
+    return {splits[name.lower()]: store.path / name for name in reversed(store.entries()[0]) if name.lower() in splits}
 
 
 def _names_file(place: Place, given: Path) -> Path | None:
@@ -312,10 +293,6 @@ def _has_images_in_folders(store: Folder, folder: str = "", depth: int = 4) -> b
     return False
 
 
-def _is_images_folder(name: str) -> bool:
-    return is_place_name(name) and split_of(name) is None
-
-
 def _holds_images(name: str) -> bool:
     return extension_of(name) in (*ARCHIVES, PARQUET) or CIFAR_FILE.fullmatch(name) is not None
 
@@ -331,10 +308,7 @@ def _dataset_files(store: Folder, folder: str = "", depth: int = 2) -> list[Path
 
 
 def _usual(tables: list[TableFile]) -> list[TableFile]:
-    """Return the tables that are named as tables of labels usually are."""
-    return [
-        table for table in tables if re.search("label|metadata|annotations|train", table[1].rpartition("/")[2].lower())
-    ]
+    return [table for table in tables if _USUAL_TABLE.search(table[1].rpartition("/")[2])]
 
 
 def _below_wrapper(store: Folder) -> str:
@@ -344,10 +318,7 @@ def _below_wrapper(store: Folder) -> str:
 
 
 def _loosely_named_splits(store: Store, top: str) -> dict[str, str]:
-    """Return split folders such as train_images, or seg_train beside seg_test.
-
-    A class such as train_station is not one.
-    """
+    """Return split folders such as train_images, or seg_train beside seg_test, but no class such as train_station."""
     names, by_rest = store.entries(top)[0], dict[tuple[str, ...], dict[str, str]]()
     for name in names:
         if split := split_of(name):
@@ -358,10 +329,7 @@ def _loosely_named_splits(store: Store, top: str) -> dict[str, str]:
     for rest, found in sorted(by_rest.items()):
         if "train" in found and (not rest or (len(found) > 1 and store.entries(f"{top}{found['train']}/")[0])):
             if len(found) > 1 and (others := [name for name in names if split_of(name) and name not in found.values()]):
-                warn(
-                    f"{store.shown(top + found['train'])} is taken as the training split, "
-                    f"so {', '.join(others[:5])} are ignored."
-                )
+                _warn_of_ignored(store.shown(top + found["train"]), others)
             return found
     return {}
 

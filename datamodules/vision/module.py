@@ -1,8 +1,7 @@
 """The LightningDataModule over labelled images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +14,27 @@ from lightning_tasks.datamodules.base import BuiltInDataModule
 from lightning_tasks.datamodules.vision.augmentation import Augmentation, policy_named
 from lightning_tasks.datamodules.vision.batches import (
     EvaluationBatches,
+    FeatureBatches,
+    Features,
     Sampling,
     TrainingBatches,
     windows_mix_classes,
 )
 from lightning_tasks.datamodules.vision.catalog import SAMPLE, Catalog
 from lightning_tasks.datamodules.vision.config import VisionDataConfig
-from lightning_tasks.datamodules.vision.features import FeatureBatches, Features
+from lightning_tasks.datamodules.vision.decoding import Reader
 from lightning_tasks.datamodules.vision.formats.base import ImageSet
 from lightning_tasks.datamodules.vision.preprocessing import Preprocessing
-from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.datamodules.vision.spec import ServedImages, VisionRequirements, VisionSpec
 from lightning_tasks.datamodules.vision.splits import Split
 from lightning_tasks.runtime.loader import ResumableLoader, Slot, training_batches
 
 _MIN_AREA = 0.08
+_NO_MODEL = VisionRequirements(VisionSpec())
 _DECODING: dict[str, Any] = {"black_level": 0, "white_level": None, "keeps_alpha": True, "scales_each_image": False}
 _OF_TWIST = ("contrast_range", "brightness_range", "saturation_range", "hue_degrees")
 _OF_COLUMNS = ("label_column", "group_column", "split_column", "multi_label")
+_OF_LABELS = ("class_names", "num_classes", "labels_path", *_OF_COLUMNS)
 _OF_DECODING = ("max_side", "max_pixels", "cache_path", "black_level", "white_level")
 
 
@@ -49,7 +51,7 @@ class VisionDataModule(BuiltInDataModule):
         if config.labels_path is not None and not config.labels_path.is_file():
             raise SettingError("labels_path", f"{config.labels_path} is not a file. Give a CSV, TSV or JSONL table.")
         self._catalog, self._stage = Catalog(config, self._kept_apart), "fit"
-        self._required: VisionRequirements | None = None  # by the model that is being served
+        self._required = _NO_MODEL
         self._default_preprocessing: dict[str, Any] | None = None
         self._default_decoding: dict[str, Any] | None = None
         self._levels: dict[str, tuple[float, float] | None] = {}  # of black and white, by stage
@@ -65,7 +67,7 @@ class VisionDataModule(BuiltInDataModule):
 
     def unused_settings(self, stage: str) -> dict[str, str]:
         config, unused = self.config, super().unused_settings(stage)
-        if stage == "fit" and self._backbone is not None:
+        if stage == "fit" and self._required.backbone is not None:
             augmenting = {*config.with_role(TRAINING)} - {"shuffle", "seed", "repeats", "balanced"}
             unused |= dict.fromkeys(augmenting, "model.cache_features trains on images that are not augmented")
         if not config.re_prob:
@@ -78,8 +80,8 @@ class VisionDataModule(BuiltInDataModule):
 
     def data_spec(self, stage: str, required: Any = None) -> ServedImages:
         """Describe the images of a stage, which are from now on numbered and prepared as ``required`` asks."""
-        self._stage, self._required = stage, required if isinstance(required, VisionRequirements) else None
-        known = self._known
+        self._stage, self._required = stage, required if isinstance(required, VisionRequirements) else _NO_MODEL
+        known = self._required.spec
         self._default_preprocessing = known.preprocessing
         if stage != "fit":
             self._default_decoding = known.decoding or self._default_decoding
@@ -88,13 +90,10 @@ class VisionDataModule(BuiltInDataModule):
             return spec.changed(classes=self._required_classes)
         spec = spec.changed(classes=self.classes, num_classes=len(self.classes))
         if self._required_classes is None:
-            labels = self._defining_classes(stage).named
-            counts = [] if labels is None else zip(labels.classes, labels.counts(), strict=True)
-            spec = spec.changed(
-                has_class_order=labels is None or labels.is_numbered,
-                absent_classes=[name for name, count in counts if not count],
-            )
-        if stage == "fit" and self._required is not None and self._required.counts_classes:
+            images = self._defining_classes(stage)
+            has_order = images.named is None or images.named.is_numbered
+            spec = spec.changed(has_class_order=has_order, absent_classes=images.absent_classes())
+        if stage == "fit" and self._required.counts_classes:
             split = self._numbered(self._splits("fit")[0])
             spec = spec.changed(class_counts=[*split.counts(len(self.classes)).tolist(), len(split)])
         return spec.changed(decoding=self.decoding) if stage == "fit" else spec
@@ -105,8 +104,7 @@ class VisionDataModule(BuiltInDataModule):
         if self._required_classes is not None:
             return self._required_classes
         found = self._catalog.classes_of(self._defining_classes(self._stage))
-        orders = () if self._required is None else self._required.class_orders
-        return next((order for order in orders if set(order) == set(found)), found)
+        return next((order for order in self._required.class_orders if set(order) == set(found)), found)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -174,10 +172,7 @@ class VisionDataModule(BuiltInDataModule):
             return f"{' and '.join(described)}, at {self.preprocessing.image_size} pixels"
         training_batches(len(splits[0]), self.config.batch_size, world_size)
         images = self._defining_classes("fit")
-        occurring = self._catalog.classes_of(images)
-        if images.named is not None:
-            occurring = list(compress(images.named.classes, images.named.counts()))
-        if len(occurring) < 2:
+        if len(occurring := {*self._catalog.classes_of(images)} - {*images.absent_classes()}) < 2:
             raise InputError(f"{splits[0].images.origin}: has the one class {''.join(occurring)}. Give at least two.")
         val = self._catalog.validation
         text = f"{self._describe(self._numbered(splits[0]))}; validation on "
@@ -186,7 +181,7 @@ class VisionDataModule(BuiltInDataModule):
     def train_dataloader(self) -> ResumableLoader:
         config, split = self.config, self._numbered(self._splits("fit")[0])
         sampling = Sampling(config.shuffle, self._seed, config.balanced, config.repeats)
-        if self._backbone is not None:
+        if self._required.backbone is not None:
             return ResumableLoader(self._feature_batches("fit", config.batch_size, sampling))
         reader = self._reader(is_rough=config.auto_augment is not None)
         min_area = config.min_area or (1 if split.images.native_size else _MIN_AREA)
@@ -227,27 +222,16 @@ class VisionDataModule(BuiltInDataModule):
             echo(f"The training data has changed, from {before:,} images to {now:,}.")
 
     @property
-    def _known(self) -> VisionSpec:
-        """What the model that is being served knows about its data."""
-        return VisionSpec() if self._required is None else self._required.spec
-
-    @property
     def _required_classes(self) -> list[str] | None:
         """The classes that the model insists on, if it does."""
-        if self._required is None or self._stage == "fit":
-            return self._known.classes
-        return self._known.classes or self._required.trained_classes
+        return self._required.spec.classes or (None if self._stage == "fit" else self._required.trained_classes)
 
     @property
     def _is_multi_label(self) -> bool:
         """Whether targets are rows of 0 and 1. Training follows the data, and evaluation follows the model."""
-        if self._stage == "fit" or self._required is None:
+        if self._stage == "fit" or self._required is _NO_MODEL:
             return self._splits(self._stage)[0].is_multi
-        return self._known.multi_label
-
-    @property
-    def _backbone(self) -> Callable[[Tensor], Tensor] | None:
-        return None if self._required is None else self._required.backbone
+        return self._required.spec.multi_label
 
     @property
     def _val_batch_size(self) -> int:
@@ -280,8 +264,8 @@ class VisionDataModule(BuiltInDataModule):
                 f"{split.images.origin}: has several labels for an image, and the model takes one. "
                 "Train a new one on such data."
             )
-        is_kept_head = self._required is not None and classes in (self._required_classes, *self._required.class_orders)
-        by_number = self._known.numbered_classes or not is_kept_head
+        is_kept_head = classes in (self._required_classes, *self._required.class_orders)
+        by_number = self._required.spec.numbered_classes or not is_kept_head
         numbered = split.numbered_by(classes, self._catalog.names_of(split.images), by_number)
         return replace(numbered, width=len(classes) if is_multi else None)
 
@@ -299,7 +283,7 @@ class VisionDataModule(BuiltInDataModule):
         return text
 
     def _evaluation_loader(self, stage: str) -> ResumableLoader:
-        if self._backbone is not None and self._is_fitting:
+        if self._required.backbone is not None and self._is_fitting:
             loader = ResumableLoader(self._feature_batches(stage, self._val_batch_size, None))
         else:
             loader = self._images_in_order(stage)
@@ -310,8 +294,8 @@ class VisionDataModule(BuiltInDataModule):
         if self._features_of != (source := (self.config.path, self.preprocessing)):  # a stage may change them
             self._features, self._features_of = {}, source
         if stage not in self._features:
-            assert self._backbone is not None
-            self._features[stage] = Features.of(self._images_in_order(stage), self._backbone)
+            assert self._required.backbone is not None
+            self._features[stage] = Features.of(self._images_in_order(stage), self._required.backbone)
         features = self._features[stage]
         return FeatureBatches(features, batch_size, sampling, self._splits(stage)[0].strata()[features.positions])
 
@@ -331,9 +315,7 @@ def _unused_in_reading(catalog: Catalog, stage: str) -> dict[str, str]:
     """Return the settings of the splits, labels and decoding that have no effect, each with the reason."""
     if stage == "predict":
         unused = dict.fromkeys(("val_path", "test_path", "val_fraction"), "predict reads all of data.path")
-        return unused | dict.fromkeys(
-            ("class_names", "num_classes", "labels_path", *_OF_COLUMNS), "predict reads no labels"
-        )
+        return unused | dict.fromkeys(_OF_LABELS, "predict reads no labels")
     sets, unused = [split.images for split in catalog.opened.values()], {}
     if stage == "validate":
         unused["test_path"] = "validate reads no test data"

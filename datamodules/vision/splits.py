@@ -13,9 +13,9 @@ from torch import Tensor
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, suggest
 from lightning_tasks.datamodules.splits import unseen_items
+from lightning_tasks.datamodules.vision.decoding import Reader
 from lightning_tasks.datamodules.vision.formats.base import COMPARED_BYTES, ImageSet, digest_of
 from lightning_tasks.datamodules.vision.labels import are_numbers
-from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile
 
 _UNKNOWN = -1
@@ -108,10 +108,7 @@ class Split:
     def numbered_by(self, classes: Sequence[str], names: Sequence[str] | None, by_number: bool = True) -> Self:
         """Return the split with labels that index ``classes``, or raise if it has a class that they lack.
 
-        Args:
-            classes: The model's classes.
-            names: The names of the dataset's labels. With None the labels are taken to index ``classes`` already.
-            by_number: Whether a bare number k is class k, where the classes have other names.
+        ``names`` are those of the dataset's labels. Without them, or with ``by_number``, a bare number k is class k.
         """
         if names is None:
             return replace(self, labels=range(len(classes)))

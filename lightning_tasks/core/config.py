@@ -206,6 +206,7 @@ class TaskConfig(Config):
     )
 
     report_charts: ClassVar[tuple[Chart, ...]] = ()
+    run_entries: ClassVar[tuple[str, ...]] = ()  # patterns of the files and folders that it adds to a run's folder
 
     init_from: Path | None = setting(None, FIXED, COMMON)
     """A checkpoint or a file of weights to start from."""

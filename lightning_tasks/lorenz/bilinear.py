@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core import checks
-from lightning_tasks.datamodules.lorenz.equations import runge_kutta
+from lightning_tasks.datamodules.lorenz.dynamics import runge_kutta
 
 
 class Bilinear(nn.Module):

@@ -18,6 +18,7 @@ from lightning_tasks.core.config import (
     setting,
 )
 from lightning_tasks.core.errors import SettingError
+from lightning_tasks.lorenz.report import SPREAD
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -39,6 +40,9 @@ _METHODS_THAT_TAKE = {
 
 class LorenzConfig(TaskConfig):
     """A surrogate's network, and how it is trained on rollouts."""
+
+    report_charts = (SPREAD,)
+    run_entries = ("forecast", "analysis")
 
     name: Literal["unet", "bilinear", "general"] | None = setting("general", COMMON, FIXED)
     """The network: general, unet or bilinear. The first fits any grid, the second is the original's, and the third has

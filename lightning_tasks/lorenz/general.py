@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.datamodules.lorenz.equations import runge_kutta
+from lightning_tasks.datamodules.lorenz.dynamics import runge_kutta
 from lightning_tasks.datamodules.lorenz.grid import Grid
 
 _HARMONICS = 2

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_tasks.components.state_dicts import (
-    SavedNetwork,
-    open_weights,
-)
+from lightning_tasks.components.state_dicts import SavedNetwork, open_weights
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.lorenz.network import NETWORKS
 from lightning_tasks.storage.checkpoint_format import Weights

@@ -1,23 +1,34 @@
 """Figures of forecasts and of assimilation. An ``interval`` is the time between snapshots, if that is known."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+
+from lightning_tasks.storage.figures import as_png
+
+
+class Plotted:
+    """A result that a notebook shows as its figure, and that can be saved as arrays."""
+
+    def plot(self) -> Figure:
+        raise NotImplementedError
+
+    def arrays(self) -> dict[str, Any]:
+        """Return the fields that have a value, by name."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def _repr_png_(self) -> bytes:
+        return as_png(self.plot())
 
 
 def hovmoller_figure(truth: np.ndarray, forecast: np.ndarray, interval: float | None) -> Figure:
     """Draw two (1 + leads, sites) trajectories and their difference as Hovmöller diagrams."""
     figure = Figure(figsize=(10, 6.2), layout="constrained")
-    low, high = truth.min(), truth.max()
-    with np.errstate(invalid="ignore"):
-        fields = {"truth": truth, "surrogate": forecast, "difference": forecast - truth}
     extent = (0, (len(truth) - 1) * (interval or 1), -0.5, truth.shape[1] - 0.5)
-    for axes, (name, field) in zip(figure.subplots(3, sharex=True), fields.items(), strict=True):
-        limits, colours = ((low - high) / 2, (high - low) / 2), "RdBu_r"
-        if name != "difference":
-            limits, colours = (low, high), "viridis"
-        image = axes.imshow(field.T, colours, aspect="auto", origin="lower", extent=extent, clim=limits)
+    for axes, (name, field, style) in zip(figure.subplots(3, sharex=True), _comparison(truth, forecast), strict=True):
+        image = axes.imshow(field.T, aspect="auto", origin="lower", extent=extent, **style)
         axes.set(title=name, ylabel="site")
         figure.colorbar(image, pad=0.01)
     axes.set_xlabel(_lead_label(interval))
@@ -83,18 +94,22 @@ def maps_figure(truth: np.ndarray, forecast: np.ndarray, name: str, is_upside_do
     """Draw two (1 + leads, y, x) trajectories and their difference as maps, at a few leads."""
     leads = sorted({max(round((len(truth) - 1) * fraction), 1) for fraction in (0, 1 / 6, 1 / 3, 1)})
     figure = Figure(figsize=(2.8 * len(leads) + 1.5, 6.2), layout="constrained")
-    low, high = truth[leads].min(), truth[leads].max()
-    with np.errstate(invalid="ignore"):
-        fields = {"truth": truth, "surrogate": forecast, "difference": forecast - truth}
-    for row, (title, field) in zip(figure.subplots(3, len(leads), squeeze=False), fields.items(), strict=True):
-        limits, colours = (
-            (((low - high) / 2, (high - low) / 2), "RdBu_r") if title == "difference" else ((low, high), "viridis")
-        )
-        for axes, lead in zip(row, leads, strict=True):
-            image = axes.imshow(field[lead], colours, origin="upper" if is_upside_down else "lower", clim=limits)
+    rows = figure.subplots(3, len(leads), squeeze=False)
+    for row, (title, field, style) in zip(rows, _comparison(truth[leads], forecast[leads]), strict=True):
+        for axes, lead, values in zip(row, leads, field, strict=True):
+            image = axes.imshow(values, origin="upper" if is_upside_down else "lower", **style)
             axes.set(title=f"{title}, lead {lead}", xticks=[], yticks=[])
         figure.colorbar(image, ax=row, pad=0.01).set_label(name, parse_math=False)
     return figure
+
+
+def _comparison(truth: np.ndarray, forecast: np.ndarray) -> Iterator[tuple[str, np.ndarray, dict[str, Any]]]:
+    low, high = truth.min(), truth.max()
+    yield "truth", truth, {"clim": (low, high)}
+    yield "surrogate", forecast, {"clim": (low, high)}
+    with np.errstate(invalid="ignore"):
+        difference = forecast - truth
+    yield "difference", difference, {"cmap": "RdBu_r", "clim": ((low - high) / 2, (high - low) / 2)}
 
 
 def _lead_label(interval: float | None) -> str:

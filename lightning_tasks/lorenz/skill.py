@@ -12,8 +12,7 @@ from torch import Tensor
 from lightning_tasks.datamodules.lorenz.dynamics import Truth
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.lorenz.physical import Model
-from lightning_tasks.lorenz.plots import forecast_figure, hovmoller_figure, maps_figure
-from lightning_tasks.storage.figures import as_png
+from lightning_tasks.lorenz.plots import Plotted, forecast_figure, hovmoller_figure, maps_figure
 
 MOST_LYAPUNOV_SITES = 128
 _LONG_RUNS, _SETTLING_STEPS = 8, 100
@@ -88,7 +87,7 @@ class Climate:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Forecast(Plotted):
     """The result of ``lorenz forecast``: the skill, and the surrogate's climate beside the true one."""
 
     skill: Skill
@@ -97,9 +96,6 @@ class Forecast:
 
     def __repr__(self) -> str:
         return f"Forecast(useful for {self.skill.useful_leads} of {len(self.skill.mse)} leads)"
-
-    def _repr_png_(self) -> bytes:
-        return as_png(self.plot())
 
     def plot(self) -> Figure:
         skill = self.skill

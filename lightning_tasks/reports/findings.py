@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_tasks.core.charts import Chart, Line
+from lightning_tasks.core.charts import Line
 from lightning_tasks.core.config import task_configs
 from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError
@@ -19,35 +18,16 @@ from lightning_tasks.core.files import read_text
 from lightning_tasks.reports.series import Series, colour_of
 from lightning_tasks.reports.snapshot import Snapshot
 from lightning_tasks.reports.tables import Table
-from lightning_tasks.storage.arrays import read_arrays
 from lightning_tasks.storage.spreadsheet import as_typed
 
-_MAX_BYTES = _MAX_VALUES = 50_000_000
-_MOST_POINTS, _MOST_CLASSES = 100, 100
-
-
-def _spread(run: Path, metrics: Mapping[str, float]) -> Iterator[Line]:
-    if not (path := run / "analysis" / "analysis.npz").is_file():
-        return
-    arrays = read_arrays(path, _MAX_VALUES, only=("error", "spread"))
-    for name, values in arrays.items() if "spread" in arrays else ():
-        stretches = np.array_split(np.arange(len(values)), min(len(values), _MOST_POINTS))
-        yield Line(name, tuple((int(stretch[-1]) + 1, float(values[stretch].mean())) for stretch in stretches))
-
-
-_SPREAD = Chart(
-    title="Spread against error",
-    note="From the last assimilation. The error bars are right where the two agree. The error needs a truth.",
-    x="cycle",
-    y="root mean square",
-    read=_spread,
-)
+_MAX_BYTES = 50_000_000
+_MOST_CLASSES = 100
 
 
 def charts(series: Sequence[Series]) -> list[dict[str, Any]]:
     """Return the charts for which some run has results, as data for the page."""
     found = []
-    for chart in (*(chart for config in task_configs() for chart in config.report_charts), _SPREAD):
+    for chart in (chart for config in dict.fromkeys(task_configs()) for chart in config.report_charts):
         lines, baselines = [], dict[Line, list[int]]()
         for number, label, run in (
             (at, *entry) for at, one_series in enumerate(series) for entry in one_series.runs.items()

@@ -27,7 +27,6 @@ from lightning_tasks.storage.run_folder import RunFolder
 MAX_METRICS_BYTES = 500_000_000
 MOST_POINTS = 2000  # of a curve
 _AXES_OF = itemgetter(*AXES)
-_FIGURE_FOLDERS = ("figures", "forecast", "analysis")
 
 
 class Snapshot:
@@ -93,7 +92,8 @@ class Snapshot:
     @cached_property
     def figures(self) -> dict[str, Path]:
         """The run's figures, by their names."""
-        paths = [figure for name in _FIGURE_FOLDERS for figure in sorted((self.path / name).glob("[!.]*.png"))]
+        folders = dict.fromkeys(["figures", *(entry for config in task_configs() for entry in config.run_entries)])
+        paths = [figure for name in folders for figure in sorted((self.path / name).glob("[!.]*.png"))]
         outside = [path for config in task_configs() for path in config.report_figures(self.path)]
         named = {
             path.relative_to(self.path).with_suffix("").as_posix().removeprefix("figures/"): path for path in paths

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_tasks.core.config import task_configs
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import keep_copy, write_text
 from lightning_tasks.storage.metrics_file import MetricsFile
@@ -26,13 +27,10 @@ _ENTRIES = (
     "tensorboard",
     "figures",
     "exports",
-    "forecast",
-    "analysis",
     "lightning",
     "wandb",
     "predictions",
     "predictions.*",
-    *(f"{split}-{table}.csv" for split in ("val", "test", "all") for table in ("classes", "doubtful-labels")),
     EARLIER_RESULTS,
 )
 _RECORDS = (LEDGER, "config.yaml", "config-*.yaml", "provenance*.diff", PROVENANCE)
@@ -109,7 +107,8 @@ class RunFolder:
             return None
         target = self._make_folder_for_old_run()
         # Whatever a command has written into the folder, such as a user's tables, is the old run's too.
-        for pattern in (*_ENTRIES, *map(glob.escape, results_in(self.path)), *_RECORDS):
+        of_tasks = (entry for config in task_configs() for entry in config.run_entries)
+        for pattern in (*_ENTRIES, *of_tasks, *map(glob.escape, results_in(self.path)), *_RECORDS):
             for path in sorted(self.path.glob(pattern)):
                 (moved := target / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
                 path.rename(moved)

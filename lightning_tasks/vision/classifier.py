@@ -15,7 +15,6 @@ from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.labels import are_numbers
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.datamodules.vision.spec import ServedImages, VisionRequirements, VisionSpec
-from lightning_tasks.vision import layers
 from lightning_tasks.vision import network as networks
 from lightning_tasks.vision.config import VisionConfig
 from lightning_tasks.vision.losses import Criterion, MarginCriterion, create_criterion
@@ -27,15 +26,8 @@ _ARCHITECTURE = ("name", "network_args", "weight_standardization")
 class Classifier:
     """Keeps a network's head and its criterion in step with the classes.
 
-    Args:
-        config: The task's settings.
-        spec: What the weights were trained on, if a checkpoint of this task is about to be loaded.
-        saved: The weights to start from.
-
-    Attributes:
-        config: The settings with the architecture and the statistics that the weights dictate.
-        spec: What the classifier knows about its data. Its classes are None until the data has named them.
-        weights_name: Which weights it started from, or None for a newly initialised network.
+    ``spec`` is a checkpoint's, and ``saved`` the weights to start from. Afterwards ``config`` has the architecture and
+    the statistics that the weights dictate, and ``spec`` has classes once the data or the weights have named them.
     """
 
     class_count: int
@@ -182,9 +174,9 @@ class Classifier:
         if self.saved is not None:
             self.saved.load_into(network, self.name)
         elif config.init_gamma is not None and not config.pretrained:
-            layers.initialize(network, config.init_gamma)
+            networks.initialize(network, config.init_gamma)
         if config.bn_momentum is not None:
-            layers.set_batch_norm_momentum(network, config.bn_momentum)
+            networks.set_batch_norm_momentum(network, config.bn_momentum)
         return network
 
     @property
@@ -290,7 +282,7 @@ class Classifier:
             networks.replace_head(self.network, width)
             if self.config.init_gamma is not None:
                 for layer in networks.head_layers(self.network).values():
-                    layers.initialize(layer, self.config.init_gamma)
+                    networks.initialize(layer, self.config.init_gamma)
             self._lay_out()
         if self._head_is_trained and self.class_count and not keep and not quietly and not takes_embeddings:
             echo(f"The head was for {self.class_count:,} other classes, and is replaced by a new one for {count:,}.")
@@ -300,7 +292,7 @@ class Classifier:
 
     def _lay_out(self) -> None:
         if self.config.weight_standardization:
-            layers.standardize_convolutions(self.network)
+            networks.standardize_convolutions(self.network)
         if self._channels_last:
             for weight in self.network.parameters():
                 if weight.dim() == 4:

@@ -6,17 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.config import (
-    COMMON,
-    FIXED,
-    MODULE,
-    NEUTRAL,
-    STAGED,
-    TRAINING,
-    TaskConfig,
-    Weights,
-    setting,
-)
+from lightning_tasks.core.config import COMMON, FIXED, MODULE, NEUTRAL, STAGED, TRAINING, TaskConfig, Weights, setting
 from lightning_tasks.core.errors import SettingError
 
 if TYPE_CHECKING:
@@ -30,6 +20,10 @@ _NAME_OR_OBJECT = ("optimizer", "criterion")
 
 class VisionConfig(TaskConfig):
     """An image classifier's network, loss and optimiser."""
+
+    run_entries = tuple(
+        f"{split}-{table}.csv" for split in ("val", "test", "all") for table in ("classes", "doubtful-labels")
+    )
 
     name: str | None = setting("resnet18", COMMON, FIXED)
     """The network: any timm model, such as resnet50 or resnet18.a1_in1k. For images under 64 pixels there are also

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.runtime.hooks import Exportable
-from lightning_tasks.vision import layers
 from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, CrossEntropy
-from lightning_tasks.vision.network import timm_arguments
+from lightning_tasks.vision.network import plain_weights, timm_arguments
 
 _ABOUT_LAYERS = ("fixed_input_size", "first_conv", "classifier", "license")
 
@@ -22,7 +21,7 @@ def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_averag
     """Return a classifier for export. With ``flip_average`` it averages each image with its mirror image."""
     preprocessing = classifier.preprocessing
     size, channels = preprocessing.image_size, len(classifier.normalize.mean)
-    weights = layers.plain_weights(classifier.network) | classifier.criterion.state_dict(prefix="criterion.")
+    weights = plain_weights(classifier.network) | classifier.criterion.state_dict(prefix="criterion.")
     arguments = timm_arguments(classifier.network, classifier.config.network_args)
     is_from_folder = ":" in classifier.name  # as in local-dir:PATH, which the export must do without
     description = {

@@ -32,12 +32,7 @@ def top_hits(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class Criterion(nn.Module):
-    """The base of the named losses, which also wraps any loss module such as ``nn.CrossEntropyLoss()``.
-
-    Args:
-        loss: The module to call with the outputs and the targets.
-        one_hot: Give it rows even when the targets are plain labels.
-    """
+    """The base of the named losses. It also wraps any ``loss`` module, which with ``one_hot`` gets rows for labels."""
 
     def __init__(self, loss: nn.Module | None = None, one_hot: bool = False) -> None:
         super().__init__()
@@ -65,12 +60,9 @@ class Criterion(nn.Module):
 
 
 class CrossEntropy(Criterion):
-    """Cross-entropy with label smoothing. With class weights it divides by the targets' weight, also for mixed targets.
+    """Cross-entropy with label smoothing and a ``weight`` for each class, which also holds for mixed targets.
 
-    Args:
-        weight: A factor for each class.
-        temperature: Divide the logits by this.
-        normalize: First scale each row of logits to length 1.
+    The logits are first scaled to length 1 with ``normalize``, and then divided by ``temperature``.
     """
 
     weight: Tensor | None

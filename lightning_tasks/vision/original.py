@@ -7,11 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_tasks.components.state_dicts import (
-    load_strictly,
-    open_weights,
-    with_prefix,
-)
+from lightning_tasks.components.state_dicts import load_strictly, open_weights, with_prefix
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.spec import VisionSpec
 from lightning_tasks.storage.checkpoint_format import Weights

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_tasks.core.console import aligned
 from lightning_tasks.core.files import atomic_write, make_parent
 from lightning_tasks.storage.spreadsheet import as_text_cell, csv_bytes
-from lightning_tasks.vision.mistakes import NO_CLASS, judged_by_the_others
+from lightning_tasks.vision.metrics import NO_CLASS, judged_by_the_others
 
 _COLUMNS = ("pictures", "precision", "recall", "f1", "average_precision", "threshold")
 _MOST_PRINTED = 20

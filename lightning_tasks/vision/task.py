@@ -29,8 +29,7 @@ from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.config import VisionConfig
 from lightning_tasks.vision.exportable import exportable_of
 from lightning_tasks.vision.losses import as_rows, top_hits
-from lightning_tasks.vision.metrics import Outcomes
-from lightning_tasks.vision.mistakes import mistakes_in, with_images
+from lightning_tasks.vision.metrics import Outcomes, mistakes_in, with_images
 from lightning_tasks.vision.mixing import mixed
 from lightning_tasks.vision.network import embeddings_of
 from lightning_tasks.vision.original import read_saved_classifier

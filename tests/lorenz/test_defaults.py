@@ -10,7 +10,7 @@ import xarray
 import lightning_tasks as lt
 from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.lorenz import Ensemble, LorenzTask, Problem
-from lightning_tasks.lorenz.assimilation.ensemble_scores import EnsembleAnalysis
+from lightning_tasks.lorenz.assimilation.filters import EnsembleAnalysis
 from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.storage.migrations import upgrade
 from tests.lorenz.support import QUICK_OBSERVED, WEIGHTS, daily_waves, quick_lorenz

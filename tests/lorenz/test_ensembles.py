@@ -13,9 +13,8 @@ import lightning_tasks as lt
 from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.lorenz import Ensemble, Problem
 from lightning_tasks.lorenz.assimilation import cycles as cycling
-from lightning_tasks.lorenz.assimilation.ensemble_scores import crps_of
-from lightning_tasks.lorenz.assimilation.localisation import Taper, gaspari_cohn
-from lightning_tasks.lorenz.assimilation.transform import Transform, anomalies, evidence, rotated
+from lightning_tasks.lorenz.assimilation.filters import crps_of
+from lightning_tasks.lorenz.assimilation.transform import Taper, Transform, anomalies, evidence, gaspari_cohn, rotated
 
 DAPPERS_STEP = {"data.time_step": 0.05, "data.snapshot_steps": 1}
 SYSTEM = Ensemble(time_step=0.05, snapshot_steps=1)

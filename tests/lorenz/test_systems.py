@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lightning_tasks as lt
-from lightning_tasks.datamodules.lorenz import equations
+from lightning_tasks.datamodules.lorenz import dynamics as equations
 from lightning_tasks.lorenz import Ensemble
 from lightning_tasks.lorenz.general import General
 from lightning_tasks.lorenz.physical import Physical

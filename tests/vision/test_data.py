@@ -19,11 +19,10 @@ from PIL import Image, ImageOps
 
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import VisionDataModule
-from lightning_tasks.datamodules.vision.decoding import Decoder
+from lightning_tasks.datamodules.vision.decoding import Decoder, Reader
 from lightning_tasks.datamodules.vision.formats import folders
 from lightning_tasks.datamodules.vision.formats.arrays import read_idx
 from lightning_tasks.datamodules.vision.formats.tfrecords import RecordImages, parse_example
-from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile
 from tests.support import assert_identical
 from tests.vision.support import COLOURS, ODD, example, folder_run, write_idx, write_pictures, write_shard

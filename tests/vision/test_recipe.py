@@ -24,8 +24,7 @@ from lightning_tasks.datamodules.vision.batches import Sampling
 from lightning_tasks.datamodules.vision.spec import VisionRequirements, VisionSpec
 from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.runtime.loader import Slot
-from lightning_tasks.vision.metrics import Outcomes
-from lightning_tasks.vision.mistakes import left_out_scores, mistakes_in
+from lightning_tasks.vision.metrics import Outcomes, left_out_scores, mistakes_in
 from lightning_tasks.vision.network import expectations_of
 from tests.vision.support import COLOURS, folder_run, write_pictures
 

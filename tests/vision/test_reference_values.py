@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from lightning_tasks import VisionTask
 from lightning_tasks.callbacks import EMA, StagedLR, Stages
-from lightning_tasks.vision.layers import standardize_convolutions
 from lightning_tasks.vision.losses import CrossEntropy, create_criterion, top_hits
+from lightning_tasks.vision.network import standardize_convolutions
 from tests.callbacks.staged import Counting, Sized
 from tests.support import DATA, quiet_trainer
 from tests.vision.support import TENSORS, VALUES, reference_loader, reference_network, tensors_below

@@ -19,8 +19,8 @@ from lightning_tasks.core.console import is_first_process
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.runtime import ranks
 from lightning_tasks.runtime.hooks import connect
-from lightning_tasks.vision.layers import plain_weights, standardize_convolutions
 from lightning_tasks.vision.losses import create_criterion
+from lightning_tasks.vision.network import plain_weights, standardize_convolutions
 from tests.processes import Job
 from tests.support import assert_identical, quiet_trainer, weights_differ
 from tests.vision.support import COLOURS, TENSORS, reference_loader, reference_network, write_pictures

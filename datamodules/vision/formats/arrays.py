@@ -16,9 +16,8 @@ from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import read_text, reporting_read_errors
-from lightning_tasks.datamodules.vision.decoding import Decoder
+from lightning_tasks.datamodules.vision.decoding import Decoder, Reader
 from lightning_tasks.datamodules.vision.formats.base import ImageSet, digest_of
-from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile
 
 MAX_IDX_BYTES = 2_000_000_000

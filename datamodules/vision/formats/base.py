@@ -6,14 +6,14 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from lightning_tasks.datamodules.vision.decoding import Decoder
+from lightning_tasks.datamodules.vision.decoding import Decoder, Reader
 from lightning_tasks.datamodules.vision.labels import Labels
-from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile
 
 COMPARED_BYTES = 1_000_000_000  # the most that is read to find the copies of images in a large set
@@ -53,6 +53,10 @@ class ImageSet(ABC):
     def data(self, index: int) -> bytes | None:
         """Return the bytes of an image's file, or None if it is held as pixels."""
         return None
+
+    def absent_classes(self) -> list[str]:
+        """Return the classes that the data names and that no image has."""
+        return [] if self.named is None else list(compress(self.named.classes, self.named.counts() == 0))
 
     def keys(self, indices: np.ndarray) -> Iterator[str]:
         """Yield a key for each image that stays the same when the dataset is moved, or copied at a smaller size."""

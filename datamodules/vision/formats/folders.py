@@ -12,10 +12,15 @@ from torch import Tensor
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
-from lightning_tasks.datamodules.vision.decoding import IMAGE_EXTENSIONS, READ_FORMATS, UNSUPPORTED_EXTENSIONS, Decoder
+from lightning_tasks.datamodules.vision.decoding import (
+    IMAGE_EXTENSIONS,
+    READ_FORMATS,
+    UNSUPPORTED_EXTENSIONS,
+    Decoder,
+    Reader,
+)
 from lightning_tasks.datamodules.vision.formats.base import EncodedImages, ImageSet
 from lightning_tasks.datamodules.vision.labels import Labels, coded
-from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import Archive, BadFile, Store, extension_of
 
 CHECKED_FILES, CHECKED_BYTES = 2000, 250_000_000
@@ -51,14 +56,7 @@ def may_be_stores(folders: Sequence[str]) -> bool:
 
 
 class StoredImages(EncodedImages):
-    """Images that are files of a store. Only their names are listed, and no file is opened until it is read.
-
-    Args:
-        store: The folder or archive that holds them.
-        folder: The folder in it that ``names`` start from.
-        names: The images' paths.
-        labels: The images' labels. With None, each has the label 0.
-    """
+    """Images that are the files ``names`` below a store's ``folder``. No file is opened until it is read."""
 
     def __init__(self, store: Store, folder: str, names: Sequence[str], labels: Labels | None) -> None:
         self.origin, self._store, self._folder = store.path / folder, store, folder

@@ -15,11 +15,10 @@ from torch import Tensor
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError, require_extra
 from lightning_tasks.core.file_kinds import refuse_other_kind
-from lightning_tasks.datamodules.vision.decoding import EXTENSIONS, Decoder
+from lightning_tasks.datamodules.vision.decoding import EXTENSIONS, Decoder, Reader
 from lightning_tasks.datamodules.vision.formats import folders
 from lightning_tasks.datamodules.vision.formats.base import COMPARED_BYTES, EncodedImages
 from lightning_tasks.datamodules.vision.labels import ColumnChoice, is_label, labels_in
-from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile, Folder, extension_of
 
 WINDOW_BYTES = 256_000_000  # of the row groups that a process holds

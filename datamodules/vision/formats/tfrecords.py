@@ -14,8 +14,8 @@ from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import reporting_read_errors
+from lightning_tasks.datamodules.vision.decoding import Reader
 from lightning_tasks.datamodules.vision.formats.base import COMPARED_BYTES, ImageSet
-from lightning_tasks.datamodules.vision.reader import Reader
 from lightning_tasks.storage.stores import BadFile, Folder, extension_of
 
 MAX_RECORD_BYTES = 500_000_000

@@ -6,11 +6,7 @@ from typing import Any
 
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.vision.formats.folders import StoredImages, below_common_folder
-from lightning_tasks.datamodules.vision.labels import (
-    ColumnChoice,
-    labels_in,
-    text_of,
-)
+from lightning_tasks.datamodules.vision.labels import ColumnChoice, labels_in, text_of
 from lightning_tasks.storage.stores import Archive, sample_key
 
 _SIDECARS = (".cls", ".json")

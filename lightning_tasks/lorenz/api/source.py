@@ -34,14 +34,8 @@ class Source:
     folder: Path | None = None
 
 
-class InRun:
+class InRun(str):
     """An ``out`` that names a folder in the run's folder, or in the working folder for a model without a run."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __fspath__(self) -> str:
-        return self.name
 
 
 def find_source(

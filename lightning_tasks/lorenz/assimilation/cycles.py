@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_tasks.core.console import Heartbeat, display_path, echo
 from lightning_tasks.core.errors import RunFailed
 from lightning_tasks.core.files import reporting_write_errors
+from lightning_tasks.lorenz.plots import Plotted
 from lightning_tasks.storage.arrays import read_arrays, write_arrays
 
 SETTLING_FRACTION = 0.1
@@ -21,7 +22,7 @@ SECONDS_BETWEEN_SAVES = 20
 Tensors = dict[str, Tensor]
 
 
-class Cycles:
+class Cycles(Plotted):
     """What the results of all cycled methods have in common.
 
     Attributes:
@@ -67,11 +68,8 @@ def run_cycles(
 ) -> tuple[Tensors, dict[str, np.ndarray]]:
     """Run the cycles, and return the last state and each cycle's record.
 
-    Args:
-        step: Returns the next state and the record from a state and a cycle's number, and from nothing else.
-        state: The first state.
-        cycles: The number of cycles.
-        progress: A file that holds the work so far, until it is done. Its name must be this job's alone.
+    ``step`` returns the next state and the record from a state and a cycle's number, and from nothing else. The file
+    ``progress`` holds the work until it is done, and its name must be unique to this job.
     """
     device, records, done = next(iter(state.values())).device, Tensors(), 0
     if progress is not None and progress.exists():

@@ -1,4 +1,4 @@
-"""The ensemble transform analysis (Hunt, Kostelich and Szunyogh, 2007), its inflation, and ensemble covariances."""
+"""The ensemble transform analysis (Hunt, Kostelich and Szunyogh, 2007), with its localisation and inflation."""
 
 import math
 from dataclasses import dataclass
@@ -8,15 +8,49 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from lightning_tasks.lorenz.assimilation.localisation import Taper
+from lightning_tasks.datamodules.lorenz.grid import Grid
 
+_RADIUS_OF_ONE_MEMBER = 2.7
 _INFLATION_MEMORY = 50  # analyses
 _LARGEST_RATIO = 2
 _K_FACTOR = 2
 _IGNORED_RISE = 0.25  # of an error's variance. A filter that is on track then takes its observations as they are
 MOST_SITES = 5000  # the matrix is held whole, and factorised in each cycle
 _FLOOR = 1e-3  # of an eigenvalue of the correlations
+
+
+def gaspari_cohn(distance: np.ndarray) -> np.ndarray:
+    """Return the taper of Gaspari and Cohn (1999, equation 4.10) at a distance in half-widths. It is 0 from 2 on."""
+    near, far = np.minimum(distance, 1), np.clip(distance, 1, 2)
+    inner = np.polyval([-1 / 4, 1 / 2, 5 / 8, -5 / 3, 0, 1], near)
+    outer = (2 - far) ** 4 * (far**2 + 2 * far - 1 / 2) / (12 * far)
+    return np.where(distance <= 1, inner, outer)
+
+
+class Taper:
+    """A product of Gaspari-Cohn tapers, one for each dimension, whose half-width by default grows with the members."""
+
+    def __init__(self, grid: Grid, members: int, radius: float | None, device: torch.device | str) -> None:
+        dimensions = len(grid.shape)
+        self.grid, self.radius = grid, radius or _RADIUS_OF_ONE_MEMBER * members ** (0.5 / dimensions)
+        self._stencils, self.overlap = [], 1.0  # the mean weight, as weighted by itself
+        for dimension, (length, wraps) in enumerate(zip(grid.shape, grid.wraps, strict=True)):
+            reach = min(math.ceil(2 * self.radius) - 1, length // 2 if wraps else length - 1)
+            offsets = np.arange(-reach, reach + 1)[: length if wraps else None]
+            weights, (places, exists) = gaspari_cohn(abs(offsets) / self.radius), grid.along(dimension, offsets)
+            self._stencils.append((torch.tensor(places, device=device), torch.tensor(weights * exists, device=device)))
+            self.overlap *= float(np.square(weights).sum() / weights.sum())
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """Return for each point the weighted sum of the (points, ...) values round it."""
+        sums = values.reshape(*self.grid.shape, -1)
+        for dimension, (places, weights) in enumerate(self._stencils):
+            lines = sums.movedim(dimension, 0)
+            summed = functional.embedding_bag(places, lines.flatten(1), mode="sum", per_sample_weights=weights.to(sums))
+            sums = summed.view(lines.shape).movedim(0, dimension)
+        return sums.reshape(values.shape)
 
 
 def anomalies(members: Tensor) -> Tensor:
@@ -39,14 +73,8 @@ def evidence(
 ) -> Tensor:
     """Return ``[Y Y', Y d]`` as (..., domains, members, members + 1).
 
-    With a taper each point is a domain, and otherwise the whole grid is one.
-
-    Args:
-        spread: Y, the (..., members, observed) anomalies of what the members predict.
-        innovations: d, the (..., observed) observations less the mean prediction.
-        weights: The observations' inverse errors, which are 0 in a gap.
-        taper: The localisation, if there is one.
-        sites: Where each observation lies.
+    Y is ``spread``, the (..., members, observed) anomalies of the predictions, and d the ``innovations``. ``weights``
+    are the inverse errors, or 0 in a gap. With a taper each point is a domain, and otherwise the whole grid is one.
     """
     both = torch.cat([spread, innovations[..., None, :]], -2) * weights[..., None, :]
     if taper is None or sites is None:

@@ -7,18 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.lorenz.assimilation.localisation import Taper
-from lightning_tasks.lorenz.assimilation.transform import Transform, anomalies, evidence
+from lightning_tasks.lorenz.assimilation.transform import Taper, Transform, anomalies, evidence
 
 _LAG = 4  # snapshots back that an observation still corrects
 _SETTLING = 10  # snapshots whose innovations do not count, as the members start from the climate
 
 
 class Reanalysis(NamedTuple):
-    """An analysis as (series, time, sites) means and variances, with sums over the observations.
+    """An analysis as (series, time, sites) means and variances.
 
-    Args:
-        sums: The summed squared innovations, forecast variances and error variances, and the observations' count.
+    ``sums`` has the summed squared innovations, forecast variances and error variances, and the observations' count.
     """
 
     means: Tensor
@@ -36,16 +34,10 @@ def reanalyse(
     draws: np.random.Generator,
     lag: int = _LAG,
 ) -> Reanalysis:
-    """Assimilate series of observations, in standardised units.
+    """Assimilate (series, time, 3, sites) values, inverse errors and lags, in standardised units.
 
-    Args:
-        step: The network.
-        observed: (series, time, 3, sites): the values, their inverse errors, which are 0 in a gap, and their lags.
-        taper: The localisation on the sites' grid.
-        members: The size of the ensemble.
-        noise: The standard deviation of the network's error in one call.
-        draws: The generator for that noise and the first members.
-        lag: How many earlier snapshots an observation corrects. With 0 this is a filter.
+    ``noise`` is the standard deviation of the error in one ``step``. An observation corrects ``lag`` earlier snapshots,
+    so 0 makes this a filter.
     """
     series, length, _, sites = observed.shape
 

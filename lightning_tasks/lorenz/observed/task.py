@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_tasks.components.task import Scores
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz.observed_module import ObservedLorenzDataModule
-from lightning_tasks.lorenz.assimilation.localisation import Taper
+from lightning_tasks.lorenz.assimilation.transform import Taper
 from lightning_tasks.lorenz.network import stepper
 from lightning_tasks.lorenz.observed.reanalysis import Reanalysis, reanalyse
 from lightning_tasks.lorenz.task import LorenzTask
