@@ -144,7 +144,7 @@ class VisionDataModule(BuiltInDataModule):
         split = self._splits(stage)[0]
         return [split.images.name(int(split.indices[position])) for position in positions]
 
-    def images_at(self, stage: str, positions: Sequence[int]) -> list[Tensor]:
+    def pictures_at(self, stage: str, positions: Sequence[int]) -> list[Tensor]:
         """Return the preprocessed images at these positions in a stage's split."""
         split, reader = self._splits(stage)[0], self._reader()
         return [self.preprocessing(split.images.read(int(split.indices[place]), reader)[0]) for place in positions]

@@ -217,7 +217,7 @@ class VisionTask(BuiltInTask):
         if "counts" not in (found := self.last_validation):
             return []
         if "positions" in found and isinstance(datamodule, VisionDataModule):
-            worst = with_images(found, partial(datamodule.images_at, "validate"))
+            worst = with_images(found, partial(datamodule.pictures_at, "validate"))
         else:
             worst = mistakes_in(self._judged(datamodule.val_dataloader()))
         return [

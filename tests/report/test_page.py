@@ -206,12 +206,12 @@ def test_it_shows_what_the_workloads_have_found(page):
         ("loop", "rejected"): ([2], [200]),
         ("loop", "best against first"): ([4], [90]),
     }
-    assert page.curves("#finding-1") == {
+    assert page.curves("#finding-2") == {
         ("memory", "the run's policy"): ([10, 20], [0.7, 0.9]),
         ("memory", "full"): ([100], [1]),
         ("memory", "h2o"): ([10], [0.2]),
     }
-    spread = page.curves("#finding-2")
+    spread = page.curves("#finding-1")
     assert spread["lorenz", "error"][1][:2] == [0.5, 2.5] and set(spread["lorenz", "spread"][1]) == {0.5}
 
 
