@@ -46,7 +46,7 @@ def test_the_example_learns_with_our_callbacks_and_folder(example, command):
     command(*printed.out.splitlines()[-1].split()[2:])
     module = lt.load(run, into=sys.modules["spirals"].Classifier())
     assert_identical(dict(module.state_dict()), checkpoint["callbacks"]["EMA"]["weights"])
-    assert "cannot go on" in command(*example, "--name=spirals", "--model.width=8", expect=2).err
+    assert "cannot resume" in command(*example, "--name=spirals", "--model.width=8", expect=2).err
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -130,8 +130,8 @@ def running(trainer: Trainer) -> Iterator[None]:
             raise InputError("data.batch_size: leaves batch norm a batch of one value. Give another.") from error
         if found := re.match(r"(\S+) does not have a deterministic implementation", str(error)):
             raise InputError(
-                f"trainer.deterministic: {found[1]} has no deterministic kernel on this device. Give false; a resume then "
-                "differs from an unbroken run by rounding."
+                f"trainer.deterministic: {found[1]} has no deterministic kernel on this device. Give false; a resume "
+                "then differs from an unbroken run by rounding."
             ) from error
         if str(error).startswith("Error(s) in loading state_dict"):
             reason = " ".join(str(error).split())[:300]
