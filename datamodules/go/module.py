@@ -103,13 +103,9 @@ class GoDataModule(BuiltInDataModule):
         if stage != "fit":
             return f"{source}{limit if stage == 'validate' else ''}"
         training_batches(len(source.rows), self.config.batch_size, world_size)
-        if (
-            self.config.samples_per_epoch is not None
-            and self.config.samples_per_epoch < self.config.batch_size * world_size
-        ):
-            raise SettingError(
-                "samples_per_epoch", f"give at least one batch, {self.config.batch_size * world_size:,}."
-            )
+        epoch, batch = self.config.samples_per_epoch, self.config.batch_size * world_size
+        if epoch is not None and epoch < batch:
+            raise SettingError("samples_per_epoch", f"give at least one batch, {batch:,}.")
         return f"{source}; validation on {self._sources['validate'] or 'nothing'}{limit}"
 
     def unused_settings(self, stage: str) -> dict[str, str]:
@@ -121,10 +117,7 @@ class GoDataModule(BuiltInDataModule):
         return unused
 
     def data_spec(self, stage: str, required: Any = None) -> GoSpec:
-        """Describe the rows that a stage reads.
-
-        ``required`` is a frozenset of the optional arrays that a task needs.
-        """
+        """Describe the rows that a stage reads. ``required`` is a frozenset of the optional arrays that it needs."""
         self.setup(stage)
         files_without: dict[str, str] = {}
         if required and isinstance(required, frozenset):
@@ -143,9 +136,8 @@ class GoDataModule(BuiltInDataModule):
         else:
             return None
         stream, span = RowStream(rows, self.config.shuffle_rows), min(len(rows), self.config.shuffle_rows)
-        chosen = [
-            stream.read(range(row, row + 1)) for row in sorted({(2 * n + 1) * span // (2 * size) for n in range(size)})
-        ]
+        places = sorted({(2 * n + 1) * span // (2 * size) for n in range(size)})
+        chosen = [stream.read(range(row, row + 1)) for row in places]
         return as_tensors({name: np.concatenate([row[name] for row in chosen]) for name in rows.arrays})
 
     def train_dataloader(self) -> ResumableLoader:
@@ -155,17 +147,14 @@ class GoDataModule(BuiltInDataModule):
             return ResumableLoader(self._attached(self._live), pin_memory=is_on_cuda(self.trainer))
         rows = self._required("fit").rows
         stream = RowStream(rows, self.config.shuffle_rows, self._seed if self.config.shuffle else None)
-        return self._reading_ahead(
-            TrainingBatches(stream, self.config.batch_size, self.config.samples_per_epoch or len(rows), augmentation)
-        )
+        epoch_rows = self.config.samples_per_epoch or len(rows)
+        return self._reading_ahead(TrainingBatches(stream, self.config.batch_size, epoch_rows, augmentation))
 
     def val_dataloader(self) -> Any:
         in_fit = not self._needs_validation_data
         if self._live is not None and self.config.val_path is None and in_fit:
             augmentation = Augmentation(self._seed, self.config.augment_validation, self.config.augment_validation)
-            return LiveValidation(
-                self._attached(self._live), self.config.evaluation_batch_size, self.config.val_max_rows, augmentation
-            )
+            return LiveValidation(self._attached(self._live), augmentation)
         self.setup("validate")
         if self._sources["validate"] is None and in_fit:
             return []
@@ -225,9 +214,7 @@ class GoDataModule(BuiltInDataModule):
             records = _without_held_out(records, [file for apart in self._kept_apart for file in record_files(apart)])
         if any(map(holds_records, records)):
             self._reads_games = True
-            converter = Converter(pos_len=self.config.pos_len, player=self.config.player).changed(
-                rules=self.config.sgf_rules
-            )
+            converter = Converter(pos_len=self.config.pos_len, player=self.config.player, rules=self.config.sgf_rules)
             return find_files(key, converter.cached(records, self.config.cache_path or absolute("runs/.sgf-rows")))
         found = find_files(key, path)
         if self.config.player is not None and key == "path":
@@ -286,11 +273,8 @@ class GoDataModule(BuiltInDataModule):
     def _evaluation_loader(self, stage: str, max_rows: int | None, augment: bool) -> ResumableLoader:
         rows = self._required(stage).rows
         stream, total = RowStream(rows, self.config.shuffle_rows), min(len(rows), max_rows or len(rows))
-        return self._reading_ahead(
-            EvaluationBatches(
-                stream, self.config.evaluation_batch_size, total, Augmentation(self._seed, augment, augment)
-            )
-        )
+        augmentation = Augmentation(self._seed, augment, augment)
+        return self._reading_ahead(EvaluationBatches(stream, self.config.evaluation_batch_size, total, augmentation))
 
     def _attached(self, live: LiveBatches) -> LiveBatches:
         if self.trainer is None:

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
 
 
-def layouts(edge: int) -> dict[str, Layout]:
+def layouts(edge: int, target_columns: int = npz.GLOBAL_TARGET_COLUMNS) -> dict[str, Layout]:
     """Return the layout of every array that is read, for tensors of the given edge length."""
     area = edge * edge
     return {
@@ -41,7 +41,7 @@ def layouts(edge: int) -> dict[str, Layout]:
         npz.GLOBALS: Layout(np.float32, (npz.GLOBAL_INPUTS,)),
         npz.METADATA: Layout(np.float32, (npz.METADATA_INPUTS,)),
         npz.POLICY_TARGETS: Layout(np.int16, (2, area + 1)),
-        npz.GLOBAL_TARGETS: Layout(np.float32, (npz.GLOBAL_TARGET_COLUMNS,)),
+        npz.GLOBAL_TARGETS: Layout(np.float32, (target_columns,)),
         npz.SCORE_TARGETS: Layout(np.int8, (2 * (area + npz.EXTRA_SCORE_RADIUS),)),
         npz.BOARD_TARGETS: Layout(np.int8, (5, edge, edge)),
         npz.Q_TARGETS: Layout(np.int16, (3, area + 1)),
@@ -63,8 +63,9 @@ class RowFile:
     fingerprint: str
 
     @classmethod
-    def describe(cls, path: Path, required: Collection[str]) -> Self:
+    def describe(cls, path: Path, with_targets: bool = True) -> Self:
         """Read the headers, and check that the arrays fit each other."""
+        required = INPUT_ARRAYS + TARGET_ARRAYS if with_targets else INPUT_ARRAYS
         with _opened(path) as archive:
             members = _members(archive)
             if missing := [name for name in required if name not in members]:
@@ -140,10 +141,9 @@ def write_rows(path: Path, arrays: Arrays) -> None:
 
 
 def _check_layout(path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype, count: int, layout: Layout) -> None:
-    shapes = [
-        (count, *layout.shape),
-        *([(count, npz.NEWEST_GLOBAL_TARGET_COLUMNS)] if name == npz.GLOBAL_TARGETS else []),
-    ]
+    shapes = [(count, *layout.shape)]
+    if name == npz.GLOBAL_TARGETS:
+        shapes.append((count, npz.NEWEST_GLOBAL_TARGET_COLUMNS))
     if shape not in shapes or dtype.kind not in "iuf":
         raise InputError(
             f"{path}: {name} is {dtype} of shape {shape}, where {np.dtype(layout.dtype)} of shape "

@@ -32,13 +32,10 @@ def _lots_in(file: RowFile) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RowSet:
-    """The rows of some files whose game's lot lies within ``lots`` and is not in ``left_out``.
-
-    ``counts`` is the number of such rows in each file.
-    """
+    """The rows of some files whose game's lot lies within ``lots`` and is not in ``left_out``."""
 
     files: list[RowFile]
-    counts: list[int]
+    counts: list[int]  # of such rows in each file
     arrays: tuple[str, ...]
     lots: tuple[float, float] | None = None
     left_out: tuple[float, ...] = ()
@@ -46,8 +43,7 @@ class RowSet:
     @classmethod
     def of(cls, paths: Sequence[Path], with_targets: bool = True) -> Self:
         """Return all rows of the files, which must have one tensor size."""
-        required = [*INPUT_ARRAYS, *(TARGET_ARRAYS if with_targets else ())]
-        files = [file for path in paths if (file := RowFile.describe(path, required)).rows]
+        files = [file for path in paths if (file := RowFile.describe(path, with_targets)).rows]
         if not files:
             raise InputError(f"{paths[0]}: holds no rows. Give files that do.")
         refuse_mixed_sizes(files)

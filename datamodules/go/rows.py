@@ -10,18 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_tasks.datamodules.go.arrays import (
-    BOARD_TARGETS,
-    EXTRA_SCORE_RADIUS,
-    GLOBAL_TARGETS,
-    GLOBALS,
-    METADATA,
-    PLANES,
-    POLICY_TARGETS,
-    Q_TARGETS,
-    SCORE_TARGETS,
-    edge_from_packed_width,
-)
+from lightning_tasks.datamodules.go import arrays as npz
 
 # What a loader adds to a batch's arrays. Without them there is no augmentation and every row counts.
 SYMMETRY = "symmetry"  # an int, 0 to 7
@@ -67,14 +56,14 @@ class Targets(NamedTuple):
 
 def score_bins(edge: int, device: torch.device) -> Tensor:
     """Return the final score that each bin of the score belief stands for."""
-    radius = edge * edge + EXTRA_SCORE_RADIUS
+    radius = edge * edge + npz.EXTRA_SCORE_RADIUS
     return torch.arange(-radius, radius, device=device) + 0.5
 
 
 def unpack_inputs(batch: Mapping[str, Any]) -> Inputs:
     """Expand the bit planes, and apply the batch's history masking and symmetry."""
-    packed, global_inputs = batch[PLANES], batch[GLOBALS]
-    edge = edge_from_packed_width(packed.shape[2])
+    packed, global_inputs = batch[npz.PLANES], batch[npz.GLOBALS]
+    edge = npz.edge_from_packed_width(packed.shape[2])
     shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=packed.device)
     planes = ((packed[..., None] >> shifts) & 1).flatten(2)[..., : edge * edge].unflatten(2, (edge, edge))
     if HISTORY_KEPT in batch:
@@ -86,22 +75,22 @@ def unpack_inputs(batch: Mapping[str, Any]) -> Inputs:
         for turns_ago in (1, 2):
             plane = _LADDER_PLANE + turns_ago
             planes[:, plane] = torch.where(visible[:, turns_ago - 1], planes[:, plane], planes[:, plane - 1])
-    planes = turn_board(planes, batch.get(SYMMETRY, 0))
-    return Inputs(planes.to(global_inputs.dtype, memory_format=torch.channels_last), global_inputs, batch.get(METADATA))
+    planes = turn_board(planes, batch.get(SYMMETRY, 0)).to(global_inputs.dtype, memory_format=torch.channels_last)
+    return Inputs(planes, global_inputs, batch.get(npz.METADATA))
 
 
 def unpack_targets(batch: Mapping[str, Any], with_q_values: bool = False) -> Targets:
     """Apply the batch's symmetry to the targets. Rows without q-values count as having no visits."""
-    symmetry, columns = batch.get(SYMMETRY, 0), batch[GLOBAL_TARGETS]
+    symmetry, columns = batch.get(SYMMETRY, 0), batch[npz.GLOBAL_TARGETS]
     dtype = torch.promote_types(columns.dtype, torch.float32)
-    visits = turn_moves(batch[POLICY_TARGETS], symmetry).to(dtype)
+    visits = turn_moves(batch[npz.POLICY_TARGETS], symmetry).to(dtype)
     q_values = None
-    if with_q_values and Q_TARGETS in batch:
-        q_values = turn_moves(batch[Q_TARGETS], symmetry).to(dtype)
+    if with_q_values and npz.Q_TARGETS in batch:
+        q_values = turn_moves(batch[npz.Q_TARGETS], symmetry).to(dtype)
     elif with_q_values:
         q_values = visits.new_zeros(len(visits), 3, visits.shape[2])
-    board = turn_board(batch[BOARD_TARGETS], symmetry).to(dtype, memory_format=torch.contiguous_format)
-    return Targets(visits, columns.to(dtype), batch[SCORE_TARGETS].to(dtype), board, q_values)
+    board = turn_board(batch[npz.BOARD_TARGETS], symmetry).to(dtype, memory_format=torch.contiguous_format)
+    return Targets(visits, columns.to(dtype), batch[npz.SCORE_TARGETS].to(dtype), board, q_values)
 
 
 def turn_board(board: Tensor, symmetry: int) -> Tensor:

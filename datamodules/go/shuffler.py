@@ -9,31 +9,27 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from lightning_tasks.core.config import Config, setting
+from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.core.locking import LOCK_NAME, FolderLock
 from lightning_tasks.core.machine import available_cores
 from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
-from lightning_tasks.datamodules.go.row_file import (
-    INPUT_ARRAYS,
-    TARGET_ARRAYS,
-    Arrays,
-    Layout,
-    RowFile,
-    layouts,
-    write_rows,
-)
+from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, RowFile, layouts, write_rows
 from lightning_tasks.datamodules.go.row_set import game_lots, refuse_mixed_sizes
+from lightning_tasks.datamodules.go.sgf.rules import lower_case
 from lightning_tasks.datamodules.go.window import ListedFile, Window
 
 _SCRATCH_COMPRESSION = 1  # zlib's default, 6, is much slower and saves little
@@ -44,7 +40,7 @@ _OFFSET = np.dtype("<u8")
 class Shuffler(Config):
     """Shuffles a window. All settings but ``val_fraction`` and ``seed`` are options of KataGo's shuffler."""
 
-    keep_target_rows: int | Literal["all"] = setting(20_000_000, at_least=1)
+    keep_target_rows: int | Annotated[Literal["all"], BeforeValidator(lower_case)] = setting(20_000_000, at_least=1)
     """Keep a random sample of this many rows of the window."""
     approx_rows_per_out_file: int = setting(70_000, at_least=1)
     """The approximate number of rows in each output file."""
@@ -72,7 +68,7 @@ class Shuffler(Config):
     def kept_fraction(self, window_rows: int) -> float:
         return 1.0 if isinstance(self.keep_target_rows, str) else min(1.0, self.keep_target_rows / window_rows)
 
-    def write(self, window: Window, out: Path, warn: Callable[[str], None]) -> dict[Path, int]:
+    def write(self, window: Window, out: Path) -> dict[Path, int]:
         """Shuffle into ``out``, which appears whole or not at all. Returns the rows in each folder written."""
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(f"--out-dir: {out} exists and is not empty. Give a new folder.")
@@ -98,15 +94,17 @@ class Shuffler(Config):
             parts = [Path()] if self.val_fraction is None else [Path("train")]
             if self.val_fraction:
                 parts.append(Path("val"))
-            job = _Job(self, window, Path(scratch), [staging / "out" / part for part in parts], warn)
-            counts = job.run(chosen)
+            folders = [staging / "out" / part for part in parts]
+            for folder in folders:
+                folder.mkdir(parents=True)
+            counts = _Job(self, window, chosen, Path(scratch), folders).run() if chosen else [0] * len(folders)
             summary = json.dumps({"range": [window.start, window.end]})
             if self.val_fraction is not None:
                 for part in parts:
                     write_text(staging / "out" / f"{part}.json", summary)
             (staging / "out").replace(out)
             if self.val_fraction is None:
-                write_text(out.with_name(f"{out.name}.json"), summary)
+                write_text(beside, summary)
         return {out / part: count for part, count in zip(parts, counts, strict=True)}
 
 
@@ -114,57 +112,48 @@ class _Job:
     """One shuffle. Buckets are numbered through its folders: first those of training, then those of validation."""
 
     def __init__(
-        self, options: Shuffler, window: Window, scratch: Path, folders: list[Path], warn: Callable[[str], None]
+        self, options: Shuffler, window: Window, listed: Sequence[ListedFile], scratch: Path, folders: list[Path]
     ) -> None:
-        self.options, self.scratch, self.folders, self.warn = options, scratch, folders, warn
+        self.options, self.scratch, self.folders = options, scratch, folders
         self.kept_fraction = options.kept_fraction(window.end - window.start)
         self.key = (options.seed, window.total_rows)
-        self.names = [*INPUT_ARRAYS, *TARGET_ARRAYS]
+        self.files = self._describe(listed)
+        names = [*INPUT_ARRAYS, *TARGET_ARRAYS]
         if not options.exclude_qvalues:
-            self.names.append(Q_TARGETS)
+            names.append(Q_TARGETS)
         if options.include_meta:
-            self.names.append(METADATA)
-        self.layout: dict[str, Layout] = {}
-        self.bucket_counts: list[int] = []
+            names.append(METADATA)
+        self.layout = {name: layouts(self.files[0].edge, NEWEST_GLOBAL_TARGET_COLUMNS)[name] for name in names}
         self.files_per_bucket = max(1, (options.approx_rows_per_bucket or 0) // options.approx_rows_per_out_file)
+        rows, held_out = self.kept_fraction * sum(file.rows for file in self.files), options.val_fraction or 0
+        bucket_rows = self.files_per_bucket * options.approx_rows_per_out_file
+        fractions = (1 - held_out, held_out)[: len(folders)]
+        self.bucket_counts = [max(1, round(rows * fraction / bucket_rows)) for fraction in fractions]
 
-    def run(self, listed: Sequence[ListedFile]) -> list[int]:
-        for folder in self.folders:
-            folder.mkdir(parents=True)
-        if not listed:
-            return [0] * len(self.folders)
-        files = self._describe(listed)
-        self.layout = {name: layouts(files[0].edge)[name] for name in self.names}
-        self.layout[GLOBAL_TARGETS] = Layout(np.float32, (NEWEST_GLOBAL_TARGET_COLUMNS,))
-        rows, held_out = self.kept_fraction * sum(file.rows for file in files), self.options.val_fraction or 0
-        bucket_rows = self.files_per_bucket * self.options.approx_rows_per_out_file
-        self.bucket_counts = [
-            max(1, round(rows * part / bucket_rows)) for part in (1 - held_out, held_out)[: len(self.folders)]
-        ]
-
-        groups = self._groups(files)
-        if not sum(self._map(self._deal, enumerate(groups))):
-            raise InputError(f"{files[0].path.parent}: no row of the window could be read. See the warnings above.")
-        buckets = [
-            (folder, index)
-            for folder, count in zip(self.folders, self.bucket_counts, strict=True)
-            for index in range(count)
-        ]
-        sizes = self._map(self._mix, [(number, *bucket, len(groups)) for number, bucket in enumerate(buckets)])
-        return [sum(size for size, bucket in zip(sizes, buckets, strict=True) if bucket[0] == f) for f in self.folders]
+    def run(self) -> list[int]:
+        """Return the number of rows written to each folder."""
+        groups, written = self._groups(self.files), []
+        with ThreadPoolExecutor(self.options.num_processes) as pool:
+            if not sum(pool.map(self._deal, range(len(groups)), groups)):
+                folder = self.files[0].path.parent
+                raise InputError(f"{folder}: no row of the window could be read. See the warnings above.")
+            for folder, count, first in zip(self.folders, self.bucket_counts, (0, self.bucket_counts[0]), strict=False):
+                mix = partial(self._mix, folder, len(groups))
+                written.append(sum(pool.map(mix, range(count), range(first, first + count))))
+        return written
 
     def _describe(self, listed: Sequence[ListedFile]) -> list[RowFile]:
         files = []
         for path in sorted(file.path for file in listed):
             try:
-                files.append(RowFile.describe(path, [*INPUT_ARRAYS, *TARGET_ARRAYS]))
+                files.append(RowFile.describe(path))
             except InputError as error:
-                self.warn(f"Skipped {error}")
+                warn(f"Skipped {error}")
         if not files:
             raise InputError(f"{listed[0].path.parent}: no file of the window could be read. See the warnings above.")
         refuse_mixed_sizes(files)
-        if lacking := next((file for file in files if METADATA in self.names and METADATA not in file.arrays), None):
-            raise InputError(f"{lacking.path}: lacks {METADATA}. Leave out --include-meta, or that file.")
+        if self.options.include_meta and (lacking := [file for file in files if METADATA not in file.arrays]):
+            raise InputError(f"{lacking[0].path}: lacks {METADATA}. Leave out --include-meta, or that file.")
         return files
 
     def _groups(self, files: list[RowFile]) -> list[list[tuple[RowFile, int]]]:
@@ -185,9 +174,9 @@ class _Job:
         random, arrays, rows = self._random(_DEALING, number), self._empty(sum(count for _, count in group)), 0
         for file, count in group:
             try:
-                whole = file.read(self.names, NEWEST_GLOBAL_TARGET_COLUMNS)
+                whole = file.read(self.layout, NEWEST_GLOBAL_TARGET_COLUMNS)
             except InputError as error:
-                self.warn(f"Skipped {error}")
+                warn(f"Skipped {error}")
                 continue
             chosen = slice(None) if count == file.rows else np.sort(random.choice(file.rows, count, replace=False))
             for name, array in whole.items():
@@ -210,7 +199,7 @@ class _Job:
             scratch.write(table.tobytes())
         return rows
 
-    def _mix(self, bucket: int, folder: Path, index: int, groups: int) -> int:
+    def _mix(self, folder: Path, groups: int, index: int, bucket: int) -> int:
         """Gather a bucket's shards, each row straight into a random place, and write its files."""
         entry = 3 * _OFFSET.itemsize
         shards = [np.fromfile(self.scratch / str(g), _OFFSET, 3, offset=bucket * entry).tolist() for g in range(groups)]
@@ -219,10 +208,8 @@ class _Job:
         for group, (rows, position, size) in enumerate(shards):
             if not rows:
                 continue
-            data, offset = (
-                zlib.decompress(np.fromfile(self.scratch / str(group), np.uint8, size, offset=position).data),
-                0,
-            )
+            compressed = np.fromfile(self.scratch / str(group), np.uint8, size, offset=position)
+            data, offset = zlib.decompress(compressed.data), 0
             for array in arrays.values():
                 shard = np.frombuffer(data, array.dtype, rows * array[0].size, offset).reshape(rows, *array.shape[1:])
                 array[places[filled : filled + rows]] = shard
@@ -239,10 +226,3 @@ class _Job:
 
     def _random(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([*self.key, *purpose])
-
-    def _map(self, work: Callable[..., int], arguments: Iterable[tuple[Any, ...]]) -> list[int]:
-        pool = ThreadPoolExecutor(self.options.num_processes)
-        try:
-            return list(pool.map(lambda each: work(*each), arguments))
-        finally:
-            pool.shutdown(cancel_futures=True)

@@ -5,16 +5,17 @@ import json
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from lightning_tasks.core.config import Config, setting
+from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import absolute, read_text
 from lightning_tasks.datamodules.go.files import find_files
-from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, RowFile
+from lightning_tasks.datamodules.go.row_file import RowFile
 
 _MAX_LIST_BYTES = 2**31
 
@@ -118,14 +119,14 @@ class Listing(Config):
         if (self.skip_mtime_range_start is None) != (self.skip_mtime_range_end is None):
             raise InputError("--skip-mtime-range-start and --skip-mtime-range-end go together. Give both.")
 
-    def files(self, folders: Sequence[Path], warn: Callable[[str], None]) -> list[ListedFile]:
+    def files(self, folders: Sequence[Path]) -> list[ListedFile]:
         """Return every usable file, oldest first. One whose headers cannot be read is named and left out."""
         excluded, summary, listed = self._excluded(), self._summary(), []
         for path in dict.fromkeys(path for folder in folders for path in _paths_in(absolute(folder))):
             if str(path) in excluded or (self.exclude_basename and path.name in excluded):
                 continue
             try:
-                mtime, rows = summary.get(path) or (None, RowFile.describe(path, [*INPUT_ARRAYS, *TARGET_ARRAYS]).rows)
+                mtime, rows = summary.get(path) or (None, RowFile.describe(path).rows)
                 file = ListedFile(path, path.stat().st_mtime if mtime is None else mtime, rows)
             except (InputError, OSError) as error:
                 warn(f"Skipped {error}")

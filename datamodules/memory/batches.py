@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from lightning_tasks.datamodules.memory.config import MemoryDataConfig
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.datamodules.memory.sources import Source
 from lightning_tasks.runtime import random_state
@@ -13,25 +14,22 @@ _GENERATION = 0  # among the purposes that random draws are keyed by
 
 @dataclass
 class Generations(Batches):
-    """Serves ``prompts_per_task`` prompts of each of ``tasks_at_once`` tasks in a batch, the same on every rank."""
+    """Serves a generation's prompts of several tasks in each batch, the same on every rank."""
 
     sources: Mapping[str, Source]
-    prompts_per_task: int | None
-    tasks_at_once: int | None
-    length: int
+    config: MemoryDataConfig
     seed: int
-    options: Mapping[str, object]
     batch_size: int = 1
 
     def count(self, world_size: int) -> int:
-        return self.length
+        return self.config.generations_per_epoch
 
     def make(self, slot: Slot) -> list[Prompt]:
         draws = random_state.generator(self.seed, _GENERATION, slot.epoch, slot.index)
         sources = list(self.sources.values())
-        chosen = sorted(draws.permutation(len(sources))[: self.tasks_at_once])
-        prompts = [prompt for index in chosen for prompt in sources[index].draw(self.prompts_per_task, draws)]
-        return [prompt._replace(**self.options) for prompt in prompts]
+        chosen = sorted(draws.permutation(len(sources))[: self.config.tasks_per_generation])
+        prompts = [prompt for index in chosen for prompt in sources[index].draw(self.config.batch_size, draws)]
+        return [prompt._replace(**self.config.prompt_options) for prompt in prompts]
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.config import (
@@ -90,6 +91,11 @@ class MemoryDataConfig(DataConfig):
         if not names or not all(map(str.strip, names)):
             raise SettingError(key, f"got {value!r}; give the names of one or more tasks.")
         return list(dict.fromkeys(map(task_name, names)))
+
+    @property
+    def prompt_options(self) -> dict[str, Any]:
+        """The fields of every ``Prompt`` that come from the settings."""
+        return {"uses_chat_template": self.chat_template, "max_tokens": self.max_tokens}
 
     @property
     def metric_of_task(self) -> dict[str, str]:

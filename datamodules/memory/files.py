@@ -61,9 +61,8 @@ def read_task(path: Path, task: str, template: str, scoring: Scoring, needs_answ
         question = _filled(template.rpartition("{context}")[2], fields) if fields["context"].strip() else ""
         name = None if record.get("_id") is None else str(record["_id"])
         prompt = Prompt(task, len(items), text, tuple(filter(str.strip, answers)), scoring, classes, name=name)
-        items.append(
-            Item(prompt._replace(question=question if question != text else ""), fields["context"] or fields["input"])
-        )
+        context = fields["context"] or fields["input"]
+        items.append(Item(prompt._replace(question=question if question != text else ""), context))
     if not items:
         raise InputError(f"{path}: is empty. Give a JSON object on each line.")
     return items

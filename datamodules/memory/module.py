@@ -1,6 +1,7 @@
 """The LightningDataModule over long prompts."""
 
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,10 @@ from lightning_tasks.runtime.loader import ResumableLoader
 _MAX_GENERATED_PROMPTS, _MAX_GENERATED_WORDS = 100_000, 150_000_000
 
 
+def _splits_of(stage: str) -> tuple[str, ...]:
+    return ("train", "val") if stage == "fit" else (SPLIT_OF_STAGE[stage],)
+
+
 class MemoryDataModule(BuiltInDataModule):
     """Serves the prompts of one or more tasks. A batch is a list of ``Prompt``."""
 
@@ -46,21 +51,14 @@ class MemoryDataModule(BuiltInDataModule):
         self._fixed: dict[str, list[Prompt]] = {}
         if not self._is_generated(config.path):
             return
-        for key, value in (("tasks", config.tasks), ("reference_path", config.reference_path)):
-            if value is not None:
+        for key in ("tasks", "reference_path"):
+            if getattr(config, key) is not None:
                 raise SettingError(key, "applies to the .jsonl files of data.path. Give such files.")
         # Generated prompts are all held in memory, whereas for a file a large count only means all of its prompts.
         words = config.context_words or max(DEFAULT_WORDS.values())
-        counts = {
-            "batch_size": config.batch_size,
-            "val_size": config.val_size,
-            "train_eval_size": config.train_eval_size,
-        }
-        for key, count in counts.items():
-            if (
-                checks.count(key, count or GENERATED_SIZE, at_most=_MAX_GENERATED_PROMPTS) * words
-                > _MAX_GENERATED_WORDS
-            ):
+        for key in ("batch_size", "val_size", "train_eval_size"):
+            count = checks.count(key, getattr(config, key) or GENERATED_SIZE, at_most=_MAX_GENERATED_PROMPTS)
+            if count * words > _MAX_GENERATED_WORDS:
                 limit = f"the limit is {_MAX_GENERATED_WORDS:,} words for each task"
                 raise SettingError(key, f"with prompts of {words:,} words that is too many, as {limit}. Give fewer.")
 
@@ -70,32 +68,30 @@ class MemoryDataModule(BuiltInDataModule):
         return [prompts[places[0]] for places in by_task(prompts).values()]
 
     def data_spec(self, stage: str, required: Any = None) -> MemorySpec:
-        splits = ("train", "val") if stage == "fit" else (SPLIT_OF_STAGE[stage],)
-        sources = [source for split in splits for source in self._sources(split).values()]
+        sources = [source for split in _splits_of(stage) for source in self._sources(split).values()]
         longest = [max(s.prompts, key=lambda prompt: len(prompt.text)) for s in sources if isinstance(s, Listed)]
-        with_options = tuple(prompt._replace(**self._options) for prompt in longest)
+        with_options = tuple(prompt._replace(**self.config.prompt_options) for prompt in longest)
         return MemorySpec(examples=tuple(self.examples(stage)), longest=with_options)
 
     def unused_settings(self, stage: str) -> dict[str, str]:
-        paths = [self._path_of(split) for split in (("train", "val") if stage == "fit" else (SPLIT_OF_STAGE[stage],))]
+        paths = [self._path_of(split) for split in _splits_of(stage)]
         unused = super().unused_settings(stage)
         if not any(map(self._is_generated, paths)):
             unused |= dict.fromkeys(("generated", "context_words", "needles"), "the prompts are those of data.path")
         elif all(map(self._is_generated, paths)):
             unused["templates_path"] = "the prompts are generated"
-        if stage == "fit" and (self.config.val_path is not None or self.config.path is None):
-            unused["val_fraction"] = (
-                "data.val_path is given" if self.config.val_path else "there is no data.path to split"
-            )
+        if stage == "fit" and self.config.val_path is not None:
+            unused["val_fraction"] = "data.val_path is given"
+        elif stage == "fit" and self.config.path is None:
+            unused["val_fraction"] = "there is no data.path to split"
         return unused
 
     def check_input(self, stage: str, world_size: int = 1) -> str:
         if stage != "fit":
             return self._describe(SPLIT_OF_STAGE[stage])
         sources = self._sources("train")
-        known = [
-            task for path in self._given_paths.values() if not self._is_generated(path) for task in task_files(path)
-        ]
+        task_paths = filterfalse(self._is_generated, self._given_paths.values())
+        known = [task for path in task_paths for task in task_files(path)]
         for key, named in (("metrics", self.config.metric_of_task), ("new_tokens", self.config.new_tokens_of_task)):
             if task := next((task for task in named if task not in known), None):
                 remedy = suggest(task, known) if known else "It is for the files of data.path; give that too."
@@ -105,10 +101,7 @@ class MemoryDataModule(BuiltInDataModule):
         return f"{origin} ({', '.join(sources)}); validation on {self._describe('val')}"
 
     def train_dataloader(self) -> ResumableLoader:
-        sizes = (self.config.batch_size, self.config.tasks_per_generation, self.config.generations_per_epoch)
-        return ResumableLoader(
-            Generations(self._sources("train"), *sizes, self._seed, self._options), self.config.num_workers
-        )
+        return ResumableLoader(Generations(self._sources("train"), self.config, self._seed), self.config.num_workers)
 
     def val_dataloader(self) -> Any:
         return [self._loader("val"), self._loader("train")] if self.config.train_eval_size else self._loader("val")
@@ -118,10 +111,6 @@ class MemoryDataModule(BuiltInDataModule):
 
     def predict_dataloader(self) -> ResumableLoader:
         return self._loader("predict")
-
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"uses_chat_template": self.config.chat_template, "max_tokens": self.config.max_tokens}
 
     @cached_property
     def _templates(self) -> dict[str, str] | None:
@@ -136,12 +125,13 @@ class MemoryDataModule(BuiltInDataModule):
 
     def _prompts(self, split: str) -> list[Prompt]:
         if split not in self._fixed:
-            count = {
-                "train": self.config.train_eval_size or 1,
-                "predict": self.config.val_size if self._is_generated(self.config.path) else None,
-            }
-            found = (source.fixed(count.get(split, self.config.val_size)) for source in self._sources(split).values())
-            self._fixed[split] = [prompt._replace(**self._options) for prompts in found for prompt in prompts]
+            count = (self.config.train_eval_size or 1) if split == "train" else self.config.val_size
+            if split == "predict" and not self._is_generated(self.config.path):
+                count = None
+            found = (source.fixed(count) for source in self._sources(split).values())
+            self._fixed[split] = [
+                prompt._replace(**self.config.prompt_options) for prompts in found for prompt in prompts
+            ]
         return self._fixed[split]
 
     def _path_of(self, split: str) -> Path | None:
@@ -159,10 +149,8 @@ class MemoryDataModule(BuiltInDataModule):
             raise no_test_data("Give other prompts as data.test_path")
         kept_apart = [apart.resolve() for apart in self._kept_apart if split == "train"]
         files = {task: file for task, file in task_files(path).items() if file.resolve() not in kept_apart}
-        is_named = getattr(self.config, key) is not None and (
-            key == "val_tasks" or path == self.config.path or path.is_dir()
-        )
-        tasks = self.config.task_names(key) if is_named else list(files)
+        applies = key == "val_tasks" or path == self.config.path or path.is_dir()
+        tasks = self.config.task_names(key) if applies and getattr(self.config, key) is not None else list(files)
         for task in tasks:
             if task not in files:
                 raise SettingError(key, f"{display_path(path)} has no {task}.jsonl. {suggest(task, files)}")
@@ -184,9 +172,8 @@ class MemoryDataModule(BuiltInDataModule):
         if split not in self._prose:
             path, cut = self._path_of(split), 1 - self.config.val_fraction
             part = (0, 1) if self._has_own_path(split) else (0, cut) if split == "train" else (cut, 1)
-            self._prose[split] = (
-                Prose.built_in(split) if path is None else Prose.read(path, self._text_files(split, path), *part)
-            )
+            prose = Prose.built_in(split) if path is None else Prose.read(path, self._text_files(split, path), *part)
+            self._prose[split] = prose
         return self._prose[split]
 
     def _text_files(self, split: str, path: Path) -> list[Path]:
@@ -195,11 +182,15 @@ class MemoryDataModule(BuiltInDataModule):
         if path == self.config.path:
             apart = {file.resolve() for given in self._kept_apart if given != path for file in text_files(given)}
             return [file for file in files if file.resolve() not in apart]
-        for other, given in {"train": self.config.path, "val": self.config.val_path}.items():
-            if given is not None and given != path and given.exists():
-                seen = set(map(text_of, self._text_files(other, given)))
-                files = [files[index] for index in unseen_items(map(text_of, files), seen, split, other, "texts")]
+        for other, given in self._seen_before(split, path).items():
+            seen = set(map(text_of, self._text_files(other, given)))
+            files = [files[index] for index in unseen_items(map(text_of, files), seen, split, other, "texts")]
         return files
+
+    def _seen_before(self, split: str, path: Path) -> dict[str, Path]:
+        """Return the other splits' paths, whose contexts the validation or test data at ``path`` must not repeat."""
+        paths = {"train": self.config.path, "val": self.config.val_path if split == "test" else None}
+        return {other: given for other, given in paths.items() if given and given != path and given.exists()}
 
     def _has_own_path(self, split: str) -> bool:
         return self.config.val_path is not None or (split == "test" and self.config.test_path is not None)
@@ -222,12 +213,8 @@ class MemoryDataModule(BuiltInDataModule):
         """Return the items whose context is not in the task's training file, nor for a test in its validation file."""
         if (split, task) not in self._kept:
             kept = list(range(len(items)))
-            for other, given in {
-                "train": self.config.path,
-                "val": self.config.val_path if split == "test" else None,
-            }.items():
-                has_prompts = given is not None and given != path and given.exists() and not self._is_generated(given)
-                file = task_files(given).get(task) if given and has_prompts else None
+            for other, given in self._seen_before(split, path).items():
+                file = None if self._is_generated(given) else task_files(given).get(task)
                 if file is not None and not file.samefile(path):
                     seen = {item.context for item in self._items(file, task, True)}
                     unseen = unseen_items((items[index].context for index in kept), seen, split, other, "prompts")

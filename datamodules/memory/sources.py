@@ -4,7 +4,6 @@ import hashlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -20,29 +19,25 @@ GENERATED_SIZE = 128  # stands for "all" of a task that has no end
 _FIXED = 1  # among the purposes that random draws are keyed by
 
 
-class Source(Protocol):
-    """One split of one task."""
-
-    def draw(self, count: int | None, draws: np.random.Generator) -> list[Prompt]:
-        """Return ``count`` different prompts, or all of them."""
-
-    def fixed(self, count: int | None) -> list[Prompt]:
-        """Return ``count`` prompts that are the same each time, whatever the run's seed."""
-
-
 @dataclass
 class Listed:
+    """One split of a task whose prompts are in a file."""
+
     prompts: list[Prompt]
 
     def draw(self, count: int | None, draws: np.random.Generator) -> list[Prompt]:
+        """Return ``count`` different prompts, or all of them."""
         return [self.prompts[index] for index in sorted(draws.permutation(len(self.prompts))[:count])]
 
     def fixed(self, count: int | None) -> list[Prompt]:
+        """Return ``count`` prompts that are the same each time, whatever the run's seed."""
         return self.draw(count, random_state.generator(_FIXED))
 
 
 @dataclass
 class Generated:
+    """One split of a task whose prompts are made as they are needed."""
+
     task: str
     words: int | None
     split: str
@@ -69,6 +64,9 @@ class Needles(Generated):
 
     def _on_one_context(self, draws: np.random.Generator) -> list[Prompt]:
         return needle_prompts(self.kinds, self.prose, self.words, self.needles, draws)
+
+
+Source = Listed | Generated
 
 
 def held_out(items: Sequence[Item], fraction: float) -> set[str]:

@@ -8,16 +8,8 @@ from lightning_tasks.core import checks
 from lightning_tasks.core.config import Config, setting
 from lightning_tasks.core.errors import SettingError, suggest
 
-BLOCK_KINDS = (
-    "regular",
-    "bottle",
-    "bottle1",
-    "bottle2",
-    "bottle3",
-    "bottlenest2",
-    "bottlenest3",
-    "bottlenest2bottlenest2",
-)
+_BOTTLENECKS = ("bottle", "bottle1", "bottle2", "bottle3", "bottlenest2", "bottlenest3", "bottlenest2bottlenest2")
+BLOCK_KINDS = ("regular", *_BOTTLENECKS)
 POOLING_SUFFIX = "gpool"
 ATTENTION, GATED_FFN, PLAIN_FFN = "attnrope", "ffnsg", "ffng"
 # What lies between the two units of each nested kind of transformer block.
@@ -118,8 +110,12 @@ class Architecture(Config):
             checks.count("intermediate_head_blocks", self.intermediate_head_blocks, at_least=0, at_most=blocks)
         if self.predict_q_values and self.version < 16:
             raise SettingError("predict_q_values", f"version {self.version} has no q-values. Set version to 17.")
-        if self.metadata_encoder is not None:
-            self._check_metadata_encoder(self.metadata_encoder)
+        if (encoder := self.metadata_encoder) is not None:
+            for key in encoder:
+                checks.choice("metadata_encoder", key, ("meta_encoder_version", "internal_num_channels"))
+            version, width = encoder.get("meta_encoder_version", 1), encoder.get("internal_num_channels")
+            checks.count("metadata_encoder.meta_encoder_version", version, at_most=1)
+            checks.count("metadata_encoder.internal_num_channels", width, at_most=MAX_CHANNELS)
 
     def _check_blocks(self) -> None:
         blocks = self.block_kind
@@ -160,15 +156,6 @@ class Architecture(Config):
         widths = (self.attention_query_head_dim or width // heads, self.attention_value_head_dim or width // heads)
         return heads, self.transformer_kv_heads or heads, *widths
 
-    @staticmethod
-    def _check_metadata_encoder(encoder: dict[str, int]) -> None:
-        for key in encoder:
-            checks.choice("metadata_encoder", key, ("meta_encoder_version", "internal_num_channels"))
-        checks.count("metadata_encoder.meta_encoder_version", encoder.get("meta_encoder_version", 1), at_most=1)
-        checks.count(
-            "metadata_encoder.internal_num_channels", encoder.get("internal_num_channels"), at_most=MAX_CHANNELS
-        )
-
     @property
     def has_q_values(self) -> bool:
         """Whether it predicts a value and a score for each move: always in version 16, and on request in 17."""
@@ -178,6 +165,20 @@ class Architecture(Config):
     def has_parts_of_v117(self) -> bool:
         """Whether it has weights for which the recipe of December 2024 has no group."""
         return self.trunk_final_rmsnorm or any(kind in TRANSFORMER_KINDS for _, kind in self.block_kind)
+
+    @property
+    def needs_version_17(self) -> bool:
+        """Whether the engine's file must be of version 17 to hold it."""
+        return self.has_parts_of_v117 or self.always_compute_pass_alive_under_suicide_rules
+
+    @property
+    def needs_engine_117(self) -> bool:
+        return self.needs_version_17 or self.version >= 17 or self.activation == "silu"
+
+    @property
+    def has_plain_ffn(self) -> bool:
+        """Whether it has ungated FFN blocks, which the Eigen, CUDA and OpenCL engines refuse."""
+        return any(PLAIN_FFN in NESTED_TRANSFORMERS.get(kind, [kind]) for _, kind in self.block_kind)
 
     @property
     def input_kernel(self) -> int:

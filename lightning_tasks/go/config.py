@@ -131,16 +131,10 @@ class GoConfig(TaskConfig):
     def weight_decay_factors(self) -> dict[str, float]:
         """The factors on the weight decay, by parameter group."""
         return {
-            "input": self.input_wd_factor,
-            "normal": self.normal_wd_factor,
-            "normal_attn": self.normal_attn_wd_factor,
-        }
+"input": self.input_wd_factor, "normal": self.normal_wd_factor, "normal_attn": self.normal_attn_wd_factor}
 
     @property
     def is_plain_sgd(self) -> bool:
         """Whether the optimiser is KataGo's default one, with none of its learning rates or weight decays changed."""
-        plain = GoConfig()
-        return all(
-            getattr(self, name) == getattr(plain, name)
-            for name in ("optimizer", "recipe", "head_lr_factor", "noreg_lr_factor", "weight_decay_factors")
-        )
+        plain, names = GoConfig(), ("optimizer", "recipe", "head_lr_factor", "noreg_lr_factor", "weight_decay_factors")
+        return all(getattr(self, name) == getattr(plain, name) for name in names)

@@ -8,9 +8,10 @@ from typing import Any, Self
 
 from lightning_tasks.core.config import setting
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import atomic_write, read_text, reporting_write_errors, write_text
+from lightning_tasks.core.files import read_text, reporting_write_errors, write_text
 from lightning_tasks.go.engine.match import Result
 from lightning_tasks.go.engine.selfplay import SelfPlay
+from lightning_tasks.storage.figures import save_figure
 from lightning_tasks.storage.migrations import upgrade_loop
 
 RECIPE = "go-loop.yaml"
@@ -114,8 +115,8 @@ class LoopRecord:
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
         axes.legend(loc="lower right", fontsize=9)
-        with reporting_write_errors(path), atomic_write(path) as file:
-            figure.savefig(file, format="png", dpi=110)
+        with reporting_write_errors(path):
+            save_figure(figure, path, dpi=110)
 
 
 def result_of(entry: dict[str, Any]) -> Result:

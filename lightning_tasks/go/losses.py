@@ -5,17 +5,18 @@ The main and the intermediate heads are stacked on a leading axis H and computed
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.go.rows import Inputs, Targets, score_bins
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.config import GoConfig
-from lightning_tasks.go.layers.basic import Board, at_least_float32
+from lightning_tasks.go.layers.basic import Board
 from lightning_tasks.go.layers.heads import POINTS_PER_UNIT, Estimates, HeadOutputs, estimates
 
 EVALUATION_SEKI_SCALE = 7.0
@@ -25,25 +26,15 @@ _KATAGO_SOURCE_METADATA = 151
 _PerRow = dict[str, tuple[Tensor, Tensor]]
 
 
-class _RowWeights(NamedTuple):
-    row: Tensor
-    policy: Tensor
-    finished: Tensor  # the game was played out, so ownership and score are known
-    reply: Tensor
-    lead: Tensor
-    future: Tensor
-    scoring: Tensor
-    value: Tensor
-    td_value: Tensor
-    one: Tensor
+class _RowWeights:
+    """The (N,) weights of each row in the losses, from the columns of its global targets."""
 
-
-def _row_weights(columns: Tensor) -> _RowWeights:
-    row, policy, finished, reply, lead = columns[:, 25:30].unbind(1)
-    future, scoring, no_value = columns[:, 33:36].unbind(1)
-    return _RowWeights(
-        row, policy, finished, reply, lead, future, scoring, 1 - no_value, 1 - columns[:, 24], torch.ones_like(row)
-    )
+    def __init__(self, columns: Tensor) -> None:
+        # ``finished`` means that the game was played out, so ownership and score are known.
+        self.row, self.policy, self.finished, self.reply, self.lead = columns[:, 25:30].unbind(1)
+        self.future, self.scoring, no_value = columns[:, 33:36].unbind(1)
+        self.value, self.td_value = 1 - no_value, 1 - columns[:, 24]
+        self.one = torch.ones_like(self.row)
 
 
 def _factors(arch: Architecture, config: GoConfig) -> dict[str, tuple[float, float]]:
@@ -125,7 +116,7 @@ class GoLoss(nn.Module):
         stacked = (torch.stack(parts) if len(heads) > 1 else parts[0][None] for parts in zip(*heads, strict=True))
         outputs = HeadOutputs(*map(at_least_float32, stacked))
         estimated = estimates(outputs, self.arch.version)
-        board, weights = Board.from_planes(inputs.planes), _row_weights(targets.columns)
+        board, weights = Board.from_planes(inputs.planes), _RowWeights(targets.columns)
         policies = _policy_targets(targets.visits, board)
         misses = _shortterm_misses(estimated, targets.columns)
         optimism = self._optimism(estimated, targets.columns, misses, weights)
@@ -312,7 +303,7 @@ class SekiScale:
         """Take in a batch and return the factor for it."""
         mask = at_least_float32(inputs.planes[:, 0])
         unowned = ((1 - targets.board[:, 0].square()) * mask).sum((1, 2)) / (1 + mask.sum((1, 2)))
-        fraction = (unowned * _row_weights(targets.columns).finished).mean()
+        fraction = (unowned * _RowWeights(targets.columns).finished).mean()
         self.total = self.DECAY * self.total.to(fraction) + fraction
         self.weight = self.DECAY * self.weight + 1
         return 0.04 / (0.005 + self.total / self.weight)

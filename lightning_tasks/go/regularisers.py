@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.go.rows import Inputs, Targets
 from lightning_tasks.go.config import GoConfig
-from lightning_tasks.go.layers.basic import Board, at_least_float32
+from lightning_tasks.go.layers.basic import Board
 from lightning_tasks.go.layers.heads import POINTS_PER_UNIT, HeadOutputs
 from lightning_tasks.go.layers.transformer import Attention
 from lightning_tasks.go.network import GoNetwork

@@ -167,9 +167,8 @@ class GoTask(BuiltInTask):
         if self._board_area is None:
             self._board_area = inputs.planes[:, 0].float().sum((1, 2)).max()
         score = compiled_if(self.config.compile, GoTask._training_score)
-        total, metrics, self.train_metrics.largest_logit_bound = score(
-            self, inputs, targets, self.seki.update(inputs, targets)
-        )
+        seki_scale = self.seki.update(inputs, targets)
+        total, metrics, self.train_metrics.largest_logit_bound = score(self, inputs, targets, seki_scale)
         self.train_metrics.add_batch(metrics, len(inputs.planes), self._loop.measuring)
         # The lr is per sample, so the gradient must be the sum over all rows, which DDP and Lightning would average.
         return total * self._batches_per_step
@@ -196,15 +195,17 @@ class GoTask(BuiltInTask):
     def training_line(self) -> dict[str, float]:
         """Return the current training metrics. All ranks must call this together."""
         window = data.window if isinstance(data := internals.datamodule_of(self.trainer), GoDataModule) else None
-        return self.train_metrics.line() | dict(
-            zip(("window_start_batch", "window_end_batch"), window or (), strict=False)
-        )
+        ends = {} if window is None else {"window_start_batch": window[0], "window_end_batch": window[1]}
+        return self.train_metrics.line() | ends
 
     def is_empty(self, batch: Batch) -> bool:
         return bool(batch.get(rows.IS_PADDING))
 
     def score_batch(self, batch: Batch) -> Scores:
-        sums = self._score(*self._unpack(batch), EVALUATION_SEKI_SCALE)[1]
+        inputs, targets = self._unpack(batch)
+        heads = self(*inputs)
+        with torch.autocast(self.device.type, enabled=False):
+            _, sums = self.loss(heads, inputs, targets, EVALUATION_SEKI_SCALE)
         return dict(zip(self.loss.names, sums, strict=True)), self.count_samples(batch)
 
     def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
@@ -275,11 +276,6 @@ class GoTask(BuiltInTask):
 
     def _unpack(self, batch: Batch) -> tuple[rows.Inputs, rows.Targets]:
         return rows.unpack_inputs(batch), rows.unpack_targets(batch, self.network.arch.has_q_values)
-
-    def _score(self, inputs: rows.Inputs, targets: rows.Targets, seki_scale: Tensor | float) -> tuple[Tensor, Tensor]:
-        heads = self(*inputs)
-        with torch.autocast(self.device.type, enabled=False):
-            return self.loss(heads, inputs, targets, seki_scale)
 
     def _training_score(
         self, inputs: rows.Inputs, targets: rows.Targets, seki_scale: Tensor

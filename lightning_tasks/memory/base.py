@@ -16,7 +16,7 @@ from lightning_tasks.core.files import atomic_write, reporting_write_errors
 from lightning_tasks.datamodules.memory.module import MemoryDataModule
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.datamodules.memory.spec import MemorySpec
-from lightning_tasks.loggers.metrics_log import log_agreed
+from lightning_tasks.loggers.metrics_log import log_agreed, log_now
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.comparison import (
@@ -76,6 +76,7 @@ class PruningTask(BuiltInTask):
     title: ClassVar[str]  # of its policy, in tables and figures
     _drawn_baselines: ClassVar[Sequence[str]] = ("recency", "h2o", "l2")
     language_model: LanguageModel
+    _metrics: Metrics  # of the last training step
 
     @property
     def policy(self) -> Any:
@@ -100,6 +101,9 @@ class PruningTask(BuiltInTask):
         if self.trainer.precision not in ("32-true", "bf16-mixed"):
             raise InputError("trainer.precision: only the language model has one. Give it as model.dtype.")
         super().setup(stage)
+
+    def after_optimizer_step(self) -> None:
+        log_now(self.trainer, self._metrics)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         comparison = self._comparisons.setdefault("test", Comparison())

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lightning_tasks.memory.cache.running_stats import RunningStats
 
 _LEAST_EIGENVALUE = 1e-20
+_TENSORS = ("mean", "sigma_path", "covariance_path", "axes", "axis_lengths")
 
 
 @dataclass(frozen=True)
@@ -112,14 +113,12 @@ class CMA:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the state, with only the covariance's lower triangle, which is all that the decomposition reads."""
-        state = {
-            name: getattr(self, name) for name in ("mean", "sigma_path", "covariance_path", "axes", "axis_lengths")
-        }
+        state = {name: getattr(self, name) for name in _TENSORS}
         state |= {name: torch.tensor(getattr(self, name)) for name in ("generation", "decomposed_at")}
         return state | {"sigma": torch.tensor(self.sigma, dtype=torch.float64), "covariance": packed(self.covariance)}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for name in ("mean", "sigma_path", "covariance_path", "axes", "axis_lengths"):
+        for name in _TENSORS:
             setattr(self, name, state[name].cpu().float().contiguous())
         self.sigma = float(state["sigma"])
         self.generation, self.decomposed_at = int(state["generation"]), int(state["decomposed_at"])
@@ -150,30 +149,26 @@ class Search(nn.Module):
             self.best_member, self.best_statistics = individuals[winner].clone(), self.statistics
         self.best_fitness = max(float(fitness[winner]), holders_fitness)
 
-    def state(self) -> dict[str, Tensor]:
-        return self.cma.state_dict() | {
-            "statistics": _stacked(self.statistics),
-            "best_member": self.best_member,
-            "best_fitness": torch.tensor(self.best_fitness, dtype=torch.float64),
-            "best_statistics": _stacked(self.best_statistics),
-            "has_chosen": torch.tensor(self.has_chosen),
-        }
-
     def take(self, state: Mapping[str, Tensor]) -> None:
         """Load a state. Without a covariance, as in an exported file, the search restarts around the mean."""
         if "covariance" in state:
             self.cma.load_state_dict(state)
         else:
             self.cma = CMA(state["mean"], self.cma.sigma)
-        self.statistics, self.best_statistics = (
-            RunningStats.unstacked(state["statistics"]),
-            RunningStats.unstacked(state["best_statistics"]),
-        )
+        self.statistics = RunningStats.unstacked(state["statistics"])
+        self.best_statistics = RunningStats.unstacked(state["best_statistics"])
         self.best_member, self.best_fitness = state["best_member"].cpu().float(), float(state["best_fitness"])
         self.has_chosen = bool(state["has_chosen"])
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: value for name, value in self.state().items()})
+        state = self.cma.state_dict() | {
+            "statistics": _stacked(self.statistics),
+            "best_member": self.best_member,
+            "best_fitness": torch.tensor(self.best_fitness, dtype=torch.float64),
+            "best_statistics": _stacked(self.best_statistics),
+            "has_chosen": torch.tensor(self.has_chosen),
+        }
+        destination.update({prefix + name: value for name, value in state.items()})
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         _, _, missing_keys, _, _ = args

@@ -371,14 +371,10 @@ class GenerateConfig(Config):
         if self.load_cache is not None and not self.question:
             raise SettingError("load_cache", "there is nothing to answer. Add --question TEXT.")
         if self.is_about_document and self.picture is not None:
-            raise SettingError(
-                "picture", "is drawn for a single prompt. Leave it out, or put the question into the text."
-            )
-        for key, file, extension in (
-            ("picture", self.picture, ".png"),
-            ("save_cache", self.save_cache, ".safetensors"),
-        ):
-            if file is not None and file.suffix.lower() != extension:
+            remedy = "Leave it out, or put the question into the text."
+            raise SettingError("picture", f"is drawn for a single prompt. {remedy}")
+        for key, extension in (("picture", ".png"), ("save_cache", ".safetensors")):
+            if (file := getattr(self, key)) is not None and file.suffix.lower() != extension:
                 raise SettingError(key, f"{file.name} does not end in {extension}. Give such a file.")
 
     @property

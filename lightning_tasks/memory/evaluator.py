@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.memory.answer_metrics import score_answer
 from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.cache.baselines import FullCache
@@ -34,6 +33,9 @@ class Outcome(NamedTuple):
     policy_bytes: int = 0
 
 
+Outcomes = list[list[Outcome]]  # by individual or policy, then by prompt
+
+
 def score_of(text: str, prompt: Prompt) -> float:
     return score_answer(text, prompt.answers, prompt.scoring, prompt.classes) if prompt.answers else np.nan
 
@@ -52,13 +54,13 @@ class Evaluator:
     def gathering(self, *names: str) -> "Evaluator":
         return replace(self, options=replace(self.options, gathers=names))
 
-    def run(self, policy: Policy, prompts: Sequence[Prompt], individuals: Sequence[int] = (0,)) -> list[list[Outcome]]:
+    def run(self, policy: Policy, prompts: Sequence[Prompt], individuals: Sequence[int] = (0,)) -> Outcomes:
         """Return each individual's outcome on each prompt, computed on this rank."""
         language = self.language_model
         model = language.model(self.device, self.dtype)
         requests = [language.request(prompt, self.measure == "likelihood") for prompt in prompts]
         runner = Runner(model, policy, self.options, self.batch_tokens, language.stop_tokens)
-        outcomes: list[list[Outcome]] = []
+        outcomes: Outcomes = []
         for rollouts in runner.run(requests, individuals):
             outcomes.append([])
             for prompt, rollout in zip(prompts, rollouts, strict=True):
@@ -69,7 +71,7 @@ class Evaluator:
 
     def run_on_all_ranks(
         self, policy: Policy, prompts: Sequence[Prompt], individuals: int = 1, slices: int = 1
-    ) -> list[list[Outcome]]:
+    ) -> Outcomes:
         """Run the first N individuals, divided over the ranks. All give the same arguments and get the whole result."""
         passes, places = shard_of(individuals, prompts, *ranks.rank_and_world_size(), slices)
         local: dict[tuple[int, int], Outcome] = {}
@@ -99,21 +101,6 @@ class Evaluator:
         return hashlib.blake2b(repr(facts).encode(), digest_size=12).hexdigest()
 
 
-def check_population(population: int, slices: int, world_size: int) -> None:
-    """Raise unless the population divides evenly, so that no rank waits for another that has more to do."""
-    if max(population, world_size) % min(population, world_size):
-        raise SettingError(
-            "population",
-            f"{population} individuals do not fit {world_size} ranks. Give a multiple or a divisor of {world_size}.",
-        )
-    if slices > 1 and (population % slices or slices % world_size):
-        raise SettingError(
-            "population_slices",
-            f"{slices} must divide the population of {population}, and be a multiple of the number "
-            f"of ranks, {world_size}. Give such a number, or 1.",
-        )
-
-
 def shard_of(
     individuals: int, prompts: Sequence[Prompt], rank: int, world_size: int, slices: int = 1
 ) -> tuple[list[list[int]], list[int]]:
@@ -123,6 +110,5 @@ def shard_of(
         return [part.tolist() for part in np.split(local, max(slices // world_size, 1))], list(range(len(prompts)))
     parts = world_size // individuals if world_size % individuals == 0 else world_size
     runs = (np.array_split(places, parts)[rank % parts].tolist() for places in by_task(prompts).values())
-    return [list(range(individuals)) if parts == world_size else [rank // parts]], [
-        place for run in runs for place in run
-    ]
+    block = list(range(individuals)) if parts == world_size else [rank // parts]
+    return [block], [place for run in runs for place in run]

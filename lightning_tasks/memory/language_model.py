@@ -3,8 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -71,19 +71,12 @@ class TooLong(InputError):
     def __str__(self) -> str:
         task, number = self.args[0].task, self.args[0].number
         which = f"{task}: prompt {number}" if number >= 0 else f"{task}: a prompt"
-        return (
-            f"{which} {self.problem}. To cut the middle out of such prompts, as LongBench does, give data.max_tokens."
-        )
+        remedy = "To cut the middle out of such prompts, as LongBench does, give data.max_tokens."
+        return f"{which} {self.problem}. {remedy}"
 
 
 class LanguageModel:
-    """A language model whose parts are loaded when first needed. No code that comes with a model is ever run.
-
-    Args:
-        name: demo, a folder, or a name on the Hugging Face hub.
-        rope_theta: An override for the base of its rotary embedding.
-        max_positions: An override for its context length.
-    """
+    """A language model whose parts are loaded when first needed. No code that comes with a model is ever run."""
 
     def __init__(self, name: str, rope_theta: float | None = None, max_positions: int | None = None) -> None:
         self.name, self.rope_theta, self.max_positions = name, rope_theta, max_positions
@@ -162,9 +155,8 @@ class LanguageModel:
         if not context:
             raise InputError(f"{prompt.task}: prompt {prompt.number} has no text before its question. Give it one.")
         question = without_middle(question, max(room // 2, room - len(context), 1))
-        return without_middle(context, room - len(question)), self._request(
-            prompt, head + tail, question, forces_answer
-        )
+        request = self._request(prompt, head + tail, question, forces_answer)
+        return without_middle(context, room - len(question)), request
 
     def around(self, prompt: Prompt, instruction: str) -> tuple[list[int], list[int], list[int]]:
         """Return the tokens before a prompt's context, those of the context, and those of the instruction."""
@@ -265,15 +257,11 @@ def without_middle(tokens: list[int], limit: int) -> list[int]:
     return tokens if len(tokens) <= limit else tokens[: limit - limit // 2] + tokens[len(tokens) - limit // 2 :]
 
 
-@contextmanager
-def _without_bars(is_wanted: bool) -> Iterator[None]:
+def _without_bars(is_wanted: bool) -> ExitStack:
     from transformers.utils import logging
 
-    if not (is_wanted and logging.is_progress_bar_enabled()):
-        yield
-        return
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.enable_progress_bar()
+    undoing = ExitStack()
+    if is_wanted and logging.is_progress_bar_enabled():
+        logging.disable_progress_bar()
+        undoing.callback(logging.enable_progress_bar)
+    return undoing

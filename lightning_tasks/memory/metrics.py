@@ -25,6 +25,11 @@ def scores_of(outcomes: Sequence[Sequence[Outcome]]) -> np.ndarray:
     return np.array([[outcome.score for outcome in individual] for individual in outcomes])
 
 
+def usage_of(outcomes: Sequence[Sequence[Outcome]]) -> dict[str, np.ndarray]:
+    """Return each measure of the cache as (individuals, prompts)."""
+    return over_layers(np.array([[outcome.usage for outcome in individual] for individual in outcomes]))
+
+
 def task_means(values: np.ndarray, prompts: Sequence[Prompt]) -> dict[str, np.ndarray]:
     """Reduce (..., prompts) values to each task's mean."""
     return {task: values[..., places].mean(-1) for task, places in by_task(prompts).items()}
@@ -43,7 +48,7 @@ def search_metrics(search: Search) -> Metrics:
 def score_metrics(outcomes: Sequence[Outcome], prompts: Sequence[Prompt]) -> Metrics:
     """Return the mean score over tasks with its standard error, each of several tasks' scores, and cache sizes."""
     scores = scores_of([outcomes])[0]
-    tasks, usage = task_means(scores, prompts), over_layers(np.array([outcome.usage for outcome in outcomes]))
+    tasks, usage = task_means(scores, prompts), usage_of([outcomes])
     metrics = {"score": float(over_tasks(tasks)), "score_error": standard_error(scores, prompts)}
     metrics |= {name: float(usage[name].mean()) for name in _MAIN_USAGE}
     return metrics | {f"{task}/score": float(score) for task, score in tasks.items() if len(tasks) > 1}
@@ -53,9 +58,8 @@ def standard_error(values: np.ndarray, prompts: Sequence[Prompt]) -> float:
     """Return the standard error of the mean over tasks. A task with one prompt takes the variance of all prompts."""
     tasks = by_task(prompts).values()
     overall = values.var(ddof=1) if len(values) > 1 else _LARGEST_VARIANCE
-    return math.sqrt(sum(values[rows].var(ddof=1) / len(rows) if len(rows) > 1 else overall for rows in tasks)) / len(
-        tasks
-    )
+    variance = sum(values[rows].var(ddof=1) / len(rows) if len(rows) > 1 else overall for rows in tasks)
+    return math.sqrt(variance) / len(tasks)
 
 
 def value_metrics(name: str, values: Tensor) -> Metrics:

@@ -10,12 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.components.state_dicts import (
-    open_weights,
-    refuse_non_finite,
-    with_prefix,
-    without_wrappers,
-)
+from lightning_tasks.components.state_dicts import open_weights, refuse_non_finite, with_prefix, without_wrappers
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.memory.cma import packed
@@ -88,17 +83,14 @@ def read_any_memory(source: Path, weights: Weights = "auto") -> SavedMemory | Sa
     content = file.content
     try:
         if "evolution_state" in content:
-            saved = SavedMemory(
-                source, _from_original(content["evolution_state"]), {"interval": Design().interval}, "original"
-            )
+            state = _from_original(content["evolution_state"])
+            saved = SavedMemory(source, state, {"interval": Design().interval}, "original")
         elif "parameters" in content:
-            saved = SavedMemory(
-                source, _without_search(content["parameters"], _stacked(content)), _described(source), "export"
-            )
+            state = _without_search(content["parameters"], _stacked(content))
+            saved = SavedMemory(source, state, _described(source), "export")
         else:
-            saved = SavedMemory(
-                source, with_prefix(content["state_dict"], "search."), content[ENTRY]["memory"]["settings"], "run"
-            )
+            state = with_prefix(content["state_dict"], "search.")
+            saved = SavedMemory(source, state, content[ENTRY]["memory"]["settings"], "run")
         vectors = {key: saved.state[key] for key in ("mean", "best_member", "statistics", "best_statistics")}
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(

@@ -42,15 +42,8 @@ def draw_kept_tokens(evaluator: Evaluator, policies: Mapping[str, Policy], promp
                 states[layer, head, positions[(positions >= 0) & (positions < len(pieces))]] = 1
         colours, extent = ListedColormap([_DROPPED, _KEPT, _UNJUDGED]), (-0.5, len(pieces) - 0.5, layers - 0.5, -0.5)
         axes.imshow(states.reshape(-1, len(pieces)), colours, vmin=0, vmax=2, aspect="auto", extent=extent)
-        axes.scatter(
-            evidence,
-            [1.04] * len(evidence),
-            30,
-            _EVIDENCE,
-            marker="v",
-            transform=axes.get_xaxis_transform(),
-            clip_on=False,
-        )
+        across = axes.get_xaxis_transform()
+        axes.scatter(evidence, [1.04] * len(evidence), 30, _EVIDENCE, marker="v", transform=across, clip_on=False)
         mark = f", which scores {outcome.score:.2g}" if prompt.answers else ""
         answer = as_label(" ".join(outcome.text.split()), 50)
         axes.set_title(f'{title} answers "{answer}"{mark}', loc="left", fontsize=10, pad=10)

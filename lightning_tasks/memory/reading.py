@@ -14,7 +14,7 @@ from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.policy import Policy
 from lightning_tasks.memory.cache.pruned_text import PrunedText, Questions
 from lightning_tasks.memory.cache.store import Attention, NewTokens, Store
-from lightning_tasks.memory.evaluator import Evaluator, Outcome, score_of
+from lightning_tasks.memory.evaluator import Evaluator, Outcome, Outcomes, score_of
 from lightning_tasks.memory.rollout import Request
 
 _TOKENS_IN_A_PASS = 2048  # a layer is pruned before the next is filled, so a long pass holds less than short ones
@@ -27,10 +27,10 @@ Policies = Callable[[int], Sequence[Policy]]  # given a context's length in toke
 class Reader(Evaluator):
     """An evaluator that prunes at the end of each context, and never while a question is asked or answered."""
 
-    def run(self, policy: Policy, prompts: Sequence[Prompt], individuals: Sequence[int] = (0,)) -> list[list[Outcome]]:
+    def run(self, policy: Policy, prompts: Sequence[Prompt], individuals: Sequence[int] = (0,)) -> Outcomes:
         return self.compare(lambda _: [policy], prompts)
 
-    def compare(self, policies: Policies, prompts: Sequence[Prompt]) -> list[list[Outcome]]:
+    def compare(self, policies: Policies, prompts: Sequence[Prompt]) -> Outcomes:
         """Return each policy's outcome on each prompt, computed on this rank."""
         found: dict[int, list[Outcome]] = {}
         for context, questions in self.by_context(prompts).items():
@@ -104,11 +104,9 @@ class Reader(Evaluator):
         ``length`` is that of the whole prompt, if this pass is only a part of it.
         """
         ids, places = (torch.tensor(part, device=self.device) for part in (tokens, [list(positions)]))
+        length = length or max(positions) + 1
         # The model has a precision of its own.
-        with (
-            torch.autocast(self.device.type, enabled=False),
-            frequencies_for(self._model, length or max(positions) + 1),
-        ):
+        with torch.autocast(self.device.type, enabled=False), frequencies_for(self._model, length):
             output = decoder_of(self._model)(input_ids=ids, position_ids=places, use_cache=False, batch_cache=attention)
         return output.last_hidden_state
 

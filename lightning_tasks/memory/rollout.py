@@ -4,7 +4,7 @@ Until the first update that can evict, all individuals have the same cache, so t
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,19 +21,12 @@ from lightning_tasks.memory.cache.running_stats import RunningStats
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt's tokens, and what to do after them.
-
-    Args:
-        tokens: The prompt.
-        new_tokens: The largest number of tokens to decode greedily.
-        is_complete: A function that is given the new tokens so far, and returns whether to stop.
-        forced: Tokens whose likelihood is measured. If there are any, nothing is decoded.
-    """
+    """A prompt's tokens, and what to do after them."""
 
     tokens: Sequence[int]
-    new_tokens: int = 1
-    is_complete: Callable[[list[int]], bool] | None = None
-    forced: Sequence[int] = ()
+    new_tokens: int = 1  # the most that are decoded greedily
+    is_complete: Callable[[list[int]], bool] | None = None  # given the new tokens so far, says whether to stop
+    forced: Sequence[int] = ()  # if there are any, their likelihood is measured, and nothing is decoded
 
     @property
     def horizon(self) -> int:
@@ -63,73 +56,58 @@ Row = tuple[Request, Rollout]
 
 @dataclass
 class Runner:
-    """Runs requests on a model under one policy.
-
-    Args:
-        model: A model that ``use_our_attention`` has prepared.
-        policy: A policy with a population, or with one set of parameters.
-        options: The options of the caches.
-        batch_tokens: Rows are batched until their prompts add up to this many tokens.
-        stop_tokens: The tokens that end an answer, and are not part of it.
-    """
+    """Runs requests on a model that ``use_our_attention`` has prepared, under a policy that may hold a population."""
 
     model: Any
     policy: Policy
     options: CacheOptions = field(default_factory=CacheOptions)
-    batch_tokens: int = 32_768
-    stop_tokens: Collection[int] = ()
+    batch_tokens: int = 32_768  # rows are batched until their prompts add up to this many tokens
+    stop_tokens: Collection[int] = ()  # which end an answer, and are not part of it
 
     @torch.inference_mode()
     def run(self, requests: Sequence[Request], individuals: Sequence[int] = (0,)) -> list[list[Rollout]]:
         """Return each individual's rollout on each request."""
-        # Under LongRoPE, long and short prompts cannot share a pass.
-        sides = defaultdict(list)
-        for place, request in enumerate(requests):
-            sides[is_long(self.model.config, len(request.tokens))].append(place)
-        found: list[dict[int, Rollout]] = [{} for _ in individuals]
-        for places in sides.values():
-            with (
-                torch.autocast(self.model.device.type, enabled=False),  # the model has a precision of its own
-                frequencies_for(self.model, len(requests[places[0]].tokens)),
-            ):
-                for by_place, rollouts in zip(
-                    found, self._run([requests[n] for n in places], individuals), strict=True
-                ):
-                    by_place.update(zip(places, rollouts, strict=True))
-        return [[by_place[place] for place in range(len(requests))] for by_place in found]
-
-    def _run(self, requests: Sequence[Request], individuals: Sequence[int]) -> list[list[Rollout]]:
         self.policy.bind(*cache_shape(self.model.config))
         rollouts = [[Rollout() for _ in requests] for _ in individuals]
         for places, block in self._batches(requests, len(individuals)):
             alike = defaultdict(list)
             for place in places:
-                alike[len(requests[place].tokens), len(requests[place].forced)].append(place)
-            rows: list[Row] = []
-            caches, logits = [], []
-            for group in alike.values():
-                cache, hidden = self._prefill([requests[place] for place in group], [individuals[n] for n in block])
-                new_rows = [(requests[place], rollouts[n][place]) for place in group for n in block]
-                if new_rows[0][0].forced:
-                    self._measure(cache, hidden, new_rows)
-                else:
-                    rows += new_rows
-                    caches.append(cache)
-                    logits.append(self._logits(hidden[:, -1]))
-            if rows:
-                for cache in caches[1:]:
-                    caches[0].extend(cache)
-                self._decode(caches[0], torch.cat(logits), rows)
+                request = requests[place]
+                alike[len(request.tokens), len(request.forced)] += [(request, rollouts[n][place]) for n in block]
+            with (
+                torch.autocast(self.model.device.type, enabled=False),  # the model has a precision of its own
+                frequencies_for(self.model, len(requests[places[0]].tokens)),
+            ):
+                self._run(alike.values(), [individuals[n] for n in block])
         return rollouts
+
+    def _run(self, groups: Iterable[list[Row]], individuals: list[int]) -> None:
+        """Fill in a batch's rollouts. Each group's rows have one length, and are by request, then by individual."""
+        rows, caches, logits = [], [], []
+        for group in groups:
+            cache, hidden = self._prefill([request for request, _ in group[:: len(individuals)]], individuals)
+            if group[0][0].forced:
+                self._measure(cache, hidden, group)
+            else:
+                rows += group
+                caches.append(cache)
+                logits.append(self._logits(hidden[:, -1]))
+        if rows:
+            for cache in caches[1:]:
+                caches[0].extend(cache)
+            self._decode(caches[0], torch.cat(logits), rows)
 
     def _batches(self, requests: Sequence[Request], individuals: int) -> Iterator[tuple[list[int], range]]:
         """Yield requests of similar length, each time with as many individuals as fit."""
-        waiting = sorted(range(len(requests)), key=lambda place: -requests[place].horizon)
-        while waiting:
-            rows = max(self.batch_tokens // requests[waiting[0]].horizon, 1)
-            places, waiting = waiting[: max(rows // individuals, 1)], waiting[max(rows // individuals, 1) :]
-            for first in range(0, individuals, rows):
-                yield places, range(first, min(first + rows, individuals))
+        sides = defaultdict(list)  # under LongRoPE, long and short prompts cannot share a pass
+        for place in sorted(range(len(requests)), key=lambda place: -requests[place].horizon):
+            sides[is_long(self.model.config, len(requests[place].tokens))].append(place)
+        for waiting in sides.values():
+            while waiting:
+                rows = max(self.batch_tokens // requests[waiting[0]].horizon, 1)
+                places, waiting = waiting[: max(rows // individuals, 1)], waiting[max(rows // individuals, 1) :]
+                for first in range(0, individuals, rows):
+                    yield places, range(first, min(first + rows, individuals))
 
     def _prefill(self, requests: list[Request], individuals: list[int]) -> tuple[BatchCache, Tensor]:
         """Return the cache and the hidden states that predict an answer. Rows are by request, then by individual."""

@@ -212,13 +212,13 @@ def test_a_header_that_promises_more_than_there_is():
         for name in source.namelist():
             short.writestr(name, source.read(name)[:300])
     with pytest.raises(InputError, match=r"short\.npz: cut short"):
-        row_file.RowFile.describe(Path("short.npz"), ())
+        row_file.RowFile.describe(Path("short.npz"), False)
 
 
 def test_a_game_in_another_format_is_not_to_be_removed():
     Path("game.gib").write_text("STO 0 2 1 15 3\n")
     with pytest.raises(InputError, match=r"game\.gib: .*convert the games to SGF"):
-        row_file.RowFile.describe(Path("game.gib"), ())
+        row_file.RowFile.describe(Path("game.gib"), False)
 
 
 def test_a_file_past_the_size_limit_is_refused(monkeypatch):

@@ -184,7 +184,7 @@ def test_clipping_and_the_first_range_take_effect(command):
 
 def test_a_later_run_takes_the_whole_search_and_the_winning_candidate_is_used(command):
     command("fit", *quick("--name=first", model__decompose_every=1, model__sharing="per_layer"))
-    assert_identical(MemoryTask(init_from="runs/first").search.state(), lt.load("runs/first").search.state())
+    assert_identical(MemoryTask(init_from="runs/first").search.state_dict(), lt.load("runs/first").search.state_dict())
     later = ["--config=memory.yaml", "--model.init_from=runs/first", "--data.val_size=16", "--trainer.max_steps=1"]
     command("fit", *later, "--name=larger", "--model.population=6")
     assert curve("larger", "search/generation") == [3]

@@ -79,27 +79,21 @@ class LiveBatches(Batches):
             training_batches(shuffle.rows, self.batch_size, world_size)
         return shuffle
 
-    def validation_batches(
-        self, batch_size: int, max_rows: int | None, augmentation: Augmentation
-    ) -> Iterator[dict[str, Any]]:
+    def validation_batches(self, augmentation: Augmentation) -> Iterator[dict[str, Any]]:
         """Yield the validation rows of the shuffle in use, each once over all ranks."""
-        rank, world_size = ranks.rank_and_world_size()
+        (rank, world_size), batch_size = ranks.rank_and_world_size(), self.config.evaluation_batch_size
         readings = self._together(self._validation_files)
         if self.config.randomize_val:
-            order = generator(augmentation.seed, _VALIDATION_ORDER, self.trainer.current_epoch).permutation(
-                len(readings)
-            )
-            readings = [readings[index] for index in order]
-        left = max_rows or sum(reading.file.rows for reading in readings)
+            draws = generator(augmentation.seed, _VALIDATION_ORDER, self.trainer.current_epoch)
+            readings = [readings[index] for index in draws.permutation(len(readings))]
+        left = self.config.val_max_rows or sum(reading.file.rows for reading in readings)
         for reading in readings:
             if left and (rows := self._read_together(reading, reading.read)) is not None:
                 total = min(reading.file.rows, left)
                 for index in range(evaluation_batches(total, batch_size, world_size)):
                     items = Slot(0, index, rank, world_size).items(batch_size, total)
-                    chosen = {
-                        name: array[items.start : items.stop] if items else array[:1] for name, array in rows.items()
-                    }
-                    yield evaluation_batch(chosen, items, augmentation)
+                    chosen = slice(items.start, items.stop) if items else slice(1)
+                    yield evaluation_batch({name: array[chosen] for name, array in rows.items()}, items, augmentation)
                 left -= total
 
     def _batches_per_sub_epoch(self, world_size: int) -> int:
@@ -119,9 +113,8 @@ class LiveBatches(Batches):
     def _reload(self) -> Shuffle | NotYet:
         self._shuffle = self.look(self.trainer.world_size)
         if self._shuffle is None:
-            return NotYet(
-                f"{display_path(self.watcher.path)} holds no finished shuffle yet.", self.config.quit_if_no_data
-            )
+            reason = f"{display_path(self.watcher.path)} holds no finished shuffle yet."
+            return NotYet(reason, self.config.quit_if_no_data)
         self.ledger.reload(self._shuffle, self.config, self.augmentation.seed)
         return self._shuffle
 
@@ -145,10 +138,8 @@ class LiveBatches(Batches):
                 return _Reading(shuffle.train[name], shuffle.arrays), next(iter(upcoming), None)
             self.ledger.current = None
         self._shuffle = None
-        return NotYet(
-            f"every file of {display_path(shuffle.folder)} is used up. A new shuffle is needed.",
-            self.config.quit_if_no_data,
-        )
+        reason = f"every file of {display_path(shuffle.folder)} is used up. A new shuffle is needed."
+        return NotYet(reason, self.config.quit_if_no_data)
 
     def _validation_files(self) -> list[_Reading]:
         # Not _reload: when a shuffle is taken up must not depend on when validation runs.
@@ -209,9 +200,7 @@ class LiveValidation:
     """A validation loader without a length, since each shuffle brings its own rows."""
 
     batches: LiveBatches
-    batch_size: int
-    max_rows: int | None
     augmentation: Augmentation
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self.batches.validation_batches(self.batch_size, self.max_rows, self.augmentation)
+        return self.batches.validation_batches(self.augmentation)

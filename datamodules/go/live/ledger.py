@@ -35,15 +35,10 @@ class Ledger:
         """Switch to a shuffle if it is a new one, and fill the train bucket."""
         if shuffle.identity != self.shuffle:
             start, end = shuffle.window
-            echo(
-                f"Data:   {shuffle.rows:,} rows in {display_path(shuffle.folder)}, drawn from rows {start:,} to {end:,}"
-            )
-            self.shuffle, self.window, self.samples_since_reload, self.current = (
-                shuffle.identity,
-                shuffle.window,
-                0,
-                None,
-            )
+            folder = display_path(shuffle.folder)
+            echo(f"Data:   {shuffle.rows:,} rows in {folder}, drawn from rows {start:,} to {end:,}")
+            self.shuffle, self.window = shuffle.identity, shuffle.window
+            self.samples_since_reload, self.current = 0, None
             inherited = {Path(path).resolve() for path in self.inherited_paths}
             already_used = {name: str(file.path) for name, file in shuffle.train.items() if file.path in inherited}
             self.used[self.shuffle] = self.used.pop(self.shuffle, {}) | already_used
@@ -68,11 +63,9 @@ class Ledger:
                 config.stop_when_bucket_limited,
             )
         if config.no_repeat_files and (left := self._rows_left(shuffle)) < rows:
-            remedy = (
-                "A shuffle of new rows, or with another seed, is needed."
-                if shuffle.rows >= rows
-                else "Shuffle more rows, or shorten the epoch."
-            )
+            remedy = "A shuffle of new rows, or with another seed, is needed."
+            if shuffle.rows < rows:
+                remedy = "Shuffle more rows, or shorten the epoch."
             return NotYet(
                 f"{rows:,} rows are needed without repeating a file, and {display_path(shuffle.folder)} has {left:,} "
                 f"unused ones. {remedy}",

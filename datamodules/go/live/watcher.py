@@ -9,7 +9,7 @@ from lightning_tasks.core.console import display_path, warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import reporting_read_errors
 from lightning_tasks.datamodules.go.files import files_below, finished_children, newest_first
-from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, RowFile
+from lightning_tasks.datamodules.go.row_file import RowFile
 from lightning_tasks.datamodules.go.row_set import refuse_mixed_sizes, shared_arrays
 
 
@@ -101,9 +101,7 @@ class ShuffleWatcher:
         status = path.stat()
         key = (path, status.st_mtime_ns, status.st_size)
         try:
-            self._described[key] = (
-                known[key] if key in known else RowFile.describe(path, [*INPUT_ARRAYS, *TARGET_ARRAYS])
-            )
+            self._described[key] = known[key] if key in known else RowFile.describe(path)
         except InputError as error:
             path.stat()  # if it has gone, that is no damage
             warn(f"Skipped {error}")
@@ -113,11 +111,5 @@ class ShuffleWatcher:
 
 def _summary_of(folder: Path) -> Path | None:
     """Return the file that a shuffler writes last: inside a folder with train/, or beside a folder of files."""
-    return next(
-        (
-            path
-            for path in (folder / "train.json", folder.parent / f"{folder.name}.json")
-            if folder.is_dir() and path.is_file()
-        ),
-        None,
-    )
+    places = (folder / "train.json", folder.parent / f"{folder.name}.json")
+    return next((path for path in places if folder.is_dir() and path.is_file()), None)

@@ -30,6 +30,7 @@ from lightning_tasks.datamodules.go.sgf.targets import game_rows
 
 _ROWS_PER_FILE = 8192
 _ROWS_VERSION = 2  # raise it when the same games would give other rows, so that they are converted anew
+_Chosen = tuple[str, Game, tuple[bool, bool]]
 _Converted = tuple[Arrays | None, str | None]
 
 
@@ -98,7 +99,7 @@ class Converter(Config):
                         self.write(files, folder)
         return folder
 
-    def _chosen(self, files: Sequence[Path], tally: Tally) -> Iterator[tuple[str, Game, tuple[bool, bool]]]:
+    def _chosen(self, files: Sequence[Path], tally: Tally) -> Iterator[_Chosen]:
         """Yield each usable game with its file's name, and whether Black's and White's moves are wanted."""
         seen, wanted = set(), None if self.player is None else spellings(self.player)
         for name, game in read_games(files, self.rules):
@@ -128,16 +129,12 @@ class Converter(Config):
             heartbeat(tally.games)
             yield rows
 
-    def _converted(
-        self, games: Iterator[tuple[str, Game, tuple[bool, bool]]], edge: int
-    ) -> Iterator[tuple[str, _Converted]]:
+    def _converted(self, games: Iterator[_Chosen], edge: int) -> Iterator[tuple[str, _Converted]]:
         if self.num_processes == 1 or multiprocessing.current_process().daemon:  # which may have no children
             yield from ((name, game_rows(game, edge, colours)) for name, game, colours in games)
             return
-        pool, waiting = (
-            ProcessPoolExecutor(self.num_processes, initializer=_follow_parent),
-            deque[tuple[str, Future[_Converted]]](),
-        )
+        pool = ProcessPoolExecutor(self.num_processes, initializer=_follow_parent)
+        waiting = deque[tuple[str, Future[_Converted]]]()
         try:
             for name, game, colours in games:
                 waiting.append((name, pool.submit(game_rows, game, edge, colours)))

@@ -19,11 +19,7 @@ _LOST_BYTES = re.compile(rb"[\x81\x8d\x8f\x90\x9d]")
 
 
 def record_text(raw: bytes, name: str) -> str:
-    """Decode a file of records. A damaged byte spoils only the name or the comment that it is in.
-
-    Raises:
-        InputError: If the file is not text.
-    """
+    """Decode a file, or raise an InputError if it is not text. A damaged byte spoils only its name or comment."""
     if b"\0" in raw:
         return decode_text(raw, name, reads="SGF records")
     # This reading keeps every bracket, whatever the other bytes are.

@@ -27,11 +27,11 @@ RULES = {
 }
 
 
-def _lower_case(name: object) -> object:
+def lower_case(name: object) -> object:
     return name.lower() if isinstance(name, str) else name
 
 
 _Played = Literal["chinese", "japanese", "korean", "aga", "bga", "new-zealand", "tromp-taylor"]
 # The types of settings that name rules, in any letter case. The engine knows only the first set by name.
-EngineRuleName = Annotated[_Played, BeforeValidator(_lower_case)]
-RuleName = Annotated[Literal[_Played, "french", "nz", "ing", "goe"], BeforeValidator(_lower_case)]
+EngineRuleName = Annotated[_Played, BeforeValidator(lower_case)]
+RuleName = Annotated[Literal[_Played, "french", "nz", "ing", "goe"], BeforeValidator(lower_case)]

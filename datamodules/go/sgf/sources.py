@@ -39,12 +39,13 @@ def holds_records(file: Path) -> bool:
 def read_games(files: Iterable[Path], default_rules: str | None) -> Iterator[tuple[str, Game | BadGame]]:
     """Yield each game, or the reason why it cannot be used, after the name of its file."""
     for name, contents in (pair for file in files for pair in _contents(file)):
+        if isinstance(contents, BadGame):
+            yield name, contents
+            continue
         try:
-            if isinstance(contents, BadGame):
-                raise contents
             text = record_text(contents, name)
-        except (BadGame, InputError) as error:
-            yield name, _other_kind(contents, "not text") if isinstance(contents, bytes) else BadGame(str(error))
+        except InputError:
+            yield name, _other_kind(contents, "not text")
             continue
         is_empty = True
         for nodes in games_in(text):
@@ -75,7 +76,5 @@ def _contents(file: Path) -> Iterator[tuple[str, bytes | BadGame]]:
             yield store.shown(name), store.read(name, MAX_FILE_BYTES)
         except InputError:
             is_large = store.size(name) > MAX_FILE_BYTES
-            yield (
-                store.shown(name),
-                BadGame(f"file of over {MAX_FILE_BYTES >> 20} MB" if is_large else "unreadable file"),
-            )
+            problem = f"file of over {MAX_FILE_BYTES >> 20} MB" if is_large else "unreadable file"
+            yield store.shown(name), BadGame(problem)

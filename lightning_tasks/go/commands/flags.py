@@ -52,9 +52,9 @@ def export(args: list[str]) -> None:
         given.out or absolute(given.export_dir) / f"{given.filename_prefix}.bin",
         given.name,
         given.weights or ("live" if given.export_dir and not given.use_swa else None),
-        15 if given.export_14_as_15 else given.as_version,
-        math.inf if given.ignore_attn_logit_bound else limit,
         with_metadata=given.export_dir is not None,
+        as_version=15 if given.export_14_as_15 else given.as_version,
+        logit_limit=math.inf if given.ignore_attn_logit_bound else limit,
     )
 
 

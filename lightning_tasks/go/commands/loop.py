@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from tqdm import tqdm
 from lightning_tasks.api.identity import Relocation, changes_since, is_fixed
 from lightning_tasks.api.training import settings_to_train_with, train
 from lightning_tasks.core import checks
-from lightning_tasks.core.console import display_path, echo, transcript, warn
+from lightning_tasks.core.console import display_path, echo, transcript
 from lightning_tasks.core.errors import InputError, Stopped
 from lightning_tasks.core.files import reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
@@ -30,14 +30,8 @@ from lightning_tasks.datamodules.go.files import finished_children
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule
 from lightning_tasks.go.commands.networks import engine_file_of, network_to_play, write_metadata
-from lightning_tasks.go.engine.match import Match
-from lightning_tasks.go.engine.model_writer import (
-    engine_name,
-    has_plain_ffn,
-    needs_engine_117,
-    why_not_exportable,
-    write_engine_file,
-)
+from lightning_tasks.go.engine.match import Match, Result
+from lightning_tasks.go.engine.model_writer import engine_name, why_not_exportable, write_engine_file
 from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.go.loop_record import LoopConfig, LoopRecord, result_of
 from lightning_tasks.runtime.stop_requests import StopReason
@@ -50,38 +44,28 @@ _MODEL_FOLDERS = ("modelstobetested", "models", "rejectedmodels")
 _TRAINING_NAME = "loop"
 _START_NAME = "start"
 _KEPT_SHUFFLES = 3
+_SET_BY_THE_LOOP = ("trainer.max_", "trainer.dev", "trainer.default_root", "name", "ckpt_path", "data.path")
 
 
+@dataclass
 class Loop:
-    """The self-play loop in one folder.
+    """The self-play loop in the folder ``base``."""
 
-    Args:
-        base: The loop's folder.
-        engine: KataGo's engine.
-        config: The settings of this command.
-        match: The board, rules, komi and threads of all games.
-        record: The record to begin with if the folder has none yet.
-        settings: The training settings that go on top of the recipe.
-        command: The command line, for the training run's provenance.
-    """
+    base: Path
+    engine: Engine
+    config: LoopConfig
+    match: Match  # the board, rules, komi and threads of all games
+    record: LoopRecord  # the one to begin with if the folder has none yet
+    settings: Sequence[tuple[str, str]]  # for training, on top of the recipe
+    command: Sequence[str]  # for the training run's provenance
 
-    def __init__(
-        self,
-        base: Path,
-        engine: Engine,
-        config: LoopConfig,
-        match: Match,
-        record: LoopRecord,
-        settings: Sequence[tuple[str, str]],
-        command: Sequence[str],
-    ) -> None:
-        self.base, self.engine, self.config, self.match = base, engine, config, match
-        self.record, self.settings, self.command = record, settings, command
-        self._seconds = math.inf if config.time_limit is None else checks.seconds("--time-limit", config.time_limit)
-        self._training = RunFolder(base / "train" / _TRAINING_NAME)
+    def __post_init__(self) -> None:
+        limit = self.config.time_limit
+        self._seconds = math.inf if limit is None else checks.seconds("--time-limit", limit)
+        self._training = RunFolder(self.base / "train" / _TRAINING_NAME)
         self._clock = time.monotonic()
 
-    def run(self) -> LoopRecord:
+    def run(self) -> None:
         """Run up to the last generation, and then measure the best network against the first."""
         self._read_record()
         self._check_training()
@@ -96,18 +80,15 @@ class Loop:
             self._accept_start()
             last = self.config.last_generation or math.inf
             if self.record.generation <= last:
-                echo(
-                    f"{display_path(self.base)}: starting at generation {self.record.generation}, "
-                    f"stage {self.record.stage}."
-                )
+                place = f"generation {self.record.generation}, stage {self.record.stage}"
+                echo(f"{display_path(self.base)}: starting at {place}.")
             while self.record.generation <= last:
                 if time.monotonic() - started >= self._seconds:
                     echo("Stopped by the time limit. Run the same command again to resume.")
                     self._name_results()
-                    return self.record
+                    return
                 self._do_stage()
             self._finish()
-        return self.record
 
     def _read_record(self) -> None:
         self.record = LoopRecord.read(self.base / "loop.json") or self.record
@@ -149,13 +130,12 @@ class Loop:
         if not shuffles[-1].exists():
             # The window grows as it does in KataGo's scripts.
             rule = WindowRule(min_rows=self.config.min_rows, expand_window_per_row=0.4, taper_window_exponent=0.65)
-            window = rule.choose(Listing().files([self.base / "selfplay"], warn))
+            window = rule.choose(Listing().files([self.base / "selfplay"]))
             if window.total_rows < self.config.min_rows:
                 return "selfplay"
             keep = 2 * self.config.samples_per_generation
-            Shuffler(keep_target_rows=keep, num_processes=self.match.threads, val_fraction=0).write(
-                window, shuffles[-1], warn
-            )
+            shuffler = Shuffler(keep_target_rows=keep, num_processes=self.match.threads, val_fraction=0)
+            shuffler.write(window, shuffles[-1])
         for old in set(shuffles[:-_KEPT_SHUFFLES]) - {shuffles[-1]}:
             shutil.rmtree(old, ignore_errors=True)
         del self.record.shuffles[:-_KEPT_SHUFFLES]
@@ -196,11 +176,8 @@ class Loop:
         entry: dict[str, Any] = {"name": candidate.name, "accepted": True, "elo": 0.0}
         verdict = "the first network"
         if best := self._best_model():
-            records = self.base / "gatekeepersgf" / candidate.name / "games.sgfs"
-            gate = self.match.changed(
-                games=self.config.gate_games, visits=self.config.gate_visits or self.config.visits
-            )
-            result = gate.play(self.engine, candidate / "model.bin.gz", best / "model.bin.gz", records)
+            visits = self.config.gate_visits or self.config.visits
+            result = self._play(candidate, best, self.config.gate_games, visits, "games.sgfs")
             base_elo = next((network["elo"] for network in self.record.networks if network["name"] == best.name), 0.0)
             is_accepted = self.config.accepts(result.score, has_start=self.record.start is not None)
             entry |= asdict(result) | {"accepted": is_accepted, "elo": base_elo + result.elo}
@@ -212,6 +189,10 @@ class Loop:
         echo(f"generation {self.record.generation}{out_of}  {clock}  {candidate.name}: {verdict}")
         return entry
 
+    def _play(self, first: Path, second: Path, games: int, visits: int, name: str) -> Result:
+        match, records = self.match.changed(games=games, visits=visits), self.base / "gatekeepersgf" / first.name / name
+        return match.play(self.engine, first / "model.bin.gz", second / "model.bin.gz", records)
+
     def _finish(self) -> None:
         record, models = self.record, self._models_in("models")
         if not models:
@@ -220,9 +201,7 @@ class Loop:
         pairing = {"name": best.name, "opponent": first.name, "games": self.config.final_games}
         if first != best and self.config.final_games:
             if record.final_match is None or not pairing.items() <= record.final_match.items():
-                match = self.match.changed(games=self.config.final_games, visits=self.config.visits)
-                records = self.base / "gatekeepersgf" / best.name / "against-first.sgfs"
-                result = match.play(self.engine, best / "model.bin.gz", first / "model.bin.gz", records)
+                result = self._play(best, first, self.config.final_games, self.config.visits, "against-first.sgfs")
                 self._save()
                 record.final_match = pairing | asdict(result) | {"elo": result.elo, "seconds": record.seconds}
                 self._save()
@@ -251,11 +230,9 @@ class Loop:
     def _training_sources(self) -> ConfigSources:
         exports = {"folder": self.base / "torchmodels_toexport", "prefix": _TRAINING_NAME}
         settings = {
-            "data": {
-                "path": self.base / "shuffleddata",
-                "live": True,
-                "samples_per_epoch": self.config.samples_per_generation,
-            },
+            "data.path": self.base / "shuffleddata",
+            "data.live": True,
+            "data.samples_per_epoch": self.config.samples_per_generation,
             "trainer.default_root_dir": self._training.path,
             "trainer.max_epochs": self.record.last_epoch,
             "trainer.devices": 1,  # further ranks would each run the whole loop
@@ -272,9 +249,7 @@ class Loop:
     def _check_training(self) -> None:
         """Refuse now what training or the export would refuse only after games have been played."""
         for key, _ in self.settings:
-            if key.startswith(
-                ("trainer.max_", "trainer.dev", "trainer.default_root", "name", "ckpt_path", "data.path")
-            ):
+            if key.startswith(_SET_BY_THE_LOOP):
                 raise InputError(f"--{key}: the loop sets this itself. Leave it out.")
             if self.record.start is not None and key.startswith(("model.kind", "model.init_from")):
                 raise InputError(f"--{key}: this loop's network is that of --from. Leave it out.")
@@ -291,10 +266,10 @@ class Loop:
             return
         network = settings.build("model").network
         problem = "self-play rows have no metadata" if network.metadata_encoder else why_not_exportable(network.arch)
-        if problem := problem or ("the engine has no ffng block" if has_plain_ffn(network.arch) else None):
+        if problem := problem or ("the engine has no ffng block" if network.arch.has_plain_ffn else None):
             raise InputError(f"model.kind: the loop cannot use this network: {problem}. Choose another.")
-        if needs_engine_117(network.arch):
-            self.engine.refuse_if_older((1, 17), "model.kind: this network")
+        if network.arch.needs_engine_117:
+            self.engine.require_117("model.kind: this network")
 
 
 @contextmanager

@@ -18,15 +18,9 @@ from lightning_tasks.api.loading import LoadedCheckpoint
 from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
-from lightning_tasks.go.architecture import LOGIT_BOUND_LIMIT, Architecture
+from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.engine.match import GTP, Match, Result, saved_result
-from lightning_tasks.go.engine.model_writer import (
-    engine_bytes,
-    engine_name,
-    has_plain_ffn,
-    needs_engine_117,
-    write_engine_file,
-)
+from lightning_tasks.go.engine.model_writer import engine_bytes, engine_name, write_engine_file
 from lightning_tasks.go.engine.process import Engine, is_engine_file
 from lightning_tasks.go.engine.referee import play_games
 from lightning_tasks.go.katago.checkpoint import (
@@ -59,13 +53,7 @@ def network_to_play(source: PathLike, weights: Any = None) -> SavedNetwork:
     return saved_network(checkpoint, weights or ("averaged" if has_average(checkpoint) else "live"), path)
 
 
-def engine_file_of(
-    saved: SavedNetwork,
-    name: str,
-    as_version: int | None = None,
-    trained: bool = True,
-    logit_limit: float = LOGIT_BOUND_LIMIT,
-) -> bytes:
+def engine_file_of(saved: SavedNetwork, name: str, trained: bool = True, **options: Any) -> bytes:
     """Return the contents of the engine's model file. Without ``trained`` it has the network's initial weights."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(saved.seed)
@@ -73,23 +61,18 @@ def engine_file_of(
     if trained:
         saved.load_into(network)
     try:
-        return engine_bytes(network, name, as_version, logit_limit)
+        return engine_bytes(network, name, **options)
     except InputError as error:
         raise error if str(error).startswith("--") else InputError(f"{saved.path}: {error}") from None
 
 
 def export_network(
-    source: PathLike,
-    out: PathLike,
-    name: str | None = None,
-    weights: Any = None,
-    as_version: int | None = None,
-    logit_limit: float = LOGIT_BOUND_LIMIT,
-    with_metadata: bool = False,
-) -> Path:
+    source: PathLike, out: PathLike, name: str | None, weights: Any, with_metadata: bool, **options: Any
+) -> None:
     """Write the engine's file. Nothing is written for a network that the engine cannot run.
 
     ``with_metadata`` writes the counters to metadata.json beside it, as KataGo's script does.
+    ``options`` are those of ``engine_bytes``.
     """
     path = absolute(out)
     if not path.name.lower().endswith((".bin.gz", ".bin")):
@@ -99,18 +82,17 @@ def export_network(
     if path.resolve() == saved.path.resolve():
         raise InputError(f"{out}: is the network's own file. Give a new file's name.")
     name = engine_name(path.parent.name if stem == "model" else stem) if name is None else name
-    contents = engine_file_of(saved, name, as_version, logit_limit=logit_limit)
+    contents = engine_file_of(saved, name, **options)
     names = [glob.escape(path.name), *(["metadata.json"] if with_metadata else [])]
     with writing_results(path.parent, names, "OUT") as staging, reporting_write_errors(path):
         write_engine_file(contents, staging / path.name)
         if with_metadata:
             write_metadata(saved, staging)
     echo(f"Wrote {display_path(path)} with the {saved.weights_name} weights of {display_path(saved.path)}.")
-    if has_plain_ffn(arch := Architecture.from_config(saved.config)):
+    if (arch := Architecture.from_config(saved.config)).has_plain_ffn:
         warn("KataGo's Eigen, CUDA and OpenCL engines refuse its ffng blocks. To play, train a kind with SwiGLU.")
-    elif needs_engine_117(arch):
+    elif arch.needs_engine_117:
         echo("It needs KataGo 1.17 or later.")
-    return path
 
 
 def write_metadata(saved: SavedNetwork, folder: Path) -> None:
@@ -118,13 +100,12 @@ def write_metadata(saved: SavedNetwork, folder: Path) -> None:
     write_text(folder / "metadata.json", json.dumps(counters))
 
 
-def convert_checkpoint(source: PathLike, out: PathLike) -> Path:
+def convert_checkpoint(source: PathLike, out: PathLike) -> None:
     """Write a checkpoint that KataGo's scripts read. One of KataGo's own is made readable for both of its versions."""
     path, target = checkpoint_in(source), absolute(out)
     if target.is_dir() or target.resolve() == path.resolve():
-        raise InputError(
-            f"{out}: is {'a folder' if target.is_dir() else 'the checkpoint itself'}. Give a new file's name."
-        )
+        problem = "a folder" if target.is_dir() else "the checkpoint itself"
+        raise InputError(f"{out}: is {problem}. Give a new file's name.")
     checkpoint = read_go_checkpoint(path)
     saved = saved_network(checkpoint, "live", path)
     network = saved.fresh_network()
@@ -141,7 +122,6 @@ def convert_checkpoint(source: PathLike, out: PathLike) -> Path:
     with writing_result(target, "OUT") as staged:
         write_katago_checkpoint(with_plain_gammas(converted) if "December 2024" in readers else converted, staged)
     echo(f"Wrote {display_path(target)} from {display_path(path)}, for KataGo's scripts of {' and of '.join(readers)}.")
-    return target
 
 
 def model_file(source: PathLike, scratch: Path, label: str, engine: Engine, trained: bool = True) -> Path:
@@ -155,8 +135,8 @@ def model_file(source: PathLike, scratch: Path, label: str, engine: Engine, trai
         return path
     saved = network_to_play(source)
     contents = engine_file_of(saved, label, trained=trained)
-    if needs_engine_117(Architecture.from_config(saved.config)):
-        engine.refuse_if_older((1, 17), f"{source}: this network")
+    if Architecture.from_config(saved.config).needs_engine_117:
+        engine.require_117(f"{source}: this network")
     write_engine_file(contents, scratch / f"{label}.bin.gz")
     echo(f"{label}: the {saved.weights_name if trained else 'initial'} weights of {display_path(saved.path)}")
     return scratch / f"{label}.bin.gz"

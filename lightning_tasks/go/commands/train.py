@@ -8,10 +8,12 @@ from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 from lightning_tasks.core.config import alternatives
+from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.datamodules.go.config import GoDataConfig
 from lightning_tasks.go.config import GoConfig
+from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 from lightning_tasks.settings.options import ConfigSources
 
@@ -46,6 +48,11 @@ class _Flag(NamedTuple):
     default: Any = None
 
 
+def _settings(section: str, *flags: str) -> dict[str, _Flag]:
+    """Return the flags that are named like their settings."""
+    return {flag: _setting(f"{section}.{flag.replace('-', '_')}") for flag in flags}
+
+
 def _setting(key: str, default: Any = None) -> _Flag:
     """Return the flag for a setting of the task or the data, with that setting's type and help."""
     section, _, name = key.partition(".")
@@ -63,8 +70,7 @@ FLAGS = {
     "traindir": _Flag(path, "The training folder.", "trainer.default_root_dir"),
     "datadir": _Flag(path, "A shuffle, a link to one, or a folder of shuffles.", "data.path"),
     "latestdatadir": _Flag(path, "Another name of -datadir.", "data.path"),
-    "pos-len": _setting("data.pos_len"),
-    "batch-size": _setting("data.batch_size"),
+    **_settings("data", "pos-len", "batch-size"),
     "model-kind": _Flag(str, "The network, if there is no checkpoint yet."),
     "initial-checkpoint": _Flag(path, "Resume from this checkpoint if the folder has none."),
     "always-initial-checkpoint": _Flag(bool, "Use -initial-checkpoint even if the folder has a checkpoint."),
@@ -89,8 +95,7 @@ FLAGS = {
     "max-train-bucket-size": _setting("data.bucket_size"),
     "stop-when-train-bucket-limited": _setting("data.stop_when_bucket_limited"),
     "max-train-steps-since-last-reload": _setting("data.max_samples_since_reload"),
-    "no-repeat-files": _setting("data.no_repeat_files"),
-    "quit-if-no-data": _setting("data.quit_if_no_data"),
+    **_settings("data", "no-repeat-files", "quit-if-no-data"),
     "max-val-samples": _setting("data.val_max_rows"),
     "randomize-val": _setting("data.randomize_val"),
     "lr-scale": _Flag(float, "A factor on the learning rate. (default: 1)", "staged_lr.scale"),
@@ -103,14 +108,9 @@ FLAGS = {
     "lr-schedule": _Flag(
         schedule, "The learning rate's factors by the sample at which each begins, as in '(0,12),(20M,9)'."
     ),
-    "head-lr-factor": _setting("model.head_lr_factor"),
-    "noreg-lr-factor": _setting("model.noreg_lr_factor"),
-    "input-wd-factor": _setting("model.input_wd_factor"),
-    "normal-wd-factor": _setting("model.normal_wd_factor"),
-    "normal-attn-wd-factor": _setting("model.normal_attn_wd_factor"),
-    "attn-logit-penalty-cap": _setting("model.attn_logit_penalty_cap"),
-    "attn-logit-penalty-coeff": _setting("model.attn_logit_penalty_coeff"),
-    "attn-logit-penalty-batch-frac": _setting("model.attn_logit_penalty_batch_frac"),
+    **_settings("model", "head-lr-factor", "noreg-lr-factor", "input-wd-factor"),
+    **_settings("model", "normal-wd-factor", "normal-attn-wd-factor", "attn-logit-penalty-cap"),
+    **_settings("model", "attn-logit-penalty-coeff", "attn-logit-penalty-batch-frac"),
     "no-lr-warmup": _Flag(bool, "Start at the full learning rate."),
     "gnorm-clip-scale": _setting("model.gnorm_clip_scale"),
     "gnorm-stats-debug": _Flag(
@@ -131,8 +131,7 @@ FLAGS = {
     "use-normuon": _Flag(bool, "Use Muon with steps of equal size for all outputs of a layer."),
     "ns-steps": _setting("model.ns_steps"),
     "use-tf32-matmul": _setting("model.tf32_matmul"),
-    "muon-adam-lr-factor": _setting("model.muon_adam_lr_factor"),
-    "compile": _setting("model.compile"),
+    **_settings("model", "muon-adam-lr-factor", "compile"),
     "no-compile": _Flag(bool, "This is accepted for v1.17's scripts, and is the default here."),
     "brenorm-avg-momentum": _Flag(float, "The momentum of batch renorm's running statistics.", "brenorm.momentum"),
     "brenorm-target-rmax": _Flag(float, "The limit that batch renorm's rmax approaches.", "brenorm.target_rmax"),
@@ -140,15 +139,9 @@ FLAGS = {
     "brenorm-adjustment-scale": _Flag(
         float, "The approximate number of samples in which rmax and dmax adjust.", "brenorm.adjustment_samples"
     ),
-    "soft-policy-weight-scale": _setting("model.soft_policy_weight_scale"),
-    "value-loss-scale": _setting("model.value_loss_scale"),
-    "td-value-loss-scales": _setting("model.td_value_loss_scales"),
-    "seki-loss-scale": _setting("model.seki_loss_scale"),
-    "variance-time-loss-scale": _setting("model.variance_time_loss_scale"),
-    "main-loss-scale": _setting("model.main_loss_scale"),
-    "intermediate-loss-scale": _setting("model.intermediate_loss_scale"),
-    "disable-optimistic-policy": _setting("model.disable_optimistic_policy"),
-    "meta-kata-only-soft-policy": _setting("model.meta_kata_only_soft_policy"),
+    **_settings("model", "soft-policy-weight-scale", "value-loss-scale", "td-value-loss-scales"),
+    **_settings("model", "seki-loss-scale", "variance-time-loss-scale", "main-loss-scale"),
+    **_settings("model", "intermediate-loss-scale", "disable-optimistic-policy", "meta-kata-only-soft-policy"),
     "print-config": _Flag(bool, "Print the equivalent config for `lightning-tasks fit`, and stop."),
     **{name: _Flag(float, "This is accepted for v1.17's scripts, and has no effect.") for name in _NOT_NEEDED},
 }
@@ -214,11 +207,8 @@ def _read_flags(args: list[str], on_top: list[tuple[str, str]]) -> Namespace:
     for name, flag in FLAGS.items():
         flags.flag(name, flag.kind, flag.help, flag.default)
     given = flags.read(args, on_top)
-    required = {
-        "-traindir": given.traindir,
-        "-datadir": given.datadir or given.latestdatadir,
-        "-batch-size": given.batch_size,
-    }
+    data = given.datadir or given.latestdatadir
+    required = {"-traindir": given.traindir, "-datadir": data, "-batch-size": given.batch_size}
     if missing := [name for name, value in required.items() if value is None]:
         raise InputError(f"{', '.join(missing)}: required. See `lightning-tasks go train --help`.")
     if given.always_initial_checkpoint and given.initial_checkpoint is None:
@@ -235,11 +225,10 @@ def _derived_settings(given: Namespace, start: Any, typed: dict[str, str]) -> di
     from lightning_tasks.go import recipe
 
     epochs, devices = given.max_epochs_this_instance, given.multi_gpus or [0]
+    has_gpu = torch.cuda.is_available() and typed.get("trainer.accelerator") != "cpu"
     settings: dict[str, Any] = {
         "trainer.max_epochs": -1 if epochs is None or epochs < 0 else start.epochs_done + epochs,
-        "trainer.devices": devices
-        if torch.cuda.is_available() and typed.get("trainer.accelerator") != "cpu"
-        else len(devices),
+        "trainer.devices": devices if has_gpu else len(devices),
         "trainer.strategy": "ddp" if len(devices) > 1 else "auto",
         "trainer.precision": "16-mixed" if given.use_fp16 else "bf16-mixed" if given.use_bf16 else None,
         "trainer.callbacks": _callbacks(given, start),
@@ -277,16 +266,11 @@ def _callbacks(given: Namespace, start: Any) -> list[dict[str, Any]]:
 
 
 def _warn_of_ignored_flags(given: Namespace, start: Any) -> None:
-    from lightning_tasks.core.console import warn
-    from lightning_tasks.go.kinds import config_for_kind
-
     for name in _NOT_NEEDED:
         if getattr(given, name.replace("-", "_")) is not None:
             warn(f"-{name} changes nothing here.")
-    source = start.settings.get("model.init_from")
-    if given.initial_checkpoint is not None and (
-        source is None or absolute(source) != absolute(given.initial_checkpoint)
-    ):
+    initial, source = given.initial_checkpoint, start.settings.get("model.init_from")
+    if initial is not None and (source is None or absolute(source) != absolute(initial)):
         warn(f"-initial-checkpoint is not used, because {given.traindir} has a checkpoint of its own.")
     try:
         differs = given.model_kind is not None and config_for_kind(given.model_kind) != start.config

@@ -32,17 +32,12 @@ class FolderStart:
 
 
 def find_folder_start(
-    folder: Path,
-    kind: str | None,
-    initial_checkpoint: Path | None,
-    optimizer: str = "sgd",
-    recipe: str | None = None,
-    always_initial: bool = False,
+    folder: Path, kind: str | None, initial: Path | None, optimizer: str, recipe: str | None, always_initial: bool
 ) -> FolderStart:
     """Choose where to start. Our own run resumes exactly, so it wins unless checkpoint.ckpt or the recipe changed."""
     newest, katagos = RunFolder(folder).checkpoints.newest(), folder / CHECKPOINT
-    if always_initial and initial_checkpoint is not None:
-        return _from_checkpoint(initial_checkpoint, newest is not None)
+    if always_initial and initial is not None:
+        return _from_checkpoint(initial, newest is not None)
     if newest is not None and "config" in newest[1].get(ENTRY, {}) and _is_up_to_date(newest[1], katagos):
         entry = newest[1][ENTRY]
         stored = flat(entry["config"])
@@ -53,7 +48,7 @@ def find_folder_start(
             return FolderStart(settings, newest[1]["hyper_parameters"]["architecture"], entry["epochs_done"])
     if not katagos.is_file() and (earlier := sorted(folder.glob("checkpoint_prev*.ckpt"))):
         raise InputError(f"{katagos}: is missing, though {earlier[0].name} is there. Copy that one into its place.")
-    source = katagos if katagos.is_file() else initial_checkpoint
+    source = katagos if katagos.is_file() else initial
     if source is not None:
         return _from_checkpoint(source, newest is not None)
     if kind is None:

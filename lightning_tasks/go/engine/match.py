@@ -11,7 +11,7 @@ from lightning_tasks.core.config import setting
 from lightning_tasks.core.errors import RunFailed, SettingError
 from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.datamodules.go.sgf.rules import RULES, EngineRuleName, Rules
-from lightning_tasks.go.engine.process import Engine, EngineConfig, gtp_settings, thread_settings
+from lightning_tasks.go.engine.process import MODEL_EXTENSIONS, Engine, EngineConfig, gtp_settings, thread_settings
 
 GTP = "gtp:"  # in front of a player that is a program
 _Z_95 = 1.96
@@ -121,30 +121,19 @@ class Match(EngineConfig):
 
     def play(self, engine: Engine, first: Path, second: Path, records: Path) -> Result:
         """Play the two model files, and write the games to ``records``."""
+        settings = self.game_settings() | {"numBots": 2, "numGamesTotal": self.games, "maxVisits": self.visits}
         with tempfile.TemporaryDirectory() as scratch:
-            # The copies have plain names, since the engine's config cannot hold every path.
-            models = [f"{player}{_extension(model)}" for player, model in zip(_PLAYERS, (first, second), strict=True)]
-            for source, name in zip((first, second), models, strict=True):
-                shutil.copyfile(source, Path(scratch, name))
-            engine.run("match", self._settings(models), ["-sgf-output-dir", "games"], Path(scratch))
-            games = [
-                line for path in sorted(Path(scratch).glob("games/*.sgfs")) for line in path.read_text().splitlines()
-            ]
+            for index, (player, model) in enumerate(zip(_PLAYERS, (first, second), strict=True)):
+                # The copies have plain names, since the engine's config cannot hold every path.
+                name = player + next((end for end in MODEL_EXTENSIONS if model.name.lower().endswith(end)), ".bin.gz")
+                shutil.copyfile(model, Path(scratch, name))
+                settings |= {f"botName{index}": player, f"nnModelFile{index}": name}
+            engine.run("match", settings | _CHOICE_OF_MOVES, ["-sgf-output-dir", "games"], Path(scratch))
+            files = sorted(Path(scratch).glob("games/*.sgfs"))
+            games = [line for path in files for line in path.read_text().splitlines()]
         if len(games) != self.games:
             raise RunFailed(f"The engine played {len(games)} of {self.games} games. Run the command again.")
         return saved_result(games, records)
-
-    def _settings(self, models: list[str]) -> dict[str, object]:
-        players = {f"botName{index}": player for index, player in enumerate(_PLAYERS)}
-        files = {f"nnModelFile{index}": model for index, model in enumerate(models)}
-        return self.game_settings() | {
-            "numBots": 2,
-            **players,
-            **files,
-            "numGamesTotal": self.games,
-            "maxVisits": self.visits,
-            **_CHOICE_OF_MOVES,
-        }
 
 
 def saved_result(games: list[str], records: Path) -> Result:
@@ -154,12 +143,6 @@ def saved_result(games: list[str], records: Path) -> Result:
         write_text(records, "".join(f"{game}\n" for game in games))
     winners = [_winner(game) for game in games]
     return Result(winners.count("A"), winners.count("B"), winners.count(None))
-
-
-def _extension(model: Path) -> str:
-    return (
-        next(end for end in (".txt.gz", ".txt", ".bin", ".bin.gz", "") if model.name.lower().endswith(end)) or ".bin.gz"
-    )
 
 
 def _winner(game: str) -> str | None:

@@ -4,6 +4,7 @@ import gzip
 import math
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -50,13 +51,10 @@ class Records:
         self._name = ascii(self.token()[:80])
 
     def number(self) -> float:
-        try:
-            if math.isfinite(number := float(token := self.token())):
+        token = self.token()
+        with suppress(ValueError):
+            if math.isfinite(number := float(token)):
                 return number
-        except InputError:
-            raise
-        except ValueError:
-            pass
         raise self.damaged(f"{self._name} has {token[:20]!a} in place of a number")
 
     def count(self, at_least: int = 1, at_most: int = 3 * MAX_CHANNELS) -> int:

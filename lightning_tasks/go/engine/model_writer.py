@@ -11,14 +11,7 @@ from lightning_tasks.components.state_dicts import first_non_finite
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
-from lightning_tasks.go.architecture import (
-    LOGIT_BOUND_LIMIT,
-    NESTED_TRANSFORMERS,
-    PLAIN_FFN,
-    POOLING_SUFFIX,
-    TRANSFORMER_KINDS,
-    Architecture,
-)
+from lightning_tasks.go.architecture import LOGIT_BOUND_LIMIT, POOLING_SUFFIX, TRANSFORMER_KINDS, Architecture
 from lightning_tasks.go.layers.blocks import GlobalPoolConv, NestedBlock, Unit
 from lightning_tasks.go.layers.heads import PolicyHead, ValueHead
 from lightning_tasks.go.layers.norms import RMS_EPSILON, BatchNorm, RMSTrunkEnd, ScaleAndBias
@@ -42,7 +35,7 @@ def engine_name(text: str) -> str:
 def why_not_exportable(arch: Architecture) -> str | None:
     """Return the reason why the engine cannot run an architecture, or None if it can."""
     kinds = [kind for _, kind in arch.block_kind]
-    if arch.version < (oldest := 15 if _needs_version_17(arch) else 14):
+    if arch.version < (oldest := 15 if arch.needs_version_17 else 14):
         return f"it is version {arch.version}, and such a network can be written from version {oldest} on"
     if arch.activation not in ENGINE_ACTIVATIONS:
         return f"the engine has no {arch.activation} activation, only relu, mish and silu"
@@ -55,19 +48,6 @@ def why_not_exportable(arch: Architecture) -> str | None:
     return None
 
 
-def _needs_version_17(arch: Architecture) -> bool:
-    return arch.has_parts_of_v117 or arch.always_compute_pass_alive_under_suicide_rules
-
-
-def needs_engine_117(arch: Architecture) -> bool:
-    return _needs_version_17(arch) or arch.version >= 17 or arch.activation == "silu"
-
-
-def has_plain_ffn(arch: Architecture) -> bool:
-    """Return whether it has ungated FFN blocks, which the Eigen, CUDA and OpenCL engines refuse."""
-    return any(PLAIN_FFN in NESTED_TRANSFORMERS.get(kind, [kind]) for _, kind in arch.block_kind)
-
-
 @torch.no_grad()
 def engine_bytes(
     network: GoNetwork, name: str, as_version: int | None = None, logit_limit: float = LOGIT_BOUND_LIMIT
@@ -78,7 +58,7 @@ def engine_bytes(
         raise InputError(f"This network cannot be exported: {problem}. Train a kind that the engine can run.")
     if bad := first_non_finite(network.state_dict()):
         raise InputError(f"{bad} is not finite, so that run diverged. Export an earlier checkpoint.")
-    native_version = 17 if _needs_version_17(arch) else arch.version
+    native_version = 17 if arch.needs_version_17 else arch.version
     version = as_version or native_version
     if version != native_version and (native_version, version) != (14, 15):
         raise InputError(
@@ -129,14 +109,15 @@ class _Writer:
         self.tokens(name, weight.shape[1], weight.shape[0])
         self.floats(weight.T)
 
-    def bias(self, name: str, values: Tensor) -> None:
-        self.tokens(name, len(values))
-        self.floats(values)
-
     def activation(self, name: str, kind: str | None = None) -> None:
         self.tokens(name, f"ACTIVATION_{(kind or self.arch.activation).upper()}")
 
-    def norm(self, name: str, norm: ScaleAndBias) -> None:
+    def linear(self, name: str, bias_name: str, weight: Tensor, bias: Tensor) -> None:
+        self.matrix(name, weight)
+        self.tokens(bias_name, len(bias))
+        self.floats(bias)
+
+    def norm(self, name: str, norm: ScaleAndBias, activation_name: str) -> None:
         beta = norm.beta.flatten()
         has_scale = norm.gamma is not None or norm.fixed_scale is not None
         self.tokens(name, len(beta), _EPSILON, int(has_scale), 1)
@@ -149,6 +130,7 @@ class _Writer:
         if has_scale:
             self.floats((torch.ones_like(norm.beta) * norm.scale()).flatten())
         self.floats(beta)
+        self.activation(activation_name)
 
     def network(self, network: GoNetwork, name: str) -> None:
         arch, has_reserved = self.arch, self.version >= 15
@@ -170,21 +152,17 @@ class _Writer:
             self.tokens("model.norm_trunkfinal", len(end.beta), RMS_EPSILON, int(end.spatial), 0)
             self.floats(end.scale())
             self.floats(end.beta)
+            self.activation("model.act_trunkfinal")
         else:
-            self.norm("model.norm_trunkfinal", end)
-        self.activation("model.act_trunkfinal")
+            self.norm("model.norm_trunkfinal", end, "model.act_trunkfinal")
         self.policy_head("model.policy_head", network.policy_head)
         self.value_head("model.value_head", network.value_head)
 
     def metadata_encoder(self, name: str, encoder: MetadataEncoder) -> None:
         self.tokens(name, METADATA_INPUTS)
-        hidden = [
-            (encoder.linear1, encoder.linear1.weight * encoder.feature_mask),
-            (encoder.linear2, encoder.linear2.weight),
-        ]
-        for number, (layer, weight) in enumerate(hidden, start=1):
-            self.matrix(f"{name}.mul{number}", weight)
-            self.bias(f"{name}.bias{number}", layer.bias)
+        weights = (encoder.linear1.weight * encoder.feature_mask, encoder.linear2.weight)
+        for number, weight, layer in zip((1, 2), weights, (encoder.linear1, encoder.linear2), strict=True):
+            self.linear(f"{name}.mul{number}", f"{name}.bias{number}", weight, layer.bias)
             self.activation(f"{name}.act{number}")
         self.matrix(f"{name}.mul3", 0.5 * encoder.linear_output_to_trunk.weight)
 
@@ -226,15 +204,13 @@ class _Writer:
                 self.matrix(f"{name}.{key}", layer.weight)
 
     def unit(self, name: str, unit: Unit) -> None:
-        self.norm(f"{name}.norm", unit.norm)
-        self.activation(f"{name}.act")
+        self.norm(f"{name}.norm", unit.norm, f"{name}.act")
         if not isinstance(pooled := unit.convpool, GlobalPoolConv):
             self.conv(f"{name}.conv", unit.kernel())
             return
         self.conv(f"{name}.convpool.conv1r", pooled.conv1r.weight)
         self.conv(f"{name}.convpool.conv1g", pooled.conv1g.weight)
-        self.norm(f"{name}.convpool.normg", pooled.normg)
-        self.activation(f"{name}.convpool.actg")
+        self.norm(f"{name}.convpool.normg", pooled.normg, f"{name}.convpool.actg")
         self.matrix(f"{name}.convpool.linear_g", pooled.linear_g.weight)
 
     def policy_head(self, name: str, head: PolicyHead) -> None:
@@ -245,11 +221,9 @@ class _Writer:
             self.tokens(len(played), 0, 0, 0)
         self.conv(f"{name}.conv1p", head.conv1p.weight)
         self.conv(f"{name}.conv1g", head.conv1g.weight)
-        self.norm(f"{name}.biasg", head.biasg)
-        self.activation(f"{name}.actg")
+        self.norm(f"{name}.biasg", head.biasg, f"{name}.actg")
         self.matrix(f"{name}.linear_g", head.linear_g.weight)
-        self.norm(f"{name}.bias2", head.bias2)
-        self.activation(f"{name}.act2")
+        self.norm(f"{name}.bias2", head.bias2, f"{name}.act2")
         self.conv(f"{name}.conv2p", head.conv2p.weight[played])
         if self.version == 14:
             self.matrix(f"{name}.linear_pass", head.linear_pass.weight[played])
@@ -261,24 +235,20 @@ class _Writer:
         else:
             first, bias = head.linear_pass.weight, head.linear_pass.bias
             activation, second = self.arch.activation, head.linear_pass2.weight[played]
-        self.matrix(f"{name}.linear_pass", first)
-        self.bias(f"{name}.linear_pass_bias", bias)
+        self.linear(f"{name}.linear_pass", f"{name}.linear_pass_bias", first, bias)
         self.activation(f"{name}.act_pass", activation)
         self.matrix(f"{name}.linear_pass2", second)
 
     def value_head(self, name: str, head: ValueHead) -> None:
-        misc, more = head.linear_miscvaluehead, head.linear_moremiscvaluehead
+        value, misc, more = head.linear_valuehead, head.linear_miscvaluehead, head.linear_moremiscvaluehead
         self.tokens(name)
         if self.version >= 17:
             self.tokens(0, 0, 0)
         self.conv(f"{name}.conv1", head.conv1.weight)
-        self.norm(f"{name}.bias1", head.bias1)
-        self.activation(f"{name}.act1")
-        self.matrix(f"{name}.linear2", head.linear2.weight)
-        self.bias(f"{name}.bias2", head.linear2.bias)
+        self.norm(f"{name}.bias1", head.bias1, f"{name}.act1")
+        self.linear(f"{name}.linear2", f"{name}.bias2", head.linear2.weight, head.linear2.bias)
         self.activation(f"{name}.act2")
-        self.matrix(f"{name}.linear_valuehead", head.linear_valuehead.weight)
-        self.bias(f"{name}.bias_valuehead", head.linear_valuehead.bias)
-        self.matrix(f"{name}.linear_miscvaluehead", torch.cat([misc.weight[:4], more.weight[:2]]))
-        self.bias(f"{name}.bias_miscvaluehead", torch.cat([misc.bias[:4], more.bias[:2]]))
+        self.linear(f"{name}.linear_valuehead", f"{name}.bias_valuehead", value.weight, value.bias)
+        weight, bias = torch.cat([misc.weight[:4], more.weight[:2]]), torch.cat([misc.bias[:4], more.bias[:2]])
+        self.linear(f"{name}.linear_miscvaluehead", f"{name}.bias_miscvaluehead", weight, bias)
         self.conv(f"{name}.conv_ownership", head.conv_ownership.weight)

@@ -20,6 +20,7 @@ from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.core.machine import available_cores
 
 _INSTALL = "Install KataGo (conda install -c conda-forge katago), and put it on PATH or give it as --katago PATH."
+MODEL_EXTENSIONS = (".bin.gz", ".bin", ".txt.gz", ".txt")
 _PR_SET_PDEATHSIG = 1
 _GAMES_ON_A_GPU = 128  # as in KataGo's own config for self-play on one GPU
 
@@ -59,7 +60,7 @@ def gtp_settings(visits: int, threads: int) -> dict[str, object]:
 
 def is_engine_file(path: Path) -> bool:
     """Return whether a path has a model file's extension. A checkpoint, which is a zip, may be named ``.bin`` too."""
-    has_extension = path.name.lower().endswith((".bin.gz", ".bin", ".txt.gz", ".txt"))
+    has_extension = path.name.lower().endswith(MODEL_EXTENSIONS)
     return has_extension and not path.is_dir() and not (path.suffix.lower() == ".bin" and zipfile.is_zipfile(path))
 
 
@@ -98,12 +99,11 @@ class Engine:
         if status := self._run(self.gtp_arguments(model, settings, scratch), cwd=scratch, stdin=sys.stdin).returncode:
             raise RunFailed(f"katago gtp ended with status {status}. Its own lines above say why.")
 
-    def refuse_if_older(self, version: tuple[int, int], what: str) -> None:
-        if (found := re.search(rb"v(\d+)\.(\d+)", self._version)) and (int(found[1]), int(found[2])) < version:
-            raise InputError(
-                f"{what} needs KataGo {version[0]}.{version[1]} or later, and {self.program} is {found[0].decode()}. "
-                "Give a newer one as --katago PATH."
-            )
+    def require_117(self, what: str) -> None:
+        """Raise if the engine is older than 1.17, which ``what`` needs."""
+        if (found := re.search(rb"v(\d+)\.(\d+)", self._version)) and (int(found[1]), int(found[2])) < (1, 17):
+            problem = f"{what} needs KataGo 1.17 or later, and {self.program} is {found[0].decode()}"
+            raise InputError(f"{problem}. Give a newer one as --katago PATH.")
 
     @cached_property
     def _version(self) -> bytes:
@@ -130,12 +130,9 @@ def last_words(output: IO[bytes]) -> str:
 
 
 def _written(settings: Mapping[str, object], path: Path) -> Path:
-    path.write_text("".join(f"{key} = {_value(value)}\n" for key, value in settings.items()), "utf-8")
+    texts = {key: str(value).lower() if isinstance(value, bool) else value for key, value in settings.items()}
+    path.write_text("".join(f"{key} = {text}\n" for key, text in texts.items()), "utf-8")
     return path
-
-
-def _value(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def dies_with_us() -> Callable[[], None] | None:

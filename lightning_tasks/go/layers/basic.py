@@ -7,24 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.go.architecture import SQUARED_GAINS
 
-_ACTIVATIONS: dict[str, type[nn.Module]] = {
-    "relu": nn.ReLU,
-    "elu": nn.ELU,
-    "mish": nn.Mish,
-    "gelu": nn.GELU,
-    "hardswish": nn.Hardswish,
-    "silu": nn.SiLU,
-    "identity": nn.Identity,
-}
+_ACTIVATIONS = {kind.__name__.lower(): kind for kind in (nn.ELU, nn.Mish, nn.GELU, nn.Hardswish, nn.SiLU, nn.Identity)}
 # The standard deviation of a unit normal cut at -2 and 2.
 _TRUNCATED_STD = 0.87962566103423978
-
-
-def at_least_float32(tensor: Tensor) -> Tensor:
-    """Convert half precision to float32, since sums over a board would overflow or lose their digits."""
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 class Board(NamedTuple):

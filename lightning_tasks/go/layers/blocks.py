@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.go.architecture import (
     ATTENTION,
     GATED_FFN,
@@ -18,16 +19,7 @@ from lightning_tasks.go.architecture import (
     POOLING_SUFFIX,
     Architecture,
 )
-from lightning_tasks.go.layers.basic import (
-    Board,
-    activation,
-    at_least_float32,
-    conv,
-    convolve_together,
-    initial_values,
-    linear,
-    pool,
-)
+from lightning_tasks.go.layers.basic import Board, activation, conv, convolve_together, initial_values, linear, pool
 from lightning_tasks.go.layers.norms import make_norm
 from lightning_tasks.go.layers.transformer import Attention, FeedForward
 

@@ -9,18 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.datamodules.go.rows import score_bins
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.layers.basic import (
-    Board,
-    activation,
-    at_least_float32,
-    conv,
-    convolve_together,
-    linear,
-    pool,
-    pool_for_value,
-)
+from lightning_tasks.go.layers.basic import Board, activation, conv, convolve_together, linear, pool, pool_for_value
 from lightning_tasks.go.layers.norms import ScaleAndBias
 
 POINTS_PER_UNIT = 20.0

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.layers.basic import Board, at_least_float32
+from lightning_tasks.go.layers.basic import Board
 
 RMS_EPSILON = 1e-6
 

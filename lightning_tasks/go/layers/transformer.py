@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.layers.basic import Board, activation, at_least_float32
+from lightning_tasks.go.layers.basic import Board, activation
 from lightning_tasks.go.layers.norms import RMS_EPSILON
 
 _SLOWEST_LEARNED_TURN = 1 / 50  # in radians for each point

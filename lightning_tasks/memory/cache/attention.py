@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -52,12 +53,13 @@ def decoder_of(model: Any) -> Any:
     return dict(model.base_model.named_children()).get("language_model", model.base_model)
 
 
+@dataclass
 class Eviction:
     """The value that ``evicting`` yields. ``cache`` is the latest call's ``BatchCache``, with sizes and positions."""
 
-    def __init__(self, policy: Policy, options: CacheOptions) -> None:
-        self.policy, self.options = policy, options
-        self.cache: BatchCache | None = None
+    policy: Policy
+    options: CacheOptions
+    cache: BatchCache | None = None
 
     def before_forward(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from transformers import DynamicCache
@@ -110,21 +112,13 @@ def evicting(
     if decoder_of(hosted).config._attn_implementation == IMPLEMENTATION:
         raise InputError("This model is evicting already. Leave the outer block first.")
     eviction = Eviction(policy, CacheOptions(checks.count("chunk_size", chunk_size), on_update=on_update, slack=_SLACK))
-    with (
-        use_our_attention(hosted),
-        _using_cache(hosted),
-        hosted.base_model.register_forward_pre_hook(eviction.before_forward, with_kwargs=True),
-    ):
+    with use_our_attention(hosted) as undoing:
+        # Without its cache, ``generate`` would reread the text for each token.
+        for config in filter(None, (hosted.config.get_text_config(), vars(hosted).get("generation_config"))):
+            undoing.callback(setattr, config, "use_cache", config.use_cache)
+            config.use_cache = True
+        undoing.enter_context(hosted.base_model.register_forward_pre_hook(eviction.before_forward, with_kwargs=True))
         yield eviction
-
-
-def _using_cache(model: Any) -> ExitStack:
-    """Switch the model's cache on for a while. Without it, ``generate`` would reread the text for each token."""
-    undoing = ExitStack()
-    for config in filter(None, (model.config.get_text_config(), vars(model).get("generation_config"))):
-        undoing.callback(setattr, config, "use_cache", config.use_cache)
-        config.use_cache = True
-    return undoing
 
 
 def _add_inputs(decoder: Any, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -188,6 +182,5 @@ def frequencies_for(model: Any, length: int) -> Iterator[None]:
 
 
 def _longrope(config: Any) -> dict[str, Any] | None:
-    config = config.get_text_config()
-    rope: dict[str, Any] = getattr(config, "rope_parameters", None) or {}
+    rope: dict[str, Any] = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope if rope.get("rope_type") == "longrope" else None

@@ -35,7 +35,8 @@ class Recency(_TopK):
     sinks: int = 0
 
     def judge(self, candidates: Candidates) -> Verdict:
-        scores = candidates.positions.float().masked_fill(candidates.positions < self.sinks, torch.inf)
+        positions = candidates.store.positions
+        scores = positions.float().masked_fill(positions < self.sinks, torch.inf)
         return Verdict(scores, scores)
 
 
@@ -88,7 +89,7 @@ class L2(_TopK):
     """Keeps the keys of smallest norm (arXiv 2406.11430)."""
 
     def judge(self, candidates: Candidates) -> Verdict:
-        scores = -candidates.keys.float().norm(dim=-1)
+        scores = -candidates.store.keys.float().norm(dim=-1)
         return Verdict(scores, scores)
 
 
@@ -110,7 +111,7 @@ class _HeadBaseline(HeadPolicy):
         if not self.adaptive or tokens <= self.cache_size:
             return [self.cache_size] * heads
         safe = max(int(_SAFEGUARD * self.cache_size), 1)
-        contested = ranking.where(candidates.positions >= 0, -torch.inf).sort(descending=True).values[..., safe:]
+        contested = ranking.where(candidates.store.positions >= 0, -torch.inf).sort(descending=True).values[..., safe:]
         winners = contested.flatten(1).topk(heads * (self.cache_size - safe)).indices // (tokens - safe)
         return winners.new_full((rows, heads), safe).scatter_add_(1, winners, torch.ones_like(winners))
 
@@ -144,7 +145,7 @@ class KeyDiff(_HeadBaseline):
     adaptive: bool = False
 
     def judge(self, candidates: Candidates) -> Verdict:
-        scores = key_differences(candidates.keys)
+        scores = key_differences(candidates.store.keys)
         return Verdict(scores, scores)
 
 
@@ -185,10 +186,9 @@ def key_differences(keys: Tensor) -> Tensor:
 def _turned_to_the_future(query: Tensor, frequencies: Tensor, seen: int, horizon: int) -> Tensor:
     """Undo the newest queries' rotation, and apply the mean rotation of the coming positions."""
     angles = torch.arange(seen - query.shape[2], seen + horizon, device=query.device)[:, None] * frequencies
-    (own_cos, next_cos), (own_sin, next_sin) = (
-        (wave[:-horizon], wave[-horizon:].mean(0)) for wave in (angles.cos(), angles.sin())
-    )
-    cos, sin = next_cos * own_cos + next_sin * own_sin, next_sin * own_cos - next_cos * own_sin
+    past, future = angles.split([query.shape[2], horizon])
+    next_cos, next_sin = future.cos().mean(0), future.sin().mean(0)
+    cos, sin = next_cos * past.cos() + next_sin * past.sin(), next_sin * past.cos() - next_cos * past.sin()
     first, second, plain = query.tensor_split([len(frequencies), 2 * len(frequencies)], -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, plain], -1)
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.memory.cache.head_cache import layer_cache_for
+from lightning_tasks.memory.cache.head_cache import HeadCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
-from lightning_tasks.memory.cache.policy import Policy
+from lightning_tasks.memory.cache.policy import HeadPolicy, Policy
 from lightning_tasks.memory.cache.pruned_text import PrunedText
 from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cache.store import NewTokens, joined
@@ -70,9 +70,8 @@ class BatchCache:
     @property
     def nbytes(self) -> int:
         """The bytes of the keys and values that are held now."""
-        return sum(
-            store.nbytes for cohort in self._cohorts for cache in cohort.layers.values() for store in cache.stores
-        )
+        layers = (cache for cohort in self._cohorts for cache in cohort.layers.values())
+        return sum(store.nbytes for cache in layers for store in cache.stores)
 
     @property
     def state_nbytes(self) -> int:
@@ -162,5 +161,6 @@ class BatchCache:
 
     def _layer(self, cohort: _Cohort, layer: int) -> LayerCache:
         if layer not in cohort.layers:
-            cohort.layers[layer] = layer_cache_for(self.policy, layer, self.options, cohort.individuals, cohort.horizon)
+            kind = HeadCache if isinstance(self.policy, HeadPolicy) else LayerCache
+            cohort.layers[layer] = kind(self.policy, layer, self.options, cohort.individuals, cohort.horizon)
         return cohort.layers[layer]

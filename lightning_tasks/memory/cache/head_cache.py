@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache, Update, in_float32
-from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, Policy, best_slots
+from lightning_tasks.memory.cache.layer_cache import LayerCache, Update, in_float32
+from lightning_tasks.memory.cache.policy import Candidates, HeadPolicy, best_slots
 from lightning_tasks.memory.cache.store import NewTokens, Store, joined, padded_in_front
 
 
@@ -72,9 +72,3 @@ class HeadCache(LayerCache):
             queries = [tokens.query] if self._recent is None else [self._recent.query, tokens.query]
             nothing = tokens.key.new_empty(0)
             self._recent = replace(tokens, query=torch.cat(queries, 2), key=nothing, value=nothing, inputs=nothing)
-
-
-def layer_cache_for(
-    policy: Policy, layer: int, options: CacheOptions, individuals: Tensor | None = None, horizon: int | None = None
-) -> LayerCache:
-    return (HeadCache if isinstance(policy, HeadPolicy) else LayerCache)(policy, layer, options, individuals, horizon)

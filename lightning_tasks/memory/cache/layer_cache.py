@@ -17,45 +17,26 @@ from lightning_tasks.memory.cache.usage import UPDATE_METRICS, layer_usage
 
 @dataclass(frozen=True)
 class Update:
-    """What one layer did at one eviction. The tensors are (rows, KV heads, ...), with -1 in padding slots.
-
-    Args:
-        layer: The layer's index.
-        seen: The tokens so far, evicted ones included.
-        verdict: The scores, and the features that they came from.
-        passing: How many tokens each head wanted to keep.
-        kept: The kept tokens' indices in the cache as it was.
-        positions: The kept tokens' places in the text.
-    """
+    """What one layer did at one eviction. The tensors are (rows, KV heads, ...), with -1 in padding slots."""
 
     layer: int
-    seen: int
+    seen: int  # the tokens so far, evicted ones included
     verdict: Verdict
-    passing: Tensor
-    kept: Tensor
-    positions: Tensor
+    passing: Tensor  # how many tokens each head wanted to keep
+    kept: Tensor  # the kept tokens' indices in the cache as it was
+    positions: Tensor  # the kept tokens' places in the text
 
 
 @dataclass(frozen=True)
 class CacheOptions:
-    """The options that all layers of a cache share.
+    """The options that all layers of a cache share."""
 
-    Args:
-        chunk_size: The most queries whose attention weights are held at once.
-        gathers: The quantities whose statistics are gathered: any of spectrum, features, scores and kept_indices.
-        on_update: A function that is called after each update of each layer.
-        context: The number of tokens after which there is an update, whatever the interval.
-        slack: With head budgets, the first forward pass ends with an update, as does any that leaves this many new
-            tokens.
-        prompt_length: The length of the context with its question, which a ``PrunedText`` keeps.
-    """
-
-    chunk_size: int = 128
-    gathers: tuple[str, ...] = ()
-    on_update: Callable[[Update], None] | None = None
-    context: int | None = None
-    slack: int | None = None
-    prompt_length: int | None = None
+    chunk_size: int = 128  # the most queries whose attention weights are held at once
+    gathers: tuple[str, ...] = ()  # statistics are gathered of any of spectrum, features, scores and kept_indices
+    on_update: Callable[[Update], None] | None = None  # called after each update of each layer
+    context: int | None = None  # there is an update after this many tokens, whatever the interval
+    slack: int | None = None  # with head budgets, an update ends the first pass, and any that leaves N new tokens
+    prompt_length: int | None = None  # of the context with its question, which a PrunedText keeps
 
 
 class LayerCache:
@@ -101,9 +82,8 @@ class LayerCache:
                 attention = store.attention(piece.query, self.seen, piece.scale, piece.window)
                 self.observe(attention)
                 if gives_outputs:
-                    outputs.append(
-                        (attention.flatten(2, 3).to(store.values.dtype) @ store.values).view(piece.query.shape)
-                    )
+                    output = attention.flatten(2, 3).to(store.values.dtype) @ store.values
+                    outputs.append(output.view(piece.query.shape))
             elif gives_outputs:
                 queries = piece.query.chunk(len(self.stores), 1)
                 heads = [
@@ -186,12 +166,11 @@ class LayerCache:
         age = (self.seen - 1 - update.positions).where(is_kept, 0).float().sum((1, 2)) / is_kept.sum((1, 2))
         metrics = torch.stack([kept.float(), update.passing.float().mean(1), age], 1)
         self.history, self.updated_at = torch.cat([self.history, metrics[:, None]], 1), (*self.updated_at, self.seen)
+        judged = vars(update.verdict)
         for name in self.options.gathers:
-            values = update.kept if name == "kept_indices" else getattr(update.verdict, name)
+            values, counts = (update.kept, is_kept) if name == "kept_indices" else (judged[name], was_token)
             if values is not None:
-                stats = RunningStats.of(
-                    values.reshape(*values.shape[:3], -1), is_kept if name == "kept_indices" else was_token
-                )
+                stats = RunningStats.of(values.reshape(*values.shape[:3], -1), counts)
                 self.stats[name] = self.stats[name].merged_with(stats) if name in self.stats else stats
         if self.options.on_update is not None:
             self.options.on_update(update)

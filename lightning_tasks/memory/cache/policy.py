@@ -30,55 +30,25 @@ class Tracker(Protocol):
 
 @dataclass(frozen=True)
 class Candidates:
-    """One layer's cache at an update.
-
-    Args:
-        layer: The layer's index.
-        seen: The tokens so far, evicted ones included.
-        store: The keys and values of all its KV heads.
-        tracker: The tracker that the policy made for this layer.
-        individuals: Each row's individual in a population, or None if all rows use the first.
-        recent: If the policy reads queries, the newest tokens, with the queries of all since the last update.
-    """
+    """One layer's cache at an update."""
 
     layer: int
-    seen: int
-    store: Store
-    tracker: Any
-    individuals: Tensor | None
-    recent: NewTokens | None = None
-
-    @property
-    def keys(self) -> Tensor:
-        return self.store.keys
-
-    @property
-    def positions(self) -> Tensor:
-        return self.store.positions
-
-    @property
-    def has_padding(self) -> bool:
-        return self.store.has_padding
+    seen: int  # the tokens so far, evicted ones included
+    store: Store  # of all KV heads
+    tracker: Any  # the one that the policy made for this layer
+    individuals: Tensor | None  # each row's individual in a population, or None if all rows use the first
+    recent: NewTokens | None = None  # for a policy that reads queries, those since the last update
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A policy's scores for the candidates.
+    """A policy's scores. Every head keeps as many tokens as pass in the head with the most, or else ``cache_size``."""
 
-    Args:
-        scores: The (rows, KV heads, tokens) scores.
-        ranking: The scores as they count in the selection.
-        passes: The tokens that should stay. Every head keeps as many as the head with the most, or ``cache_size`` with
-            None.
-        features: The scorer's inputs.
-        spectrum: The part of the features that is normalised, before normalisation.
-    """
-
-    scores: Tensor
-    ranking: Tensor
-    passes: Tensor | None = None
-    features: Tensor | None = None
-    spectrum: Tensor | None = None
+    scores: Tensor  # (rows, KV heads, tokens)
+    ranking: Tensor  # the scores as they count in the selection
+    passes: Tensor | None = None  # whether each token should stay
+    features: Tensor | None = None  # the scorer's inputs
+    spectrum: Tensor | None = None  # the part of the features that is normalised, before normalisation
 
 
 class Policy(ABC):
@@ -138,11 +108,7 @@ def tokens_of(size: float, text: int) -> int:
 def best_slots(scores: Tensor, is_token: Tensor, counts: Tensor | int) -> tuple[Tensor, bool]:
     """Return each head's best slots in time order, and whether rows were padded. Of equal scores the newer wins.
 
-    Args:
-        scores: The (rows, heads, tokens) scores.
-        is_token: A mask of the same shape, which is false for padding.
-        counts: The number of tokens that each row keeps. A tensor costs one wait for the device, to learn the new
-            length.
+    ``counts`` is the number of tokens that each row keeps. A tensor costs one wait for the device, to learn the length.
     """
     fewest, most = (counts, counts) if isinstance(counts, int) else torch.stack(counts.aminmax()).tolist()
     lowest = torch.finfo(scores.dtype).min

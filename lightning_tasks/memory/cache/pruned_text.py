@@ -112,10 +112,8 @@ class Questions:
 
     def attend(self, layer: int, tokens: NewTokens) -> Tensor:
         keys, values = tokens.key, tokens.value
-        if layer in self._keys_and_values:
-            keys, values = (
-                torch.cat(pair, 2) for pair in zip(self._keys_and_values[layer], (keys, values), strict=True)
-            )
+        if earlier := self._keys_and_values.get(layer):
+            keys, values = torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
         self._keys_and_values[layer] = keys, values
         asking = self._positions[-len(tokens) :, None]
         is_same_question = (self._owners == self._owners[-len(tokens) :, None]) & (self._positions <= asking)

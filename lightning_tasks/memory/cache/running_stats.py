@@ -39,11 +39,8 @@ class RunningStats(NamedTuple):
         size = self.size + other.size
         fraction = self.size / size
         mean = fraction * self.mean + (1 - fraction) * other.mean
-        var = (
-            fraction * self.var
-            + (1 - fraction) * other.var
-            + fraction * (1 - fraction) * (self.mean - other.mean).square()
-        )
+        between = fraction * (1 - fraction) * (self.mean - other.mean).square()
+        var = fraction * self.var + (1 - fraction) * other.var + between
         return RunningStats(size, mean, var, self.low.minimum(other.low), self.high.maximum(other.high))
 
     def at(self, index: Any) -> "RunningStats":

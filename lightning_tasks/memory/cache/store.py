@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, Self
 
 import torch
@@ -17,27 +18,16 @@ _QUERIES_UNDER_A_MASK = 256
 
 @dataclass(frozen=True)
 class NewTokens:
-    """The newest tokens in one layer.
+    """The newest tokens in one layer."""
 
-    Args:
-        query: The rotated (rows, query heads, tokens, size) queries.
-        key: The rotated (rows, KV heads, tokens, size) keys.
-        value: The values, shaped like the keys.
-        inputs: The (rows, tokens, width) hidden states that the queries, keys and values were made from.
-        scale: The factor on the attention's logits.
-        window: For a sliding layer, the number of tokens that a query sees, itself included.
-        frequencies: The frequencies of the layer's rotary embedding in radians per token, if it has one.
-        projection: The linear module that takes the heads' outputs back to the hidden state.
-    """
-
-    query: Tensor
-    key: Tensor
+    query: Tensor  # (rows, query heads, tokens, size), rotated
+    key: Tensor  # (rows, KV heads, tokens, size), rotated
     value: Tensor
-    inputs: Tensor
-    scale: float
-    window: int | None
-    frequencies: Tensor | None
-    projection: Any
+    inputs: Tensor  # (rows, tokens, width): the hidden states that the three were made from
+    scale: float  # the factor on the attention's logits
+    window: int | None  # for a sliding layer, the number of tokens that a query sees, itself included
+    frequencies: Tensor | None  # of the layer's rotary embedding in radians per token, if it has one
+    projection: Any  # the linear module that takes the heads' outputs back to the hidden state
 
     def __len__(self) -> int:
         return self.key.shape[2]
@@ -56,21 +46,13 @@ class Attention(Protocol):
 
 @dataclass(frozen=True)
 class Store:
-    """The keys and values of KV heads with equally many tokens, oldest first. Caches share it, so it is immutable.
+    """The keys and values of KV heads with equally many tokens, oldest first. Caches share it, so it is immutable."""
 
-    Args:
-        keys: The (rows, heads, tokens, size) keys.
-        values: The values, shaped like the keys.
-        positions: The (rows, heads, tokens) position of each token in the text.
-        scores: Scores shaped like the positions, if the policy scores each token as it arrives.
-        has_padding: Whether some rows have fewer tokens than others.
-    """
-
-    keys: Tensor
+    keys: Tensor  # (rows, heads, tokens, size)
     values: Tensor
-    positions: Tensor
-    scores: Tensor | None = None
-    has_padding: bool = False
+    positions: Tensor  # (rows, heads, tokens), in the text
+    scores: Tensor | None = None  # shaped like the positions, if the policy scores each token as it arrives
+    has_padding: bool = False  # whether some rows have fewer tokens than others
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor, first: int, scores: Tensor | None = None) -> Self:
@@ -116,8 +98,9 @@ class Store:
         """Attend with the fused kernels. The queries are those of the newest tokens, of ``seen`` tokens in all."""
         queries, tokens = query.shape[2], len(self)
         is_plain = 1 < queries < tokens and self._shows_all(seen, window)
+        attend = partial(fused_attention, query, self.keys, self.values, scale=scale, enable_gqa=True)
         if is_plain and (causal := flash_mask(query, self.keys, self.values)) is not None:
-            return fused_attention(query, self.keys, self.values, causal, scale=scale, enable_gqa=True)
+            return attend(causal)
         if _QUERIES_UNDER_A_MASK < queries < tokens:
             outputs, later = [], queries
             for part in query.split(_QUERIES_UNDER_A_MASK, 2):
@@ -129,10 +112,7 @@ class Store:
             visible = visible.repeat_interleave(query.shape[1] // self.heads, 1)
         elif 1 < queries < tokens:
             visible = query.new_ones(queries, tokens, dtype=torch.bool).tril_(tokens - queries)
-        is_causal = visible is None and queries > 1
-        return fused_attention(
-            query, self.keys, self.values, visible, is_causal=is_causal, scale=scale, enable_gqa=True
-        )
+        return attend(visible, is_causal=visible is None and queries > 1)
 
     def attention(self, query: Tensor, seen: int, scale: float, window: int | None) -> Tensor:
         """Return the attention weights as (rows, KV heads, query heads of each, queries, tokens) in float32."""

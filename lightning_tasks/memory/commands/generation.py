@@ -30,7 +30,7 @@ from lightning_tasks.storage.results import refuse_overwriting, writing_result
 _USUAL_NEW_TOKENS, _USUAL_RUN = 64, "memory.yaml"
 
 
-def answer_prompt(text: str, source: PathLike | None, overrides: Mapping[str, Any], config: GenerateConfig) -> str:
+def answer_prompt(text: str, source: PathLike | None, overrides: Mapping[str, Any], config: GenerateConfig) -> None:
     """Print the greedy answer to a prompt on stdout, and everything else on stderr."""
     task, prompt = _prepared(text, source or _USUAL_RUN, overrides, config)
     started, tokens = time.monotonic(), len(task.language_model.request(prompt).tokens)
@@ -45,12 +45,11 @@ def answer_prompt(text: str, source: PathLike | None, overrides: Mapping[str, An
             with writing_result(path, "--picture") as staged, reporting_write_errors(path):
                 draw_kept_tokens(task.evaluator, {task.title: task.policy}, prompt, staged)
             echo(f"Wrote {display_path(path)}")
-    return outcome.text
 
 
 def answer_questions(
     document: str, source: PathLike | None, overrides: Mapping[str, Any], config: GenerateConfig
-) -> list[str]:
+) -> None:
     """Prune a document once, or load its saved cache, and print the answer to each question about it."""
     if config.save_cache is not None:  # before the document is read, which may take minutes
         refuse_overwriting(config.save_cache.parent, [glob.escape(config.save_cache.name)], "--save-cache")
@@ -68,8 +67,12 @@ def answer_questions(
         check = partial(_check_fit, text, about, path=path, is_named="model.language_model" in overrides)
         task, prompt = _prepared(".", source, {**stored, **overrides}, config.changed(chat=was_chat), check)
     if config.save_cache is not None:
-        _save(text, task.language_model, prompt, config.save_cache)
-    return _answer(task, text, prompt, config.question)
+        language = task.language_model
+        about = _model_settings(language) | {"chat": language.is_chat(prompt), SIGNATURE: language.identity.signature}
+        text.save(config.save_cache, about)
+        with aside():
+            echo(f"Wrote {display_path(config.save_cache)}")
+    _answer(task, text, prompt, config.question)
 
 
 def _prepared(
@@ -124,12 +127,8 @@ def _settings_of_file(source: PathLike, overrides: Mapping[str, Any]) -> dict[st
         return settings if path.suffix.lower() == ".safetensors" else {}
     if saved.kind == "original" and "model.language_model" not in overrides:
         raise InputError(f"{source}: does not say which model it is for. Add --model.language_model NAME.")
-    settings = {"class_path": "MemoryTask", "init_from": str(path)}
-    return (
-        {}
-        if saved.kind == "run"
-        else settings | {key: saved.settings[key] for key in OPERATION if key in saved.settings}
-    )
+    operation = {key: saved.settings[key] for key in OPERATION if key in saved.settings}
+    return {} if saved.kind == "run" else {"class_path": "MemoryTask", "init_from": str(path)} | operation
 
 
 def _asking(document: Prompt, question: str) -> Prompt:
@@ -151,19 +150,10 @@ def _pruned(task: PruningTask, document: Prompt, questions: Sequence[str]) -> Pr
     return text
 
 
-def _save(text: PrunedText, language: LanguageModel, document: Prompt, path: Path) -> None:
-    text.save(
-        path, _model_settings(language) | {"chat": language.is_chat(document), SIGNATURE: language.identity.signature}
-    )
-    with aside():
-        echo(f"Wrote {display_path(path)}")
-
-
 def _model_settings(language: LanguageModel) -> dict[str, Any]:
     """Return all the settings that a cache's keys depend on."""
-    name = (
-        str(Path(language.name).resolve()) if not language.is_demo and Path(language.name).is_dir() else language.name
-    )
+    is_folder = not language.is_demo and Path(language.name).is_dir()
+    name = str(Path(language.name).resolve()) if is_folder else language.name
     return {"language_model": name, "rope_theta": language.rope_theta, "max_positions": language.max_positions}
 
 
@@ -183,8 +173,8 @@ def _check_fit(text: PrunedText, about: Mapping[str, Any], language: LanguageMod
         language.expect(ModelIdentity(about["language_model"], signature), remedy)
 
 
-def _answer(task: PruningTask, text: PrunedText, document: Prompt, questions: Sequence[str]) -> list[str]:
-    """Print and return the answers. If there are several, each takes one line."""
+def _answer(task: PruningTask, text: PrunedText, document: Prompt, questions: Sequence[str]) -> None:
+    """Print the answers. If there are several, each takes one line."""
     language, reader = task.language_model, task.reader
     requests = [language.split_request(_asking(document._replace(text="."), question))[1] for question in questions]
     if any(text.seen + len(request.tokens) + request.new_tokens > language.positions for request in requests):
@@ -195,4 +185,3 @@ def _answer(task: PruningTask, text: PrunedText, document: Prompt, questions: Se
     answers = reader.answer([text.to(reader.device, reader.dtype)], requests)[0]
     for answer in answers:
         echo(answer if len(answers) == 1 else " ".join(answer.split()))
-    return answers

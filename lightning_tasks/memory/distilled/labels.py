@@ -22,15 +22,10 @@ _LEAST = 1e-9
 
 @dataclass
 class Labelled:
-    """One text's (tokens, width) inputs and the (tokens, KV heads) logarithms of its labels, for each layer.
+    """One text's (tokens, width) inputs and the (tokens, KV heads) logarithms of its labels, for each layer."""
 
-    Args:
-        text: The text's place among the tokens. What a chat template or a start token puts before it is not labelled.
-        repeat: The position at which the repeat begins.
-    """
-
-    text: slice
-    repeat: int
+    text: slice  # its place among the tokens; what a chat template or a start token puts before it is not labelled
+    repeat: int  # the position at which the repeat begins
     inputs: list[Tensor] = field(default_factory=list)
     labels: list[Tensor] = field(default_factory=list)
 

@@ -25,25 +25,15 @@ REMEDY = "Give the language model that it was distilled for, or fit memory-disti
 
 
 class Tuning(NamedTuple):
-    """The seven numbers that CMA-ES tunes. With zeros, the policy is as it was distilled.
+    """The seven numbers that CMA-ES tunes. With zeros, the policy is as it was distilled."""
 
-    Args:
-        level: The weight of a head's mean score in its claim on the cache.
-        spread: The weight of the standard deviation of a head's scores in its claim.
-        depth: The weight of a head's depth, from -1 in the first layer to 1 in the last, in its claim.
-        middle: The weight of a head's nearness to the middle layer in its claim.
-        window: The logarithm of a factor on the number of newest tokens that always stay.
-        key_difference: A number that is added to the weight of KeyDiff's score in a token's score.
-        age: The weight in a token's score of the fraction of the text that came after it.
-    """
-
-    level: float = 0.0
-    spread: float = 0.0
-    depth: float = 0.0
-    middle: float = 0.0
-    window: float = 0.0
-    key_difference: float = 0.0
-    age: float = 0.0
+    level: float = 0.0  # the weight of a head's mean score in its claim on the cache
+    spread: float = 0.0  # the weight of the standard deviation of its scores
+    depth: float = 0.0  # the weight of its depth, from -1 in the first layer to 1 in the last
+    middle: float = 0.0  # the weight of its nearness to the middle layer
+    window: float = 0.0  # the logarithm of a factor on the number of newest tokens that always stay
+    key_difference: float = 0.0  # added to the weight of KeyDiff's score in a token's score
+    age: float = 0.0  # the weight in a token's score of the fraction of the text that came after it
 
 
 # CMA-ES takes equal steps in all, and these make them matter about equally.
@@ -96,12 +86,9 @@ class DistilledPolicy(HeadPolicy):
         return self.resized(tokens_of(self.cache_size, tokens))
 
     def bind(self, layers: int, heads: int) -> None:
-        own_layers, own_heads = self.scorer["bias"].shape
-        if (own_layers, own_heads) != (layers, heads):
-            raise InputError(
-                f"The policy is for {own_layers} layers of {own_heads} KV heads, and the model has {layers} of "
-                f"{heads}. {REMEDY}"
-            )
+        if (shape := self.scorer["bias"].shape) != (layers, heads):
+            problem = f"is for {shape[0]} layers of {shape[1]} KV heads, and the model has {layers} of {heads}"
+            raise InputError(f"The policy {problem}. {REMEDY}")
 
     def check_model(self, model: Any) -> None:
         if self.made_for is not None and (mismatch := self.made_for.mismatch(model)):
@@ -118,10 +105,10 @@ class DistilledPolicy(HeadPolicy):
         return functional.linear(inputs.float(), weight[layer], bias[layer]).mT
 
     def judge(self, candidates: Candidates) -> Verdict:
-        scores, positions = candidates.store.scores, candidates.positions
+        scores, positions = candidates.store.scores, candidates.store.positions
         assert scores is not None
         scores = scores + self.tuning.age * (1 - positions / candidates.seen)
-        scores += (_KEY_DIFFERENCE + self.tuning.key_difference) * key_differences(candidates.keys)
+        scores += (_KEY_DIFFERENCE + self.tuning.key_difference) * key_differences(candidates.store.keys)
         return Verdict(scores, with_newest(scores, self.window(candidates.seen)).where(positions != 0, torch.inf))
 
     def budgets(self, candidates: Candidates, ranking: Tensor) -> list[int]:

@@ -30,7 +30,7 @@ class SavedDistilled:
     weights_name = "live"
 
     def policy(self, **overrides: Any) -> DistilledPolicy:
-        for key in overrides.keys() - set(OPERATION):
+        if key := next((key for key in overrides if key not in OPERATION), None):
             raise SettingError(key, f"is not a setting of a distilled policy. {suggest(key, OPERATION)}")
         settings = {key: self.settings[key] for key in OPERATION} | overrides
         return DistilledPolicy(self.scorer, tuning=tuning_of(self.mean), made_for=self.made_for, **settings)
@@ -56,14 +56,11 @@ def distilled_in(file: WeightsFile) -> SavedDistilled | None:
             )
     else:
         return None
-    weight, bias, quantiles = (scorer.get(name) for name in ("weight", "bias", "quantiles"))
-    if (
-        weight is None or bias is None or quantiles is None or mean is None
-        or not weight.shape[:-1] == quantiles.shape[:-1] == bias.shape
-        or (bias.dim(), mean.shape) != (2, (len(Tuning()),))
-    ):  # fmt: skip
+    named = {name: scorer[name] for name in ("weight", "bias", "quantiles") if name in scorer}
+    shapes = [part.shape if name == "bias" else part.shape[:-1] for name, part in named.items()]  # (layers, heads)
+    fits = len(shapes) == 3 and len(set(shapes)) == 1 and len(shapes[0]) == 2
+    if not fits or mean is None or mean.shape != (len(Tuning()),):
         raise InputError(f"{path}: its tensors are not those of a distilled policy. Export it again, or use its run.")
-    named = {"weight": weight, "bias": bias, "quantiles": quantiles}
     refuse_non_finite(named | {"tuning": mean}, path)
     made_for = ModelIdentity(settings["language_model"], settings.get(SIGNATURE))
     return SavedDistilled(path, named, mean, {key: settings[key] for key in DESCRIBED}, made_for)

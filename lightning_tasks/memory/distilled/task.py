@@ -12,7 +12,7 @@ from lightning_tasks.components.state_dicts import load_strictly
 from lightning_tasks.core.config import takes
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.memory.spec import MemorySpec
-from lightning_tasks.loggers.metrics_log import log_agreed, log_now
+from lightning_tasks.loggers.metrics_log import log_agreed
 from lightning_tasks.memory.base import Batch, PruningTask, prompts_of, same_on_all_ranks
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cma import Search
@@ -20,7 +20,7 @@ from lightning_tasks.memory.comparison import Comparison
 from lightning_tasks.memory.config import DistilledMemoryConfig
 from lightning_tasks.memory.distilled import fitting
 from lightning_tasks.memory.distilled.policy import REMEDY, DistilledPolicy, Tuning, tuning_of
-from lightning_tasks.memory.distilled.saved import SIGNATURE, WORKLOAD, read_distilled
+from lightning_tasks.memory.distilled.saved import DESCRIBED, SIGNATURE, WORKLOAD, read_distilled
 from lightning_tasks.memory.distilled.scorer import TokenScorer
 from lightning_tasks.memory.language_model import LanguageModel, ModelIdentity
 from lightning_tasks.memory.metrics import below, search_metrics
@@ -95,9 +95,6 @@ class DistilledMemoryTask(PruningTask):
             self._moments = []
         optimizer.step()
 
-    def after_optimizer_step(self) -> None:
-        log_now(self.trainer, self._metrics)
-
     def exportable(self) -> Exportable:
         """Return the scorer to trace, and the bare weights, which are all that ``MemoryPolicy.load`` needs."""
         layers, _, width = self.scorer.weight.shape
@@ -129,9 +126,8 @@ class DistilledMemoryTask(PruningTask):
 
     def _described(self) -> dict[str, Any]:
         """Return what a checkpoint and an export record about the policy."""
-        config, signature = self.config, self.language_model.identity.signature
-        described = {"language_model": config.language_model, "cache_size": config.cache_size}
-        return described | {"interval": config.interval, SIGNATURE: signature}
+        settings = {key: getattr(self.config, key) for key in DESCRIBED}
+        return settings | {SIGNATURE: self.language_model.identity.signature}
 
     def _evaluate(self, batch: Batch, split: str) -> None:
         sizes = {"": self.config.cache_size, "tight/": self.config.tight_cache_size}

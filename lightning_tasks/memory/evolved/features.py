@@ -17,11 +17,7 @@ class Spectrogram:
 
     Frames are folded in as soon as they are whole, so that about one window of attention is held, not an interval.
     Time is the outermost axis, which makes a frame one contiguous matrix and its transform one product.
-
-    Args:
-        window: The number of queries in a frame.
-        hop: The number of queries from one frame to the next.
-        ema: The decay for each query: a number, or (rows, heads, 1).
+    ``ema`` is the decay for each query: a number, or (rows, heads, 1).
     """
 
     def __init__(self, window: int, hop: int, ema: float | Tensor) -> None:

@@ -13,11 +13,11 @@ from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cma import Constants, Search
 from lightning_tasks.memory.config import Design, MemoryConfig
-from lightning_tasks.memory.evaluator import Evaluator, Outcome
-from lightning_tasks.memory.evolved.losses import auxiliary_losses, task_fitness
+from lightning_tasks.memory.evaluator import Evaluator, Outcomes
+from lightning_tasks.memory.evolved.losses import task_fitness
 from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.memory.evolved.policy import MemoryPolicy, policy_with, solution_of
-from lightning_tasks.memory.metrics import over_tasks, scores_of
+from lightning_tasks.memory.metrics import over_tasks, scores_of, usage_of
 from lightning_tasks.runtime import random_state, ranks
 
 _SAMPLING = 2  # separates this generator's draws from the data's
@@ -26,7 +26,7 @@ _SAMPLING = 2  # separates this generator's draws from the data's
 class PopulationScores(NamedTuple):
     """The scores of several individuals on the same prompts. Each array has a value for each individual."""
 
-    outcomes: list[list[Outcome]]
+    outcomes: Outcomes
     tasks: dict[str, np.ndarray]  # each task's fitness
     losses: dict[str, np.ndarray]  # the auxiliary ones, unweighted
     penalty: np.ndarray  # their weighted sum
@@ -38,23 +38,14 @@ class PopulationScores(NamedTuple):
 
 @dataclass
 class Evolution:
-    """Takes the steps of a search. Every rank takes the same steps on its own copy.
+    """Takes the steps of a search. Every rank takes the same steps on its own copy."""
 
-    Args:
-        search: The search, which is changed in place.
-        layout: The layout of an individual's parameters.
-        evaluator: The evaluator that scores the individuals.
-        config: The settings by which they are sampled and scored.
-        weights: The weights of the auxiliary losses in use.
-        known_references: The full cache's scores so far. New ones are added to it.
-    """
-
-    search: Search
+    search: Search  # which is changed in place
     layout: Layout
     evaluator: Evaluator
     config: MemoryConfig
-    weights: Mapping[str, float]
-    known_references: dict[str, float]
+    weights: Mapping[str, float]  # of the auxiliary losses in use
+    known_references: dict[str, float]  # the full cache's scores so far, to which new ones are added
 
     def solution(self) -> MemoryPolicy:
         """Return rank 0's solution, since different machines may round their copies differently."""
@@ -64,14 +55,11 @@ class Evolution:
         return self.evaluator.references(prompts, self.known_references) if self.config.normalize else None
 
     def population_scores(
-        self,
-        outcomes: list[list[Outcome]],
-        individuals: Tensor,
-        prompts: Sequence[Prompt],
-        references: np.ndarray | None,
+        self, outcomes: Outcomes, individuals: Tensor, prompts: Sequence[Prompt], references: np.ndarray | None
     ) -> PopulationScores:
         scorers = self.layout.part_of(torch.atleast_2d(individuals), "scorer")
-        losses = auxiliary_losses(outcomes, scorers, self.config.sparsity_per_head)
+        sparsity = usage_of(outcomes)["passing_per_head" if self.config.sparsity_per_head else "passing"].mean(1)
+        losses = {"sparsity": sparsity, "l2": scorers.double().square().mean(1).numpy()}
         penalty = sum((weight * losses[name] for name, weight in self.weights.items()), np.zeros(len(outcomes)))
         return PopulationScores(outcomes, task_fitness(scores_of(outcomes), prompts, references), losses, penalty)
 
@@ -108,9 +96,8 @@ class Evolution:
         assert solution.parameters is not None
         drawn = self._draw(count, config.candidate_temperature, step)[1]
         individuals = torch.cat([ranks.gather(solution.parameters)[0][None], drawn])
-        outcomes = self.evaluator.run_on_all_ranks(
-            policy_with(self.layout.design, individuals, search.statistics), prompts, len(individuals)
-        )
+        population = policy_with(self.layout.design, individuals, search.statistics)
+        outcomes = self.evaluator.run_on_all_ranks(population, prompts, len(individuals))
         scored = self.population_scores(outcomes, individuals, prompts, self.references(prompts))
         search.note_best(individuals, torch.from_numpy(scored.fitness))
         search.has_chosen = True
@@ -156,11 +143,9 @@ class Evolution:
             return
         self._merge(self.evaluator.gathering("spectrum").run_on_all_ranks(policy, prompts))
 
-    def _merge(self, outcomes: Sequence[Sequence[Outcome]]) -> None:
+    def _merge(self, outcomes: Outcomes) -> None:
         """Merge the outcomes' statistics in the order of individuals and prompts, whichever rank scored them."""
         found = [one.stats["spectrum"] for individual in outcomes for one in individual if "spectrum" in one.stats]
         if found:
-            earlier = self.search.statistics
-            self.search.statistics = RunningStats.merged(
-                [*([] if earlier is None else [earlier]), *RunningStats.merged(found).parts()]
-            )
+            earlier = [] if self.search.statistics is None else [self.search.statistics]
+            self.search.statistics = RunningStats.merged([*earlier, *RunningStats.merged(found).parts()])

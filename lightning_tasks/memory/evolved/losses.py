@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_tasks.datamodules.memory.prompts import Prompt
-from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.config import AUXILIARY_LOSSES, MemoryConfig
-from lightning_tasks.memory.evaluator import Outcome
 from lightning_tasks.memory.metrics import task_means
 
 
@@ -18,13 +16,6 @@ def task_fitness(scores: np.ndarray, prompts: Sequence[Prompt], references: np.n
     means = task_means(scores, prompts)
     full = {} if references is None else task_means(references, prompts)
     return {task: mean / (full[task] + 1e-9) if full.get(task, 0) > 0 else mean for task, mean in means.items()}
-
-
-def auxiliary_losses(outcomes: Sequence[Sequence[Outcome]], scorers: Tensor, per_head: bool) -> dict[str, np.ndarray]:
-    """Return each individual's number of passing tokens, and the mean square of its scorer's parameters."""
-    usage = over_layers(np.array([[outcome.usage for outcome in individual] for individual in outcomes]))
-    sparsity = usage["passing_per_head" if per_head else "passing"].mean(1)
-    return {"sparsity": sparsity, "l2": scorers.double().square().mean(1).numpy()}
 
 
 class Coefficients(nn.Module):

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cache.usage import USAGE, over_layers
 from lightning_tasks.memory.comparison import Comparison
+from lightning_tasks.memory.config import PARTS
 from lightning_tasks.memory.evaluator import Outcome
 from lightning_tasks.memory.evolved.generation import Evolution, PopulationScores
-from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.memory.evolved.policy import MemoryPolicy
 from lightning_tasks.memory.metrics import (
     Metrics,
@@ -21,6 +20,7 @@ from lightning_tasks.memory.metrics import (
     scores_of,
     spread_metrics,
     task_means,
+    usage_of,
     value_metrics,
 )
 
@@ -29,16 +29,14 @@ DETAILS = ("features", "scores", "kept_indices")
 
 def population_metrics(scored: PopulationScores, prompts: Sequence[Prompt]) -> Metrics:
     scores = task_means(scores_of(scored.outcomes), prompts)
-    usage = over_layers(np.array([[outcome.usage for outcome in individual] for individual in scored.outcomes]))
     metrics = {"loss": 1 - scored.fitness.mean(), "score": over_tasks(scores).mean()}
-    metrics |= {"cache_size": usage["cache_size"].mean(), "aux_loss": scored.penalty.mean()}
+    metrics |= {"cache_size": usage_of(scored.outcomes)["cache_size"].mean(), "aux_loss": scored.penalty.mean()}
     metrics |= _over_population("fitness", scored.fitness)
     if len(scores) == 1:
         return metrics
     for task in scores:
-        metrics |= _over_population(f"{task}/score", scores[task]) | _over_population(
-            f"{task}/fitness", scored.tasks[task]
-        )
+        metrics |= _over_population(f"{task}/score", scores[task])
+        metrics |= _over_population(f"{task}/fitness", scored.tasks[task])
     return metrics
 
 
@@ -60,7 +58,10 @@ def evaluation_metrics(
     metrics |= {f"{task}/fitness": fitness[0] for task, fitness in scored.tasks.items() if len(scored.tasks) > 1}
     metrics |= score_metrics(outcomes, prompts)
     if config.cache_details:
-        metrics |= cache_details(outcomes) | below("parameters", parameter_details(evolution.layout, policy.parameters))
+        metrics |= cache_details(outcomes)
+        for part in PARTS:
+            if (values := evolution.layout.part_of(policy.parameters[None], part)).numel():
+                metrics |= value_metrics(f"parameters/{part}", values)
     if config.cache_details_per_task:
         for task, places in by_task(prompts).items():
             metrics |= below(task, cache_details([outcomes[place] for place in places]))
@@ -80,11 +81,6 @@ def cache_details(outcomes: Sequence[Outcome]) -> Metrics:
             for prefix, stats in named.items():
                 metrics |= spread_metrics(f"{prefix}/{name}", stats.mean, stats.var.sqrt(), stats.low, stats.high)
     return metrics
-
-
-def parameter_details(layout: Layout, parameters: Tensor) -> Metrics:
-    parts = {part: layout.part_of(parameters[None], part) for part in ("features", "scorer", "selection")}
-    return {k: v for part, values in parts.items() if values.numel() for k, v in value_metrics(part, values).items()}
 
 
 def _over_population(name: str, values: np.ndarray) -> Metrics:

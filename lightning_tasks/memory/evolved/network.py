@@ -35,11 +35,9 @@ class Layout:
         """Return the weights that one layer uses, as views into (individuals, size) vectors."""
         unshared, shared = individuals.split([self._unshared_size, self.size - self._unshared_size], 1)
         weights = _unpacked(shared[:, None], self._shared)
-        return (
-            weights | _unpacked(unshared.unflatten(1, (*self._blocks, -1))[:, layer], self._unshared)
-            if self._unshared
-            else weights
-        )
+        if self._unshared:
+            weights |= _unpacked(unshared.unflatten(1, (*self._blocks, -1))[:, layer], self._unshared)
+        return weights
 
     def part_of(self, individuals: Tensor, part: str) -> Tensor:
         """Return all (individuals, k) parameters of the features, the scorer or the selection."""

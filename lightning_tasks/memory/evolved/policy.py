@@ -1,4 +1,4 @@
-"""The evolved eviction policy, and what ``export`` writes of it."""
+"""The evolved eviction policy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,10 +16,9 @@ from lightning_tasks.memory.cma import Search
 from lightning_tasks.memory.config import Design
 from lightning_tasks.memory.distilled.policy import DistilledPolicy
 from lightning_tasks.memory.evolved.features import Spectrogram, recency_features
-from lightning_tasks.memory.evolved.network import Layout, Scorer, score
+from lightning_tasks.memory.evolved.network import Layout, score
 from lightning_tasks.memory.original import SavedMemory, read_any_memory
 from lightning_tasks.runtime import random_state
-from lightning_tasks.runtime.hooks import Exportable
 
 _LEAST_DEVIATION = 1e-7
 
@@ -46,7 +45,7 @@ class MemoryPolicy(Policy):
         self.design, self.parameters, self.mean, self.var, self.seed = design or Design(), parameters, mean, var, seed
         self.interval, self.cache_size = self.design.interval, self.design.cache_size
         self._layout = Layout(self.design)
-        self._on_device: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
+        self._on_device: dict[torch.device, list[Tensor]] = {}
 
     @staticmethod
     def load(source: PathLike, **settings: Any) -> "MemoryPolicy | DistilledPolicy":
@@ -67,9 +66,8 @@ class MemoryPolicy(Policy):
         return policy_from(saved.state, design, checks.choice("evaluate", settings["evaluate"], ("mean", "best")))
 
     def __repr__(self) -> str:
-        changed = {
-            key: value for (key, value), (_, default) in zip(self.design, Design(), strict=True) if value != default
-        }
+        defaults = dict(Design())
+        changed = {key: value for key, value in self.design if value != defaults[key]}
         return f"MemoryPolicy({', '.join(f'{key}={value!r}' for key, value in changed.items())})"
 
     @property
@@ -99,19 +97,16 @@ class MemoryPolicy(Policy):
 
     def tracker(self, layer: int, individuals: Tensor | None, device: torch.device) -> Spectrogram:
         design = self.design
-        if not design.learned_ema:
-            return Spectrogram(design.window, design.hop, design.ema)
-        return Spectrogram(
-            design.window, design.hop, self._weights(layer, individuals, device)["ema"][..., 0].sigmoid()
-        )
+        ema = self._weights(layer, individuals, device)["ema"][..., 0].sigmoid() if design.learned_ema else design.ema
+        return Spectrogram(design.window, design.hop, ema)
 
     def judge(self, candidates: Candidates) -> Verdict:
-        design, positions, spectrum = self.design, candidates.positions, candidates.tracker.average
+        design, positions, spectrum = self.design, candidates.store.positions, candidates.tracker.average
         _, mean, deviation = self._tensors(positions.device)
         ages = candidates.seen - 1 - positions + design.recency_from
         features = torch.cat([recency_features(ages, design.recency_features), (spectrum - mean) / deviation], -1)
         weights = self._weights(candidates.layer, candidates.individuals, positions.device)
-        scores = score(design, weights, features, positions >= 0 if candidates.has_padding else None)
+        scores = score(design, weights, features, positions >= 0 if candidates.store.has_padding else None)
         if design.selection == "top_k":
             return Verdict(scores, scores, None, features, spectrum)
         ranking = with_newest(scores)
@@ -124,7 +119,8 @@ class MemoryPolicy(Policy):
         if self.design.selection != "probabilistic":
             return 0.0
         # A score beats logistic noise with probability sigmoid(score). Drawn by position, it is the same in any batch.
-        positions, draws = candidates.positions, random_state.generator(self.seed, candidates.layer, candidates.seen)
+        positions = candidates.store.positions
+        draws = random_state.generator(self.seed, candidates.layer, candidates.seen)
         noise = torch.from_numpy(draws.logistic(size=(positions.shape[1], candidates.seen)).astype(np.float32))
         noise = noise.to(positions.device).expand(len(positions), -1, -1)
         return self.design.temperature * noise.gather(2, positions.clamp(min=0).long())
@@ -135,17 +131,13 @@ class MemoryPolicy(Policy):
             return self._layout.weights(population[:1], layer)
         return {name: weight[individuals] for name, weight in self._layout.weights(population, layer).items()}
 
-    def _tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def _tensors(self, device: torch.device) -> list[Tensor]:
         """Return the population, the mean and the deviation, which are copied once to each device."""
         if device not in self._on_device:
             population = torch.atleast_2d(self._layout.initial() if self.parameters is None else self.parameters)
             mean = torch.zeros(()) if self.mean is None else self.mean
             deviation = torch.ones(()) if self.var is None else self.var.sqrt().clamp(min=_LEAST_DEVIATION)
-            self._on_device[device] = (
-                population.float().to(device),
-                mean.float().to(device),
-                deviation.float().to(device),
-            )
+            self._on_device[device] = [part.float().to(device) for part in (population, mean, deviation)]
         return self._on_device[device]
 
 
@@ -163,18 +155,5 @@ def policy_from(state: Mapping[str, Any], design: Design, evaluate: str) -> Memo
 
 def policy_with(design: Design, parameters: Tensor, statistics: RunningStats | Tensor | None) -> MemoryPolicy:
     stats = RunningStats.unstacked(statistics) if isinstance(statistics, Tensor) else statistics
-    return (
-        MemoryPolicy(design, parameters) if stats is None else MemoryPolicy(design, parameters, stats.mean, stats.var)
-    )
-
-
-def exportable_memory(layout: Layout, policy: MemoryPolicy, description: dict[str, Any]) -> Exportable:
-    """Return the scorer to trace, and the bare weights, which are all that ``MemoryPolicy.load`` needs."""
-    scorer, design = Scorer(layout, policy.parameters), layout.design
-    features = torch.zeros(2, *(() if design.sharing == "shared" else layout.model_shape), 5, design.features)
-    weights = {"parameters": scorer.vector}
-    if policy.mean is not None and policy.var is not None:
-        weights |= {"mean": policy.mean, "var": policy.var}
-        description = description | {"spectrum_mean": policy.mean.tolist(), "spectrum_var": policy.var.tolist()}
-    free_axes = {"features": {features.dim() - 2: "tokens"}}
-    return Exportable(scorer, {"features": features}, ("scores",), weights, description, free_axes)
+    mean, var = (None, None) if stats is None else (stats.mean, stats.var)
+    return MemoryPolicy(design, parameters, mean, var)

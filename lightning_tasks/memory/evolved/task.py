@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,19 +14,19 @@ from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.memory.prompts import by_task
 from lightning_tasks.datamodules.memory.spec import MemorySpec
-from lightning_tasks.loggers.metrics_log import log_agreed, log_now
+from lightning_tasks.loggers.metrics_log import log_agreed
 from lightning_tasks.memory.base import Batch, PruningTask, prompts_of, same_on_all_ranks
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cma import Search
 from lightning_tasks.memory.comparison import Comparison
 from lightning_tasks.memory.config import DEMO, INHERITED, MODEL_SETTINGS, Design, EvolvedWith, MemoryConfig
-from lightning_tasks.memory.evaluator import Evaluator, check_population
+from lightning_tasks.memory.evaluator import Evaluator
 from lightning_tasks.memory.evolved import metrics
 from lightning_tasks.memory.evolved.generation import Evolution
 from lightning_tasks.memory.evolved.losses import Coefficients
 from lightning_tasks.memory.evolved.network import Layout, Scorer
-from lightning_tasks.memory.evolved.policy import MemoryPolicy, exportable_memory, solution_of
+from lightning_tasks.memory.evolved.policy import MemoryPolicy, solution_of
 from lightning_tasks.memory.language_model import LanguageModel, ModelIdentity
 from lightning_tasks.memory.metrics import below, scores_of, search_metrics
 from lightning_tasks.memory.original import read_memory
@@ -99,9 +99,8 @@ class MemoryTask(PruningTask):
     @property
     def evaluator(self) -> Evaluator:
         """The evaluator that prunes the whole prompt, and scores greedy answers by the task's metric."""
-        return Evaluator(
-            self.language_model, self.device, self._language_dtype, self.config.batch_tokens, self._cache_options
-        )
+        batch_tokens = self.config.batch_tokens
+        return Evaluator(self.language_model, self.device, self._language_dtype, batch_tokens, self._cache_options)
 
     def forward(self, features: Tensor) -> Tensor:
         """Return the solution's scores for (N, tokens, 25) features, or unshared (N, layers, KV heads, tokens, 25)."""
@@ -138,7 +137,14 @@ class MemoryTask(PruningTask):
         return unused
 
     def check_ranks(self, world_size: int) -> None:
-        check_population(self.config.population, self.config.population_slices, world_size)
+        """Raise unless the population divides evenly, so that no rank waits for another that has more to do."""
+        population, slices = self.config.population, self.config.population_slices
+        if max(population, world_size) % min(population, world_size):
+            remedy = f"Give a multiple or a divisor of {world_size}."
+            raise SettingError("population", f"{population} individuals do not fit {world_size} ranks. {remedy}")
+        if slices > 1 and (population % slices or slices % world_size):
+            rule = f"divide the population of {population}, and be a multiple of the number of ranks, {world_size}"
+            raise SettingError("population_slices", f"{slices} must {rule}. Give such a number, or 1.")
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -178,9 +184,6 @@ class MemoryTask(PruningTask):
             self._has_warned = True
             warn(f"no prompt is as long as model.interval, {self.layout.design.interval:,}, so nothing is evicted.")
 
-    def after_optimizer_step(self) -> None:
-        log_now(self.trainer, self._metrics)
-
     def on_train_start(self) -> None:
         super().on_train_start()
         if has_new_scores(self.trainer):
@@ -208,16 +211,24 @@ class MemoryTask(PruningTask):
         return super().format_results({name: value for name, value in results.items() if "/layer_" not in name})
 
     def exportable(self) -> Exportable:
-        return exportable_memory(self.layout, self.policy, self._described())
+        """Return the scorer to trace, and the bare weights, which are all that ``MemoryPolicy.load`` needs."""
+        policy, layout, description = self.policy, self.layout, self._described()
+        scorer, design = Scorer(layout, policy.parameters), layout.design
+        features = torch.zeros(2, *(() if design.sharing == "shared" else layout.model_shape), 5, design.features)
+        weights = {"parameters": scorer.vector}
+        if policy.mean is not None and policy.var is not None:
+            weights |= {"mean": policy.mean, "var": policy.var}
+            description |= {"spectrum_mean": policy.mean.tolist(), "spectrum_var": policy.var.tolist()}
+        free_axes = {"features": {features.dim() - 2: "tokens"}}
+        return Exportable(scorer, {"features": features}, ("scores",), weights, description, free_axes)
 
     def training_state(self) -> dict[str, Any]:
-        references, patience = dict(self._known_references), vars(self._patience).copy()
-        state = {
+        return {
             "settings": self._described() | {"evaluate": self.config.evaluate},
-            "references": references,
-            "patience": patience,
+            "references": dict(self._known_references),
+            "patience": asdict(self._patience),
+            "weights_signature": self.language_model.identity.signature,
         }
-        return state | {"weights_signature": self.language_model.identity.signature}
 
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         self._known_references, self._patience = dict(state["references"]), Patience(**state["patience"])
