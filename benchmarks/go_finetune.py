@@ -14,7 +14,7 @@ from pathlib import Path
 
 import lightning_tasks as lt
 from lightning_tasks.go.commands.networks import play_match
-from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.games import Match
 from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.go.engine.referee import Program
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from go_finetune import GNU_GO
 
 from lightning_tasks.go.commands.networks import play_match
-from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.games import Match
 from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.go.loop_record import LoopRecord
 

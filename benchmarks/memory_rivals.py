@@ -13,7 +13,7 @@ import torch
 from side_by_side import original, start_on_one_thread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lightning_tasks.datamodules.memory.prose import Prose
+from lightning_tasks.datamodules.memory.needles import Prose
 from lightning_tasks.memory import evicting
 from lightning_tasks.memory.cache.baselines import baselines
 

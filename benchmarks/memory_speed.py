@@ -16,9 +16,9 @@ import torch
 from side_by_side import Metrics, compare
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lightning_tasks.datamodules.memory.prose import Prose
+from lightning_tasks.datamodules.memory.needles import Prose
 from lightning_tasks.memory import evicting
-from lightning_tasks.memory.distilled.saved import read_distilled
+from lightning_tasks.memory.distilled.policy import read_distilled
 
 NEW_TOKENS = 64
 

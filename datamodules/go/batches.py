@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_tasks.datamodules.go.row_file import Arrays, layouts
-from lightning_tasks.datamodules.go.row_set import RowSet
+from lightning_tasks.datamodules.go.row_file import Arrays, RowSet, layouts
 from lightning_tasks.datamodules.go.rows import HISTORY_KEPT, HISTORY_LENGTH, IS_PADDING, SYMMETRIES, SYMMETRY
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches
 from lightning_tasks.runtime.random_state import generator

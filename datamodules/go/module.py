@@ -23,12 +23,9 @@ from lightning_tasks.datamodules.go.batches import (
 from lightning_tasks.datamodules.go.config import GoDataConfig
 from lightning_tasks.datamodules.go.files import FoundFiles, files_below, find_files, holds_rows
 from lightning_tasks.datamodules.go.live.batches import LiveBatches, LiveValidation
-from lightning_tasks.datamodules.go.live.ledger import Ledger
-from lightning_tasks.datamodules.go.live.watcher import ShuffleWatcher
-from lightning_tasks.datamodules.go.row_file import RowFile
-from lightning_tasks.datamodules.go.row_set import NO_GAME, RowSet, refuse_mixed_sizes, refuse_other_edge
-from lightning_tasks.datamodules.go.sgf.conversion import Converter
-from lightning_tasks.datamodules.go.sgf.sources import holds_records, record_files
+from lightning_tasks.datamodules.go.live.shuffles import Ledger, ShuffleWatcher
+from lightning_tasks.datamodules.go.row_file import NO_GAME, RowFile, RowSet, refuse_mixed_sizes, refuse_other_edge
+from lightning_tasks.datamodules.go.sgf.conversion import Converter, holds_records, record_files
 from lightning_tasks.datamodules.go.spec import GoSpec
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.datamodules.splits import no_test_data, unseen_items

@@ -27,8 +27,16 @@ from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.core.locking import LOCK_NAME, FolderLock
 from lightning_tasks.core.machine import available_cores
 from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
-from lightning_tasks.datamodules.go.row_file import INPUT_ARRAYS, TARGET_ARRAYS, Arrays, RowFile, layouts, write_rows
-from lightning_tasks.datamodules.go.row_set import game_lots, refuse_mixed_sizes
+from lightning_tasks.datamodules.go.row_file import (
+    INPUT_ARRAYS,
+    TARGET_ARRAYS,
+    Arrays,
+    RowFile,
+    game_lots,
+    layouts,
+    refuse_mixed_sizes,
+    write_rows,
+)
 from lightning_tasks.datamodules.go.sgf.rules import lower_case
 from lightning_tasks.datamodules.go.window import ListedFile, Window
 

@@ -18,7 +18,7 @@ from lightning_tasks.core.config import (
 )
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.memory.answer_metrics import METRICS
-from lightning_tasks.datamodules.memory.catalog import GENERATED_TASKS, task_name
+from lightning_tasks.datamodules.memory.prompts import GENERATED_TASKS, task_name
 
 
 class MemoryDataConfig(DataConfig):

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import read_text
-from lightning_tasks.datamodules.memory.catalog import task_name
-from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
+from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring, task_name
 from lightning_tasks.datamodules.tables import json_lines
 from lightning_tasks.storage.stores import Folder
 

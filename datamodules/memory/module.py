@@ -10,17 +10,33 @@ from lightning_tasks.core.config import takes
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.datamodules.base import SPLIT_OF_STAGE, BuiltInDataModule
-from lightning_tasks.datamodules.memory import catalog
 from lightning_tasks.datamodules.memory.answer_metrics import METRICS, segmenter
-from lightning_tasks.datamodules.memory.batches import Generations, InOrder
-from lightning_tasks.datamodules.memory.catalog import TEST_KINDS, TRAINING_KINDS
 from lightning_tasks.datamodules.memory.config import MemoryDataConfig
 from lightning_tasks.datamodules.memory.files import Item, References, read_task, read_templates, task_files
 from lightning_tasks.datamodules.memory.generated import DEFAULT_WORDS
-from lightning_tasks.datamodules.memory.needles import KINDS
-from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring, by_task
-from lightning_tasks.datamodules.memory.prose import Prose, text_files, text_of
-from lightning_tasks.datamodules.memory.sources import GENERATED_SIZE, Generated, Listed, Needles, Source, held_out
+from lightning_tasks.datamodules.memory.needles import KINDS, Prose, text_files, text_of
+from lightning_tasks.datamodules.memory.prompts import (
+    GENERATED_TASKS,
+    OWN_TASKS_NEW_TOKENS,
+    SCORINGS,
+    TEST_KINDS,
+    TRAINING_KINDS,
+    Prompt,
+    Scoring,
+    base_name,
+    by_task,
+    default_template,
+)
+from lightning_tasks.datamodules.memory.sources import (
+    GENERATED_SIZE,
+    Generated,
+    Generations,
+    InOrder,
+    Listed,
+    Needles,
+    Source,
+    held_out,
+)
 from lightning_tasks.datamodules.memory.spec import MemorySpec
 from lightning_tasks.datamodules.splits import no_test_data, unseen_items
 from lightning_tasks.runtime.loader import ResumableLoader
@@ -144,7 +160,7 @@ class MemoryDataModule(BuiltInDataModule):
         if path is None or self._is_generated(path):
             tasks = self.config.task_names(key if key == "val_tasks" else "generated")
             stream = "test" if split == "predict" else split
-            return {task: self._generated(checks.choice(key, task, catalog.GENERATED_TASKS), stream) for task in tasks}
+            return {task: self._generated(checks.choice(key, task, GENERATED_TASKS), stream) for task in tasks}
         if split == "test" and self.config.test_path is None:
             raise no_test_data("Give other prompts as data.test_path")
         kept_apart = [apart.resolve() for apart in self._kept_apart if split == "train"]
@@ -230,19 +246,19 @@ class MemoryDataModule(BuiltInDataModule):
 
     def _template(self, task: str) -> str:
         if self._templates is None:
-            return catalog.default_template(task)
-        if template := self._templates.get(task) or self._templates.get(catalog.base_name(task)):
+            return default_template(task)
+        if template := self._templates.get(task) or self._templates.get(base_name(task)):
             return template
         raise InputError(f"{self.config.templates_path}: has no template for {task}. Add one, or leave that task out.")
 
     def _scoring(self, file: Path, task: str, needs_metric: bool) -> Scoring:
-        known = catalog.SCORINGS.get(catalog.base_name(task))
+        known = SCORINGS.get(base_name(task))
         if known is None and needs_metric and task not in self.config.metric_of_task:
             raise InputError(
                 f"{file}: {task} is not a task of LongBench or ChouBun. Name its metric, one of {', '.join(METRICS)}, "
                 f"as in --data.metrics '{{{task}: f1}}'."
             )
-        scoring = known or Scoring("f1", catalog.OWN_TASKS_NEW_TOKENS)
+        scoring = known or Scoring("f1", OWN_TASKS_NEW_TOKENS)
         scoring = scoring._replace(
             metric=self.config.metric_of_task.get(task, scoring.metric),
             new_tokens=self.config.new_tokens_of_task.get(task, scoring.new_tokens),

@@ -1,22 +1,24 @@
-"""Where a task's prompts come from."""
+"""Where a task's prompts come from, and the batches of a generation and of an evaluation."""
 
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_tasks.datamodules.memory.config import MemoryDataConfig
 from lightning_tasks.datamodules.memory.files import Item
 from lightning_tasks.datamodules.memory.generated import generated_prompt
-from lightning_tasks.datamodules.memory.needles import needle_prompts
+from lightning_tasks.datamodules.memory.needles import Prose, needle_prompts
 from lightning_tasks.datamodules.memory.prompts import Prompt
-from lightning_tasks.datamodules.memory.prose import Prose
 from lightning_tasks.runtime import random_state
+from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches
 
 SPLITS = ("train", "val", "test")
 GENERATED_SIZE = 128  # stands for "all" of a task that has no end
 _FIXED = 1  # among the purposes that random draws are keyed by
+_GENERATION = 0  # among the purposes that random draws are keyed by
 
 
 @dataclass
@@ -81,3 +83,37 @@ def held_out(items: Sequence[Item], fraction: float) -> set[str]:
 
 def _place(text: str) -> float:
     return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "replace"), digest_size=8).digest()) / 2**64
+
+
+@dataclass
+class Generations(Batches):
+    """Serves a generation's prompts of several tasks in each batch, the same on every rank."""
+
+    sources: Mapping[str, Source]
+    config: MemoryDataConfig
+    seed: int
+    batch_size: int = 1
+
+    def count(self, world_size: int) -> int:
+        return self.config.generations_per_epoch
+
+    def make(self, slot: Slot) -> list[Prompt]:
+        draws = random_state.generator(self.seed, _GENERATION, slot.epoch, slot.index)
+        sources = list(self.sources.values())
+        chosen = sorted(draws.permutation(len(sources))[: self.config.tasks_per_generation])
+        prompts = [prompt for index in chosen for prompt in sources[index].draw(self.config.batch_size, draws)]
+        return [prompt._replace(**self.config.prompt_options) for prompt in prompts]
+
+
+@dataclass
+class InOrder(Batches):
+    """Serves each prompt once, divided over the ranks."""
+
+    prompts: Sequence[Prompt]
+    batch_size: int
+
+    def count(self, world_size: int) -> int:
+        return evaluation_batches(len(self.prompts), self.batch_size, world_size)
+
+    def make(self, slot: Slot) -> list[Prompt]:
+        return [self.prompts[index] for index in slot.items(self.batch_size, len(self.prompts))]

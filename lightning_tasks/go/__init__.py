@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from lightning_tasks.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from lightning_tasks.go.katago.exports import KataGoExports as KataGoExports
-    from lightning_tasks.go.katago.folder import KataGoFolder as KataGoFolder
+    from lightning_tasks.go.katago.callbacks import KataGoExports as KataGoExports
+    from lightning_tasks.go.katago.callbacks import KataGoFolder as KataGoFolder
     from lightning_tasks.go.task import GoTask as GoTask
 
 __all__, __getattr__, __dir__ = lazy_exports(__name__)

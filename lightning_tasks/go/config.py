@@ -131,7 +131,10 @@ class GoConfig(TaskConfig):
     def weight_decay_factors(self) -> dict[str, float]:
         """The factors on the weight decay, by parameter group."""
         return {
-"input": self.input_wd_factor, "normal": self.normal_wd_factor, "normal_attn": self.normal_attn_wd_factor}
+            "input": self.input_wd_factor,
+            "normal": self.normal_wd_factor,
+            "normal_attn": self.normal_attn_wd_factor,
+        }
 
     @property
     def is_plain_sgd(self) -> bool:

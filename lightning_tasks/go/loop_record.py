@@ -9,8 +9,7 @@ from typing import Any, Self
 from lightning_tasks.core.config import setting
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text, reporting_write_errors, write_text
-from lightning_tasks.go.engine.match import Result
-from lightning_tasks.go.engine.selfplay import SelfPlay
+from lightning_tasks.go.engine.games import Result, SelfPlay
 from lightning_tasks.storage.figures import save_figure
 from lightning_tasks.storage.migrations import upgrade_loop
 

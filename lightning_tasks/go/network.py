@@ -11,10 +11,9 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.datamodules.go.rows import KOMI_PARITY_INPUT
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.layers.basic import Board, activation, conv, linear
+from lightning_tasks.go.layers.basic import Board, RMSTrunkEnd, ScaleAndBias, activation, conv, linear, make_norm
 from lightning_tasks.go.layers.blocks import levelling, make_blocks
 from lightning_tasks.go.layers.heads import HeadOutputs, PolicyHead, ValueHead
-from lightning_tasks.go.layers.norms import RMSTrunkEnd, ScaleAndBias, make_norm
 from lightning_tasks.runtime.hooks import Exportable
 
 _BOARD_AREA_METADATA = 86

@@ -1,19 +1,22 @@
-"""KataGo's two training recipes, in the form that the optimiser and our callbacks take.
+"""KataGo's two training recipes: parameter groups, optimisers, schedules, and what is done to the gradient.
 
 The recipe of December 2024 has only SGD, so AdamW and Muon always use the groups, rates and decay of v1.17.
+Nothing that handles the gradient reads from the device.
 """
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from lightning_tasks.components.muon import MuonAdamW
 from lightning_tasks.core.errors import SettingError
-from lightning_tasks.go.architecture import Architecture
+from lightning_tasks.go.architecture import SQUARED_GAINS, Architecture
 from lightning_tasks.go.config import GoConfig
+from lightning_tasks.go.layers.blocks import Unit
 from lightning_tasks.go.network import GoNetwork
 
 PER_SAMPLE_LR = 3e-5
@@ -173,3 +176,46 @@ def _in_millions(ends: Sequence[int], factors: Sequence[float]) -> list[dict[str
 
 def _steps(ends: Sequence[int], factors: Sequence[float]) -> list[dict[str, Any]]:
     return [{"end": end, "factor": factor} for end, factor in zip([*ends, None], factors, strict=True)]
+
+
+def double_centre_taps(network: GoNetwork) -> None:
+    """Give the centre of each unit's 3x3 kernel the gradient that a parallel 1x1 convolution would add."""
+    for unit in network.modules():
+        if isinstance(unit, Unit) and unit.convpool is None and unit.conv.kernel_size == (3, 3):
+            gradient = unit.conv.weight.grad
+            if gradient is not None:
+                gradient[:, :, 1, 1] *= 2
+
+
+def clip_gradients(gradients: list[Tensor], cap: float) -> Tensor:
+    """Scale the gradients down to a joint norm of ``cap``, or to zero if that is not finite. Returns the old norm."""
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    torch._foreach_mul_(gradients, (cap / (norm + 1e-6)).clamp(max=1.0))
+    # An infinite norm has made every entry 0 or NaN, and a NaN norm has made all of them NaN.
+    for gradient in gradients:
+        gradient.nan_to_num_(0.0)
+    return norm
+
+
+def statistic_names(network: GoNetwork) -> list[str]:
+    """Return the names of the metrics in ``gradient_statistics``."""
+    return [f"{name}.{kind}_batch" for name in _watched(network) for kind in ("SCALE", "GRADSC", "OGRADSC")]
+
+
+@torch.no_grad()
+def gradient_statistics(network: GoNetwork) -> Tensor:
+    """Return the size of each weight and gamma, of its gradient, and of the gradient's part orthogonal to it.
+
+    Sizes are root mean squares over ``gain / sqrt(channels)``.
+    """
+    gain, metrics = math.sqrt(SQUARED_GAINS[network.arch.activation]), []
+    for weight in _watched(network).values():
+        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        turning = gradient - weight * ((gradient * weight).sum() / (weight.square().sum() + 1e-20))
+        sizes = torch.stack([weight, gradient, turning]).flatten(1).square().mean(dim=1).sqrt()
+        metrics.append(sizes * (math.sqrt(weight.shape[1]) / gain))
+    return torch.cat(metrics)
+
+
+def _watched(network: GoNetwork) -> dict[str, Tensor]:
+    return {name: weight for name, weight in network.named_parameters() if name.endswith((".weight", ".gamma"))}

@@ -20,14 +20,13 @@ from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBALS, METADATA
 from lightning_tasks.datamodules.go.module import GoDataModule
 from lightning_tasks.datamodules.go.spec import GoSpec
-from lightning_tasks.go import gradients, recipe
+from lightning_tasks.go import recipe
 from lightning_tasks.go.config import GoConfig
 from lightning_tasks.go.engine.process import is_engine_file
 from lightning_tasks.go.layers.heads import HeadOutputs
-from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, SekiScale
+from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, Regularisers, SekiScale
 from lightning_tasks.go.network import PREDICTED, GoNetwork, exportable_network
 from lightning_tasks.go.original import read_saved_network
-from lightning_tasks.go.regularisers import Regularisers
 from lightning_tasks.go.training_metrics import DivergenceWatch, TrainingMetrics
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
@@ -174,13 +173,13 @@ class GoTask(BuiltInTask):
         return total * self._batches_per_step
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        statistics = gradients.gradient_statistics(self.network) if self.config.gradient_stats else None
+        statistics = recipe.gradient_statistics(self.network) if self.config.gradient_stats else None
         if self.network.arch.use_repvgg_learning_rate:
-            gradients.double_centre_taps(self.network)
+            recipe.double_centre_taps(self.network)
         loop = self._loop
         cap = recipe.gradient_cap(self.network.arch, loop.lr_scale, self._global_batch_size, self.config)
         found = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
-        norm = gradients.clip_gradients([gradient for gradient in found if gradient is not None], cap)
+        norm = recipe.clip_gradients([gradient for gradient in found if gradient is not None], cap)
         self.divergence.note(norm)
         self.train_metrics.add_step(norm, (*self._lr_and_weight_decay, cap), statistics, loop.measuring)
 

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from lightning_tasks.components.means import RunningMeans
 from lightning_tasks.core.errors import Diverged
-from lightning_tasks.go.gradients import statistic_names
-from lightning_tasks.go.layers.norms import BatchRenorm
+from lightning_tasks.go.layers.basic import BatchRenorm
 from lightning_tasks.go.network import GoNetwork
-from lightning_tasks.go.recipe import parameter_groups
+from lightning_tasks.go.recipe import parameter_groups, statistic_names
 
 SETTING_NAMES = ("pslr_batch", "wdnormal_batch", "gnorm_cap_batch")
 # What is left of the weight of the _batch metrics after a line has been logged.

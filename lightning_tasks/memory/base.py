@@ -18,7 +18,7 @@ from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.datamodules.memory.spec import MemorySpec
 from lightning_tasks.loggers.metrics_log import log_agreed, log_now
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
-from lightning_tasks.memory.cache.usage import over_layers
+from lightning_tasks.memory.cache.measures import over_layers
 from lightning_tasks.memory.comparison import (
     EVICTING_BASELINES,
     TITLES,
@@ -28,9 +28,8 @@ from lightning_tasks.memory.comparison import (
     matched_baselines,
 )
 from lightning_tasks.memory.config import PruningConfig
-from lightning_tasks.memory.evaluator import Evaluator, Outcome
+from lightning_tasks.memory.evaluator import Evaluator, Metrics, Outcome, below
 from lightning_tasks.memory.language_model import LanguageModel
-from lightning_tasks.memory.metrics import Metrics, below
 from lightning_tasks.memory.reading import Reader
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.storage.results import writing_result
@@ -158,13 +157,10 @@ class PruningTask(BuiltInTask):
     def _draw_curve(self, metrics: Metrics, path: Path) -> None:
         from lightning_tasks.memory.plots import draw_curve
 
-        points = {
-            title: [(point["bytes"], point["score"], point["score_error"]) for point in curve]
-            for title, curve in curves(metrics, list(self._test_sizes), self.title).items()
-        }
+        by_title = curves(metrics, list(self._test_sizes), self.title)
         try:
             with writing_result(path, in_run=True) as staged, reporting_write_errors(path):
-                draw_curve(points, (metrics["test/full/cache_bytes"], metrics["test/full/score"]), staged)
+                draw_curve(by_title, (metrics["test/full/cache_bytes"], metrics["test/full/score"]), staged)
         except (RunFailed, InputError) as error:  # the table is still wanted
             warn(f"The curve was not drawn. {error}")
         else:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_tasks.memory.cache.running_stats import RunningStats
+from lightning_tasks.memory.cache.measures import RunningStats, value_metrics
 
 _LEAST_EIGENVALUE = 1e-20
 _TENSORS = ("mean", "sigma_path", "covariance_path", "axes", "axis_lengths")
@@ -148,6 +148,11 @@ class Search(nn.Module):
         if fitness[winner] > holders_fitness:
             self.best_member, self.best_statistics = individuals[winner].clone(), self.statistics
         self.best_fitness = max(float(fitness[winner]), holders_fitness)
+
+    def metrics(self) -> dict[str, float]:
+        cma = self.cma
+        metrics = {"generation": cma.generation, "sigma": cma.sigma, "best_fitness": self.best_fitness}
+        return metrics | value_metrics("mean", cma.mean) | value_metrics("axis_length", cma.axis_lengths)
 
     def take(self, state: Mapping[str, Tensor]) -> None:
         """Load a state. Without a covariance, as in an exported file, the search restarts around the mean."""

@@ -15,9 +15,8 @@ from lightning_tasks.core.console import aligned, echo
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.baselines import FullCache, baselines
 from lightning_tasks.memory.cache.policy import Policy, tokens_of
-from lightning_tasks.memory.evaluator import Evaluator, Outcome
+from lightning_tasks.memory.evaluator import Evaluator, Metrics, Outcome, score_metrics, scores_of, standard_error
 from lightning_tasks.memory.evolved.policy import MemoryPolicy
-from lightning_tasks.memory.metrics import Metrics, score_metrics, scores_of, standard_error
 from lightning_tasks.memory.reading import Reader
 from lightning_tasks.runtime import ranks
 

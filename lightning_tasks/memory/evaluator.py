@@ -1,7 +1,8 @@
-"""Putting prompts to the language model under a policy, and scoring its answers."""
+"""Putting prompts to the language model under a policy, scoring its answers, and averaging the scores."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,11 +13,15 @@ from lightning_tasks.datamodules.memory.answer_metrics import score_answer
 from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
 from lightning_tasks.memory.cache.baselines import FullCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
+from lightning_tasks.memory.cache.measures import RunningStats, over_layers
 from lightning_tasks.memory.cache.policy import Policy
-from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.rollout import Runner
 from lightning_tasks.runtime import ranks
+
+Metrics = dict[str, float]
+_LARGEST_VARIANCE = 0.25  # of a score from 0 to 1
+_MAIN_USAGE = ("cache_size", "final_cache_size", "peak_cache_size", "peak_bytes", "state_bytes")
 
 
 class Outcome(NamedTuple):
@@ -112,3 +117,43 @@ def shard_of(
     runs = (np.array_split(places, parts)[rank % parts].tolist() for places in by_task(prompts).values())
     block = list(range(individuals)) if parts == world_size else [rank // parts]
     return [block], [place for run in runs for place in run]
+
+
+def below(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
+
+
+def scores_of(outcomes: Sequence[Sequence[Outcome]]) -> np.ndarray:
+    """Return the (individuals, prompts) scores."""
+    return np.array([[outcome.score for outcome in individual] for individual in outcomes])
+
+
+def usage_of(outcomes: Sequence[Sequence[Outcome]]) -> dict[str, np.ndarray]:
+    """Return each measure of the cache as (individuals, prompts)."""
+    return over_layers(np.array([[outcome.usage for outcome in individual] for individual in outcomes]))
+
+
+def task_means(values: np.ndarray, prompts: Sequence[Prompt]) -> dict[str, np.ndarray]:
+    """Reduce (..., prompts) values to each task's mean."""
+    return {task: values[..., places].mean(-1) for task, places in by_task(prompts).items()}
+
+
+def over_tasks(values: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.mean(list(values.values()), 0)
+
+
+def score_metrics(outcomes: Sequence[Outcome], prompts: Sequence[Prompt]) -> Metrics:
+    """Return the mean score over tasks with its standard error, each of several tasks' scores, and cache sizes."""
+    scores = scores_of([outcomes])[0]
+    tasks, usage = task_means(scores, prompts), usage_of([outcomes])
+    metrics = {"score": float(over_tasks(tasks)), "score_error": standard_error(scores, prompts)}
+    metrics |= {name: float(usage[name].mean()) for name in _MAIN_USAGE}
+    return metrics | {f"{task}/score": float(score) for task, score in tasks.items() if len(tasks) > 1}
+
+
+def standard_error(values: np.ndarray, prompts: Sequence[Prompt]) -> float:
+    """Return the standard error of the mean over tasks. A task with one prompt takes the variance of all prompts."""
+    tasks = by_task(prompts).values()
+    overall = values.var(ddof=1) if len(values) > 1 else _LARGEST_VARIANCE
+    variance = sum(values[rows].var(ddof=1) / len(rows) if len(rows) > 1 else overall for rows in tasks)
+    return math.sqrt(variance) / len(tasks)

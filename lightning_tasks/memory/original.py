@@ -15,7 +15,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.memory.cma import packed
 from lightning_tasks.memory.config import MODEL_SETTINGS, Architecture, Design
-from lightning_tasks.memory.distilled.saved import DISTILLED_TASK, SavedDistilled, distilled_in
+from lightning_tasks.memory.distilled.policy import DISTILLED_TASK, SavedDistilled, distilled_in
 from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.storage.checkpoint_format import ENTRY, Weights
 

@@ -17,7 +17,7 @@ from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.layer_cache import Update
 from lightning_tasks.memory.cache.policy import Policy
-from lightning_tasks.memory.evaluator import Evaluator
+from lightning_tasks.memory.evaluator import Evaluator, Metrics
 from lightning_tasks.storage.figures import as_label, save_figure
 
 _DROPPED, _KEPT, _UNJUDGED, _EVIDENCE = "#f1f1ee", "#1f4e8c", "#a9c3e3", "#d9480f"
@@ -66,16 +66,14 @@ def _places_of(wanted: str, pieces: list[str]) -> list[int]:
     return list(range(np.searchsorted(ends, start, "right"), np.searchsorted(ends, start + len(bare[0])) + 1))
 
 
-def draw_curve(
-    curves: Mapping[str, Sequence[tuple[float, float, float]]], full: tuple[float, float], path: Path
-) -> Path:
-    """Draw each policy's (bytes, score, standard error) points, the first in bold, and the full cache's point."""
+def draw_curve(curves: Mapping[str, Sequence[Metrics]], full: tuple[float, float], path: Path) -> Path:
+    """Draw each policy's score against its bytes, the first in bold, and the full cache's (bytes, score) point."""
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.axhline(full[1], color="grey", linestyle=":", linewidth=1)
     axes.plot(full[0] / 1e6, full[1], "*", color="black", markersize=12, label="full cache")
     for number, ((title, points), marker) in enumerate(zip(curves.items(), cycle("osD^v<>P"))):
-        sizes, scores, errors = np.transpose(sorted(points))
+        sizes, scores, errors = np.transpose(sorted((at["bytes"], at["score"], at["score_error"]) for at in points))
         style: dict[str, Any] = {"linewidth": 1, "markersize": 4} if number else {"linewidth": 2.5, "zorder": 3}
         axes.errorbar(sizes / 1e6, scores, errors, marker=marker, elinewidth=0.8, label=title, **style)
     axes.set(xscale="log", xlabel="MB of a pruned context, with all that the policy holds", ylabel="score")

@@ -15,8 +15,8 @@ from torch import Tensor
 from lightning_tasks.memory.cache.attention import cache_shape, decoder_of, frequencies_for, is_long
 from lightning_tasks.memory.cache.batch_cache import BatchCache
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
+from lightning_tasks.memory.cache.measures import RunningStats
 from lightning_tasks.memory.cache.policy import Policy
-from lightning_tasks.memory.cache.running_stats import RunningStats
 
 
 @dataclass(frozen=True)

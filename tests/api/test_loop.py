@@ -14,9 +14,8 @@ import yaml
 
 import lightning_tasks as lt
 from lightning_tasks.cli.main import main
-from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.games import Match, SelfPlay
 from lightning_tasks.go.engine.process import Engine
-from lightning_tasks.go.engine.selfplay import SelfPlay
 from tests.go.support import V117
 from tests.processes import Job
 from tests.release.runs import unpack

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.datamodules.go import row_file, row_set, rows
+from lightning_tasks.datamodules.go import row_file, rows
 from lightning_tasks.datamodules.go.arrays import (
     GLOBAL_TARGETS,
     GLOBALS,
@@ -24,7 +24,7 @@ from lightning_tasks.datamodules.go.arrays import (
 )
 from lightning_tasks.datamodules.go.batches import Augmentation, RowStream
 from lightning_tasks.datamodules.go.files import find_files
-from lightning_tasks.datamodules.go.row_set import RowSet
+from lightning_tasks.datamodules.go.row_file import RowSet
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.runtime.loader import Slot
 from tests.datamodules.support import ROW_NUMBER, blank_rows, numbered_files
@@ -228,7 +228,7 @@ def test_a_file_past_the_size_limit_is_refused(monkeypatch):
 
 
 def test_a_bad_row_in_a_large_set_is_named_when_a_worker_meets_it(monkeypatch):
-    monkeypatch.setattr(row_set, "CHECKED_IN_ADVANCE_BYTES", 0)
+    monkeypatch.setattr(row_file, "CHECKED_IN_ADVANCE_BYTES", 0)
     arrays = sample_rows()
     arrays[GLOBALS][3, 5] = np.nan
     loader = GoDataModule(save_rows("bad.npz", arrays), num_workers=1).train_dataloader()

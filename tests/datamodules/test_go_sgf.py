@@ -15,14 +15,12 @@ from hypothesis import strategies as st
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import arrays as npz
-from lightning_tasks.datamodules.go.sgf import conversion, sources
+from lightning_tasks.datamodules.go.sgf import conversion
 from lightning_tasks.datamodules.go.sgf.board import PASS, Grid, points_of
-from lightning_tasks.datamodules.go.sgf.features import Replay, as_planes
+from lightning_tasks.datamodules.go.sgf.game_rows import Replay, as_planes, game_rows, metadata_rows
 from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, read_game
-from lightning_tasks.datamodules.go.sgf.metadata import metadata_rows
 from lightning_tasks.datamodules.go.sgf.rules import RULES
 from lightning_tasks.datamodules.go.sgf.syntax import games_in
-from lightning_tasks.datamodules.go.sgf.targets import game_rows
 from tests.go.support import V117
 from tests.support import SAMPLE_FILES
 
@@ -35,7 +33,7 @@ def game_of(text):
 
 
 def in_file(path):
-    return [game for _, game in sources.read_games([Path(path)], None)]
+    return [game for _, game in conversion.read_games([Path(path)], None)]
 
 
 def named(game, points):

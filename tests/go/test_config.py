@@ -8,8 +8,8 @@ from lightning_tasks.datamodules import GoDataConfig
 from lightning_tasks.datamodules.go.sgf.conversion import Converter
 from lightning_tasks.datamodules.go.sgf.rules import RULES
 from lightning_tasks.datamodules.go.shuffler import Shuffler
-from lightning_tasks.go.commands.games import PlayConfig
-from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.commands.flags import PlayConfig
+from lightning_tasks.go.engine.games import Match
 from lightning_tasks.go.loop_record import LoopConfig
 
 

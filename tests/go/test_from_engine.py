@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import lightning_tasks as lt
 from lightning_tasks.datamodules import GoDataModule
-from lightning_tasks.go.engine import model_records as records
+from lightning_tasks.go.engine import model_reader
 from lightning_tasks.go.engine.model_reader import read_engine_file
 from lightning_tasks.go.engine.model_writer import engine_bytes
 from tests.go.support import EXPORT, TINY_TRANSFORMER, V117, assert_engine_agrees, position_inputs, raw_evaluations
@@ -106,7 +106,7 @@ def test_a_download_that_was_cut_short_and_one_that_is_too_large(monkeypatch):
     Path("cut.bin.gz").write_bytes(FILES["v13"].read_bytes()[:-100])
     with pytest.raises(lt.InputError, match=r"cannot be unpacked.*Download or export it again"):
         lt.load("cut.bin.gz")
-    monkeypatch.setattr(records, "MAX_BYTES", 1000)
+    monkeypatch.setattr(model_reader, "MAX_BYTES", 1000)
     with pytest.raises(lt.InputError, match="unpacks to more than"):
         lt.load(FILES["v13"])
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import lightning_tasks as lt
 from lightning_tasks.go.commands.networks import board_size_for
 from lightning_tasks.go.engine import referee
-from lightning_tasks.go.engine.match import Match, Result
+from lightning_tasks.go.engine.games import Match, Result
 from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.go.loop_record import LoopRecord
 from tests.go.support import TINY_TRANSFORMER

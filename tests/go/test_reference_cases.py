@@ -11,12 +11,11 @@ import torch
 from lightning_tasks import GoTask, InputError
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import BOARD_TARGETS, GLOBALS, POLICY_TARGETS
+from lightning_tasks.go.layers.basic import BatchRenorm
+from lightning_tasks.go.layers.blocks import Attention
 from lightning_tasks.go.layers.heads import estimates
-from lightning_tasks.go.layers.norms import BatchRenorm
-from lightning_tasks.go.layers.transformer import Attention
-from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE
+from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, logit_penalty
 from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
-from lightning_tasks.go.regularisers import logit_penalty
 from tests.go.support import assert_plays_alike
 from tests.support import metric_lines
 

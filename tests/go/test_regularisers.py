@@ -9,7 +9,7 @@ import torch
 import lightning_tasks as lt
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import rows
-from lightning_tasks.go.regularisers import distillation_loss
+from lightning_tasks.go.losses import distillation_loss
 from tests.go.support import EXPORT, write_games
 from tests.processes import start_command
 from tests.short_runs import shortened

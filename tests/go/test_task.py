@@ -12,7 +12,7 @@ from lightning_tasks.callbacks import Lookahead, StagedLR
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import POLICY_TARGETS
-from lightning_tasks.go.gradients import clip_gradients
+from lightning_tasks.go.recipe import clip_gradients
 from tests.processes import start_command
 from tests.support import (
     DATA,

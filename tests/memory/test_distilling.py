@@ -16,7 +16,7 @@ from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules import MemoryDataModule
 from lightning_tasks.memory import DEMO_MODEL, MemoryPolicy, evicting
 from lightning_tasks.memory.comparison import EVICTING_BASELINES
-from lightning_tasks.memory.distilled.labels import label
+from lightning_tasks.memory.distilled.fitting import label
 from lightning_tasks.memory.distilled.scorer import moments_of, solve
 from tests.memory.support import QUICK_DISTILL, own_tasks, quick, random_model
 from tests.processes import Job, ddp_options

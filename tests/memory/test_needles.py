@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import MemoryDataModule
-from lightning_tasks.datamodules.memory.needles import KINDS, needle_prompts
-from lightning_tasks.datamodules.memory.prose import Prose
+from lightning_tasks.datamodules.memory.needles import KINDS, Prose, needle_prompts
 
 PROSE = Prose.built_in("val")
 OWN_TEXT = "".join(f"Zo\u00eb saw w{number} today.{chr(10) if number % 5 else ' '}" for number in range(400))

@@ -9,16 +9,15 @@ import torch
 from torch.testing import assert_close
 
 from lightning_tasks.datamodules.memory.answer_metrics import score_answer
-from lightning_tasks.datamodules.memory.catalog import SCORINGS
 from lightning_tasks.datamodules.memory.files import References
-from lightning_tasks.datamodules.memory.prompts import Prompt
+from lightning_tasks.datamodules.memory.prompts import SCORINGS, Prompt
 from lightning_tasks.memory import Design, MemoryPolicy, evicting
 from lightning_tasks.memory.cache.attention import use_our_attention
 from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
-from lightning_tasks.memory.cache.running_stats import RunningStats
+from lightning_tasks.memory.cache.measures import RunningStats
 from lightning_tasks.memory.cma import Constants, Search
-from lightning_tasks.memory.evolved.losses import task_fitness
-from lightning_tasks.memory.metrics import over_tasks
+from lightning_tasks.memory.evaluator import over_tasks
+from lightning_tasks.memory.evolved.generation import task_fitness
 from lightning_tasks.memory.rollout import Request, Runner
 from tests.memory.support import REFERENCE, arrays, tiny_llama
 

@@ -11,12 +11,10 @@ from lightning_tasks import InputError
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory import Design, FullCache, MemoryPolicy, evicting
 from lightning_tasks.memory.cache.attention import use_our_attention
-from lightning_tasks.memory.cache.running_stats import RunningStats
-from lightning_tasks.memory.cache.usage import over_layers
+from lightning_tasks.memory.cache.measures import RunningStats, over_layers
 from lightning_tasks.memory.cma import CMA, Constants
 from lightning_tasks.memory.evaluator import shard_of
-from lightning_tasks.memory.evolved.features import recency_features
-from lightning_tasks.memory.evolved.network import Layout, Scorer
+from lightning_tasks.memory.evolved.network import Layout, Scorer, recency_features
 from lightning_tasks.memory.rollout import Request, Runner
 from tests.memory.support import random_model, random_policy, random_tokens
 

@@ -19,9 +19,8 @@ from lightning_tasks.datamodules.memory.generated import generated_prompt
 from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory import DEMO_MODEL, FullCache, MemoryPolicy, evicting
 from lightning_tasks.memory.demo import train_demo_model
-from lightning_tasks.memory.evaluator import Evaluator
-from lightning_tasks.memory.evolved.losses import task_fitness
-from lightning_tasks.memory.metrics import standard_error
+from lightning_tasks.memory.evaluator import Evaluator, standard_error
+from lightning_tasks.memory.evolved.generation import task_fitness
 from tests.memory.support import arrays, own_tasks, quick, tiny_llama
 from tests.processes import Job, ddp_options
 from tests.support import assert_identical, checkpoint_of, metric_lines, quiet_trainer

@@ -17,10 +17,8 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.go.arrays import GLOBALS
 from lightning_tasks.datamodules.go.batches import Augmentation, as_tensors, evaluation_batch
 from lightning_tasks.datamodules.go.config import GoDataConfig
-from lightning_tasks.datamodules.go.live.ledger import Ledger
-from lightning_tasks.datamodules.go.live.watcher import Shuffle, ShuffleWatcher
-from lightning_tasks.datamodules.go.row_file import Arrays, RowFile
-from lightning_tasks.datamodules.go.row_set import refuse_other_edge
+from lightning_tasks.datamodules.go.live.shuffles import Ledger, Shuffle, ShuffleWatcher
+from lightning_tasks.datamodules.go.row_file import Arrays, RowFile, refuse_other_edge
 from lightning_tasks.runtime import ranks
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches, training_batches

@@ -1,4 +1,4 @@
-"""Converting many games into a folder of rows, in their order, on all cores and in bounded memory."""
+"""Converting the games in files, folders and zips into rows, in their order, on all cores and in bounded memory."""
 
 import hashlib
 import multiprocessing
@@ -7,8 +7,9 @@ import shutil
 import signal
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,20 +19,86 @@ from filelock import FileLock
 from lightning_tasks.core.config import Config, setting
 from lightning_tasks.core.console import Heartbeat, display_path, echo
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import reporting_write_errors
+from lightning_tasks.core.file_kinds import kind_of
+from lightning_tasks.core.files import reporting_read_errors, reporting_write_errors
 from lightning_tasks.core.machine import available_cores
 from lightning_tasks.datamodules.go.arrays import GLOBALS, MAX_EDGE, MIN_EDGE
+from lightning_tasks.datamodules.go.files import files_below
 from lightning_tasks.datamodules.go.row_file import Arrays, write_rows
-from lightning_tasks.datamodules.go.sgf.encoding import spellings
-from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, text_of
+from lightning_tasks.datamodules.go.sgf.game_rows import game_rows
+from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, read_game, text_of
 from lightning_tasks.datamodules.go.sgf.rules import RuleName
-from lightning_tasks.datamodules.go.sgf.sources import read_games
-from lightning_tasks.datamodules.go.sgf.targets import game_rows
+from lightning_tasks.datamodules.go.sgf.syntax import games_in, record_text, spellings
+from lightning_tasks.storage.stores import Archive, Folder
 
+MAX_FILE_BYTES = 256 * 2**20
+_RECORDS = (".sgf", ".sgfs")
 _ROWS_PER_FILE = 8192
 _ROWS_VERSION = 2  # raise it when the same games would give other rows, so that they are converted anew
 _Chosen = tuple[str, Game, tuple[bool, bool]]
 _Converted = tuple[Arrays | None, str | None]
+
+
+def record_files(path: Path) -> list[Path]:
+    """Return the SGF files and zips at a path, in the order of their paths."""
+    with reporting_read_errors(path):
+        if path.is_dir():
+            return files_below(path, (*_RECORDS, ".zip"))
+        path.stat()
+    return [path] if path.name.lower().endswith((*_RECORDS, ".zip")) else []
+
+
+def holds_records(file: Path) -> bool:
+    """Return whether a file is an SGF file, or a zip that holds one."""
+    if file.suffix.lower() != ".zip":
+        return True
+    with suppress(InputError):
+        return any(Archive([file]).files(extensions=_RECORDS))
+    return False
+
+
+def read_games(files: Iterable[Path], default_rules: str | None) -> Iterator[tuple[str, Game | BadGame]]:
+    """Yield each game, or the reason why it cannot be used, after the name of its file."""
+    for name, contents in (pair for file in files for pair in _contents(file)):
+        if isinstance(contents, BadGame):
+            yield name, contents
+            continue
+        try:
+            text = record_text(contents, name)
+        except InputError:
+            yield name, _other_kind(contents, "not text")
+            continue
+        is_empty = True
+        for nodes in games_in(text):
+            is_empty = False
+            try:
+                yield name, read_game(nodes, default_rules)
+            except BadGame as error:
+                yield name, error
+        if is_empty:
+            yield name, _other_kind(contents, "not valid SGF")
+
+
+def _other_kind(contents: bytes, otherwise: str) -> BadGame:
+    kind = kind_of(contents[:4096])
+    return BadGame(f"in the {kind} format, and not SGF" if kind else otherwise)
+
+
+def _contents(file: Path) -> Iterator[tuple[str, bytes | BadGame]]:
+    """Yield the name and the bytes of an SGF file, or of each one in a zip."""
+    is_zip = file.suffix.lower() == ".zip"
+    try:
+        store = Archive([file]) if is_zip else Folder(file.parent)
+    except InputError:
+        yield display_path(file), BadGame("unreadable file")
+        return
+    for name in store.files(extensions=_RECORDS) if is_zip else [file.name]:
+        try:
+            yield store.shown(name), store.read(name, MAX_FILE_BYTES)
+        except InputError:
+            is_large = store.size(name) > MAX_FILE_BYTES
+            problem = f"file of over {MAX_FILE_BYTES >> 20} MB" if is_large else "unreadable file"
+            yield store.shown(name), BadGame(problem)
 
 
 @dataclass

@@ -1,20 +1,185 @@
-"""The ``go`` commands, and the flags of ``export``, ``convert`` and ``match``. No torch is imported."""
+"""The ``go`` commands, apart from ``train``. Torch is imported only once their flags have been read."""
 
 import math
+import tempfile
+from argparse import Namespace
+from pathlib import Path
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.config import setting
+from lightning_tasks.core.console import aside, warn
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import absolute
+from lightning_tasks.datamodules.go.sgf.conversion import Converter, record_files
+from lightning_tasks.datamodules.go.sgf.rules import EngineRuleName
+from lightning_tasks.datamodules.go.shuffler import Shuffler
+from lightning_tasks.datamodules.go.window import Listing, WindowRule, mtimes_look_lost
 from lightning_tasks.go.architecture import LOGIT_BOUND_LIMIT
-from lightning_tasks.go.commands.games import play, sgf
-from lightning_tasks.go.commands.loop_flags import loop
-from lightning_tasks.go.commands.shuffle import shuffle
 from lightning_tasks.go.commands.train import LEFT_OUT, train
-from lightning_tasks.go.engine.match import GTP, Match
-from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.engine.games import GTP, Match
+from lightning_tasks.go.engine.process import Engine, EngineConfig, gtp_settings, is_engine_file
+from lightning_tasks.go.loop_record import RECIPE, LoopConfig, LoopRecord
 from lightning_tasks.settings.flags import Flags, path, whole_number
 
+_BOARD_SIZE = 7
 _SOURCE = "A checkpoint of ours or of KataGo, an engine file, or a run folder."
+
+
+class PlayConfig(EngineConfig):
+    """The settings of ``go play``."""
+
+    visits: int = setting(400, at_least=1)
+    """The largest number of visits for a move. With 1, the network plays its policy alone."""
+    seconds: float = setting(10.0, above=0)
+    """The longest time for a move, in addition to any clock that the Go program sets."""
+    rules: EngineRuleName = setting("chinese")
+    """The rules, unless the Go program sets others."""
+    resign: bool = setting(True)
+    """Resign games that are lost."""
+    human_profile: str | None = setting(None)
+    """For a network with metadata, the kind of player to imitate, such as rank_5k or proyear_2020."""
+
+    def check(self) -> None:
+        if self.human_profile is not None and not self.human_profile.isidentifier():
+            raise SettingError("human_profile", f"got {self.human_profile!r}; give one such as rank_5k.")
+
+
+def sgf(args: list[str]) -> None:
+    flags = Flags("go sgf", "Write KataGo's training rows for the moves of SGF games, in their order.")
+    flags.add_argument(
+        "paths", nargs="+", type=path, metavar="PATH", help="The .sgf and .sgfs files, zips and folders."
+    )
+    flags.flag("out-dir", path, "The new folder for the rows.", required=True)
+    flags.declare(Converter)
+    given = flags.read(args)
+    converter = flags.config(Converter, given)
+    folder, files = absolute(given.out_dir).resolve(), []
+    if folder.exists() and (not folder.is_dir() or folder.samefile(".") or any(folder.iterdir())):
+        raise InputError(f"--out-dir: {given.out_dir} exists already. Give a new folder.")
+    for source in given.paths:
+        if not (found := record_files(absolute(source))):
+            refuse_other_kind(source, ".sgf, .sgfs or .zip files, or a folder of them")
+            raise InputError(f"{source}: holds no .sgf, .sgfs or .zip file. Give one, or a folder of them.")
+        files += found
+    converter.write(list(dict.fromkeys(files)), folder)
+
+
+def play(args: list[str]) -> None:
+    flags = Flags("go play", "Be a GTP engine on standard input and output, for Sabaki, GoGui or any other Go program.")
+    flags.add_argument("model", type=path, metavar="MODEL", help="A model file, a checkpoint or a run folder.")
+    flags.declare(PlayConfig)
+    given = flags.read(args)
+    config = flags.config(PlayConfig, given)
+    settings = gtp_settings(config.visits, config.threads)
+    settings |= {"rules": config.rules, "maxTime": config.seconds, "allowResignation": config.resign}
+    if config.human_profile is not None:
+        settings["humanSLProfile"] = config.human_profile
+    engine, model = Engine(config.katago), absolute(given.model)
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (is_engine_file(model) and model.is_file()):
+            from lightning_tasks.go.commands.networks import model_file
+
+            with aside():
+                model = model_file(given.model, Path(scratch), "Playing", engine)
+        engine.converse(model, settings, Path(scratch))
+
+
+def loop(args: list[str]) -> None:
+    """Run the self-play loop, or resume it."""
+    flags = Flags(
+        "go loop",
+        "Train a network on its own games: self-play, shuffle, train, export and gate, in a loop. "
+        "Run the same command again to resume after a stop.",
+        f"Training follows {RECIPE}, and settings such as --model.kind b6c96-fbrng go on top of it. "
+        "The folder remembers those settings, the board, the rules and the komi.",
+    )
+    flags.add_argument("dir", type=path, metavar="DIR", help="The loop's folder.")
+    flags.flag("from", path, "Start from this model file, checkpoint or run, and not from scratch.", dest="source")
+    flags.flag("board-size", whole_number, f"The edge length of the board. (default: {_BOARD_SIZE})")
+    flags.declare(LoopConfig)
+    flags.declare(Match, "rules", "komi", "katago", "threads")
+    settings: list[tuple[str, str]] = []
+    given = flags.read(args, settings)
+    engine, record = Engine(given.katago), _record_for(given)
+    config = flags.config(LoopConfig, given, **record.flags)
+    match = flags.config(Match, given, board_size=record.board_size, rules=record.rules)
+    if match.komi is None and match.rules == record.rules:  # a komi suits only the rules that it was given for
+        match = match.changed(komi=record.komi)
+
+    from lightning_tasks.go.commands.loop import Loop
+
+    command = ["lightning-tasks", "go", "loop", *args]
+    Loop(absolute(given.dir), engine, config, match, record, settings, command).run()
+
+
+def _record_for(given: Namespace) -> LoopRecord:
+    """Return the folder's record if the flags agree with it, or a new record if the folder has none."""
+    from lightning_tasks.go.commands.networks import checkpoint_in
+
+    start = None if given.source is None else str(checkpoint_in(given.source))
+    record = LoopRecord.read(absolute(given.dir) / "loop.json")
+    if record is None:
+        size = _BOARD_SIZE if given.board_size is None else given.board_size
+        return LoopRecord(size, start=start)
+    if given.board_size not in (None, record.board_size):
+        raise InputError(f"--board-size: the loop in {given.dir} plays on {record.board_size}. Choose another folder.")
+    if start not in (None, record.start):
+        raise InputError(
+            f"--from: the loop in {given.dir} began from {record.start or 'nothing'}. "
+            "Leave it out to resume, or choose another folder."
+        )
+    return record
+
+
+def shuffle(args: list[str]) -> None:
+    """Shuffle a window of self-play rows, and print what was read and written."""
+    flags = Flags("go shuffle", "Mix the newest self-play rows into training files. Options take one dash or two.")
+    flags.add_argument("dirs", nargs="*", type=path, metavar="DIR", help="The folders of self-play .npz files.")
+    flags.flag("out-dir", path, "The new folder for the output. The window's range goes into OUT.json beside it.")
+    for config_class in (WindowRule, Listing, Shuffler):
+        flags.declare(config_class)
+    flags.flag("add-to-window-size", float, "An older name of --add-to-data-rows.", dest="add_to_data_rows")
+    flags.flag("dry-run-print-resource-cost", whole_number, "Only print the disk and memory that N rows would take.")
+    for name in ("batch-size", "ensure-batch-multiple", "num-waves"):
+        flags.flag(name, whole_number, "This is accepted for KataGo's scripts, and has no effect.")
+    flags.flag("output-npz", bool, "This is accepted for KataGo's scripts. The output is always .npz.")
+    given = flags.read(args)
+    rule, listing = flags.config(WindowRule, given), flags.config(Listing, given)
+    shuffler = flags.config(Shuffler, given)
+    if given.dry_run_print_resource_cost is not None:
+        print(_shuffle_cost(rule, shuffler, given.dry_run_print_resource_cost))
+        return
+    if not given.dirs or given.out_dir is None:
+        raise InputError("go shuffle needs folders and a place for the output, as in `selfplay --out-dir shuffled`.")
+
+    files = listing.files([Path(folder) for folder in given.dirs])
+    window = rule.choose(files)
+    if window.total_rows < rule.min_rows:
+        # Not an error: KataGo's scripts call this in a loop from before the first game is played.
+        warn(
+            f"Nothing was shuffled: there are {window.total_rows:,} rows, and --min-rows is {rule.min_rows:,}. "
+            "Play more games, or lower it."
+        )
+        return
+    if listing.order == "mtime" and len(window.files) < len(files) and mtimes_look_lost(files):
+        warn("The files' times look lost, as by a copy, so the window may not hold the newest. Try --order name.")
+    print(f"Window: {window.end - window.start:,} of {window.total_rows:,} rows, in {len(window.files):,} files.")
+    for folder, rows in shuffler.write(window, absolute(given.out_dir)).items():
+        print(f"Wrote {rows:,} rows to {folder}")
+
+
+def _shuffle_cost(rule: WindowRule, shuffler: Shuffler, total_rows: int) -> str:
+    window = max(min(rule.size(total_rows), total_rows), 1)
+    kept = round(window * shuffler.kept_fraction(window))
+    bucket = shuffler.approx_rows_per_bucket or shuffler.approx_rows_per_out_file
+    held = min(kept, max(shuffler.worker_group_size, bucket))
+    return (
+        f"A window of {window:,} rows, of which {kept:,} are kept, in about "
+        f"{max(1, round(kept / shuffler.approx_rows_per_out_file)):,} files.\n"
+        f"At 19x19 that is about {kept * 900 / 1e9:,.1f} GB on disk, up to twice that in scratch files, and "
+        f"{2 * held * 7700 / 1e9:,.1f} GB of memory for each of {shuffler.num_processes} threads."
+    )
 
 
 def export(args: list[str]) -> None:

@@ -30,7 +30,7 @@ from lightning_tasks.datamodules.go.files import finished_children
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule
 from lightning_tasks.go.commands.networks import engine_file_of, network_to_play, write_metadata
-from lightning_tasks.go.engine.match import Match, Result
+from lightning_tasks.go.engine.games import Match, Result
 from lightning_tasks.go.engine.model_writer import engine_name, why_not_exportable, write_engine_file
 from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.go.loop_record import LoopConfig, LoopRecord, result_of

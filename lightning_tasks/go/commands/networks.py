@@ -19,7 +19,7 @@ from lightning_tasks.core.console import display_path, echo, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike, absolute, reporting_write_errors, write_text
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.engine.match import GTP, Match, Result, saved_result
+from lightning_tasks.go.engine.games import GTP, Match, Result, saved_result
 from lightning_tasks.go.engine.model_writer import engine_bytes, engine_name, write_engine_file
 from lightning_tasks.go.engine.process import Engine, is_engine_file
 from lightning_tasks.go.engine.referee import play_games

@@ -8,8 +8,8 @@ from lightning_tasks.core.config import FIXED
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.config import GoConfig
+from lightning_tasks.go.katago.callbacks import CHECKPOINT, digest_of
 from lightning_tasks.go.katago.checkpoint import WRITER
-from lightning_tasks.go.katago.folder import CHECKPOINT, digest_of
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.original import read_go_checkpoint, read_saved_network
 from lightning_tasks.settings.options import flat

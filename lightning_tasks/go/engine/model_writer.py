@@ -12,10 +12,9 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, INPUT_PLANES, METADATA_INPUTS
 from lightning_tasks.go.architecture import LOGIT_BOUND_LIMIT, POOLING_SUFFIX, TRANSFORMER_KINDS, Architecture
-from lightning_tasks.go.layers.blocks import GlobalPoolConv, NestedBlock, Unit
+from lightning_tasks.go.layers.basic import RMS_EPSILON, BatchNorm, RMSTrunkEnd, ScaleAndBias
+from lightning_tasks.go.layers.blocks import Attention, FeedForward, GlobalPoolConv, NestedBlock, Unit
 from lightning_tasks.go.layers.heads import PolicyHead, ValueHead
-from lightning_tasks.go.layers.norms import RMS_EPSILON, BatchNorm, RMSTrunkEnd, ScaleAndBias
-from lightning_tasks.go.layers.transformer import Attention, FeedForward
 from lightning_tasks.go.network import GoNetwork, MetadataEncoder
 
 MAX_NAME_LENGTH = 96

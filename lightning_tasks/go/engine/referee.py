@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, suppress
 from lightning_tasks.core.console import Heartbeat, warn
 from lightning_tasks.core.errors import InputError, RunFailed
 from lightning_tasks.datamodules.go.sgf.board import PASS, Grid, Position
-from lightning_tasks.go.engine.match import Match
+from lightning_tasks.go.engine.games import Match
 from lightning_tasks.go.engine.process import dies_with_us, last_words
 
 PATIENCE_SECONDS = 600  # for one answer

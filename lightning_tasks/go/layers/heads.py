@@ -12,8 +12,16 @@ from torch.nn import functional as F
 from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.datamodules.go.rows import score_bins
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.layers.basic import Board, activation, conv, convolve_together, linear, pool, pool_for_value
-from lightning_tasks.go.layers.norms import ScaleAndBias
+from lightning_tasks.go.layers.basic import (
+    Board,
+    ScaleAndBias,
+    activation,
+    conv,
+    convolve_together,
+    linear,
+    pool,
+    pool_for_value,
+)
 
 POINTS_PER_UNIT = 20.0
 

@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tasks.memory.cache.head_cache import HeadCache
-from lightning_tasks.memory.cache.layer_cache import CacheOptions, LayerCache
+from lightning_tasks.memory.cache.layer_cache import CacheOptions, HeadCache, LayerCache
+from lightning_tasks.memory.cache.measures import RunningStats
 from lightning_tasks.memory.cache.policy import HeadPolicy, Policy
 from lightning_tasks.memory.cache.pruned_text import PrunedText
-from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cache.store import NewTokens, joined
 
 

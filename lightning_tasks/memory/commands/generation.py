@@ -16,10 +16,10 @@ from lightning_tasks.core.files import PathLike, absolute, reporting_write_error
 from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
 from lightning_tasks.memory.base import PruningTask
 from lightning_tasks.memory.cache.attention import cache_shape
+from lightning_tasks.memory.cache.measures import over_layers
 from lightning_tasks.memory.cache.pruned_text import PrunedText
-from lightning_tasks.memory.cache.usage import over_layers
 from lightning_tasks.memory.config import MODEL_SETTINGS, OPERATION, GenerateConfig
-from lightning_tasks.memory.distilled.saved import SIGNATURE, SavedDistilled
+from lightning_tasks.memory.distilled.policy import SIGNATURE, SavedDistilled
 from lightning_tasks.memory.distilled.task import DistilledMemoryTask
 from lightning_tasks.memory.language_model import LanguageModel, ModelIdentity, TooLong
 from lightning_tasks.memory.original import read_any_memory

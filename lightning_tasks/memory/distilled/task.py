@@ -19,11 +19,19 @@ from lightning_tasks.memory.cma import Search
 from lightning_tasks.memory.comparison import Comparison
 from lightning_tasks.memory.config import DistilledMemoryConfig
 from lightning_tasks.memory.distilled import fitting
-from lightning_tasks.memory.distilled.policy import REMEDY, DistilledPolicy, Tuning, tuning_of
-from lightning_tasks.memory.distilled.saved import DESCRIBED, SIGNATURE, WORKLOAD, read_distilled
+from lightning_tasks.memory.distilled.policy import (
+    DESCRIBED,
+    REMEDY,
+    SIGNATURE,
+    WORKLOAD,
+    DistilledPolicy,
+    Tuning,
+    read_distilled,
+    tuning_of,
+)
 from lightning_tasks.memory.distilled.scorer import TokenScorer
+from lightning_tasks.memory.evaluator import below
 from lightning_tasks.memory.language_model import LanguageModel, ModelIdentity
-from lightning_tasks.memory.metrics import below, search_metrics
 from lightning_tasks.runtime.hooks import Exportable
 
 
@@ -89,7 +97,7 @@ class DistilledMemoryTask(PruningTask):
             else:
                 policy = self.policy.resized(config.tight_cache_size)
                 found = fitting.generation(self.search, policy, reader, prompts, config.population)
-                self._metrics = below("train", found) | below("search", search_metrics(self.search))
+                self._metrics = below("train", found) | below("search", self.search.metrics())
                 self.trainer.callback_metrics.pop("train/r2", None)  # or the progress line would keep showing it
         if step + 1 >= config.distill_steps:
             self._moments = []

@@ -1,4 +1,4 @@
-"""One generation: sampling a population, scoring it on all ranks, and moving the search."""
+"""One generation: sampling a population, scoring its fitness on all ranks, moving the search, and what is logged."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,21 +6,66 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_tasks.core.errors import RunFailed
-from lightning_tasks.datamodules.memory.prompts import Prompt
-from lightning_tasks.memory.cache.running_stats import RunningStats
+from lightning_tasks.datamodules.memory.prompts import Prompt, by_task
+from lightning_tasks.memory.cache.measures import USAGE, RunningStats, over_layers, spread_metrics, value_metrics
 from lightning_tasks.memory.cma import Constants, Search
-from lightning_tasks.memory.config import Design, MemoryConfig
-from lightning_tasks.memory.evaluator import Evaluator, Outcomes
-from lightning_tasks.memory.evolved.losses import task_fitness
+from lightning_tasks.memory.comparison import Comparison
+from lightning_tasks.memory.config import AUXILIARY_LOSSES, PARTS, Design, MemoryConfig
+from lightning_tasks.memory.evaluator import (
+    Evaluator,
+    Metrics,
+    Outcome,
+    Outcomes,
+    below,
+    over_tasks,
+    score_metrics,
+    scores_of,
+    task_means,
+    usage_of,
+)
 from lightning_tasks.memory.evolved.network import Layout
 from lightning_tasks.memory.evolved.policy import MemoryPolicy, policy_with, solution_of
-from lightning_tasks.memory.metrics import over_tasks, scores_of, usage_of
 from lightning_tasks.runtime import random_state, ranks
 
 _SAMPLING = 2  # separates this generator's draws from the data's
+DETAILS = ("features", "scores", "kept_indices")
+
+
+def task_fitness(scores: np.ndarray, prompts: Sequence[Prompt], references: np.ndarray | None) -> dict[str, np.ndarray]:
+    """Return each task's mean score divided by the full cache's on the same prompts, unless that is 0."""
+    means = task_means(scores, prompts)
+    full = {} if references is None else task_means(references, prompts)
+    return {task: mean / (full[task] + 1e-9) if full.get(task, 0) > 0 else mean for task, mean in means.items()}
+
+
+class Coefficients(nn.Module):
+    """The shifts of the auxiliary losses' weights, which gradient steps move towards the losses' targets.
+
+    These are the task's only parameters, so their optimiser is also the one whose steps count the generations.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shifts = nn.ParameterDict({name: torch.zeros(()) for name in AUXILIARY_LOSSES})
+
+    def weights(self, config: MemoryConfig) -> dict[str, float]:
+        """Return the adapted weights. Evaluations use the initial ones, so that their losses can be compared."""
+        weights = {}
+        for name, start in config.loss_weights.items():
+            shift = self.shifts[name].detach()
+            weights[name] = max(float(start * shift.exp() if config.adapt_logarithm else start + shift), 0)
+        return weights
+
+    def set_gradients(self, losses: Mapping[str, np.ndarray], config: MemoryConfig) -> None:
+        """Set the gradients so that a loss above its target gains weight."""
+        for name, target in config.loss_targets.items():
+            shift = self.shifts[name]
+            if not config.adapt_logarithm:  # or it would have to climb back from below zero
+                shift.data.clamp_(min=-config.loss_weights[name])
+            shift.grad = torch.full_like(shift, target - float(losses[name].mean()))
 
 
 class PopulationScores(NamedTuple):
@@ -34,6 +79,22 @@ class PopulationScores(NamedTuple):
     @property
     def fitness(self) -> np.ndarray:
         return over_tasks(self.tasks) - self.penalty
+
+    def metrics(self, prompts: Sequence[Prompt]) -> Metrics:
+        scores = task_means(scores_of(self.outcomes), prompts)
+        metrics = {"loss": 1 - self.fitness.mean(), "score": over_tasks(scores).mean()}
+        metrics |= {"cache_size": usage_of(self.outcomes)["cache_size"].mean(), "aux_loss": self.penalty.mean()}
+        metrics |= _over_population("fitness", self.fitness)
+        if len(scores) == 1:
+            return metrics
+        for task in scores:
+            metrics |= _over_population(f"{task}/score", scores[task])
+            metrics |= _over_population(f"{task}/fitness", self.tasks[task])
+        return metrics
+
+    def candidate_metrics(self) -> Metrics:
+        each = {f"{number}/fitness": fitness for number, fitness in enumerate(self.fitness)}
+        return {"winner": float(self.fitness.argmax())} | each
 
 
 @dataclass
@@ -103,6 +164,28 @@ class Evolution:
         search.has_chosen = True
         return scored
 
+    def evaluation_metrics(
+        self, policy: MemoryPolicy, comparison: Comparison, full_scores: np.ndarray | None = None
+    ) -> Metrics:
+        """Return the solution's fitness and scores. ``full_scores`` are the full cache's, if already known."""
+        config, prompts, outcomes = self.config, comparison.prompts, comparison.outcomes()
+        assert policy.parameters is not None
+        is_usable = full_scores is not None and config.normalize and prompts[0].reference is None
+        references = full_scores if is_usable else self.references(prompts)
+        scored = self.population_scores([outcomes], policy.parameters, prompts, references)
+        metrics = {"loss": 1 - scored.fitness[0], "fitness": scored.fitness[0], "aux_loss": scored.penalty[0]}
+        metrics |= {f"{task}/fitness": fitness[0] for task, fitness in scored.tasks.items() if len(scored.tasks) > 1}
+        metrics |= score_metrics(outcomes, prompts)
+        if config.cache_details:
+            metrics |= cache_details(outcomes)
+            for part in PARTS:
+                if (values := self.layout.part_of(policy.parameters[None], part)).numel():
+                    metrics |= value_metrics(f"parameters/{part}", values)
+        if config.cache_details_per_task:
+            for task, places in by_task(prompts).items():
+                metrics |= below(task, cache_details([outcomes[place] for place in places]))
+        return metrics
+
     @property
     def _constants(self) -> Constants:
         return Constants.of(self.layout.size, self.config.population, self.config.elite_ratio, self.config.cma_rates)
@@ -149,3 +232,23 @@ class Evolution:
         if found:
             earlier = [] if self.search.statistics is None else [self.search.statistics]
             self.search.statistics = RunningStats.merged([*earlier, *RunningStats.merged(found).parts()])
+
+
+def cache_details(outcomes: Sequence[Outcome]) -> Metrics:
+    """Return all measures of the cache, for each layer and overall."""
+    usage = np.mean([outcome.usage for outcome in outcomes], 0)
+    metrics = below("overall", {name: float(value) for name, value in over_layers(usage).items()})
+    for layer, values in enumerate(usage):
+        metrics |= below(f"layer_{layer}", dict(zip(USAGE, values, strict=True)))
+    for name in DETAILS:
+        if found := [outcome.stats[name] for outcome in outcomes if name in outcome.stats]:
+            layers = [RunningStats.merged(layer.parts()) for layer in RunningStats.merged(found).parts()]
+            named = {"overall": RunningStats.merged(layers)} | {f"layer_{n}": stats for n, stats in enumerate(layers)}
+            for prefix, stats in named.items():
+                metrics |= spread_metrics(f"{prefix}/{name}", stats.mean, stats.var.sqrt(), stats.low, stats.high)
+    return metrics
+
+
+def _over_population(name: str, values: np.ndarray) -> Metrics:
+    found = {"mean": values.mean(), "std": values.std(), "best": values.max(), "worst": values.min()}
+    return {f"{name}_{key}": float(value) for key, value in found.items()}

@@ -10,13 +10,12 @@ from torch import Tensor
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.memory.cache.measures import RunningStats
 from lightning_tasks.memory.cache.policy import Candidates, Policy, Verdict, with_newest
-from lightning_tasks.memory.cache.running_stats import RunningStats
 from lightning_tasks.memory.cma import Search
 from lightning_tasks.memory.config import Design
 from lightning_tasks.memory.distilled.policy import DistilledPolicy
-from lightning_tasks.memory.evolved.features import Spectrogram, recency_features
-from lightning_tasks.memory.evolved.network import Layout, score
+from lightning_tasks.memory.evolved.network import Layout, Spectrogram, recency_features, score
 from lightning_tasks.memory.original import SavedMemory, read_any_memory
 from lightning_tasks.runtime import random_state
 

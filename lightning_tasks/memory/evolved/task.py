@@ -21,14 +21,11 @@ from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cma import Search
 from lightning_tasks.memory.comparison import Comparison
 from lightning_tasks.memory.config import DEMO, INHERITED, MODEL_SETTINGS, Design, EvolvedWith, MemoryConfig
-from lightning_tasks.memory.evaluator import Evaluator
-from lightning_tasks.memory.evolved import metrics
-from lightning_tasks.memory.evolved.generation import Evolution
-from lightning_tasks.memory.evolved.losses import Coefficients
+from lightning_tasks.memory.evaluator import Evaluator, below, scores_of
+from lightning_tasks.memory.evolved.generation import DETAILS, Coefficients, Evolution
 from lightning_tasks.memory.evolved.network import Layout, Scorer
 from lightning_tasks.memory.evolved.policy import MemoryPolicy, solution_of
 from lightning_tasks.memory.language_model import LanguageModel, ModelIdentity
-from lightning_tasks.memory.metrics import below, scores_of, search_metrics
 from lightning_tasks.memory.original import read_memory
 from lightning_tasks.runtime.counters import ValidateLastStep
 from lightning_tasks.runtime.hooks import Exportable
@@ -174,12 +171,12 @@ class MemoryTask(PruningTask):
                     self.coefficients.set_gradients(scored.losses, self.config)
             else:
                 scored = evolution.round_of_candidates(batch, config.candidates, self.global_step)
-                self._metrics = below("candidates", metrics.candidate_metrics(scored))
+                self._metrics = below("candidates", scored.candidate_metrics())
         optimizer.step()
         steered = {f"{name}_weight": weight for name, weight in evolution.weights.items()}
         steered |= {name: float(scored.losses[name].mean()) for name in evolution.weights}
-        self._metrics |= below("train", metrics.population_metrics(scored, batch) | steered)
-        self._metrics |= below("search", search_metrics(self.search))
+        self._metrics |= below("train", scored.metrics(batch) | steered)
+        self._metrics |= below("search", self.search.metrics())
         if self.search.statistics is None and config.statistics_from != "none" and not self._has_warned:
             self._has_warned = True
             warn(f"no prompt is as long as model.interval, {self.layout.design.interval:,}, so nothing is evicted.")
@@ -203,7 +200,7 @@ class MemoryTask(PruningTask):
         comparison = self._comparisons["test"].of_all_ranks()
         comparison.add_matched_baselines(self.evaluator, self._solution)
         full_scores = scores_of([comparison.outcomes(("", "full"))])[0]
-        found = metrics.evaluation_metrics(self._evolution(self.evaluator), self._solution, comparison, full_scores)
+        found = self._evolution(self.evaluator).evaluation_metrics(self._solution, comparison, full_scores)
         log_agreed(self, below("test", found | comparison.metrics()))
 
     def format_results(self, results: Mapping[str, float]) -> str:
@@ -274,7 +271,7 @@ class MemoryTask(PruningTask):
 
     def _evaluate(self, batch: Batch, split: str) -> None:
         has_details = self.config.cache_details or self.config.cache_details_per_task
-        evaluator = self.evaluator.gathering(*(metrics.DETAILS if has_details else ()))
+        evaluator = self.evaluator.gathering(*(DETAILS if has_details else ()))
         self._comparisons.setdefault(split, Comparison()).add(evaluator, self._solution, prompts_of(batch))
 
     def _end_evaluation(self) -> None:
@@ -282,7 +279,7 @@ class MemoryTask(PruningTask):
         evolution, extra = self._evolution(self.evaluator), ValidateLastStep.find(trainer)
         is_regular = trainer.state.fn == "fit" and not (trainer.sanity_checking or (extra and extra.is_validating))
         for split, comparison in self._comparisons.items():
-            found = metrics.evaluation_metrics(evolution, self._solution, comparison.of_all_ranks())
+            found = evolution.evaluation_metrics(self._solution, comparison.of_all_ranks())
             log_agreed(self, below(split, found))
             if split == "val" and is_regular and patience is not None:
                 trainer.should_stop |= self._patience.add(found["loss"], list(by_task(comparison.prompts))) > patience
