@@ -287,12 +287,8 @@ def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Reading
         wanted = " or ".join([*(name for name in variables if " " not in name), "value"])
         raise InputError(f"{path}: has {', '.join(dataset.variables)}. Give a time, and observations named {wanted}.")
     time = candidates[0]
-    if members := [
-        dim
-        for name in names
-        for dim, size in dataset[name].sizes.items()
-        if netcdf.MEMBER_NAME.fullmatch(dim) and size > 1
-    ]:
+    dimensions = [dim for name in names for dim, size in dataset[name].sizes.items() if size > 1]
+    if members := [dim for dim in dimensions if netcdf.MEMBER_NAME.fullmatch(dim)]:
         raise InputError(f"{path}: has several series along {members[0]}. Give one.")
     if sum(dataset[name].size for name in names) > _MOST_VALUES:
         raise InputError(f"{path}: has more than {_MOST_VALUES:,} values. Give a part of it.")
@@ -311,18 +307,8 @@ def _of_dataset(dataset: Any, path: Path, variables: Collection[str]) -> Reading
         for wanted in (names, [f"{name}_error" if f"{name}_error" in dataset else "error" for name in names])
     )
     given = [_plain(name) for name in netcdf.quantities(dataset) if name not in (*names, time) and dataset[name].ndim]
-    clock = netcdf.clock_of(dataset[time])
-    return Readings(
-        display_path(path),
-        times,
-        clock,
-        values,
-        errors,
-        columns,
-        units,
-        error_units,
-        [name for name in given if name != "error"],
-    )
+    clock, held = netcdf.clock_of(dataset[time]), [name for name in given if name != "error"]
+    return Readings(display_path(path), times, clock, values, errors, columns, units, error_units, held)
 
 
 def _columns_of(dataset: Any, name: str, time: str, others: list[str]) -> dict[str, np.ndarray]:

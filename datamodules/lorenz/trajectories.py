@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from lightning_tasks.core.console import counted
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
 from lightning_tasks.datamodules.lorenz.layout import Layout
@@ -74,8 +75,7 @@ class Trajectories:
         members, snapshots, _ = self.states.shape
         series = f"{members:,} members" if members > 1 else "1 series"
         source = f"of {self.part}" if self.origin is None else f"from {self.part}{self.origin}"
-        length = f"{snapshots:,} snapshots" if snapshots > 1 else "1 snapshot"
-        text = f"{series} {source}, with {length} of {self.layout.grid.describe()}"
+        text = f"{series} {source}, with {counted(snapshots, 'snapshot')} of {self.layout.grid.describe()}"
         if (fields := self.layout.fields) is None:
             return text
         ends = [

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_tasks.core.console import Heartbeat, warn
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.augmentation import Augmentation
+from lightning_tasks.datamodules.vision.config import VisionDataConfig
 from lightning_tasks.datamodules.vision.decoding import Reader
 from lightning_tasks.datamodules.vision.preprocessing import Preprocessing
 from lightning_tasks.datamodules.vision.splits import Split
@@ -46,22 +47,20 @@ class BadFiles:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The order of the training images. ``VisionDataConfig`` describes the fields."""
+    """The order of the training images, as ``shuffle``, ``balanced`` and ``repeats`` ask for it."""
 
-    shuffle: bool
+    config: VisionDataConfig
     seed: int
-    balanced: bool = False
-    repeats: int = 1
 
     def order(self, count: int, epoch: int, strata: Callable[[], np.ndarray]) -> np.ndarray:
         """Return an epoch's positions in a split. There are ``count`` of them, even if some come several times."""
-        random = random_state.generator(self.seed, _ORDER, epoch)
-        if self.balanced:
+        config, random = self.config, random_state.generator(self.seed, _ORDER, epoch)
+        if config.balanced:
             weights = 1 / np.bincount(labels := strata())[labels]
             order = random.choice(count, count, p=weights / weights.sum())
         else:
-            order = random.permutation(count) if self.shuffle else np.arange(count)
-        return order[: -(-count // self.repeats)].repeat(self.repeats)[:count]
+            order = random.permutation(count) if config.shuffle else np.arange(count)
+        return order[: -(-count // config.repeats)].repeat(config.repeats)[:count]
 
 
 @dataclass
@@ -97,7 +96,7 @@ class TrainingBatches(Batches):
     def _epoch_order(self, epoch: int) -> np.ndarray:
         """Return an epoch's order. Images that are stored in blocks are shuffled within windows of a few blocks."""
         order, images = self.sampling.order(len(self.split), epoch, self.split.strata), self.split.images
-        if images.blocks is None or not (self.sampling.shuffle or self.sampling.balanced):
+        if images.blocks is None or not (self.sampling.config.shuffle or self.sampling.config.balanced):
             return order
         windows = _windows(self.split, random_state.generator(self.sampling.seed, _BLOCKS, epoch))
         return order[windows[order].argsort(kind="stable")]
@@ -166,12 +165,12 @@ def windows_mix_classes(split: Split) -> bool:
     if split.images.blocks is None:
         return True
     random, labels = np.random.default_rng(0), np.unique(split.strata(), return_inverse=True)[1]
-    windows, shares = _windows(split, random), np.bincount(labels) / len(labels)
+    windows, fractions = _windows(split, random), np.bincount(labels) / len(labels)
 
     def misplaced(labels: np.ndarray) -> float:
-        counts = np.zeros((windows.max() + 1, len(shares)))
+        counts = np.zeros((windows.max() + 1, len(fractions)))
         np.add.at(counts, (windows, labels), 1)
-        return np.abs(counts - counts.sum(axis=1, keepdims=True) * shares).sum() / (2 * len(labels))
+        return np.abs(counts - counts.sum(axis=1, keepdims=True) * fractions).sum() / (2 * len(labels))
 
     return misplaced(labels) < misplaced(random.permutation(labels)) + _MOST_MISPLACED
 

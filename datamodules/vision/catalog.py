@@ -212,11 +212,9 @@ class Catalog:
     def _labelled_test(self, layout: Layout) -> Place | None:
         """Return the test split if it has labels, or if it is the only split, so that opening it says what it lacks."""
         is_alone = layout.train is None and layout.val is None
-        return (
-            layout.test
-            if layout.test is not None and (is_alone or has_labels(layout.test, ColumnChoice(self.config)))
-            else None
-        )
+        if layout.test is not None and (is_alone or has_labels(layout.test, ColumnChoice(self.config))):
+            return layout.test
+        return None
 
     def _open(self, place: Place | None) -> Split:
         assert place is not None, "a layout has at least one split"

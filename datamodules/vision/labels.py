@@ -187,10 +187,8 @@ def read_labels(
         is_listed = any(isinstance(cell, tuple) for cell in distinct)
         texts = [cell if isinstance(cell, tuple) else text_of(cell) for cell in distinct]
         if not is_listed and all(re.fullmatch(r"\[.*\]|", str(text)) for text in texts) and any(texts):
-            texts, is_listed = (
-                [tuple(part.strip(" '\"") for part in str(text)[1:-1].split(",")) for text in texts],
-                True,
-            )
+            is_listed = True
+            texts = [tuple(part.strip(" '\"") for part in str(text)[1:-1].split(",")) for text in texts]
         if names is None and not is_listed and not multi_label:
             _refuse_measurements([str(text) for text in texts if is_label(text)], len(cells), title, origin)
         if plain(title) == "predictionstring":  # ImageNet's, with boxes after the class

@@ -180,7 +180,7 @@ class VisionDataModule(BuiltInDataModule):
 
     def train_dataloader(self) -> ResumableLoader:
         config, split = self.config, self._numbered(self._splits("fit")[0])
-        sampling = Sampling(config.shuffle, self._seed, config.balanced, config.repeats)
+        sampling = Sampling(config, self._seed)
         if self._required.backbone is not None:
             return ResumableLoader(self._feature_batches("fit", config.batch_size, sampling))
         reader = self._reader(is_rough=config.auto_augment is not None)

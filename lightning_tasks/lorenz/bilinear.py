@@ -39,10 +39,8 @@ class Bilinear(nn.Module):
         form = (u.T * self.weights) @ v
         quadratic, constant = form[:-1, :-1], form[-1, -1] + rows[-1, -1]
         linear = (form[:-1, -1] + form[-1, :-1] + rows[-1, :-1])[:, None]
-        offsets, time_step = (
-            torch.arange(-self.reach, self.reach + 1, device=rows.device),
-            self.interval / self.substeps,
-        )
+        offsets = torch.arange(-self.reach, self.reach + 1, device=rows.device)
+        time_step = self.interval / self.substeps
 
         def step(states: Tensor) -> Tensor:
             sites = states.shape[-1]

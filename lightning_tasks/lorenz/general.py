@@ -72,12 +72,8 @@ class General(nn.Module):
 
         def tendency(x: Tensor) -> Tensor:
             near = self._bounded(x).index_select(0, neighbours).unflatten(0, (grid.points, -1))
-            hidden = _gated(
-                sum(
-                    biases,
-                    functional.linear(near.permute(0, 2, 3, 1).flatten(2).contiguous(), kernel, self.stencil.bias),
-                )
-            )
+            features = functional.linear(near.permute(0, 2, 3, 1).flatten(2).contiguous(), kernel, self.stencil.bias)
+            hidden = _gated(sum(biases, features))
             for layer in self.layers:
                 hidden = hidden + _gated(layer(hidden))
             return self.head(hidden)

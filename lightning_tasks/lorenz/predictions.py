@@ -41,10 +41,7 @@ def writing_forecasts(
         fields = found.fields
         members, snapshots, sites = fields.shape
         forecasts = np.memmap(spool, np.float32, "r").reshape(members, snapshots, -1, sites)
-        leading = {
-            name: fields.dataset[name].to_numpy()
-            for name in (fields.member, fields.time)
-            if name in fields.dataset.dims
-        }
+        dimensions = [name for name in (fields.member, fields.time) if name in fields.dataset.dims]
+        leading = {name: fields.dataset[name].to_numpy() for name in dimensions}
         leading["lead"] = found.clock.step * np.arange(1, forecasts.shape[2] + 1)
         fields.write(path, {"": forecasts if len(leading) == 3 else forecasts[0]}, leading)

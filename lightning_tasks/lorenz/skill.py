@@ -141,8 +141,6 @@ def _run(model: Model, states: np.ndarray, leads: int, phases: np.ndarray | None
 
 def _tensor(model: Model, states: np.ndarray) -> Tensor:
     weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
-    return (
-        torch.tensor(states, dtype=torch.float64)
-        if weight is None
-        else torch.tensor(states, dtype=weight.dtype, device=weight.device)
-    )
+    if weight is None:
+        return torch.tensor(states, dtype=torch.float64)
+    return torch.tensor(states, dtype=weight.dtype, device=weight.device)

@@ -205,13 +205,10 @@ class LorenzTask(BuiltInTask):
 
     def predict_step(self, batch: Mapping[str, Any] | Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """Return each state's (N, leads, sites) ``forecast``, with its ``member`` and ``snapshot`` if known."""
-        given: Mapping[str, Any] = (
-            batch
-            if isinstance(batch, Mapping) and "states" in batch
-            else {"states": self._tensor_of(batch, 2, "(N, sites)"), "leads": 1}
-        )
-        places = {key: given[key] for key in ("member", "snapshot") if key in given}
-        forecast = self.rollout(given["states"], given["leads"], given.get("phases"))
+        if not isinstance(batch, Mapping) or "states" not in batch:
+            batch = {"states": self._tensor_of(batch, 2, "(N, sites)"), "leads": 1}
+        places = {key: batch[key] for key in ("member", "snapshot") if key in batch}
+        forecast = self.rollout(batch["states"], batch["leads"], batch.get("phases"))
         if not self._has_blown_up and not forecast.isfinite().all():
             self._has_blown_up = True
             warn("some forecasts blow up, and are not finite. Check that the states have the training data's units.")

@@ -45,9 +45,8 @@ class Classifier:
         self._given_classes, self._given_count = self.spec.classes, config.num_classes or spec.num_classes
         self.name = str(config.name) if config.network is None else type(config.network).__name__
         self.weights_name = saved.weights_name if saved else "pretrained" if config.pretrained else None
-        self._channels_last = (
-            config.channels_last and "lbfgs" not in str(config.optimizer).lower()
-        )  # it needs flat views
+        needs_flat_views = "lbfgs" in str(config.optimizer).lower()
+        self._channels_last = config.channels_last and not needs_flat_views
         self.class_count, self.network = self._given_count or 0, self._build_network()
         self.criterion = self._build_criterion()
         self._kept_in_eval = [layer for layer in self.network.modules() if self.network.training and not layer.training]

@@ -1,6 +1,6 @@
 """A classifier as ``export`` writes it: its logits, its description, and the config.json of timm's folder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, CrossEntropy
@@ -23,11 +22,11 @@ def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_averag
     size, channels = preprocessing.image_size, len(classifier.normalize.mean)
     weights = plain_weights(classifier.network) | classifier.criterion.state_dict(prefix="criterion.")
     arguments = timm_arguments(classifier.network, classifier.config.network_args)
-    is_from_folder = ":" in classifier.name  # as in local-dir:PATH, which the export must do without
+    name = classifier.name
+    if ":" in name:  # as in local-dir:PATH, which the export must do without
+        name = getattr(classifier.network, "pretrained_cfg", {})["architecture"]
     description = {
-        "model": getattr(classifier.network, "pretrained_cfg", {})["architecture"]
-        if is_from_folder
-        else classifier.name,
+        "model": name,
         "network_args": arguments,
         "classes": classifier.class_names(),
         "numbered_classes": classifier.spec.numbered_classes,
@@ -48,17 +47,10 @@ def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_averag
         },
     }
     description |= {} if thresholds is None else {"thresholds": thresholds.tolist()}
-    known = arguments, classifier.class_names(), preprocessing, classifier.normalize, flip_average
-    for_timm = partial(_timm_config, classifier.network, classifier.criterion, *known)
     module = _Logits(classifier.network, classifier.criterion, flip_average).to(memory_format=torch.contiguous_format)
-    return Exportable(
-        module,
-        {"images": torch.zeros(2, channels, *preprocessing.shape)},
-        ("logits",),
-        weights,
-        description,
-        folder_config=for_timm,
-    )
+    inputs = {"images": torch.zeros(2, channels, *preprocessing.shape)}
+    for_timm = partial(_timm_config, classifier, arguments, flip_average)
+    return Exportable(module, inputs, ("logits",), weights, description, folder_config=for_timm)
 
 
 class _Logits(nn.Module):
@@ -73,17 +65,9 @@ class _Logits(nn.Module):
         return self.criterion.logits(outputs)
 
 
-def _timm_config(
-    network: nn.Module,
-    criterion: Criterion,
-    arguments: Mapping[str, Any],
-    classes: Sequence[str],
-    preprocessing: Preprocessing,
-    normalize: Normalize,
-    flip_average: bool,
-) -> dict[str, Any]:
+def _timm_config(classifier: Classifier, arguments: Mapping[str, Any], flip_average: bool) -> dict[str, Any]:
     """Return the config.json of a timm folder, or raise if timm could not reproduce this classifier."""
-    config = getattr(network, "pretrained_cfg", None) or {}
+    config, criterion = getattr(classifier.network, "pretrained_cfg", None) or {}, classifier.criterion
     if "architecture" not in config:
         raise InputError(
             "--out: a folder is for timm's own models. Give a file that ends in .safetensors, .pt2 or .onnx."
@@ -95,6 +79,7 @@ def _timm_config(
             "--out: timm has no place for model.flip_average, with which this run was scored. Give a file that ends in "
             ".pt2 or .onnx, or export the plain network with --model.flip_average false."
         )
+    classes, preprocessing, normalize = classifier.class_names(), classifier.preprocessing, classifier.normalize
     size = preprocessing.image_size
     of_input = {
         "input_size": [len(normalize.mean), *preprocessing.shape],
@@ -109,7 +94,7 @@ def _timm_config(
     return {
         "architecture": config["architecture"],
         "num_classes": len(classes),
-        "label_names": list(classes),
+        "label_names": classes,
         "model_args": {key: value for key, value in arguments.items() if key != "num_classes"},
         "pretrained_cfg": {key: config[key] for key in _ABOUT_LAYERS if key in config} | of_input,
     }

@@ -201,10 +201,8 @@ class VisionTask(BuiltInTask):
         return found | labelled(probabilities, self.classes, self.spec.multi_label, self.thresholds)
 
     def format_results(self, results: Mapping[str, float]) -> str:
-        scores = self.last_validation.get("class_scores")
-        return super().format_results(results) + (
-            "" if scores is None else f"\n\n{tables.format_classes(scores, self.classes)}"
-        )
+        text, scores = super().format_results(results), self.last_validation.get("class_scores")
+        return text if scores is None else f"{text}\n\n{tables.format_classes(scores, self.classes)}"
 
     def write_tables(self, datamodule: Any, stage: str, folder: Path) -> list[Path]:
         data = datamodule if isinstance(datamodule, VisionDataModule) else None

@@ -21,6 +21,7 @@ import lightning_tasks as lt
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.datamodules.vision.augmentation import sheared
 from lightning_tasks.datamodules.vision.batches import Sampling
+from lightning_tasks.datamodules.vision.config import VisionDataConfig
 from lightning_tasks.datamodules.vision.spec import VisionRequirements, VisionSpec
 from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.runtime.loader import Slot
@@ -38,13 +39,13 @@ def table(path):
 
 @given(st.integers(1, 50), st.integers(1, 4))
 def test_repeats_keep_the_epochs_length(count, repeats):
-    order = Sampling(True, 0, repeats=repeats).order(count, 0, None)
+    order = Sampling(VisionDataConfig(repeats=repeats), 0).order(count, 0, None)
     assert len(order) == count and len(set(order)) == -(-count // repeats) and np.bincount(order).max() <= repeats
 
 
 def test_balanced_sampling_and_weights_even_the_classes_out():
     labels = np.repeat([0, 1, 2], [9000, 900, 100])
-    drawn = labels[Sampling(True, 0, balanced=True).order(len(labels), 0, lambda: labels)]
+    drawn = labels[Sampling(VisionDataConfig(balanced=True), 0).order(len(labels), 0, lambda: labels)]
     assert np.bincount(drawn) == pytest.approx([3333] * 3, rel=0.05)
     write_pictures("a", 6, {"x": COLOURS["red"]}), write_pictures("a", 2, {"y": COLOURS["blue"]})
     for criterion, weights in {"cross_entropy": [2 / 3, 2], "binary": [1 / 3, 3]}.items():

@@ -87,11 +87,8 @@ def read_idx_images(origin: Path, labelled: bool) -> ArrayImages:
 def _read_labels(origin: Path, count: int) -> np.ndarray:
     of_images = IDX_IMAGES_FILE.fullmatch(origin.name)
     for path in sorted(origin.parent.iterdir()):
-        if (
-            of_images
-            and (found := _LABELS_FILE.fullmatch(path.name))
-            and found["split"].lower() == of_images["split"].lower()
-        ):
+        found = _LABELS_FILE.fullmatch(path.name)
+        if of_images and found and found["split"].lower() == of_images["split"].lower():
             labels = read_idx(path)
             if labels.shape != (count,):
                 raise InputError(f"{path}: has {labels.size:,} labels for {count:,} images. Use its own file.")

@@ -4,7 +4,8 @@ import hashlib
 import io
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -78,6 +79,14 @@ class ImageSet(ABC):
         """Return each image's hash or what is wrong with it, or None if the set is too large to read through."""
         return None
 
+    def _of_each(self, number: Callable[[int], int]) -> np.ndarray:
+        """Return a number for each image. A bad image gets 0, and is reported only when it is wanted."""
+        numbers = np.zeros(len(self), np.int64)
+        for index in range(len(self)):
+            with suppress(BadFile):
+                numbers[index] = number(index)
+        return numbers
+
 
 class EncodedImages(ImageSet):
     """Images that are files with names, and whose classes have names."""
@@ -96,10 +105,8 @@ class EncodedImages(ImageSet):
         """Yield the keys that the images would have in class folders, so that every format holds out the same."""
         folders = [f"{name}/" for name in self.classes or ()] if self.named and not self.named.is_multi else None
         for label, name in zip(self._labels[indices].tolist(), names, strict=True):
-            key, folder = (
-                unicodedata.normalize("NFC", name.rpartition(".")[0] or name),
-                folders[label] if folders else "",
-            )
+            key = unicodedata.normalize("NFC", name.rpartition(".")[0] or name)
+            folder = folders[label] if folders else ""
             yield key if key.startswith(folder) else folder + key
 
     def _examined(self, decoder: Decoder) -> list[bytes | BadFile]:

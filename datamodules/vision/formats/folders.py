@@ -161,9 +161,8 @@ def refuse_store_folders(images: StoredImages, listed: Sequence[str] | None, str
             "If they are classes, give --data.format folders."
         )
     is_suspect = speaks_of_store if len(folders) < 20 and may_be_stores(folders) else is_place_name
-    if strict and (
-        suspects := [name for name in suspects if is_suspect(name) and name.lower() != "train"]
-    ):  # a vehicle
+    suspects = [name for name in suspects if is_suspect(name) and name.lower() != "train"]  # which may be a vehicle
+    if strict and suspects:
         raise InputError(
             f"{images.origin}: its folder {suspects[0]} is named as a split or a store, and would become a class. "
             "Move it out, or give a table as data.labels_path. If it is a class, give --data.format folders."

@@ -93,11 +93,7 @@ class ParquetImages(EncodedImages):
     def sizes(self) -> np.ndarray | None:
         if sum(size for *_, size in self._groups) > COMPARED_BYTES:
             return None
-        sizes = np.zeros(len(self), np.int64)
-        for index in range(len(self)):
-            with suppress(BadFile):  # reported when the image is wanted
-                sizes[index] = len(self._embedded(index) or b"") or self._linked_file(index).stat().st_size
-        return sizes
+        return self._of_each(lambda index: len(self._embedded(index) or b"") or self._linked_file(index).stat().st_size)
 
     def allow_any_order(self, folder: Path | None) -> None:
         echo(f"{display_path(self.origin)} is sorted by class, so it is shuffled through a temporary copy.")

@@ -51,11 +51,7 @@ class RecordImages(ImageSet):
     def sizes(self) -> np.ndarray | None:
         if sum(shard.stat().st_size for shard in self._shards) > COMPARED_BYTES:
             return None
-        sizes = np.zeros(len(self), np.int64)
-        for index in range(len(self)):
-            with suppress(BadFile):  # reported when its image is wanted
-                sizes[index] = len(self.data(index))
-        return sizes
+        return self._of_each(lambda index: len(self.data(index)))
 
     def labels(self) -> np.ndarray:
         return self._all_labels
@@ -65,11 +61,7 @@ class RecordImages(ImageSet):
 
     @cached_property
     def _all_labels(self) -> np.ndarray:
-        labels = np.zeros(len(self), np.int64)
-        for index in range(len(self)):
-            with suppress(BadFile):  # reported when its image is wanted
-                labels[index] = self._record(index)[1]
-        return labels
+        return self._of_each(lambda index: self._record(index)[1])
 
     def _record(self, index: int) -> tuple[bytes, int, str]:
         shard, offset = self._shards[self._shard_of[index]], int(self._offsets[index])

@@ -29,13 +29,8 @@ def by_sidecars(
         try:
             text = store.read(name).decode()
             cells = {"label": text} if extension == ".cls" else json.loads(text)
-            rows.append(
-                {
-                    key: tuple(map(text_of, c)) if isinstance(c, list) else c
-                    for key, c in cells.items()
-                    if not isinstance(c, dict)
-                }
-            )
+            flat = {key: cell for key, cell in cells.items() if not isinstance(cell, dict)}
+            rows.append(flat | {key: tuple(map(text_of, cell)) for key, cell in flat.items() if isinstance(cell, list)})
         except (ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{store.shown(name)}: holds no label. Write it again.") from error
     columns = {key: [row.get(key) for row in rows] for key in rows[0]}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.core.config import takes
-from lightning_tasks.core.console import display_path, echo, warn
+from lightning_tasks.core.console import counted, display_path, echo, warn
 from lightning_tasks.core.errors import InputError, RunFailed, SettingError
 from lightning_tasks.core.files import PathLike, absolute, atomic_write, reporting_write_errors
 from lightning_tasks.datamodules.lorenz.clock import Clock
@@ -100,9 +100,9 @@ def assimilate(
         _check_sites(model, posed)
         folder = _folder(out, found, problem, observations, found.data.config.path)
         job = (method, minimiser, cycles, window, members, config.radius, seed)
-        progress = (
-            folder / f"progress-{_fingerprint(job, posed.problem, model, place)}.npz" if folder and is_cycled else None
-        )
+        progress = None
+        if folder and is_cycled:
+            progress = folder / f"progress-{_fingerprint(job, posed.problem, model, place)}.npz"
         with limited_threads(1 if sites < _SITES_WORTH_A_GPU else None):
             if method in METHODS:
                 taper = _taper(posed, method, members, config.radius, place)
@@ -185,11 +185,8 @@ def _fingerprint(job: tuple[Any, ...], problem: Problem, model: Model, place: to
     """Return a hash of the job. The model and the operator count by what they make of the background."""
     path = model.rollout(start := torch.tensor(problem.background[None], device=place), 1)
     digest = hashlib.blake2b(repr(job).encode(), digest_size=6)
-    for array in (
-        *problem.arrays().values(),
-        path.cpu(),
-        Observer(problem, place).predicted(start, path, slice(1)).cpu(),
-    ):
+    predicted = Observer(problem, place).predicted(start, path, slice(1))
+    for array in (*problem.arrays().values(), path.cpu(), predicted.cpu()):
         digest.update(np.asarray(array).tobytes())
     return digest.hexdigest()
 
@@ -236,8 +233,9 @@ def report_divergence(result: Result) -> None:
         "give more members, or letkf with a smaller radius" if isinstance(result, EnsembleAnalysis) else "use letkf"
     )
     message = (
-        f"assimilation has diverged in {len(lost):,} cycles between {lost[0]:,} and {lost[-1]:,}: its innovations are "
-        f"far too large, so those analyses cannot be trusted. Check the observations' units and errors, and {remedy}."
+        f"assimilation has diverged in {counted(len(lost), 'cycle')} between {lost[0]:,} and {lost[-1]:,}: its "
+        "innovations are far too large, so those analyses cannot be trusted. Check the observations' units and errors, "
+        f"and {remedy}."
     )
     if result.has_failed and result.error is None:
         raise RunFailed(f"The {message}")
