@@ -50,6 +50,13 @@ class RowStream:
             return pieces[0]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in self.rows.arrays}
 
+    def examples(self, count: int) -> dict[str, Any]:
+        """Return a batch of up to ``count`` rows, spread evenly over the first ``pool_rows``."""
+        span = min(self.pass_length, self.pool_rows)
+        places = sorted({(2 * n + 1) * span // (2 * count) for n in range(count)})
+        chosen = [self.read(range(row, row + 1)) for row in places]
+        return as_tensors({name: np.concatenate([row[name] for row in chosen]) for name in self.rows.arrays})
+
     def _plan(self, pass_index: int) -> None:
         if pass_index == self._planned_pass:
             return

@@ -6,20 +6,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lightning_tasks.core.config import takes
 from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import absolute
 from lightning_tasks.datamodules.base import BuiltInDataModule
-from lightning_tasks.datamodules.go.batches import (
-    Augmentation,
-    EvaluationBatches,
-    RowStream,
-    TrainingBatches,
-    as_tensors,
-)
+from lightning_tasks.datamodules.go.batches import Augmentation, EvaluationBatches, RowStream, TrainingBatches
 from lightning_tasks.datamodules.go.config import GoDataConfig
 from lightning_tasks.datamodules.go.files import FoundFiles, files_below, find_files, holds_rows
 from lightning_tasks.datamodules.go.live.batches import LiveBatches, LiveValidation
@@ -132,10 +124,7 @@ class GoDataModule(BuiltInDataModule):
             rows = RowSet([file], [file.rows], shuffle.arrays)
         else:
             return None
-        stream, span = RowStream(rows, self.config.shuffle_rows), min(len(rows), self.config.shuffle_rows)
-        places = sorted({(2 * n + 1) * span // (2 * size) for n in range(size)})
-        chosen = [stream.read(range(row, row + 1)) for row in places]
-        return as_tensors({name: np.concatenate([row[name] for row in chosen]) for name in rows.arrays})
+        return RowStream(rows, self.config.shuffle_rows).examples(size)
 
     def train_dataloader(self) -> ResumableLoader:
         augmentation = Augmentation(self._seed, self.config.random_symmetry, self.config.history_masking)
@@ -211,8 +200,9 @@ class GoDataModule(BuiltInDataModule):
             records = _without_held_out(records, [file for apart in self._kept_apart for file in record_files(apart)])
         if any(map(holds_records, records)):
             self._reads_games = True
-            converter = Converter(pos_len=self.config.pos_len, player=self.config.player, rules=self.config.sgf_rules)
-            return find_files(key, converter.cached(records, self.config.cache_path or absolute("runs/.sgf-rows")))
+            config = self.config
+            converter = Converter().changed(pos_len=config.pos_len, player=config.player, rules=config.sgf_rules)
+            return find_files(key, converter.cached(records, config.cache_path or absolute("runs/.sgf-rows")))
         found = find_files(key, path)
         if self.config.player is not None and key == "path":
             raise SettingError("player", f"{display_path(path)} holds rows, which name no players. Give SGF games.")

@@ -15,13 +15,11 @@ from numpy.lib import format as npy
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import atomic_write, write_text
 from lightning_tasks.datamodules.go import arrays as npz
-from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, MAX_EDGE, METADATA, MIN_EDGE, Q_TARGETS
+from lightning_tasks.datamodules.go.arrays import INPUT_ARRAYS, MAX_EDGE, MIN_EDGE, TARGET_ARRAYS
 from lightning_tasks.storage.arrays import read_header, reading_arrays
 
 Arrays = dict[str, np.ndarray]
 
-INPUT_ARRAYS = (npz.PLANES, npz.GLOBALS)
-TARGET_ARRAYS = (npz.POLICY_TARGETS, npz.GLOBAL_TARGETS, npz.SCORE_TARGETS, npz.BOARD_TARGETS)
 MAX_FILE_BYTES = 4 * 2**30  # unpacked; about 560,000 rows at 19x19
 _OUTPUT_COMPRESSION = 4  # zlib's default, 6, is much slower and saves little
 # Up to this size all rows are checked before training; beyond it each file is checked when its turn comes.
@@ -191,7 +189,7 @@ def game_lots(columns: np.ndarray) -> np.ndarray:
 
 
 def _lots_in(file: RowFile) -> np.ndarray:
-    return game_lots(file.read([GLOBAL_TARGETS])[GLOBAL_TARGETS])
+    return game_lots(file.read([npz.GLOBAL_TARGETS])[npz.GLOBAL_TARGETS])
 
 
 @dataclass(frozen=True)
@@ -229,7 +227,7 @@ class RowSet:
         arrays = self.files[index].read(self.arrays)
         if self.lots is None and not self.left_out:
             return arrays
-        chosen = self._has(game_lots(arrays[GLOBAL_TARGETS]))
+        chosen = self._has(game_lots(arrays[npz.GLOBAL_TARGETS]))
         return {name: array[chosen] for name, array in arrays.items()}
 
     def games(self) -> list[float]:
@@ -288,7 +286,7 @@ def refuse_other_edge(file: RowFile, pos_len: int | None) -> None:
 
 def shared_arrays(files: Sequence[RowFile], with_targets: bool) -> tuple[str, ...]:
     """Return the arrays to read from each file. Zeros can stand in for missing q-values, but not for metadata."""
-    has_metadata = all(METADATA in file.arrays for file in files)
-    has_q_values = any(Q_TARGETS in file.arrays for file in files)
-    targets = [*TARGET_ARRAYS, *([Q_TARGETS] if has_q_values else [])] if with_targets else []
-    return (*INPUT_ARRAYS, *([METADATA] if has_metadata else []), *targets)
+    has_metadata = all(npz.METADATA in file.arrays for file in files)
+    has_q_values = any(npz.Q_TARGETS in file.arrays for file in files)
+    targets = [*TARGET_ARRAYS, *([npz.Q_TARGETS] if has_q_values else [])] if with_targets else []
+    return (*INPUT_ARRAYS, *([npz.METADATA] if has_metadata else []), *targets)

@@ -26,17 +26,8 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.core.locking import LOCK_NAME, FolderLock
 from lightning_tasks.core.machine import available_cores
-from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, NEWEST_GLOBAL_TARGET_COLUMNS, Q_TARGETS
-from lightning_tasks.datamodules.go.row_file import (
-    INPUT_ARRAYS,
-    TARGET_ARRAYS,
-    Arrays,
-    RowFile,
-    game_lots,
-    layouts,
-    refuse_mixed_sizes,
-    write_rows,
-)
+from lightning_tasks.datamodules.go import arrays as npz
+from lightning_tasks.datamodules.go.row_file import Arrays, RowFile, game_lots, layouts, refuse_mixed_sizes, write_rows
 from lightning_tasks.datamodules.go.sgf.rules import lower_case
 from lightning_tasks.datamodules.go.window import ListedFile, Window
 
@@ -126,12 +117,12 @@ class _Job:
         self.kept_fraction = options.kept_fraction(window.end - window.start)
         self.key = (options.seed, window.total_rows)
         self.files = self._describe(listed)
-        names = [*INPUT_ARRAYS, *TARGET_ARRAYS]
+        names = [*npz.INPUT_ARRAYS, *npz.TARGET_ARRAYS]
         if not options.exclude_qvalues:
-            names.append(Q_TARGETS)
+            names.append(npz.Q_TARGETS)
         if options.include_meta:
-            names.append(METADATA)
-        self.layout = {name: layouts(self.files[0].edge, NEWEST_GLOBAL_TARGET_COLUMNS)[name] for name in names}
+            names.append(npz.METADATA)
+        self.layout = {name: layouts(self.files[0].edge, npz.NEWEST_GLOBAL_TARGET_COLUMNS)[name] for name in names}
         self.files_per_bucket = max(1, (options.approx_rows_per_bucket or 0) // options.approx_rows_per_out_file)
         rows, held_out = self.kept_fraction * sum(file.rows for file in self.files), options.val_fraction or 0
         bucket_rows = self.files_per_bucket * options.approx_rows_per_out_file
@@ -160,8 +151,8 @@ class _Job:
         if not files:
             raise InputError(f"{listed[0].path.parent}: no file of the window could be read. See the warnings above.")
         refuse_mixed_sizes(files)
-        if self.options.include_meta and (lacking := [file for file in files if METADATA not in file.arrays]):
-            raise InputError(f"{lacking[0].path}: lacks {METADATA}. Leave out --include-meta, or that file.")
+        if self.options.include_meta and (lacking := [file for file in files if npz.METADATA not in file.arrays]):
+            raise InputError(f"{lacking[0].path}: lacks {npz.METADATA}. Leave out --include-meta, or that file.")
         return files
 
     def _groups(self, files: list[RowFile]) -> list[list[tuple[RowFile, int]]]:
@@ -182,7 +173,7 @@ class _Job:
         random, arrays, rows = self._random(_DEALING, number), self._empty(sum(count for _, count in group)), 0
         for file, count in group:
             try:
-                whole = file.read(self.layout, NEWEST_GLOBAL_TARGET_COLUMNS)
+                whole = file.read(self.layout, npz.NEWEST_GLOBAL_TARGET_COLUMNS)
             except InputError as error:
                 warn(f"Skipped {error}")
                 continue
@@ -192,7 +183,7 @@ class _Job:
             rows += count
         buckets = random.integers(self.bucket_counts[0], size=rows)
         if len(self.folders) > 1:
-            is_val = game_lots(arrays[GLOBAL_TARGETS][:rows]) < (self.options.val_fraction or 0)
+            is_val = game_lots(arrays[npz.GLOBAL_TARGETS][:rows]) < (self.options.val_fraction or 0)
             buckets[is_val] = self.bucket_counts[0] + random.integers(self.bucket_counts[1], size=int(is_val.sum()))
         sizes = np.bincount(buckets, minlength=sum(self.bucket_counts))
         table = np.zeros((len(sizes), 3), _OFFSET)  # rows, position, bytes

@@ -181,6 +181,14 @@ class Architecture(Config):
         return any(PLAIN_FFN in NESTED_TRANSFORMERS.get(kind, [kind]) for _, kind in self.block_kind)
 
     @property
+    def readers(self) -> list[str]:
+        """The versions of KataGo's scripts that implement it."""
+        doubly_nested = any("bottlenest2bottlenest2" in kind for _, kind in self.block_kind)
+        old = self.version <= 15 and self.activation != "silu" and not self.has_parts_of_v117
+        new = not (self.use_attention_pool or doubly_nested)
+        return [name for name, reads in (("December 2024", old), ("v1.17", new)) if reads and not self.initial_conv_5x5]
+
+    @property
     def input_kernel(self) -> int:
         return 5 if self.initial_conv_5x5 else 1 if self.initial_conv_1x1 else 3
 

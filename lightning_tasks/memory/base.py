@@ -19,14 +19,7 @@ from lightning_tasks.datamodules.memory.spec import MemorySpec
 from lightning_tasks.loggers.metrics_log import log_agreed, log_now
 from lightning_tasks.memory.cache.layer_cache import CacheOptions
 from lightning_tasks.memory.cache.measures import over_layers
-from lightning_tasks.memory.comparison import (
-    EVICTING_BASELINES,
-    TITLES,
-    Comparison,
-    curves,
-    format_comparison,
-    matched_baselines,
-)
+from lightning_tasks.memory.comparison import TITLES, Comparison, format_comparison, matched_baselines
 from lightning_tasks.memory.config import PruningConfig
 from lightning_tasks.memory.evaluator import Evaluator, Metrics, Outcome, below
 from lightning_tasks.memory.language_model import LanguageModel
@@ -106,9 +99,7 @@ class PruningTask(BuiltInTask):
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         comparison = self._comparisons.setdefault("test", Comparison())
-        comparison.add_at_sizes(
-            self.reader, self.policy.resized, prompts_of(batch), self._test_sizes, EVICTING_BASELINES
-        )
+        comparison.add_at_sizes(self.reader, self.policy, prompts_of(batch), self._test_sizes, with_baselines=True)
 
     def on_test_epoch_end(self) -> None:
         log_agreed(self, found := below("test", self._comparisons["test"].of_all_ranks().metrics()))
@@ -157,10 +148,9 @@ class PruningTask(BuiltInTask):
     def _draw_curve(self, metrics: Metrics, path: Path) -> None:
         from lightning_tasks.memory.plots import draw_curve
 
-        by_title = curves(metrics, list(self._test_sizes), self.title)
         try:
             with writing_result(path, in_run=True) as staged, reporting_write_errors(path):
-                draw_curve(by_title, (metrics["test/full/cache_bytes"], metrics["test/full/score"]), staged)
+                draw_curve(metrics, list(self._test_sizes), self.title, staged)
         except (RunFailed, InputError) as error:  # the table is still wanted
             warn(f"The curve was not drawn. {error}")
         else:

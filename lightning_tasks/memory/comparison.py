@@ -5,9 +5,9 @@ does, and a ``Reader`` prunes the context before it sees any question.
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -61,25 +61,20 @@ class Comparison:
         self.rows += [(prompt, {_POLICY: outcome}) for prompt, outcome in zip(prompts, outcomes, strict=True)]
 
     def add_at_sizes(
-        self,
-        reader: Reader,
-        resized: Callable[[int], Policy],
-        prompts: Sequence[Prompt],
-        sizes: Mapping[str, float],
-        names: Sequence[str] = (),
+        self, reader: Reader, policy: Any, prompts: Sequence[Prompt], sizes: Mapping[str, float], with_baselines: bool
     ) -> None:
-        """Run the full cache, and a policy with the named baselines at each size, on this rank's batch.
+        """Run the full cache, and at each size a learned policy and optionally the baselines, on this rank's batch.
 
         ``sizes`` maps the prefix of each size's metrics to a number of tokens or a fraction of the context.
         """
+        names = EVICTING_BASELINES if with_baselines else ()
 
         def policies(context: int) -> list[Policy]:
-            found: list[Policy] = []
+            found: list[Policy] = [FullCache(policy.interval)]
             for size in sizes.values():
-                policy = resized(tokens := tokens_of(size, context))
-                others = baselines(tokens, policy.interval)
-                found += [policy, *(others[name] for name in names)]
-            return [FullCache(found[0].interval), *found]
+                others = baselines(tokens := tokens_of(size, context), policy.interval)
+                found += [policy.resized(tokens), *(others[name] for name in names)]
+            return found
 
         entries = [("full/", ""), *((prefix, name) for prefix in sizes for name in ("", *names))]
         for prompt, *outcomes in zip(prompts, *reader.compare(policies, prompts), strict=True):

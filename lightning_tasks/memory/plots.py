@@ -17,6 +17,7 @@ from lightning_tasks.datamodules.memory.prompts import Prompt
 from lightning_tasks.memory.cache.attention import cache_shape
 from lightning_tasks.memory.cache.layer_cache import Update
 from lightning_tasks.memory.cache.policy import Policy
+from lightning_tasks.memory.comparison import curves
 from lightning_tasks.memory.evaluator import Evaluator, Metrics
 from lightning_tasks.storage.figures import as_label, save_figure
 
@@ -66,16 +67,17 @@ def _places_of(wanted: str, pieces: list[str]) -> list[int]:
     return list(range(np.searchsorted(ends, start, "right"), np.searchsorted(ends, start + len(bare[0])) + 1))
 
 
-def draw_curve(curves: Mapping[str, Sequence[Metrics]], full: tuple[float, float], path: Path) -> Path:
-    """Draw each policy's score against its bytes, the first in bold, and the full cache's (bytes, score) point."""
+def draw_curve(metrics: Metrics, prefixes: Sequence[str], title: str, path: Path) -> Path:
+    """Draw the score against the bytes from what ``test`` has logged. The policy called ``title`` is in bold."""
+    full_bytes, full_score = metrics["test/full/cache_bytes"], metrics["test/full/score"]
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    axes.axhline(full[1], color="grey", linestyle=":", linewidth=1)
-    axes.plot(full[0] / 1e6, full[1], "*", color="black", markersize=12, label="full cache")
-    for number, ((title, points), marker) in enumerate(zip(curves.items(), cycle("osD^v<>P"))):
+    axes.axhline(full_score, color="grey", linestyle=":", linewidth=1)
+    axes.plot(full_bytes / 1e6, full_score, "*", color="black", markersize=12, label="full cache")
+    for number, ((name, points), marker) in enumerate(zip(curves(metrics, prefixes, title).items(), cycle("osD^v<>P"))):
         sizes, scores, errors = np.transpose(sorted((at["bytes"], at["score"], at["score_error"]) for at in points))
         style: dict[str, Any] = {"linewidth": 1, "markersize": 4} if number else {"linewidth": 2.5, "zorder": 3}
-        axes.errorbar(sizes / 1e6, scores, errors, marker=marker, elinewidth=0.8, label=title, **style)
+        axes.errorbar(sizes / 1e6, scores, errors, marker=marker, elinewidth=0.8, label=name, **style)
     axes.set(xscale="log", xlabel="MB of a pruned context, with all that the policy holds", ylabel="score")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())

@@ -70,7 +70,7 @@ class Runner:
         self.policy.bind(*cache_shape(self.model.config))
         rollouts = [[Rollout() for _ in requests] for _ in individuals]
         for places, block in self._batches(requests, len(individuals)):
-            alike = defaultdict(list)
+            alike: dict[tuple[int, int], list[Row]] = defaultdict(list)
             for place in places:
                 request = requests[place]
                 alike[len(request.tokens), len(request.forced)] += [(request, rollouts[n][place]) for n in block]

@@ -68,7 +68,7 @@ def test_no_row_is_lost_repeated_or_mixed_up(
     options = [f"--approx-rows-per-out-file={file_rows}", f"--approx-rows-per-bucket={file_rows * files_per_bucket}"]
     options += [
         f"--worker-group-size={group_rows}",
-        f"--keep-target-rows={keep or 'all'}",
+        f"--keep-target-rows={keep or 'All'}",
         f"--num-processes={threads}",
     ]
     assert main(["go", "shuffle", str(base / "in"), f"--out-dir={base / 'out'}", *EVERYTHING, *options]) == 0

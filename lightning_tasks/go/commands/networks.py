@@ -23,12 +23,7 @@ from lightning_tasks.go.engine.games import GTP, Match, Result, saved_result
 from lightning_tasks.go.engine.model_writer import engine_bytes, engine_name, write_engine_file
 from lightning_tasks.go.engine.process import Engine, is_engine_file
 from lightning_tasks.go.engine.referee import play_games
-from lightning_tasks.go.katago.checkpoint import (
-    as_katago_checkpoint,
-    readers_of,
-    with_plain_gammas,
-    write_katago_checkpoint,
-)
+from lightning_tasks.go.katago.checkpoint import as_katago_checkpoint, with_plain_gammas, write_katago_checkpoint
 from lightning_tasks.go.loop_record import LoopRecord
 from lightning_tasks.go.original import SavedNetwork, has_average, is_from_v117, read_go_checkpoint, saved_network
 from lightning_tasks.storage.checkpoint_format import ENTRY
@@ -114,7 +109,7 @@ def convert_checkpoint(source: PathLike, out: PathLike) -> None:
         converted = as_katago_checkpoint(checkpoint)
     else:
         converted = checkpoint | {"model": saved.weights, "config": {"use_attention_pool": False} | saved.config}
-    readers = readers_of(network.arch)
+    readers = network.arch.readers
     if is_from_v117(converted) and ENTRY in checkpoint:
         readers = [name for name in readers if name == "v1.17"]
     if not readers:

@@ -107,14 +107,6 @@ def with_plain_gammas(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint | weights | {"config": config}
 
 
-def readers_of(arch: Architecture) -> list[str]:
-    """Return the versions of KataGo's scripts that implement an architecture."""
-    doubly_nested = any("bottlenest2bottlenest2" in kind for _, kind in arch.block_kind)
-    old = arch.version <= 15 and arch.activation != "silu" and not arch.has_parts_of_v117
-    new = not (arch.use_attention_pool or doubly_nested)
-    return [name for name, reads in (("December 2024", old), ("v1.17", new)) if reads and not arch.initial_conv_5x5]
-
-
 def write_katago_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
     """Write a checkpoint atomically, but never one with weights that would make the engine abort."""
     if bad := first_non_finite(checkpoint["model"]):

@@ -45,12 +45,6 @@ def pool(features: Tensor, board: Board) -> Tensor:
     return torch.cat([mean, mean * board.size_offset, highest], dim=1)
 
 
-def pool_for_value(features: Tensor, board: Board) -> Tensor:
-    """Pool masked (N, C, L, L) features to (N, 3C): the mean times 1, a linear and a quadratic function of size."""
-    mean = at_least_float32(features).sum((2, 3)) / board.area
-    return torch.cat([mean, mean * board.size_offset, mean * (board.size_offset.square() - 0.1)], dim=1)
-
-
 def convolve_together(x: Tensor, *layers: nn.Conv2d) -> tuple[Tensor, ...]:
     """Return each layer's output from one convolution, which reads the input and writes its gradient only once."""
     outputs = F.conv2d(x, torch.cat([layer.weight for layer in layers]), padding=layers[0].padding)

@@ -12,16 +12,7 @@ from torch.nn import functional as F
 from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.datamodules.go.rows import score_bins
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.layers.basic import (
-    Board,
-    ScaleAndBias,
-    activation,
-    conv,
-    convolve_together,
-    linear,
-    pool,
-    pool_for_value,
-)
+from lightning_tasks.go.layers.basic import Board, ScaleAndBias, activation, conv, convolve_together, linear, pool
 
 POINTS_PER_UNIT = 20.0
 
@@ -109,6 +100,12 @@ class PolicyHead(nn.Module):
         return torch.cat([points.flatten(2), passing[:, :, None]], dim=2)
 
 
+def _pool_for_value(features: Tensor, board: Board) -> Tensor:
+    """Pool masked (N, C, L, L) features to (N, 3C): the mean times 1, a linear and a quadratic function of size."""
+    mean = at_least_float32(features).sum((2, 3)) / board.area
+    return torch.cat([mean, mean * board.size_offset, mean * (board.size_offset.square() - 0.1)], dim=1)
+
+
 class ValueHead(nn.Module):
     """Computes every output except the policy."""
 
@@ -137,7 +134,7 @@ class ValueHead(nn.Module):
         features, *of_trunk = convolve_together(trunk, self.conv1, self.conv_futurepos, self.conv_seki)
         features = self.bias1(features, board, self.act)
         maps = (*convolve_together(features, self.conv_ownership, self.conv_scoring), *of_trunk)
-        pooled = pool_for_value(features, board).to(trunk.dtype)
+        pooled = _pool_for_value(features, board).to(trunk.dtype)
         hidden = self.act(self.linear2(pooled))
         return (
             self.linear_valuehead(hidden),

@@ -189,7 +189,7 @@ def distilled_in(file: WeightsFile) -> SavedDistilled | None:
             )
     else:
         return None
-    named = {name: scorer[name] for name in ("weight", "bias", "quantiles") if name in scorer}
+    named: dict[str, Tensor] = {name: scorer[name] for name in ("weight", "bias", "quantiles") if name in scorer}
     shapes = [part.shape if name == "bias" else part.shape[:-1] for name, part in named.items()]  # (layers, heads)
     fits = len(shapes) == 3 and len(set(shapes)) == 1 and len(shapes[0]) == 2
     if not fits or mean is None or mean.shape != (len(Tuning()),):

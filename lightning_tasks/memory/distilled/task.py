@@ -140,7 +140,7 @@ class DistilledMemoryTask(PruningTask):
     def _evaluate(self, batch: Batch, split: str) -> None:
         sizes = {"": self.config.cache_size, "tight/": self.config.tight_cache_size}
         comparison = self._comparisons.setdefault(split, Comparison())
-        comparison.add_at_sizes(self.reader, self.policy.resized, prompts_of(batch), sizes)
+        comparison.add_at_sizes(self.reader, self.policy, prompts_of(batch), sizes, with_baselines=False)
 
     def _end_evaluation(self) -> None:
         for split, comparison in self._comparisons.items():
