@@ -28,7 +28,7 @@ ROWS = (
 ROW_OF = {folder: number for number, row in enumerate(ROWS) for folder in row}
 TREES = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in SOURCES.items()}
 # The files of a workload that tie it to Lightning, besides its commands.
-CONNECTORS = ("task", "base", "exports", "folder", "takeover", "training_metrics")
+CONNECTORS = ("task", "base", "callbacks", "training_metrics")
 
 
 def imports_of(module):
