@@ -27,7 +27,9 @@ from lightning_tasks.storage.checkpoint_format import Weights
 from lightning_tasks.storage.results import writing_results
 
 _MAX_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
-_NEEDS_A_FILE = "--out: give a file that ends in .safetensors, .pt2, .onnx. For KataGo's engine, see go export."
+_NEEDS_A_FILE = (
+    "--out: give a file that ends in .safetensors, .pt2 or .onnx. Other formats have their workload's command."
+)
 
 
 def export(source: PathLike, out: PathLike, weights: Weights = "auto") -> Path:

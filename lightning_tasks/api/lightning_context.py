@@ -19,7 +19,7 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from lightning_tasks.core.console import Transcript, echo, transcript, warn
 from lightning_tasks.core.errors import InputError, RunFailed, Stopped
-from lightning_tasks.runtime import internals
+from lightning_tasks.runtime import internals, ranks
 
 _IGNORED_WARNINGS = (
     r".*LeafSpec",  # Lightning's own use of a deprecated torch class
@@ -140,6 +140,7 @@ def running(trainer: Trainer) -> Iterator[None]:
             ) from error
         raise
     else:
+        ranks.leave_group_at_exit()
         for process in internals.release_rank_processes(trainer):
             try:
                 process.wait(_RANK_EXIT_SECONDS)

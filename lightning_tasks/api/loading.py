@@ -160,7 +160,7 @@ def load(source: PathLike, weights: Weights = "auto", into: LightningModule | No
     """Return a trained task, in evaluation mode and on the CPU.
 
     Args:
-        source: A checkpoint, a run folder for its best checkpoint, else its last, or a model file of KataGo's engine.
+        source: A checkpoint, a run folder for its best checkpoint, else its last, or a workload's own model file.
         weights: live, averaged, or auto for those that the run validated.
         into: A module of your own, which gets the weights. No class is imported on a checkpoint's word.
     """

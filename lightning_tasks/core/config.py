@@ -8,8 +8,9 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from enum import Flag, auto
-from functools import wraps
+from functools import reduce, wraps
 from importlib import import_module
+from operator import or_
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeAlias, Union, get_args, get_origin
@@ -22,12 +23,14 @@ from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.core.files import PathLike
 
 Weights = Literal["auto", "live", "averaged"]
+# The types of the settings that have the role MODULE. At run time they are stand-ins that need no torch.
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import nn, optim
 
     Module: TypeAlias = nn.Module
+    OptimizerFactory: TypeAlias = Callable[..., optim.Optimizer]
 else:
-    Module = Any  # a field of this type has the role MODULE
+    Module, OptimizerFactory = Callable[..., Any], Callable[..., object]
 
 _TYPE_WORDS = {
     int: "a whole number",
@@ -128,8 +131,8 @@ class Config(_Frozen):
 
     def plain(self) -> dict[str, Any]:
         """Return the settings as a checkpoint holds them: as plain values, and without torch modules."""
-        modules = self.with_role(MODULE)
-        return {name: _plain(getattr(self, name)) for name in self.names() if name not in modules}
+        values = {name: getattr(self, name) for name in self.names()}
+        return {name: _plain(value) for name, value in values.items() if not callable(value)}
 
     @classmethod
     def names(cls) -> list[str]:
@@ -171,13 +174,12 @@ class Config(_Frozen):
         parameters = []
         for name in cls.names():
             field = cls.model_fields[name]
-            annotation: Any = field.annotation
-            if cls.is_path(name):
-                annotation = PathLike | None if NoneType in alternatives(annotation) else PathLike
-            elif name in cls.with_role(MODULE):
-                from torch import nn
+            real: dict[Any, Any] = {Path: PathLike}
+            if name in cls.with_role(MODULE):
+                from torch import nn, optim
 
-                annotation = nn.Module | None
+                real = {Module: nn.Module, OptimizerFactory: Callable[..., optim.Optimizer]}
+            annotation = reduce(or_, (real.get(kind, kind) for kind in alternatives(field.annotation)))
             default = inspect.Parameter.empty if field.is_required() else field.default
             kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
             parameters.append(inspect.Parameter(name, kind, default=default, annotation=annotation))
@@ -338,6 +340,8 @@ def _words_for(annotation: Any) -> list[str]:
         return [str(value) for value in arguments]
     if origin in _TYPE_WORDS or not isinstance(origin, type):
         return [_TYPE_WORDS.get(origin, str(annotation))]
+    if origin is Callable:
+        return ["a class_path"]
     if issubclass(origin, Mapping):
         return ["a mapping"]
     if origin is tuple and arguments and ... not in arguments:

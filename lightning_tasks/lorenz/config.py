@@ -1,8 +1,7 @@
 """The settings of the Lorenz tasks, and of ``forecast`` and ``assimilate``."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.config import (
@@ -13,17 +12,13 @@ from lightning_tasks.core.config import (
     STAGED,
     TRAINING,
     Config,
+    Module,
     TaskConfig,
     Weights,
     setting,
 )
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.lorenz.report import SPREAD
-
-if TYPE_CHECKING:
-    from torch.nn import Module
-else:
-    Module = Callable[..., Any]  # which can be checked without torch
 
 _VARIATIONAL = ("lbfgs", "line-search")
 _ITERATIVE = (*_VARIATIONAL, "hybrid", "ienks")

@@ -70,24 +70,23 @@ def class_tables(runs: Mapping[str, Snapshot]) -> dict[str, Table]:
 
 
 def _read_classes(text: str) -> dict[str, dict[str, float]]:
+    """Read the columns class, a count of items and scores such as f1. A class without items is left out."""
     rows = {as_typed(row.pop("class")): row for row in csv.DictReader(io.StringIO(text))}
     return {
-        name: {key: float(value) for key, value in ({"f1": row["f1"]} | row).items()}
+        name: {key: float(value) for key, value in ({"f1": row["f1"]} | row).items()} | {counted: int(row[counted])}
         for name, row in rows.items()
-        if float(row["pictures"])
+        if int(row[counted := next(iter(row))])
     }
+
+
+def _as_cell(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.3f}"
 
 
 def _worst_first(rows: Mapping[str, Mapping[str, float]], ranked_by: Sequence[str]) -> Table:
     columns = list(dict.fromkeys(key for row in rows.values() for key in row))
     names = sorted(rows, key=lambda name: float(np.mean([rows[name][key] for key in ranked_by if key in rows[name]])))
-    body = [
-        [
-            name,
-            *(f"{rows[name][key]:,.{0 if key == 'pictures' else 3}f}" if key in rows[name] else "" for key in columns),
-        ]
-        for name in names[:_MOST_CLASSES]
-    ]
+    body = [[name, *(_as_cell(rows[name].get(key)) for key in columns)] for name in names[:_MOST_CLASSES]]
     caption = f"The {len(body)} worst of {len(rows):,} classes. " if len(rows) > len(body) else ""
     caption += "From the latest evaluation, whatever its data and weights were."
     return Table(["class", *columns], body, caption=caption)

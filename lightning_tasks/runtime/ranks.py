@@ -1,10 +1,11 @@
 """Agreement between DDP ranks, on the CPU so that it never waits for a GPU."""
 
+import atexit
 import os
 import socket
 import sys
 import time
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -35,6 +36,12 @@ def _let_collectives_finish() -> None:
 
 if sys.version_info < (3, 12) and sys.platform == "linux":
     os.register_at_fork(before=_let_collectives_finish)
+
+
+@cache
+def leave_group_at_exit() -> None:
+    """End the process group before Python does, as Gloo's threads can otherwise abort a run that has succeeded."""
+    atexit.register(lambda: dist.destroy_process_group() if rank_and_world_size()[1] > 1 else None)
 
 
 def largest(*values: int) -> list[int]:

@@ -6,7 +6,7 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
-from lightning_tasks.core.config import COMMON, MODULE, Config, describe_type
+from lightning_tasks.core.config import COMMON, Config, describe_type
 from lightning_tasks.core.errors import InputError, suggest
 from lightning_tasks.settings.classes import BASE_CLASSES, NEEDING_A_CLASS, NamedClass, config_behind, in_users_script
 from lightning_tasks.settings.options import NULL, SECTIONS, Option
@@ -65,10 +65,9 @@ def _section_help(section: str, named: NamedClass, options: Sequence[Option]) ->
     width, lines = min(shutil.get_terminal_size().columns, 120), [f"{section} ({named.name}):"]
     for name in declared.names():
         field = declared.model_fields[name]
-        takes = "a class_path" if name in declared.with_role(MODULE) else describe_type(field.annotation)
         limits = [f"{_LIMIT_WORDS[kind]} {limit:,}" for kind, limit in declared.limits(name).items()]
         value = _value(options, f"{section}.{name}", inspect.Parameter.empty if field.is_required() else field.default)
-        lines.append(f"  --{section}.{name} [{value}]  {', '.join([takes, *limits])}")
+        lines.append(f"  --{section}.{name} [{value}]  {', '.join([describe_type(field.annotation), *limits])}")
         lines.append(textwrap.indent(textwrap.fill(_plain_help(declared, name), width - 6), " " * 6))
     return "\n".join(lines)
 

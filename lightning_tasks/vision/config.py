@@ -1,21 +1,25 @@
 """The settings of ``VisionTask``."""
 
-import inspect
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from lightning_tasks.core import checks
-from lightning_tasks.core.config import COMMON, FIXED, MODULE, NEUTRAL, STAGED, TRAINING, TaskConfig, Weights, setting
+from lightning_tasks.core.config import (
+    COMMON,
+    FIXED,
+    MODULE,
+    NEUTRAL,
+    STAGED,
+    TRAINING,
+    Module,
+    OptimizerFactory,
+    TaskConfig,
+    Weights,
+    setting,
+)
 from lightning_tasks.core.errors import SettingError
 
-if TYPE_CHECKING:
-    from torch.nn import Module
-else:
-    Module = Callable[..., Any]  # which can be checked without torch
-
 _CRITERIA = ("cross_entropy", "binary", "arcface", "cosface", "sphereface", "adacos")
-_NAME_OR_OBJECT = ("optimizer", "criterion")
 
 
 class VisionConfig(TaskConfig):
@@ -61,7 +65,7 @@ class VisionConfig(TaskConfig):
     """Train only the head, with the rest in evaluation mode. A later stage may unfreeze it."""
     backbone_lr_scale: float = setting(1.0, FIXED, TRAINING, at_least=0)
     """The learning rate of everything but the head, relative to the head's."""
-    optimizer: str | Callable[..., Any] = setting("sgd", COMMON, FIXED, TRAINING, MODULE)
+    optimizer: str | OptimizerFactory = setting("sgd", COMMON, FIXED, TRAINING, MODULE)
     """The optimiser: muon_adamw, or a name from torch.optim or timm.optim. It may also be an import path, or in
     Python a class or a function."""
     lr: float = setting(0.1, COMMON, TRAINING, above=0)
@@ -125,15 +129,3 @@ class VisionConfig(TaskConfig):
             raise SettingError(
                 "label_smoothing", "does not reach a loss module. Set it to 0, and smooth in that module."
             )
-
-    def plain(self) -> dict[str, Any]:
-        """Return the settings as a checkpoint holds them, with the optimiser and the loss if they are names."""
-        return super().plain() | {key: name for key in _NAME_OR_OBJECT if isinstance(name := getattr(self, key), str)}
-
-    @classmethod
-    def parameters(cls) -> list[inspect.Parameter]:
-        """Return the settings as a function's parameters, of which the optimiser and the loss also take a name."""
-        from torch import nn, optim
-
-        kinds = {"optimizer": str | Callable[..., optim.Optimizer], "criterion": str | nn.Module}
-        return [each.replace(annotation=kinds.get(each.name, each.annotation)) for each in super().parameters()]

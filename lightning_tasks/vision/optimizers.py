@@ -1,7 +1,7 @@
 """Finding an optimiser by name, and dividing the parameters into its groups."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -10,13 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_tasks.components.muon import MuonAdamW
+from lightning_tasks.core.config import OptimizerFactory
 from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.vision.config import VisionConfig
 from lightning_tasks.vision.network import head_layers
 
 MUON_ADAMW = "muon_adamw"
 _UNMET_NEEDS = {"SparseAdam": "takes only sparse gradients", "Adahessian": "needs second derivatives"}
-OptimizerFactory = Callable[..., Optimizer]
 
 
 def find_optimizer(name: str | OptimizerFactory) -> OptimizerFactory:
