@@ -92,7 +92,7 @@ def test_an_export_overwrites_nothing_but_an_export(command):
     command("fit", *quick_go("--name=a"))
     Path("config.json").write_text('{"mine": 1}')
     assert "would overwrite config.json" in command("export", "--from=runs/a", "--out=config.safetensors", expect=2).err
-    assert ".safetensors, .pt2, .onnx" in command("export", "--from=runs/a", "--out=net.bin", expect=2).err
+    assert ".safetensors, .pt2 or .onnx" in command("export", "--from=runs/a", "--out=net.bin", expect=2).err
     assert "runs/a/exports/model.safetensors" in command("export", "--from=runs/a").out
     assert lt.export("runs/a", "new folder/Net.SAFETENSORS", weights="live").is_file()
     with pytest.raises(lt.InputError, match="no such run"):
