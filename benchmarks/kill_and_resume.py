@@ -16,8 +16,9 @@ from contextlib import chdir
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from benchmarks.short_runs.inputs import WORKLOADS
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines
 from tests.processes import Job, start_command
-from tests.support import WORKLOADS, assert_same_run, checkpoint_of, metric_lines
 
 _SAVES = 300  # in a run, so that some kills fall into one
 

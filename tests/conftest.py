@@ -127,7 +127,7 @@ def own_working_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def figures_on_request(request, monkeypatch):
-    from tests.support import stub_figures
+    from benchmarks.short_runs.results import stub_figures
 
     if not request.node.get_closest_marker("figures"):
         stub_figures(monkeypatch.setattr)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import yaml
 
+from benchmarks.short_runs.inputs import SAMPLE_FILES
 from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.presets import presets
-from tests.support import ROOT, SAMPLE_FILES
+from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 

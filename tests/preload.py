@@ -2,7 +2,7 @@
 
 import pytest  # noqa: F401
 
-from tests import imports  # noqa: F401
-from tests.support import stub_figures
+from benchmarks.short_runs import imports  # noqa: F401
+from benchmarks.short_runs.results import stub_figures
 
 stub_figures(setattr)

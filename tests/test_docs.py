@@ -10,19 +10,18 @@ from pathlib import Path
 import pytest
 from torch import nn
 
+from benchmarks.short_runs.inputs import SAMPLE_FILES, write_bank, write_games, write_pictures
+from benchmarks.short_runs.results import weights_differ
 from lightning_tasks.cli.main import main
 from lightning_tasks.cli.training import _flags
 from lightning_tasks.go.commands.train import FLAGS
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from tests.callbacks import user_module
-from tests.go.support import write_games
-from tests.handwriting.support import write_bank
 from tests.lorenz.support import WEIGHTS, daily_waves
 from tests.manual import PAGES, blocks_of, commands_in, file_name_of, save_files_of, shorten_presets
 from tests.processes import Job
-from tests.support import DATA, ROOT, SAMPLE_FILES, weights_differ
-from tests.vision.support import write_pictures
+from tests.support import DATA, ROOT
 
 _TABLE = (
     (ROOT / "docs/development.md").read_text(encoding="utf-8").partition("| A command with")[2].partition("\n\n")[0]

@@ -10,8 +10,9 @@ from graphlib import TopologicalSorter
 import pytest
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from benchmarks.short_runs.inputs import WORKLOADS
 from tests.layout import SOURCES
-from tests.support import ROOT, WORKLOADS
+from tests.support import ROOT
 
 # From the bottom. A folder imports only from earlier rows.
 ROWS = (

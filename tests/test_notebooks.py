@@ -14,9 +14,10 @@ from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 
 import lightning_tasks as lt
-from tests.lorenz.support import QUICK_LORENZ
+from benchmarks.short_runs.inputs import QUICK_LORENZ
+from benchmarks.short_runs.results import assert_same_run
 from tests.manual import shorten_presets
-from tests.support import ROOT, assert_same_run
+from tests.support import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kernel")]
 NOTEBOOKS = {path.stem: path for path in sorted((ROOT / "notebooks").glob("*.ipynb"))}

@@ -11,9 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import assert_identical, assert_same_run, checkpoint_of
 from tests.manual import save_files_of
 from tests.processes import start_command
-from tests.support import ROOT, assert_identical, assert_same_run, checkpoint_of
+from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 

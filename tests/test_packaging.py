@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.short_runs.inputs import WORKLOADS
 from lightning_tasks.core.errors import _PACKAGES
 from tests.layout import FOLDERS, module_of
-from tests.support import ROOT, WORKLOADS
+from tests.support import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wheel")]  # so that it is built once
 TRIAL = """

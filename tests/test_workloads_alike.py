@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.short_runs.inputs import SAMPLE_FILES, WORKLOADS, own_tasks, write_bank, write_pictures
+from benchmarks.short_runs.results import assert_identical, checkpoint_of
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.storage.results import writing_result
-from tests.handwriting.support import quick_handwriting, write_bank
+from tests.handwriting.support import quick_handwriting
 from tests.lorenz.support import quick_lorenz_on
-from tests.memory.support import own_tasks, quick
-from tests.support import SAMPLE_FILES, WORKLOADS, assert_identical, checkpoint_of, quick_go
-from tests.vision.support import folder_run, write_pictures
+from tests.memory.support import quick
+from tests.support import quick_go
+from tests.vision.support import folder_run
 
 pytestmark = pytest.mark.slow
 

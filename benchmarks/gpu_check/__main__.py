@@ -21,10 +21,10 @@ import torch
 from benchmarks import gpu_check
 from benchmarks.gpu_check import checks, speed
 from benchmarks.gpu_check.jobs import FAILED, PROCESSES, Case, Job, run_jobs
+from benchmarks.short_runs.inputs import WORKLOADS
 from lightning_tasks.core.checks import usable_device
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.machine import available_cores
-from tests.support import WORKLOADS
 
 _SHARE_BEFORE_TIMING = 0.45  # of the time, for the checks and the compiler
 _CLOSING_SECONDS = 10
@@ -95,7 +95,7 @@ def report_of(jobs: Sequence[Job], options: argparse.Namespace) -> str:
 def main() -> int:
     options = read_options()
     os.environ["MPLBACKEND"] = "agg"
-    PROCESSES.set_forkserver_preload([checks.__name__, speed.__name__, "tests.imports"])
+    PROCESSES.set_forkserver_preload([checks.__name__, speed.__name__, "benchmarks.short_runs.imports"])
     seconds = 60 * options.minutes - _CLOSING_SECONDS
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         together, reopening, timed = phases(options, Path(folder))

@@ -16,11 +16,10 @@ from lightning.pytorch.callbacks import Callback, LambdaCallback
 
 import lightning_tasks as lt
 from benchmarks.gpu_check.jobs import Case, Skipped
+from benchmarks.short_runs.commands import QUICK, SHORT, commands_on, engine_commands
+from benchmarks.short_runs.inputs import TINY_TRANSFORMER, write_bank, write_games
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines, stub_figures, weights_differ
 from lightning_tasks.cli.main import main
-from tests.go.support import TINY_TRANSFORMER, write_games
-from tests.handwriting.support import write_bank
-from tests.short_runs import QUICK, SHORT, commands_on, engine_commands
-from tests.support import assert_same_run, checkpoint_of, metric_lines, stub_figures, weights_differ
 
 STEPS = 4  # across the edge of an epoch and of a stage
 # In float32 only the order of sums differs, but on CUDA Muon orthogonalises in bfloat16.

@@ -24,10 +24,10 @@ import lightning_tasks as lt
 from benchmarks.gpu_check.checks import MIXED_TOLERANCE, difference
 from benchmarks.gpu_check.jobs import Case, Skipped
 from benchmarks.made_up_data import make_go_rows, make_language_model, make_photos
+from benchmarks.short_runs.commands import shortened
 from lightning_tasks.components.compiling import compiled_if
 from lightning_tasks.lorenz.task import _rollout_errors
 from lightning_tasks.runtime.counters import Counters
-from tests.short_runs import shortened
 
 _PRESETS = {
     "go": "go-b18c384nbt.yaml",

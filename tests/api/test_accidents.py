@@ -16,26 +16,19 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
 import lightning_tasks as lt
+from benchmarks.short_runs.commands import QUICK, SHORT
+from benchmarks.short_runs.inputs import SAMPLE_FILES, WORKLOADS, write_bank, write_pictures
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines
 from lightning_tasks.api.fingerprints import data_fingerprints
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules.memory.generated import generated_prompt
 from lightning_tasks.runtime.loader import ResumableLoader
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
-from tests.handwriting.support import write_bank
 from tests.lorenz.support import on_file
 from tests.own_project.support import Data, Net, config
 from tests.processes import Job
-from tests.short_runs import QUICK, SHORT
-from tests.support import (
-    SAMPLE_FILES,
-    WORKLOADS,
-    as_options,
-    assert_same_run,
-    checkpoint_of,
-    metric_lines,
-)
-from tests.vision.support import write_pictures
+from tests.support import as_options
 
 pytestmark = pytest.mark.slow
 

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import SAMPLE_FILES
+from benchmarks.short_runs.results import checkpoint_of, metric_lines
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBALS, PLANES
-from tests.support import DATA, SAMPLE_FILES, checkpoint_of, metric_lines, quick_go, quiet_trainer, sample_rows
+from tests.support import DATA, quick_go, quiet_trainer, sample_rows
 
 pytestmark = pytest.mark.slow
 TRAINED = DATA / "go/export/trained-b2c16-swa/model.ckpt"

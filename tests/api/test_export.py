@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import write_pictures
 from lightning_tasks.go.network import PREDICTED
 from tests.handwriting.support import quick_handwriting
 from tests.lorenz.support import quick_lorenz
 from tests.support import quick_go
-from tests.vision.support import folder_run, write_pictures
+from tests.vision.support import folder_run
 
 pytestmark = pytest.mark.slow
 RUN_ALL = """

@@ -13,21 +13,15 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import QUICK_GO
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines, weights_differ
 from lightning_tasks.api import trainers
 from lightning_tasks.api.identity import folder_for
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.presets import presets
 from lightning_tasks.settings.settings import Settings
 from tests.callbacks import user_module
-from tests.support import (
-    DATA,
-    QUICK_GO,
-    assert_same_run,
-    checkpoint_of,
-    metric_lines,
-    quick_go,
-    weights_differ,
-)
+from tests.support import DATA, quick_go
 
 pytestmark = pytest.mark.slow
 TRAINED = DATA / "go/export/trained-b2c16-swa/model.ckpt"

@@ -8,10 +8,11 @@ import pytest
 import yaml
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import QUICK_GO, SAMPLE_FILES
 from lightning_tasks.core.privacy import Secrets
 from lightning_tasks.datamodules import GoDataModule
 from tests.own_project.support import Data, Net
-from tests.support import QUICK_GO, ROOT, SAMPLE_FILES, quiet_trainer
+from tests.support import ROOT, quiet_trainer
 
 SECRET = "made-up-value-5151"
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.short_runs.inputs import SAMPLE_FILES
 from lightning_tasks import InputError
 from lightning_tasks.core.files import read_text
 from lightning_tasks.storage.results import writing_result, writing_results
-from tests.support import SAMPLE_FILES, quick_go
+from tests.support import quick_go
 
 
 def write(folder, files, names=("*.txt",), **options):

@@ -7,10 +7,12 @@ import pytest
 import torch
 import yaml
 
+from benchmarks.short_runs.inputs import QUICK_GO
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of
 from lightning_tasks.settings import options
 from lightning_tasks.storage.checkpoint_format import ENTRY
 from tests.go.support import V117
-from tests.support import QUICK_GO, as_options, assert_same_run, checkpoint_of, quick_go
+from tests.support import as_options, quick_go
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
+from benchmarks.short_runs.results import assert_identical, training_state, weights_differ
 from lightning_tasks import InputError, callbacks
 from lightning_tasks.callbacks import EMA, SafeCheckpoint, StagedLR, SWASnapshots
 from lightning_tasks.callbacks.coordinator import CooperatingCallback, Coordinator
@@ -24,7 +25,7 @@ from tests.callbacks.user_module import (
     val_loader,
 )
 from tests.processes import Job
-from tests.support import assert_identical, quiet_trainer, training_state, weights_differ
+from tests.support import quiet_trainer
 
 
 def concrete_subclasses(base):

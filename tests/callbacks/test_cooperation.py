@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
 
+from benchmarks.short_runs.results import assert_identical, weights_differ
 from lightning_tasks import InputError
 from lightning_tasks.callbacks import (
     EMA,
@@ -19,7 +20,7 @@ from lightning_tasks.callbacks import (
     recompute_batch_norm,
 )
 from tests.callbacks.user_module import UserModule, copy_of, dataset, fit, loader, val_loader
-from tests.support import assert_identical, quiet_trainer, weights_differ
+from tests.support import quiet_trainer
 
 
 def test_validation_sees_the_average_and_training_goes_on_from_the_live_weights():

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import assert_identical, assert_same_run, checkpoint_of, training_state
 from lightning_tasks import InputError
 from lightning_tasks.callbacks import SafeCheckpoint, StagedLR, Stages
 from lightning_tasks.callbacks.stage_plan import Scores, StopRule, read_stages
@@ -19,7 +20,7 @@ from lightning_tasks.core.console import is_first_process
 from lightning_tasks.runtime import ranks
 from tests.callbacks.staged import Counting, Sized
 from tests.processes import Job
-from tests.support import assert_identical, assert_same_run, checkpoint_of, quiet_trainer, training_state
+from tests.support import quiet_trainer
 
 
 def train(stages, module=None, more=(), **settings):

@@ -11,13 +11,14 @@ import pytest
 import yaml
 
 import lightning_tasks
+from benchmarks.short_runs.inputs import SAMPLE_FILES
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules.go.arrays import GLOBALS, POLICY_TARGETS
 from lightning_tasks.settings.options import SECTIONS, flat
 from lightning_tasks.settings.presets import presets
 from tests.datamodules.support import blank_rows
 from tests.processes import Job
-from tests.support import SAMPLE_FILES, quick_go, sample_rows, save_rows
+from tests.support import quick_go, sample_rows, save_rows
 
 
 def test_help_presets_and_mistakes_answer_without_torch():

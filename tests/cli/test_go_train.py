@@ -12,14 +12,15 @@ import torch
 import yaml
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import TINY_TRANSFORMER
+from benchmarks.short_runs.results import assert_identical, checkpoint_of, weights_differ
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.go.commands.train import FLAGS
 from lightning_tasks.go.original import read_go_checkpoint
-from tests.go.support import TINY_TRANSFORMER
 from tests.processes import Job
-from tests.support import DATA, assert_identical, checkpoint_of, weights_differ
+from tests.support import DATA
 
 pytestmark = pytest.mark.slow
 SHUFFLE = DATA / "go/shuffled-2024"

@@ -11,6 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.short_runs.inputs import SAMPLE_FILES
+from benchmarks.short_runs.results import assert_identical
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import row_file, rows
@@ -28,7 +30,7 @@ from lightning_tasks.datamodules.go.row_file import RowSet
 from lightning_tasks.datamodules.samples import SAMPLES
 from lightning_tasks.runtime.loader import Slot
 from tests.datamodules.support import ROW_NUMBER, blank_rows, numbered_files
-from tests.support import DATA, SAMPLE_FILES, assert_identical, sample_rows, save_rows
+from tests.support import DATA, sample_rows, save_rows
 
 
 def column(batches, columns=ROW_NUMBER):

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from benchmarks.short_runs.inputs import SAMPLE_FILES
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import arrays as npz
@@ -22,7 +23,6 @@ from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, read_game
 from lightning_tasks.datamodules.go.sgf.rules import RULES
 from lightning_tasks.datamodules.go.sgf.syntax import games_in
 from tests.go.support import V117
-from tests.support import SAMPLE_FILES
 
 GAMES = V117 / "sgf"
 

@@ -9,12 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.short_runs.inputs import SAMPLE_FILES
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules.go import shuffler
 from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, METADATA, Q_TARGETS
 from lightning_tasks.datamodules.go.window import ListedFile, WindowRule
 from tests.datamodules.support import ROW_NUMBER, blank_rows, numbered_files
-from tests.support import DATA, SAMPLE_FILES, sample_rows, save_rows
+from tests.support import DATA, sample_rows, save_rows
 
 WINDOW_CASES = json.loads((DATA / "go/window-cases.json").read_text())
 EVERYTHING = ["--min-rows=1", "--expand-window-per-row=2"]

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import lightning_tasks as lt
+from benchmarks.short_runs.commands import QUICK
+from benchmarks.short_runs.inputs import WORKLOADS
 from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.runtime import ranks
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from tests.processes import start_command
-from tests.short_runs import QUICK
-from tests.support import WORKLOADS, as_options
+from tests.support import as_options
 
 
 @pytest.mark.parametrize(

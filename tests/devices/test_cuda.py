@@ -7,11 +7,12 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_tasks as lt
+from benchmarks.short_runs.commands import QUICK, shortened, workload_of
+from benchmarks.short_runs.inputs import WORKLOADS
+from benchmarks.short_runs.results import assert_identical, checkpoint_of, metric_lines
 from lightning_tasks.memory.cache.store import Store
 from lightning_tasks.settings.presets import presets
 from tests.processes import Job
-from tests.short_runs import QUICK, shortened, workload_of
-from tests.support import WORKLOADS, assert_identical, checkpoint_of, metric_lines
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 REPEATABLE = {"device": "cuda", "trainer.deterministic": True, "trainer.log_every_n_steps": 1}

@@ -10,8 +10,9 @@ import pytest
 
 from benchmarks.gpu_check import checks, jobs
 from benchmarks.gpu_check.jobs import FAILED, PASSED, Case, Job, run_jobs
+from benchmarks.short_runs.inputs import WORKLOADS
 from tests import processes
-from tests.support import ROOT, WORKLOADS
+from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 

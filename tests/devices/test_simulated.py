@@ -12,12 +12,13 @@ import torch
 import lightning_tasks as lt
 from benchmarks.gpu_check import checks
 from benchmarks.gpu_check.jobs import Case
+from benchmarks.short_runs.commands import QUICK, commands_on, engine_commands, shortened, workload_of
+from benchmarks.short_runs.inputs import WORKLOADS
+from benchmarks.short_runs.results import checkpoint_of
 from lightning_tasks.cli.main import main
 from lightning_tasks.settings.presets import presets
 from tests.devices.simulated import NAME, StepWaits, install
 from tests.processes import Job
-from tests.short_runs import QUICK, commands_on, engine_commands, shortened, workload_of
-from tests.support import WORKLOADS, checkpoint_of
 
 pytestmark = pytest.mark.slow
 LIKE = ("cuda", pytest.param("mps", marks=pytest.mark.long))

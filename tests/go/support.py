@@ -15,21 +15,6 @@ from tests.support import DATA
 EXPORT = DATA / "go/export"
 V117 = DATA / "go/v1.17"
 POSITIONS = json.loads((EXPORT / "positions.json").read_text())
-TINY_TRANSFORMER = {
-    "trunk_num_channels": 16,
-    "mid_num_channels": 8,
-    "gpool_num_channels": 4,
-    "transformer_ffn_channels": 12,
-    "transformer_heads": 2,
-    "transformer_kv_heads": 1,
-    "p1_num_channels": 4,
-    "g1_num_channels": 4,
-    "v1_num_channels": 4,
-    "v2_size": 4,
-    "sbv2_num_channels": 4,
-    "num_scorebeliefs": 2,
-    "block_kind": [["a", "attnrope"], ["b", "ffnsg"], ["c", "bottlenest2transformerropesg"]],
-}
 GTP_SETTINGS = """rules = tromp-taylor
 numSearchThreads = 1
 numEigenThreadsPerModel = 1
@@ -43,14 +28,6 @@ ponderingEnabled = false
 preventCleanupPhase = false
 assumeMultipleStartingBlackMovesAreHandicap = false
 """
-
-
-def write_games():
-    """Eight short ones on 5x5."""
-    points = [x + y for x in "abcde" for y in "ace"]
-    games = ["".join(f";{'BW'[n % 2]}[{point}]" for n, point in enumerate(points[first:][:6])) for first in range(8)]
-    Path("games.sgfs").write_text("".join(f"(;SZ[5]RE[B+R]{moves})\n" for moves in games))
-    return "games.sgfs"
 
 
 def raw_evaluations(model, *options):

@@ -7,16 +7,10 @@ import pytest
 import torch
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import TINY_TRANSFORMER
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.network import GoNetwork
-from tests.go.support import (
-    EXPORT,
-    TINY_TRANSFORMER,
-    assert_engine_agrees,
-    assert_plays_alike,
-    position_inputs,
-    raw_evaluations,
-)
+from tests.go.support import EXPORT, assert_engine_agrees, assert_plays_alike, position_inputs, raw_evaluations
 
 CASES = json.loads((EXPORT / "cases.json").read_text())
 TRAINED = EXPORT / "trained-b2c16-swa/model.ckpt"

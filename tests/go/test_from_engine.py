@@ -12,12 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import SAMPLE_FILES, TINY_TRANSFORMER
+from benchmarks.short_runs.results import metric_lines
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.go.engine import model_reader
 from lightning_tasks.go.engine.model_reader import read_engine_file
 from lightning_tasks.go.engine.model_writer import engine_bytes
-from tests.go.support import EXPORT, TINY_TRANSFORMER, V117, assert_engine_agrees, position_inputs, raw_evaluations
-from tests.support import SAMPLE_FILES, metric_lines, quiet_trainer
+from tests.go.support import EXPORT, V117, assert_engine_agrees, position_inputs, raw_evaluations
+from tests.support import quiet_trainer
 
 FILES = {path.parent.name: path for path in sorted(V117.glob("import/*/model.*.gz"))}
 ERRORS = ("shorttermWinlossError", "shorttermScoreError")

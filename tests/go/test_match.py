@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import TINY_TRANSFORMER
 from lightning_tasks.go.commands.networks import board_size_for
 from lightning_tasks.go.engine import referee
 from lightning_tasks.go.engine.games import Match, Result
 from lightning_tasks.go.engine.process import Engine
 from lightning_tasks.go.loop_record import LoopRecord
-from tests.go.support import TINY_TRANSFORMER
 from tests.support import DATA, quick_go
 
 TRAINED = DATA / "go/export/trained-b2c16-swa"

@@ -5,10 +5,11 @@ import shutil
 import pytest
 import torch
 
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines
 from lightning_tasks import GoConfig, GoTask
 from lightning_tasks.components.muon import MuonAdamW, _orthogonalised
 from lightning_tasks.go.recipe import create_optimizer, gradient_cap
-from tests.support import DATA, assert_same_run, checkpoint_of, metric_lines, quick_go
+from tests.support import DATA, quick_go
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.short_runs.results import weights_differ
 from lightning_tasks import GoTask, InputError
-from tests.support import DATA, weights_differ
+from tests.support import DATA
 
 TRAINED = DATA / "go/export/trained-b2c16-swa/model.ckpt"
 

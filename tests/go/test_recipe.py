@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 
+from benchmarks.short_runs.inputs import TINY_TRANSFORMER
 from lightning_tasks import GoTask
 from lightning_tasks.callbacks import AdaptiveWeightDecay, BatchRenormSchedule, Lookahead, StagedLR, SWASnapshots
 from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
@@ -18,7 +19,7 @@ from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBALS
 from lightning_tasks.go import recipe
 from lightning_tasks.go.commands.train import schedule
-from tests.go.support import TINY_TRANSFORMER, V117
+from tests.go.support import V117
 from tests.support import DATA, quiet_trainer, save_rows
 
 pytestmark = pytest.mark.slow

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.short_runs.results import metric_lines
 from lightning_tasks import GoTask, InputError
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import BOARD_TARGETS, GLOBALS, POLICY_TARGETS
@@ -17,7 +18,6 @@ from lightning_tasks.go.layers.heads import estimates
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, logit_penalty
 from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
 from tests.go.support import assert_plays_alike
-from tests.support import metric_lines
 
 pytestmark = pytest.mark.reference
 

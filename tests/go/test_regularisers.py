@@ -7,13 +7,15 @@ import pytest
 import torch
 
 import lightning_tasks as lt
+from benchmarks.short_runs.commands import shortened
+from benchmarks.short_runs.inputs import SAMPLE_FILES, write_games
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.go.losses import distillation_loss
-from tests.go.support import EXPORT, write_games
+from tests.go.support import EXPORT
 from tests.processes import start_command
-from tests.short_runs import shortened
-from tests.support import SAMPLE_FILES, as_options, assert_same_run, checkpoint_of, metric_lines
+from tests.support import as_options
 
 pytestmark = pytest.mark.slow
 START = EXPORT / "trained-b2c16-swa/model.bin.gz"

@@ -7,6 +7,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 
+from benchmarks.short_runs.inputs import SAMPLE_FILES
+from benchmarks.short_runs.results import checkpoint_of, metric_lines, weights_differ
 from lightning_tasks import GoTask, InputError, RunFailed
 from lightning_tasks.callbacks import Lookahead, StagedLR
 from lightning_tasks.datamodules import GoDataModule
@@ -14,17 +16,7 @@ from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import POLICY_TARGETS
 from lightning_tasks.go.recipe import clip_gradients
 from tests.processes import start_command
-from tests.support import (
-    DATA,
-    SAMPLE_FILES,
-    checkpoint_of,
-    metric_lines,
-    quick_go,
-    quiet_trainer,
-    sample_rows,
-    save_rows,
-    weights_differ,
-)
+from tests.support import DATA, quick_go, quiet_trainer, sample_rows, save_rows
 
 pytestmark = pytest.mark.slow
 EXPORT = DATA / "go/export"

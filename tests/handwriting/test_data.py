@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from benchmarks.short_runs.inputs import WORDS, item, write_bank
+from benchmarks.short_runs.results import assert_identical
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import HandwritingDataConfig, HandwritingDataModule
 from lightning_tasks.datamodules.handwriting import files, tokens
@@ -18,8 +20,7 @@ from lightning_tasks.datamodules.handwriting.batches import Augmentation, thinne
 from lightning_tasks.datamodules.handwriting.files import read_bank
 from lightning_tasks.datamodules.handwriting.font import font_bank, font_test_bank
 from lightning_tasks.datamodules.handwriting.spec import TokenRequirements
-from tests.handwriting.support import WORDS, item, stroke, write_bank
-from tests.support import assert_identical
+from tests.handwriting.support import stroke
 
 
 def served(max_length=1500, max_text_length=50, **settings):

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.short_runs.inputs import WORDS, write_bank
 from lightning_tasks.datamodules import HandwritingDataModule
 from lightning_tasks.datamodules.handwriting import letters, tokens
 from lightning_tasks.datamodules.handwriting.alphabet import text_of
@@ -17,7 +18,7 @@ from lightning_tasks.datamodules.handwriting.font import set_letters, set_word
 from lightning_tasks.datamodules.handwriting.lettering import lettered
 from lightning_tasks.datamodules.handwriting.spec import TokenRequirements
 from lightning_tasks.datamodules.handwriting.strokes import arc_lengths, smoothed, strokes_of, undelayed, word_of
-from tests.handwriting.support import WORDS, stroke, write_bank
+from tests.handwriting.support import stroke
 
 TEXTS = st.text("abitxW7.(", min_size=1, max_size=6)
 

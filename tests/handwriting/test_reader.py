@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import write_bank
 from lightning_tasks import HandwritingTask
 from lightning_tasks.datamodules import HandwritingDataModule
 from lightning_tasks.datamodules.handwriting.font import set_letters, set_word
@@ -15,7 +16,7 @@ from lightning_tasks.datamodules.handwriting.letters import encode_letters, join
 from lightning_tasks.datamodules.handwriting.tokens import WORD, inputs_and_targets
 from lightning_tasks.handwriting.recognizer import Recognizer, ctc_log_likelihoods, reader_loss, reads_as
 from lightning_tasks.handwriting.writer import Row, Word, Writer
-from tests.handwriting.support import quick_handwriting, write_bank
+from tests.handwriting.support import quick_handwriting
 from tests.support import quiet_trainer
 
 SMALL = {"num_layers": 1, "width": 32, "max_length": 200, "max_text_length": 6, "rotary": True}

@@ -8,11 +8,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import WORDS, item, write_bank
+from benchmarks.short_runs.results import checkpoint_of, metric_lines
 from lightning_tasks import HandwritingTask
 from lightning_tasks.datamodules import HandwritingDataModule
 from lightning_tasks.datamodules.handwriting.tokens import PAD, WORD
-from tests.handwriting.support import WORDS, item, quick_handwriting, write_bank
-from tests.support import checkpoint_of, metric_lines, quiet_trainer
+from tests.handwriting.support import quick_handwriting
+from tests.support import quiet_trainer
 
 pytestmark = pytest.mark.slow
 SMALL = {"num_layers": 1, "width": 16, "max_length": 200, "max_text_length": 8}

@@ -3,28 +3,12 @@
 import numpy as np
 import torch
 
+from benchmarks.short_runs.inputs import QUICK_LORENZ
 from tests.support import DATA, as_options
 
 WEIGHTS = DATA / "lorenz/unet_one_step.pth"
 ORIGINAL_RECIPE = {"clamp": 0.01, "gradient_clip": 0.01, "noise": 0}
 
-# The default preset with a small U-Net that has batch statistics and dropout, and a stage edge after four steps.
-QUICK_LORENZ = {
-    "model.name": "unet",
-    "model.network_args": "{passes: 1}",
-    "model.dropout": "true",
-    "data.sites": 8,
-    "data.members": 4,
-    "data.val_members": 3,
-    "data.snapshots": 7,
-    "data.batch_size": 3,
-    "data.val_batch_size": 5,
-    "data.time_step": 0.025,
-    "data.snapshot_steps": 2,
-    "trainer.check_val_every_n_epoch": 1,
-    "stages": "[{epochs: 1, lr: 0.01, data: {rollout: 1}}, {epochs: 2, lr: [0.001, 0], data: {rollout: 3},"
-    " model: {batch_statistics: false}, from_best: true, fresh_optimizer: true, fresh_best: true}]",
-}
 QUICK_OBSERVED = {
     **{f"data.{key}": value for key, value in {"sites": 5, "members": 3, "val_members": 1, "snapshots": 6}.items()},
     "data.batch_size": 2,

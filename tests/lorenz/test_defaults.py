@@ -8,13 +8,14 @@ import torch
 import xarray
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import checkpoint_of
 from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.lorenz import Ensemble, LorenzTask, Problem
 from lightning_tasks.lorenz.assimilation.filters import EnsembleAnalysis
 from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.storage.migrations import upgrade
 from tests.lorenz.support import QUICK_OBSERVED, WEIGHTS, daily_waves, quick_lorenz
-from tests.support import as_options, checkpoint_of
+from tests.support import as_options
 
 SERIES = np.random.default_rng(0).normal(size=(120, 8))
 SMALL = {"data.sites": 8, "data.time_step": 0.05, "data.snapshot_steps": 1}

@@ -11,13 +11,14 @@ from lightning.pytorch import Callback, Trainer
 from torch import nn
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import checkpoint_of, metric_lines, weights_differ
 from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.lorenz import Ensemble, LorenzTask
 from lightning_tasks.lorenz.bilinear import Bilinear
 from lightning_tasks.lorenz.unet import UNet
 from tests.lorenz.support import WEIGHTS, assert_close, quick_lorenz
 from tests.processes import Job, start_command
-from tests.support import DATA, checkpoint_of, metric_lines, quiet_trainer, weights_differ
+from tests.support import DATA, quiet_trainer
 
 pytestmark = pytest.mark.slow
 

@@ -1,12 +1,9 @@
 """Tiny language models, memories with random weights, and a short run."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import torch
 
-from lightning_tasks.datamodules.memory.generated import demo_text
+from benchmarks.short_runs.inputs import QUICK_MEMORY
 from lightning_tasks.memory import Design, DistilledPolicy, MemoryPolicy
 from lightning_tasks.memory.cache.attention import FAMILIES
 from lightning_tasks.memory.distilled.policy import Tuning
@@ -22,25 +19,6 @@ MODELS = [
     ("qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 ]
-# The default preset with the small scorer, whose checkpoints are quick to write.
-QUICK_MEMORY = {
-    "model.scorer": "mlp",
-    "model.population": 4,
-    "data.batch_size": 4,
-    "data.val_size": 6,
-    "data.generations_per_epoch": 2,
-}
-# memory-distill.yaml on the demonstration model.
-QUICK_DISTILL = {
-    "model.language_model": "demo",
-    "model.distill_steps": 2,
-    "model.population": 3,
-    "data.generated": "demo",
-    "data.context_words": 70,
-    "data.batch_size": 3,
-    "data.val_size": 3,
-    "data.generations_per_epoch": 2,
-}
 
 
 def quick(*more, steps=2, **settings):
@@ -116,27 +94,3 @@ def padded(lengths, side="left"):
 def generated(model, inputs, **options):
     output = model.generate(**inputs, max_new_tokens=14, output_logits=True, return_dict_in_generate=True, **options)
     return torch.stack(output.logits, 1)
-
-
-def write_task(path, count=12, **fields):
-    """A file in LongBench's format and the demonstration's language, with two questions on each context."""
-    lines = []
-    for number in range(count):
-        text, asked = demo_text(70, np.random.default_rng(number // 2))
-        question, answer = asked[number % 2]
-        line = {"context": " ".join(text), "input": question, "answers": [answer], "all_classes": None}
-        lines.append(json.dumps(line | {"_id": f"id{number}"} | fields, ensure_ascii=False) + "\n")
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(lines), encoding="utf-8")
-    return path
-
-
-def own_tasks(*names):
-    """Write these tasks into the folder ``tasks``, and give the options that read them."""
-    for name in names:
-        write_task(f"tasks/{name}.jsonl")
-    Path("templates.json").write_text(json.dumps(dict.fromkeys(names, "{context} {input}")))
-    settings = {"metrics": dict.fromkeys(names, "f1"), "new_tokens": dict.fromkeys(names, 1)}
-    options = [f"--data.{key}={json.dumps(value)}" for key, value in settings.items()]
-    return ["--data.path=tasks", "--data.templates_path=templates.json", "--model.language_model=demo", *options]

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.short_runs.inputs import write_task
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import MemoryDataModule
 from lightning_tasks.datamodules.memory.answer_metrics import METRICS, score_answer
 from lightning_tasks.datamodules.memory.files import read_task
 from lightning_tasks.datamodules.memory.prompts import Prompt, Scoring
 from lightning_tasks.memory.language_model import LanguageModel, without_middle
-from tests.memory.support import write_task
 
 
 def served(loader):

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import QUICK_DISTILL, own_tasks
+from benchmarks.short_runs.results import checkpoint_of, metric_lines
 from lightning_tasks import DistilledMemoryTask
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules import MemoryDataModule
@@ -18,9 +20,9 @@ from lightning_tasks.memory import DEMO_MODEL, MemoryPolicy, evicting
 from lightning_tasks.memory.comparison import EVICTING_BASELINES
 from lightning_tasks.memory.distilled.fitting import label
 from lightning_tasks.memory.distilled.scorer import moments_of, solve
-from tests.memory.support import QUICK_DISTILL, own_tasks, quick, random_model
+from tests.memory.support import quick, random_model
 from tests.processes import Job, ddp_options
-from tests.support import as_options, checkpoint_of, metric_lines, quiet_trainer
+from tests.support import as_options, quiet_trainer
 
 pytestmark = pytest.mark.slow
 

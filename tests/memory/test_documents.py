@@ -11,12 +11,13 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import QUICK_DISTILL
 from lightning_tasks.datamodules.memory.generated import demo_text
 from lightning_tasks.memory import DEMO_MODEL, H2O, Prompt, Scoring, SnapKV, evicting
 from lightning_tasks.memory.language_model import LanguageModel
 from lightning_tasks.memory.reading import Reader
 from lightning_tasks.memory.rollout import Request
-from tests.memory.support import QUICK_DISTILL, generated, random_distilled, random_model, random_tokens
+from tests.memory.support import generated, random_distilled, random_model, random_tokens
 
 WORDS, FACTS = demo_text(70, np.random.default_rng(0))
 QUESTIONS, ANSWERS = [f"--question={question}" for question, _ in FACTS], "".join(f"{own}\n" for _, own in FACTS)

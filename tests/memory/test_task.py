@@ -12,6 +12,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import own_tasks
+from benchmarks.short_runs.results import assert_identical, checkpoint_of, metric_lines
 from lightning_tasks import MemoryTask
 from lightning_tasks.cli.main import main
 from lightning_tasks.datamodules import MemoryDataModule
@@ -21,9 +23,9 @@ from lightning_tasks.memory import DEMO_MODEL, FullCache, MemoryPolicy, evicting
 from lightning_tasks.memory.demo import train_demo_model
 from lightning_tasks.memory.evaluator import Evaluator, standard_error
 from lightning_tasks.memory.evolved.generation import task_fitness
-from tests.memory.support import arrays, own_tasks, quick, tiny_llama
+from tests.memory.support import arrays, quick, tiny_llama
 from tests.processes import Job, ddp_options
-from tests.support import assert_identical, checkpoint_of, metric_lines, quiet_trainer
+from tests.support import quiet_trainer
 
 pytestmark = pytest.mark.slow
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

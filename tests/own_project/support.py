@@ -8,9 +8,10 @@ from lightning.pytorch import LightningDataModule, LightningModule, seed_everyth
 from torch import nn
 from torch.utils.data import DataLoader
 
+from benchmarks.short_runs.results import assert_identical, training_state, weights_differ
 from lightning_tasks.callbacks import SafeCheckpoint
 from tests.callbacks.user_module import dataset
-from tests.support import assert_identical, quiet_trainer, training_state, weights_differ
+from tests.support import quiet_trainer
 
 
 class Net(LightningModule):

@@ -15,13 +15,13 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import checkpoint_of
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.settings.interpolation import escaped, interpolate
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from tests.own_project.projects import spec
 from tests.own_project.support import Data, Net, config
-from tests.support import checkpoint_of
 
 NET, DATA = (f"{cls.__module__}.{cls.__name__}" for cls in (Net, Data))
 BASE = {"model": NET, "data": DATA, "trainer": {"max_epochs": 1, "accelerator": "cpu"}}

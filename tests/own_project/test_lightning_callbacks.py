@@ -8,9 +8,9 @@ from lightning.pytorch import Callback
 from lightning.pytorch import callbacks as stock
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import assert_identical, checkpoint_of, metric_lines, weights_differ
 from lightning_tasks.callbacks import EMA, Lookahead
 from tests.own_project.support import Net, config, go_back
-from tests.support import assert_identical, checkpoint_of, metric_lines, weights_differ
 
 pytestmark = pytest.mark.slow
 

@@ -13,12 +13,12 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import assert_identical, assert_same_run, checkpoint_of
 from lightning_tasks.callbacks import SafeCheckpoint, Stages
 from lightning_tasks.runtime import ranks
 from tests.callbacks.user_module import dataset
 from tests.own_project.support import Data, Net, assert_resumes, config, fit_plainly, go_back
 from tests.processes import Job
-from tests.support import assert_identical, assert_same_run, checkpoint_of
 
 pytestmark = pytest.mark.slow
 ROWS = dataset(20)

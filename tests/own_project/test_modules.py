@@ -10,12 +10,12 @@ from torch.optim import lr_scheduler
 from torchmetrics import MaxMetric, MeanSquaredError
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import assert_identical, checkpoint_of
 from lightning_tasks.callbacks import EMA, AdaptiveWeightDecay, Lookahead, SafeCheckpoint, StagedLR, SWASnapshots
 from lightning_tasks.runtime import ranks
 from tests.callbacks.user_module import Watch, copy_of
 from tests.own_project.support import Data, Net, assert_resumes, config, fit_plainly
 from tests.processes import Job
-from tests.support import assert_identical, checkpoint_of
 
 pytestmark = pytest.mark.slow
 AVERAGES = {

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.short_runs.results import assert_identical, assert_same_run, checkpoint_of, metric_lines, weights_differ
 from lightning_tasks.cli.main import main
 from tests.own_project.projects import NAMES, SAVED, Accident, fit_with_lightning, lightning_cli, ours
 from tests.processes import Job, ddp_options
-from tests.support import assert_identical, assert_same_run, checkpoint_of, metric_lines, weights_differ
 
 pytestmark = pytest.mark.slow
 LAST = "runs/a/checkpoints/last.ckpt"

@@ -9,10 +9,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import assert_identical, metric_lines, training_state
 from lightning_tasks.storage.checkpoint_format import read_checkpoint
 from tests.release.folders import default_folders
 from tests.release.runs import COMMANDS, STOPPED_AT, add_shuffle, run_folder, unpack
-from tests.support import DATA, assert_identical, metric_lines, training_state
+from tests.support import DATA
 
 RELEASES = sorted((DATA / "releases").iterdir())
 RUNS = [path for release in RELEASES for name in COMMANDS if (path := release / f"{name}.tar.xz").exists()]

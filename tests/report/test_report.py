@@ -16,14 +16,16 @@ from lightning.pytorch import Callback
 from PIL import Image
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import QUICK_LORENZ
+from benchmarks.short_runs.results import checkpoint_of
 from lightning_tasks.reports import comparison, findings, snapshot
 from lightning_tasks.reports.columns import as_columns, kept_rows
 from lightning_tasks.reports.series import differing_settings
 from lightning_tasks.storage.spreadsheet import as_text_cell
-from tests.lorenz.support import QUICK_LORENZ, quick_lorenz
+from tests.lorenz.support import quick_lorenz
 from tests.processes import start_command
 from tests.report.support import model, write_lines, write_run
-from tests.support import DATA, checkpoint_of
+from tests.support import DATA
 
 pytestmark = pytest.mark.slow
 

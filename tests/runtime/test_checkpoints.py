@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Callback
 
 import lightning_tasks as lt
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines, weights_differ
 from lightning_tasks import InputError, RunFailed
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.cli.main import main
@@ -15,15 +16,7 @@ from lightning_tasks.runtime.divergence import LossWatch
 from tests.callbacks.user_module import UserModule, loader, val_loader
 from tests.processes import Job, start_command
 from tests.runtime.support import with_file_size_limit
-from tests.support import (
-    DATA,
-    assert_same_run,
-    checkpoint_of,
-    metric_lines,
-    quick_go,
-    quiet_trainer,
-    weights_differ,
-)
+from tests.support import DATA, quick_go, quiet_trainer
 
 pytestmark = pytest.mark.slow
 

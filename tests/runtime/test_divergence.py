@@ -8,9 +8,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader
 
+from benchmarks.short_runs.results import checkpoint_of, metric_lines
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.core.errors import Diverged
-from tests.support import checkpoint_of, metric_lines, quick_go, quiet_trainer
+from tests.support import quick_go, quiet_trainer
 
 
 class Scripted(LightningModule):

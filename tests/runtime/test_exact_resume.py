@@ -9,29 +9,33 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks.short_runs.inputs import (
+    QUICK_DISTILL,
+    QUICK_GO,
+    QUICK_HANDWRITING,
+    QUICK_LORENZ,
+    QUICK_MEMORY,
+    QUICK_VISION,
+    write_bank,
+)
+from benchmarks.short_runs.results import (
+    assert_identical,
+    assert_same_run,
+    checkpoint_of,
+    metric_lines,
+    results_of,
+    training_state,
+    weights_differ,
+)
 from lightning_tasks import ResumableLoader
 from lightning_tasks.cli.main import main
 from lightning_tasks.core.console import is_first_process
 from lightning_tasks.runtime import ranks
 from lightning_tasks.settings.presets import presets
-from tests.handwriting.support import QUICK_HANDWRITING, write_bank
-from tests.lorenz.support import QUICK_LORENZ, QUICK_OBSERVED
-from tests.memory.support import QUICK_DISTILL, QUICK_MEMORY
+from tests.lorenz.support import QUICK_OBSERVED
 from tests.processes import Job, ddp_options, start_command
 from tests.runtime.support import signalling
-from tests.support import (
-    QUICK_GO,
-    as_options,
-    assert_identical,
-    assert_same_run,
-    checkpoint_of,
-    metric_lines,
-    quick_go,
-    results_of,
-    training_state,
-    weights_differ,
-)
-from tests.vision.support import QUICK_VISION
+from tests.support import as_options, quick_go
 
 pytestmark = pytest.mark.slow
 DEFAULT_PRESETS = [name for name in presets() if "-" not in name] + ["lorenz-observed.yaml", "memory-distill.yaml"]

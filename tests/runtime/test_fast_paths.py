@@ -14,13 +14,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import QUICK_GO, QUICK_HANDWRITING, QUICK_LORENZ, QUICK_VISION, write_pictures
+from benchmarks.short_runs.results import checkpoint_of, weights_differ
 from lightning_tasks.components import compiling
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.runtime.loader import workers_for
-from tests.handwriting.support import QUICK_HANDWRITING
-from tests.lorenz.support import QUICK_LORENZ
-from tests.support import QUICK_GO, checkpoint_of, weights_differ
-from tests.vision.support import QUICK_VISION, write_pictures
 
 pytestmark = pytest.mark.slow
 GRADIENT_PRESETS = {

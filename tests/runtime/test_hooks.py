@@ -9,12 +9,14 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import WORKLOADS
+from benchmarks.short_runs.results import checkpoint_of, weights_differ
 from lightning_tasks import datamodules
 from lightning_tasks.cli.main import main
 from lightning_tasks.memory import Prompt, Scoring
 from lightning_tasks.runtime.hooks import data_hooks, is_default, task_hooks
 from tests.processes import Job, ddp_options
-from tests.support import ROOT, WORKLOADS, checkpoint_of, quiet_trainer, weights_differ
+from tests.support import ROOT, quiet_trainer
 
 CLASSES = [
     getattr(package, f"{workload.title()}{kind}")

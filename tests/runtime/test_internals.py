@@ -9,12 +9,13 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
+from benchmarks.short_runs.results import assert_identical, metric_lines
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.loggers.metrics_log import RunLogger, RunRecord
 from lightning_tasks.runtime import internals
 from lightning_tasks.storage.metrics_file import MetricsFile
 from tests.callbacks.user_module import UserModule, loader, val_loader
-from tests.support import assert_identical, metric_lines, quiet_trainer
+from tests.support import quiet_trainer
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,14 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
+from benchmarks.short_runs.results import assert_same_run, checkpoint_of
 from lightning_tasks.callbacks import SafeCheckpoint
 from lightning_tasks.cli.main import main
 from lightning_tasks.runtime.ranks import gather
 from tests.callbacks.user_module import UserModule, loader, val_loader
 from tests.processes import TIMEOUT, Job, ddp_options, free_port, start_command
 from tests.runtime.support import signalling
-from tests.support import ROOT, assert_same_run, checkpoint_of, quick_go, quiet_trainer
+from tests.support import ROOT, quick_go, quiet_trainer
 
 pytestmark = pytest.mark.slow
 

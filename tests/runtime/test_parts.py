@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch import LightningModule
 
+from benchmarks.short_runs.results import assert_identical
 from lightning_tasks import InputError, ResumableLoader
 from lightning_tasks.core import checks
 from lightning_tasks.core.files import atomic_write
@@ -19,7 +20,6 @@ from lightning_tasks.runtime.hooks import task_hooks
 from lightning_tasks.runtime.loader import Slot, evaluation_batches
 from lightning_tasks.storage.arrays import writing_arrays
 from lightning_tasks.storage.metrics_file import MetricsFile
-from tests.support import assert_identical
 
 
 @given(total=st.integers(1, 60), batch_size=st.integers(1, 9), world_size=st.integers(1, 5))

@@ -8,21 +8,13 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from benchmarks.short_runs.results import assert_identical, checkpoint_of, metric_lines, weights_differ
 from lightning_tasks import ResumableLoader, RunFailed
 from lightning_tasks.callbacks import EMA, Lookahead, SafeCheckpoint
 from tests.callbacks.user_module import UserModule, copy_of, dataset, fit, loader, val_loader
 from tests.processes import Job, start_command
 from tests.runtime.support import with_file_size_limit
-from tests.support import (
-    assert_identical,
-    checkpoint_of,
-    metric_lines,
-    quick_go,
-    quiet_trainer,
-    sample_rows,
-    save_rows,
-    weights_differ,
-)
+from tests.support import quick_go, quiet_trainer, sample_rows, save_rows
 
 pytestmark = pytest.mark.slow
 

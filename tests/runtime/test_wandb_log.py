@@ -7,9 +7,11 @@ import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
+from benchmarks.short_runs.inputs import write_bank
+from benchmarks.short_runs.results import assert_same_run, metric_lines
 from lightning_tasks.core import errors
-from tests.handwriting.support import quick_handwriting, write_bank
-from tests.support import assert_same_run, metric_lines, quick_go
+from tests.handwriting.support import quick_handwriting
+from tests.support import quick_go
 
 pytestmark = pytest.mark.slow
 OFFLINE = ["--logger", "wandb", "--logger.offline=true", "--logger.histograms_every_n_steps=4"]

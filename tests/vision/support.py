@@ -13,38 +13,12 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
+from benchmarks.short_runs.inputs import write_pictures
 from tests.support import DATA, as_options
 
 VALUES = json.loads((DATA / "vision/values.json").read_text())
 TENSORS = load_file(DATA / "vision/tensors.safetensors")
 ODD = DATA / "vision/odd-images"
-COLOURS = {"blue": (30, 30, 220), "green": (30, 200, 30), "red": (220, 30, 30)}
-
-# The default preset with a tiny network, short stages and everything that has state or draws at random.
-QUICK_VISION = {
-    "model.network_args": "{width: 4}",
-    "model.mixup_alpha": 0.2,
-    "model.cutmix_alpha": 1,
-    "model.criterion": "adacos",
-    "model.criterion_args": "{embedding_size: 6}",
-    "data.min_area": 0.5,
-    "data.re_prob": 0.5,
-    "data.val_batch_size": 8,
-    "ema.decay": 0.8,
-    "stages": "[{epochs: 1, lr: [0.01, 0.05], data: {image_size: 8, batch_size: 4}, model: {freeze_backbone: true}},"
-    " {epochs: 2, lr: [0.05, 0], data: {image_size: 12, batch_size: 6}, model: {}, fresh_optimizer: true}]",
-}
-
-
-def write_pictures(root, per_class=6, classes=COLOURS, size=(20, 16), suffix=".png", seed=0):
-    """Noisy images of each class's colour."""
-    random = np.random.default_rng(seed)
-    for name, colour in classes.items():
-        Path(root, name).mkdir(parents=True, exist_ok=True)
-        for index in range(per_class):
-            pixels = np.add(colour, random.integers(-30, 30, (size[1], size[0], 3))).astype(np.uint8)
-            Image.fromarray(pixels).save(Path(root, name, f"{index}{suffix}"))
-    return Path(root)
 
 
 def folder_run(path, *more, stages="[{epochs: 2, lr: 0.05}]"):

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
+from benchmarks.short_runs.inputs import write_pictures
+from benchmarks.short_runs.results import assert_identical
 from lightning_tasks import VisionConfig
 from lightning_tasks.datamodules import VisionDataConfig, VisionDataModule
 from lightning_tasks.datamodules.vision.augmentation import Augmentation, twisted
 from lightning_tasks.datamodules.vision.preprocessing import Normalize, Preprocessing
 from lightning_tasks.vision.mixing import mixed
-from tests.support import assert_identical
-from tests.vision.support import write_pictures
 
 NONE = {"min_area": 1, "flip_prob": 0}
 PICTURE = torch.randint(40, 200, (3, 24, 24), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

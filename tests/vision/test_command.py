@@ -15,13 +15,15 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import COLOURS, write_pictures
+from benchmarks.short_runs.results import checkpoint_of, metric_lines
 from lightning_tasks.core import errors
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.vision.plots import draw_confusion
 from lightning_tasks.vision.tables import writing_table
 from tests.processes import start_command
-from tests.support import ROOT, checkpoint_of, metric_lines, quiet_trainer
-from tests.vision.support import COLOURS, folder_run, write_idx, write_pictures
+from tests.support import ROOT, quiet_trainer
+from tests.vision.support import folder_run, write_idx
 
 pytestmark = pytest.mark.slow
 TWO_SIZES = "[{epochs: 2, lr: 0.05, data: {image_size: 12}}, {epochs: 8, data: {image_size: 16, batch_size: 12}}]"

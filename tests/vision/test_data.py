@@ -17,6 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from benchmarks.short_runs.inputs import COLOURS, write_pictures
+from benchmarks.short_runs.results import assert_identical
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.datamodules.vision.decoding import Decoder, Reader
@@ -24,8 +26,7 @@ from lightning_tasks.datamodules.vision.formats import folders
 from lightning_tasks.datamodules.vision.formats.arrays import read_idx
 from lightning_tasks.datamodules.vision.formats.tfrecords import RecordImages, parse_example
 from lightning_tasks.storage.stores import BadFile
-from tests.support import assert_identical
-from tests.vision.support import COLOURS, ODD, example, folder_run, write_idx, write_pictures, write_shard
+from tests.vision.support import ODD, example, folder_run, write_idx, write_shard
 
 EXPECTED = json.loads((ODD / "expected.json").read_text(encoding="utf-8"))
 READ = Reader(Decoder(10**8, keeps_alpha=False))  # as the reference values and earlier runs have it

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import write_pictures
 from lightning_tasks.cli.main import main
 from lightning_tasks.core.console import is_first_process
 from lightning_tasks.datamodules import VisionDataModule
@@ -28,7 +29,6 @@ from tests.vision.support import (
     write_idx,
     write_kaggle,
     write_parquet,
-    write_pictures,
     write_shard,
     write_tar_shards,
 )

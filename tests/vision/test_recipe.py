@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_tasks as lt
+from benchmarks.short_runs.inputs import COLOURS, write_pictures
 from lightning_tasks.datamodules import VisionDataModule
 from lightning_tasks.datamodules.vision.augmentation import sheared
 from lightning_tasks.datamodules.vision.batches import Sampling
@@ -27,7 +28,7 @@ from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.runtime.loader import Slot
 from lightning_tasks.vision.metrics import Outcomes, left_out_scores, mistakes_in
 from lightning_tasks.vision.network import expectations_of
-from tests.vision.support import COLOURS, folder_run, write_pictures
+from tests.vision.support import folder_run
 
 SMALL = {"model.name": "small16", "model.pretrained": False, "model.network_args": {"width": 4}, "data.image_size": 8}
 

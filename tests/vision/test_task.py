@@ -13,6 +13,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
+from benchmarks.short_runs.inputs import COLOURS, write_pictures
+from benchmarks.short_runs.results import assert_identical, weights_differ
 from lightning_tasks import InputError, VisionTask
 from lightning_tasks.callbacks import EMA, Stages
 from lightning_tasks.core.console import is_first_process
@@ -22,8 +24,8 @@ from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.vision.losses import create_criterion
 from lightning_tasks.vision.network import plain_weights, standardize_convolutions
 from tests.processes import Job
-from tests.support import assert_identical, quiet_trainer, weights_differ
-from tests.vision.support import COLOURS, TENSORS, reference_loader, reference_network, write_pictures
+from tests.support import quiet_trainer
+from tests.vision.support import TENSORS, reference_loader, reference_network
 
 TINY = {"name": "small16", "network_args": {"width": 4}}
 

@@ -1,20 +1,26 @@
-"""Every preset and every command, cut down to a moment. The benchmarks that check a machine use them too.
-
-What they read is written into the working folder.
-"""
+"""Every preset and every command, cut down to a moment. What they read is written into the working folder."""
 
 import shutil
 from pathlib import Path
 
+from benchmarks.short_runs.inputs import (
+    QUICK_DISTILL,
+    QUICK_GO,
+    QUICK_HANDWRITING,
+    QUICK_LORENZ,
+    QUICK_MEMORY,
+    QUICK_VISION,
+    SAMPLE_FILES,
+    WORKLOADS,
+    own_tasks,
+    write_bank,
+    write_games,
+    write_pictures,
+)
 from lightning_tasks.settings.config_file import read_config
 from lightning_tasks.settings.presets import presets
-from tests.go.support import V117, write_games
-from tests.handwriting.support import QUICK_HANDWRITING, write_bank
-from tests.lorenz.support import QUICK_LORENZ
-from tests.memory.support import QUICK_DISTILL, QUICK_MEMORY, own_tasks
-from tests.support import QUICK_GO, SAMPLE_FILES, WORKLOADS
-from tests.vision.support import QUICK_VISION, write_pictures
 
+_ENGINE_FILE = Path(__file__).parents[2] / "tests/data/go/v1.17/import/v10/model.bin.gz"
 QUICK = dict(zip(WORKLOADS, (QUICK_GO, QUICK_MEMORY, QUICK_VISION, QUICK_LORENZ, QUICK_HANDWRITING), strict=True))
 SHORT = {"trainer.limit_train_batches": 3, "trainer.limit_val_batches": 2, "trainer.log_every_n_steps": 1}
 
@@ -28,7 +34,7 @@ def shortened(preset):
     workload, config = workload_of(preset), read_config(presets()[preset], text_levels=0)
     model = config["model"]["init_args"]
     if preset == "go-finetune.yaml":
-        own = {"model.init_from": V117 / "import/v10/model.bin.gz", "data.path": write_games(), "data.batch_size": 4}
+        own = {"model.init_from": _ENGINE_FILE, "data.path": write_games(), "data.batch_size": 4}
         own["data.val_max_rows"] = 4
     elif workload == "go":
         kind = model["kind"] and "b2c16-" + model["kind"].partition("-")[2]

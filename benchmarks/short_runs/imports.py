@@ -4,10 +4,10 @@ import gc
 from contextlib import suppress
 from importlib import import_module
 
+from benchmarks.short_runs.inputs import WORKLOADS
 from lightning_tasks import InputError
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
-from tests.support import WORKLOADS
 
 OURS = ("api.training", "go.commands.loop", "go.commands.training_folder")
 OF_EXTRAS = ("timm", "transformers.models.llama.modeling_llama")
