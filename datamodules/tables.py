@@ -61,21 +61,13 @@ class Rows:
 
 @dataclass(frozen=True)
 class Table:
-    """A table's text, which is parsed a block at a time so that a large one needs little memory.
+    """A table's text, which is parsed a block at a time so that a large one needs little memory."""
 
-    Args:
-        origin: The file's name, for messages.
-        text: Its lines as UTF-8, with a line break before the first and after the last, and with comments emptied.
-        separator: What stands between the cells.
-        width: At least as many cells as the longest row has.
-        empty_lines: The numbers of the lines that had separators and no values.
-    """
-
-    origin: str
-    text: bytes
-    separator: str
-    width: int
-    empty_lines: list[int]
+    origin: str  # the file's name, for messages
+    text: bytes  # its lines as UTF-8, with a line break before the first and after the last, and with comments emptied
+    separator: str  # what stands between the cells
+    width: int  # at least as many cells as the longest row has
+    empty_lines: list[int]  # the numbers of the lines that had separators and no values
 
     @classmethod
     def of_numbers(cls, path: Path, reads: str) -> Self:

@@ -69,7 +69,7 @@ def write_users_files():
     for name in ("net", "new", "old"):
         shutil.copy(DATA / "go/export/trained-b2c16-swa/model.bin.gz", f"{name}.bin.gz")
     Path("games").mkdir(), shutil.move(write_games(), "games")
-    write_pictures("pictures"), write_pictures("new_pictures", per_class=1)
+    write_pictures("images"), write_pictures("new_images", per_class=1)
     shutil.copy(WEIGHTS, "model.pth")
     write_bank("handwriting.json")
     Path("config.yaml").write_text(

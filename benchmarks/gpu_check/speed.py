@@ -26,7 +26,7 @@ from benchmarks.gpu_check.jobs import Case, Skipped
 from benchmarks.made_up_data import make_go_rows, make_language_model, make_photos
 from benchmarks.short_runs.commands import shortened
 from lightning_tasks.components.compiling import compiled_if
-from lightning_tasks.lorenz.task import _rollout_errors
+from lightning_tasks.lorenz.network import lead_errors
 from lightning_tasks.runtime.counters import Counters
 
 _PRESETS = {
@@ -160,7 +160,7 @@ def _loss_of(case: Case, timed: Timed, compiles: bool, channels_last: bool) -> C
         return lambda: task.criterion(network(images).float(), labels)
     if case.workload == "lorenz":
         arguments = (task.network, task._windows(batch)[0], task.hparams["clamp"])
-        return lambda: compiled_if(compiles, _rollout_errors)(*arguments).sum()
+        return lambda: compiled_if(compiles, lead_errors)(*arguments).sum()
     return lambda: compiled_if(compiles, kind._loss)(task, *batch)
 
 

@@ -1,6 +1,7 @@
 """Batches of windows, gathered from one tensor that stays on the device, or read from a large file."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,32 +13,33 @@ from lightning_tasks.runtime.loader import Batches, Slot, evaluation_batches
 from lightning_tasks.runtime.random_state import generator
 
 
+@dataclass(eq=False)
 class EvaluationWindows(Batches):
     """Batches that hold each window once.
 
     Window j starts at snapshot ``j % n`` of member ``j // n``, where a member has n windows.
-
     With each snapshot's ``phases``, a batch is the windows and the phases at their starts.
     """
 
-    def __init__(
-        self, states: Tensor | Trajectories, leads: int, batch_size: int, phases: np.ndarray | None = None
-    ) -> None:
+    states: Tensor | Trajectories
+    leads: int
+    batch_size: int
+    phases: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        states = self.states
         members, self._snapshots = map(int, (states if isinstance(states, Tensor) else states.states).shape[:2])
         self._rows = states.flatten(0, 1) if isinstance(states, Tensor) else states
-        self._offsets = torch.arange(leads + 1, device=states.device if isinstance(states, Tensor) else "cpu")
-        self._per_member = self._snapshots - leads
-        self._phases = (
-            None if phases is None else torch.tensor(phases, dtype=torch.float32, device=self._offsets.device)
-        )
-        self.total, self.batch_size = members * self._per_member, batch_size
+        self._offsets = torch.arange(self.leads + 1, device=states.device if isinstance(states, Tensor) else "cpu")
+        self._per_member = self._snapshots - self.leads
+        self.total = members * self._per_member
 
     def count(self, world_size: int) -> int:
         return evaluation_batches(self.total, self.batch_size, world_size)
 
     def make(self, slot: Slot) -> Any:
         windows = self._windows(numbers := self._numbers(slot))
-        return windows if self._phases is None else (windows, self._phases[numbers % self._per_member])
+        return windows if self.phases is None else (windows, self.phases[numbers % self._per_member])
 
     def _numbers(self, slot: Slot) -> Tensor:
         items = slot.items(self.batch_size, self.total)
@@ -45,49 +47,38 @@ class EvaluationWindows(Batches):
 
     def _windows(self, numbers: Tensor) -> Tensor:
         if isinstance(self._rows, Trajectories):
-            return torch.from_numpy(self._rows.windows(numbers.numpy(), len(self._offsets) - 1)).float()
+            return torch.from_numpy(self._rows.windows(numbers.numpy(), self.leads)).float()
         starts = numbers // self._per_member * self._snapshots + numbers % self._per_member
         return self._rows[starts[:, None] + self._offsets]
 
 
+@dataclass(eq=False)
 class TrainingWindows(EvaluationWindows):
-    """Shuffled batches, of which the last may be short. Each rank owns an equal, contiguous shard of the windows."""
+    """Batches shuffled by ``seed``, of which the last may be short. Each rank owns an equal, contiguous shard."""
 
-    def __init__(
-        self,
-        states: Tensor | Trajectories,
-        leads: int,
-        batch_size: int,
-        seed: int | None,
-        phases: np.ndarray | None = None,
-    ) -> None:
-        super().__init__(states, leads, batch_size, phases)
-        self._seed = seed
-        self._order_of: tuple[int, ...] = ()
-        self._order = torch.empty(0)
+    seed: int | None = None
+    _order: tuple[tuple[int, ...], Tensor] | None = None
 
     def count(self, world_size: int) -> int:
         return math.ceil(self.total // world_size / self.batch_size)
 
     def _numbers(self, slot: Slot) -> Tensor:
-        if self._order_of != (key := (slot.epoch, slot.rank, slot.world_size)):
+        key = (slot.epoch, slot.rank, slot.world_size)
+        if self._order is None or self._order[0] != key:
             shard = self.total // slot.world_size
-            order = np.arange(shard) if self._seed is None else generator(self._seed, *key).permutation(shard)
-            self._order_of, self._order = key, torch.from_numpy(order + slot.rank * shard).to(self._offsets.device)
-        return self._order[slot.index * self.batch_size :][: self.batch_size]
+            order = np.arange(shard) if self.seed is None else generator(self.seed, *key).permutation(shard)
+            self._order = key, torch.from_numpy(order + slot.rank * shard).to(self._offsets.device)
+        return self._order[1][slot.index * self.batch_size :][: self.batch_size]
 
 
+@dataclass(eq=False)
 class Starts(EvaluationWindows):
-    """Batches of every state, from which ``leads`` steps are forecast."""
+    """Batches of every state, as windows without leads, from which ``rollout`` steps are forecast."""
 
-    def __init__(
-        self, states: Tensor | Trajectories, leads: int, batch_size: int, phases: np.ndarray | None = None
-    ) -> None:
-        super().__init__(states, 0, batch_size, phases)
-        self._leads = leads
+    rollout: int = 1
 
     def make(self, slot: Slot) -> dict[str, Any]:
         numbers = self._numbers(slot)
         places = {"member": numbers // self._snapshots, "snapshot": numbers % self._snapshots}
-        places |= {} if self._phases is None else {"phases": self._phases[places["snapshot"]]}
-        return {"states": self._windows(numbers)[:, 0], "leads": self._leads} | places
+        places |= {} if self.phases is None else {"phases": self.phases[places["snapshot"]]}
+        return {"states": self._windows(numbers)[:, 0], "leads": self.rollout} | places

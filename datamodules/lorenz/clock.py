@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lightning_tasks.datamodules.lorenz.units import conversion
+from lightning_tasks.datamodules.lorenz.values import conversion
 
 UNIX = "seconds since 1970-01-01"
 TIME_NAME = re.compile(
@@ -58,10 +58,8 @@ class Clock:
         step = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1
         clock = cls(float(times[0]), float(step), units, calendar, has_step=has_step and len(times) > 1)
         clock = clock.knowing(np.arange(len(times)), times)
-        return replace(
-            clock,
-            slack=min(_ON_TIME + 2 * max(map(abs, clock.offsets.values()), default=0) / abs(step or 1), _MOST_SLACK),
-        )
+        unevenness = 2 * max(map(abs, clock.offsets.values()), default=0) / abs(step or 1)
+        return replace(clock, slack=min(_ON_TIME + unevenness, _MOST_SLACK))
 
     def knowing(self, snapshots: np.ndarray, times: np.ndarray) -> Self:
         """Return a clock that also knows the exact times of these snapshots."""
@@ -108,18 +106,13 @@ class Clock:
         if not self.has_dates:
             return None
         try:
-            start, second = (
-                Clock(units=UNIX, calendar=self.calendar).translated(self.start + self.step * np.arange(2), self)
-                / 86_400
-            )
+            seconds = Clock(units=UNIX, calendar=self.calendar).translated(self.start + self.step * np.arange(2), self)
         except (ValueError, OverflowError):  # such as months since a date, which CF gives no length
             return None
-        days = second - start
-        return (
-            (start / days, (1 if days < 0.99 else _DAYS_IN_A_YEAR.get(self.calendar, 365.2425)) / days)
-            if days
-            else None
-        )
+        start, second = seconds / 86_400
+        if not (days := second - start):
+            return None
+        return start / days, (1 if days < 0.99 else _DAYS_IN_A_YEAR.get(self.calendar, 365.2425)) / days
 
     def translated(self, times: np.ndarray, other: "Clock") -> np.ndarray:
         """Return another clock's dates in this clock's units."""
@@ -134,11 +127,9 @@ class Clock:
 
     def describe_step(self) -> str:
         unit = self.units.partition(" since ")[0]
-        return (
-            str(timedelta(seconds=round(self.step)))
-            if unit == "seconds"
-            else f"{self.step:.4g} {unit[:-1] if self.step == 1 else unit}".strip()
-        )
+        if unit == "seconds":
+            return str(timedelta(seconds=round(self.step)))
+        return f"{self.step:.4g} {unit[:-1] if self.step == 1 else unit}".strip()
 
 
 def calendar_part(name: str, cell: str) -> str | None:

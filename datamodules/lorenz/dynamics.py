@@ -214,11 +214,9 @@ class Ensemble:
     @property
     def layout(self) -> Layout:
         clock = Clock(0, self.interval, has_step=True)
-        return (
-            Layout(Grid([1], False, 3), clock, [*"xyz"])
-            if self.system == "lorenz63"
-            else Layout(Grid([self.sites]), clock)
-        )
+        if self.system == "lorenz63":
+            return Layout(Grid([1], False, 3), clock, [*"xyz"])
+        return Layout(Grid([self.sites]), clock)
 
     @property
     def size(self) -> int:

@@ -1,30 +1,44 @@
-"""Reading a user's trajectories: arrays, a table, NetCDF or Zarr."""
+"""Reading a user's trajectories: arrays, NetCDF, Zarr, or a text table with a row for each time."""
 
 import math
 import re
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_tasks.core.console import display_path
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.base import SPLIT_OF_NAME
-from lightning_tasks.datamodules.lorenz.clock import Clock, first_jump
+from lightning_tasks.datamodules.lorenz.clock import (
+    CALENDAR_NAME,
+    COUNTER_NAME,
+    TIME_NAME,
+    UNIX,
+    Clock,
+    calendar_part,
+    calendar_times,
+    first_jump,
+)
 from lightning_tasks.datamodules.lorenz.config import MAX_VALUES, LorenzDataConfig
-from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
 from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.netcdf import Fields, is_gridded
 from lightning_tasks.datamodules.lorenz.trajectories import Stored, Trajectories
-from lightning_tasks.datamodules.lorenz.trajectory_table import read_table
-from lightning_tasks.datamodules.lorenz.units import split_unit
+from lightning_tasks.datamodules.lorenz.values import describe_gap, first_gap, listed_unit, split_unit
+from lightning_tasks.datamodules.tables import LOCAL_DATE, Rows, Table, iso_dates, local_dates, number_in, numbers_in
 from lightning_tasks.storage.arrays import read_arrays
 
 MOST_LOADED_VALUES = 50_000_000  # a larger NetCDF or Zarr file stays on the disk
 _SMALLEST_RING = 4
 _NUMBERED = re.compile(r"(\D*?)(-?\d+(?:\.\d+)?)(\D*)")
+_WHOLE = re.compile(r"[-+]?\d+")
+_SUMMARY = re.compile(r"(grand |sub)?total|sum|mean|average|avg|median|min|max|std|all\b", re.IGNORECASE)
+_TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d)?")
+_SAMPLED_ROWS = 200
 
 
 def grid_of(config: LorenzDataConfig, sites: int, origin: str, names: Sequence[str] | None = None) -> Grid:
@@ -143,3 +157,194 @@ def _looks_turned(states: np.ndarray) -> bool:
         return False
     is_long = len(states) == 1 and states.shape[2] > 4 * states.shape[1]
     return bool(along_sites < along_time * (2 if is_long else 0.5))
+
+
+class Series(NamedTuple):
+    """A table's (time, sites) values and their times, with the sites' names and units if it has a header."""
+
+    values: np.ndarray
+    names: list[str] | None
+    clock: Clock
+    units: list[str] | None
+
+
+def read_table(path: Path, time_column: bool | None) -> Series:
+    """Read one series. ``time_column`` says whether the first column is the time, and None detects that."""
+    table = Table.of_numbers(path, "NetCDF as .nc, Zarr, NumPy arrays as .npy or .npz, or a text table such as CSV")
+    if table.separator == "," and re.fullmatch(rb'(?:[-+\d,\s]|"[-+]?\d+")*+', table.text):
+        raise InputError(
+            f"{path}: has commas between whole numbers and no header, so 1,5 could be one value or two. "
+            "Add a header, or save it with semicolons or with decimal points."
+        )
+    names, unit_row, rows = _split_at_header(path, table.rows())
+    if not len(rows):
+        raise InputError(f"{path}: has no row of numbers. Give a row for each time, and a column for each site.")
+    if missing := [line for line in table.empty_lines if rows.lines[0] < line < rows.lines[-1]]:
+        raise InputError(f"{path}: line {missing[0]} has no values. Fill it in, or remove it if no time is missing.")
+    width = int((lengths := rows.lengths())[0])
+    if names is not None and len(names) == width - 1:  # R leaves out the name of the row names
+        names = ["", *names]
+    expected = len(names) if names else width
+    for line, label, length in zip(rows.lines.tolist(), rows.cells[:, 0], lengths.tolist(), strict=True):
+        if _SUMMARY.match(label):
+            raise InputError(f"{path}: line {line} is a summary, {label[:20]!r}, and no state. Remove it.")
+        if length != expected:
+            raise InputError(
+                f"{path}: line {line} has {length} values, and the {'header' if names else 'first row'} {expected}. "
+                "Give rows of one length, with # before any title, and semicolons between decimal commas."
+            )
+    rows = Rows(rows.lines, rows.cells[:, :width])
+    first, clock = (0, Clock()) if time_column is False else _time_columns(path, rows, names, bool(time_column))
+    values = numbers_in(str(path), rows, range(first, width))
+    if (gap := first_gap(values)) is not None:
+        raise InputError(
+            f"{path}: line {rows.lines[gap[0]]} has {describe_gap(values[gap])} in column {first + gap[1] + 1}. "
+            "Fill it in, or cut that part out."
+        )
+    if len(values) > 3 and values[-1].all() and np.allclose(values[-1], values[:-1].sum(axis=0), rtol=1e-3, atol=0):
+        raise InputError(f"{path}: line {rows.lines[-1]} is the total of the others, and no state. Remove it.")
+    for column in range(first, width):
+        is_whole = all(map(_WHOLE.fullmatch, rows.cells[:, column]))
+        if time_column is not False and is_whole and _is_counter(values[:, column - first]):
+            raise InputError(
+                f"{path}: column {column + 1}{f' ({names[column]})' if names else ''} counts, as a date's parts or "
+                "members' numbers do. Name a date's columns year, month and day, and give members as an .npy file of "
+                "(members, time, sites). If it is a site, set data.time_column to false."
+            )
+    listed = [listed_unit(cell) for cell in unit_row] if len(unit_row) == width else [""] * width
+    units = names and [split_unit(name)[1] or unit for name, unit in zip(names, listed, strict=True)][first:]
+    return Series(values, names and names[first:], clock, units)
+
+
+def _split_at_header(path: Path, rows: Rows) -> tuple[list[str] | None, list[str], Rows]:
+    """Return the header if there is one, the row of units below it, and the rows of data. A title is dropped."""
+
+    def is_no_data(cells: list[str]) -> bool:
+        is_title = len(cells) != rows[-1:].lengths()[0] and re.match(r"[^\W\d]{3}", cells[0]) is not None
+        return is_title or _is_mostly_words(cells)
+
+    above = list(takewhile(is_no_data, rows[:_SAMPLED_ROWS].as_lists()))
+    rows = rows[len(above) :]
+    width = rows[:1].lengths().sum()
+    if len(rows) > 2 and all(len(cells) < width - 1 for cells in above) and _is_numbered_header(path, rows):
+        return rows[:1].as_lists()[0], [], rows[1:]
+
+    def likeness(cells: list[str]) -> tuple[bool, bool, int]:
+        return width - len(cells) in (0, 1), TIME_NAME.fullmatch(cells[0]) is not None, len(set(cells))
+
+    names = max((cells for cells in reversed(above) if len(cells) > 1), key=likeness, default=None)
+    return names, [] if names is None or above[-1] is names else above[-1], rows
+
+
+def _is_mostly_words(cells: list[str]) -> bool:
+    """Return whether a row could be a header. Its first cell may be a date, and one bad cell does not make one."""
+    words = [cell for cell in cells[1:] or cells if number_in(cell) is None and not re.match(r"\d+:\d\d", cell)]
+    return len(words) * 2 > len(cells[1:] or cells)
+
+
+def _is_numbered_header(path: Path, rows: Rows) -> bool:
+    """Return whether the first row has distinct whole numbers unlike those below, as stations or longitudes are."""
+    (label, *cells), *below = rows[:_SAMPLED_ROWS].as_lists()
+    if number_in(label) is not None:
+        cells = [label, *cells]
+    elif not re.search(r"\d", label) and all(re.search(r"\d", row[0]) for row in below):
+        return True
+    if len(set(cells)) < max(len(cells), 3) or not all(map(_WHOLE.fullmatch, cells)):
+        return False
+    below = [row[-len(cells) :] for row in below if len(row) >= len(cells)]
+    values, rest = np.array(cells, float), np.array([[*map(number_in, row)] for row in below] or np.nan, float)
+    if (abs(values - rest.mean(axis=0)) > 10 * np.ptp(rest, axis=0)).mean() > 0.5 and len(below) > 3:
+        return True
+    if any(all(map(_WHOLE.fullmatch, row)) for row in below):
+        return False
+    if len(set(np.diff(values))) == 1:
+        return True
+    raise InputError(
+        f"{path}: line {rows.lines[0]} has whole numbers alone, and could be a header or a state. Put # before a "
+        "header, or give a state decimal points."
+    )
+
+
+def _is_counter(column: np.ndarray) -> bool:
+    """Return whether a column goes up by one at a time, and otherwise only starts again."""
+    steps = np.diff(column)
+    drops = steps < 0
+    restarts = (column[1:][drops] == column.min()).all()
+    is_regular = steps.all() or ((column[:-1][drops] == column.max()).all() and np.ptp(column) > drops.any())
+    return bool(len(steps) > 4 and steps.max() == 1 and restarts and is_regular)
+
+
+def _time_columns(path: Path, rows: Rows, names: list[str] | None, first_is_time: bool) -> tuple[int, Clock]:
+    """Return how many leading columns are times or counters, and the clock that they give."""
+    first, clock, calendar = 0, Clock(), dict[str, np.ndarray]()
+    while first < rows.cells.shape[1] - 1:
+        if part := names and calendar_part(names[first], rows.cells[0, first]):
+            part = "minute" if part == "month" and part in calendar else part  # as in YY MM DD hh mm
+            calendar[part] = rows.cells[:, first]
+        elif first < 2 and (found := _clock_in(path, rows, first, names, first_is_time and first == 0)):
+            clock = found if found.has_step or found != Clock() else clock
+        else:
+            break
+        first += 1
+    for name in (names or [])[first:]:
+        if name and (TIME_NAME.fullmatch(name) or CALENDAR_NAME.fullmatch(name)):
+            raise InputError(
+                f"{path}: its column {name!r} stands among the sites. Move it to the front, or if it is a site, "
+                "rename it."
+            )
+    if (times := calendar_times(calendar)) is not None:
+        _refuse_jump(path, rows.lines, times, has_dates=True)
+        clock = Clock.of(times, UNIX)
+    return first, clock
+
+
+def _clock_in(path: Path, rows: Rows, column: int, names: list[str] | None, is_time: bool) -> Clock | None:
+    """Return the clock of a column of times, or None if the column is a site."""
+    cells = rows.cells[:, column]
+    if all(map(_TIME_OF_DAY.fullmatch, rows.cells[:, column + 1])):
+        cells = cells + " " + rows.cells[:, column + 1]
+    if (times := iso_dates(cells)) is not None:
+        _refuse_jump(path, rows.lines, times, has_dates=True)
+        return Clock.of(times, UNIX)
+    if all(number_in(cell) is None for cell in cells):
+        return _clock_of_labels(path, rows.lines, cells)
+    if is_time or (names is not None and TIME_NAME.fullmatch(names[column])):
+        _refuse_jump(path, rows.lines, times := numbers_in(str(path), rows, [column])[:, 0])
+        name, unit = split_unit(names[column] if names else "t")
+        return Clock.of(times, unit, has_step=not COUNTER_NAME.fullmatch(name))
+    steps = np.diff(times := np.array([number_in(cell) for cell in cells], float))
+    if len(steps) > 2 and steps[0] and np.allclose(steps, steps[0], rtol=1e-4, atol=0):
+        _refuse_jump(path, rows.lines, times)
+        return Clock.of(times, has_step=bool(steps[0] != 1))
+    if column > 0 or not len(steps) or not (steps > 0).all():
+        return None
+    raise InputError(
+        f"{path}: its first column only rises, and could be the time or a site. Set data.time_column to true or false."
+    )
+
+
+def _clock_of_labels(path: Path, lines: np.ndarray, cells: np.ndarray) -> Clock:
+    """Return the clock of a column of text. Dates must rise evenly with either the day or the month first."""
+    if not all(map(LOCAL_DATE.search, cells)):
+        if len(set(cells)) < len(cells) and not all(map(_TIME_OF_DAY.match, cells)):
+            raise InputError(
+                f"{path}: its column of labels such as {cells[0][:20]!r} repeats itself, and is no time. Give one "
+                "series with a row for each time, or several as an .npy file of (members, time, sites)."
+            )
+        return Clock()
+    is_new = np.append(True, cells[1:] != cells[:-1])  # a date repeats if another column holds the hour
+    if not (readings := local_dates(cells[is_new].tolist(), ignores_zones=True)):
+        return Clock()
+    times = max(readings, key=lambda reading: first_jump(reading, has_dates=True) or len(reading))
+    _refuse_jump(path, lines[is_new], times, has_dates=True)
+    return Clock.of(times, UNIX) if is_new.all() else Clock()
+
+
+def _refuse_jump(path: Path, lines: np.ndarray, times: np.ndarray, has_dates: bool = False) -> None:
+    if (jump := first_jump(times, has_dates)) is not None:
+        direction = ", backwards" if times[jump] < times[jump - 1] else ""
+        raise InputError(
+            f"{path}: the time jumps at line {lines[jump]}{direction}. "
+            "Give one rising, even series, oldest first, or several as an .npy file of (members, time, sites). "
+            "If that column is a site, set data.time_column to false."
+        )

@@ -11,7 +11,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz.clock import Clock
 from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.datamodules.lorenz.netcdf import Fields
-from lightning_tasks.datamodules.lorenz.units import are_same, split_unit
+from lightning_tasks.datamodules.lorenz.values import are_same, split_unit
 
 STEP, _STEP_IN_SECONDS, _PERIOD = "time step", "time step in seconds", "snapshots in a day or year"
 ASPECTS_OF_PLACE = ("grid", "uneven coordinates")
@@ -37,12 +37,12 @@ class Layout:
         names = self.site_names if self.site_names and points == 1 else [f"variable {n}" for n in range(count)]
         return {name: slice(n * points, (n + 1) * points) for n, name in enumerate(names)}
 
-    def units_at(self, sites: np.ndarray) -> np.ndarray:
-        """Return the unit of each of these sites, which is empty where it is not known."""
+    def units_of_sites(self) -> np.ndarray:
+        """Return each site's unit, which is empty where it is not known."""
         if self.fields is None:
-            return np.array(self.site_units)[sites] if self.site_units else np.full(len(sites), "")
-        units = np.array([str(self.fields.dataset[name].attrs.get("units", "")) for name in self.variables])
-        return units[np.searchsorted([part.stop for part in self.variables.values()], sites, side="right")]
+            return np.array(self.site_units or [""] * self.grid.sites)
+        units = [str(self.fields.dataset[name].attrs.get("units", "")) for name in self.variables]
+        return np.repeat(units, [part.stop - part.start for part in self.variables.values()])
 
     def outline(self) -> dict[str, Any]:
         """Return what a file says about its sites and its time step, as plain values."""

@@ -173,10 +173,11 @@ class LorenzDataModule(BuiltInDataModule):
         data = self.trajectories(stage)
         if stage == "predict":
             return data.describe()
-        if self._window_count(data) < world_size and stage == "fit":
-            raise InputError(f"{data.origin or 'data.members'}: has fewer windows than there are devices. Give more.")
+        windows = self._window_count(data)
         if stage != "fit":
             return data.describe()
+        if windows < world_size:
+            raise InputError(f"{data.origin or 'data.members'}: has fewer windows than there are devices. Give more.")
         if (val := self._load().get("val")) is None:
             return f"{data.describe()}; validation on nothing"
         self._window_count(val)
@@ -186,8 +187,9 @@ class LorenzDataModule(BuiltInDataModule):
 
     def train_dataloader(self) -> ResumableLoader:
         config = self.config
-        states, seed = self._tensor("fit", on_host=bool(config.num_workers)), self._seed if config.shuffle else None
-        batches = TrainingWindows(states, config.rollout, config.batch_size, seed, self._phases("fit"))
+        states, phases = self._tensors("fit", on_host=bool(config.num_workers))
+        seed = self._seed if config.shuffle else None
+        batches = TrainingWindows(states, config.rollout, config.batch_size, phases, seed)
         return self._reading_ahead(batches) if config.num_workers else ResumableLoader(batches)
 
     def val_dataloader(self) -> Any:
@@ -197,15 +199,12 @@ class LorenzDataModule(BuiltInDataModule):
         return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> ResumableLoader:
-        return self._evaluation_loader("predict")
+        states, phases = self._tensors("predict")
+        return ResumableLoader(Starts(states, 0, self.config.val_batch_size, phases, self.config.rollout))
 
     def _evaluation_loader(self, stage: str) -> ResumableLoader:
-        kind, config = Starts if stage == "predict" else EvaluationWindows, self.config
-        return ResumableLoader(kind(self._tensor(stage), config.rollout, config.val_batch_size, self._phases(stage)))
-
-    def _phases(self, stage: str) -> np.ndarray | None:
-        data = self.trajectories(stage)
-        return data.layout.clock.phases(np.arange(data.states.shape[1])) if self.config.phases else None
+        states, phases = self._tensors(stage)
+        return ResumableLoader(EvaluationWindows(states, self.config.rollout, self.config.val_batch_size, phases))
 
     def _window_count(self, data: Trajectories) -> int:
         config = self.config
@@ -222,15 +221,16 @@ class LorenzDataModule(BuiltInDataModule):
             f"{config.rollout + 1}. Give a longer series or a shorter data.rollout{more}."
         )
 
-    def _tensor(self, stage: str, on_host: bool = False) -> torch.Tensor | Trajectories:
-        """Return a stage's states as a tensor, or its trajectories if the states stay in their file."""
+    def _tensors(self, stage: str, on_host: bool = False) -> tuple[torch.Tensor | Trajectories, torch.Tensor | None]:
+        """Return a stage's states, which are its trajectories if they stay in their file, and any phases."""
         self.check_input(stage, 1 if self.trainer is None else self.trainer.world_size)
         data = self.trajectories(stage)
-        if isinstance(data.states, Stored):
-            return data
-        is_double = self.trainer is not None and self.trainer.precision == "64-true"
-        device = None if self.trainer is None or on_host else self.trainer.strategy.root_device
-        return torch.tensor(data.states, dtype=torch.float64 if is_double else torch.float32, device=device)
+        is_stored = isinstance(data.states, Stored)
+        device = None if self.trainer is None or on_host or is_stored else self.trainer.strategy.root_device
+        dtype = torch.float64 if self.trainer is not None and self.trainer.precision == "64-true" else torch.float32
+        states = data if is_stored else torch.tensor(data.states, dtype=dtype, device=device)
+        phases = data.layout.clock.phases(np.arange(data.states.shape[1])) if self.config.phases else None
+        return states, None if phases is None else torch.tensor(phases, dtype=torch.float32, device=device)
 
     def _load(self) -> dict[str, Trajectories]:
         if not self._splits:

@@ -17,7 +17,7 @@ from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.lorenz.clock import COUNTER_NAME, TIME_NAME, Clock, first_jump
 from lightning_tasks.datamodules.lorenz.config import Dimensions
 from lightning_tasks.datamodules.lorenz.grid import Grid
-from lightning_tasks.datamodules.lorenz.units import conversion
+from lightning_tasks.datamodules.lorenz.values import conversion
 
 _MOST_LISTED_COORDINATES = 40
 _KEPT_ATTRIBUTES = ("units", "long_name", "standard_name")  # others, such as valid_range, hold only for the input
@@ -135,9 +135,12 @@ class Fields:
 
     def dimensions_of(self, name: str) -> tuple[str, ...]:
         """Return a variable's dimensions within one state."""
-        return *(
-            dimension for dimension in self.dataset[name].dims if dimension not in (self.member, self.time, *self.space)
-        ), *self.space
+        levels = [each for each in self.dataset[name].dims if each not in (self.member, self.time, *self.space)]
+        return *levels, *self.space
+
+    @property
+    def state_dimensions(self) -> list[str]:
+        return [dimension for name in self.names for dimension in self.dimensions_of(name)]
 
     def sites_of(self) -> dict[str, slice]:
         """Return each variable's sites in a flat state."""
@@ -166,11 +169,7 @@ class Fields:
 
     def outline(self) -> dict[str, str]:
         """Describe the variables and the grid in words, so that two files can be compared in a message."""
-        axes = {
-            dimension: self.dataset[dimension].to_numpy()
-            for name in self.names
-            for dimension in self.dimensions_of(name)
-        }
+        axes = {dimension: self.dataset[dimension].to_numpy() for dimension in self.state_dimensions}
         spans = [f"{len(axis)} from {_label(axis[0])} to {_label(axis[-1])}" for axis in axes.values()]
         units = [self.dataset[name].attrs.get("units", "no units") for name in self.names]
         return {
@@ -291,7 +290,8 @@ def times_among(dataset: Any, names: Iterable[str]) -> list[str]:
 
     def rank(name: str) -> tuple[bool | str, ...]:
         order = not _has_dates(dataset[name]), _standard_name(dataset[name]) == "forecast_reference_time"
-        return *order, not _is_valid_time(dataset[name]), name not in dataset.dims, name != "time", name
+        is_valid_time = _standard_name(dataset[name]) == "time" or name == "valid_time"
+        return *order, not is_valid_time, name not in dataset.dims, name != "time", name
 
     names = [name for name in names if not _BOUNDS_NAME.fullmatch(name)]
     return sorted((name for name in names if _has_dates(dataset[name]) or TIME_NAME.fullmatch(name)), key=rank)
@@ -384,10 +384,7 @@ def with_gaps_masked(variable: Any) -> np.ndarray:
         packed = (values.astype(float) - offset) / scale
         return packed - float(limit.astype(stored)) if stored.kind == "f" else np.round(packed) - float(limit)
 
-    limits = [*np.ravel(attributes.get("valid_range", ()))] or [
-        attributes.get("valid_min"),
-        attributes.get("valid_max"),
-    ]
+    limits = [*np.ravel(attributes.get("valid_range", ()))] or [*map(attributes.get, ("valid_min", "valid_max"))]
     is_gap = np.zeros(values.shape, bool)
     for limit, sign in zip(limits, (-1, 1), strict=False):
         if np.asarray(limit).dtype.kind in "iuf":
@@ -422,10 +419,6 @@ def _is_position(variable: Any) -> bool:
 
 def _is_lead(variable: Any) -> bool:
     return _standard_name(variable) == "forecast_period" or bool(_LEAD_NAME.fullmatch(variable.name))
-
-
-def _is_valid_time(variable: Any) -> bool:
-    return _standard_name(variable) == "time" or variable.name == "valid_time"
 
 
 def _has_dates(variable: Any) -> bool:

@@ -4,39 +4,31 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
 
 from lightning_tasks.core.errors import InputError, SettingError, suggest
 from lightning_tasks.datamodules.lorenz.clock import COUNTER_NAME, Clock
-from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.netcdf import Fields
 from lightning_tasks.datamodules.lorenz.readings import Readings, column_for
-from lightning_tasks.datamodules.lorenz.units import conversion
+from lightning_tasks.datamodules.lorenz.values import conversion, describe_gap, first_gap
 
-MAX_VALUES = 30_000_000
+MAX_OBSERVED_VALUES = 30_000_000
 _STATION_COLUMNS = ("site", "variable", "name", "id", "station_id", "station_name", "latitude", "longitude")
 
 
 @dataclass(frozen=True)
 class Observations:
-    """Observations with a row for each snapshot after the clock's start, and a column for each observed site.
+    """Observations with a row for each snapshot after the clock's start, and a column for each observed site."""
 
-    Args:
-        sites: The site of each column.
-        values: The observed values, with 0 in a gap.
-        sigma: The errors' standard deviations. Infinity marks a gap.
-        lag: The fraction of an interval by which an observation is earlier than its row.
-        clock: The clock whose snapshot n + 1 is row n.
-    """
-
-    sites: np.ndarray
-    values: np.ndarray
-    sigma: np.ndarray
-    lag: np.ndarray
-    clock: Clock
+    sites: np.ndarray  # the site of each column
+    values: np.ndarray  # the observed values, with 0 in a gap
+    sigma: np.ndarray  # the errors' standard deviations. Infinity marks a gap.
+    lag: np.ndarray  # the fraction of an interval by which an observation is earlier than its row
+    clock: Clock  # the clock whose snapshot n + 1 is row n
 
     @classmethod
     def of(cls, readings: Readings, layout: Layout, sigma: float | None) -> Self:
@@ -50,10 +42,10 @@ class Observations:
         _refuse_fill_values(readings, sites, layout)
         values, errors = _in_units_of(layout, readings, sites, errors)
         rows, lag, clock = _on_snapshots(_times(readings, clock), clock)
-        if (length := rows.max() + 1) * layout.grid.sites > MAX_VALUES:
+        if (length := rows.max() + 1) * layout.grid.sites > MAX_OBSERVED_VALUES:
             raise InputError(
                 f"{origin}: its times span {length:,.0f} snapshots of {layout.grid.sites:,} sites, and the "
-                f"limit is {MAX_VALUES:,} values. Check that they are in the model's units, or give a part."
+                f"limit is {MAX_OBSERVED_VALUES:,} values. Check that they are in the model's units, or give a part."
             )
         observed = np.flatnonzero(np.bincount(sites))
         cells = rows.astype(int) * len(observed) + observed.searchsorted(sites)
@@ -92,16 +84,27 @@ def _refuse_fill_values(readings: Readings, sites: np.ndarray, layout: Layout) -
 def _in_units_of(
     layout: Layout, readings: Readings, sites: np.ndarray, errors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the values and the errors, converted to the units that the layout has at their sites."""
+    """Return the values and the errors in the units that the layout has at their sites, where both are known."""
     has_error_unit = (readings.error_units != "") & ~np.isnan(readings.errors)
     if not has_error_unit.any() and (readings.units == "").all():
         return readings.values, errors
-    wanted = layout.units_at(np.arange(layout.grid.sites))
+    wanted = layout.units_of_sites()
+
+    def converted(values: np.ndarray, given: np.ndarray, is_difference: bool) -> np.ndarray:
+        values = values.copy()
+        for unit, other in product(np.unique(given).tolist(), np.unique(wanted).tolist()):
+            if not unit or not other or not (chosen := (given == unit) & (wanted == other)[sites]).any():
+                continue
+            if (found := conversion(unit, other)) is None:
+                raise InputError(
+                    f"{readings.origin}: has values in {unit}, which cannot be converted to the model's {other}. "
+                    "Convert them, or correct the unit."
+                )
+            values[chosen] = values[chosen] * found[0] + (0 if is_difference else found[1])
+        return values
+
     error_units = np.where(has_error_unit, readings.error_units, readings.units)
-    return (
-        _converted(readings.values, readings.units, wanted, sites, readings.origin),
-        _converted(errors, error_units, wanted, sites, readings.origin, is_difference=True),
-    )
+    return converted(readings.values, readings.units, False), converted(errors, error_units, True)
 
 
 def _on_snapshots(times: np.ndarray, clock: Clock) -> tuple[np.ndarray, np.ndarray, Clock]:
@@ -116,29 +119,6 @@ def _on_snapshots(times: np.ndarray, clock: Clock) -> tuple[np.ndarray, np.ndarr
     clock = clock.knowing(rows[is_exact], times[is_exact]).from_snapshot(int(first - 1))
     rows -= first
     return rows, lag, clock
-
-
-def _converted(
-    values: np.ndarray,
-    given: np.ndarray,
-    wanted: np.ndarray,
-    sites: np.ndarray,
-    origin: str,
-    is_difference: bool = False,
-) -> np.ndarray:
-    """Convert each value from its ``given`` unit to the one ``wanted`` at its site, if both are known."""
-    values = values.copy()
-    for unit in filter(None, np.unique(given).tolist()):
-        for other in filter(None, np.unique(wanted).tolist()):
-            if not (chosen := (given == unit) & (wanted == other)[sites]).any():
-                continue
-            if (found := conversion(unit, other)) is None:
-                raise InputError(
-                    f"{origin}: has values in {unit}, which cannot be converted to the model's {other}. "
-                    "Convert them, or correct the unit."
-                )
-            values[chosen] = values[chosen] * found[0] + (0 if is_difference else found[1])
-    return values
 
 
 def _times(readings: Readings, clock: Clock) -> np.ndarray:
@@ -188,9 +168,7 @@ def sites_of(readings: Readings, layout: Layout) -> np.ndarray:
         which = np.zeros(len(readings.values), np.uint8)
     starts = np.array([part.start for part in variables.values()])[which]
     if fields is None or not has_coordinates:
-        dimensions = (
-            [] if fields is None else [dimension for name in fields.names for dimension in fields.dimensions_of(name)]
-        )
+        dimensions = [] if fields is None else fields.state_dimensions
         if given := [name for name in dimensions if column_for(name, places)]:
             raise InputError(
                 f"{origin}: has both site and {given[0]}. Give all of the grid's coordinates, or site alone."

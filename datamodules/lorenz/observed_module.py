@@ -3,14 +3,13 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_tasks.core.config import takes
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.datamodules.lorenz.batches import TrainingWindows
+from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, TrainingWindows
 from lightning_tasks.datamodules.lorenz.clock import Clock, first_jump
 from lightning_tasks.datamodules.lorenz.config import ObservedLorenzDataConfig
 from lightning_tasks.datamodules.lorenz.dynamics import Truth
@@ -22,7 +21,7 @@ from lightning_tasks.datamodules.lorenz.netcdf import Fields, is_gridded
 from lightning_tasks.datamodules.lorenz.observations import Observations, simulated, sites_of
 from lightning_tasks.datamodules.lorenz.readings import Readings, read_readings
 from lightning_tasks.datamodules.lorenz.trajectories import Trajectories, Windows
-from lightning_tasks.runtime.loader import Batches, ResumableLoader, Slot
+from lightning_tasks.runtime.loader import ResumableLoader
 
 _SERIES_LENGTH = 100  # a long series is cut into such, which are assimilated side by side
 _NOISE_SEED, _TEST_NOISE_SEED = 7, 8
@@ -81,17 +80,13 @@ class ObservedLorenzDataModule(LorenzDataModule):
         series, length = self.series("fit").shape[:2]
         device = None if self.trainer is None else self.trainer.strategy.root_device
         rows = torch.arange(series * length, device=device).view(series, length, 1).repeat(self.config.passes, 1, 1)
-        return ResumableLoader(
-            TrainingWindows(
-                rows, self.config.rollout, self.config.batch_size, self._seed if self.config.shuffle else None
-            )
-        )
+        seed = self._seed if self.config.shuffle else None
+        return ResumableLoader(TrainingWindows(rows, self.config.rollout, self.config.batch_size, seed=seed))
 
-    def val_dataloader(self) -> Any:
-        return ResumableLoader(_Series(self.series("validate"))) if "val" in self._load() else []
-
-    def test_dataloader(self) -> ResumableLoader:
-        return ResumableLoader(_Series(self.series("test")))
+    def _evaluation_loader(self, stage: str) -> ResumableLoader:
+        """Return batches of one whole series each, so that its score does not depend on the number of ranks."""
+        series = self.series(stage)
+        return ResumableLoader(EvaluationWindows(series, series.shape[1] - 1, batch_size=1))
 
     def _planes(self, data: Trajectories) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         assert isinstance(data.states, np.ndarray) and data.errors is not None
@@ -109,23 +104,22 @@ class ObservedLorenzDataModule(LorenzDataModule):
         return _with_gaps_bridged(data, values, sigma, np.zeros_like(values))
 
     def _read(self, path: Path) -> dict[str, Trajectories]:
+        config = self.config
         if self._layout is None and is_gridded(path):
-            self.config.refuse(f"{path.name}, whose dimensions have names", "state_shape")
-            fields = Fields.open(
-                path, self.config.variable_names, self.config.dimensions, is_even=self.config.interval is None
-            )
+            config.refuse(f"{path.name}, whose dimensions have names", "state_shape")
+            fields = Fields.open(path, config.variable_names, config.dimensions, is_even=config.interval is None)
             clock = fields.clock
-            if self.config.interval:
-                step = self.config.interval / ((clock.has_dates and clock.unit_seconds) or 1)
+            if config.interval:
+                step = config.interval / ((clock.has_dates and clock.unit_seconds) or 1)
                 clock = Clock(clock.start, step, clock.units, clock.calendar, has_step=True)
             fields.close()
-            self._layout = Layout(fields.grid(self.config.periodic), clock, fields=fields)
+            self._layout = Layout(fields.grid(config.periodic), clock, fields=fields)
         readings = read_readings(path, self._layout)
-        if self.config.variable_names and is_gridded(path):  # the user has chosen to leave the others out
+        if config.variable_names and is_gridded(path):  # the user has chosen to leave the others out
             readings = replace(readings, columns=())
         layout = self._layout = self._layout or _with_units_of(readings, self._layout_of(readings))
-        found = Observations.of(readings, layout, self.config.obs_sigma)
-        if self.config.interval is None and (fraction := np.isfinite(found.sigma).any(axis=1).mean()) < 0.5:
+        found = Observations.of(readings, layout, config.obs_sigma)
+        if config.interval is None and (fraction := np.isfinite(found.sigma).any(axis=1).mean()) < 0.5:
             raise SettingError(
                 "interval",
                 f"at the usual step of {readings.origin}, {layout.clock.describe_step()}, only {fraction:.0%} of the "
@@ -168,22 +162,6 @@ class ObservedLorenzDataModule(LorenzDataModule):
                 f"[{len(labels)}] for unrelated stations.",
             )
         return Layout(grid_of(self.config, math.prod(shape) if shape else numbers[-1] + 1, origin), clock)
-
-
-class _Series(Batches):
-    """Batches of one series each, so that its score does not depend on the number of ranks."""
-
-    batch_size = 1
-
-    def __init__(self, series: torch.Tensor) -> None:
-        self._series = series
-
-    def count(self, world_size: int) -> int:
-        return math.ceil(len(self._series) / world_size)
-
-    def make(self, slot: Slot) -> torch.Tensor:
-        items = slot.items(1, len(self._series))
-        return self._series[items.start : items.start + len(items)]
 
 
 def _with_units_of(readings: Readings, layout: Layout) -> Layout:

@@ -15,7 +15,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz import netcdf
 from lightning_tasks.datamodules.lorenz.clock import TIME_NAME, UNIX, Clock, calendar_part, calendar_times, first_jump
 from lightning_tasks.datamodules.lorenz.layout import Layout
-from lightning_tasks.datamodules.lorenz.units import listed_unit, split_unit
+from lightning_tasks.datamodules.lorenz.values import listed_unit, split_unit
 from lightning_tasks.datamodules.tables import NumberReader, Rows, Table, distinct, iso_dates, local_dates, number_in
 
 _MOST_VALUES = 50_000_000
@@ -32,29 +32,17 @@ _USUAL_NAMES = {
 
 @dataclass(frozen=True)
 class Readings:
-    """A file's observations without its gaps, as arrays of one length.
-
-    Args:
-        origin: The file.
-        times: The times, in the units of ``clock``.
-        clock: A clock of which only the units and the calendar count.
-        values: What was observed.
-        errors: Their standard deviations; NaN where the file gives none.
-        places: The other columns by name, such as site, variable or latitude.
-        units: Each value's unit, which is empty where the file gives none.
-        error_units: Each error's unit, which is empty where the file gives none.
-        columns: The names in ``places`` that the file holds as data, which must not be ignored.
-    """
+    """A file's observations without its gaps, as arrays of one length."""
 
     origin: str
-    times: np.ndarray
-    clock: Clock
+    times: np.ndarray  # the times, in the units of ``clock``
+    clock: Clock  # a clock of which only the units and the calendar count
     values: np.ndarray
-    errors: np.ndarray
-    places: dict[str, np.ndarray]
-    units: np.ndarray
-    error_units: np.ndarray
-    columns: Sequence[str]
+    errors: np.ndarray  # their standard deviations; NaN where the file gives none
+    places: dict[str, np.ndarray]  # the other columns by name, such as site, variable or latitude
+    units: np.ndarray  # each value's unit, which is empty where the file gives none
+    error_units: np.ndarray  # each error's unit, which is empty where the file gives none
+    columns: Sequence[str]  # the names in ``places`` that the file holds as data, which must not be ignored
 
 
 def read_readings(path: Path, layout: Layout | None = None) -> Readings:

@@ -43,16 +43,10 @@ class ServedTrajectories:
 
 @dataclass(frozen=True)
 class LorenzRequirements:
-    """What a surrogate requires of its data.
+    """What a surrogate requires of its data."""
 
-    Attributes:
-        outline: The outline of its training data, which gives the time step to a file that holds a single state.
-        is_scaled: Whether it has a scaling already, and so needs no statistics.
-        scales_by_default: Whether it wants statistics where ``data.standardize`` is not given.
-        keeps_generated_units: Whether generated data is an exception to that.
-    """
-
+    # The outline of its training data, which gives the time step to a file that holds a single state.
     outline: Mapping[str, Any]
-    is_scaled: bool
-    scales_by_default: bool
-    keeps_generated_units: bool
+    is_scaled: bool  # whether it has a scaling already, and so needs no statistics
+    scales_by_default: bool  # whether it wants statistics where ``data.standardize`` is not given
+    keeps_generated_units: bool  # whether generated data is an exception to that

@@ -9,9 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_tasks.core.console import counted
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.netcdf import Fields, reading
+from lightning_tasks.datamodules.lorenz.values import describe_gap, first_gap
 
 _SAMPLED_VALUES = 20_000_000
 _FEWEST_VALUES = 64  # shorter stretches of counts or of rounded values can be equal by chance

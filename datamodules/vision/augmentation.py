@@ -43,7 +43,8 @@ class Augmentation:
             interpolation = "bicubic" if cubic < 0.5 else "bilinear"
         image = resized(image[:, top : top + height, left : left + width], round(aspect * size), size, interpolation)
         if config.shift:
-            image = _shifted(image, *random.integers(-(most := round(config.shift * size)), most + 1, 2).tolist())
+            down, across = random.integers(-(most := round(config.shift * size)), most + 1, 2).tolist()
+            image = torch.nn.functional.pad(image, (across, -across, down, -down))  # black where it has moved away
         if config.auto_augment is not None:
             image = through_pillow(image, policy_named(config.auto_augment, size, len(image)))
         if blur < config.blur_prob:
@@ -51,9 +52,8 @@ class Augmentation:
         if twist < config.color_twist_prob:
             ranges = (config.contrast_range, config.brightness_range, config.saturation_range)
             contrast, brightness, saturation = (random.uniform(low, high) for low, high in ranges)
-            image = twisted(
-                image, contrast, brightness, saturation, random.uniform(-config.hue_degrees, config.hue_degrees)
-            )
+            hue = random.uniform(-config.hue_degrees, config.hue_degrees)
+            image = twisted(image, contrast, brightness, saturation, hue)
         if gray < config.gray_prob:
             image = twisted(image, 1, 1, 0, 0)
         if erase < config.re_prob:
@@ -90,11 +90,6 @@ def twisted(image: Tensor, contrast: float, brightness: float, saturation: float
     matrix = torch.tensor(brightness * contrast * (colours if len(image) == 3 else np.eye(1)), dtype=torch.float32)
     pixels = image.permute(1, 2, 0).float() @ matrix.T + brightness * (1 - contrast) * MIDDLE_GREY
     return pixels.round_().clamp_(0, 255).to(torch.uint8).permute(2, 0, 1)
-
-
-def _shifted(image: Tensor, down: int, across: int) -> Tensor:
-    """Return an image moved by whole pixels, with black where it has moved away."""
-    return torch.nn.functional.pad(image, (across, -across, down, -down))
 
 
 def _blurred(image: Tensor, sigma: float) -> Tensor:

@@ -128,14 +128,13 @@ class EvaluationBatches(Batches):
     def make(self, slot: Slot) -> tuple[Tensor, Any]:
         images, targets = [], []
         for item in slot.items(self.batch_size, sum(map(len, self.splits))):
-            split, position = self._find(item)
             try:
-                image, label = split.read(position, self.reader)
+                image, target = self._read(item)
             except BadFile as error:
                 self.bad_files.report([error])
                 continue
             images.append(self.preprocessing(image))
-            targets.append(split.images.name(int(split.indices[position])) if self.with_names else label)
+            targets.append(target)
         batch = _stacked(images, self.preprocessing.shape)
         return batch, targets if self.with_names else _targets(targets, self.splits[0])
 
@@ -144,20 +143,21 @@ class EvaluationBatches(Batches):
         items = list(slot.items(self.batch_size, sum(map(len, self.splits))))
         return items if len(items) == count else [item for item in items if self._is_good(item)]
 
+    def _read(self, item: int) -> tuple[Tensor, Any]:
+        """Return an image with its label or name, counting through all splits."""
+        for split in self.splits:
+            if item < len(split):
+                break
+            item -= len(split)
+        image, label = split.read(item, self.reader)
+        return image, split.name(item) if self.with_names else label
+
     def _is_good(self, item: int) -> bool:
-        split, position = self._find(item)
         try:
-            split.read(position, self.reader)
+            self._read(item)
         except BadFile:
             return False
         return True
-
-    def _find(self, item: int) -> tuple[Split, int]:
-        for split in self.splits[:-1]:
-            if item < len(split):
-                return split, item
-            item -= len(split)
-        return self.splits[-1], item
 
 
 def windows_mix_classes(split: Split) -> bool:
@@ -217,9 +217,8 @@ class Features:
                 positions = batches.positions(Slot(0, index, rank, world_size), len(images))
                 computed.append((positions, backbone(images).float().cpu(), targets))
             report(index + 1)
-        places, values, targets = zip(
-            *sorted((part for shard in ranks.gather(computed) for part in shard), key=lambda part: part[0]), strict=True
-        )
+        parts = sorted((part for shard in ranks.gather(computed) for part in shard), key=lambda part: part[0])
+        places, values, targets = zip(*parts, strict=True)
         return cls(torch.cat(values), torch.cat(targets), np.concatenate(places))
 
 

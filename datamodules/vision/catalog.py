@@ -106,11 +106,8 @@ class Catalog:
         """Whether validation takes its images from the training split."""
         if self.config.val_path is not None or self._layout.val is not None or self._layout.train is None:
             return False
-        return (
-            self.config.strict_layout
-            or self.config.val_fraction is not None
-            or self._labelled_test(self._layout) is None
-        )
+        is_asked_for = self.config.strict_layout or self.config.val_fraction is not None
+        return is_asked_for or self._labelled_test(self._layout) is None
 
     @property
     def has_training_split(self) -> bool:
@@ -241,9 +238,8 @@ class Catalog:
         problem = f"{display_path(images.origin)}: has labels up to {highest}, and {source} names {len(names)} classes."
         if highest >= len(names):
             raise InputError(f"{problem} Give a name for each label from 0.")
-        is_scored = any(
-            place.path.is_relative_to(path) for path in (self.config.val_path, self.config.test_path) if path
-        )
+        scored = [path for path in (self.config.val_path, self.config.test_path) if path]
+        is_scored = any(map(place.path.is_relative_to, scored))
         is_training = not is_scored and split_of(place.path.name) in ("train", None)
         if self.config.strict_layout and is_training and highest + 1 < len(names) != self.config.num_classes:
             raise InputError(

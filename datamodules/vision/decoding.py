@@ -68,14 +68,14 @@ class Reader:
 
         def decode() -> Tensor:
             with Path(source).open("rb") if data is None else io.BytesIO(data) as file:
-                return self.decoder(file, "")
+                return self.decoder(file)
 
         try:
             return decode() if self._folder is None else self._cached(self._folder, source, offset, decode)
         except (BadFile, OSError) as error:
             place = display_path(source) + ("" if data is None else f", the record at byte {offset:,}")
-            problem = str(error) if isinstance(error, BadFile) else f": cannot be read ({error.strerror})"
-            raise BadFile((place if name is None else name()) + problem) from error
+            problem = str(error) if isinstance(error, BadFile) else f"cannot be read ({error.strerror})"
+            raise BadFile(f"{place if name is None else name()}: {problem}") from error
 
     def _cached(self, folder: Path, source: str, offset: int, decode: Callable[[], Tensor]) -> Tensor:
         # The change time gives away a replacement that kept the size and the modification time.
@@ -112,40 +112,34 @@ class Reader:
 
 @dataclass(frozen=True)
 class Decoder:
-    """Reads an image from an open file.
+    """Reads an image from an open file."""
 
-    Args:
-        max_pixels: Larger images are refused from their header.
-        max_side: Images with a longer side are shrunk to it.
-        black_level: The value that is black in an image of more than 8 bits.
-        white_level: The value that is white there. None is 65,535 for 16 bits, and makes a 32-bit image a bad one.
-        scales_each_image: Take the white of a 32-bit image from its own maximum, and of 16-bit colour the high bytes.
-        keeps_alpha: Lay a transparent image on a background. Otherwise the colours under its transparency show.
-        is_rough: Decode a JPEG a tenth sooner, with coarser colour edges. It is for images that a policy distorts.
-    """
-
-    max_pixels: int
-    max_side: int | None = None
-    black_level: float = 0
+    max_pixels: int  # larger images are refused from their header
+    max_side: int | None = None  # images with a longer side are shrunk to it
+    black_level: float = 0  # the value that is black in an image of more than 8 bits
+    # The value that is white there. None is 65,535 for 16 bits, and makes a 32-bit image a bad one.
     white_level: float | None = None
+    # Take the white of a 32-bit image from its own maximum, and of 16-bit colour the high bytes.
     scales_each_image: bool = False
+    # Lay a transparent image on a background. Otherwise the colours under its transparency show.
     keeps_alpha: bool = True
+    # Decode a JPEG a tenth sooner, with coarser colour edges. It is for images that a policy distorts.
     is_rough: bool = False
 
-    def __call__(self, file: BinaryIO, name: str) -> Tensor:
-        """Return the image as uint8 (3, H, W) with the channels last in memory, or raise BadFile."""
+    def __call__(self, file: BinaryIO) -> Tensor:
+        """Return the image as uint8 (3, H, W) with the channels last in memory, or raise BadFile with the reason."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of odd metadata, and of sizes for which we have a limit of our own
-                pixels = self._pixels(file, name)
+                pixels = self._pixels(file)
         except BadFile:
             raise
         except Image.DecompressionBombError as error:
-            raise BadFile(f"{name}: has more than the {self.max_pixels:,} pixels of data.max_pixels") from error
+            raise BadFile(f"has more than the {self.max_pixels:,} pixels of data.max_pixels") from error
         except Image.UnidentifiedImageError as error:
-            raise BadFile(f"{name}: {_what_it_is(file)}") from error
+            raise BadFile(_what_it_is(file)) from error
         except _DECODER_ERRORS as error:
-            raise BadFile(f"{name}: is damaged or cut short ({error})") from error
+            raise BadFile(f"is damaged or cut short ({error})") from error
         image = torch.from_numpy(pixels).permute(2, 0, 1)
         scale = self._scale(*image.shape[1:])
         height, width = (max(round(side * scale), 1) for side in image.shape[1:])
@@ -181,49 +175,50 @@ class Decoder:
                 return self._jpeg(data, width, height)
         return None
 
-    def _pixels(self, file: BinaryIO, name: str) -> np.ndarray:
+    def _pixels(self, file: BinaryIO) -> np.ndarray:
         if (pixels := self._plain_jpeg(file)) is not None:
             return pixels
         opened = Image.open(file, formats=_FORMATS)
         width, height = opened.size
         if width * height > self.max_pixels:
-            raise BadFile(f"{name}: has {width:,} x {height:,} pixels, and data.max_pixels is {self.max_pixels:,}")
+            raise BadFile(f"has {width:,} x {height:,} pixels, and data.max_pixels is {self.max_pixels:,}")
         if opened.format in ("JPEG", "MPO") and opened.mode in ("RGB", "L"):
             file.seek(0)
             if (pixels := self._jpeg(file.read(), width, height)) is not None:
                 return _upright(pixels, opened.getexif().get(ExifTags.Base.Orientation))
-        if has_deep_planes(opened) and not self.scales_each_image:
-            raise BadFile(f"{name}: has a 16-bit plane for each colour, and only interleaved colours are read")
-        values = None if self.scales_each_image and opened.mode[0] not in "IF" else deep_values(opened, file)
+        if _has_deep_planes(opened) and not self.scales_each_image:
+            raise BadFile("has a 16-bit plane for each colour, and only interleaved colours are read")
+        values = None if self.scales_each_image and opened.mode[0] not in "IF" else _deep_values(opened, file)
         if values is None:
             upright = ImageOps.exif_transpose(opened)
         else:
-            upright = Image.fromarray(eight_bits(values, self.black_level, self._white(values, opened.mode, name)))
+            upright = Image.fromarray(_eight_bits(values, self.black_level, self._white(values, opened.mode)))
             if opened.mode == "RGBA":
                 upright.putalpha(ImageOps.exif_transpose(opened).getchannel("A"))
         if self.keeps_alpha and upright.has_transparency_data:
             upright = _on_a_background(upright.convert("RGBA"))
         return np.array(upright.convert("RGB"))
 
-    def _white(self, values: np.ndarray, mode: str, name: str) -> float:
+    def _white(self, values: np.ndarray, mode: str) -> float:
         if self.scales_each_image:
             highest = np.nan_to_num(values).max()
             white = next((top for top in _RANGES.get(mode, (FULL_RANGE,)) if highest < 1.1 * top), None)
             if white is None:
-                raise BadFile(f"{name}: has values up to {highest:g}, which fit neither 8 nor 16 bits")
+                raise BadFile(f"has values up to {highest:g}, which fit neither 8 nor 16 bits")
             if white < FULL_RANGE:
                 return white
         elif self.white_level is None and values.itemsize > 2:
-            raise BadFile(f"{name}: has 32 bits a pixel, unlike the other images, and data.white_level is not given")
+            raise BadFile("has 32 bits a pixel, unlike the other images, and data.white_level is not given")
         return FULL_RANGE if self.white_level is None else self.white_level
 
 
 def range_of_deep(data: bytes, max_pixels: int) -> np.ndarray | None:
-    """Return the least and greatest value of an image of more than 8 bits. Of others only the header is read."""
+    """Return the least and greatest known value of an image of more than 8 bits. Of others only the header is read."""
     with suppress(*_DECODER_ERRORS, Image.DecompressionBombError), warnings.catch_warnings(action="ignore"):
         image = Image.open(file := io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height <= max_pixels and (values := deep_values(image, file)) is not None:
-            return extremes(values)
+        if image.width * image.height <= max_pixels and (values := _deep_values(image, file)) is not None:
+            known = values[np.abs(values) < _NO_DATA] if values.dtype.kind == "f" else values
+            return np.array([known.min(), known.max()] if known.size else [0, 0], values.dtype)
     return None
 
 
@@ -262,7 +257,7 @@ def _upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:
     return np.array(ImageOps.exif_transpose(image))
 
 
-def deep_values(image: Any, file: BinaryIO) -> np.ndarray | None:
+def _deep_values(image: Any, file: BinaryIO) -> np.ndarray | None:
     """Return the upright (H, W) grey or (H, W, 3) RGB values of an image, or None if it has only 8 bits.
 
     ``image`` is opened from ``file`` and not yet loaded. For 16-bit colour it is left with the high bytes.
@@ -284,21 +279,15 @@ def deep_values(image: Any, file: BinaryIO) -> np.ndarray | None:
     return high_bytes[..., 0] << 8 | low_bytes[..., 1] if is_grey else (high_bytes << 8 | low_bytes)[..., :3]
 
 
-def has_deep_planes(image: Any) -> bool:
+def _has_deep_planes(image: Any) -> bool:
     """Return whether an image is a TIFF with a 16-bit plane for each colour, which Pillow reads incorrectly."""
     tags = getattr(image, "tag_v2", {})
     bits = tags.get(ExifTags.Base.BitsPerSample, (8,))
     return tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1 and bits[0] > 8
 
 
-def extremes(values: np.ndarray) -> np.ndarray:
-    """Return an image's least and greatest value, in its own type and without the marks for missing data."""
-    known = values[np.abs(values) < _NO_DATA] if values.dtype.kind == "f" else values
-    return np.array([known.min(), known.max()] if known.size else [0, 0], values.dtype)
-
-
 def levels_for(ranges: Sequence[np.ndarray]) -> tuple[float, float]:
-    """Return the values that are black and white in a dataset whose images have these ``extremes``.
+    """Return the values that are black and white in a dataset whose images have these ``ranges``.
 
     A camera of 10 or 12 bits writes 16-bit files, most of whose range stays dark. Floats usually reach 1 or 255, and
     may overshoot a little. Any other range is widened to powers of two, which leaves room for images not sampled.
@@ -313,7 +302,7 @@ def levels_for(ranges: Sequence[np.ndarray]) -> tuple[float, float]:
     return black, _power_of_two(highest) if highest > 0 else 0 if black else 1
 
 
-def eight_bits(values: np.ndarray, black: float, white: float) -> np.ndarray:
+def _eight_bits(values: np.ndarray, black: float, white: float) -> np.ndarray:
     """Scale values to 8 bits. Those beyond the two levels are clipped, and NaN becomes black."""
     values = np.nan_to_num(values.astype(np.float32), nan=black).clip(black, white)
     return ((values - black) * (255 / (white - black))).round().astype(np.uint8)

@@ -105,22 +105,15 @@ def distinct_names(names: Sequence[Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class Labels:
-    """The labels of a dataset's images.
+    """The labels of a dataset's images."""
 
-    Args:
-        classes: The classes, in the order of their numbers if they have any, and otherwise sorted.
-        codes: For each image, its place in ``sets``.
-        sets: The distinct combinations of classes.
-        is_multi: Whether an image may have any number of them.
-        groups: A number for each image, which those of one patient, say, share. It is a hash of the group's name.
-        is_numbered: Whether the data gives its classes numbers, so that their order is that of a head's outputs.
-    """
-
-    classes: list[str]
-    codes: np.ndarray
-    sets: list[tuple[int, ...]]
-    is_multi: bool = False
+    classes: list[str]  # the classes, in the order of their numbers if they have any, and otherwise sorted
+    codes: np.ndarray  # for each image, its place in ``sets``
+    sets: list[tuple[int, ...]]  # the distinct combinations of classes
+    is_multi: bool = False  # whether an image may have any number of them
+    # A number for each image, which those of one patient, say, share. It is a hash of the group's name.
     groups: np.ndarray | None = None
+    # Whether the data gives its classes numbers, so that their order is that of a head's outputs.
     is_numbered: bool = False
 
     @classmethod
@@ -195,26 +188,20 @@ def read_labels(
             texts = [str(text).partition(" ")[0] for text in texts]
         mark = None if is_listed else _separator(title, [str(text) for text in texts], multi_label, origin)
         parts = (text if isinstance(text, tuple) else text.split(mark) if mark else [text] for text in texts)
-        sets = [tuple(normalize("NFC", name) for name in map(text_of, row_names) if name) for row_names in parts]
-        sets = [
-            tuple(name for name in row_names if name not in _NO_LABEL or name in (names or ())) for row_names in sets
-        ]
+        sets = [tuple(normalize("NFC", name) for name in map(text_of, row) if name) for row in parts]
+        sets = [tuple(name for name in row if name not in _NO_LABEL or name in (names or ())) for row in sets]
         is_multi = is_listed or mark is not None
-    is_numbered = all(name.isdecimal() for row_names in sets for name in row_names)
-    if (
-        names is not None
-        and is_numbered
-        and (are_indices or not {*names} >= {name for row_names in sets for name in row_names})
-    ):
-        if (highest := max((int(name) for row_names in sets for name in row_names), default=0)) >= len(names):
+    found = {name for row in sets for name in row}
+    if names is not None and are_numbers(found) and (are_indices or not {*names} >= found):
+        if (highest := max(map(int, found), default=0)) >= len(names):
             raise InputError(
                 f"{origin}: has the label {highest}, and {len(names)} classes are named. Name each from 0."
             )
         names = distinct_names(names)
-        sets = [tuple(names[int(name)] for name in row_names) for row_names in sets]
+        sets = [tuple(names[int(name)] for name in row) for row in sets]
     else:
         _refuse_two_spellings(sets, origin)
-    if multi_label is False and any(len(row_names) > 1 for row_names in sets):
+    if multi_label is False and any(len(row) > 1 for row in sets):
         raise SettingError("multi_label", f"{origin} gives an image several classes. Leave it out.")
     return sets, codes, is_multi if multi_label is None else multi_label
 
@@ -247,11 +234,8 @@ def _separator(title: str, texts: list[str], multi_label: bool | None, origin: s
     words, whole = [[word.strip() for word in text.split(mark)] for text in texts], set(texts)
     joined = [parts for parts in words if len(parts) > 1]
     is_plural = plain(title) in ("labels", "tags", "classes")
-    if (
-        is_plural
-        or len({word for parts in words for word in parts}) < len(whole)
-        or any(whole >= {*parts} for parts in joined)
-    ):
+    words_recur = len({word for parts in words for word in parts}) < len(whole)
+    if is_plural or words_recur or any(whole >= {*parts} for parts in joined):
         raise SettingError(
             "multi_label",
             f"{mark.join(joined[0])[:40]!r} in {origin} could be one class or several. Give true or false.",
@@ -268,13 +252,11 @@ def labels_in(
         raise InputError(f"{origin}: has no column of labels. Add one, named label.")
     count = len(next(iter(chosen.values())))
     _, firsts, owners = np.unique(np.arange(count) if images is None else images, True, True)
-    repeats = len(firsts) < count
+    repeats, multi_label = len(firsts) < count, choice.config.multi_label
     # In a table with a row for each image and class, a space is part of a name.
-    sets, codes, is_multi = read_labels(
-        chosen, False if repeats and choice.config.multi_label else choice.config.multi_label, origin, names
-    )
+    sets, codes, is_multi = read_labels(chosen, False if repeats and multi_label else multi_label, origin, names)
     if repeats and (codes != codes[firsts][owners]).any():
-        if not choice.config.multi_label:
+        if not multi_label:
             raise SettingError(
                 "multi_label", f"{origin} gives one image different labels in two rows. If it has both, give true."
             )
@@ -284,7 +266,7 @@ def labels_in(
         sets, codes = coded(merged)
     else:
         codes = codes[firsts]
-    if not (is_multi := is_multi or bool(choice.config.multi_label)) and () in sets:
+    if not (is_multi := is_multi or bool(multi_label)) and () in sets:
         empty = int(np.array([not row_names for row_names in sets])[codes].sum())
         raise InputError(
             f"{origin}: {empty:,} of its images have no label: the cell is empty, or has a mark such as NA, NaN or -1. "

@@ -26,33 +26,20 @@ TableFile = tuple[Store, str]
 
 @dataclass(frozen=True)
 class Place:
-    """Where one split lies.
+    """Where one split lies."""
 
-    Args:
-        path: Its folder or file. Within an archive it is a path that only people can follow.
-        files: Its Parquet files or CIFAR batches.
-        store: The folder or archive that holds its images, if they are files.
-        folder: The images' folder within ``store``.
-        table: The table of their labels, unless those are the folders or lie beside the images.
-        split: Only the table's rows of this split count.
-        siblings: The folders whose rows the table may have too.
-        table_beside: A table that lies beside the class folders.
-        names_file: The classes.txt that belongs to it.
-        hidden: The paths within it that belong to another split.
-        has_class_folders: The user has said that its folders are classes, whatever they are called.
-    """
-
-    path: Path
-    files: tuple[Path, ...] = ()
+    path: Path  # its folder or file. Within an archive it is a path that only people can follow.
+    files: tuple[Path, ...] = ()  # its Parquet files or CIFAR batches
+    # The folder or archive that holds its images, if they are files.
     store: Store | None = field(default=None, compare=False)
-    folder: str = ""
-    table: LabelTable | None = None
-    split: str | None = None
-    siblings: tuple[str, ...] = ()
-    table_beside: TableFile | None = field(default=None, compare=False)
-    names_file: Path | None = None
-    hidden: tuple[Path, ...] = ()
-    has_class_folders: bool = False
+    folder: str = ""  # the images' folder within ``store``
+    table: LabelTable | None = None  # the table of their labels, unless those are the folders or lie beside the images
+    split: str | None = None  # only the table's rows of this split count
+    siblings: tuple[str, ...] = ()  # the folders whose rows the table may have too
+    table_beside: TableFile | None = field(default=None, compare=False)  # a table that lies beside the class folders
+    names_file: Path | None = None  # the classes.txt that belongs to it
+    hidden: tuple[Path, ...] = ()  # the paths within it that belong to another split
+    has_class_folders: bool = False  # the user has said that its folders are classes, whatever they are called
 
     def is_same(self, other: "Place") -> bool:
         """Return whether both are the same images, even if they were reached from different paths."""

@@ -32,7 +32,7 @@ from lightning_tasks.runtime.loader import ResumableLoader, Slot, training_batch
 _MIN_AREA = 0.08
 _NO_MODEL = VisionRequirements(VisionSpec())
 _DECODING: dict[str, Any] = {"black_level": 0, "white_level": None, "keeps_alpha": True, "scales_each_image": False}
-_OF_TWIST = ("contrast_range", "brightness_range", "saturation_range", "hue_degrees")
+_OF_COLOR_TWIST = ("contrast_range", "brightness_range", "saturation_range", "hue_degrees")
 _OF_COLUMNS = ("label_column", "group_column", "split_column", "multi_label")
 _OF_LABELS = ("class_names", "num_classes", "labels_path", *_OF_COLUMNS)
 _OF_DECODING = ("max_side", "max_pixels", "cache_path", "black_level", "white_level")
@@ -56,7 +56,7 @@ class VisionDataModule(BuiltInDataModule):
         self._default_decoding: dict[str, Any] | None = None
         self._levels: dict[str, tuple[float, float] | None] = {}  # of black and white, by stage
         self._keeps_windows = False  # whether a resumed run has shuffled its Parquet files in windows so far
-        self._features: dict[str, Features] = {}
+        self.features: dict[str, Features] = {}  # those that a frozen backbone has given so far, by stage
         self._features_of: tuple[Path | None, Preprocessing] | None = None
         self._scored: Any = None  # the batches of the latest evaluation
         self.settings_changed()
@@ -73,7 +73,7 @@ class VisionDataModule(BuiltInDataModule):
         if not config.re_prob:
             unused.setdefault("re_count", "data.re_prob is 0")
         if not config.color_twist_prob:
-            unused = dict.fromkeys(_OF_TWIST, "data.color_twist_prob is 0") | unused
+            unused = dict.fromkeys(_OF_COLOR_TWIST, "data.color_twist_prob is 0") | unused
         if config.full_crop:
             unused["crop_fraction"] = "data.full_crop is true"
         return unused | _unused_in_reading(self._catalog, stage)
@@ -141,18 +141,12 @@ class VisionDataModule(BuiltInDataModule):
 
     def names_at(self, stage: str, positions: Sequence[int]) -> list[str]:
         """Return the paths of the images at these positions in a stage's split."""
-        split = self._splits(stage)[0]
-        return [split.images.name(int(split.indices[position])) for position in positions]
+        return list(map(self._splits(stage)[0].name, positions))
 
     def pictures_at(self, stage: str, positions: Sequence[int]) -> list[Tensor]:
         """Return the preprocessed images at these positions in a stage's split."""
         split, reader = self._splits(stage)[0], self._reader()
         return [self.preprocessing(split.images.read(int(split.indices[place]), reader)[0]) for place in positions]
-
-    @property
-    def features(self) -> dict[str, Features]:
-        """The features that a frozen backbone has given so far, by stage."""
-        return dict(self._features)
 
     def setup(self, stage: str) -> None:
         self._stage = stage
@@ -292,11 +286,11 @@ class VisionDataModule(BuiltInDataModule):
 
     def _feature_batches(self, stage: str, batch_size: int, sampling: Sampling | None) -> FeatureBatches:
         if self._features_of != (source := (self.config.path, self.preprocessing)):  # a stage may change them
-            self._features, self._features_of = {}, source
-        if stage not in self._features:
+            self.features, self._features_of = {}, source
+        if stage not in self.features:
             assert self._required.backbone is not None
-            self._features[stage] = Features.of(self._images_in_order(stage), self._required.backbone)
-        features = self._features[stage]
+            self.features[stage] = Features.of(self._images_in_order(stage), self._required.backbone)
+        features = self.features[stage]
         return FeatureBatches(features, batch_size, sampling, self._splits(stage)[0].strata()[features.positions])
 
     def _images_in_order(self, stage: str) -> ResumableLoader:

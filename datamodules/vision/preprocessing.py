@@ -21,23 +21,16 @@ _LONGEST_ASPECT = 4
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resizes an image and cuts out its middle, to exactly the pixels of timm's evaluation transform.
+    """Resizes an image and cuts out its middle, to exactly the pixels of timm's evaluation transform."""
 
-    Args:
-        image_size: The width of the result.
-        crop_fraction: The crop's fraction of the resized image. None is sota_imagenet's rule, 224 of 256. Over 1 pads.
-        interpolation: bilinear or bicubic, both antialiased.
-        crop_mode: center fits the shorter side, border fits the longer side and pads, and squash fits both.
-        aspect: The height of the result over its width.
-        fill: The RGB colour of the padding.
-    """
-
-    image_size: int = 224
+    image_size: int = 224  # the width of the result
+    # The crop's fraction of the resized image. None is sota_imagenet's rule, 224 of 256. Over 1 pads.
     crop_fraction: float | None = None
-    interpolation: str = "bilinear"
+    interpolation: str = "bilinear"  # bilinear or bicubic, both antialiased
+    # Center fits the shorter side, border fits the longer side and pads, and squash fits both.
     crop_mode: str = "center"
-    aspect: float = 1.0
-    fill: list[int] = field(default_factory=lambda: [0, 0, 0])
+    aspect: float = 1.0  # the height of the result over its width
+    fill: list[int] = field(default_factory=lambda: [0, 0, 0])  # the RGB colour of the padding
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", checks.count("image_size", self.image_size, at_most=MAX_IMAGE_SIZE))

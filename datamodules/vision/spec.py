@@ -40,18 +40,14 @@ class ServedImages(VisionSpec):
 
 @dataclass(frozen=True)
 class VisionRequirements:
-    """What a classifier requires of its data.
+    """What a classifier requires of its data."""
 
-    Attributes:
-        spec: What the classifier knows so far. Its classes are binding, and its preprocessing gives the defaults.
-        trained_classes: The classes of a loaded head. They are binding except in fit, which may replace the head.
-        class_orders: Data that has exactly the classes of one of these lists is numbered in that order.
-        counts_classes: Whether the loss needs ``class_counts``.
-        backbone: A frozen network whose features fit serves in place of the images.
-    """
-
+    # What the classifier knows so far. Its classes are binding, and its preprocessing gives the defaults.
     spec: VisionSpec
+    # The classes of a loaded head. They are binding except in fit, which may replace the head.
     trained_classes: list[str] | None = None
+    # Data that has exactly the classes of one of these lists is numbered in that order.
     class_orders: Sequence[list[str]] = ()
-    counts_classes: bool = False
+    counts_classes: bool = False  # whether the loss needs ``class_counts``
+    # A frozen network whose features fit serves in place of the images.
     backbone: Callable[["Tensor"], "Tensor"] | None = None

@@ -24,23 +24,15 @@ _NAME = {"train": "training", "val": "validation", "test": "test"}
 
 @dataclass(frozen=True)
 class Split:
-    """The images of a dataset that belong to one split.
-
-    Args:
-        images: The dataset.
-        indices: The indices of the split's images in it.
-        digests: The hash of every image of the dataset, if it has been read through.
-        labels: The model's label for each of the dataset's labels. None leaves them as they are.
-        is_held_out: Whether the rest of the set is trained on.
-        width: For a multi-label model, its number of classes. A target is then a row of 0 and 1.
-    """
+    """The images of a dataset that belong to one split."""
 
     images: ImageSet
-    indices: np.ndarray
-    digests: Sequence[object] | None = None
+    indices: np.ndarray  # the indices of the split's images in it
+    digests: Sequence[object] | None = None  # the hash of every image of the dataset, if it has been read through
+    # The model's label for each of the dataset's labels. None leaves them as they are.
     labels: Sequence[int] | None = None
-    is_held_out: bool = False
-    width: int | None = None
+    is_held_out: bool = False  # whether the rest of the set is trained on
+    width: int | None = None  # for a multi-label model, its number of classes. A target is then a row of 0 and 1.
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -56,6 +48,9 @@ class Split:
         if self.labels is not None and label >= len(self.labels):
             raise BadFile(f"{self.images.name(index)}: has the label {label}, and there are {len(self.labels)} classes")
         return image, self._numbered(label)
+
+    def name(self, position: int) -> str:
+        return self.images.name(int(self.indices[position]))
 
     @property
     def is_multi(self) -> bool:

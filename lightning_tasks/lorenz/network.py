@@ -1,4 +1,4 @@
-"""A one-step network, the scaling of its data, and the two together as a model of the system."""
+"""A one-step network, its error on rollouts, the scaling of its data, and the two together as a model."""
 
 import inspect
 import itertools
@@ -165,3 +165,30 @@ def _why_it_cannot_step(network: nn.Module, sites: int) -> str | None:
         return " ".join(str(error).split())[:200]
     found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
     return None if found == (2, sites) else f"it turns {(2, sites)} into {found}"
+
+
+def lead_errors(
+    network: nn.Module, windows: Tensor, clamp: float | None = None, phases: Tensor | None = None, noise: float = 0
+) -> Tensor:
+    """Return the mean squared error at each lead of (batch, 1 + leads, sites) windows.
+
+    Where the whole batch's error ``e`` reaches ``clamp``, the next lead starts from ``truth + error * clamp / e``. That
+    factor is a constant to autograd, and is chosen on the device. The next lead also gets white noise, of ``noise``
+    times the root of that error.
+    """
+    step, states, errors = stepper(network, phases), windows[:, 0], []
+    for truth in windows[:, 1:].unbind(dim=1):
+        states = step(states)
+        if states.shape != truth.shape:
+            raise InputError(
+                f"model.network: turns states of shape {tuple(truth.shape)} into {tuple(states.shape)}. "
+                "Give a module that keeps the shape."
+            )
+        difference = states - truth
+        errors.append(difference.square().mean())
+        if clamp is not None and len(errors) < windows.shape[1] - 1:
+            error = errors[-1].detach()
+            states = torch.where(error >= clamp, torch.addcmul(truth, difference, clamp / error.clamp(clamp)), states)
+        if noise and len(errors) < windows.shape[1] - 1:
+            states = states + noise * errors[-1].detach().sqrt() * torch.randn_like(states)
+    return torch.stack(errors)

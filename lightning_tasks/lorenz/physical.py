@@ -1,26 +1,14 @@
 """The true equations as a differentiable model, with the interface of a surrogate."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_tasks.datamodules.lorenz.dynamics import Ensemble, adjoint, advance
-
-
-class Model(Protocol):
-    """What forecasting and assimilation need of a surrogate or of the equations."""
-
-    def rollout(self, states: Tensor, leads: int) -> Tensor:
-        """Return the (batch, leads, sites) states that follow (batch, sites) states."""
-
-    def at(self, phases: Tensor | None) -> "Model":
-        """Return the model for states at these fractions of the day or the year."""
-
-    def later(self, snapshots: int) -> "Model":
-        """Return the model for states that are a number of snapshots later."""
+from lightning_tasks.lorenz.network import Surrogate
 
 
 @dataclass(frozen=True)
@@ -64,3 +52,6 @@ class _Rollout(torch.autograd.Function):
         for gradient, stages in zip(by_lead[::-1], context.stages[::-1], strict=True):
             total = adjoint(total + gradient, stages, context.time_step)
         return torch.from_numpy(total.T).to(gradients), None, None
+
+
+Model = Surrogate | Physical  # what forecasting and assimilation run

@@ -26,15 +26,14 @@ from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.spec import LorenzRequirements, LorenzSpec, ServedTrajectories
 from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
 from lightning_tasks.lorenz.config import LorenzConfig
-from lightning_tasks.lorenz.losses import lead_errors
 from lightning_tasks.lorenz.network import (
     Scaling,
     Surrogate,
     arguments_for,
     create_network,
+    lead_errors,
     period_of,
     set_training_modes,
-    stepper,
 )
 from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.lorenz.predictions import writing_forecasts
@@ -199,7 +198,7 @@ class LorenzTask(BuiltInTask):
 
     def score_batch(self, batch: Tensor) -> Scores:
         windows, phases = self._windows(batch)
-        errors = lead_errors(stepper(self.network, phases), windows)
+        errors = lead_errors(self.network, windows, phases=phases)
         sums = torch.cat([errors.mean()[None], errors]) * len(windows)
         return dict(zip(_error_names(len(errors)), sums, strict=True)), len(windows)
 
@@ -250,7 +249,7 @@ class LorenzTask(BuiltInTask):
 
     def _lead_errors(self, batch: Tensor) -> tuple[Tensor, int]:
         """Return the training error at each lead, and the number of windows."""
-        (windows, phases), errors_of = self._windows(batch), compiled_if(self.config.compile, _rollout_errors)
+        (windows, phases), errors_of = self._windows(batch), compiled_if(self.config.compile, lead_errors)
         return errors_of(self.network, windows, self.config.clamp, phases, self.config.noise), len(windows)
 
     def _trained_on(self) -> dict[str, Any]:
@@ -315,12 +314,6 @@ def _name_and_spec(
     elif known["name"] is None:
         raise SettingError("network", "these weights are for a module of your own. Give that module again.")
     return known.pop("name"), LorenzSpec(**known)
-
-
-def _rollout_errors(
-    network: nn.Module, windows: Tensor, clamp: float | None, phases: Tensor | None = None, noise: float = 0
-) -> Tensor:
-    return lead_errors(stepper(network, phases), windows, clamp, noise)
 
 
 def _error_names(leads: int) -> list[str]:

@@ -165,17 +165,17 @@ class Classifier:
         if config.network is not None:
             network = config.network
         elif config.name is not None:
-            network = networks.create_network(
-                config.name, config.pretrained and not self.saved, config.network_args or {}
-            )
+            downloads = config.pretrained and not self.saved
+            network = networks.create_network(config.name, downloads, config.network_args or {})
         else:
             raise SettingError("name", "give a model's name, or as network the module that was trained.")
         if self.saved is not None:
             self.saved.load_into(network, self.name)
         elif config.init_gamma is not None and not config.pretrained:
             networks.initialize(network, config.init_gamma)
-        if config.bn_momentum is not None:
-            networks.set_batch_norm_momentum(network, config.bn_momentum)
+        for layer in network.modules():
+            if config.bn_momentum is not None and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.momentum = config.bn_momentum
         return network
 
     @property

@@ -11,7 +11,7 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.runtime.hooks import Exportable
 from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, CrossEntropy
-from lightning_tasks.vision.network import plain_weights, timm_arguments
+from lightning_tasks.vision.network import plain_weights
 
 _ABOUT_LAYERS = ("fixed_input_size", "first_conv", "classifier", "license")
 
@@ -21,7 +21,8 @@ def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_averag
     preprocessing = classifier.preprocessing
     size, channels = preprocessing.image_size, len(classifier.normalize.mean)
     weights = plain_weights(classifier.network) | classifier.criterion.state_dict(prefix="criterion.")
-    arguments = timm_arguments(classifier.network, classifier.config.network_args)
+    # With those of a timm model's config.json, they rebuild it from its architecture's name.
+    arguments = {**getattr(classifier.network, "pretrained_model_args", {}), **(classifier.config.network_args or {})}
     name = classifier.name
     if ":" in name:  # as in local-dir:PATH, which the export must do without
         name = getattr(classifier.network, "pretrained_cfg", {})["architecture"]

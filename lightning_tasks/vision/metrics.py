@@ -1,6 +1,6 @@
 """An evaluation's results: the per-class scores, the most confident mistakes and the doubtful labels."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ _WORST_KEPT = 24
 _THUMBNAIL = 128
 MOST_SUSPECTS = 10_000  # a checkpoint holds them
 NO_CLASS = -1
+_CLASS_SCORES = (classification.precision, classification.recall, classification.f1_score)
 
 
 class Outcomes:
@@ -72,14 +73,8 @@ def _of_one(found: Tensors, classes: int) -> tuple[dict[str, float], Tensors]:
         tables |= {"positions": found["positions"][worst.pop("rows")], **worst}
     if not 2 <= (classes := max(classes, int(predicted.max()) + 1)) <= MOST_SCORED_CLASSES:
         return metrics, tables
-    functions = (
-        classification.multiclass_precision,
-        classification.multiclass_recall,
-        classification.multiclass_f1_score,
-    )
-    scores = torch.stack(
-        [score(predicted, labels, classes, average=None, validate_args=False) for score in functions], 1
-    )
+    options: dict[str, Any] = {"task": "multiclass", "num_classes": classes, "average": None, "validate_args": False}
+    scores = torch.stack([score(predicted, labels, **options) for score in _CLASS_SCORES], dim=1)
     counts = labels.bincount(minlength=classes)
     _, recall, f1 = scores[counts > 0].mean(dim=0).tolist()
     tables["class_scores"] = torch.cat([counts[:, None], scores], dim=1)
@@ -92,15 +87,9 @@ def _of_several(found: Tensors, thresholds: Tensor | None) -> tuple[dict[str, fl
     columns, counts = list(zip(probabilities.T, targets.T, strict=True)), targets.sum(dim=0)
     if thresholds is None:
         thresholds = torch.tensor([_best_threshold(*column) for column in columns])
-    functions = (
-        classification.multilabel_precision,
-        classification.multilabel_recall,
-        classification.multilabel_f1_score,
-    )
-    scores = [
-        score((probabilities >= thresholds).long(), targets, len(columns), average=None, validate_args=False)
-        for score in functions
-    ]
+    options: dict[str, Any] = {"task": "multilabel", "num_labels": len(columns), "average": None}
+    predicted = (probabilities >= thresholds).long()
+    scores = [score(predicted, targets, validate_args=False, **options) for score in _CLASS_SCORES]
     precisions = [
         float(classification.binary_average_precision(*column)) if column[1].any() else 0 for column in columns
     ]
@@ -138,15 +127,10 @@ def mistakes_in(batches: Iterable[tuple[Tensor, Tensor, Tensor]]) -> dict[str, T
         worst = surest_mistakes(pairs[:, 0], pairs[:, 1], torch.cat([worst["sureness"], confidence]))
         images += list(batch)
         images = [images[row] for row in worst["rows"].tolist()]
-    return worst | {"images": _thumbnails(images)}
+    return worst | {"images": thumbnails(images)}
 
 
-def with_images(worst: Mapping[str, Tensor], images_at: Callable[[list[int]], list[Tensor]]) -> dict[str, Tensor]:
-    """Return an evaluation's most confident mistakes, with the ``images`` at their ``positions`` in the data."""
-    return {**worst, "images": _thumbnails(images_at(worst["positions"].tolist()))}
-
-
-def _thumbnails(images: Sequence[Tensor]) -> Tensor:
+def thumbnails(images: Sequence[Tensor]) -> Tensor:
     """Stack images at one small size, since a user's loader may change the size from batch to batch."""
     if not images:
         return torch.empty(0, 3, _THUMBNAIL, _THUMBNAIL, dtype=torch.uint8)

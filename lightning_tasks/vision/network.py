@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_tasks.core.errors import SettingError, suggest
 from lightning_tasks.datamodules.vision.labels import distinct_names
@@ -175,11 +174,6 @@ def replace_head(network: Any, width: int) -> None:
         head.reset_parameters()
 
 
-def timm_arguments(network: nn.Module, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return the arguments that rebuild a timm model from its architecture's name, with those of its config.json."""
-    return {**getattr(network, "pretrained_model_args", {}), **(given or {})}
-
-
 def label_names(network: nn.Module) -> list[str] | None:
     """Return the names that a pretrained timm model's config.json gives its outputs, if it does."""
     names = getattr(network, "pretrained_cfg", {}).get("label_names") or ()
@@ -254,11 +248,3 @@ def initialize(network: nn.Module, gamma: float) -> None:
             continue
         if layer.bias is not None:
             layer.bias.zero_()
-
-
-def set_batch_norm_momentum(network: nn.Module, momentum: float) -> None:
-    """Set the weight that each new batch has in every batch norm's running statistics."""
-    layer: Any
-    for layer in network.modules():
-        if isinstance(layer, _BatchNorm):
-            layer.momentum = momentum

@@ -1,13 +1,13 @@
 """Reading weights from sota_imagenet's checkpoint, a bare state dict, or one of our checkpoints or exports."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_tasks.components.state_dicts import load_strictly, open_weights, with_prefix
+from lightning_tasks.components.state_dicts import SavedNetwork, load_strictly, open_weights, with_prefix
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.vision.spec import VisionSpec
 from lightning_tasks.storage.checkpoint_format import Weights
@@ -17,17 +17,12 @@ from lightning_tasks.vision.network import head_layers, output_width, replace_he
 _ORIGINAL_HEAD = "last_linear."
 
 
-@dataclass
-class SavedClassifier:
+@dataclass(frozen=True)
+class SavedClassifier(SavedNetwork):
     """A classifier's weights from a file. Only our checkpoints and exports have ``settings`` and a ``spec``."""
 
-    path: Path
-    network: dict[str, Tensor]
-    weights_name: str = "live"
-    settings: dict[str, Any] = field(default_factory=dict)
     spec: VisionSpec | None = None
     criterion: dict[str, Tensor] = field(default_factory=dict)
-    optimizer: dict[str, Any] | None = None
 
     def load_into(self, network: nn.Module, name: str) -> None:
         """Give the network a head as wide as the file's, and then all of the file's weights."""
@@ -48,17 +43,15 @@ def read_saved_classifier(path: Path, weights: Weights) -> SavedClassifier:
     file = open_weights(path, "VisionTask", weights)
     if file.kind == "checkpoint":
         saved, spec = file.saved_network(()), VisionSpec(**file.settings["spec"])
-        criterion = with_prefix(file.state, "criterion.")
-        return SavedClassifier(
-            file.path, saved.network, saved.weights_name, file.settings, spec, criterion, saved.optimizer
-        )
+        found = SavedClassifier(file.path, saved.network, file.settings, saved.weights_name, saved.optimizer)
+        return replace(found, spec=spec, criterion=with_prefix(file.state, "criterion."))
     if (state := file.foreign_state("state_dict", "model")) is None:
         raise InputError(f"{path}: holds no image classifier. Give a state dict, or a checkpoint of a vision run.")
-    optimizer = file.content.get("optimizer")
-    found = SavedClassifier(file.path, state, optimizer=optimizer if isinstance(optimizer, dict) else None)
+    optimizer, settings, spec = file.content.get("optimizer"), dict[str, Any](), None
     with suppress(KeyError, TypeError, ZeroDivisionError):  # only an export has a description
-        found.settings, found.spec = _exported_settings(upgrade_export(file.settings))
-    return found
+        settings, spec = _exported_settings(upgrade_export(file.settings))
+    optimizer = optimizer if isinstance(optimizer, dict) else None
+    return SavedClassifier(file.path, state, settings, optimizer=optimizer, spec=spec)
 
 
 def _exported_settings(description: dict[str, Any]) -> tuple[dict[str, Any], VisionSpec]:

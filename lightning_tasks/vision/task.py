@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,11 +28,10 @@ from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.config import VisionConfig
 from lightning_tasks.vision.exportable import exportable_of
 from lightning_tasks.vision.losses import as_rows, top_hits
-from lightning_tasks.vision.metrics import Outcomes, mistakes_in, with_images
+from lightning_tasks.vision.metrics import Outcomes, mistakes_in, thumbnails
 from lightning_tasks.vision.mixing import mixed
 from lightning_tasks.vision.network import embeddings_of
 from lightning_tasks.vision.original import read_saved_classifier
-from lightning_tasks.vision.tables import labelled, writing_table
 
 Batch = Sequence[Any]  # images, and labels or for predict paths
 _MIXING = 7  # among the purposes that random draws are keyed by
@@ -49,7 +47,7 @@ class VisionTask(BuiltInTask):
     spec: VisionSpec
     headline_metrics = ("top1", "top5", "map")
     predictions_name = "predictions.csv"
-    writing_predictions = staticmethod(writing_table)
+    writing_predictions = staticmethod(tables.writing_table)
     _workload = "vision"
     _means: TrainingMeans
 
@@ -168,9 +166,8 @@ class VisionTask(BuiltInTask):
         if batch_idx == 0 and images.dim() > 2:
             self._draw_first_batch(images, targets)
         loss, logits = compiled_if(self.config.compile, VisionTask._score)(self, images, targets)
-        self._means.add(
-            torch.cat([loss.detach()[None] * len(images), top_hits(logits, self._labels(targets))]), len(images)
-        )
+        sums = torch.cat([loss.detach()[None] * len(images), top_hits(logits, self._labels(targets))])
+        self._means.add(sums, len(images))
         return loss
 
     def on_validation_batch_start(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -198,7 +195,7 @@ class VisionTask(BuiltInTask):
         probabilities = self._probabilities(self.logits(images) if len(images) else torch.empty(0, 1))
         if self.config.outputs == "probabilities":
             found |= {"probabilities": probabilities, "classes": self.classes}
-        return found | labelled(probabilities, self.classes, self.spec.multi_label, self.thresholds)
+        return found | tables.labelled(probabilities, self.classes, self.spec.multi_label, self.thresholds)
 
     def format_results(self, results: Mapping[str, float]) -> str:
         text, scores = super().format_results(results), self.last_validation.get("class_scores")
@@ -215,7 +212,7 @@ class VisionTask(BuiltInTask):
         if "counts" not in (found := self.last_validation):
             return []
         if "positions" in found and isinstance(datamodule, VisionDataModule):
-            worst = with_images(found, partial(datamodule.pictures_at, "validate"))
+            worst = found | {"images": thumbnails(datamodule.pictures_at("validate", found["positions"].tolist()))}
         else:
             worst = mistakes_in(self._judged(datamodule.val_dataloader()))
         return [
@@ -287,9 +284,8 @@ class VisionTask(BuiltInTask):
         knows_places, thresholds = isinstance(data, VisionDataModule), None if is_fitting else self.thresholds
         metrics, found = self._outcomes.summary(len(self.classes), positions if knows_places else None, thresholds)
         if not is_fitting or self.config.class_metrics or self.spec.multi_label:
-            log_agreed(
-                self, {f"{'test' if self.trainer.testing else 'val'}/{key}": value for key, value in metrics.items()}
-            )
+            split = "test" if self.trainer.testing else "val"
+            log_agreed(self, {f"{split}/{key}": value for key, value in metrics.items()})
         if not self.trainer.sanity_checking:
             self.last_validation = found
             self.thresholds = found.get("thresholds") if is_fitting else self.thresholds

@@ -66,9 +66,9 @@ def test_it_goes_on_past_a_failure_a_crash_and_a_hang(tmp_path, monkeypatch):
 def disagree():
     from lightning_tasks.lorenz import task
 
-    case, errors = Case("lorenz", "cpu"), task._rollout_errors
+    case, errors = Case("lorenz", "cpu"), task.lead_errors
     checks._trained(case)
-    task._rollout_errors = lambda *args: errors(*args) * 1.03
+    task.lead_errors = lambda *args, **keywords: errors(*args, **keywords) * 1.03
     with pytest.raises(AssertionError, match=r"train/loss at step 1 is .* not within 2.0%"):
         checks.agrees_with_the_cpu(case)
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows, TrainingWindows
-from lightning_tasks.datamodules.lorenz.fill_values import first_gap
+from lightning_tasks.datamodules.lorenz.files import read_table
 from lightning_tasks.datamodules.lorenz.grid import Grid
-from lightning_tasks.datamodules.lorenz.trajectory_table import read_table
+from lightning_tasks.datamodules.lorenz.values import first_gap
 from lightning_tasks.runtime.loader import Slot
 from tests.lorenz.support import quick_lorenz, quick_lorenz_on
 

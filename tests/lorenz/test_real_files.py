@@ -13,7 +13,7 @@ from lightning_tasks.datamodules.lorenz.clock import first_jump
 from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.datamodules.lorenz.observations import Observations
 from lightning_tasks.datamodules.lorenz.readings import read_readings
-from lightning_tasks.datamodules.lorenz.units import conversion
+from lightning_tasks.datamodules.lorenz.values import conversion
 from tests.lorenz.support import daily_waves
 
 WAVES = daily_waves()

@@ -15,7 +15,7 @@ from lightning_tasks.datamodules import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.batches import EvaluationWindows
 from lightning_tasks.lorenz import Ensemble, LorenzTask, Problem
 from lightning_tasks.lorenz.assimilation.fourdvar import Cost, golden_step
-from lightning_tasks.lorenz.losses import lead_errors
+from lightning_tasks.lorenz.network import lead_errors
 from lightning_tasks.lorenz.physical import Physical
 from lightning_tasks.lorenz.skill import Climate
 from lightning_tasks.runtime.loader import Slot
@@ -89,7 +89,7 @@ def test_the_clamped_ten_step_loss(case, kind, tolerance):
     expected, network = reference("ten_step_batch"), LorenzTask(init_from=WEIGHTS).network.to(PRECISIONS[kind]).eval()
     threshold = float(expected[f"{case}_threshold"])
     windows = torch.tensor(expected["windows"], dtype=PRECISIONS[kind])
-    errors = lead_errors(network.stepper(), windows, None if case == "off" else threshold)
+    errors = lead_errors(network, windows, None if case == "off" else threshold)
     errors.sum().backward()
     assert_close(errors, expected[f"{case}_lead_mse_{kind}"], tolerance)
     assert_gradients(network, expected, case, kind)

@@ -63,9 +63,6 @@ class ArrayImages(ImageSet):
     def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
         return torch.from_numpy(self._pixels[index].transpose(2, 0, 1)), int(self._labels[index])
 
-    def labels(self) -> np.ndarray:
-        return self._labels
-
     def name(self, index: int) -> str:
         return f"{display_path(self.origin)}#{index}"
 
@@ -79,9 +76,8 @@ def read_idx_images(origin: Path, labelled: bool) -> ArrayImages:
     pixels = pixels[..., None] if pixels.ndim == 3 else pixels
     if pixels.ndim != 4 or pixels.shape[3] not in (1, 3) or not pixels.size:
         raise InputError(f"{origin}: has the shape {pixels.shape}. Give grey or RGB images, one after another.")
-    return ArrayImages(
-        origin, pixels, _read_labels(origin, len(pixels)) if labelled else np.zeros(len(pixels), np.int64)
-    )
+    labels = _read_labels(origin, len(pixels)) if labelled else np.zeros(len(pixels), np.int64)
+    return ArrayImages(origin, pixels, labels)
 
 
 def _read_labels(origin: Path, count: int) -> np.ndarray:

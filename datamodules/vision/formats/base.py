@@ -1,12 +1,12 @@
 """What the formats have in common: numbered images, each with a name and a label."""
 
 import hashlib
-import io
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 
@@ -35,6 +35,7 @@ class ImageSet(ABC):
     blocks: np.ndarray | None = None  # each image's block, if they are best read a few blocks at a time
     blocks_at_once = 1
     has_columns = False  # whether its labels come from columns that the user may name
+    _labels: np.ndarray
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -43,9 +44,9 @@ class ImageSet(ABC):
     def read(self, index: int, reader: Reader) -> tuple[Tensor, int]:
         """Return an image as uint8 (C, H, W) with its label, or raise BadFile."""
 
-    @abstractmethod
     def labels(self) -> np.ndarray:
         """Return every image's label."""
+        return self._labels
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -94,9 +95,6 @@ class EncodedImages(ImageSet):
     @abstractmethod
     def data(self, index: int) -> bytes: ...
 
-    def labels(self) -> np.ndarray:
-        return self._labels
-
     def _take(self, labels: Labels | None, count: int) -> None:
         self.named, self.classes = labels, None if labels is None else labels.classes
         self._labels = np.zeros(count, np.int64) if labels is None else labels.rarest()
@@ -112,10 +110,10 @@ class EncodedImages(ImageSet):
     def _examined(self, decoder: Decoder) -> list[bytes | BadFile]:
         found: list[bytes | BadFile] = []
         # A JPEG decodes several times faster to an eighth of its size, and fails all the same.
-        decoder = replace(decoder, max_side=8, white_level=1)
+        reader = Reader(replace(decoder, max_side=8, white_level=1))
         for index in range(len(self)):
             try:
-                decoder(io.BytesIO(data := self.data(index)), self.name(index))
+                reader(str(self.origin), index, data := self.data(index), partial(self.name, index))
                 found.append(digest_of(data))
             except BadFile as error:
                 found.append(error)

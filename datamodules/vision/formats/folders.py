@@ -83,9 +83,8 @@ class StoredImages(EncodedImages):
         return self._store.shown(self._name(index))
 
     def keys(self, indices: np.ndarray) -> Iterator[str]:
-        return self._keys_of(
-            indices, os.fsdecode(b"\0".join(self._names[indices].tolist())).split("\0")[: len(indices)]
-        )
+        names = os.fsdecode(b"\0".join(self._names[indices].tolist())).split("\0")
+        return self._keys_of(indices, names[: len(indices)])
 
     def shared_with(self, other: ImageSet) -> int:
         if not isinstance(other, StoredImages):

@@ -96,13 +96,12 @@ class LabelTable:
         finder, names = _ImageFinder(files, self.origin), list(self.columns)
         sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)].tolist()
         candidates = self.choice.named("id_column", names, self.origin) or names
-        hits = {name: len({finder(self.columns[name][row], True) for row in sample} - {MISSING}) for name in candidates}
+        found = {name: [finder(self.columns[name][row], True) for row in sample] for name in candidates}
+        hits = {name: len({*found[name]} - {MISSING}) for name in candidates}
         best = [name for name in candidates if hits[name] == max(hits.values())]
         best = [name for name in best if _ID_NAME.fullmatch(plain(name))] or best
         cells = self.columns[best[0]]
-        if any(
-            finder(self.columns[name][row], True) != finder(cells[row], True) for name in best[1:] for row in sample
-        ):
+        if any(found[name] != found[best[0]] for name in best[1:]):
             raise SettingError("id_column", f"in {self.origin} both {best[0]} and {best[1]} name images. Give one.")
         if not hits[best[0]]:
             raise InputError(

@@ -36,19 +36,20 @@ class ParquetImages(EncodedImages):
     def __init__(
         self, files: Sequence[Path], choice: ColumnChoice, names: Sequence[str] | None, labelled: bool
     ) -> None:
-        self.origin, self._files = files[0] if len(files) == 1 else files[0].parent, list(files)
-        self._groups: list[tuple[int, int, int]] = []  # each one's file, its number there, and its bytes
+        self.origin = files[0] if len(files) == 1 else files[0].parent
+        self._groups: list[tuple[Path, int]] = []  # each one's file, and its number there
         self._held: OrderedDict[int, Any] = OrderedDict()
         self._copy: tuple[np.ndarray, np.ndarray] | None = None  # all images' bytes, and where each begins
-        lengths, paths, columns = [], list[str | None](), dict[str, list[Any]]()
-        for number, file in enumerate(files):
+        lengths, sizes, paths, columns = [], [], list[str | None](), dict[str, list[Any]]()
+        for file in files:
             with _opened(file) as parquet:
                 self._bytes_column, path_column = _image_columns(parquet, choice, file)
                 for group in range(parquet.num_row_groups):
                     about = parquet.metadata.row_group(group)
                     if about.total_byte_size > _MAX_GROUP_BYTES:
                         raise InputError(f"{file}: has a row group of over 2 GB. Write it with row_group_size=100.")
-                    self._groups.append((number, group, about.total_byte_size))
+                    self._groups.append((file, group))
+                    sizes.append(about.total_byte_size)
                     lengths.append(about.num_rows)
                 found = parquet.read([path_column]).flatten()[0].to_pylist() if path_column else []
                 paths += found or [None] * parquet.metadata.num_rows
@@ -64,7 +65,7 @@ class ParquetImages(EncodedImages):
         self._starts = np.cumsum([0, *lengths])
         self._paths = np.array([(path or str(index)).encode() for index, path in enumerate(paths)])
         self.blocks = np.repeat(np.arange(len(lengths)), lengths)
-        self.blocks_at_once = max(WINDOW_BYTES // max(size + 1 for *_, size in self._groups), 1)
+        self.blocks_at_once, self._size = max(WINDOW_BYTES // (max(sizes) + 1), 1), sum(sizes)
         origin, labels = display_path(self.origin), None
         if labelled:
             feature = features.get(next(iter(choice.labels(columns, origin)), ""), {})
@@ -91,7 +92,7 @@ class ParquetImages(EncodedImages):
         return data
 
     def sizes(self) -> np.ndarray | None:
-        if sum(size for *_, size in self._groups) > COMPARED_BYTES:
+        if self._size > COMPARED_BYTES:
             return None
         return self._of_each(lambda index: len(self._embedded(index) or b"") or self._linked_file(index).stat().st_size)
 
@@ -107,9 +108,7 @@ class ParquetImages(EncodedImages):
         return self._keys_of(indices, (path.decode().rpartition("/")[2] for path in self._paths[indices].tolist()))
 
     def contents(self, decoder: Decoder) -> list[bytes | BadFile] | None:
-        is_small = (
-            len(self) <= folders.CHECKED_FILES and sum(group[2] for group in self._groups) <= folders.CHECKED_BYTES
-        )
+        is_small = len(self) <= folders.CHECKED_FILES and self._size <= folders.CHECKED_BYTES
         return self._examined(decoder) if is_small else None
 
     def _embedded(self, index: int) -> bytes | None:
@@ -158,7 +157,7 @@ class ParquetImages(EncodedImages):
         raise BadFile(f"{self.name(index)}: has no bytes, and there is no file at its path")
 
     def _file_of(self, index: int) -> Path:
-        return self._files[self._groups[int(self._starts.searchsorted(index, "right")) - 1][0]]
+        return self._groups[int(self._starts.searchsorted(index, "right")) - 1][0]
 
 
 def has_labels(file: Path, choice: ColumnChoice) -> bool:

@@ -53,14 +53,11 @@ class RecordImages(ImageSet):
             return None
         return self._of_each(lambda index: len(self.data(index)))
 
-    def labels(self) -> np.ndarray:
-        return self._all_labels
-
     def name(self, index: int) -> str:
         return f"{display_path(self._shards[self._shard_of[index]])}#{self._record(index)[2] or index}"
 
     @cached_property
-    def _all_labels(self) -> np.ndarray:
+    def _labels(self) -> np.ndarray:  # type: ignore[override]
         return self._of_each(lambda index: self._record(index)[1])
 
     def _record(self, index: int) -> tuple[bytes, int, str]:

@@ -1,8 +1,9 @@
-"""The function ``assimilate``, and what it prints and writes."""
+"""The function ``assimilate``: how it poses its problem, and what it prints and writes."""
 
 import hashlib
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,14 @@ from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.core.config import takes
 from lightning_tasks.core.console import counted, display_path, echo, warn
 from lightning_tasks.core.errors import InputError, RunFailed, SettingError
-from lightning_tasks.core.files import PathLike, absolute, atomic_write, reporting_write_errors
+from lightning_tasks.core.files import PathLike, absolute, atomic_write
 from lightning_tasks.datamodules.lorenz.clock import Clock
 from lightning_tasks.datamodules.lorenz.config import MAX_VALUES
-from lightning_tasks.lorenz.api import posing
-from lightning_tasks.lorenz.api.posing import Posed
-from lightning_tasks.lorenz.api.source import MOST_LISTED_VARIABLES, Source, find_source, is_in_run, out_folder
+from lightning_tasks.datamodules.lorenz.grid import Grid
+from lightning_tasks.datamodules.lorenz.layout import Layout
+from lightning_tasks.datamodules.lorenz.observations import MAX_OBSERVED_VALUES, Observations, simulated
+from lightning_tasks.datamodules.lorenz.readings import read_readings
+from lightning_tasks.lorenz.api.source import MOST_LISTED_VARIABLES, Output, Source, find_source
 from lightning_tasks.lorenz.assimilation.cycles import run_cycles
 from lightning_tasks.lorenz.assimilation.filters import LOCAL_METHODS, METHODS, EnsembleAnalysis
 from lightning_tasks.lorenz.assimilation.fourdvar import (
@@ -34,27 +37,58 @@ from lightning_tasks.lorenz.assimilation.fourdvar import (
     rms,
 )
 from lightning_tasks.lorenz.assimilation.problem import Observer, Problem
-from lightning_tasks.lorenz.assimilation.transform import Taper
+from lightning_tasks.lorenz.assimilation.transform import MOST_SITES, Taper, covariance_of, precision_of
 from lightning_tasks.lorenz.config import AssimilationConfig
 from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model, Physical
 from lightning_tasks.lorenz.task import LorenzTask
-from lightning_tasks.storage.arrays import write_arrays
+from lightning_tasks.storage.arrays import read_arrays, write_arrays
 from lightning_tasks.storage.checkpoint_format import write_checkpoint
 from lightning_tasks.storage.figures import save_figure
-from lightning_tasks.storage.results import writing_results
 
 _SITES_WORTH_A_GPU = 1000  # fewer are all overhead, also for several threads
 _WINDOW, _ITERATIONS, _MEMBERS, _SEED = 4, 1000, 24, 100
 Result = Analysis | CycledAnalysis | EnsembleAnalysis
-WRITTEN = ("analysis.npz", "analysis.png", "analysis.nc", "twin-problem.npz", "twin-observations.csv", "updated.pth")
+_WRITTEN = ("analysis.npz", "analysis.png", "analysis.nc", "twin-problem.npz", "twin-observations.csv", "updated.pth")
 _MOST_LISTED_OBSERVATIONS = 500_000
+GivenProblem = PathLike | Mapping[str, Any] | Problem
+_OF_OBSERVATIONS = {"sites", "obs", "obs_sigma", "obs_lag", "obs_every"}
+_OF_FIRST_GUESS = {"background", "b_inverse", "ensemble"}
+_FARTHEST_FROM_CLIMATE = 10  # standard deviations, for the median of a variable's observations
+_TWIN_CYCLES = 1000
+_TWIN_NOISE = 0.25  # of a variable's standard deviation, which is about DAPPER's 1 in Lorenz-96
+
+
+@dataclass(frozen=True)
+class Posed:
+    """A problem with its context.
+
+    ``layout.clock`` counts the observation times from the start, and ``origin`` is the file or key that sets the number
+    of sites.
+    """
+
+    problem: Problem
+    layout: Layout
+    origin: str
+    is_twin: bool = False
+    knows_data: bool = True  # whether the source's data is of this system
+    phase: np.ndarray | None = None  # the time of day or year at the start
+
+    def with_covariance(self) -> "Posed":
+        """Return the problem with the ``b_inverse`` that 4D-Var needs, made from ``ensemble`` if necessary."""
+        problem = self.problem
+        if len(problem.background) > MOST_SITES:
+            raise SettingError("method", f"4D-Var takes up to {MOST_SITES:,} sites. Give letkf.")
+        if problem.b_inverse is not None or problem.ensemble is None:
+            return self
+        b_inverse = precision_of(covariance_of(torch.tensor(problem.ensemble))).numpy()
+        return replace(self, problem=replace(problem, b_inverse=b_inverse))
 
 
 @takes(AssimilationConfig)
 def assimilate(
     source: PathLike | nn.Module | None = None,
-    problem: posing.GivenProblem | None = None,
+    problem: GivenProblem | None = None,
     out: PathLike | None = None,
     *,
     config: AssimilationConfig,
@@ -83,11 +117,11 @@ def assimilate(
         config.refuse_unused(method, is_twin, is_cycled)
         physical = _physical(found)
         if observations is not None:
-            posed = posing.observed_problem(observations, problem, found, config.obs_sigma)
+            posed = _observed_problem(observations, problem, found, config.obs_sigma)
         elif problem is not None:
-            posed = posing.users_problem(problem, found)
+            posed = _users_problem(problem, found)
         else:
-            posed = posing.twin_problem(found, config, is_cycled, seed)
+            posed = _twin_problem(found, config, is_cycled, seed)
         posed = posed.with_covariance() if method in ("lbfgs", "line-search", "hybrid") else posed
         sites, times = len(posed.problem.background), len(posed.problem.obs)
         if (cycles or 0) > times:
@@ -98,11 +132,12 @@ def assimilate(
         model: Any = physical if found.task is None else found.task.double().surrogate.to(place)
         model = model.at(None if posed.phase is None else torch.tensor(posed.phase, device=place))
         _check_sites(model, posed)
-        folder = _folder(out, found, problem, observations, found.data.config.path)
-        job = (method, minimiser, cycles, window, members, config.radius, seed)
-        progress = None
-        if folder and is_cycled:
-            progress = folder / f"progress-{_fingerprint(job, posed.problem, model, place)}.npz"
+        output, progress = None if out is None else Output(out, found.folder, _WRITTEN), None
+        if output is not None:
+            _refuse_replacing(output.folder, problem, observations, found.data.config.path)
+            if is_cycled:
+                job = (method, minimiser, cycles, window, members, config.radius, seed)
+                progress = output.folder / f"progress-{_fingerprint(job, posed.problem, model, place)}.npz"
         with limited_threads(1 if sites < _SITES_WORTH_A_GPU else None):
             if method in METHODS:
                 taper = _taper(posed, method, members, config.radius, place)
@@ -116,10 +151,11 @@ def assimilate(
                 result = cycle(posed.problem, model, minimiser, cycles or times, window, physical, progress)
             else:
                 result = minimise(posed.problem, model, minimiser, physical)
-        echo_analysis(result, posed)
-        if folder is not None:
-            write_analysis(folder, is_in_run(out, found), result, posed, found.task if config.update_every else None)
-        report_divergence(result)
+        _echo_analysis(result, posed)
+        if output is not None:
+            with output.writing() as folder:
+                _write_files(folder, result, posed, found.task if config.update_every else None)
+        _report_divergence(result)
         return result
 
 
@@ -137,7 +173,7 @@ def _physical(found: Source) -> Physical | None:
     return None
 
 
-def _check_sites(model: Model, posed: posing.Posed) -> None:
+def _check_sites(model: Model, posed: Posed) -> None:
     sites = len(posed.problem.background)
     if isinstance(model, Surrogate):
         model.check_sites(sites, posed.origin)
@@ -145,18 +181,16 @@ def _check_sites(model: Model, posed: posing.Posed) -> None:
         raise InputError(f"{posed.origin}: has {sites} sites, and the system {model.system.sites}. Give as many.")
 
 
-def _folder(out: PathLike | None, found: Source, *read: Any) -> Path | None:
-    """Return the folder for the results, or raise if writing there would move a file that this job reads."""
-    folder = out_folder(out, found, WRITTEN)
+def _refuse_replacing(folder: Path, *read: Any) -> None:
+    """Raise if writing the results would move a file that this job reads."""
     for file in (absolute(path) for path in read if isinstance(path, str | os.PathLike)):
-        if folder and file.resolve() in [(folder / name).resolve() for name in WRITTEN]:
+        if file.resolve() in [(folder / name).resolve() for name in _WRITTEN]:
             raise SettingError(
                 "out", f"would overwrite {display_path(file)}, which this job reads. Give another folder."
             )
-    return folder
 
 
-def _taper(posed: posing.Posed, method: str, members: int, radius: float | None, place: torch.device) -> Taper | None:
+def _taper(posed: Posed, method: str, members: int, radius: float | None, place: torch.device) -> Taper | None:
     """Return the localisation of a local method, and raise for a problem that an ensemble cannot take."""
     problem, grid = posed.problem, posed.layout.grid
     if problem.b_inverse is None and problem.ensemble is None:
@@ -191,37 +225,28 @@ def _fingerprint(job: tuple[Any, ...], problem: Problem, model: Model, place: to
     return digest.hexdigest()
 
 
-def write_analysis(folder: Path, in_run: bool, result: Result, posed: Posed, updated: LorenzTask | None) -> None:
-    """Write an assimilation's files into a folder, and print their names."""
-    with writing_results(folder, WRITTEN, in_run=in_run) as staging:
-        written = _write_files(staging, result, posed, updated)
-    echo(f"Wrote {', '.join(display_path(folder / path.name) for path in written)}")
-
-
-def _write_files(folder: Path, result: Result, posed: Posed, updated: LorenzTask | None) -> list[Path]:
+def _write_files(folder: Path, result: Result, posed: Posed, updated: LorenzTask | None) -> None:
     problem, fields, clock = posed.problem, posed.layout.fields, posed.layout.clock
     times = {} if isinstance(result, Analysis) else {"time": clock.at(np.arange(1, len(result.x) + 1))}
     names = {"site_names": posed.layout.site_names} if posed.layout.site_names else {}
-    with reporting_write_errors(folder):
-        written = [
-            write_arrays(folder / "analysis.npz", result.arrays() | times | names),
-            save_figure(result.plot(), folder / "analysis.png"),
-        ]
-        if fields is not None and times:
-            states = {"": result.x} | ({"_spread": result.x_std} if isinstance(result, EnsembleAnalysis) else {})
-            written.append(fields.write(folder / "analysis.nc", states, {fields.time: times["time"]}))
-        if posed.is_twin and problem.b_inverse is not None:
-            written.append(write_arrays(folder / "twin-problem.npz", problem.arrays()))
-        if posed.is_twin and times and not clock.has_dates and problem.obs.size <= _MOST_LISTED_OBSERVATIONS:
-            written.append(_write_table(folder / "twin-observations.csv", problem, clock))
+    write_arrays(folder / "analysis.npz", result.arrays() | times | names)
+    save_figure(result.plot(), folder / "analysis.png")
+    if fields is not None and times:
+        states = {"": result.x} | ({"_spread": result.x_std} if isinstance(result, EnsembleAnalysis) else {})
+        fields.write(folder / "analysis.nc", states, {fields.time: times["time"]})
+    if posed.is_twin and problem.b_inverse is not None:
+        write_arrays(folder / "twin-problem.npz", problem.arrays())
+    if posed.is_twin and times and not clock.has_dates and problem.obs.size <= _MOST_LISTED_OBSERVATIONS:
+        rows, columns = np.nonzero(is_seen := np.isfinite(problem.obs_sigma))
+        table = np.stack([clock.at(rows + 1), columns, problem.obs[is_seen], problem.obs_sigma[is_seen]], axis=1)
+        with atomic_write(folder / "twin-observations.csv") as file:
+            np.savetxt(file, table, "%.12g", ",", header="time,site,value,error", comments="")
     if updated is not None:
-        settings = updated.architecture()
-        write_checkpoint({"net": updated.network.cpu().state_dict(), "settings": settings}, folder / "updated.pth")
-        written.append(folder / "updated.pth")
-    return written
+        weights = updated.network.cpu().state_dict()
+        write_checkpoint({"net": weights, "settings": updated.architecture()}, folder / "updated.pth")
 
 
-def report_divergence(result: Result) -> None:
+def _report_divergence(result: Result) -> None:
     """Warn of the cycles in which the assimilation lost the observations.
 
     Raises:
@@ -242,7 +267,7 @@ def report_divergence(result: Result) -> None:
     warn(f"the {message}")
 
 
-def echo_analysis(result: Result, posed: Posed) -> None:
+def _echo_analysis(result: Result, posed: Posed) -> None:
     """Print a summary of an assimilation's result."""
     if isinstance(result, EnsembleAnalysis):
         _echo_ensemble(result, posed)
@@ -284,9 +309,108 @@ def _echo_ensemble(result: EnsembleAnalysis, posed: Posed) -> None:
     echo(f"The squared innovations are {ratio:.2f} times as large as expected. The inflation is {inflation:.3f}.")
 
 
-def _write_table(path: Path, problem: Problem, clock: Clock) -> Path:
-    rows, columns = np.nonzero(is_seen := np.isfinite(problem.obs_sigma))
-    table = np.stack([clock.at(rows + 1), columns, problem.obs[is_seen], problem.obs_sigma[is_seen]], axis=1)
-    with atomic_write(path) as file:
-        np.savetxt(file, table, "%.12g", ",", header="time,site,value,error", comments="")
-    return path
+def _users_problem(problem: GivenProblem, found: Source) -> Posed:
+    """Pose a problem that the user gave. The sites of a bare module are taken to be a ring."""
+    origin = str(problem) if isinstance(problem, str | os.PathLike) else "problem"
+    if not isinstance(problem, Problem):
+        problem = Problem.of(problem, origin) if isinstance(problem, Mapping) else Problem.read(problem)
+    layout = _layout_of(found)
+    knows_data = found.task is None or found.data.config.path is not None or found.task.spec.system is not None
+    if layout.grid.sites != len(problem.background):
+        layout, knows_data = Layout(Grid([len(problem.background)])), False
+    return Posed(
+        problem, replace(layout, clock=Clock(0, problem.obs_every), fields=None), origin, knows_data=knows_data
+    )
+
+
+def _observed_problem(path: PathLike, first_guess: GivenProblem | None, found: Source, sigma: float | None) -> Posed:
+    """Pose the problem of a file of observations.
+
+    ``first_guess`` may hold ``background``, and ``b_inverse`` or ``ensemble``. What it lacks comes from the climate.
+    """
+    layout = _layout_of(found)
+    readings = read_readings(absolute(path), layout)
+    seen = Observations.of(readings, layout, sigma)
+    echo(f"Observations: {len(readings.values):,} of {len(seen.sites):,} sites in {len(seen.values):,} snapshots")
+    if isinstance(first_guess, str | os.PathLike):
+        origin, given = display_path(absolute(first_guess)), read_arrays(absolute(first_guess), MAX_OBSERVED_VALUES)
+    else:
+        origin, given = "problem", first_guess.arrays() if isinstance(first_guess, Problem) else dict(first_guess or {})
+    if given.keys() & _OF_OBSERVATIONS or (first_guess is not None and not given.keys() & _OF_FIRST_GUESS):
+        raise InputError(
+            f"{origin}: beside observations it gives the first guess. Give background, b_inverse or ensemble alone."
+        )
+    climate = _climate_of(found)
+    if first_guess is None:
+        _refuse_far_from_climate(seen, climate, layout, readings.origin)
+    observed = {"sites": seen.sites, "obs": seen.values, "obs_sigma": seen.sigma, "obs_lag": seen.lag, "obs_every": 1}
+    usual = {"background": np.mean(given.get("ensemble", climate), axis=0), "b_inverse": None}
+    problem = Problem.of(usual | ({} if "b_inverse" in given else {"ensemble": climate}) | given | observed, origin)
+    if len(problem.background) != layout.grid.sites:
+        raise InputError(
+            f"{origin}: has {len(problem.background):,} sites, and the model {layout.grid.sites:,}. Give as many."
+        )
+    return Posed(problem, replace(layout, clock=seen.clock), readings.origin, phase=seen.clock.phases(0))
+
+
+def _twin_problem(found: Source, config: AssimilationConfig, is_cycled: bool, seed: int) -> Posed:
+    """Pose a twin experiment, whose truth is from the equations or is the held-out part of the user's data."""
+    system, fraction = found.data.system, config.obs_fraction or 1
+    if system is not None:
+        if is_cycled:
+            problem = Problem.cycled_twin(
+                config.cycles or _TWIN_CYCLES, system, seed, config.obs_every, config.obs_sigma or 1, fraction
+            )
+        else:
+            with found.settings.explaining("data"):
+                problem = Problem.twin(system, seed, config.noise_free)
+        layout = replace(system.layout, clock=system.layout.clock.from_snapshot(0, problem.obs_every))
+        return Posed(problem, layout, "data.sites", is_twin=True)
+    if config.noise_free or found.data.serves_observations:
+        raise InputError(
+            f"{found.data.config.path}: gives no truth for this twin experiment. Give --observations or --problem."
+        )
+    _layout_of(found)
+    with found.settings.explaining("data"):
+        data, every, climate = found.data.held_out(), config.obs_every or 1, _climate_of(found)
+    if not (times := min((data.states.shape[1] - 1) // every, config.cycles or MAX_OBSERVED_VALUES // data.sites)):
+        raise SettingError("obs_every", f"the held-out series has {data.states.shape[1]:,} snapshots. Give fewer.")
+    truth, sigma = np.asarray(data.states[:1, : times * every + 1 : every], float)[0], np.empty(data.sites)
+    for sites in data.layout.variables.values():
+        sigma[sites] = config.obs_sigma or _TWIN_NOISE * climate[:, sites].std() or 1
+    values, errors = simulated(truth[1:], sigma, fraction, np.random.RandomState(seed))
+    echo(f"Truth: {data.part}{data.origin}, with {fraction:.0%} of its sites observed and a noise of {sigma[0]:.3g}")
+    problem = Problem(np.arange(data.sites), values, errors, None, climate.mean(axis=0), truth, every, None, climate)
+    layout = replace(data.layout, clock=data.layout.clock.from_snapshot(0, every))
+    return Posed(problem, layout, data.origin or "data.path", is_twin=True, phase=data.layout.clock.phases(0))
+
+
+def _refuse_far_from_climate(seen: Observations, climate: np.ndarray, layout: Layout, origin: str) -> None:
+    """Raise if observations lie so far from the climate that they must be in other units."""
+    for name, sites in layout.variables.items():
+        is_chosen = np.isfinite(seen.sigma) & (seen.sites >= sites.start) & (seen.sites < sites.stop)
+        if not is_chosen.any():
+            continue
+        expected = np.broadcast_to(climate.mean(axis=0)[seen.sites], is_chosen.shape)[is_chosen]
+        values, variance = seen.values[is_chosen], climate[:, sites].var(axis=0).mean()
+        if np.median(abs(values - expected) / np.sqrt(variance + seen.sigma[is_chosen] ** 2)) > _FARTHEST_FROM_CLIMATE:
+            raise InputError(
+                f"{origin}: its values of {name} are about {np.median(values):.4g}, and the model's are about "
+                f"{np.median(expected):.4g}. Convert them to the model's units, or name theirs, as in value (degC)."
+            )
+
+
+def _layout_of(found: Source) -> Layout:
+    if found.data.system is not None:
+        return found.data.system.layout
+    with found.settings.explaining("data"):
+        data = found.data.trajectories("fit")
+    if found.task is not None:
+        found.task.check_layout(data)
+    return data.layout
+
+
+def _climate_of(found: Source) -> np.ndarray:
+    if (system := found.data.system) is not None:
+        return system.attractor(50, 40)[:, ::4].reshape(-1, system.sites)
+    return found.data.trajectories("fit").sample().states[:, 0].astype(float)

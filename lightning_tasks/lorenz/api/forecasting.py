@@ -9,17 +9,16 @@ from torch import nn
 from lightning_tasks.api.lightning_context import limited_threads, quiet_lightning
 from lightning_tasks.components.devices import chosen_device
 from lightning_tasks.core.config import takes
-from lightning_tasks.core.console import display_path, echo
+from lightning_tasks.core.console import echo
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import PathLike, reporting_write_errors
-from lightning_tasks.lorenz.api.source import MOST_LISTED_VARIABLES, find_source, is_in_run, out_folder
+from lightning_tasks.core.files import PathLike
+from lightning_tasks.lorenz.api.source import MOST_LISTED_VARIABLES, Output, find_source
 from lightning_tasks.lorenz.config import ForecastConfig
 from lightning_tasks.lorenz.physical import Physical
 from lightning_tasks.lorenz.skill import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
 from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.storage.arrays import write_arrays
 from lightning_tasks.storage.figures import save_figure
-from lightning_tasks.storage.results import writing_results
 
 _LISTED_LEADS = (1, 3, 6, 10, 20, 50, 100)
 _WRITTEN = ("forecast.npz", "forecast.png", "hovmoller.png", "forecast.nc")
@@ -43,7 +42,8 @@ def forecast(
         found = find_source(source, config.weights, overrides, "forecast")
         if found.task is None:
             raise InputError("No surrogate is named. Give one, as in --from runs/lorenz.")
-        folder, model, system = out_folder(out, found, _WRITTEN), found.task.surrogate, found.data.system
+        output = None if out is None else Output(out, found.folder, _WRITTEN)
+        model, system = found.task.surrogate, found.data.system
         with found.settings.explaining("data"):
             connect(found.task, found.data, "predict")
             truth = found.data.truth(config.members, config.leads)
@@ -54,20 +54,14 @@ def forecast(
                 true_climate = Climate.of(Physical(system), truth, config.climate_steps)
             result = Forecast(Skill.of(model, truth), Climate.of(model, truth, config.climate_steps), true_climate)
         _echo_forecast(result, len(truth.trajectories))
-        if folder is not None:
-            with (
-                writing_results(folder, _WRITTEN, in_run=is_in_run(out, found)) as staging,
-                reporting_write_errors(folder),
-            ):
-                written = [
-                    write_arrays(staging / "forecast.npz", result.arrays()),
-                    save_figure(result.plot(), staging / "forecast.png"),
-                    save_figure(result.skill.plot(), staging / "hovmoller.png"),
-                ]
+        if output is not None:
+            with output.writing() as folder:
+                write_arrays(folder / "forecast.npz", result.arrays())
+                save_figure(result.plot(), folder / "forecast.png")
+                save_figure(result.skill.plot(), folder / "hovmoller.png")
                 if (fields := truth.layout.fields) is not None:
                     times = {fields.time: truth.layout.clock.at(np.arange(len(result.skill.forecast)))}
-                    written.append(fields.write(staging / "forecast.nc", {"": result.skill.forecast}, times))
-            echo(f"Wrote {', '.join(display_path(folder / path.name) for path in written)}")
+                    fields.write(folder / "forecast.nc", {"": result.skill.forecast}, times)
         return result
 
 

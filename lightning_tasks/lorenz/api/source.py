@@ -1,7 +1,8 @@
 """The surrogate, the data and the folder that a ``lorenz`` command is about."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,15 @@ from torch import nn
 
 from lightning_tasks.api.loaded_model import load_named_model
 from lightning_tasks.api.preflight import refuse_unused
+from lightning_tasks.core.console import display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.core.files import PathLike, absolute, make_parent
+from lightning_tasks.core.files import PathLike, absolute, make_parent, reporting_write_errors
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.lorenz.task import LorenzTask
 from lightning_tasks.settings.options import ConfigSources, flat
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.checkpoint_format import Weights
-from lightning_tasks.storage.results import refuse_overwriting
+from lightning_tasks.storage.results import refuse_overwriting, writing_results
 
 MOST_LISTED_VARIABLES = 12  # more are scored together
 _FINDING_THE_RUN = ("name", "ckpt_path", "seed_everything", "trainer.default_root_dir")
@@ -84,19 +86,24 @@ def _settings_of(task: LorenzTask | None, overrides: Mapping[str, Any] | None) -
     return Settings(ConfigSources.of(["lorenz.yaml"], [*recorded, *(overrides or {}).items()]).options)
 
 
-def is_in_run(out: PathLike | None, found: Source) -> bool:
-    return isinstance(out, InRun) and found.folder is not None
+class Output:
+    """The folder for a job's files, whose ``names`` are checked before the work begins."""
 
+    def __init__(self, out: PathLike, run: Path | None, names: Sequence[str]) -> None:
+        self._in_run, self._names = isinstance(out, InRun) and run is not None, names
+        self.folder = run / out if run and self._in_run else absolute(out)
+        make_parent(self.folder / "file")
+        if not self._in_run:
+            refuse_overwriting(self.folder, names)
 
-def out_folder(out: PathLike | None, found: Source, names: Sequence[str]) -> Path | None:
-    """Return the folder for files of these names, which is made and checked before the work begins."""
-    if out is None:
-        return None
-    folder = found.folder / out if isinstance(out, InRun) and found.folder else absolute(out)
-    make_parent(folder / "file")
-    if not is_in_run(out, found):
-        refuse_overwriting(folder, names)
-    return folder
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield a folder whose files become the results, and then print their names."""
+        with writing_results(self.folder, self._names, in_run=self._in_run) as staging:
+            with reporting_write_errors(self.folder):
+                yield staging
+            written = [display_path(self.folder / name) for name in self._names if (staging / name).exists()]
+        echo(f"Wrote {', '.join(written)}")
 
 
 def _frozen_copy(task: LorenzTask) -> LorenzTask:

@@ -23,15 +23,11 @@ Tensors = dict[str, Tensor]
 
 
 class Cycles(Plotted):
-    """What the results of all cycled methods have in common.
+    """What the results of all cycled methods have in common."""
 
-    Attributes:
-        innovations: (cycles, 2): the sum of the squared innovations over their expected squares, and their number.
-        error: Each analysis's RMSE, if the truth is known.
-    """
-
+    # (cycles, 2): the sum of the squared innovations over their expected squares, and their number.
     innovations: np.ndarray
-    error: np.ndarray | None
+    error: np.ndarray | None  # each analysis's RMSE, if the truth is known
 
     @property
     def settled_from(self) -> int:

@@ -84,14 +84,14 @@ class Filter:
         """Run one cycle, and return the next state and the cycle's record."""
         draws, members, path = generator(self.seed, row), state["members"], []
         for snapshot in range(row * self.problem.obs_every, (row + 1) * self.problem.obs_every):
-            path.append(
-                members := self._with_errors(self.model.later(snapshot).rollout(members, 1)[:, 0], state, draws)
-            )
+            members = self._with_errors(self.model.later(snapshot).rollout(members, 1)[:, 0], state, draws)
+            path.append(members)
         predicted = self._predicted(state["members"], torch.stack(path, dim=1), row)
         transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
         analysis = self._reined_in(transform(members), members)
         following = self._following(state, rotated(analysis, draws), transform, predicted, row)
-        return following, self._record(members, predicted, analysis, transform, row, draws)
+        record = self._record(members, predicted, analysis, row, draws)
+        return following, record | {"inflation": transform.inflation.mean()}
 
     def _tensor(self, array: np.ndarray | None) -> Tensor:
         return torch.tensor(array, device=self.minimiser.device)
@@ -134,19 +134,23 @@ class Filter:
         return Transform.of(found, state["inflation"], self.taper)
 
     def _record(
-        self,
-        forecast: Tensor,
-        predicted: Tensor,
-        analysis: Tensor,
-        transform: Transform,
-        row: int,
-        draws: np.random.Generator,
+        self, forecast: Tensor, predicted: Tensor, analysis: Tensor, row: int, draws: np.random.Generator
     ) -> Tensors:
-        observed = self.observer.values[row], self.observer.weights[row]
-        record = cycle_record(
-            forecast, predicted, analysis, *observed, None if self._truth is None else self._truth[row], draws
-        )
-        return record | {"inflation": transform.inflation.mean()}
+        """Return one cycle's scores.
+
+        Without a truth, the ranks and the CRPS are those of the observations among forecasts that have been given their
+        noise.
+        """
+        values, weights = self.observer.values[row], self.observer.weights[row]
+        misses = (self._innovations(predicted, row) * weights).square() / (1 + predicted.var(0) * weights.square())
+        record = {"x": analysis.mean(0), "x_std": analysis.std(0), "forecast": forecast.mean(0)}
+        record["innovations"] = torch.stack([misses.sum(), (weights > 0).sum()])
+        if self._truth is None:
+            noise = self._tensor(draws.standard_normal(predicted.shape))
+            analysis, truth = predicted + noise / weights, values.where(weights > 0, math.nan)
+        else:
+            truth = self._truth[row]
+        return record | {"crps": crps_of(analysis, truth), "rank": (analysis < truth).sum(0, dtype=torch.int16)}
 
 
 class Smoother(Filter):
@@ -164,7 +168,8 @@ class Smoother(Filter):
         if length == self.window:
             start = self._with_errors(self._reined_in(path[:, every - 1], forecast[:, every - 1]), state, draws, every)
         following = self._following(state, rotated(start, draws), transform, predicted, row)
-        return following, self._record(forecast[:, -1], predicted, path[:, -1], transform, row, draws)
+        record = self._record(forecast[:, -1], predicted, path[:, -1], row, draws)
+        return following, record | {"inflation": transform.inflation.mean()}
 
     def _model_in(self, row: int) -> Model:
         """Return the model for states at the start of a cycle's window."""
@@ -216,29 +221,6 @@ def crps_of(members: Tensor, truth: Tensor) -> Tensor:
     count = len(members)
     places = torch.arange(1 - count, count, 2, dtype=members.dtype, device=members.device)
     return (members - truth).abs().mean(0) - places @ members.sort(dim=0).values / (count * (count - 1))
-
-
-def cycle_record(
-    forecast: Tensor,
-    predicted: Tensor,
-    analysis: Tensor,
-    values: Tensor,
-    weights: Tensor,
-    truth: Tensor | None,
-    draws: np.random.Generator,
-) -> Tensors:
-    """Return one cycle's scores.
-
-    Without a truth, the ranks and the CRPS are those of the observations among forecasts that have been given their
-    noise.
-    """
-    misses = ((values - predicted.mean(0)) * weights).square() / (1 + predicted.var(0) * weights.square())
-    record = {"x": analysis.mean(0), "x_std": analysis.std(0), "forecast": forecast.mean(0)}
-    record["innovations"] = torch.stack([misses.sum(), (weights > 0).sum()])
-    if truth is None:
-        noise = torch.tensor(draws.standard_normal(predicted.shape), device=predicted.device)
-        analysis, truth = predicted + noise / weights, values.where(weights > 0, math.nan)
-    return record | {"crps": crps_of(analysis, truth), "rank": (analysis < truth).sum(0, dtype=torch.int16)}
 
 
 @dataclass

@@ -25,6 +25,7 @@ GOLDEN = (1 + math.sqrt(5)) / 2
 _BRACKET_TRIES, _PROBES = 20, 100
 _STEP_TOLERANCE = 1e-7  # of the step. Within this the cost differs by little more than its rounding
 _CYCLE_TOLERANCE = 1e-3  # of a cost whose noise is several units
+_Iterates = list[tuple[Tensor, float]]  # the states so far, each with its cost
 
 
 @dataclass(frozen=True)
@@ -107,18 +108,6 @@ class Cost:
         return (cost.item(), gradient) if (cost + gradient.sum()).isfinite() else (math.inf, torch.zeros_like(state))
 
 
-class _Path:
-    """The iterates so far, with their costs."""
-
-    def __init__(self, cost: Cost, tolerance: float) -> None:
-        self.cost, self.tolerance = cost, tolerance
-        self.states, self.costs = [cost.background], [cost.at(cost.background)]
-
-    def add(self, state: Tensor, cost: float) -> None:
-        self.states.append(state)
-        self.costs.append(cost)
-
-
 def minimise(problem: Problem, model: Model, minimiser: Minimiser, physical: Physical | None = None) -> Analysis:
     """Run 4D-Var over one window.
 
@@ -127,23 +116,23 @@ def minimise(problem: Problem, model: Model, minimiser: Minimiser, physical: Phy
     if minimiser.update_every is not None and not (isinstance(model, Surrogate) and physical is not None):
         raise SettingError("update_every", "needs a surrogate, and the equations that it stands for. Leave it out.")
     default_tolerance = 1e-14 if problem.b_inverse is None else 1e-7
-    path = _Path(
-        Cost(problem, model, minimiser.device),
-        default_tolerance if minimiser.tolerance is None else minimiser.tolerance,
-    )
-    if path.costs[0] == math.inf:
+    tolerance = default_tolerance if minimiser.tolerance is None else minimiser.tolerance
+    cost = Cost(problem, model, minimiser.device)
+    path = [(cost.background, cost.at(cost.background))]
+    if path[0][1] == math.inf:
         remedy = "Check its units" if minimiser.update_every is None else "Lower the updates' rate, check the units"
         raise RunFailed(f"The model blows up from the background. {remedy}, or give fewer observation times.")
     descend, left, losses = _lbfgs if minimiser.method == "lbfgs" else _line_searches, minimiser.iterations, []
     while left:
         # Each block starts its minimiser anew, as an update has changed the cost.
-        descend(path, block := min(minimiser.update_every or left, left))
+        descend(cost, path, block := min(minimiser.update_every or left, left), tolerance)
         left -= block
         if block == minimiser.update_every and isinstance(model, Surrogate) and physical is not None:
             leads = len(problem.obs) * problem.obs_every
-            losses.append(_update(model, physical, path.states[-1][None], leads, minimiser.update_lr))
-    iterates = torch.stack(path.states).cpu()
-    analysis = Analysis(iterates.numpy(), np.array(path.costs), path.cost.evaluations, update_loss=np.array(losses))
+            losses.append(_update(model, physical, path[-1][0][None], leads, minimiser.update_lr))
+    states, costs = zip(*path, strict=True)
+    iterates = torch.stack(states).cpu()
+    analysis = Analysis(iterates.numpy(), np.array(costs), cost.evaluations, update_loss=np.array(losses))
     if problem.true_start is not None:
         analysis.error = rms(analysis.iterates - problem.true_start)
     if physical is not None and physical is not model:
@@ -156,42 +145,42 @@ def rms(differences: np.ndarray) -> np.ndarray:
     return np.sqrt(np.square(differences).mean(axis=-1))
 
 
-def _lbfgs(path: _Path, iterations: int) -> None:
+def _lbfgs(cost: Cost, path: _Iterates, iterations: int, tolerance: float) -> None:
     """Minimise over v, where ``x = start + B^(1/2) v``. Each evaluation that is the lowest so far is an iterate."""
-    start, b_inverse = path.states[-1], path.cost.b_inverse
+    start, b_inverse = path[-1][0], cost.b_inverse
     root = torch.eye(len(start)).to(start) if b_inverse is None else torch.linalg.cholesky(b_inverse).T.inverse()
     whitened, lowest = torch.zeros_like(start, requires_grad=True), math.inf
     limits: dict[str, Any] = {"max_iter": iterations, "max_eval": 25 * iterations, "tolerance_grad": 0}
-    optimizer = torch.optim.LBFGS([whitened], tolerance_change=path.tolerance, line_search_fn="strong_wolfe", **limits)
+    optimizer = torch.optim.LBFGS([whitened], tolerance_change=tolerance, line_search_fn="strong_wolfe", **limits)
 
     def evaluate() -> float:
         nonlocal lowest
-        cost, gradient = path.cost.with_gradient(state := start + root @ whitened.detach())
+        value, gradient = cost.with_gradient(state := start + root @ whitened.detach())
         whitened.grad = root.T @ gradient
-        if cost < lowest < math.inf:
-            path.add(state, cost)
-        lowest = min(cost, lowest)
-        return min(cost, _BLOWN_UP)
+        if value < lowest < math.inf:
+            path.append((state, value))
+        lowest = min(value, lowest)
+        return min(value, _BLOWN_UP)
 
     optimizer.step(evaluate)
 
 
-def _line_searches(path: _Path, iterations: int) -> None:
+def _line_searches(cost: Cost, path: _Iterates, iterations: int, tolerance: float) -> None:
     """Minimise by the original's method, a golden-section search along each gradient."""
-    has_background = path.cost.b_inverse is not None
+    has_background = cost.b_inverse is not None
     trial, shortest_trial = (1.0, 1.0) if has_background else (0.1, 1e-4)
     for _ in range(iterations):
-        state = path.states[-1]
-        before, gradient = path.cost.with_gradient(state)
+        state = path[-1][0]
+        before, gradient = cost.with_gradient(state)
         if not gradient.any():
             return
 
         def cost_at(step: float, state: Tensor = state, gradient: Tensor = gradient, before: float = before) -> float:
-            return path.cost.at(state - step * gradient) if step else before
+            return cost.at(state - step * gradient) if step else before
 
         step = golden_step(cost_at, min(trial, 1 / gradient.abs().max().item()) if has_background else trial)
-        path.add(state - step * gradient, cost_at(step))
-        if before - path.costs[-1] <= path.tolerance:
+        path.append((state - step * gradient, after := cost_at(step)))
+        if before - after <= tolerance:
             return
         trial = max(GOLDEN * step, shortest_trial)
 

@@ -14,9 +14,10 @@ from torch import Tensor
 from lightning_tasks.core import checks
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import PathLike, absolute
+from lightning_tasks.datamodules.lorenz.config import MAX_SEED
 from lightning_tasks.datamodules.lorenz.dynamics import Ensemble
-from lightning_tasks.datamodules.lorenz.fill_values import describe_gap, first_gap
-from lightning_tasks.datamodules.lorenz.observations import MAX_VALUES, simulated
+from lightning_tasks.datamodules.lorenz.observations import MAX_OBSERVED_VALUES, simulated
+from lightning_tasks.datamodules.lorenz.values import describe_gap, first_gap
 from lightning_tasks.storage.arrays import read_arrays
 
 _MOST_TWIN_SITES = 500
@@ -60,10 +61,9 @@ class Problem:
             raise SettingError("operator", "is not a function. Give one from states to what is observed of them.")
         size = len(background)
         sites = None if self.sites is None and self.operator is not None else _sites(self.sites, size)
-        obs, is_masked = self.obs, np.ma.getmaskarray(self.obs) if np.ma.isMaskedArray(self.obs) else False
-        obs = _array(
-            "obs", _unmasked(obs, 0) if np.any(is_masked) else obs, (None, None if sites is None else len(sites))
-        )
+        is_masked = np.ma.getmask(self.obs)
+        obs = _unmasked(self.obs, 0) if np.any(is_masked) else self.obs
+        obs = _array("obs", obs, (None, None if sites is None else len(sites)))
         sigma = _noise(self.obs_sigma, obs.shape)
         sigma = np.where(is_masked, np.inf, sigma) if np.any(is_masked) else sigma
         if (gap := first_gap(used := obs[np.isfinite(sigma)])) is not None:
@@ -97,19 +97,15 @@ class Problem:
 
     def at(self, row: int, background: np.ndarray, intervals: int, **changes: Any) -> Self:
         """Return the problem of one observation time, which is ``intervals`` after this background."""
-        single: dict[str, Any] = {
-            "obs": self.obs[row, None],
-            "obs_sigma": self.obs_sigma[row, None],
-            "truth": None,
-            "ensemble": None,
-        }
-        single["obs_lag"] = None if self.obs_lag is None else self.obs_lag[row, None]
-        return replace(self, background=background, obs_every=intervals * self.obs_every, **single, **changes)
+        lag = None if self.obs_lag is None else self.obs_lag[row, None]
+        changes |= {"obs": self.obs[row, None], "obs_sigma": self.obs_sigma[row, None], "obs_lag": lag}
+        changes |= {"background": background, "obs_every": intervals * self.obs_every}
+        return replace(self, truth=None, ensemble=None, **changes)
 
     @classmethod
     def read(cls, source: PathLike) -> Self:
         """Read an .npz file whose keys are the arguments. Other keys are ignored, unless they misspell one."""
-        return cls.of(read_arrays(absolute(source), MAX_VALUES), absolute(source))
+        return cls.of(read_arrays(absolute(source), MAX_OBSERVED_VALUES), absolute(source))
 
     @classmethod
     def of(cls, arrays: Mapping[str, Any], origin: Path | str) -> Self:
@@ -135,7 +131,9 @@ class Problem:
 
         With ``noise_free`` all sites are exact and there is no background term, so that J sums the leads' MSE.
         """
-        system = _twin_system(system, seed)
+        system, seed = system or Ensemble(), checks.count("seed", seed, at_least=0, at_most=MAX_SEED)
+        if system.sites > _MOST_TWIN_SITES:
+            raise InputError(f"data.sites: a twin experiment has up to {_MOST_TWIN_SITES}. Give a problem of your own.")
         truth = system.trajectories(system.advanced(system.base_state, system.spinup)[None], _TWIN_LEADS + 1)[0]
         background = system.members(1, np.random.RandomState(seed))[0, : system.sites]
         if noise_free:
@@ -165,7 +163,7 @@ class Problem:
         """
         system, stream = system or Ensemble(), np.random.RandomState(checks.optional_seed("seed", seed))
         every = every or max(round(_CYCLE_TIME / system.interval), 1)
-        cycles = checks.count("cycles", cycles, at_most=min(100_000, MAX_VALUES // (system.sites * every)))
+        cycles = checks.count("cycles", cycles, at_most=min(100_000, MAX_OBSERVED_VALUES // (system.sites * every)))
         truth = system.attractor(1, cycles * every + 1)[0, ::every]
         noisy, errors = simulated(truth, sigma, fraction, stream)
         background = noisy[0] if fraction == 1 else simulated(truth[0], sigma, 1, stream)[0]
@@ -173,13 +171,6 @@ class Problem:
         variance = _CYCLE_BACKGROUND_VARIANCE * sigma**2
         b_inverse = np.eye(system.sites) / variance if system.sites <= _MOST_TWIN_SITES else None
         return cls(np.arange(system.sites), noisy[1:], errors[1:], b_inverse, background, truth, every, None, ensemble)
-
-
-def _twin_system(system: Ensemble | None, seed: int) -> Ensemble:
-    checks.count("seed", seed, at_least=0, at_most=2**32 - 1)
-    if system is not None and system.sites > _MOST_TWIN_SITES:
-        raise InputError(f"data.sites: a twin experiment has up to {_MOST_TWIN_SITES}. Give a problem of your own.")
-    return system or Ensemble()
 
 
 def _inverse_covariance(states: np.ndarray, floor: float) -> np.ndarray:

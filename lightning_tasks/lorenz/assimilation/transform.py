@@ -87,19 +87,12 @@ def evidence(
 
 @dataclass(frozen=True)
 class Transform:
-    """The matrices that turn the forecast's anomalies into the analysis, for each domain.
+    """The matrices that turn the forecast's anomalies into the analysis, for each domain."""
 
-    Args:
-        basis: The eigenvectors of the analysis's covariance, in the space of the members.
-        variances: Its eigenvalues.
-        weights: (..., domains, 1, members): the mean's increment, in anomalies.
-        inflation: (..., domains, 1): the factor on the forecast's variance that the next analysis starts from.
-    """
-
-    basis: Tensor
-    variances: Tensor
-    weights: Tensor
-    inflation: Tensor
+    basis: Tensor  # the eigenvectors of the analysis's covariance, in the space of the members
+    variances: Tensor  # its eigenvalues
+    weights: Tensor  # (..., domains, 1, members): the mean's increment, in anomalies
+    inflation: Tensor  # (..., domains, 1): the factor on the forecast's variance that the next analysis starts from
 
     @classmethod
     def of(cls, evidence: Tensor, inflation: Tensor | None = None, taper: Taper | None = None) -> Self:

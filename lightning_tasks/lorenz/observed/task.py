@@ -39,9 +39,8 @@ class ObservedLorenzTask(LorenzTask):
     _analysed_by: Mapping[str, Any] = MappingProxyType({})
 
     def unused_settings(self, stage: str) -> dict[str, str]:
-        return super().unused_settings(stage) | dict.fromkeys(
-            ("clamp", "noise", "compile"), "it is not used in learning from observations"
-        )
+        unused = dict.fromkeys(("clamp", "noise", "compile"), "it is not used in learning from observations")
+        return super().unused_settings(stage) | unused
 
     def check_data(self, datamodule: Any, stage: str) -> None:
         if stage != "predict" and not isinstance(datamodule, ObservedLorenzDataModule):
@@ -106,13 +105,10 @@ class ObservedLorenzTask(LorenzTask):
         )
         network = copy.deepcopy(self.network).eval()
         network.load_state_dict(weights)
-        of_rank = {
-            number: [
-                part.cpu()
-                for part in self._reanalysis(network, noise, parts[number], _TRAINING, self.current_epoch, number)
-            ]
-            for number in range(rank, len(parts), world_size)
-        }
+        of_rank = {}
+        for number in range(rank, len(parts), world_size):
+            analysis = self._reanalysis(network, noise, parts[number], _TRAINING, self.current_epoch, number)
+            of_rank[number] = [part.cpu() for part in analysis]
         found = {number: part for shard in ranks.gather(of_rank) for number, part in shard.items()}
         means, variances, sums = zip(*(found[number] for number in range(len(parts))), strict=True)
         misses, spread, errors, _ = torch.stack(sums).sum(0).tolist()
