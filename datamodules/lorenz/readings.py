@@ -38,7 +38,7 @@ class Readings:
     times: np.ndarray  # the times, in the units of ``clock``
     clock: Clock  # a clock of which only the units and the calendar count
     values: np.ndarray
-    errors: np.ndarray  # their standard deviations; NaN where the file gives none
+    errors: np.ndarray  # the values' standard deviations; NaN where the file gives none
     places: dict[str, np.ndarray]  # the other columns by name, such as site, variable or latitude
     units: np.ndarray  # each value's unit, which is empty where the file gives none
     error_units: np.ndarray  # each error's unit, which is empty where the file gives none

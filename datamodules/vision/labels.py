@@ -110,7 +110,7 @@ class Labels:
     classes: list[str]  # the classes, in the order of their numbers if they have any, and otherwise sorted
     codes: np.ndarray  # for each image, its place in ``sets``
     sets: list[tuple[int, ...]]  # the distinct combinations of classes
-    is_multi: bool = False  # whether an image may have any number of them
+    is_multi: bool = False  # whether an image may have any number of classes
     # A number for each image, which those of one patient, say, share. It is a hash of the group's name.
     groups: np.ndarray | None = None
     # Whether the data gives its classes numbers, so that their order is that of a head's outputs.

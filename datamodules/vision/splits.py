@@ -27,7 +27,7 @@ class Split:
     """The images of a dataset that belong to one split."""
 
     images: ImageSet
-    indices: np.ndarray  # the indices of the split's images in it
+    indices: np.ndarray  # the indices of the split's images in the dataset
     digests: Sequence[object] | None = None  # the hash of every image of the dataset, if it has been read through
     # The model's label for each of the dataset's labels. None leaves them as they are.
     labels: Sequence[int] | None = None
