@@ -42,9 +42,9 @@ def read_saved_classifier(path: Path, weights: Weights) -> SavedClassifier:
     """Read the classifier in one of our checkpoints or exports, in sota_imagenet's checkpoint, or in a state dict."""
     file = open_weights(path, "VisionTask", weights)
     if file.kind == "checkpoint":
-        saved, spec = file.saved_network(()), VisionSpec(**file.settings["spec"])
+        saved, trained_on = file.saved_network(()), VisionSpec(**file.settings["spec"])
         found = SavedClassifier(file.path, saved.network, file.settings, saved.weights_name, saved.optimizer)
-        return replace(found, spec=spec, criterion=with_prefix(file.state, "criterion."))
+        return replace(found, spec=trained_on, criterion=with_prefix(file.state, "criterion."))
     if (state := file.foreign_state("state_dict", "model")) is None:
         raise InputError(f"{path}: holds no image classifier. Give a state dict, or a checkpoint of a vision run.")
     optimizer, settings, spec = file.content.get("optimizer"), dict[str, Any](), None
