@@ -191,7 +191,7 @@ def read_table(path: Path, time_column: bool | None) -> Series:
         if length != expected:
             raise InputError(
                 f"{path}: line {line} has {length} values, and the {'header' if names else 'first row'} {expected}. "
-                "Give rows of one length, with # before any title, and semicolons between decimal commas."
+                "Give rows of one length with no empty cell, # before any title, and semicolons between decimal commas."
             )
     rows = Rows(rows.lines, rows.cells[:, :width])
     first, clock = (0, Clock()) if time_column is False else _time_columns(path, rows, names, bool(time_column))

@@ -41,7 +41,7 @@ class MemoryDataConfig(DataConfig):
     context_words: int | None = setting(None, COMMON, STAGED, at_least=8, at_most=1_000_000)
     """The length of a generated context in words. The default is 127 for demo, 175 for needle tasks, and else 200."""
     batch_size: int | None = setting(16, COMMON, STAGED, TRAINING, BATCH, at_least=1)  # type: ignore[assignment]
-    """The number of prompts per task in a generation, or null for all. Every individual and rank gets the same ones."""
+    """The number of prompts per task in a training step, or null for all. Every individual and rank gets the same."""
     tasks_per_generation: int | None = setting(None, STAGED, TRAINING, at_least=1)
     """The number of tasks that each generation draws. The default is all of them."""
     generations_per_epoch: int = setting(10, STAGED, TRAINING, at_least=1)

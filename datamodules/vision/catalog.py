@@ -172,9 +172,9 @@ class Catalog:
         return self._layout if path == self.path else self._finder(key).layout(path)
 
     def _finder(self, key: str) -> LayoutFinder:
-        """Return the finder for a path. ``format`` holds only for the training data, ``use_tfrecords`` for all."""
-        format = self.config.format if key == "path" else "auto"
-        return LayoutFinder(key, "tfrecord" if self.config.use_tfrecords else format, ColumnChoice(self.config))
+        return LayoutFinder(
+            key, "tfrecord" if self.config.use_tfrecords else self.config.format, ColumnChoice(self.config)
+        )
 
     @cached_property
     def _val_place(self) -> Place | None:

@@ -119,7 +119,7 @@ class Split:
         occurs = self.images.named.counts() if self.images.named else np.ones(len(names))
         for name, label, count in zip(names, labels, occurs, strict=True):
             if label == _UNKNOWN and count:
-                nearest = suggest(name, classes, listed=False)
+                nearest = suggest(name, classes)
                 hint = f"{nearest} " if nearest.endswith("?") else ""
                 remedy = (
                     "Say what the numbers mean as data.class_names" if are_bare else f"{hint}Rename it or move it out"

@@ -113,7 +113,7 @@ class LoadedCheckpoint:
     def _refuse_foreign_classes(self, config: Mapping[str, Any]) -> None:
         if foreign := [path for path in class_paths_in(config) if our_class(path) is None]:
             raise InputError(
-                f"{self.path}: names the class {foreign[0]}, which is not imported on a checkpoint's word. "
+                f"{self.path}: names the class {foreign[0]}, and a checkpoint is not trusted to import code. "
                 "If you trust it, give the run's config.yaml as --config in its place; "
                 "in Python, give that file, or use load(..., into=module)."
             )
@@ -162,7 +162,7 @@ def load(source: PathLike, weights: Weights = "auto", into: LightningModule | No
     Args:
         source: A checkpoint, a run folder for its best checkpoint, else its last, or a workload's own model file.
         weights: live, averaged, or auto for those that the run validated.
-        into: A module of your own, which gets the weights. No class is imported on a checkpoint's word.
+        into: A module of your own, which gets the weights. A checkpoint is not trusted to import code.
     """
     if config := config_of_model_file(source):
         task_class: Any = our_class(config["model"]["class_path"])

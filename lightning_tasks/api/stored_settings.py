@@ -19,21 +19,21 @@ from lightning_tasks.storage.checkpoint_format import read_checkpoint
 from lightning_tasks.storage.run_folder import RunFolder
 
 _LENGTH = {"trainer.max_steps", "trainer.max_epochs"}
-# Changing these makes no new experiment, but they are part of a recipe. A task may have chosen the first two.
+# The next two sets are neutral settings that a run keeps all the same, as they belong to its recipe.
 _MONITORING = {"checkpoint.monitor", "checkpoint.mode"}
 _VALIDATING = {"checkpoint.later_on_tie", "trainer.val_check_interval", "trainer.check_val_every_n_epoch"}
 _MOST_NAMED = 4
 
 
 def with_stored_settings(settings: Settings, folder: RunFolder) -> Settings:
-    """Return the request, with the stored values of the run that it resumes, if it resumes one."""
+    """Return the command's settings, with the stored values of the run that it resumes, if it resumes one."""
     saved = _newest_checkpoint(folder, settings.ckpt_path)
     if saved is None or not (config := saved.entry.get("config")):
         return settings
     changed = [change.key for change in changes_since(config, settings, saved.relocation)]
     if "model" in changed or "data" in changed:  # another class, which resuming refuses
         return settings
-    # A checkpoint is data, so no class is imported on its word.
+    # A checkpoint is data, so it is not trusted to name a class.
     stored = {key: _stored_value(saved, key) for key in changed if _is_kept(key, settings, saved.entry[GIVEN])}
     stored = {key: value for key, value in stored.items() if not any(class_paths_in(value))}
     if not stored:
@@ -47,6 +47,7 @@ def with_stored_settings(settings: Settings, folder: RunFolder) -> Settings:
 
 
 def _is_kept(key: str, settings: Settings, given_before: list[str]) -> bool:
+    """Whether a stored value wins over today's. ``given_before`` has the settings that the user chose for that run."""
     given, section = settings.given(), key.partition(".")[0]
     if key == "ckpt_path" or key in given or any(option.section == key for option in given.values()):
         return False

@@ -103,7 +103,8 @@ def _built(settings: Settings, given: dict[str, Any], **overrides: Any) -> Train
     if started.isdigit() and chosen and chosen[-1] and find_config(chosen[-1]).parent == PRESET_FOLDER:
         given = given | {"devices": int(started)}
     name = given["accelerator"]
-    if name in AcceleratorRegistry and not AcceleratorRegistry[name]["accelerator"].is_available():
+    kinds = [kind for kind in (("cuda", "mps") if name == "gpu" else [name]) if kind in AcceleratorRegistry]
+    if kinds and not any(AcceleratorRegistry[kind]["accelerator"].is_available() for kind in kinds):
         raise InputError(f"device: torch finds no {name} on this machine. Give --device auto or cpu.")
     with settings.explaining("trainer"):
         return settings.sections["trainer"].cls(**given | overrides)

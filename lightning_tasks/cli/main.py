@@ -29,11 +29,11 @@ exit status: 0 done, 1 the run failed, 2 bad input, 130 or 143 stopped by a sign
 
 
 def _report(command: str, args: list[str]) -> None:
-    flags = Flags(command, "Compare runs, also those that are still going.")
-    flags.add_argument("runs", nargs="*", type=path, metavar="RUN", help="a run's folder, or a folder of runs")
-    flags.flag("out", path, "an .html page, a .png of the curves, or a .csv with a row for each run", "report.html")
-    flags.flag("x", str, "what the curves are drawn against", "step", choices=AXES)
-    flags.flag("metrics", str, "the metrics to show, as in loss,val/top1 (default: each workload's main ones)")
+    flags = Flags(command, "Compare runs, including those that are under way.")
+    flags.add_argument("runs", nargs="*", type=path, metavar="RUN", help="A run's folder, or a folder of runs.")
+    flags.flag("out", path, "An .html page, a .png of the curves, or a .csv with a row for each run.", "report.html")
+    flags.flag("x", str, "The horizontal axis of the curves.", "step", choices=AXES)
+    flags.flag("metrics", str, "The metrics to show, as in loss,val/top1. The default is each workload's main ones.")
     given = flags.read(args)
     if not given.runs:
         raise InputError("report needs a run. Give one or more, as in `lightning-tasks report runs/go`.")
@@ -45,7 +45,7 @@ def _report(command: str, args: list[str]) -> None:
 
 def _presets(command: str, args: list[str]) -> None:
     flags = Flags(command, "List the packaged configs, or print one to save and edit.")
-    flags.add_argument("name", nargs="?", metavar="NAME", help="the preset to print")
+    flags.add_argument("name", nargs="?", metavar="NAME", help="The preset to print.")
     if (name := flags.read(args).name) is None:
         width = max(map(len, presets()))
         print("\n".join(f"{name:<{width}}  {summary(path)}" for name, path in presets().items()))
@@ -125,7 +125,7 @@ _COMMANDS = {
     "export": (training.run, "write a network as .safetensors, .pt2 or .onnx, for use without this package"),
     "report": (_report, "compare runs in an HTML page, a PNG of their curves or a CSV table"),
     "presets": (_presets, "list the packaged configs, or print one to edit"),
-    "go": (_run_workloads_command, "KataGo's pipeline: loop, shuffle, train, export, convert, match"),
+    "go": (_run_workloads_command, "KataGo's pipeline: loop, sgf, shuffle, train, export, convert, match, play"),
     "lorenz": (_run_workloads_command, "use a surrogate: forecast, assimilate"),
     "handwriting": (_run_workloads_command, "write a text as a drawing; record your own handwriting"),
     "memory": (_run_workloads_command, "answer a prompt, or questions on a document, with a pruned cache: generate"),

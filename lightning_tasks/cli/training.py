@@ -10,7 +10,7 @@ from lightning_tasks.core.console import aside
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.settings.flags import Flags, path
 from lightning_tasks.settings.help import Row, common_settings, help_on, table
-from lightning_tasks.settings.options import ConfigSources
+from lightning_tasks.settings.options import PLAIN_KEYS, ConfigSources
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.storage.run_folder import RunFolder
 
@@ -33,7 +33,7 @@ _OTHER_KEYS: list[Row] = [
     ("--time_limit TIME", "Save and exit with status 0 after this long: seconds, 90m, 12h or HH:MM:SS."),
     (
         "--model CLASS",
-        "Your own LightningModule, as module.Class. So are --data, --optimizer and --lr_scheduler given.",
+        "Your own LightningModule, as module.Class. Likewise --data, --optimizer and --lr_scheduler.",
     ),
     ("--seed_everything N", "The seed of the run. The default is 0."),
     ("--ckpt_path FILE", "Resume from this checkpoint, or evaluate it. It may also be last or best."),
@@ -104,6 +104,8 @@ def _as_used(sources: ConfigSources, settings: Settings | None, source: str | No
 
 
 def _help(command: str, sources: ConfigSources, topic: str | None) -> str:
+    if topic in PLAIN_KEYS and (rows := [row for row in (*_COMMON_KEYS, *_OTHER_KEYS) if f"--{topic} " in row[0]]):
+        return table(rows)
     if topic not in (None, "all"):
         return help_on(str(topic), sources.options)
     source = "--config FILE" if command == "fit" else "(--from RUN | --config FILE)"

@@ -1,5 +1,6 @@
 """The base class of a workload's LightningModule. A user's own module need not derive from it."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from io import BytesIO
@@ -22,7 +23,14 @@ from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.divergence import LossWatch
 from lightning_tasks.runtime.hooks import TaskHooks, connect, data_hooks
 from lightning_tasks.storage.arrays import writing_arrays
-from lightning_tasks.storage.checkpoint_format import ENTRY, hiding_home, make_usable, our_entry, read_checkpoint
+from lightning_tasks.storage.checkpoint_format import (
+    ENTRY,
+    hiding_home,
+    make_usable,
+    our_entry,
+    plain_arguments,
+    read_checkpoint,
+)
 
 Scores = tuple[Mapping[str, Tensor], float]
 
@@ -146,6 +154,14 @@ class BuiltInTask(Configured, Task):
 
     config: TaskConfig
     spec: Any  # a DataSpec, or None until the task has weights or has been adapted to data
+    _given: dict[str, Any]
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        """Note the constructor's arguments, so that a checkpoint also has those that a user's subclass adds."""
+        task = super().__new__(cls)
+        names = inspect.getfullargspec(cls.__init__).args[1:]
+        vars(task)["_given"] = plain_arguments(dict(zip(names, args, strict=False)) | keywords)
+        return task
 
     def __init__(self, config: TaskConfig, spec: DataSpec | None = None, started_from: Any = None) -> None:
         """``started_from`` is what was read from ``config.init_from``. The task's config no longer names the file."""
@@ -157,7 +173,9 @@ class BuiltInTask(Configured, Task):
         if "init_schedule" in switches:
             taken["schedule"] = saved_schedule(started_from.scheduler, started_from.path)
         self.config, self.spec = config.changed(init_from=None, **taken), spec
-        self.hparams.update(self.config.plain())  # for Lightning and its loggers; our code reads the config
+        added = {name: value for name, value in self._given.items() if name not in (*config.names(), "spec")}
+        self._published = self.config.plain()
+        self.hparams.update(added | self._published)  # for Lightning and its loggers; our code reads the config
         self._stage: str | None = None
 
     @classmethod
@@ -180,6 +198,11 @@ class BuiltInTask(Configured, Task):
         self.config = self.config.changed(lr=value)
 
     def setup(self, stage: str) -> None:
+        """Take over what the user has written into ``hparams``, as Lightning's users do with the learning rate."""
+        settable = self._published.keys() - {*self.fixed_settings}
+        if edited := {name: self.hparams[name] for name in settable if self.hparams[name] != self._published[name]}:
+            self.config, self._published = self.config.changed(**edited), self._published | edited
+            self.settings_changed()
         self._stage = stage
         super().setup(stage)
 

@@ -12,7 +12,7 @@ from functools import reduce, wraps
 from importlib import import_module
 from operator import or_
 from pathlib import Path
-from types import NoneType, UnionType
+from types import MappingProxyType, NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeAlias, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -39,6 +39,11 @@ _TYPE_WORDS = {
     str: "text",
     Path: "a path",
     NoneType: "null",
+}
+_LIST_WORDS: dict[Any, str] = {
+    int: "a list such as [1, 2]",
+    float: "a list such as [0.5, 1]",
+    str: "a list such as [a, b]",
 }
 
 
@@ -104,11 +109,13 @@ class DataSpec(_Frozen):
 class Config(_Frozen):
     """The settings of one class or command, checked when they are made. A wrong one raises a ``SettingError``."""
 
+    found_elsewhere: ClassVar[Mapping[str, str]] = MappingProxyType({})  # the keys that people mean by these
+
     def __init__(self, /, **values: Any) -> None:
         cls = type(self)
         for name, value in values.items():
             if name not in cls.model_fields:
-                raise SettingError(name, f"unknown setting. {suggest(name, cls.model_fields, listed=False)}")
+                raise SettingError(name, f"unknown setting. {suggest(name, cls.model_fields)}")
             if cls.is_path(name) and isinstance(value, str | os.PathLike):
                 values[name] = checks.optional_path(name, value)
             elif hasattr(value, "tolist"):  # from NumPy or torch
@@ -207,6 +214,7 @@ class TaskConfig(Config):
         "Halve the batch and double the accumulation, which keeps the samples in a step."
     )
 
+    found_elsewhere = MappingProxyType({"batch_size": "data.batch_size", "learning_rate": "model.lr"})
     report_charts: ClassVar[tuple[Chart, ...]] = ()
     run_entries: ClassVar[tuple[str, ...]] = ()  # patterns of the files and folders that it adds to a run's folder
 
@@ -331,7 +339,8 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 
 def describe_type(annotation: Any) -> str:
     """Say what to give for a type, as in "a number or null"."""
-    return " or ".join(dict.fromkeys(word for part in alternatives(annotation) for word in _words_for(part)))
+    *others, last = dict.fromkeys(word for part in alternatives(annotation) for word in _words_for(part))
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _words_for(annotation: Any) -> list[str]:
@@ -344,9 +353,9 @@ def _words_for(annotation: Any) -> list[str]:
         return ["a class_path"]
     if issubclass(origin, Mapping):
         return ["a mapping"]
-    if origin is tuple and arguments and ... not in arguments:
-        return [f"a list of {len(arguments)} values"]
-    return ["a list" if hasattr(origin, "__iter__") else f"the class_path of a {origin.__name__}"]
+    if not hasattr(origin, "__iter__"):
+        return [f"the class_path of any {origin.__name__}"]
+    return [_LIST_WORDS.get(next(iter(arguments), None), "a list in [brackets]")]
 
 
 def _plain(value: Any) -> Any:

@@ -66,14 +66,12 @@ class Stopped(SystemExit):
     """Training was stopped by a signal (status 130 or 143) or by its time limit (status 0)."""
 
 
-def suggest(word: Any, choices: Iterable[str], listed: bool = True) -> str:
-    """Return a sentence that offers the nearest valid name. If none is near, it lists them or points to the help."""
+def suggest(word: Any, choices: Iterable[str]) -> str:
+    """Return a question that offers the nearest valid name or, if none is near, a sentence that lists them all."""
     by_folded_name = {choice.casefold(): choice for choice in choices}
     if nearest := get_close_matches(str(word).casefold(), by_folded_name, n=1):
         return f"Did you mean {by_folded_name[nearest[0]]}?"
-    return (
-        f"Choose from {', '.join(by_folded_name.values())}." if listed else "`lightning-tasks fit --help` lists them."
-    )
+    return f"Choose from {', '.join(by_folded_name.values())}."
 
 
 def memory_that_ran_out(error: BaseException) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal
 
 from lightning_tasks.core.config import COMMON, FIXED, NEUTRAL, STAGED, TRAINING, TaskConfig, Weights, setting
@@ -15,6 +16,7 @@ from lightning_tasks.go.report import STRENGTH, loop_files
 class GoConfig(TaskConfig):
     """The network, the losses and the optimiser. The learning rate is KataGo's, times ``staged_lr.scale``."""
 
+    found_elsewhere = MappingProxyType({"batch_size": "data.batch_size", "lr": "staged_lr.scale"})
     report_charts = (STRENGTH,)
 
     kind: str | None = setting("b2c16", FIXED, COMMON)

@@ -66,9 +66,9 @@ class LorenzConfig(TaskConfig):
     dropout: bool | None = setting(None, STAGED, TRAINING)
     """Train with dropout. By default it is on only in a module given as ``network``."""
     mean: list[float] | None = setting(None, FIXED)
-    """What is subtracted from the data: one number, or one for each site. ``data.standardize`` gives the default."""
+    """What is subtracted from the data, as a list of one number or one per site. ``data.standardize`` sets it."""
     std: list[float] | None = setting(None, FIXED, above=0)
-    """What the data is divided by: one number, or one for each site. ``data.standardize`` gives the default."""
+    """What the data is divided by, as a list of one number or one per site. ``data.standardize`` sets it."""
     sites: int | None = setting(None, FIXED, at_least=1)
     """The number of sites that an export takes. It is needed only for weights whose file does not record it."""
     schedule: dict[str, float] | None = setting(None, FIXED)
@@ -115,8 +115,8 @@ class AssimilationConfig(_JobConfig):
     """NetCDF, or a table of time, site, value and error. The first guess is the training data's climate, unless the
     problem gives a background, b_inverse or ensemble."""
     method: Literal["lbfgs", "line-search", "hybrid", "etkf", "letkf", "ienks"] | None = setting(None)
-    """The first three are 4D-Var, and the last four give error bars. The default is letkf for observations and for a
-    twin experiment on your own data, and otherwise lbfgs."""
+    """lbfgs and line-search are 4D-Var. etkf, letkf and ienks are ensemble methods, which give error bars, and hybrid
+    is both. The default is letkf for observations and for a twin experiment on your own data, and otherwise lbfgs."""
     cycles: int | None = setting(None, at_least=1)
     """Assimilate N observation times, window after window. The default is all of them, or 1,000 in a twin experiment.
     Without it, 4D-Var solves a problem or the original's twin experiment as one window."""

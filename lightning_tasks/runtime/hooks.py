@@ -164,7 +164,11 @@ def data_hooks(data: object) -> DataModuleHooks:
 
 
 def connect(module: object, data: object, stage: str) -> None:
-    """Check the data, have it describe itself, and give the module that description. Neither changes the other."""
+    """Check the data, have it describe itself, and give the module that description.
+
+    Only frozen values pass between the two, and neither holds the other. The DataModule keeps the requirements, and
+    serves its batches by them.
+    """
     data_hooks(data).check_splits(stage)
     task_hooks(module).check_data(data, stage)
     spec = data_hooks(data).data_spec(stage, task_hooks(module).data_requirements())

@@ -127,8 +127,8 @@ class _Converter:
 
 
 def _as_typed(node: yaml.SequenceNode, items: list[Any]) -> list[Any] | str:
-    """Leave a list as text, for its setting's type to read, if it may hold names such as ``007`` or ``no``."""
-    if not all(isinstance(item, str | int) for item in items):
+    """Leave a list as text, for its setting's type to read, if it may hold names such as ``007`` or ``1.10``."""
+    if not all(isinstance(item, str | int | float) for item in items):
         return items
     typed = [
         json.dumps(item, ensure_ascii=False) if isinstance(item, str) else part.value

@@ -70,7 +70,7 @@ class Flags(argparse.ArgumentParser):
         )
         self.refused: dict[str, str] = {}  # why each of these is no flag here
         self._named: dict[str, argparse.Action] = {}
-        self.flag("help", bool, "print this", short="h", action="store_true" if own_help else "help")
+        self.flag("help", bool, "Print this help.", short="h", action="store_true" if own_help else "help")
 
     def flag(self, name: str, kind: Any, help: str, default: Any = None, short: str = "", **settings: Any) -> None:
         """Add a flag whose value ``kind`` reads; ``bool`` makes a switch."""
@@ -107,21 +107,29 @@ class Flags(argparse.ArgumentParser):
     def flags_for_weights(self, sources: str, has_averages: bool = True) -> None:
         """Add ``--from`` and ``--config``. Both give ``source``, as a config is known by its extension."""
         self.flag("from", path, sources, dest="source")
-        self.flag("config", path, "in its place, a config whose run is found as `validate` finds it", dest="source")
+        self.flag("config", path, "A config whose run to use, in place of --from.", dest="source")
         if has_averages:
             self.flag(
-                "weights", str, "auto: those that the run validated", "auto", choices=["auto", "live", "averaged"]
+                "weights",
+                str,
+                "The weights to take. auto is those that the run validated.",
+                "auto",
+                choices=["auto", "live", "averaged"],
             )
 
     def flag_for_device(self) -> None:
         self.flag(
-            "device", str, "cpu, cuda, cuda:N or mps; auto is the best, unless the job is too small to gain", "auto"
+            "device",
+            str,
+            "Run on cpu, cuda, cuda:N or mps. auto takes a GPU unless the job is too small to gain.",
+            "auto",
+            metavar="DEVICE",
         )
 
     def flags_for_text(self, what: str) -> None:
         """Add the words and the flag ``--file`` that ``read_with_text`` reads."""
-        self.add_argument("text", nargs="*", help=f"{what}; after --, it may begin with a dash")
-        self.flag("file", path, "a text file in its place")
+        self.add_argument("text", nargs="*", help=f"{what} After --, it may begin with a dash.")
+        self.flag("file", path, "Read the text from this file instead.")
 
     def read_with_text(
         self, args: Sequence[str], settings: list[tuple[str, str]], example: str, max_bytes: int, other: str = ""
@@ -168,7 +176,7 @@ class Flags(argparse.ArgumentParser):
 
     def _unknown(self, name: str, keys: Sequence[str]) -> str:
         known = [*(action.option_strings[-1] for action in self._named.values()), *keys]
-        nearest = suggest(name.partition(".")[0], known, listed=False)
+        nearest = suggest(name.partition(".")[0], known)
         return f"unknown option. {nearest if nearest.endswith('?') else f'See `{self.prog} --help`.'}"
 
     def error(self, message: str) -> NoReturn:

@@ -5,6 +5,7 @@ import re
 import shutil
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from lightning_tasks.core.config import COMMON, Config, describe_type
 from lightning_tasks.core.errors import InputError, suggest
@@ -14,6 +15,7 @@ from lightning_tasks.settings.section import signature_parser
 from lightning_tasks.settings.settings import class_and_options
 
 Row = tuple[str, str]  # an option, and what it does
+Described = tuple[Any, Any, str]  # a setting's type, default and help
 _MOST_OF_A_USERS_CLASS = 8
 _LONGEST_VALUE = 40
 _LIMIT_WORDS = {"above": "above", "at_least": "at least", "at_most": "at most"}
@@ -37,14 +39,16 @@ def common_settings(options: Sequence[Option]) -> list[Row]:
         named = classes[section]
         if declared := config_behind(named):
             for name in sorted(declared.with_role(COMMON), key=lambda name: name != "path"):
-                summary = re.split(r"(?<=\.) (?=[A-Z`])", _plain_help(declared, name))[0]
+                summary = re.split(r"(?<=\.) (?=[A-Z`])", declared.help(name).replace("``", ""))[0]
                 value = _value(options, f"{section}.{name}", declared.model_fields[name].default)
                 rows.append((f"--{section}.{name}", summary if value in (NULL, "-1") else f"{summary} [{value}]"))
         elif section in NEEDING_A_CLASS:
-            parameters = inspect.signature(named.cls).parameters
-            for key in signature_parser(section, named.cls)[1][:_MOST_OF_A_USERS_CLASS]:
-                parameter = parameters.get(key.partition(".")[2])
-                rows.append((f"--{key}", f"[{_value(options, key, parameter and parameter.default)}]"))
+            for name, (_, default, about) in list(_settings_by_signature(section, named.cls).items())[
+                :_MOST_OF_A_USERS_CLASS
+            ]:
+                rows.append(
+                    (f"--{section}.{name}", f"{about} [{_value(options, f'{section}.{name}', default)}]".strip())
+                )
     return rows
 
 
@@ -60,16 +64,39 @@ def help_on(topic: str, options: Sequence[Option]) -> str:
 
 
 def _section_help(section: str, named: NamedClass, options: Sequence[Option]) -> str:
-    if (declared := named.declared_config) is None or section == "trainer":
-        return signature_parser(section, named.cls)[0].format_help().partition("\n\n")[2].strip()
     width, lines = min(shutil.get_terminal_size().columns, 120), [f"{section} ({named.name}):"]
-    for name in declared.names():
-        field = declared.model_fields[name]
-        limits = [f"{_LIMIT_WORDS[kind]} {limit:,}" for kind, limit in declared.limits(name).items()]
-        value = _value(options, f"{section}.{name}", inspect.Parameter.empty if field.is_required() else field.default)
-        lines.append(f"  --{section}.{name} [{value}]  {', '.join([describe_type(field.annotation), *limits])}")
-        lines.append(textwrap.indent(textwrap.fill(_plain_help(declared, name), width - 6), " " * 6))
+    declared = None if section == "trainer" else config_behind(named)  # the Trainer's help is Lightning's own
+    settings = {} if declared is not None and named.declared_config else _settings_by_signature(section, named.cls)
+    for name, (annotation, default, about) in (settings | (_declared_settings(declared) if declared else {})).items():
+        takes = "any value" if annotation is inspect.Parameter.empty else describe_type(annotation)
+        limits = declared.limits(name) if declared and name in declared.model_fields else {}
+        takes += "".join(f", {_LIMIT_WORDS[kind]} {limit:,}" for kind, limit in limits.items())
+        heading = f"  --{section}.{name}: {takes}. Now: {_value(options, f'{section}.{name}', default)}"
+        lines += textwrap.wrap(heading, width, subsequent_indent=" " * 4)
+        lines += textwrap.wrap(about.replace("``", ""), width, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)
+
+
+def _declared_settings(declared: type[Config]) -> dict[str, Described]:
+    fields = {name: declared.model_fields[name] for name in declared.names()}
+    return {
+        name: (field.annotation, inspect.Parameter.empty if field.is_required() else field.default, declared.help(name))
+        for name, field in fields.items()
+    }
+
+
+def _settings_by_signature(section: str, cls: Any) -> dict[str, Described]:
+    from docstring_parser import parse
+
+    documented = [*parse(cls.__doc__).params, *parse(cls.__init__.__doc__).params]
+    about = {parameter.arg_name: " ".join((parameter.description or "").split()) for parameter in documented}
+    parameters, inherited = (
+        inspect.signature(cls).parameters,
+        inspect.Parameter("_", inspect.Parameter.KEYWORD_ONLY, default=None),
+    )
+    names = [key.partition(".")[2] for key in signature_parser(section, cls)[1]]
+    found = {name: parameters.get(name, inherited) for name in names}
+    return {name: (parameter.annotation, parameter.default, about.get(name, "")) for name, parameter in found.items()}
 
 
 def _classes(options: Sequence[Option]) -> dict[str, NamedClass]:
@@ -83,13 +110,11 @@ def _classes(options: Sequence[Option]) -> dict[str, NamedClass]:
     }
 
 
-def _plain_help(declared: type[Config], name: str) -> str:
-    return declared.help(name).replace("``", "")
-
-
 def _value(options: Sequence[Option], key: str, default: object) -> str:
     given = [option for option in options if option.key == key]
     if not given and default is inspect.Parameter.empty:
         return "required"
-    shown = given[-1].text if given else Option(key, default, None, 0).text
+    shown = (
+        given[-1].text if given else Option(key, list(default) if isinstance(default, tuple) else default, None, 0).text
+    )
     return shown if len(shown) <= _LONGEST_VALUE else "see --print_config"

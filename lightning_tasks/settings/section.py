@@ -69,10 +69,10 @@ class Section:
         options, self.dict_kwargs = _without_dict_kwargs(named, options, known)
         for option in options:
             if option.setting not in known:
-                nearest = suggest(option.argument, [key.partition(".")[2] for key in known], listed=False)
-                raise option.error(f"unknown key. {nearest.replace('mean ', f'mean {name}.')}", option.setting)
+                raise option.error(f"unknown key. {self._nearest(option.argument, known)}", option.setting)
         self.options = [*(option for option in for_other_class if option.setting in known), *options]
         self.unset = [key for key in known if all(option.setting != key for option in self.options)]
+        self.config: Config | None = None  # of one of our own classes
         self._parsed: Namespace | None = None  # what jsonargparse has made of the options that need the signature
         self._unparsed = {option.argument: self._path(option) for option in self.options if self._takes_as_path(option)}
         others = [option for option in self.options if option.argument not in self._unparsed]
@@ -123,6 +123,14 @@ class Section:
         option = self._last_option(key)
         return InputError(f"{key}: {problem}") if option is None else option.error(problem, key)
 
+    def _nearest(self, argument: str, known: Sequence[str]) -> str:
+        if self.config_class and (elsewhere := self.config_class.found_elsewhere.get(argument)):
+            return f"Did you mean {elsewhere}?"
+        nearest = suggest(argument, [key.partition(".")[2] for key in known])
+        if nearest.endswith("?"):
+            return nearest.replace("mean ", f"mean {self.name}.")
+        return f"Add --help {self.name} to the command for a list of them."
+
     def _last_option(self, key: str) -> Option | None:
         setting = ".".join(key.partition("[")[0].split(".")[:2])
         return next((option for option in reversed(self.options) if option.setting == setting), None)
@@ -151,7 +159,7 @@ class Section:
                 if option.argument not in naming_classes:
                     before = given.get(option.argument, declared.model_fields[option.argument].default)
                     given[option.argument] = _read(declared, option, before)
-            config = declared(**given)
+            config = self.config = declared(**given)
         except SettingError as error:
             raise self.error(error.key, error.problem) from error
         plain = dict(config) | config.plain()
@@ -191,6 +199,12 @@ class Section:
         form, read = ("yaml", yaml.safe_load) if is_users else ("json", json.loads)
         dumped = read(parser.dump(self._parsed, format=form, skip_unset=False, skip_validation=True)) or {}
         values: dict[str, Any] = dumped.get(self.name, {}) | self._unparsed
+        try:
+            if (inherited := self.config_class) is not None:
+                for name in values.keys() & inherited.names():
+                    inherited.check_limits(name, values[name])
+        except SettingError as error:
+            raise self.error(error.key, error.problem) from error
         return values
 
     def _explained(self, message: str) -> InputError:

@@ -33,14 +33,18 @@ def resolve_stages(options: Sequence[Option], sections: Mapping[str, Section]) -
                 stages = _picked(stages, names)
                 continue
             if value is not None:
-                _check(value, sections)
+                read_stages(value)
         except SettingError as error:
             raise option.error(error.problem, error.key) from error
-        stages, layer = value, option.layer
+        stages, layer, source = value, option.layer, option
     if stages is None:
         return None
     later = {option.setting for option in options if option.layer > layer}
     stages = [_with_plain_overrides(stage, later) for stage in stages]
+    try:
+        _check_overrides(stages, sections)
+    except SettingError as error:
+        raise source.error(error.problem, error.key) from error
     is_chosen = "model.lr" in later or any(
         option.setting == "model.lr" and option.file is None and option.layer == layer for option in options
     )
@@ -48,19 +52,18 @@ def resolve_stages(options: Sequence[Option], sections: Mapping[str, Section]) -
     return _rescaled(stages, lr) if is_chosen and isinstance(lr, int | float) else stages
 
 
-def _check(stages: StageList, sections: Mapping[str, Section]) -> None:
-    """Check the stages, and their overrides as far as a Config declares them. ``Stages`` tries the others later."""
+def _check_overrides(stages: StageList, sections: Mapping[str, Section]) -> None:
+    """Check the overrides of our own classes. ``Stages`` tries those of a user's classes once they are built."""
     for index, stage in enumerate(read_stages(stages)):
         for name in sections.keys() & set(SECTIONS):
-            if (declared := sections[name].named.declared_config) is None:
+            if (config := sections[name].config) is None:
                 continue
-            staged = declared.with_role(STAGED)
+            overrides, staged = getattr(stage, name), config.with_role(STAGED)
             try:
-                for key, value in getattr(stage, name).items():
-                    if key not in staged:
-                        hint = suggest(key, staged) if staged else "Leave it out."
-                        raise SettingError(key, f"a stage cannot set this on {sections[name].named.name}. {hint}")
-                    declared.check_limits(key, value)
+                if others := sorted(overrides.keys() - set(staged)):
+                    hint = suggest(others[0], staged) if staged else "Leave it out."
+                    raise SettingError(others[0], f"a stage cannot set this on {sections[name].named.name}. {hint}")
+                config.changed(**overrides)
             except SettingError as error:
                 raise SettingError(f"stages[{index}].{name}.{error.key}", error.problem) from error
 

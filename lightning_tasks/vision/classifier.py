@@ -26,8 +26,9 @@ _ARCHITECTURE = ("name", "network_args", "weight_standardization")
 class Classifier:
     """Keeps a network's head and its criterion in step with the classes.
 
-    ``spec`` is a checkpoint's, and ``saved`` the weights to start from. Afterwards ``config`` has the architecture and
-    the statistics that the weights dictate, and ``spec`` has classes once the data or the weights have named them.
+    The constructor takes the ``spec`` of a checkpoint that is being loaded, and as ``saved`` any weights to start from.
+    ``self.config`` then has the architecture and the statistics that those weights dictate. ``self.spec`` has classes
+    once the data or the weights have named them.
     """
 
     class_count: int
@@ -51,7 +52,7 @@ class Classifier:
         self.criterion = self._build_criterion()
         self._kept_in_eval = [layer for layer in self.network.modules() if self.network.training and not layer.training]
         self._checked_shapes: set[tuple[int, int]] = set()
-        self._absent_classes: Sequence[str] | None = None  # in the data, once that has named the classes
+        self._absent_classes: Sequence[str] | None = None  # the classes of which the data has no image
 
         expected = networks.expectations_of(self.network, config.pretrained)
         channels = networks.input_channels(self.network)

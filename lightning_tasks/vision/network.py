@@ -79,7 +79,7 @@ def _from_timm(name: str, pretrained: bool, arguments: Mapping[str, Any]) -> nn.
     if ":" not in name:  # as in hf-hub:owner/model
         architecture, _, tag = name.partition(".")
         if not timm.is_model(architecture):
-            nearest = suggest(architecture, [*_OURS, *timm.list_models()], listed=False)
+            nearest = suggest(architecture, [*_OURS, *timm.list_models()])
             hint = nearest if nearest.endswith("?") else "timm.list_models() lists them."
             raise SettingError("name", f"no model is called {architecture}. {hint}")
         known = timm.list_pretrained(f"{architecture}.*") if tag or pretrained else []

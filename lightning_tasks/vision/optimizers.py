@@ -48,7 +48,7 @@ def _named_optimizer(name: str) -> OptimizerFactory:
 
     known: Any = timm.optim.list_optimizers()
     if name.lower() not in known:
-        nearest = suggest(name, [*by_name, *known], listed=False)
+        nearest = suggest(name, [*by_name, *known])
         hint = nearest if nearest.endswith("?") else "Give one of torch.optim or of timm.optim.list_optimizers()."
         raise SettingError("optimizer", f"no optimiser is called {name}. {hint}")
     try:

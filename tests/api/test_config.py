@@ -113,8 +113,8 @@ def test_a_later_config_merges_into_a_callback(text):
 
 
 def test_a_list_is_read_by_its_settings_type():
-    Path("mine.yaml").write_text("data:\n  class_names:\n    - 010\n    - no\n    - a, b\n")
-    assert resolve("vision.yaml", "mine.yaml").sections["data"].values["class_names"] == ["010", "no", "a, b"]
+    Path("mine.yaml").write_text("data:\n  class_names:\n    - 010\n    - no\n    - 1.10\n    - a, b\n")
+    assert resolve("vision.yaml", "mine.yaml").sections["data"].values["class_names"] == ["010", "no", "1.10", "a, b"]
     Path("mine.yaml").write_text("data: {path: a.npy, periodic: [yes, no], state_shape: [1, 1_0, 4]}")
     values = resolve("lorenz.yaml", "mine.yaml").sections["data"].values
     assert (values["periodic"], values["state_shape"]) == ([True, False], [1, 10, 4])

@@ -20,6 +20,7 @@ from lightning_tasks.settings.flags import Flags
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.settings.settings import Settings
 from lightning_tasks.settings.trainer_config import TrainerConfig
+from tests.support import quiet_trainer
 
 NAMED = [our_class(name) for name in (*lt.__all__, *datamodules.__all__) if our_class(name)]
 NAMED += [named for name, named in BASE_CLASSES.items() if named.declared_config and name != "trainer"]
@@ -131,3 +132,40 @@ def test_lightnings_tuner_can_set_the_rate_and_the_batch_size():
     lightning_setattr(task, "lr", 0.25)
     data.batch_size = 7
     assert task.create_optimizer().param_groups[0]["lr"] == 0.25 and data.config.batch_size == 7
+
+
+@pytest.mark.parametrize("make", [lambda: Decorated(0.7, num_layers=1), lambda: Decorated(flourish=0.7, num_layers=1)])
+def test_a_subclass_gets_its_own_arguments_back_from_a_checkpoint(make):
+    trainer = quiet_trainer()
+    trainer.strategy.connect(make())
+    trainer.save_checkpoint("task.ckpt")
+    loaded = Decorated.load_from_checkpoint("task.ckpt")
+    assert (loaded.flourish, loaded.config.num_layers) == (0.7, 1)
+
+
+def test_a_rate_that_is_written_into_hparams_is_used():
+    task, trainer = lt.LorenzTask("bilinear"), quiet_trainer(max_steps=1, limit_val_batches=0)
+    task.hparams.lr = 0.25
+    trainer.fit(task, datamodules.LorenzDataModule(members=2, val_members=1, batch_size=2))
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("preset", "typed", "message"),
+    [
+        ("vision", {"stages": "[{epochs: 1, model: {mixup_alpha: lots}}]"}, r"stages\[0\].model.mixup_alpha"),
+        ("handwriting", {"model": Decorated, "model.lr": "-1"}, "model.lr: got -1"),
+        ("vision", {"model.batch_size": "4"}, "Did you mean data.batch_size"),
+        ("go", {"model.lr": "0.1"}, "Did you mean staged_lr.scale"),
+        ("go", {"data.zzz": "1"}, "--help data"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_built(preset, typed, message):
+    with pytest.raises(lt.InputError, match=message):
+        Settings(ConfigSources.of([preset], list(typed.items())).options)
+
+
+def test_a_subclass_has_our_short_help_with_its_own_settings(command):
+    text = command("fit", "-c=handwriting", f"--model={__name__}.Decorated", "--help", "model").out
+    assert "--model.flourish: a number. Now: 0.0" in text and "transformer blocks" in text
+    assert len(text.splitlines()) < 100

@@ -243,7 +243,7 @@ def test_a_module_of_the_users_own(command):
     )
     command("fit", "--config=mine.yaml")
     assert checkpoint_of("runs/mine")["global_step"] == 20
-    assert "not imported on a checkpoint's word" in command("validate", "--from=runs/mine", expect=2).err
+    assert "not trusted to import code" in command("validate", "--from=runs/mine", expect=2).err
     command("validate", "--config=mine.yaml")
     *trained, scored = metric_lines("runs/mine")
     assert scored["val/loss"] == min(line["val/loss"] for line in trained)

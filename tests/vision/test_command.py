@@ -149,7 +149,7 @@ def test_any_module_and_any_loss_from_a_config(command):
     options = folder_run(write_pictures("pictures"), "--model.network_args=null", *own)
     command("fit", *options, "--trainer.max_epochs=1")
     assert "Resuming" in command("fit", *options).out
-    assert "not imported on a checkpoint's word" in command("predict", "--from=runs/a", expect=2).err
+    assert "not trusted to import code" in command("predict", "--from=runs/a", expect=2).err
     command("predict", *options)
     assert len(table("runs/a/predictions.csv")) == 18
 

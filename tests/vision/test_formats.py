@@ -361,3 +361,10 @@ def test_the_format_chooses_among_the_datasets_in_one_folder():
     assert [[*trained_on("set", format=format)] for format in formats] == [[letter] for letter in "abcde"]
     with pytest.raises(lt.InputError, match="holds no cifar data"):
         trained_on("set", format="cifar")
+
+
+def test_the_format_holds_for_the_validation_data_too():
+    classes = {"icon": (0, 0, 0), "test": (200, 200, 200)}
+    paths = [write_pictures(name, classes=classes, seed=seed) for seed, name in enumerate(("first", "second"))]
+    data = VisionDataModule(*paths, format="folders", batch_size=4)
+    assert "validation on 12 images" in data.check_input("fit") and data.classes == ["icon", "test"]

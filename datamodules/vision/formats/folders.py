@@ -163,7 +163,7 @@ def refuse_store_folders(images: StoredImages, listed: Sequence[str] | None, str
     suspects = [name for name in suspects if is_suspect(name) and name.lower() != "train"]  # which may be a vehicle
     if strict and suspects:
         raise InputError(
-            f"{images.origin}: its folder {suspects[0]} is named as a split or a store, and would become a class. "
+            f"{images.origin}: its folder {suspects[0]} is named like a split or a folder of images. "
             "Move it out, or give a table as data.labels_path. If it is a class, give --data.format folders."
         )
 

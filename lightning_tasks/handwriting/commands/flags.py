@@ -18,13 +18,15 @@ def word_numbers(text: str) -> list[int]:
 def write(args: list[str]) -> None:
     epilog = "Lengths are in millimetres. With the original's file, --model.num_heads N says what the file does not."
     flags = Flags("handwriting write", "Write a text in a model's handwriting.", epilog)
-    flags.flags_for_text("what to write")
-    flags.flags_for_weights("a run folder, a checkpoint or the original's .pt file (default: handwriting.yaml's run)")
-    flags.flag("out", path, "an .svg, .png or .pdf file", "page.svg")
+    flags.flags_for_text("The text to write.")
+    flags.flags_for_weights(
+        "A run folder, a checkpoint or the original's .pt file. The default is handwriting.yaml's run."
+    )
+    flags.flag("out", path, "The .svg, .png or .pdf file to write.", "page.svg")
     flags.declare(Style)
     flags.declare(Paper)
-    flags.flag("redo", word_numbers, "write these words again and keep the rest, as in 3,7; 3,3 is a third attempt")
-    flags.flag("dpi", float, "the resolution of a PNG", 200)
+    flags.flag("redo", word_numbers, "Write these words again and keep the rest, as in 3,7. 3,3 is a third attempt.")
+    flags.flag("dpi", float, "The resolution of a PNG.", 200)
     flags.flag_for_device()
     settings: list[tuple[str, str]] = []
     given, text = flags.read_with_text(args, settings, '"the quick brown fox"', _MAX_TEXT_BYTES)
@@ -38,10 +40,10 @@ def write(args: list[str]) -> None:
 
 def record(args: list[str]) -> None:
     flags = Flags("handwriting record", "Make a page that asks for words and saves them as a dataset for --data.path.")
-    flags.flag("words", path, "a text file whose words it asks for (default: made-up ones with all usual characters)")
-    flags.flag("count", whole_number, f"the number of made-up words (default: {_WORDS})")
-    flags.flag("out", path, "the page, which works on its own, as on a tablet", "record.html")
-    flags.flag("no-open", bool, "only write the page")
+    flags.flag("words", path, "A text file with the words to ask for. The default is made-up words.")
+    flags.flag("count", whole_number, f"The number of made-up words. (default: {_WORDS})")
+    flags.flag("out", path, "The web page to write. It needs no server, so it also works on a tablet.", "record.html")
+    flags.flag("no-open", bool, "Only write the page, and do not open it.")
     given = flags.read(args)
     if given.words is not None and given.count is not None:
         raise InputError("--count: has no effect, as --words gives the words. Leave one of them out.")

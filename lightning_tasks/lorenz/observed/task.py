@@ -31,6 +31,7 @@ class ObservedLorenzTask(LorenzTask):
     """
 
     headline_metrics = ("forecast_rmse",)
+    next_command = "validate"  # observations with gaps give no state to forecast from
     _takes_observations = True
     _noise, _analysed_in = _FIRST_NOISE, -1  # the network's error in one call; the epoch of the analysis
     # (series * time, 2, sites): the means, and their weights in the loss. It is as good as the user's data, so a

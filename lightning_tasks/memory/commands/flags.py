@@ -10,7 +10,7 @@ def generate(args: list[str]) -> None:
     epilog = "Settings such as --model.language_model NAME and --model.cache_size N override the run's."
     about = "Answer a prompt, or each --question on a document, by greedy decoding. Only the answers go to stdout."
     flags = Flags("memory generate", about, epilog)
-    flags.flags_for_text("the prompt or the document")
+    flags.flags_for_text("The prompt or the document.")
     sources = "A run folder, a checkpoint, an export or evo-memory's .pt file. The default is memory.yaml's run."
     flags.flags_for_weights(sources, has_averages=False)
     flags.flag("question", str, GenerateConfig.help("question"), short="q", action="append")
