@@ -279,7 +279,7 @@ def test_splits_and_stores_are_not_taken_for_classes(capsys):
     Path("things/notes.csv").write_text("id,label\na,q"), shutil.copy("kaggle/test.csv", "things/old.zip")
     assert trained_on("things")["a"] == "train_station" and not capsys.readouterr().err
     write_flat("things/images", "e"), Path("things/notes.csv").unlink()
-    with pytest.raises(lt.InputError, match="its folder images is named as a split or a store"):
+    with pytest.raises(lt.InputError, match="its folder images is named like a split or a folder of images"):
         trained_on("things")
     assert trained_on("things", class_names=["train_station", "test_tube", "cat", "dog", "images"])["e"] == "images"
 
