@@ -188,6 +188,11 @@ def read_table(path: Path, time_column: bool | None) -> Series:
     for line, label, length in zip(rows.lines.tolist(), rows.cells[:, 0], lengths.tolist(), strict=True):
         if _SUMMARY.match(label):
             raise InputError(f"{path}: line {line} is a summary, {label[:20]!r}, and no state. Remove it.")
+        if names and length < expected:
+            raise InputError(
+                f"{path}: line {line} has no value for {names[length] or f'column {length + 1}'}. "
+                "Fill it in, or cut that part out."
+            )
         if length != expected:
             raise InputError(
                 f"{path}: line {line} has {length} values, and the {'header' if names else 'first row'} {expected}. "

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_tasks.core.config import TRAINING, takes
-from lightning_tasks.core.console import display_path, echo
+from lightning_tasks.core.console import counted, display_path, echo
 from lightning_tasks.core.errors import InputError, SettingError, require_extra
 from lightning_tasks.datamodules.base import BuiltInDataModule
 from lightning_tasks.datamodules.vision.augmentation import Augmentation, policy_named
@@ -269,7 +269,7 @@ class VisionDataModule(BuiltInDataModule):
     def _describe(self, split: Split) -> str:
         origin = split.images.origin
         place = "the built-in sample" if origin.parent == SAMPLE else display_path(origin)
-        text = f"{len(split):,} {'held-out ' if split.is_held_out else ''}images from {place}"
+        text = f"{counted(len(split), 'held-out image' if split.is_held_out else 'image')} from {place}"
         if split.images.classes is not None and split.labels is not None:
             counts = split.counts(len(self.classes))
             if missing := [name for name, count in zip(self.classes, counts, strict=True) if not count]:

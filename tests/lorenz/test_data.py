@@ -57,6 +57,7 @@ def test_an_index_and_a_time_column_are_both_left_out():
         ("1,5,2,25,3,5,4,1\n2,5,1,25,0,5,4,7\n", "could be one value or two"),
         ("a,b,c,d\n1,5,2,25,3,5,4,1\n2,5,1,25,0,5,4,7\n", "line 2 has 8 values, and the header 4"),
         ("1.5;2;3;4\n0.5;2;3\n", "line 2 has 3 values"),
+        ("day,a,b\n1990-01-01,1.5,2.5\n1990-01-02,,\n1990-01-03,0.5,1.5\n", "line 3 has no value for a"),
         ("2.5;2;3;4\n1.000,5;2;3;4\n0.5;2;3;4\n3.5;2;3;4", "both points and commas"),
         ("2.5,2,3,4\n\n0.5,nan,3,4\n", "line 3, column 2 is 'nan'"),
         ("2.5,2,3,4\n0.5,,3,4\n", "line 2, column 2 is ''"),
