@@ -108,10 +108,8 @@ class VisionTask(BuiltInTask):
             optimizers.create_optimizer(self.config, [{"params": [nn.Parameter(torch.zeros(2, 2))]}])
         if self.config.layer_decay:
             optimizers.decayed_by_layer([], self.network, 1, 1)
-        if self.config.cache_features:
-            if not isinstance(datamodule, VisionDataModule):
-                raise SettingError("cache_features", "needs a VisionDataModule. Leave it out.")
-            self._classifier.only_head()
+        if self.config.cache_features and not isinstance(datamodule, VisionDataModule):
+            raise SettingError("cache_features", "needs a VisionDataModule. Leave it out.")
 
     def data_requirements(self) -> VisionRequirements:
         backbone = self._frozen_embeddings if self.config.cache_features else None
@@ -121,6 +119,8 @@ class VisionTask(BuiltInTask):
         if isinstance(spec, ServedImages):
             self._classifier.adapt_to(spec, stage)
             self._follow_classifier()
+            if stage == "fit" and self.config.cache_features:
+                self._classifier.only_head()  # a backbone such as DINOv2 has had none until now
 
     def unused_settings(self, stage: str) -> dict[str, str]:
         unused = self._classifier.unused_settings() | super().unused_settings(stage)

@@ -233,7 +233,7 @@ def test_a_probe_sees_each_image_once_and_lists_a_wrong_label_first(command, mon
         "data.path": "a",
         "data.batch_size": 4,
         "model.name": "test_vit",
-        "model.network_args": {"img_size": 32},
+        "model.network_args": {"img_size": 32, "num_classes": 0},  # without a head, as DINOv2 comes
         "data.image_size": 32,
     }
     run = lt.fit("vision-probe.yaml", settings | {"stages": "[{epochs: 10, lr: 0.01}]"})
