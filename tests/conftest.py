@@ -32,7 +32,7 @@ settings.load_profile("quick")
 BEYOND_THE_CORE = (
     *("memory", "vision", "release", "test_export.py", "test_hooks.py", "test_recording.py", "test_wandb_log.py"),
     *("test_accidents.py", "devices", "test_docs.py", "test_notebooks.py", "test_packaging.py"),
-    *("test_lightning_callbacks.py", "test_gridded.py", "test_real_files.py", "test_defaults.py"),
+    *("test_lightning_callbacks.py", "test_netcdf.py", "test_real_files.py", "test_defaults.py"),
 )
 NAMES_AN_EXTRA = re.compile("memory|vision|small_pictures|language_model|import_no_lightning")
 PRETRAINED = "timm/resnet18.a1_in1k"
