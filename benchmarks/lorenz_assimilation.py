@@ -1,9 +1,10 @@
 """The ensemble methods on DAPPER's standard Lorenz-96 set-up, on one thread: 1,000 cycles after 100, for three seeds.
 
-    python benchmarks/lorenz_assimilation.py [--original PYTHON] [--surrogate RUN]
+    python benchmarks/lorenz_assimilation.py [--original PYTHON] [--surrogate RUN] [--sparse]
 
 PYTHON is that of an environment with `pip install dapper`, which takes turns with us. With RUN, a run of
-lorenz-general.yaml, ienks is measured with that surrogate and with the equations that it learnt.
+lorenz-general.yaml, ienks is measured with that surrogate and with the equations that it learnt. With --sparse,
+every fourth site is observed each 0.15 time units, for 1,500 cycles after 100.
 """
 
 import io
@@ -11,6 +12,8 @@ import json
 import subprocess
 import time
 from contextlib import redirect_stdout
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,19 @@ def ours(method: str, seed: int, system: dict[str, Any], source: Path | None = N
     """As for DAPPER, the time is that of assimilating and scoring, without making the truth."""
     members, every = EXPERIMENTS[method]
     problem = Problem.cycled_twin(SPINUP + cycles, Ensemble(seed=seed, **system), seed, every)
+    return scored(problem, method, members, seed, system, source)
+
+
+def sparse(method: str, members: int, seed: int) -> Metrics:
+    system: dict[str, Any] = {"time_step": 0.03, "snapshot_steps": 5}
+    twin = Problem.cycled_twin(SPINUP + 1500, Ensemble(seed=seed, **system), seed, 1)
+    problem = replace(twin, sites=np.arange(0, 40, 4), obs=twin.obs[:, ::4], obs_sigma=np.ones(()))
+    return scored(problem, method, members, seed, system)
+
+
+def scored(
+    problem: Problem, method: str, members: int, seed: int, system: dict[str, Any], source: Path | None = None
+) -> Metrics:
     options: dict[str, Any] = {"method": method, "members": members, "seed": seed, "device": "cpu"}
     start = time.process_time()
     with redirect_stdout(io.StringIO()):
@@ -48,7 +64,11 @@ def report_mean(name: str, runs: list[Metrics]) -> None:
 
 
 def main() -> None:
-    options = start_on_one_thread(__doc__, surrogate=Path)
+    options = start_on_one_thread(__doc__, surrogate=Path, sparse=False)
+    if options.sparse:
+        for method, members in product(("esmda", "letkf"), (10, 20, 40)):
+            report_mean(f"{method} with {members} members", [sparse(method, members, seed) for seed in SEEDS])
+        return
     if options.surrogate:
         for name, source in {"the equations": None, "the surrogate": options.surrogate}.items():
             report_mean(f"ienks with {name}", [ours("ienks", seed, {}, source) for seed in SEEDS])

@@ -21,15 +21,16 @@ from lightning_tasks.lorenz.report import SPREAD
 
 _VARIATIONAL = ("lbfgs", "line-search")
 _ITERATIVE = (*_VARIATIONAL, "hybrid", "ienks")
+LOCAL_METHODS = ("letkf", "esmda", "hybrid")
 _METHODS_THAT_TAKE = {
     "window": _ITERATIVE,
     "iterations": _ITERATIVE,
     "tolerance": _ITERATIVE,
     "update_every": _VARIATIONAL,
     "noise_free": _VARIATIONAL,
-    "members": ("etkf", "letkf", "ienks", "hybrid"),
-    "radius": ("letkf", "hybrid"),
-    "radius_km": ("letkf", "hybrid"),
+    "members": ("etkf", "letkf", "ienks", "esmda", "hybrid"),
+    "radius": LOCAL_METHODS,
+    "radius_km": LOCAL_METHODS,
 }
 
 
@@ -113,9 +114,10 @@ class AssimilationConfig(_JobConfig):
     observations: Path | None = setting(None)
     """NetCDF, or a table of time, site, value and error. The first guess is the training data's climate, unless the
     problem gives a background, b_inverse or ensemble."""
-    method: Literal["lbfgs", "line-search", "hybrid", "etkf", "letkf", "ienks"] | None = setting(None)
-    """lbfgs and line-search are 4D-Var. etkf, letkf and ienks are ensemble methods, which give error bars, and hybrid
-    is both. The default is letkf for observations and for a twin experiment on your own data, and otherwise lbfgs."""
+    method: Literal["lbfgs", "line-search", "hybrid", "etkf", "letkf", "ienks", "esmda"] | None = setting(None)
+    """lbfgs and line-search are 4D-Var. etkf, letkf, ienks and esmda are ensemble methods, which give error bars, and
+    hybrid is both. The default is letkf for observations and for a twin experiment on your own data, and otherwise
+    lbfgs."""
     cycles: int | None = setting(None, at_least=1)
     """Assimilate N observation times, window after window. The default is all of them, or 1,000 in a twin experiment.
     Without it, 4D-Var solves a problem or the original's twin experiment as one window."""

@@ -54,7 +54,7 @@ def run_all_of(workload, like):
         assert NAME in checkpoint_of(f"runs/{preset}")["callbacks"]["ExactResume"]["random"][0], preset
     run_commands(commands_on(workload, f"runs/{workload}.yaml", NAME), device)
     if (workload, like) == ("lorenz", "cuda"):
-        for method in ("letkf", "ienks", "hybrid"):
+        for method in ("letkf", "ienks", "esmda", "hybrid"):
             options = ["--from=runs/lorenz-general.yaml", f"--method={method}", "--members=3", "--cycles=2"]
             options += ["--obs-every=1", f"--device={NAME}", *["--iterations=2"] * (method != "letkf")]
             run_commands({"lorenz assimilate": ["lorenz", "assimilate", *options]}, device)

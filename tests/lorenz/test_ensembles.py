@@ -13,6 +13,7 @@ import lightning_tasks as lt
 from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.lorenz import Ensemble, Problem
 from lightning_tasks.lorenz.assimilation import cycles as cycling
+from lightning_tasks.lorenz.assimilation.esmda import signal_fraction
 from lightning_tasks.lorenz.assimilation.filters import crps_of
 from lightning_tasks.lorenz.assimilation.transform import Taper, Transform, anomalies, evidence, gaspari_cohn, rotated
 
@@ -84,6 +85,21 @@ def test_the_published_errors_are_reached_with_honest_error_bars(method, members
     assert found.rank_histogram.max() < 2 * found.rank_histogram.min()
 
 
+def test_unrelated_values_get_no_weight_and_related_ones_nearly_all():
+    first, noise = torch.tensor(np.random.default_rng(0).normal(size=(2, 20_000, 10, 1)))
+    first, second = (anomalies(values) for values in (first, first * torch.tensor([0, 5]) + noise))
+    found = signal_fraction(torch.cosine_similarity(first, second, dim=1).square().mean(0), 10)
+    assert found.tolist() == pytest.approx([0, 1], abs=0.03)
+
+
+@pytest.mark.slow
+def test_esmda_is_well_ahead_of_a_tuned_letkf_where_observations_are_sparse():
+    twin = Problem.cycled_twin(600, SYSTEM, every=3)
+    problem = replace(twin, sites=twin.sites[::4], obs=twin.obs[:, ::4], obs_sigma=1.0)
+    found = assimilate(problem=problem, method="esmda", members=10)
+    assert found.mean_error < 0.9 * 2.02 and found.mean_spread == pytest.approx(found.mean_error, rel=0.2)
+
+
 def test_divergence_is_told_without_the_truth(capsys):
     problem = replace(Problem.cycled_twin(150, SYSTEM, every=1), truth=None)
     good = assimilate(problem=problem, method="letkf", members=7)
@@ -107,11 +123,12 @@ def test_sparse_and_precise_observations_do_not_blow_up_a_start_from_the_climate
     assert assimilate(problem=problem, method=method, members=members).error[150:].mean() < 0.3
 
 
-def test_a_surrogates_errors_are_scaled_up_where_new_data_is_harder():
+@pytest.mark.parametrize("method", ["etkf", "esmda"])
+def test_a_surrogates_errors_are_scaled_up_where_new_data_is_harder(method):
     steps = np.random.default_rng(0).normal(size=(400, 8)) * np.repeat([0.1, 0.3], 200)[:, None]
     np.save("walk.npy", steps.cumsum(axis=0))
     settings = {"data.path": "walk.npy", "data.val_fraction": 0.5}
-    found = lt.assimilate(torch.nn.Identity(), method="etkf", obs_sigma=0.3, overrides=settings)
+    found = lt.assimilate(torch.nn.Identity(), method=method, obs_sigma=0.3, overrides=settings)
     assert found.mean_spread == pytest.approx(found.mean_error, rel=0.15) and found.mean_error < 0.27
 
 
@@ -122,7 +139,7 @@ def test_where_nothing_is_observed_the_spread_stays():
     assert found.x_std[-1, 10:30] == pytest.approx(found.x_std[20, 10:30])
 
 
-@pytest.mark.parametrize("method", ["lbfgs", "etkf", "letkf", "ienks"])
+@pytest.mark.parametrize("method", ["lbfgs", "etkf", "letkf", "ienks", "esmda"])
 def test_any_differentiable_operator(method):
     def operator(states):
         return torch.cat([states + states.roll(1, -1), (states / 4).tanh()], dim=1)
@@ -137,7 +154,7 @@ def test_any_differentiable_operator(method):
 
 
 @pytest.mark.parametrize(
-    "options", [{"method": "letkf", "members": 4}, {"method": "ienks"}, {"iterations": 2}], ids=str
+    "options", [{"method": "letkf", "members": 4}, {"method": "ienks"}, {"method": "esmda"}, {"iterations": 2}], ids=str
 )
 def test_a_stopped_cycle_resumes_to_the_same_bits(options, monkeypatch, capsys):
     def stop(done):

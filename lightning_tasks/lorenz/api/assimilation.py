@@ -21,15 +21,17 @@ from lightning_tasks.lorenz.api.posing import GivenProblem, Posed, observed_prob
 from lightning_tasks.lorenz.api.source import Output, Source, find_source
 from lightning_tasks.lorenz.assimilation.cycles import run_cycles
 from lightning_tasks.lorenz.assimilation.distances import EarthTaper, taper_for
-from lightning_tasks.lorenz.assimilation.filters import LOCAL_METHODS, METHODS, EnsembleAnalysis
+from lightning_tasks.lorenz.assimilation.esmda import Esmda
+from lightning_tasks.lorenz.assimilation.filters import EnsembleAnalysis, Filter, Hybrid, Smoother
 from lightning_tasks.lorenz.assimilation.fourdvar import Minimiser, cycle, errors_of, for_cycling, minimise
 from lightning_tasks.lorenz.assimilation.problem import Observer, Problem
-from lightning_tasks.lorenz.assimilation.transform import Taper
-from lightning_tasks.lorenz.config import AssimilationConfig
+from lightning_tasks.lorenz.assimilation.transform import MOST_SITES, Taper
+from lightning_tasks.lorenz.config import LOCAL_METHODS, AssimilationConfig
 from lightning_tasks.lorenz.inputs import Drivers
 from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model, Physical
 
+METHODS = {"etkf": Filter, "letkf": Filter, "ienks": Smoother, "hybrid": Hybrid, "esmda": Esmda}
 _SITES_WORTH_A_GPU = 1000  # fewer are all overhead, also for several threads
 _WINDOW, _ITERATIONS, _MEMBERS, _SEED = 4, 1000, 24, 100
 
@@ -154,6 +156,10 @@ def _taper(posed: Posed, method: str, members: int, config: AssimilationConfig, 
         raise InputError(f"{posed.origin}: {method} must know where each observation lies. Give sites, or use etkf.")
     if max(grid.points, len(problem.sites)) * members**2 > MAX_VALUES:
         raise SettingError("members", f"sites times members squared is past the limit of {MAX_VALUES:,}. Give fewer.")
+    if method == "esmda" and members < 3:
+        raise SettingError("members", "two members tell esmda nothing about correlations. Give more.")
+    if method == "esmda" and max(grid.sites, len(problem.sites)) > MOST_SITES:
+        raise SettingError("method", f"esmda takes up to {MOST_SITES:,} sites. Give letkf.")
     taper = taper_for(posed.layout, members, config.radius, place, config.radius_km)
     if isinstance(taper, EarthTaper):
         echo(f"Localisation: a half-width of {taper.radius:,.1f} km")

@@ -212,10 +212,6 @@ class Hybrid(Smoother):
         return transform, start, self._model_in(row).rollout(start, one.obs_every)
 
 
-METHODS = {"etkf": Filter, "letkf": Filter, "ienks": Smoother, "hybrid": Hybrid}
-LOCAL_METHODS = ("letkf", "hybrid")
-
-
 def crps_of(members: Tensor, truth: Tensor) -> Tensor:
     """Return the continuous ranked probability score at each site, in the form that few members do not bias."""
     count = len(members)

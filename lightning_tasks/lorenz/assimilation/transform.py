@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -34,12 +34,23 @@ def default_radius(grid: Grid, members: int) -> float:
     return float(_RADIUS_OF_ONE_MEMBER * members ** (0.5 / len(grid.shape)))
 
 
+class Localisation(Protocol):
+    """The weight of each observation at each point."""
+
+    @property
+    def overlap(self) -> float | Tensor:
+        """The mean weight, as weighted by itself."""
+
+    def gathered(self, values: Tensor, sites: Tensor) -> Tensor:
+        """Return for each point the weighted sum of the (observed, ...) values that lie at these sites."""
+
+
 class Taper:
     """A product of Gaspari-Cohn tapers, one for each dimension, whose half-width by default grows with the members."""
 
     def __init__(self, grid: Grid, members: int, radius: float | None, device: torch.device | str) -> None:
         self.grid, self.radius = grid, radius or default_radius(grid, members)
-        self._stencils, self.overlap = [], 1.0  # the mean weight, as weighted by itself
+        self._stencils, self.overlap = [], 1.0
         for dimension, (length, wraps) in enumerate(zip(grid.shape, grid.wraps, strict=True)):
             reach = min(math.ceil(2 * self.radius) - 1, length // 2 if wraps else length - 1)
             offsets = np.arange(-reach, reach + 1)[: length if wraps else None]
@@ -55,6 +66,10 @@ class Taper:
             summed = functional.embedding_bag(places, lines.flatten(1), mode="sum", per_sample_weights=weights.to(sums))
             sums = summed.view(lines.shape).movedim(0, dimension)
         return sums.reshape(values.shape)
+
+    def gathered(self, values: Tensor, sites: Tensor) -> Tensor:
+        at_points = values.new_zeros(self.grid.points, *values.shape[1:])
+        return self(at_points.index_put_((sites % self.grid.points,), values, accumulate=True))
 
 
 def anomalies(members: Tensor) -> Tensor:
@@ -73,7 +88,7 @@ def moderated(weights: Tensor, spread: Tensor, innovations: Tensor) -> Tensor:
 
 
 def evidence(
-    spread: Tensor, innovations: Tensor, weights: Tensor, taper: Taper | None = None, sites: Tensor | None = None
+    spread: Tensor, innovations: Tensor, weights: Tensor, taper: Localisation | None = None, sites: Tensor | None = None
 ) -> Tensor:
     """Return ``[Y Y', Y d]`` as (..., domains, members, members + 1).
 
@@ -85,8 +100,7 @@ def evidence(
         return (both[..., :-1, :] @ both.mT)[..., None, :, :]
     both = both.movedim(-1, 0).contiguous()
     each = both[..., :-1, None] * both[..., None, :]
-    at_points = each.new_zeros(taper.grid.points, *each.shape[1:])
-    return taper(at_points.index_put_((sites % taper.grid.points,), each, accumulate=True)).movedim(0, -3)
+    return taper.gathered(each, sites).movedim(0, -3)
 
 
 @dataclass(frozen=True)
@@ -99,7 +113,7 @@ class Transform:
     inflation: Tensor  # (..., domains, 1): the factor on the forecast's variance that the next analysis starts from
 
     @classmethod
-    def of(cls, evidence: Tensor, inflation: Tensor | None = None, taper: Taper | None = None) -> Self:
+    def of(cls, evidence: Tensor, inflation: Tensor | None = None, taper: Localisation | None = None) -> Self:
         """Compute the transform. If ``inflation`` is given, it is applied and its estimate is updated."""
         strengths, basis = torch.linalg.eigh(evidence[..., :-1])
         strengths, pulls = strengths.clamp(min=0), (evidence[..., None, :, -1] @ basis)[..., 0, :]
@@ -126,7 +140,7 @@ class Transform:
 
 
 def _estimated_inflation(
-    strengths: Tensor, pulls: Tensor, inflation: Tensor, taper: Taper | None
+    strengths: Tensor, pulls: Tensor, inflation: Tensor, taper: Localisation | None
 ) -> tuple[Tensor, Tensor]:
     """Return the inflation for this analysis and for the next.
 
