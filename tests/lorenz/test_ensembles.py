@@ -63,6 +63,17 @@ def test_each_point_gets_the_kalman_filters_analysis_of_its_tapered_observations
         assert analysis[:, site].var(ddof=1) == pytest.approx(covariance[site, site] - gain @ covariance[sites, site])
 
 
+def test_two_halves_of_the_evidence_make_the_whole_analysis():
+    def analysed(members, share):
+        predicted = members[:, :3]
+        found = evidence(anomalies(predicted), 1 - predicted.mean(0), torch.tensor([0.5, 1, 3]))
+        return Transform.of(found, share=share)(members)
+
+    members = torch.tensor(np.random.default_rng(0).normal(size=(6, 5)))
+    whole, halves = analysed(members, 1), analysed(analysed(members, 0.5), 0.5)
+    assert torch.allclose(halves.mean(0), whole.mean(0)) and torch.allclose(halves.T.cov(), whole.T.cov())
+
+
 def test_the_crps_of_few_members_is_that_of_their_distribution():
     members = torch.tensor(np.random.default_rng(0).normal(size=(4, 50_000)))
     assert crps_of(members, torch.zeros(50_000)).mean() == pytest.approx((2**0.5 - 1) / np.pi**0.5, abs=0.003)
@@ -74,6 +85,7 @@ def test_the_crps_of_few_members_is_that_of_their_distribution():
     [
         ("etkf", 24, 1, 1100, 0.19),
         ("letkf", 7, 1, 1100, 0.23),
+        ("esmda", 7, 1, 1100, 0.23),
         ("ienks", 20, 4, 400, 0.31),
         ("hybrid", 10, 4, 70, 0.37),
     ],
@@ -100,6 +112,14 @@ def test_esmda_is_well_ahead_of_a_tuned_letkf_where_observations_are_sparse():
     assert found.mean_error < 0.9 * 2.02 and found.mean_spread == pytest.approx(found.mean_error, rel=0.2)
 
 
+def test_esmda_refuses_two_members_and_too_many_pairs():
+    with pytest.raises(lt.InputError, match="members: two members"):
+        assimilate(method="esmda", members=2, cycles=1)
+    problem = Problem(np.arange(5001), np.zeros((1, 5001)), 1, None, np.zeros(5001), ensemble=np.eye(2, 5001))
+    with pytest.raises(lt.InputError, match="limit of 25,000,000. Give letkf"):
+        assimilate(problem=problem, method="esmda")
+
+
 def test_divergence_is_told_without_the_truth(capsys):
     problem = replace(Problem.cycled_twin(150, SYSTEM, every=1), truth=None)
     good = assimilate(problem=problem, method="letkf", members=7)
@@ -116,7 +136,7 @@ def test_inflation_takes_up_a_wrong_model():
     assert found.inflation[-1] > 1.2 and found.error[200:].mean() < 1  # that of the observations
 
 
-@pytest.mark.parametrize(("method", "members"), [("etkf", 24), ("letkf", 7)])
+@pytest.mark.parametrize(("method", "members"), [("etkf", 24), ("letkf", 7), ("esmda", 7)])
 def test_sparse_and_precise_observations_do_not_blow_up_a_start_from_the_climate(method, members):
     climate, twin = SYSTEM.attractor(200, 1)[1:, 0], Problem.cycled_twin(200, SYSTEM, every=1, sigma=0.3, fraction=0.2)
     problem = replace(twin, background=climate.mean(axis=0), ensemble=climate)

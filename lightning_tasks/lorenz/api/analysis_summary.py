@@ -62,9 +62,9 @@ def report_divergence(result: Result) -> None:
     """
     if isinstance(result, Analysis) or not len(lost := np.flatnonzero(result.diverged) + 1):
         return
-    remedy = (
-        "give more members, or letkf with a smaller radius" if isinstance(result, EnsembleAnalysis) else "use letkf"
-    )
+    remedy = "use letkf"
+    if isinstance(result, EnsembleAnalysis):
+        remedy = "give more members, letkf with a smaller radius, or esmda if the observations are sparse"
     message = (
         f"assimilation has diverged in {counted(len(lost), 'cycle')} between {lost[0]:,} and {lost[-1]:,}: its "
         "innovations are far too large, so those analyses cannot be trusted. Check the observations' units and errors, "

@@ -21,11 +21,11 @@ from lightning_tasks.lorenz.api.posing import GivenProblem, Posed, observed_prob
 from lightning_tasks.lorenz.api.source import Output, Source, find_source
 from lightning_tasks.lorenz.assimilation.cycles import run_cycles
 from lightning_tasks.lorenz.assimilation.distances import EarthTaper, taper_for
-from lightning_tasks.lorenz.assimilation.esmda import Esmda
+from lightning_tasks.lorenz.assimilation.esmda import MOST_PAIRS, Esmda
 from lightning_tasks.lorenz.assimilation.filters import EnsembleAnalysis, Filter, Hybrid, Smoother
 from lightning_tasks.lorenz.assimilation.fourdvar import Minimiser, cycle, errors_of, for_cycling, minimise
 from lightning_tasks.lorenz.assimilation.problem import Observer, Problem
-from lightning_tasks.lorenz.assimilation.transform import MOST_SITES, Taper
+from lightning_tasks.lorenz.assimilation.transform import Taper
 from lightning_tasks.lorenz.config import LOCAL_METHODS, AssimilationConfig
 from lightning_tasks.lorenz.inputs import Drivers
 from lightning_tasks.lorenz.network import Surrogate
@@ -158,8 +158,8 @@ def _taper(posed: Posed, method: str, members: int, config: AssimilationConfig, 
         raise SettingError("members", f"sites times members squared is past the limit of {MAX_VALUES:,}. Give fewer.")
     if method == "esmda" and members < 3:
         raise SettingError("members", "two members tell esmda nothing about correlations. Give more.")
-    if method == "esmda" and max(grid.sites, len(problem.sites)) > MOST_SITES:
-        raise SettingError("method", f"esmda takes up to {MOST_SITES:,} sites. Give letkf.")
+    if method == "esmda" and max(grid.sites, len(problem.sites)) * len(problem.sites) > MOST_PAIRS:
+        raise SettingError("method", f"sites times observed sites is past esmda's limit of {MOST_PAIRS:,}. Give letkf.")
     taper = taper_for(posed.layout, members, config.radius, place, config.radius_km)
     if isinstance(taper, EarthTaper):
         echo(f"Localisation: a half-width of {taper.radius:,.1f} km")

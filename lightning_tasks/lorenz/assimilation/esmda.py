@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from lightning_tasks.lorenz.assimilation.cycles import Tensors
 from lightning_tasks.lorenz.assimilation.filters import Filter
-from lightning_tasks.lorenz.assimilation.transform import Transform, anomalies, evidence, moderated, rotated
+from lightning_tasks.lorenz.assimilation.transform import MOST_SITES, Transform, anomalies, evidence, moderated, rotated
 from lightning_tasks.runtime.random_state import generator
 
-_STEPS = 3
-_MEMORY = 1000  # steps, over which the squared correlations are averaged
-_SHARPNESS = 1.3  # a weight on an observation's precision damps its gain less than one on its covariance would
-_RELAXATION = 0.7  # over the root of the members: the fraction of the spread's loss that is given back
+MOST_PAIRS = MOST_SITES**2  # of a site and an observed site, each of which has its correlations
+_MEMORY = 300  # cycles, over which the squared correlations are averaged
+_K_FACTOR = 4  # twice the filters', which would keep sparse observations from bringing back members that have strayed
+_WIDENING = 2.5  # over the root of the members: how much of its relative loss the spread gets back
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,14 @@ class LearntTaper:
 
 
 class Esmda(Filter):
-    """The ensemble smoother with multiple data assimilation (Emerick and Reynolds, 2013), over one interval.
+    """The ensemble smoother with multiple data assimilation (Emerick and Reynolds, 2013), in two local steps.
 
-    The members at the interval's start take in its observations in several steps, each with a share of their weight,
-    and run through the interval again after each. So the analysis follows the model's curvature.
+    Half of the observations' weight corrects the members at the interval's start, and the model's errors on their way.
+    They then run through the interval again, which follows the model's curvature, and the other half corrects them at
+    its end. With a linear model and no localisation, the two steps make the Kalman filter's analysis.
 
-    The state also holds the mean squared ``correlations`` of each point with each later observation. What exceeds the
-    sampling noise in them gives the localisation (Ménétrier et al., 2015), which thereby follows the flow.
+    The state also holds, for the start and for the end, the mean squared ``correlations`` of each site with each
+    observation. What exceeds the sampling noise in them gives the localisation (Ménétrier et al., 2015).
     """
 
     @cached_property
@@ -50,36 +51,53 @@ class Esmda(Filter):
         return self.taper.gathered(torch.ones_like(self.observer.values[0]).diag(), self.observer.sites)
 
     def first_state(self) -> Tensors:
-        return super().first_state() | {"correlations": torch.ones_like(self._reach)}
+        correlations = self._reach.new_ones(2, len(self.problem.background), self._reach.shape[1])
+        return super().first_state() | {"correlations": correlations}
 
     def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
-        draws, every = generator(self.seed, row), self.problem.obs_every
-        model, start, correlations = self.model.later(row * every), state["members"], state["correlations"]
-        errors = self._with_errors(torch.zeros_like(start), state, draws, every)  # they are analysed with the members
-        for step in range(_STEPS):
-            path = model.rollout(start, every) + errors[:, None]
-            predicted = self._predicted(start, path, row)
-            spread, innovations = anomalies(predicted), self._innovations(predicted, row)
-            rate = max(1 / (row * _STEPS + step + 2), 1 / _MEMORY)
-            correlations = correlations.lerp(self._squared_correlations(start, spread), rate)
-            taper = LearntTaper(self._reach * signal_fraction(correlations, self.members) ** _SHARPNESS)
-            weights = moderated(self.observer.weights[row], spread, innovations)
-            found = evidence(spread, innovations, weights, taper, self.observer.sites)
-            if not step:  # only the first run is a forecast, by which the inflation can be judged
-                forecast, foreseen, judged = path[:, -1], predicted, Transform.of(found, state["inflation"], taper)
-            start, errors = Transform.of(found / _STEPS)(torch.cat([start, errors], 1)).chunk(2, 1)
-        analysis = model.rollout(start, every)[:, -1] + errors
-        lost = (forecast.std(0) / analysis.std(0) - 1).nan_to_num().clamp(min=0).view(-1, len(correlations))
-        widening = (judged.inflation.T.sqrt() * (1 + lost * _RELAXATION / math.sqrt(self.members))).flatten()
-        analysis = self._reined_in(analysis.mean(0).lerp(analysis, widening), forecast)
-        following = self._following(state, rotated(analysis, draws), judged, foreseen, row)
-        record = self._record(forecast, foreseen, analysis, row, draws)
-        return following | {"correlations": correlations}, record | {"inflation": widening.square().mean()}
+        draws, start = generator(self.seed, row), state["members"]
+        path = self._path(start, errors := self._interval_errors(state, draws), row)
+        forecast, predicted = path[:, -1], self._predicted(start, path, row)
+        smoothing, at_start = self._half(start, predicted, state["correlations"][0], row, state["inflation"])
 
-    def _squared_correlations(self, members: Tensor, spread: Tensor) -> Tensor:
-        """Return them as (points, observed), where a point has the mean of its variables'."""
-        found = functional.normalize(anomalies(members), dim=0).T @ functional.normalize(spread, dim=0)
-        return found.square().unflatten(0, (-1, len(self._reach))).mean(0)
+        start = self._reined_in(smoothing(start), start)
+        path = self._path(start, smoothing(errors.flatten(1)).view_as(errors), row)
+        filtering, at_end = self._half(path[:, -1], self._predicted(start, path, row), state["correlations"][1], row)
+        analysis = self._reined_in(self._widened(filtering(path[:, -1]), forecast, at_end), forecast)
+
+        following = self._following(state, rotated(analysis, draws), smoothing, predicted, row)
+        following["correlations"] = torch.stack([at_start, at_end])
+        record = self._record(forecast, predicted, analysis, row, draws)
+        return following, record | {"inflation": smoothing.inflation.mean()}
+
+    def _half(
+        self, members: Tensor, predicted: Tensor, correlations: Tensor, row: int, inflation: Tensor | None = None
+    ) -> tuple[Transform, Tensor]:
+        """Return the transform that takes in half of the observations' weight, and the updated correlations."""
+        spread, innovations = anomalies(predicted), self._innovations(predicted, row)
+        newest = functional.normalize(anomalies(members), dim=0).T @ functional.normalize(spread, dim=0)
+        correlations = correlations.lerp(newest.square(), 1 / min(row + 2, _MEMORY))
+        weights = moderated(self.observer.weights[row], spread, innovations, _K_FACTOR)
+        taper = self._learnt_taper(correlations, (spread * weights).square().sum(0))
+        found = evidence(spread, innovations, weights, taper, self.observer.sites)
+        return Transform.of(found, inflation, taper, share=0.5), correlations
+
+    def _learnt_taper(self, correlations: Tensor, variances: Tensor) -> LearntTaper:
+        """Return the localisation, given the variance of each prediction over that of its observation's error.
+
+        An observation with a small gain does little harm through chance correlations, and keeps about the fixed taper.
+        The variables of a point share one transform, so an observation counts there if it tells of any of them.
+        """
+        of_points = correlations.unflatten(0, (-1, len(self._reach))).amax(0)
+        return LearntTaper(self._reach * signal_fraction(of_points, self.members) ** (variances / (1 + variances)))
+
+    def _widened(self, analysis: Tensor, forecast: Tensor, correlations: Tensor) -> Tensor:
+        """Give back some of the spread that the analysis took from the sites that no observation sees.
+
+        Chance correlations make it take too much, and there the innovations cannot show that to the inflation.
+        """
+        lost, unseen = (1 - analysis.std(0) / forecast.std(0)).nan_to_num().clamp(min=0), 1 - correlations.amax(1)
+        return analysis.mean(0).lerp(analysis, 1 + lost * unseen * _WIDENING / math.sqrt(self.members))
 
 
 def signal_fraction(squared_correlations: Tensor, members: int) -> Tensor:

@@ -82,11 +82,9 @@ class Filter:
 
     def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
         """Run one cycle, and return the next state and the cycle's record."""
-        draws, members, path = generator(self.seed, row), state["members"], []
-        for snapshot in range(row * self.problem.obs_every, (row + 1) * self.problem.obs_every):
-            members = self._with_errors(self.model.later(snapshot).rollout(members, 1)[:, 0], state, draws)
-            path.append(members)
-        predicted = self._predicted(state["members"], torch.stack(path, dim=1), row)
+        draws = generator(self.seed, row)
+        path = self._path(state["members"], self._interval_errors(state, draws), row)
+        members, predicted = path[:, -1], self._predicted(state["members"], path, row)
         transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
         analysis = self._reined_in(transform(members), members)
         following = self._following(state, rotated(analysis, draws), transform, predicted, row)
@@ -96,11 +94,22 @@ class Filter:
     def _tensor(self, array: np.ndarray | None) -> Tensor:
         return torch.tensor(array, device=self.minimiser.device)
 
-    def _with_errors(self, members: Tensor, state: Tensors, draws: np.random.Generator, calls: int = 1) -> Tensor:
+    def _path(self, members: Tensor, errors: Tensor, row: int) -> Tensor:
+        """Run the members through a cycle's interval, adding the (members, snapshots, sites) errors on the way."""
+        path = []
+        for snapshot, error in enumerate(errors.unbind(1), row * self.problem.obs_every):
+            path.append(members := self.model.later(snapshot).rollout(members, 1)[:, 0] + error)
+        return torch.stack(path, dim=1)
+
+    def _interval_errors(self, state: Tensors, draws: np.random.Generator) -> Tensor:
+        return torch.stack([self._errors(state, draws) for _ in range(self.problem.obs_every)], dim=1)
+
+    def _errors(self, state: Tensors, draws: np.random.Generator, calls: int = 1) -> Tensor:
+        """Draw for each member the error that the model makes in so many calls."""
         if self.model_errors is None:
-            return members
-        errors = self.model_errors[self._tensor(draws.integers(len(self.model_errors), size=len(members)))]
-        return members + math.sqrt(calls) * state["error_scale"] * (errors - errors.mean(0))
+            return torch.zeros_like(state["members"])
+        errors = self.model_errors[self._tensor(draws.integers(len(self.model_errors), size=self.members))]
+        return math.sqrt(calls) * state["error_scale"] * (errors - errors.mean(0))
 
     def _following(self, state: Tensors, members: Tensor, transform: Transform, predicted: Tensor, row: int) -> Tensors:
         """Return the next cycle's state.
@@ -166,7 +175,7 @@ class Smoother(Filter):
         transform, start, path = self._analyse(state, predicted, row, length)
         start = self._reined_in(start, state["members"])
         if length == self.window:
-            start = self._with_errors(self._reined_in(path[:, every - 1], forecast[:, every - 1]), state, draws, every)
+            start = self._reined_in(path[:, every - 1], forecast[:, every - 1]) + self._errors(state, draws, every)
         following = self._following(state, rotated(start, draws), transform, predicted, row)
         record = self._record(forecast[:, -1], predicted, path[:, -1], row, draws)
         return following, record | {"inflation": transform.inflation.mean()}

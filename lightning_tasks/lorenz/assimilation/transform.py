@@ -77,13 +77,13 @@ def anomalies(members: Tensor) -> Tensor:
     return (members - members.mean(-2, keepdim=True)) / math.sqrt(members.shape[-2] - 1)
 
 
-def moderated(weights: Tensor, spread: Tensor, innovations: Tensor) -> Tensor:
-    """Return inverse errors, lowered so that no observation moves the mean by more than a few times the spread.
+def moderated(weights: Tensor, spread: Tensor, innovations: Tensor, k_factor: float = _K_FACTOR) -> Tensor:
+    """Return inverse errors, lowered so that no observation moves the mean by more than ``k_factor`` times the spread.
 
     This is the K-factor of Sakov and Sandery (2017). Without it a first guess that is far off would be distorted.
     """
     variance, misses = (spread * weights).square().sum(-2), innovations * weights
-    raised = torch.hypot(1 + variance, variance.sqrt() * misses / _K_FACTOR) - variance
+    raised = torch.hypot(1 + variance, variance.sqrt() * misses / k_factor) - variance
     return weights / (raised - _IGNORED_RISE).clamp(min=1).sqrt()
 
 
@@ -113,15 +113,20 @@ class Transform:
     inflation: Tensor  # (..., domains, 1): the factor on the forecast's variance that the next analysis starts from
 
     @classmethod
-    def of(cls, evidence: Tensor, inflation: Tensor | None = None, taper: Localisation | None = None) -> Self:
-        """Compute the transform. If ``inflation`` is given, it is applied and its estimate is updated."""
+    def of(
+        cls, evidence: Tensor, inflation: Tensor | None = None, taper: Localisation | None = None, share: float = 1
+    ) -> Self:
+        """Compute the transform that takes in a ``share`` of the evidence.
+
+        If ``inflation`` is given, it is applied, and its estimate is updated from the whole evidence.
+        """
         strengths, basis = torch.linalg.eigh(evidence[..., :-1])
         strengths, pulls = strengths.clamp(min=0), (evidence[..., None, :, -1] @ basis)[..., 0, :]
         applied = lasting = strengths.new_ones(())
         if inflation is not None:
             applied, lasting = _estimated_inflation(strengths, pulls, inflation, taper)
-        variances = 1 / (1 / applied + strengths)
-        return cls(basis, variances, (variances * pulls)[..., None, :] @ basis.mT, lasting)
+        variances = 1 / (1 / applied + share * strengths)
+        return cls(basis, variances, (share * variances * pulls)[..., None, :] @ basis.mT, lasting)
 
     @cached_property
     def root(self) -> Tensor:
