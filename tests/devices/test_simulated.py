@@ -56,7 +56,7 @@ def run_all_of(workload, like):
     if (workload, like) == ("lorenz", "cuda"):
         for method in ("letkf", "ienks", "esmda", "hybrid"):
             options = ["--from=runs/lorenz-general.yaml", f"--method={method}", "--members=3", "--cycles=2"]
-            options += ["--obs-every=1", f"--device={NAME}", *["--iterations=2"] * (method != "letkf")]
+            options += ["--obs-every=1", f"--device={NAME}", *["--iterations=2"] * (method in ("ienks", "hybrid"))]
             run_commands({"lorenz assimilate": ["lorenz", "assimilate", *options]}, device)
     if workload == "memory":
         run_commands(commands_on(workload, "runs/memory-distill.yaml", NAME), device)

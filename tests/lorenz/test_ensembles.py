@@ -116,7 +116,7 @@ def test_esmda_refuses_two_members_and_too_many_pairs():
     with pytest.raises(lt.InputError, match="members: two members"):
         assimilate(method="esmda", members=2, cycles=1)
     problem = Problem(np.arange(5001), np.zeros((1, 5001)), 1, None, np.zeros(5001), ensemble=np.eye(2, 5001))
-    with pytest.raises(lt.InputError, match="limit of 25,000,000. Give letkf"):
+    with pytest.raises(lt.InputError, match="limit of 25,000,000"):
         assimilate(problem=problem, method="esmda")
 
 

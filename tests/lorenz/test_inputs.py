@@ -199,7 +199,7 @@ def test_a_forced_ocean_goes_through_every_command(command):
         analysis.heat_spread.isnull().equals(OCEAN.heat[45:].isnull()) and (analysis.heat - OCEAN.heat)[5:].std() < 0.3
     )
     for method in ("letkf", "esmda", "hybrid", "lbfgs"):
-        twin = lt.assimilate("runs/a", method=method, cycles=3, iterations=None if method == "letkf" else 3)
+        twin = lt.assimilate("runs/a", method=method, cycles=3, iterations=None if method in ("letkf", "esmda") else 3)
         misses = (twin.x - OCEAN.heat[46:49].to_numpy().reshape(3, -1))[:, IS_SEA]
         assert np.isnan(twin.x[:, ~IS_SEA]).all() and twin.error == pytest.approx(np.square(misses).mean(axis=1) ** 0.5)
 
