@@ -63,7 +63,8 @@ class Esmda(Filter):
         start = self._reined_in(smoothing(start), start)
         path = self._path(start, smoothing(errors.flatten(1)).view_as(errors), row)
         filtering, at_end = self._half(path[:, -1], self._predicted(start, path, row), state["correlations"][1], row)
-        analysis = self._reined_in(self._widened(filtering(path[:, -1]), forecast, at_end), forecast)
+        seen = (at_end * self.observer.weights[row].sign()).amax(1)
+        analysis = self._reined_in(self._widened(filtering(path[:, -1]), forecast, seen), forecast)
 
         following = self._following(state, rotated(analysis, draws), smoothing, predicted, row)
         following["correlations"] = torch.stack([at_start, at_end])
@@ -91,13 +92,13 @@ class Esmda(Filter):
         of_points = correlations.unflatten(0, (-1, len(self._reach))).amax(0)
         return LearntTaper(self._reach * signal_fraction(of_points, self.members) ** (variances / (1 + variances)))
 
-    def _widened(self, analysis: Tensor, forecast: Tensor, correlations: Tensor) -> Tensor:
-        """Give back some of the spread that the analysis took from the sites that no observation sees.
+    def _widened(self, analysis: Tensor, forecast: Tensor, seen: Tensor) -> Tensor:
+        """Give back some of the spread that the analysis took, since chance correlations make it take too much.
 
-        Chance correlations make it take too much, and there the innovations cannot show that to the inflation.
+        ``seen`` is the fraction of each site's variance that an observation sees. The inflation looks after that part.
         """
-        lost, unseen = (1 - analysis.std(0) / forecast.std(0)).nan_to_num().clamp(min=0), 1 - correlations.amax(1)
-        return analysis.mean(0).lerp(analysis, 1 + lost * unseen * _WIDENING / math.sqrt(self.members))
+        lost = (1 - analysis.std(0) / forecast.std(0)).nan_to_num().clamp(min=0)
+        return analysis.mean(0).lerp(analysis, 1 + lost * (1 - seen) * _WIDENING / math.sqrt(self.members))
 
 
 def signal_fraction(squared_correlations: Tensor, members: int) -> Tensor:
