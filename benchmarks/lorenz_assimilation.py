@@ -4,7 +4,8 @@
 
 PYTHON is that of an environment with `pip install dapper`, which takes turns with us. With RUN, a run of
 lorenz-general.yaml, ienks is measured with that surrogate and with the equations that it learnt. With --sparse,
-every fourth site is observed each 0.15 time units, for 1,500 cycles after 100.
+esmda and letkf see every fourth site each 0.15 time units, for 1,500 cycles after 100, and with RUN too they use that
+surrogate.
 """
 
 import io
@@ -23,7 +24,9 @@ from side_by_side import Metrics, report, start_on_one_thread
 import lightning_tasks as lt
 from lightning_tasks.lorenz import Ensemble, Problem
 
-EXPERIMENTS = {"etkf": (24, 1), "letkf": (7, 1), "ienks": (20, 4)}  # members, and snapshots between observations
+# Members, and snapshots between observations.
+EXPERIMENTS = {"etkf": (24, 1), "letkf": (7, 1), "ienks": (20, 4), "esmda": (7, 1)}
+DAPPERS_METHODS = ("etkf", "letkf", "ienks")
 SEEDS, SPINUP, CYCLES = (1, 2, 3), 100, 1000
 DAPPERS_STEP = {"time_step": 0.05, "snapshot_steps": 1}
 
@@ -35,11 +38,12 @@ def ours(method: str, seed: int, system: dict[str, Any], source: Path | None = N
     return scored(problem, method, members, seed, system, source)
 
 
-def sparse(method: str, members: int, seed: int) -> Metrics:
-    system: dict[str, Any] = {"time_step": 0.03, "snapshot_steps": 5}
-    twin = Problem.cycled_twin(SPINUP + 1500, Ensemble(seed=seed, **system), seed, 1)
+def sparse(method: str, members: int, seed: int, source: Path | None) -> Metrics:
+    """A surrogate keeps the system that it learnt, whose snapshots are 0.05 apart."""
+    system: dict[str, Any] = {} if source else {"time_step": 0.03, "snapshot_steps": 5}
+    twin = Problem.cycled_twin(SPINUP + 1500, Ensemble(seed=seed, **system), seed, 3 if source else 1)
     problem = replace(twin, sites=np.arange(0, 40, 4), obs=twin.obs[:, ::4], obs_sigma=np.ones(()))
-    return scored(problem, method, members, seed, system)
+    return scored(problem, method, members, seed, system, source)
 
 
 def scored(
@@ -65,21 +69,21 @@ def report_mean(name: str, runs: list[Metrics]) -> None:
 
 def main() -> None:
     options = start_on_one_thread(__doc__, surrogate=Path, sparse=False)
+    ours("letkf", 0, DAPPERS_STEP, cycles=1)  # for the imports
     if options.sparse:
-        for method, members in product(("esmda", "letkf"), (10, 20, 40)):
-            report_mean(f"{method} with {members} members", [sparse(method, members, seed) for seed in SEEDS])
+        for members, method in product((10,) if options.surrogate else (10, 20, 40), ("esmda", "letkf")):
+            runs = [sparse(method, members, seed, options.surrogate) for seed in SEEDS]
+            report_mean(f"{method} with {members} members", runs)
         return
     if options.surrogate:
         for name, source in {"the equations": None, "the surrogate": options.surrogate}.items():
             report_mean(f"ienks with {name}", [ours("ienks", seed, {}, source) for seed in SEEDS])
         return
-    ours("letkf", 0, DAPPERS_STEP, cycles=1)  # for the imports
     for method in EXPERIMENTS:
-        pairs = [
-            (ours(method, s, DAPPERS_STEP), options.original and dappers(options.original, method, s)) for s in SEEDS
-        ]
+        python = options.original if method in DAPPERS_METHODS else None
+        pairs = [(ours(method, s, DAPPERS_STEP), python and dappers(python, method, s)) for s in SEEDS]
         report_mean(method, [own for own, _ in pairs])
-        if options.original:
+        if python:
             report_mean(f"DAPPER's {method}", [theirs for _, theirs in pairs])
     for sites in (400, 4000):
         report(f"letkf at {sites} sites, 300 cycles", ours("letkf", 1, DAPPERS_STEP | {"sites": sites}, cycles=200))
