@@ -45,7 +45,7 @@ def turbulence(members: int, snapshots: int) -> Tensor:
 
 def reaction_diffusion(members: int, snapshots: int) -> Tensor:
     """Gray and Scott's two species on 48 x 48 points, in Pearson's chaotic range, with a snapshot each 20 units."""
-    feed, kill, rates = 0.022, 0.051, torch.tensor([0.08, 0.04])[:, None, None]
+    feed, kill, rates = 0.018, 0.051, torch.tensor([0.08, 0.04])[:, None, None]
 
     def step(state: Tensor) -> Tensor:
         laplacian = sum(state.roll(shift, axis) for shift in (-1, 1) for axis in (2, 3)) - 4 * state
