@@ -7,7 +7,8 @@ seed_everything: 0
 model:
   class_path: LorenzTask
   init_args:
-    name: general
+    name: multiscale
+    stochastic: true
     clamp: 0.5
     gradient_clip: 1
     noise: 1
@@ -15,7 +16,7 @@ model:
 data:
   class_path: LorenzDataModule
   init_args:
-    batch_size: 16
+    batch_size: 4
     val_batch_size: 100
     spinup: 2000
     members: 50
@@ -28,9 +29,23 @@ trainer:
   num_sanity_val_steps: 0
 
 stages:
-  - {name: short, epochs: 25, lr: [0.01, 0], mode: cos, data: {rollout: 2}}
-  - {name: long, epochs: 3, lr: [0.001, 0], mode: cos, data: {rollout: 10}, fresh_best: true, fresh_optimizer: true}
+  - {name: short, epochs: 8, lr: [0.03, 0], mode: cos, data: {rollout: 2}}
+  - name: long
+    epochs: 1
+    lr: [0.001, 0]
+    mode: cos
+    data: {rollout: 10, epoch_windows: 800}
+    fresh_best: true
+    fresh_optimizer: true
+  - name: spread  # the network stays as it is, and the noise that makes its ensembles is learnt
+    epochs: 1
+    lr: [0.03, 0]
+    mode: cos
+    data: {rollout: 10, epoch_windows: 1000}
+    model: {loss: crps}
+    fresh_best: true
+    fresh_optimizer: true
 
 search:  # what `tune` tries
   model.lr: 5e-4..0.1:log
-  data.batch_size: 8..64:log
+  data.batch_size: 2..32:log

@@ -66,15 +66,18 @@ class EvaluationWindows(Batches):
 class TrainingWindows(EvaluationWindows):
     """Steps of windows shuffled by ``seed``. The epoch's first windows fill up its last step.
 
+    With ``per_epoch`` an epoch has that many of them, and repeats them if they are fewer.
+
     Where the run draws by rank, each rank instead owns an equal, contiguous shard, and its last batch may be short.
     """
 
     seed: int | None = None
+    per_epoch: int | None = None
     _order: tuple[tuple[int, ...], Tensor] | None = None
     is_divisible = True
 
     def count(self, world_size: int) -> int:
-        total = self.total // world_size * world_size if self.draws_by_rank else self.total
+        total = self.per_epoch or (self.total // world_size * world_size if self.draws_by_rank else self.total)
         return math.ceil(total / (world_size * self.batch_size))
 
     def _numbers(self, slot: Slot) -> Tensor:
@@ -82,7 +85,7 @@ class TrainingWindows(EvaluationWindows):
         if self._order is None or self._order[0] != key:
             shard = self.total // key[2]
             order = np.arange(shard) if self.seed is None else generator(self.seed, *key).permutation(shard)
-            if not slot.draws_by_rank:
+            if self.per_epoch or not slot.draws_by_rank:
                 order = np.resize(order, self.count(slot.world_size) * slot.world_size * self.batch_size)
             self._order = key, torch.from_numpy(order + key[1] * shard).to(self._device)
         start = slot.index * self.batch_size if slot.draws_by_rank else slot.items(self.batch_size).start
@@ -91,14 +94,21 @@ class TrainingWindows(EvaluationWindows):
 
 @dataclass(eq=False)
 class Starts(EvaluationWindows):
-    """Batches of every state, as windows without leads, from which ``rollout`` steps are forecast."""
+    """Batches of every state, as windows without leads, from which ``rollout`` steps are forecast.
+
+    With ``is_one_ensemble`` the only batch has all members' first states as its one row, of shape (members, sites).
+    """
 
     rollout: int = 1
+    is_one_ensemble: bool = False
 
     def make(self, slot: Slot) -> dict[str, Any]:
         members, starts = self._starts.locate(self._numbers(slot))
-        found = {"states": _stretches(self.states, members, starts, 0)[:, 0], "leads": self.rollout}
-        return found | {"member": members, "snapshot": starts} | self._drivers(members, starts, self.rollout)
+        states = _stretches(self.states, members, starts, 0)[:, 0]
+        if self.is_one_ensemble:
+            states, members, starts = states[None], members[:1], starts[:1]
+        found = {"states": states, "leads": self.rollout, "member": members, "snapshot": starts}
+        return found | self._drivers(members, starts, self.rollout)
 
 
 def _stretches(rows: Tensor | Stored, members: Tensor, starts: Tensor, leads: int) -> Tensor:

@@ -40,6 +40,8 @@ class LorenzDataConfig(FoldedDataConfig):
     """The number of windows in an evaluation batch, per device."""
     rollout: int = setting(10, COMMON, STAGED, at_least=1, at_most=10_000)
     """The number of leads in a window, and in a prediction."""
+    epoch_windows: int | None = setting(None, STAGED, TRAINING, at_least=1, at_most=100_000_000)
+    """The number of training windows in an epoch, which are drawn anew for each. The default is all, once each."""
     val_fraction: float = setting(0.1, VALIDATION, at_least=0, at_most=0.9)
     """The fraction of a file that is held out: its last members, or if they are few, the end of each."""
     standardize: bool | Literal["per_site"] | None = setting(None, FIXED, TRAINING)

@@ -47,6 +47,7 @@ class LorenzDataModule(BuiltInDataModule):
         self._ensemble = Ensemble.of(config)
         self._splits: dict[str, Trajectories] = {}
         self._whole: Trajectories | None = None  # all of ``path``, for predict
+        self._forecast_members: int | None = None
 
     @property
     def system(self) -> Ensemble | None:
@@ -56,6 +57,7 @@ class LorenzDataModule(BuiltInDataModule):
     def data_spec(self, stage: str, required: Any = None) -> ServedTrajectories:
         config, statistics = self.config, None
         if isinstance(required, LorenzRequirements):
+            self._forecast_members = required.members
             if stage == "predict" and (data := self.trajectories(stage)).states.shape[1] == 1:
                 self._whole = self._single_state(data, required.outline)
             by_default = required.scales_by_default and not (config.path is None and required.keeps_generated_units)
@@ -232,7 +234,12 @@ class LorenzDataModule(BuiltInDataModule):
         rows = self._tensors("fit", on_host=bool(config.num_workers))
         seed, left_out = self._seed if config.shuffle else None, self.trajectories("fit").left_out
         batches = TrainingWindows(
-            leads=config.rollout, batch_size=config.batch_size, seed=seed, left_out=left_out, **rows
+            leads=config.rollout,
+            batch_size=config.batch_size,
+            seed=seed,
+            per_epoch=config.epoch_windows,
+            left_out=left_out,
+            **rows,
         )
         return self._reading_ahead(batches) if config.num_workers else ResumableLoader(batches)
 
@@ -244,7 +251,10 @@ class LorenzDataModule(BuiltInDataModule):
 
     def predict_dataloader(self) -> ResumableLoader:
         config, rows = self.config, self._tensors("predict")
-        return ResumableLoader(Starts(leads=0, batch_size=config.val_batch_size, rollout=config.rollout, **rows))
+        series, snapshots, _ = rows["states"].shape
+        is_one = bool(self._forecast_members) and snapshots == 1
+        size = series if is_one else max(config.val_batch_size // (self._forecast_members or 1), 1)
+        return ResumableLoader(Starts(leads=0, batch_size=size, rollout=config.rollout, is_one_ensemble=is_one, **rows))
 
     def _evaluation_loader(self, stage: str) -> ResumableLoader:
         config, rows = self.config, self._tensors(stage)

@@ -26,6 +26,8 @@ class LorenzSpec(DataSpec):
     """A file's variables, units, grid and time step, as ``Layout.outline`` gives them. Other data must match these."""
     network_inputs: dict[str, Any] | None = None
     """The arguments of the network's ``Inputs``: its mask, area weights, static fields and forcings, if it has any."""
+    model_error: dict[str, Any] | None = None
+    """The arguments of its ``ModelError``, if it is stochastic."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,4 @@ class LorenzRequirements:
     is_scaled: bool  # whether it has a scaling already, and so needs no statistics
     scales_by_default: bool  # whether it wants statistics where ``data.standardize`` is not given
     keeps_generated_units: bool  # whether generated data is an exception to that
+    members: int | None = None  # of each forecast in ``predict``

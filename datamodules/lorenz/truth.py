@@ -1,7 +1,8 @@
 """What forecasts are scored against."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -25,6 +26,11 @@ class Truth:
     forcings: np.ndarray | None = None
     climatology: Climatology | None = None
     days: np.ndarray | None = None
+
+    def of(self, chosen: np.ndarray) -> Self:
+        """Return the truth of some of the forecasts."""
+        parts = {name: getattr(self, name) for name in ("trajectories", "phases", "forcings", "days")}
+        return replace(self, **{name: part[chosen] for name, part in parts.items() if part is not None})
 
     def usual_at(self, lead: int) -> np.ndarray:
         """Return what is usual at each trajectory's lead. It broadcasts to (members, sites)."""

@@ -5,7 +5,7 @@ from argparse import SUPPRESS
 from typing import Any
 
 from lightning_tasks.api.identity import chosen_url, folder_for
-from lightning_tasks.core.config import SHORTCUT, task_configs
+from lightning_tasks.core.config import PREDICT_SHORTCUT, SHORTCUT, task_configs
 from lightning_tasks.core.console import aside
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.local_copies import NothingThere, readable
@@ -165,9 +165,10 @@ def _placeholder(kind: Any) -> str:
 
 
 def _shortcuts(command: str) -> dict[str, str]:
-    """Return the help of each task's setting that ``test`` also takes as a flag without a section."""
-    configs = task_configs() if command == "test" else []
-    return {name: config.help(name).replace("``", "") for config in configs for name in config.with_role(SHORTCUT)}
+    """Return the help of each task's setting that the command also takes as a flag without a section."""
+    if (role := {"test": SHORTCUT, "predict": PREDICT_SHORTCUT}.get(command)) is None:
+        return {}
+    return {name: config.help(name).replace("``", "") for config in task_configs() for name in config.with_role(role)}
 
 
 def _flags(command: str) -> Flags:

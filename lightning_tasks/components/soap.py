@@ -18,7 +18,8 @@ class Soap(Optimizer):
     """Takes each real weight as a matrix with its first dimension as the rows.
 
     The bases follow the gradients' covariances by a step of power iteration now and then. No rotated step is larger
-    than ``lr``, which it otherwise could be just after a basis has turned.
+    than ``lr``, which it otherwise could be just after a basis has turned. A group's gradient is scaled to unit length,
+    since one that shrinks by orders of magnitude would leave the running squares behind and stall the steps.
     """
 
     def __init__(
@@ -28,12 +29,13 @@ class Soap(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
-        with torch.no_grad():
-            for group in self.param_groups:
-                for weight in group["params"]:
-                    if weight.grad is not None:
-                        with torch.autocast(weight.device.type, enabled=False):
-                            self._update(weight, weight.grad.reshape(len(weight), -1), group)
+        for group in self.param_groups:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                with torch.no_grad(), torch.autocast(weights[0].device.type, enabled=False):
+                    gradients = [weight.grad for weight in weights]
+                    norm = torch.nn.utils.get_total_norm(gradients, foreach=True) + 1e-30
+                    for weight, gradient in zip(weights, torch._foreach_div(gradients, norm), strict=True):
+                        self._update(weight, gradient.reshape(len(weight), -1), group)
         return loss
 
     def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:

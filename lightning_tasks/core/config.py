@@ -69,12 +69,13 @@ class Role(Flag):
     NAME_OR_FOLDER = auto()  # It is a Hugging Face model's name, or a local folder with a config.json.
     SEVERAL = auto()  # It is a path that may be a pattern, or a list of paths, which becomes one.
     SHORTCUT = auto()  # ``test`` also takes it as a flag without a section, as in --cache-sizes.
+    PREDICT_SHORTCUT = auto()  # ``predict`` does, as in --members.
 
 
 COMMON, FIXED, NEUTRAL, STAGED, TRAINING = Role.COMMON, Role.FIXED, Role.NEUTRAL, Role.STAGED, Role.TRAINING
 SCHEDULE, VALIDATION, OF_PATH, CACHE, BATCH = Role.SCHEDULE, Role.VALIDATION, Role.OF_PATH, Role.CACHE, Role.BATCH
 MODULE, NAME_OR_FOLDER, SHORTCUT = Role.MODULE, Role.NAME_OR_FOLDER, Role.SHORTCUT
-DURATION, PHASED, SEVERAL = Role.DURATION, Role.PHASED, Role.SEVERAL
+DURATION, PHASED, SEVERAL, PREDICT_SHORTCUT = Role.DURATION, Role.PHASED, Role.SEVERAL, Role.PREDICT_SHORTCUT
 
 
 def setting(

@@ -8,6 +8,8 @@ from lightning_tasks.core.config import (
     COMMON,
     FIXED,
     MODULE,
+    NEUTRAL,
+    PREDICT_SHORTCUT,
     STAGED,
     TRAINING,
     Config,
@@ -40,12 +42,12 @@ class LorenzConfig(GradientTaskConfig):
     report_charts = (SPREAD,)
     run_entries = ("forecast", "analysis")
 
-    name: Literal["unet", "bilinear", "general"] | None = setting("general", COMMON, FIXED)
-    """The network: general, unet or bilinear. The first fits any grid, the second is the original's, and the third has
-    the form of Lorenz-96's equations."""
+    name: Literal["multiscale", "general", "unet", "bilinear"] | None = setting("multiscale", COMMON, FIXED)
+    """The network. multiscale and general fit any grid: the first sees all of it, and the second a point's neighbours.
+    unet is the original's, and bilinear has the form of Lorenz-96's equations."""
     network_args: dict[str, Any] | None = setting(None, COMMON, FIXED)
-    """The network's size, as in {width: 32}. For general they are width, layers, reach and substeps, for unet passes
-    and dropout, and for bilinear substeps, interval, products and reach."""
+    """The network's size, as in {width: 32}. For general they are width, layers, reach and substeps, for multiscale
+    also modes, for unet passes and dropout, and for bilinear substeps, interval, products and reach."""
     network: Module | None = setting(None, FIXED, MODULE)
     """A module in place of ``name``. It turns (N, sites) into (N, sites), or (N, channels, y, x) into (N, variables,
     y, x)."""
@@ -58,7 +60,7 @@ class LorenzConfig(GradientTaskConfig):
     init_schedule: bool = setting(False, FIXED, TRAINING)
     """Also resume the original's StepLR schedule from ``init_from``, in place of any other learning rate."""
     lr: float = setting(1e-3, COMMON, TRAINING, above=0)
-    """Adam's learning rate. Given on top of a config with stages, it becomes their highest learning rate."""
+    """The learning rate. Given on top of a config with stages, it becomes their highest learning rate."""
     clamp: float | None = setting(0.5, STAGED, TRAINING, above=0)
     """In training, pull a batch back towards the truth after each lead whose error reaches this. Null turns it off."""
     gradient_clip: float | None = setting(1.0, STAGED, TRAINING, above=0)
@@ -78,11 +80,19 @@ class LorenzConfig(GradientTaskConfig):
     noise: float = setting(1.0, COMMON, STAGED, TRAINING, at_least=0)
     """The noise added between leads in training, relative to their RMSE. The network then learns to damp ripples,
     which would otherwise grow in a long forecast."""
+    stochastic: bool = setting(False, FIXED)
+    """Give the surrogate a random model error, with which it forecasts ensembles. ``loss: crps`` trains it."""
+    loss: Literal["mse", "crps"] = setting("mse", STAGED, TRAINING)
+    """mse trains the network. crps holds it still, and trains its model error by the fair CRPS of two members."""
+    members: int | None = setting(None, NEUTRAL, PREDICT_SHORTCUT, at_least=2, at_most=1000)
+    """Have ``predict`` write an ensemble of this size from each state, or one from a file of members at one time."""
 
     def check(self) -> None:
         super().check()
         if self.schedule is not None:
             checks.step_schedule("schedule", self.schedule)
+        if self.loss == "crps" and not self.stochastic:
+            raise SettingError("loss", "crps trains the model error, and there is none. Give model.stochastic true.")
         if len({1, len(self.mean or [0]), len(self.std or [1])}) > 2:
             raise SettingError("std", "has another length than mean. Give one value, or one for each site.")
 
@@ -104,6 +114,8 @@ class ForecastConfig(_JobConfig):
     """The length of each forecast, in snapshots."""
     members: int = setting(1000, at_least=1, at_most=1_000_000)
     """The number of forecasts."""
+    ensemble_size: int | None = setting(None, at_least=1, at_most=1000)
+    """The members of each ensemble that is scored, and 1 for none. The default is 10 if the surrogate has noise."""
     climate_steps: int = setting(30_000, at_least=1, at_most=1_000_000)
     """The number of snapshots over which the climate and the Lyapunov exponents are taken."""
 

@@ -7,10 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core import checks
+from lightning_tasks.core.errors import SettingError
 from lightning_tasks.datamodules.lorenz.dynamics import runge_kutta
 from lightning_tasks.datamodules.lorenz.grid import Grid
+from lightning_tasks.lorenz.far import TERMS, Far
 from lightning_tasks.lorenz.inputs import HARMONICS
 from lightning_tasks.lorenz.pieces import in_pieces
+
+_PLACE_RATE = 0.1  # a point's own bias has few samples, so beside waves it learns more slowly than the shared weights
 
 
 class General(nn.Module):
@@ -18,6 +22,9 @@ class General(nn.Module):
 
     A gated convolution reads each point's neighbours, and gated residual layers then work on each point alone. A grid
     with edges is taken to be a place, whose points differ, so each gets a bias of its own.
+
+    With ``modes`` it is the multiscale network. The gates then also read the grid's waves, as ``Far`` describes, each
+    point has a source of its own, and each latitude a bias.
 
     With a ``period`` or ``inputs`` it takes (batch, channels, *shape), as ``Inputs`` lays that out.
 
@@ -34,9 +41,12 @@ class General(nn.Module):
         inputs: The number of further channels, which hold static fields and forcings.
         latitudes: The degrees of a globe's rows. The neighbours then lie across the poles too.
         latitude_axis: The dimension of those rows.
+        modes: The most times that a wave fits into a dimension. Shorter ones are left to the neighbours.
+        changes: Each variable's usual change in a call, which is the unit of its tendency. The default is 1.
     """
 
     neighbours: Tensor
+    changes: Tensor
 
     def __init__(
         self,
@@ -52,9 +62,14 @@ class General(nn.Module):
         inputs: int = 0,
         latitudes: Sequence[float] | None = None,
         latitude_axis: int = 0,
+        modes: int = 0,
+        changes: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
-        width, self.reach = checks.count("width", width, at_most=4096), checks.count("reach", reach, at_most=20)
+        width, self.reach = (
+            checks.count("width", width, at_most=4096),
+            checks.count("reach", reach, at_least=0, at_most=20),
+        )
         self.substeps = checks.count("substeps", substeps, at_most=1000)
         self.bound, self.period = checks.optional_positive("bound", bound), checks.optional_positive("period", period)
         self.grid = None if shape is None else Grid(shape, periodic, variables, latitudes, latitude_axis)
@@ -64,7 +79,7 @@ class General(nn.Module):
         self.layers = nn.ModuleList(
             nn.Linear(width, 2 * width) for _ in range(checks.count("layers", layers, at_least=0, at_most=100))
         )
-        self.head = nn.Linear(width, grid.variables)
+        self.head = nn.Linear(width, grid.variables * (TERMS if modes else 1))
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
         is_uniform = all(grid.wraps) or grid.points == 1
@@ -72,33 +87,51 @@ class General(nn.Module):
         self.season = None if period is None else nn.Linear(2 * HARMONICS, 2 * width, bias=False)
         self.inputs = checks.count("inputs", inputs, at_least=0)
         self.given = nn.Linear(inputs * len(self.neighbours), 2 * width, bias=False) if inputs else None
+        self.far, self.source, self.zones, self.variables = None, None, None, grid.variables
+        if checks.count("modes", modes, at_least=0, at_most=512):
+            if self.grid is None:
+                raise SettingError("modes", "waves need a grid. Give its shape too, or use a LorenzDataModule.")
+            self.far = Far(grid, modes, 2 * width, inputs)
+            self.source = nn.Parameter(torch.zeros(grid.variables, grid.points)) if is_uniform else None
+            rows = [length if axis == latitude_axis else 1 for axis, length in enumerate(grid.shape)]
+            self.zones = None if latitudes is None else nn.Parameter(torch.zeros(2 * width, *rows))
+        self.register_buffer("changes", torch.tensor(changes or [1.0])[:, None, None], persistent=False)
 
     def forward(self, states: Tensor) -> Tensor:
         points = 0 if self.grid is None or states.dim() < 2 else self.grid.points
         return in_pieces(self._advanced, states, points, self.parameters())
 
     def _advanced(self, states: Tensor) -> Tensor:
-        variables, shape, given = self.head.out_features, states.shape, states
+        variables, shape, given = self.variables, states.shape, states
         if self.season is not None or self.given is not None:
-            shape, given = states[:, :variables].shape, states[:, variables:].flatten(2)
+            shape, given = states[:, :variables].shape, states[:, variables:].flatten(2).transpose(0, 1)
             states = states[:, :variables].flatten(1)
         points = states.shape[-1] // variables
-        # As (channels, points, batch), a gather copies rows, and each gate and value is one contiguous block.
-        x = states.reshape(-1, variables, points).permute(1, 2, 0).contiguous()
+        # As (channels, batch, points), each gate and value is one contiguous block.
+        x = states.reshape(-1, variables, points).transpose(0, 1).contiguous()
         neighbours, kernel = self._neighbours(points), _kernel(self.stencil, variables)
         bias = self._bias(x, given, neighbours)
+        if self.far is not None:
+            (read, write), kernel = self.far.prepared(), torch.cat([kernel, self.far.to_gates.weight], dim=1)
 
         def tendency(x: Tensor) -> Tensor:
-            near = self._bounded(x).index_select(1, neighbours).view(kernel.shape[1], -1)
-            hidden = _gated(torch.addmm(bias, kernel, near))
+            seen = _gathered(x := self._bounded(x), neighbours)
+            if self.far is not None:
+                coefficients, features = read(x)
+                seen = torch.cat([seen, features])
+            hidden = _gated(torch.addmm(bias, kernel, seen))
             for layer in self.layers:
                 hidden = hidden + _gated(_applied(layer, hidden))
-            return _applied(self.head, hidden).view_as(x)
+            found = _applied(self.head, hidden)
+            if self.far is None:
+                return found.view_as(x)
+            found = write(coefficients, features, found).view_as(x)
+            return self.changes * (found if self.source is None else found + self.source[:, None])
 
         for _ in range(self.substeps):
             x = runge_kutta(tendency, x, 1 / self.substeps)
         x = x if self.training else self._bounded(x)  # in training, a value at the bound must still get a gradient
-        return x.permute(2, 0, 1).reshape(shape)
+        return x.transpose(0, 1).reshape(shape)
 
     def _neighbours(self, points: int) -> Tensor:
         """Return the flattened (stencil, points) indices of each point's neighbours."""
@@ -111,19 +144,28 @@ class General(nn.Module):
         return x if self.bound is None else x.clamp(-self.bound, self.bound)
 
     def _bias(self, x: Tensor, given: Tensor, neighbours: Tensor) -> Tensor:
-        """Return all that does not depend on the state, which broadcasts to (channels, points x batch)."""
+        """Return all that does not depend on the state, which broadcasts to (channels, batch x points)."""
         bias = self.stencil.bias[:, None, None]
-        if self.place is None and self.season is None and self.given is None:
+        if self.place is None and self.zones is None and self.season is None and self.given is None:
             return bias[:, 0]
         if self.place is not None:
-            bias = bias + self.place.permute(2, 0, 1)
+            bias = bias + self.place.permute(2, 1, 0) * (1 if self.far is None else _PLACE_RATE)
+        if self.zones is not None and self.grid is not None:
+            bias = bias + self.zones.expand(-1, *self.grid.shape).flatten(1)[:, None]
         if self.season is not None:  # whose channels are the same at each point
-            bias = bias + self.season(given[:, : 2 * HARMONICS, 0].contiguous()).T[:, None]
+            bias = bias + (self.season.weight @ given[: 2 * HARMONICS, :, 0])[..., None]
         bias = bias.expand(-1, *x.shape[1:]).flatten(1)
         if self.given is None:
             return bias
-        near = given[:, -self.inputs :].permute(1, 2, 0).contiguous().index_select(1, neighbours)
-        return torch.addmm(bias, _kernel(self.given, self.inputs), near.view(self.given.in_features, -1))
+        bias = torch.addmm(bias, _kernel(self.given, self.inputs), _gathered(given[-self.inputs :], neighbours))
+        return bias if self.far is None else bias + self.far.bias(given[-self.inputs :])
+
+
+def _gathered(fields: Tensor, neighbours: Tensor) -> Tensor:
+    """Return the (channels x stencil, batch x points) neighbours of (channels, batch, points) fields."""
+    channels, batch, points = fields.shape
+    places = neighbours.view(1, -1, 1, points).expand(channels, -1, batch, -1)
+    return fields[:, None].expand_as(places).gather(3, places).flatten(2).flatten(0, 1)
 
 
 def _kernel(stencil: nn.Linear, channels: int) -> Tensor:

@@ -18,11 +18,14 @@ from lightning_tasks.lorenz.bilinear import Bilinear
 from lightning_tasks.lorenz.general import General
 from lightning_tasks.lorenz.inputs import UNDRIVEN, Drivers, Inputs
 from lightning_tasks.lorenz.matching import general_arguments, inputs_of, why_it_cannot_step
+from lightning_tasks.lorenz.model_error import ModelError
 from lightning_tasks.lorenz.unet import SITES_MULTIPLE, UNet
 
-NETWORKS: dict[str, type[nn.Module]] = {"unet": UNet, "bilinear": Bilinear, "general": General}
+NETWORKS: dict[str, type[nn.Module]] = {"unet": UNet, "bilinear": Bilinear, "general": General, "multiscale": General}
+FOR_ANY_GRID = ("multiscale", "general")
 _HEADROOM = 1.5  # of the general network, beyond the training data
 _SPECTRAL_REACH = 8  # a fourth derivative carries a change this far within one snapshot
+_MODES, _LEAST_WIDTH, _WIDTH_PER_VARIABLE, _LEAST_CHANGE = 64, 16, 4, 1e-3
 
 
 def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
@@ -36,13 +39,26 @@ def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
 
 
 def arguments_for(
-    data: Trajectories, scaling: "Scaling", offer: Mapping[str, Any], system: Ensemble | None
+    name: str, data: Trajectories, scaling: "Scaling", offer: Mapping[str, Any], system: Ensemble | None
 ) -> dict[str, Any]:
-    """Return the general network's arguments that follow from its data, and from the inputs that it offers."""
+    """Return the general or multiscale network's arguments that follow from its data and the inputs on offer."""
     arguments: dict[str, Any] = {"bound": float(f"{_HEADROOM * scaling.largest_in(data.climate()):.2g}") or None}
-    if system is not None and system.system == "kuramoto_sivashinsky":
+    if name == "multiscale":
+        grid = data.layout.grid
+        arguments |= grid.arguments() | {"width": max(_LEAST_WIDTH, _WIDTH_PER_VARIABLE * grid.variables)}
+        # Two Runge-Kutta steps follow a flow that moves by a short wave's length from one snapshot to the next.
+        arguments |= {"substeps": 2, "reach": 3 - len(grid.shape), "modes": _MODES if grid.points > 1 else 0}
+        arguments["changes"] = _usual_changes(data, scaling)
+    elif system is not None and system.system == "kuramoto_sivashinsky":
         arguments["reach"] = _SPECTRAL_REACH
     return arguments | general_arguments(offer)
+
+
+def _usual_changes(data: Trajectories, scaling: "Scaling") -> list[float]:
+    """Return the root mean square of each variable's scaled change from one snapshot to the next."""
+    changes = np.diff(data.spread_windows(100, 1).states, axis=1)[:, 0] / scaling.std.cpu().numpy()
+    squares = np.ma.masked_invalid(changes.reshape(len(changes), data.layout.grid.variables, -1)) ** 2
+    return [float(f"{max(math.sqrt(each), _LEAST_CHANGE):.2g}") for each in squares.mean(axis=(0, 2)).filled(0)]
 
 
 def stepper(
@@ -96,7 +112,7 @@ class Scaling(nn.Module):
 class Surrogate(nn.Module):
     """Advances (batch, sites) states in the data's units, under the ``drivers`` of the time at which they stand.
 
-    A site that never has a value gets ``missing``, whatever it had.
+    A site that never has a value gets ``missing``, whatever it had. Only ensembles use the ``error``.
     """
 
     def __init__(
@@ -106,10 +122,11 @@ class Surrogate(nn.Module):
         inputs: Inputs | None = None,
         drivers: Drivers = UNDRIVEN,
         missing: float = math.nan,
+        error: ModelError | None = None,
     ) -> None:
         super().__init__()
         self.network, self.scaling, self.inputs = network, scaling or Scaling(), inputs or inputs_of(network, None)
-        self.drivers, self.missing = drivers, missing
+        self.drivers, self.missing, self.error = drivers, missing, error
 
     def forward(self, states: Tensor, phases: Tensor | None = None, forcings: Tensor | None = None) -> Tensor:
         drivers = self.drivers if phases is None and forcings is None else Drivers(phases, forcings)
@@ -121,15 +138,23 @@ class Surrogate(nn.Module):
     def is_driven(self) -> bool:
         return self.inputs.is_driven
 
+    @property
+    def is_stochastic(self) -> bool:
+        """Whether it has learnt the noise for ensembles."""
+        return self.error is not None and bool(self.error.is_trained)
+
     def at(self, drivers: Drivers) -> "Surrogate":
         """Return the surrogate for states that have these drivers."""
-        return Surrogate(self.network, self.scaling, self.inputs, drivers, self.missing) if self.is_driven else self
+        if not self.is_driven:
+            return self
+        return Surrogate(self.network, self.scaling, self.inputs, drivers, self.missing, self.error)
 
     def in_float64(self) -> "Surrogate":
         """Switch to float64. A network with complex weights, as a Fourier operator has, keeps its own precision."""
         if any(weight.dtype == torch.complex64 for weight in self.network.parameters()):
             self.network = _InFloat32(self.network)
-            self.scaling, self.inputs = self.scaling.double(), self.inputs.double()
+            for part in filter(None, (self.scaling, self.inputs, self.error)):
+                part.double()
             return self
         return self.double()
 

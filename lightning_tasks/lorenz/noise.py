@@ -10,12 +10,13 @@ _NOISE = 7  # tells these draws from the others of a run
 _VALUES_IN_BLOCK = 2**20
 
 
-def step_noise(windows: Tensor, slot: Slot) -> Tensor:
+def step_noise(windows: Tensor, slot: Slot, values: int | None = None) -> Tensor:
     """Return standard normal (leads, N, sites) noise for the slot's (N, 1 + leads, sites) windows, on their device.
 
-    A step's windows are cut into blocks with a seed each, so that a rank draws little more than its own.
+    ``values`` replaces the number of sites. A step's windows are cut into blocks with a seed each, so that a rank
+    draws little more than its own.
     """
-    count, leads, sites = len(windows), windows.shape[1] - 1, windows.shape[2]
+    count, leads, sites = len(windows), windows.shape[1] - 1, values or windows.shape[2]
     if slot.draws_by_rank:
         return windows.new_empty(leads, count, sites).normal_()
     total, own = slot.draws(count)

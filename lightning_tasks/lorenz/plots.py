@@ -6,10 +6,16 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from lightning_tasks.lorenz.scores import Scores
+from lightning_tasks.lorenz.scores import Scores, heading_of
 from lightning_tasks.storage.figures import as_png
 
 _WIDEST_MAP, _MOST_PLOTTED_LEVELS = 2.5, 8
+_PANELS = (
+    ("rmse", "persistence_rmse", "climatology_rmse"),
+    ("acc", "persistence_acc"),
+    ("crps", "persistence_mae", "climatology_mae", "mae"),
+    ("spread", "ensemble_rmse"),
+)
 
 
 class Plotted:
@@ -60,17 +66,15 @@ def scores_figure(scores: Scores) -> Figure:
     """Draw each score against lead time, with a row for each of a few levels. A baseline shares its score's panel."""
     present = np.flatnonzero(scores.shares)
     shown = present[np.unique(np.linspace(0, len(present) - 1, _MOST_PLOTTED_LEVELS).round().astype(int))]
-    kinds = list(dict.fromkeys(name.rpartition("_")[2] for name in scores.columns))
-    figure = Figure(figsize=(5 * len(kinds), 1 + 2.4 * len(shown)), layout="constrained")
-    for level, row in zip(shown, figure.subplots(len(shown), len(kinds), sharex=True, squeeze=False), strict=True):
+    panels = [names for names in _PANELS if names[0] in scores.columns]
+    figure = Figure(figsize=(4.5 * len(panels), 1 + 2.4 * len(shown)), layout="constrained")
+    for level, row in zip(shown, figure.subplots(len(shown), len(panels), sharex=True, squeeze=False), strict=True):
         largest = 3 * scores.columns["climatology_rmse"][level].max() or None
-        for name, values in scores.columns.items():
-            source, _, kind = name.rpartition("_")
-            curve = values[level] if kind == "acc" else values[level].clip(max=largest)
-            style = ".-" if len(curve) < 30 else "-"
-            row[kinds.index(kind)].plot(scores.lead_times, curve, style, label=source or "surrogate")
-        for axes, kind in zip(row, kinds, strict=True):
-            axes.set_title(f"{kind.upper()} of {scores.levels[level]}", parse_math=False)
+        for axes, names in zip(row, panels, strict=True):
+            for name in names:
+                curve = scores.columns[name][level].clip(max=None if name.endswith("acc") else largest)
+                axes.plot(scores.lead_times, curve, ".-" if len(curve) < 30 else "-", label=heading_of(name))
+            axes.set_title(f"{heading_of(names[0])} of {scores.levels[level]}", parse_math=False)
     figure.supxlabel(f"lead time, in {scores.lead_unit}", fontsize="medium", parse_math=False)
     return _finish(figure)
 

@@ -25,6 +25,7 @@ def writing_forecasts(
         with writing_arrays(path) as append:
             yield append
         return
+    shapes: list[tuple[int, ...]] = []
     with tempfile.TemporaryFile(dir=path.parent) as spool:
 
         def spill(batch: Mapping[str, Tensor]) -> None:
@@ -32,6 +33,7 @@ def writing_forecasts(
                 raise InputError(
                     f"--out: {path.name} takes its coordinates from NetCDF or Zarr data. Give an .npz file."
                 )
+            shapes.append(tuple(batch["forecast"].shape))
             spool.write(batch["forecast"].float().cpu().numpy().tobytes())
 
         yield spill
@@ -39,9 +41,13 @@ def writing_forecasts(
         found = layout()
         assert found is not None and found.fields is not None
         fields = found.fields
-        members, snapshots, sites = fields.shape
-        forecasts = np.memmap(spool, np.float32, "r").reshape(members, snapshots, -1, sites)
-        dimensions = [name for name in (fields.member, fields.time) if name in fields.dataset.dims]
-        leading = {name: fields.dataset[name].to_numpy() for name in dimensions}
-        leading["lead"] = found.clock.step * np.arange(1, forecasts.shape[2] + 1)
-        fields.write(path, {"": forecasts if len(leading) == 3 else forecasts[0]}, leading)
+        *members, leads, sites = shapes[0][1:]
+        leading = {fields.time: fields.dataset[fields.time].to_numpy()}
+        if fields.member in fields.dataset.dims and not (members and fields.shape[1] == 1):
+            # An ensemble's own dimension takes the name member.
+            name = "series" if members and fields.member == "member" else str(fields.member)
+            leading = {name: fields.dataset[fields.member].to_numpy()} | leading
+        leading |= {"member": np.arange(members[0])} if members else {}
+        leading["lead"] = found.clock.step * np.arange(1, leads + 1)
+        forecasts = np.memmap(spool, np.float32, "r").reshape(*map(len, leading.values()), sites)
+        fields.write(path, {"": forecasts}, leading)

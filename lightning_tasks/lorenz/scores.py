@@ -2,22 +2,25 @@
 
 import csv
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 
 from lightning_tasks.core.files import atomic_write
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.truth import Truth
+from lightning_tasks.lorenz.model_error import crps_of
 
 
 class Lead(NamedTuple):
     """All that a score may use of one lead, as arrays that broadcast to (forecasts, sites).
 
-    ``mean`` turns such an array into each variable's or level's mean over the forecasts and the area.
+    ``mean`` turns such an array into each variable's or level's mean over the forecasts and the area. ``members``
+    are an ensemble's (members, forecasts, sites), or the one forecast.
     """
 
     forecast: np.ndarray
@@ -25,9 +28,18 @@ class Lead(NamedTuple):
     start: np.ndarray
     usual: np.ndarray
     mean: Callable[[np.ndarray], np.ndarray]
+    members: np.ndarray
 
     def rmse(self, guess: np.ndarray) -> np.ndarray:
         return np.sqrt(self.mean(np.square(guess - self.truth)))
+
+    def mae(self, guess: np.ndarray) -> np.ndarray:
+        """Return the mean absolute error, which is the CRPS of a single forecast."""
+        return self.mean(np.abs(guess - self.truth))
+
+    def spread(self) -> np.ndarray:
+        """Return the members' deviation, with the factor by which a true ensemble's equals the RMSE of its mean."""
+        return np.sqrt(self.mean(self.members.var(axis=0, ddof=1)) * (1 + 1 / len(self.members)))
 
     def anomaly_correlation(self, guess: np.ndarray) -> np.ndarray:
         """Return the uncentred correlation of a guess's and the truth's departures from what is usual."""
@@ -43,6 +55,14 @@ COLUMNS: Mapping[str, Column] = {
     "acc": lambda lead: lead.anomaly_correlation(lead.forecast),
     "persistence_acc": lambda lead: lead.anomaly_correlation(lead.start),
 }
+ENSEMBLE_COLUMNS: Mapping[str, Column] = {
+    "crps": lambda lead: lead.mean(crps_of(torch.tensor(lead.members), torch.tensor(lead.truth)).numpy()),
+    "mae": lambda lead: lead.mae(lead.forecast),
+    "persistence_mae": lambda lead: lead.mae(lead.start),
+    "climatology_mae": lambda lead: lead.mae(lead.usual),
+    "spread": Lead.spread,
+    "ensemble_rmse": lambda lead: lead.rmse(lead.members.mean(axis=0)),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +70,7 @@ class Scores:
     """The ``columns`` by name, each of shape (levels, leads). A level is a variable, or one of its levels.
 
     ``shares`` are the levels' parts of the weight of all sites, and ``lead_times`` are in ``lead_unit``.
+    ``ensembles`` counts those that the ``ENSEMBLE_COLUMNS`` are of, and their members.
     """
 
     columns: dict[str, np.ndarray]
@@ -57,12 +78,14 @@ class Scores:
     shares: np.ndarray
     lead_times: np.ndarray
     lead_unit: str
+    ensembles: tuple[int, int] | None = None
 
     @classmethod
     def of(
-        cls, forecast_at: Callable[[int], np.ndarray], truth: Truth, columns: Mapping[str, Column] = COLUMNS
+        cls, forecast_at: Callable[[int], np.ndarray], truth: Truth, members: Iterator[np.ndarray] | None = None
     ) -> Self:
-        """Score forecasts, of which ``forecast_at(n)`` gives lead n, counted from 1."""
+        """Score forecasts, of which ``forecast_at(n)`` gives lead n, counted from 1, or each lead's ``members``."""
+        columns = COLUMNS if members is None else ENSEMBLE_COLUMNS
         layout, trajectories = truth.layout, truth.trajectories
         weights = _weights(layout)
 
@@ -73,7 +96,9 @@ class Scores:
         start, leads, rows = trajectories[:, 0].astype(float), np.arange(1, trajectories.shape[1]), []
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             for n in leads.tolist():
-                lead = Lead(forecast_at(n), trajectories[:, n].astype(float), start, truth.usual_at(n), mean)
+                forecast = forecast_at(n)
+                ensemble = forecast[None] if members is None else next(members).astype(float)
+                lead = Lead(forecast, trajectories[:, n].astype(float), start, truth.usual_at(n), mean, ensemble)
                 rows.append([column(lead) for column in columns.values()])
         step, unit = (truth.interval, "time units") if truth.interval else layout.clock.lead_unit() or (1, "snapshots")
         found = dict(zip(columns, np.moveaxis(np.array(rows), 0, -1), strict=True))
@@ -94,6 +119,12 @@ class Scores:
             table.writerows([level, lead, *(f"{value:.6g}" for value in row)] for lead, row in enumerate(values, 1))
         with atomic_write(path) as file:
             file.write(text.getvalue().encode())
+
+
+def heading_of(column: str) -> str:
+    """Return a column's name in words, with its abbreviation in capitals."""
+    *source, score = column.split("_")
+    return " ".join([*source, score if score == "spread" else score.upper()])
 
 
 def _weights(layout: Layout) -> np.ndarray:

@@ -1,6 +1,7 @@
 """How long a surrogate's forecasts hold, and whether its climate and its chaos are the true ones."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,7 +13,9 @@ from torch import Tensor
 from lightning_tasks.core.console import Heartbeat
 from lightning_tasks.datamodules.lorenz.layout import Layout
 from lightning_tasks.datamodules.lorenz.truth import Truth
+from lightning_tasks.lorenz.ensembles import members_by_lead
 from lightning_tasks.lorenz.inputs import Drivers
+from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model
 from lightning_tasks.lorenz.plots import Plotted, forecast_figure, hovmoller_figure, maps_figure
 from lightning_tasks.lorenz.scores import Scores
@@ -20,6 +23,7 @@ from lightning_tasks.lorenz.scores import Scores
 MOST_LYAPUNOV_SITES = 128
 _LONG_RUNS, _SETTLING_STEPS = 8, 100
 _VALUES_AT_ONCE, _LEADS_AT_ONCE = 40_000, 20
+_MOST_ENSEMBLES, _ENSEMBLE_VALUES = 100, 10_000_000  # the second counts all members' states at one lead
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,17 @@ class Skill:
     layout: Layout = field(repr=False)
 
     @classmethod
-    def of(cls, model: Model, truth: Truth) -> Self:
+    def of(cls, model: Model, truth: Truth, ensemble_size: int = 1) -> Self:
+        """Score the forecasts, and with an ``ensemble_size`` above 1 also ensembles from some of their starts."""
         starts, leads = truth.trajectories[:, 0], truth.trajectories.shape[1] - 1
         forecasts = _run(model, starts, leads, truth.phases, truth.forcings)
         scores = Scores.of(lambda lead: forecasts[:, lead - 1], truth)
+        if ensemble_size > 1 and isinstance(model, Surrogate):
+            count = min(len(starts), _MOST_ENSEMBLES, max(_ENSEMBLE_VALUES // (ensemble_size * starts.shape[1]), 1))
+            chosen = np.linspace(0, len(starts) - 1, count).round().astype(int)
+            members = _ensembles(model, some := truth.of(chosen), ensemble_size)
+            more = Scores.of(lambda lead: forecasts[chosen, lead - 1], some, members)
+            scores = replace(scores, columns=scores.columns | more.columns, ensembles=(count, ensemble_size))
         return cls(
             scores, truth.trajectories[0], np.concatenate([starts[:1], forecasts[0]]), truth.interval, truth.layout
         )
@@ -176,15 +187,31 @@ def _run(
     report = Heartbeat("forecast step", len(states) * leads)
     for first in range(0, len(states), count):
         part = slice(first, first + count)
-        timed = model.at(
-            Drivers(*(None if each is None else _tensor(model, each[part]) for each in (phases, forcings)))
-        )
+        timed = _driven(model, phases, forcings, part)
         start = _tensor(model, states[part])
         for done in range(0, leads, stride):
             following = timed.later(done).rollout(start, min(stride, leads - done))
             runs[part, done : done + stride], start = following, following[:, -1].to(start)
             report(first * leads + len(start) * (done + following.shape[1]))
     return runs.numpy()
+
+
+@torch.no_grad()
+def _ensembles(model: Surrogate, truth: Truth, size: int) -> Iterator[np.ndarray]:
+    """Yield each lead's (members, forecasts, sites) states, so that no more than one lead is held."""
+    forecasts, snapshots, sites = truth.trajectories.shape
+    count, runs, report = max(_VALUES_AT_ONCE // (size * sites), 1), [], Heartbeat("ensemble lead", snapshots - 1)
+    for first in range(0, forecasts, count):
+        starts = _tensor(model, truth.trajectories[first : first + count, :1]).expand(-1, size, -1)
+        timed = _driven(model, truth.phases, truth.forcings, slice(first, first + count))
+        runs.append(members_by_lead(timed, starts, snapshots - 1, [[first + n] for n in range(len(starts))]))
+    for lead, parts in enumerate(zip(*runs, strict=True), 1):
+        report(lead)
+        yield torch.cat(parts).transpose(0, 1).cpu().numpy()
+
+
+def _driven(model: Any, phases: np.ndarray | None, forcings: np.ndarray | None, part: slice) -> Any:
+    return model.at(Drivers(*(None if each is None else _tensor(model, each[part]) for each in (phases, forcings))))
 
 
 def _tensor(model: Model, states: np.ndarray) -> Tensor:

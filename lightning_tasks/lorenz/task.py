@@ -1,7 +1,7 @@
 """The LightningModule that trains a one-step network on rollouts."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,36 +14,28 @@ from torch.optim import Optimizer
 from lightning_tasks.components.gradients import clip_to_norm, gradients_of
 from lightning_tasks.components.means import TrainingMeans
 from lightning_tasks.components.optimizers import scheduled_lr
-from lightning_tasks.components.state_dicts import drop_metadata, load_strictly, weights_of
-from lightning_tasks.components.task import GradientTask, Scores
+from lightning_tasks.components.soap import Soap
+from lightning_tasks.components.task import Scores
 from lightning_tasks.core import checks
 from lightning_tasks.core.config import takes
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
-from lightning_tasks.datamodules.lorenz.dynamics import Ensemble
-from lightning_tasks.datamodules.lorenz.layout import ASPECTS_OF_PLACE, STEP, Layout
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
-from lightning_tasks.datamodules.lorenz.spec import LorenzRequirements, LorenzSpec, ServedTrajectories
-from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
+from lightning_tasks.datamodules.lorenz.spec import LorenzSpec
+from lightning_tasks.lorenz.adapting import AdaptingTask
 from lightning_tasks.lorenz.config import LorenzConfig
+from lightning_tasks.lorenz.ensembles import TRAINING_MEMBERS, lead_scores, members_by_lead
 from lightning_tasks.lorenz.inputs import UNDRIVEN, Drivers
-from lightning_tasks.lorenz.matching import inputs_of, offered_by, place_of, taken_by
 from lightning_tasks.lorenz.network import (
-    Scaling,
-    Surrogate,
-    WithoutPhases,
-    arguments_for,
-    create_network,
+    FOR_ANY_GRID,
     lead_errors,
     set_training_modes,
     uniform_lead_errors,
 )
 from lightning_tasks.lorenz.noise import step_noise
-from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.lorenz.pieces import LARGE_GRID
 from lightning_tasks.lorenz.predictions import writing_forecasts
 from lightning_tasks.runtime import internals, ranks
-from lightning_tasks.runtime.hooks import Exportable, parameter_count
 from lightning_tasks.runtime.loader import Slot
 from lightning_tasks.storage.figures import save_figure
 
@@ -52,53 +44,23 @@ _PARTS = 10  # into which the windows of a small evaluation fall
 _LEADS_THAT_REPAY = 16_000  # compiling the general network on a CPU, counted over all batches
 
 
-class LorenzTask(GradientTask):
+class LorenzTask(AdaptingTask):
     """A surrogate of one snapshot interval. A batch is (N, 1 + leads, sites) windows; the loss sums over the leads."""
 
-    config: LorenzConfig
-    spec: LorenzSpec
     headline_metrics = ("mse_lead_1",)
     next_command = "lorenz forecast"
     other_prediction_suffixes = (".nc",)
     _workload = "lorenz"
-    _takes_observations = _is_out_of_range = False
-    _rollout: int | None = None
     _means: TrainingMeans
 
     @takes(LorenzConfig, LorenzSpec)
     def __init__(self, config: LorenzConfig, spec: LorenzSpec | None = None) -> None:
-        saved = None if config.init_from is None else read_saved_surrogate(config.init_from, config.init_weights)
-        given, recorded = dict(config), {} if saved is None else saved.settings
-        replaced = [key for key in ("name", "mean", "std") if recorded.get(key, given[key]) != given[key]]
-        self._overridden = dict.fromkeys(replaced, "the file of model.init_from has another")
-        if config.network is not None:
-            self._overridden |= dict.fromkeys(("name", "network_args"), "model.network is given")
-        name, spec = _name_and_spec(config, recorded, spec)
-        super().__init__(config.changed(name=name), spec, started_from=saved)
-        self.network = create_network(str(name), spec.network_args) if config.network is None else config.network
-        self.scaling, self.inputs = Scaling(spec.mean, spec.std), inputs_of(self.network, spec.network_inputs)
-        self.register_state_dict_post_hook(drop_metadata)
-        if saved is not None:
-            remedy = "Give the network that it was trained with, as model.name or model.network."
-            load_strictly(self.network, saved.network, saved.path, self._network_name, remedy)
-        self._began_from_file, self._has_blown_up, self._lacks_forcings = saved is not None, False, False
+        super().__init__(config, spec)
+        self._has_blown_up, self._lacks_forcings = False, False
+        self._held_still: list[nn.Parameter] = []  # the network's weights, while only its model error learns
         self._checked_sites = set[int]()
-        self._layout: Layout | None = None
         self.writing_predictions = self._writing_forecasts  # on the class it stays the plain writer of arrays
         self._start_means(0)
-
-    @property
-    def surrogate(self) -> Surrogate:
-        """The network with its scaling and its inputs, as a plain module that shares this task's weights."""
-        return Surrogate(self.network, self.scaling, self.inputs)
-
-    @property
-    def useful_threads(self) -> int | None:  # type: ignore[override]
-        return 1 if self.config.name == "bilinear" else None
-
-    @property
-    def _network_name(self) -> str:
-        return self.config.name or type(self.network).__name__
 
     def forward(self, states: Tensor, phases: Tensor | None = None, forcings: Tensor | None = None) -> Tensor:
         """Return (N, sites) states one snapshot later, with NaN at the sites that never have a value.
@@ -113,70 +75,39 @@ class LorenzTask(GradientTask):
         """Return the (N, leads, sites) states that follow (N, sites) states, under (N, 1 + leads, values) forcings."""
         return self.surrogate.at(Drivers(phases, forcings)).rollout(states.to(self.dtype), checks.count("leads", leads))
 
-    def describe(self) -> str:
-        return f"{self._network_name}, {parameter_count(self):,} parameters"
+    def ensemble(
+        self,
+        states: Tensor,
+        leads: int,
+        members: int = 20,
+        phases: Tensor | None = None,
+        forcings: Tensor | None = None,
+        keys: Sequence[Sequence[int]] | None = None,
+    ) -> Tensor:
+        """Return (N, members, leads, sites) forecasts with the model error. The rest is as for ``rollout``.
+
+        ``states`` may be (N, M, sites), and the members then start from those M in turn. ``keys`` has a few whole
+        numbers for each of the N, which fix its noise. By default they are drawn from torch's generator.
+        """
+        states = (states if states.dim() == 3 else states[:, None]).to(self.dtype)
+        starts = states[:, torch.arange(checks.count("members", members), device=states.device) % states.shape[1]]
+        keys = torch.randint(2**31, (len(states), 1), device="cpu").tolist() if keys is None else keys
+        model = self.surrogate.at(Drivers(phases, forcings))
+        return torch.stack(list(members_by_lead(model, starts, checks.count("leads", leads), keys)), dim=2)
 
     def unused_settings(self, stage: str) -> dict[str, str]:
         unused = self._overridden | super().unused_settings(stage)
+        if stage != "predict":
+            unused["members"] = "it is for predict"
         if stage != "fit":
             return unused
         if self._rollout == 1:
             unused |= dict.fromkeys(("clamp", "noise"), "it acts between leads, and data.rollout is 1")
-        if self.config.name in ("general", "bilinear"):
+        if self.config.name in (*FOR_ANY_GRID, "bilinear"):
             unused |= dict.fromkeys(
                 ("batch_statistics", "dropout"), f"the {self._network_name} network has no such layer"
             )
         return unused
-
-    def architecture(self) -> dict[str, Any]:
-        """Return what a file of bare weights must record beside them, so that they can be used again."""
-        return {"name": self.config.name} | {key: self.spec.plain()[key] for key in ARCHITECTURE[1:]}
-
-    def data_requirements(self) -> LorenzRequirements:
-        """Ask for a scaling only for new weights. The ring networks keep a generated system's units."""
-        is_trained = self._began_from_file or self.spec.sites is not None
-        return LorenzRequirements(self._trained_on(), self.scaling.is_on, not is_trained, self.config.name != "general")
-
-    def adapt_to(self, spec: Any, stage: str) -> None:
-        """Take the data's scaling and grid if there are none yet, and check that the network fits its sites."""
-        if not isinstance(spec, ServedTrajectories):
-            return
-        if stage != "predict" and spec.are_observations != self._takes_observations:
-            raise InputError("ObservedLorenzTask and ObservedLorenzDataModule go together. Use lorenz-observed.yaml.")
-        data, self._rollout, self._layout = spec.data, spec.rollout, spec.data.layout
-        self.check_layout(data, is_training=stage == "fit")
-        if spec.statistics is not None:
-            if self._began_from_file:
-                raise SettingError("standardize", "the weights of model.init_from know unscaled data. Leave it out.")
-            self._set_scaling(*spec.statistics)
-        if self.spec.network_inputs is None:
-            self._choose_inputs(spec, stage)
-        elif stage == "fit" and self.inputs.static is None:  # further training may use another grid
-            self._set_inputs(
-                {key: value for key, value in self.spec.network_inputs.items() if key != "weights"}
-                | place_of(data.layout)
-            )
-        self.surrogate.check_sites(data.sites, data.origin or "data.sites")
-        if stage == "fit":
-            system, layout = spec.system and spec.system.arguments(), data.origin and data.layout.outline()
-            self.spec = self.spec.changed(sites=data.sites, system=system, layout=layout or None)
-        elif self.spec.sites is None:
-            self.spec = self.spec.changed(sites=data.sites)
-
-    def check_layout(self, data: Trajectories, is_training: bool = False) -> None:
-        """Raise if the data's sites mean something else than in training. Further training may use another grid."""
-        known = self._trained_on() if data.origin and not is_training else self.spec.layout or {}
-        free = ASPECTS_OF_PLACE if is_training else ()
-        data.layout.refuse_unlike({key: value for key, value in known.items() if key not in free}, data.origin)
-        fraction = self.surrogate.fraction_cut_off(data)
-        if fraction > 0.5 and data.origin and not data.part:
-            raise InputError(
-                f"{data.origin}: lies far beyond the training data, and the surrogate would cut its values off. "
-                "Check its units, or train a new surrogate on data that covers them."
-            )
-        if fraction and not self._is_out_of_range:
-            self._is_out_of_range = True
-            warn(f"{data.origin or 'the data'} has some values far beyond the training data, which are cut off.")
 
     def batches_that_repay_compiling(self, device: torch.device) -> float:
         """Add the general network on a CPU, whose many small operations take twice as long eagerly.
@@ -184,11 +115,33 @@ class LorenzTask(GradientTask):
         On a large grid it stays eager, since it then needs a fraction of the memory.
         """
         is_small = self._layout is None or self._layout.grid.points < LARGE_GRID
-        is_gaining = device.type == "cpu" and self.config.name == "general" and is_small
+        is_gaining = device.type == "cpu" and self.config.name in FOR_ANY_GRID and is_small
         return _LEADS_THAT_REPAY // (self._rollout or 1) if is_gaining else super().batches_that_repay_compiling(device)
 
     def create_optimizer(self) -> Optimizer:
-        return torch.optim.Adam(self.network.parameters(), self.config.lr, foreach=True)
+        if self.config.name == "multiscale":
+            return Soap(self.parameters(), self.config.lr)
+        return torch.optim.Adam(self.parameters(), self.config.lr, foreach=True)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":
+            if self.config.stochastic and self.model_error is None:
+                raise SettingError("stochastic", "the model error needs the data's grid. Use a LorenzDataModule.")
+            self.settings_changed()
+
+    def settings_changed(self) -> None:
+        """Have either the network or its model error learn, as the loss says."""
+        if self.model_error is None:
+            return
+        is_for_error = self.config.loss == "crps"
+        trained = self._held_still or [weight for weight in self.network.parameters() if weight.requires_grad]
+        self._held_still = trained if is_for_error else []
+        for weight in trained:
+            weight.requires_grad_(not is_for_error)
+        self.model_error.requires_grad_(is_for_error)
+        for weight in self.parameters():
+            weight.grad = weight.grad if weight.requires_grad else None
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -198,12 +151,18 @@ class LorenzTask(GradientTask):
         statistics, dropout = self.config.batch_statistics, self.config.dropout
         statistics = not self._began_from_file if statistics is None else statistics
         set_training_modes(self.network, statistics, self.config.name is None if dropout is None else dropout)
+        if self.model_error is not None:  # it is the error of the network as that was, and not of one that learns on
+            self.model_error.is_trained.fill_(self.config.loss == "crps")
+        if self.config.loss == "crps":
+            self.network.eval()
 
     def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
         if (schedule := self.config.schedule) is not None:
             self.trainer.optimizers[0].param_groups[0]["lr"] = scheduled_lr(schedule, self.current_epoch)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        if self.config.loss == "crps":
+            return self._ensemble_step(batch, self.slot(batch_idx))
         (errors, count), clamp = self._lead_errors(batch, self.slot(batch_idx)), self.config.clamp
         if len(errors) != self._leads:
             self._start_means(len(errors))
@@ -237,17 +196,25 @@ class LorenzTask(GradientTask):
         return self._error_sums(windows, drivers), len(windows)
 
     def predict_step(self, batch: Mapping[str, Any] | Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
-        """Return each state's (N, leads, sites) ``forecast``, with its ``member`` and ``snapshot`` if known."""
+        """Return each state's (N, leads, sites) ``forecast``, with its ``member`` and ``snapshot`` if known.
+
+        With ``model.members`` the forecast is (N, members, leads, sites).
+        """
         if not isinstance(batch, Mapping) or "states" not in batch:
             batch = {"states": self._tensor_of(batch, 2, "(N, sites)"), "leads": 1}
         places = {key: batch[key] for key in ("member", "snapshot") if key in batch}
-        forecast = self.rollout(batch["states"], batch["leads"], batch.get("phases"), forcings := batch.get("forcings"))
+        states, leads, phases, forcings = batch["states"], batch["leads"], batch.get("phases"), batch.get("forcings")
+        if (members := self.config.members) is None:
+            forecast = self.rollout(states, leads, phases, forcings)
+        else:
+            keys = torch.stack(list(places.values()), dim=1).tolist() if places else None
+            forecast = self.ensemble(states, leads, members, phases, forcings, keys)
         if not self._has_blown_up and not self.inputs.masked(forecast).isfinite().all():
             self._has_blown_up = True
             warn("some forecasts blow up, and are not finite. Check that the states have the training data's units.")
         if forcings is not None:
             is_unknown = forcings[:, 1:].isnan().all(dim=2, keepdim=True)
-            forecast = forecast.masked_fill(is_unknown, math.nan)
+            forecast = forecast.masked_fill(is_unknown if members is None else is_unknown[:, None], math.nan)
             if not self._lacks_forcings and is_unknown.any():
                 self._lacks_forcings = True
                 warn("the leads past the forcings' last time are left missing. For those, add the forcings' future.")
@@ -271,18 +238,6 @@ class LorenzTask(GradientTask):
         skill = Skill.of(self.surrogate, datamodule.truth(1, leads, with_climatology=False))
         return [save_figure(skill.plot(), folder / "hovmoller.png")]
 
-    def exportable(self) -> Exportable:
-        if self.spec.sites is None:
-            raise InputError("model.sites: the file does not say how many there are. Give it, as in --model.sites 40.")
-        description = {"network": self._network_name} | self.architecture()
-        del description["name"]
-        inputs = {"states": torch.zeros(2, self.spec.sites)}
-        inputs |= {} if self.inputs.period is None else {"phases": torch.zeros(2)}
-        inputs |= {"forcings": torch.zeros(2, 2, self.inputs.forcing_values)} if self.inputs.forcings else {}
-        is_forced_alone = self.inputs.forcings and self.inputs.period is None
-        module = WithoutPhases(self.surrogate) if is_forced_alone else self.surrogate
-        return Exportable(module, inputs, ("next_states",), weights_of(self.network), description)
-
     def training_state(self) -> dict[str, Any]:
         return {"leads": self._leads, "began_from_file": self._began_from_file, "float64": self.dtype == torch.float64}
 
@@ -292,11 +247,6 @@ class LorenzTask(GradientTask):
         self._set_scaling(settings["spec"]["mean"], settings["spec"]["std"])
         self._set_inputs(settings["spec"].get("network_inputs"))
 
-    def take_results(self, entry: dict[str, Any]) -> None:
-        """Switch to float64 before the weights of a checkpoint in that precision are loaded."""
-        if entry.get("lorenz", {}).get("float64"):
-            self.double()
-
     def _writing_forecasts(self, path: Path) -> AbstractContextManager[Callable[[Any], None]]:
         return writing_forecasts(path, lambda: self._layout)
 
@@ -304,6 +254,18 @@ class LorenzTask(GradientTask):
         errors = lead_errors(self.network, windows, None, self.inputs, drivers, weights=self._weights(windows))
         sums = torch.cat([errors.mean()[None], errors]) * len(windows)
         return dict(zip(_error_names(len(errors)), sums, strict=True))
+
+    def _ensemble_step(self, batch: Any, slot: Slot) -> Tensor:
+        """Return the loss of the model error, in which a lead counts the less the later it is, as its error is larger."""
+        assert self.model_error is not None
+        windows, drivers = self._windows(batch)
+        draws = step_noise(windows, slot, TRAINING_MEMBERS * math.prod(self.model_error.shape))
+        scores = lead_scores(self.surrogate.at(drivers), windows, draws.contiguous())
+        if len(scores) != self._leads:
+            self._start_means(len(scores))
+        seen = scores[:, 0].detach().mean()[None] * len(windows)
+        self._means.add(nn.functional.pad(seen, (0, len(self._means.names) - 1), value=math.nan), len(windows))
+        return (scores.sum(dim=1) / torch.arange(1, len(scores) + 1, device=scores.device)).sum()
 
     def _lead_errors(self, batch: Tensor, slot: Slot) -> tuple[Tensor, int]:
         """Return the training error at each lead, and the number of windows."""
@@ -338,46 +300,6 @@ class LorenzTask(GradientTask):
             return more
         return weights.expand(windows.shape[1] - 1, 1, -1) if more is None else weights * more
 
-    def _trained_on(self) -> dict[str, Any]:
-        """Return the outline of the training data. Of generated data only the time step counts."""
-        system = self.spec.system
-        return self.spec.layout or ({STEP: Ensemble(**system).interval} if system else {})
-
-    def _choose_inputs(self, served: ServedTrajectories, stage: str) -> None:
-        """Give the network what it takes of the data. A new one of ours is first built for all of that."""
-        data, offer = served.data, offered_by(served.data, served.has_phases)
-        is_new = stage == "fit" and self.spec.sites is None
-        if is_new and not self._began_from_file:
-            self._fit_network_to(served, offer)
-        taken = taken_by(self.network, offer, data.origin or "data.sites")
-        if is_new and data.layout.static and "static" not in taken:
-            warn(f"{self._network_name} has no channels for the static {', '.join(data.layout.static)}, and gets none.")
-        self._set_inputs(taken if taken.get("is_gridded") or "weights" in taken else None)
-
-    def _set_inputs(self, arguments: dict[str, Any] | None) -> None:
-        if arguments is None or arguments != self.spec.network_inputs:
-            self.inputs = inputs_of(self.network, arguments).to(self.device)
-            self.spec = self.spec.changed(network_inputs=arguments)
-
-    def _fit_network_to(self, served: ServedTrajectories, offer: Mapping[str, Any]) -> None:
-        """Rebuild the general network for the data's grid, or raise if a ring network cannot take that grid."""
-        data, grid, name = served.data, served.data.layout.grid, self.config.name
-        if name == "general":
-            arguments = arguments_for(data, self.scaling, offer, served.system)
-            self.spec = self.spec.changed(network_args=arguments | (self.spec.network_args or {}))
-            self.network = create_network(name, self.spec.network_args).to(self.device).to(self.dtype)
-        elif name is not None and not grid.is_ring:
-            edges = " with edges" if grid.points > 1 and not all(grid.wraps) else ""
-            remedy = f", or for a ring give data.state_shape [1, {grid.sites}]" if data.layout.site_names else ""
-            raise InputError(
-                f"{data.origin or 'data.system'}: has {grid.describe()}{edges}, and the {name} network is for one ring "
-                f"of sites. Use lorenz-general.yaml{remedy}."
-            )
-
-    def _set_scaling(self, mean: list[float] | None, std: list[float] | None) -> None:
-        self.scaling = Scaling(mean, std).to(self.device)
-        self.spec = self.spec.changed(mean=mean, std=std)
-
     def _start_means(self, leads: int) -> None:
         self._leads, self._means = leads, TrainingMeans([*_error_names(leads), "clamp_share", "grad_norm"])
 
@@ -402,25 +324,6 @@ class LorenzTask(GradientTask):
             self.surrogate.check_sites(found.shape[-1], "data")
             self._checked_sites.add(found.shape[-1])
         return found
-
-
-def _name_and_spec(
-    config: LorenzConfig, recorded: Mapping[str, Any], spec: LorenzSpec | None
-) -> tuple[str | None, LorenzSpec]:
-    """Return the network's name and what is known of its data.
-
-    A checkpoint's ``spec`` wins over what the file of ``init_from`` has ``recorded``, and that wins over the config.
-    """
-    known: dict[str, Any] = {key: dict(config)[key] for key in ("name", "sites", "mean", "std", "network_args")}
-    known |= recorded
-    if recorded.get("name") == config.name:  # the config may add arguments for the same kind of network
-        known["network_args"] = (config.network_args or {}) | (known["network_args"] or {})
-    known |= {key: value for key, value in spec or () if value is not None}
-    if config.network is not None:
-        known |= {"name": None, "network_args": None}
-    elif known["name"] is None:
-        raise SettingError("network", "these weights are for a module of your own. Give that module again.")
-    return known.pop("name"), LorenzSpec(**known)
 
 
 def _error_names(leads: int) -> list[str]:

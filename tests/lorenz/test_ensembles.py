@@ -14,8 +14,8 @@ from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.lorenz import Ensemble, Problem
 from lightning_tasks.lorenz.assimilation import cycles as cycling
 from lightning_tasks.lorenz.assimilation.esmda import signal_fraction
-from lightning_tasks.lorenz.assimilation.filters import crps_of
 from lightning_tasks.lorenz.assimilation.transform import Taper, Transform, anomalies, evidence, gaspari_cohn, rotated
+from lightning_tasks.lorenz.model_error import crps_of
 
 DAPPERS_STEP = {"data.time_step": 0.05, "data.snapshot_steps": 1}
 SYSTEM = Ensemble(time_step=0.05, snapshot_steps=1)

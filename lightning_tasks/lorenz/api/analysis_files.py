@@ -19,7 +19,16 @@ from lightning_tasks.storage.arrays import write_arrays
 from lightning_tasks.storage.checkpoint_format import write_checkpoint
 from lightning_tasks.storage.figures import save_figure
 
-FILE_NAMES = ("analysis.npz", "analysis.png", "analysis.nc", "twin-problem.npz", "twin-observations.csv", "updated.pth")
+FILE_NAMES = (
+    "analysis.npz",
+    "analysis.png",
+    "analysis.nc",
+    "ensemble.nc",
+    "ensemble.npz",
+    "twin-problem.npz",
+    "twin-observations.csv",
+    "updated.pth",
+)
 _MOST_LISTED_OBSERVATIONS = 500_000
 
 
@@ -41,6 +50,11 @@ def write_analysis(folder: Path, result: Result, posed: Posed, updated: LorenzTa
     if fields is not None and times:
         states = {"": result.x} | ({"_spread": result.x_std} if isinstance(result, EnsembleAnalysis) else {})
         fields.write(folder / "analysis.nc", states, {fields.time: times["time"]})
+    if isinstance(result, EnsembleAnalysis) and fields is not None:
+        leading = {"member": np.arange(len(result.newest)), fields.time: times["time"][-1:]}
+        fields.write(folder / "ensemble.nc", {"": result.newest[:, None]}, leading)
+    elif isinstance(result, EnsembleAnalysis):
+        write_arrays(folder / "ensemble.npz", {"train": result.newest[:, None]})
     if posed.is_twin and problem.b_inverse is not None:
         write_arrays(folder / "twin-problem.npz", problem.arrays())
     if posed.is_twin and times and not clock.has_dates and problem.obs.size <= _MOST_LISTED_OBSERVATIONS:

@@ -109,8 +109,9 @@ def assimilate(
                 last, records = run_cycles(cycler.step, cycler.first_state(), cycles or times, progress)
                 misses = errors_of(records["x"], posed.problem)
                 records |= {name: posed.problem.masked(records[name]) for name in ("x", "x_std", "forecast")}
-                ensemble = posed.problem.masked(last["members"].cpu().numpy())
-                result: Result = EnsembleAnalysis.of(records, ensemble, misses)
+                ensembles = last["members"], cycler.newest(last, cycles or times)
+                ensemble, newest = (posed.problem.masked(each.cpu().numpy()) for each in ensembles)
+                result: Result = EnsembleAnalysis.of(records, ensemble, newest, misses)
             elif is_cycled:
                 result = cycle(posed.problem, model, minimiser, cycles or times, window, physical, progress)
             else:
@@ -172,8 +173,8 @@ def _drivers(phases: np.ndarray | None, forcings: np.ndarray | None, place: torc
 
 @torch.no_grad()
 def _model_errors(model: Model, found: Source, place: torch.device) -> Tensor | None:
-    """Return a surrogate's errors in one call, on data that it was trained on or that the equations generate."""
-    if not isinstance(model, Surrogate) or (steps := found.data.known_steps()) is None:
+    """Return a deterministic surrogate's errors in one call, on its training data or on what the equations give."""
+    if not isinstance(model, Surrogate) or model.is_stochastic or (steps := found.data.known_steps()) is None:
         return None
     phases = np.zeros(len(steps.states)) if steps.phases is None else steps.phases
     pairs = torch.tensor(np.nan_to_num(steps.states), dtype=torch.float64, device=place)

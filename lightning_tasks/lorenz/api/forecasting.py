@@ -1,6 +1,7 @@
 """The function ``forecast``, which ``lorenz forecast`` calls."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,17 @@ from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.files import PathLike
 from lightning_tasks.lorenz.api.source import MOST_LISTED_VARIABLES, Output, find_source
 from lightning_tasks.lorenz.config import ForecastConfig
+from lightning_tasks.lorenz.ensembles import trained_error
 from lightning_tasks.lorenz.physical import Physical
 from lightning_tasks.lorenz.plots import scores_figure
-from lightning_tasks.lorenz.scores import Scores
+from lightning_tasks.lorenz.scores import COLUMNS, ENSEMBLE_COLUMNS, Scores, heading_of
 from lightning_tasks.lorenz.skill import MOST_LYAPUNOV_SITES, Climate, Forecast, Skill
 from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.storage.arrays import write_arrays
 from lightning_tasks.storage.figures import save_figure
 
 _LISTED_LEADS = (1, 3, 6, 10, 20, 50, 100)
+_ENSEMBLE_SIZE = 10
 _WRITTEN = ("forecast.npz", "forecast.png", "hovmoller.png", "forecast.nc", "scores.csv", "scores.png")
 
 
@@ -49,12 +52,15 @@ def forecast(
         with found.settings.explaining("data"):
             connect(found.task, found.data, "predict")
             truth = found.data.truth(config.members, config.leads)
+        if (ensemble_size := config.ensemble_size or (_ENSEMBLE_SIZE if model.is_stochastic else 1)) > 1:
+            trained_error(model)
         model.to(chosen_device(config.device, would_gain=found.task.useful_threads is None))
         true_climate = Climate.of_states(truth.climate, truth.layout)
         with limited_threads(found.task.useful_threads):
             if system is not None and system.size == system.sites:
                 true_climate = Climate.of(Physical(system), truth, config.climate_steps)
-            result = Forecast(Skill.of(model, truth), Climate.of(model, truth, config.climate_steps), true_climate)
+            skill = Skill.of(model, truth, ensemble_size)
+            result = Forecast(skill, Climate.of(model, truth, config.climate_steps), true_climate)
         _echo_forecast(result, len(truth.trajectories))
         if output is not None:
             with output.writing() as folder:
@@ -73,14 +79,16 @@ def _echo_scores(scores: Scores, forecasts: int) -> None:
     """Print a table for each of a few levels, at a few leads."""
     leads, levels = len(scores.lead_times), np.flatnonzero(scores.shares)
     listed = sorted({lead for lead in (*_LISTED_LEADS, leads) if lead <= leads})
-    headings = [" ".join([*name.split("_")[:-1], name.split("_")[-1].upper()]) for name in scores.columns]
-    for level in levels[:MOST_LISTED_VARIABLES]:
-        rows = [["lead", scores.lead_unit, *headings]]
+    tables = {counted(forecasts, "forecast"): COLUMNS}
+    if scores.ensembles is not None:
+        tables[f"{counted(scores.ensembles[0], 'ensemble')} with {scores.ensembles[1]} members"] = ENSEMBLE_COLUMNS
+    for level, (scored, names) in product(levels[:MOST_LISTED_VARIABLES], tables.items()):
+        rows = [["lead", scores.lead_unit, *map(heading_of, names)]]
         for lead in listed:
-            values = (f"{column[level, lead - 1]:.3g}" for column in scores.columns.values())
+            values = (f"{scores.columns[name][level, lead - 1]:.3g}" for name in names)
             rows.append([str(lead), f"{scores.lead_times[lead - 1]:.4g}", *values])
         title = "" if scores.levels == ["variable 0"] else f" of {scores.levels[level]}"
-        echo(f"Scores of {counted(forecasts, 'forecast')}{title}:\n{aligned(rows)}")
+        echo(f"Scores of {scored}{title}:\n{aligned(rows)}")
     if len(levels) > MOST_LISTED_VARIABLES:
         echo(f"The scores of the other {len(levels) - MOST_LISTED_VARIABLES:,} variables and levels are in scores.csv.")
 

@@ -112,5 +112,6 @@ def _frozen_copy(task: LorenzTask) -> LorenzTask:
     network = copy.deepcopy(task.network).cpu()
     twin = LorenzTask(network=network, spec=task.spec)
     twin.config, twin.spec = twin.config.changed(name=task.config.name), task.spec  # the copy keeps its architecture
+    twin.model_error = copy.deepcopy(task.model_error)
     is_double = any(weight.dtype == torch.float64 for weight in network.parameters())
-    return (twin.double() if is_double else twin.float()).eval().requires_grad_(False)
+    return (twin.double() if is_double else twin.float()).cpu().eval().requires_grad_(False)

@@ -56,7 +56,7 @@ class Esmda(Filter):
 
     def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
         draws, start = generator(self.seed, row), state["members"]
-        path = self._path(start, errors := self._interval_errors(state, draws), row)
+        path = self._path(start, errors := self._errors(state, start, row, draws), row)
         forecast, predicted = path[:, -1], self._predicted(start, path, row)
         smoothing, at_start = self._half(start, predicted, state["correlations"][0], row, state["inflation"])
 

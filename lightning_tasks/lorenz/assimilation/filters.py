@@ -26,6 +26,9 @@ from lightning_tasks.lorenz.assimilation.transform import (
     precision_of,
     rotated,
 )
+from lightning_tasks.lorenz.ensembles import step_errors
+from lightning_tasks.lorenz.model_error import crps_of
+from lightning_tasks.lorenz.network import Surrogate
 from lightning_tasks.lorenz.physical import Model
 from lightning_tasks.lorenz.plots import ensemble_figure
 from lightning_tasks.runtime.random_state import generator
@@ -40,8 +43,8 @@ _DOUBT = 7  # five times the scatter of one squared innovation, so that chance a
 class Filter:
     """The ensemble transform Kalman filter (ETKF), or with a ``taper`` its local form (LETKF).
 
-    ``model`` is in float64. At each of its calls, each member gets one of the (N, sites) ``model_errors``. ``seed`` and
-    a cycle's number give all that is drawn in that cycle.
+    ``model`` is in float64. At each of its calls, each member gets the model's own noise if it has any, or else one of
+    the (N, sites) ``model_errors``. ``seed`` and a cycle's number give all that is drawn in that cycle.
     """
 
     problem: Problem
@@ -83,7 +86,7 @@ class Filter:
     def step(self, state: Tensors, row: int) -> tuple[Tensors, Tensors]:
         """Run one cycle, and return the next state and the cycle's record."""
         draws = generator(self.seed, row)
-        path = self._path(state["members"], self._interval_errors(state, draws), row)
+        path = self._path(state["members"], self._errors(state, state["members"], row, draws), row)
         members, predicted = path[:, -1], self._predicted(state["members"], path, row)
         transform = self._transform(anomalies(predicted), self._innovations(predicted, row), row, state)
         analysis = self._reined_in(transform(members), members)
@@ -101,24 +104,36 @@ class Filter:
             path.append(members := self.model.later(snapshot).rollout(members, 1)[:, 0] + error)
         return torch.stack(path, dim=1)
 
-    def _interval_errors(self, state: Tensors, draws: np.random.Generator) -> Tensor:
-        return torch.stack([self._errors(state, draws) for _ in range(self.problem.obs_every)], dim=1)
+    def newest(self, state: Tensors, cycles: int) -> Tensor:
+        """Return the members at the time of the last observations, from the state after so many cycles."""
+        return state["members"]
 
-    def _errors(self, state: Tensors, draws: np.random.Generator, calls: int = 1) -> Tensor:
-        """Draw for each member the error that the model makes in so many calls."""
-        if self.model_errors is None:
-            return torch.zeros_like(state["members"])
-        errors = self.model_errors[self._tensor(draws.integers(len(self.model_errors), size=self.members))]
-        return math.sqrt(calls) * state["error_scale"] * (errors - errors.mean(0))
+    @cached_property
+    def _has_own_noise(self) -> bool:
+        return isinstance(self.model, Surrogate) and self.model.is_stochastic
+
+    def _errors(self, state: Tensors, members: Tensor, row: int, draws: np.random.Generator) -> Tensor:
+        """Draw the (members, snapshots, sites) errors that the model makes in a cycle's interval, from these members."""
+        every = self.problem.obs_every
+        if self._has_own_noise:
+            assert isinstance(self.model, Surrogate)
+            errors = step_errors(self.model.later(row * every), members, every, draws)
+        elif self.model_errors is not None:
+            errors = self.model_errors[
+                self._tensor(draws.integers(len(self.model_errors), size=(every, self.members)).T)
+            ]
+        else:
+            return members.new_zeros(self.members, every, members.shape[1])
+        return state["error_scale"] * (errors - errors.mean(0))
 
     def _following(self, state: Tensors, members: Tensor, transform: Transform, predicted: Tensor, row: int) -> Tensors:
         """Return the next cycle's state.
 
-        A surrogate may err more than on its training data, so its sampled errors are scaled up until they explain the
+        A surrogate may err more than on its training data, so its errors are scaled up until they explain the
         innovations.
         """
         scale = state["error_scale"]
-        if self.model_errors is not None:
+        if self._has_own_noise or self.model_errors is not None:
             weights = self.observer.weights[row]
             count, spread = weights.sign().sum(), (predicted.var(0) * weights.square()).sum()
             unexplained = (self._innovations(predicted, row) * weights).square().sum() - count - spread
@@ -175,10 +190,15 @@ class Smoother(Filter):
         transform, start, path = self._analyse(state, predicted, row, length)
         start = self._reined_in(start, state["members"])
         if length == self.window:
-            start = self._reined_in(path[:, every - 1], forecast[:, every - 1]) + self._errors(state, draws, every)
+            errors = self._errors(state, start, row + 1 - length, draws).sum(dim=1)
+            start = self._reined_in(path[:, every - 1], forecast[:, every - 1]) + errors
         following = self._following(state, rotated(start, draws), transform, predicted, row)
         record = self._record(forecast[:, -1], predicted, path[:, -1], row, draws)
         return following, record | {"inflation": transform.inflation.mean()}
+
+    def newest(self, state: Tensors, cycles: int) -> Tensor:
+        leads = min(cycles, self.window - 1) * self.problem.obs_every
+        return self._model_in(cycles).rollout(state["members"], leads)[:, -1] if leads else state["members"]
 
     def _model_in(self, row: int) -> Model:
         """Return the model for states at the start of a cycle's window."""
@@ -221,13 +241,6 @@ class Hybrid(Smoother):
         return transform, start, self._model_in(row).rollout(start, one.obs_every)
 
 
-def crps_of(members: Tensor, truth: Tensor) -> Tensor:
-    """Return the continuous ranked probability score at each site, in the form that few members do not bias."""
-    count = len(members)
-    places = torch.arange(1 - count, count, 2, dtype=members.dtype, device=members.device)
-    return (members - truth).abs().mean(0) - places @ members.sort(dim=0).values / (count * (count - 1))
-
-
 @dataclass
 class EnsembleAnalysis(Cycles):
     """The result of an ensemble method for each cycle, at the time of its newest observations.
@@ -241,6 +254,7 @@ class EnsembleAnalysis(Cycles):
         innovations: (cycles, 2): the sum of the squared innovations over their expected squares, and their number.
         inflation: The factor on the forecast's variance, as a mean over the grid.
         members: The last members, which for the iterative methods stand at the start of the next window.
+        newest: The members at the last observations' time, from which a forecast can start.
         error: The analysis's RMSE, if the truth is known.
         forecast_error: The forecast's RMSE, if the truth is known.
     """
@@ -253,17 +267,20 @@ class EnsembleAnalysis(Cycles):
     innovations: np.ndarray
     inflation: np.ndarray
     members: np.ndarray
+    newest: np.ndarray
     error: np.ndarray | None
     forecast_error: np.ndarray | None
 
     @classmethod
-    def of(cls, found: dict[str, np.ndarray], members: np.ndarray, errors: np.ndarray | None) -> "EnsembleAnalysis":
+    def of(
+        cls, found: dict[str, np.ndarray], members: np.ndarray, newest: np.ndarray, errors: np.ndarray | None
+    ) -> "EnsembleAnalysis":
         """Assemble the result from the cycles' records and the analyses' differences from the truth."""
         x, settled = found["x"], slice(int(SETTLING_FRACTION * len(found["x"])), None)
         ranks = np.bincount(found["rank"][settled][np.isfinite(found["crps"][settled])], minlength=len(members) + 1)
         both = (None, None) if errors is None else (rms(errors), rms(errors + found["forecast"] - x))
         states = x, found["x_std"], found["forecast"], found["crps"]
-        return cls(*states, ranks, found["innovations"], found["inflation"], members, *both)
+        return cls(*states, ranks, found["innovations"], found["inflation"], members, newest, *both)
 
     def __repr__(self) -> str:
         return f"EnsembleAnalysis({len(self.x):,} cycles of {len(self.members)} members)"

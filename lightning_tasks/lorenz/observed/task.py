@@ -44,7 +44,7 @@ class ObservedLorenzTask(LorenzTask):
     _analysed_by: Mapping[str, Any] = MappingProxyType({})
 
     def unused_settings(self, stage: str) -> dict[str, str]:
-        unused = dict.fromkeys(("clamp", "noise"), "it is not used in learning from observations")
+        unused = dict.fromkeys(("clamp", "noise", "stochastic", "loss"), "it is not used in learning from observations")
         return super().unused_settings(stage) | unused
 
     def check_data(self, datamodule: Any, stage: str) -> None:

@@ -1,0 +1,78 @@
+"""The noise that makes a surrogate's forecast an ensemble, and the score by which it is learnt."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from lightning_tasks.datamodules.lorenz.grid import Grid
+from lightning_tasks.lorenz.waves import Waves
+
+_MODES, _WIDTH = 64, 8
+_FIRST_SIZE = 1e-4  # in standard deviations. From below, the CRPS finds any size within a hundred steps.
+_SIZE_RATE, _PLACE_RATE = 4, 0.3  # how much faster than the other weights the overall size learns, and a point's own
+
+
+class ModelError(nn.Module):
+    """A random field like the error of a network's step, which is added to that step.
+
+    It is the sum of two patterns, each with a spectrum and a memory in time of its own. A small network sets its size
+    at each point from the state there, and from ``given`` channels such as the time of day. All is in scaled units.
+
+    Args:
+        grid: The arguments of the ``Grid``.
+        given: The number of the network's channels beside the state's.
+    """
+
+    is_trained: Tensor
+
+    def __init__(self, grid: dict[str, object], given: int = 0) -> None:
+        super().__init__()
+        self.grid = Grid(**grid)  # type: ignore[arg-type]
+        self.waves, variables = Waves(self.grid, _MODES), self.grid.variables
+        self.shape = (2 * variables, self.grid.points)  # of one member's draw in one step
+        self.log_size = nn.Parameter(torch.zeros(2 * variables, 1))
+        # The last column is for what is finer than any wave.
+        self.log_spectrum = nn.Parameter(torch.zeros(2 * variables, self.waves.scales.shape[-1] + 1))
+        self.memory = nn.Parameter(torch.tensor([0.3, 1.2]).repeat_interleave(variables)[:, None])
+        self.hidden, self.head = nn.Linear(variables + given, _WIDTH), nn.Parameter(torch.zeros(_WIDTH, variables))
+        self.log_place = None if all(self.grid.wraps) else nn.Parameter(torch.zeros(variables, self.grid.points))
+        self.register_buffer("is_trained", torch.tensor(False))
+
+    def remembered(self, earlier: Tensor | None, drawn: Tensor) -> Tensor:
+        """Return a step's standard normal (N, *shape) patterns, from the last step's and from a new draw."""
+        return drawn if earlier is None else earlier * self.memory.tanh() + drawn / self.memory.cosh()
+
+    def forward(self, patterns: Tensor, states: Tensor, given: Tensor | None) -> Tensor:
+        """Return the errors of the step from (N, sites) states. ``given`` broadcasts to (N, channels, points)."""
+        patterns, x = patterns.transpose(0, 1), states.unflatten(1, (self.grid.variables, -1))
+        logs = self.log_spectrum + _SIZE_RATE * self.log_size + math.log(_FIRST_SIZE)
+        finest, factors = logs[:, -1, None, None].exp(), (self.waves.scales @ logs[:, :-1].T).exp().mT[:, :, None]
+        in_waves = self.waves.synthesise(self.waves.analyse(patterns) * (factors - finest))
+        noise = (patterns * finest + in_waves.view(patterns.shape)).unflatten(0, (2, -1)).sum(dim=0).transpose(0, 1)
+        seen = x if given is None else torch.cat([x, given.expand(len(x), -1, x.shape[2])], dim=1)
+        log_sizes = (self.hidden(seen.mT).tanh() @ self.head).mT / math.sqrt(_WIDTH)
+        log_sizes = log_sizes if self.log_place is None else log_sizes + _PLACE_RATE * self.log_place
+        return (noise * log_sizes.exp()).flatten(1)
+
+    def crps(self, misses: Tensor, weights: Tensor | None) -> Tensor:
+        """Return the mean fair CRPS at the sites and that of the waves, from (members, N, sites) forecasts minus truth.
+
+        The first alone would be the same for a smooth error and for one that differs from point to point.
+        """
+        at_sites = crps_of(misses, misses.new_zeros(()))
+        fields = misses.flatten(0, 1).unflatten(1, (self.grid.variables, -1)).transpose(0, 1)
+        of_waves = self.waves.analyse(fields).unflatten(2, misses.shape[:2]).movedim(2, 0)
+        in_waves = crps_of(of_waves, misses.new_zeros(())).mean() * math.sqrt(self.waves.angles.numel())
+        return torch.stack([(at_sites if weights is None else at_sites * weights).mean(), in_waves])
+
+
+def crps_of(members: Tensor, truth: Tensor) -> Tensor:
+    """Return the continuous ranked probability score of each value, in the fair form that few members do not bias."""
+    count = len(members)
+    if count == 2:  # as in training, where sorting would take longer than the network
+        return (members - truth).abs().mean(0) - (members[0] - members[1]).abs() / 2
+    places = torch.arange(1 - count, count, 2, dtype=members.dtype, device=members.device)
+    return (members - truth).abs().mean(0) - torch.tensordot(places, members.sort(dim=0).values, 1) / (
+        count * (count - 1)
+    )
