@@ -9,20 +9,40 @@ It needs neuraloperator and torch-harmonics. The folder keeps the data. A rival 
 import argparse
 import json
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import lightning_tasks as lt
 from benchmarks.pdes import rivals
-from benchmarks.pdes.data import Data
+from benchmarks.pdes.data import Data, file_of, is_sphere
 from benchmarks.pdes.systems import SYSTEMS
 
 MINUTES = 10
 
 
-def rival(name: str, data: Data, trial_minutes: float) -> tuple[torch.nn.Module, dict[str, object]]:
+def ours(data: Data) -> tuple[Callable[[Tensor], Tensor], dict[str, object]]:
+    """Train the preset as it is. Its time includes reading the files, validation, the spread and the closing figure."""
+    files = {
+        f"data.{key}": file_of(data.folder, data.system, part) for key, part in (("path", "train"), ("val_path", "val"))
+    }
+    wraps = {} if is_sphere(data.system) else {"data.periodic": True}
+    folder, start = data.folder / "runs" / data.system, time.process_time()
+    lt.fit("lorenz-general.yaml", files | wraps | {"trainer.default_root_dir": folder}, fresh=True)
+    minutes, task = (time.process_time() - start) / 60, lt.load(folder)
+
+    def step(states: Tensor) -> Tensor:
+        return (task((states * data.std + data.mean).flatten(1)).view_as(states) - data.mean) / data.std
+
+    return step, {"minutes": minutes}
+
+
+def rival(name: str, data: Data, trial_minutes: float) -> tuple[Callable[[Tensor], Tensor], dict[str, object]]:
     tried = {rate: rivals.trained(name, data, rate, 60 * trial_minutes) for rate in rivals.RATES}
     errors = {rate: data.rollout_error(model, "val") for rate, model in tried.items()}
     best = min(errors, key=errors.__getitem__)
@@ -41,7 +61,7 @@ def main() -> None:
     for system in options.systems:
         data = Data(options.folder, system)
         for name in options.models:
-            model, notes = rival(name, data, options.trial_minutes)
+            model, notes = ours(data) if name == "ours" else rival(name, data, options.trial_minutes)
             errors = {part: data.rollout_error(model, part) for part in ("val", "test")}
             errors["persistence"] = data.rollout_error(lambda states: states, "test")
             print(system, name, json.dumps(errors | data.long_run(model) | notes), flush=True)

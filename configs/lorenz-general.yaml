@@ -29,19 +29,19 @@ trainer:
   num_sanity_val_steps: 0
 
 stages:
-  - {name: short, epochs: 8, lr: [0.03, 0], mode: cos, data: {rollout: 2}}
+  - {name: short, epochs: 6, lr: [0.03, 0], mode: cos, data: {rollout: 2}}
   - name: long
     epochs: 1
     lr: [0.001, 0]
     mode: cos
-    data: {rollout: 10, epoch_windows: 800}
+    data: {rollout: 10, epoch_windows: 400}
     fresh_best: true
     fresh_optimizer: true
   - name: spread  # the network stays as it is, and the noise that makes its ensembles is learnt
     epochs: 1
     lr: [0.03, 0]
     mode: cos
-    data: {rollout: 10, epoch_windows: 1000}
+    data: {rollout: 10, epoch_windows: 500, batch_size: 2}
     model: {loss: crps}
     fresh_best: true
     fresh_optimizer: true

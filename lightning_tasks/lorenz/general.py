@@ -91,7 +91,7 @@ class General(nn.Module):
         if checks.count("modes", modes, at_least=0, at_most=512):
             if self.grid is None:
                 raise SettingError("modes", "waves need a grid. Give its shape too, or use a LorenzDataModule.")
-            self.far = Far(grid, modes, 2 * width, inputs)
+            self.far = Far(grid, modes, 2 * width, self.stencil.in_features, inputs)
             self.source = nn.Parameter(torch.zeros(grid.variables, grid.points)) if is_uniform else None
             rows = [length if axis == latitude_axis else 1 for axis, length in enumerate(grid.shape)]
             self.zones = None if latitudes is None else nn.Parameter(torch.zeros(2 * width, *rows))
@@ -111,6 +111,7 @@ class General(nn.Module):
         x = states.reshape(-1, variables, points).transpose(0, 1).contiguous()
         neighbours, kernel = self._neighbours(points), _kernel(self.stencil, variables)
         bias = self._bias(x, given, neighbours)
+        gated = _gated if self.far is None else _gated_quickly
         if self.far is not None:
             (read, write), kernel = self.far.prepared(), torch.cat([kernel, self.far.to_gates.weight], dim=1)
 
@@ -119,13 +120,13 @@ class General(nn.Module):
             if self.far is not None:
                 coefficients, features = read(x)
                 seen = torch.cat([seen, features])
-            hidden = _gated(torch.addmm(bias, kernel, seen))
+            hidden = gated(torch.addmm(bias, kernel, seen))
             for layer in self.layers:
-                hidden = hidden + _gated(_applied(layer, hidden))
+                hidden = hidden + gated(_applied(layer, hidden))
             found = _applied(self.head, hidden)
             if self.far is None:
                 return found.view_as(x)
-            found = write(coefficients, features, found).view_as(x)
+            found = write(coefficients, seen, found).view_as(x)
             return self.changes * (found if self.source is None else found + self.source[:, None])
 
         for _ in range(self.substeps):
@@ -193,3 +194,8 @@ def _gated(hidden: Tensor) -> Tensor:
     """
     gates, values = hidden.chunk(2)
     return gates.tanh() * values
+
+
+def _gated_quickly(hidden: Tensor) -> Tensor:
+    """Gate the features by a sigmoid, which is one kernel, and on a CPU several times as fast."""
+    return nn.functional.glu(hidden, dim=0)

@@ -115,7 +115,7 @@ class LorenzTask(AdaptingTask):
         On a large grid it stays eager, since it then needs a fraction of the memory.
         """
         is_small = self._layout is None or self._layout.grid.points < LARGE_GRID
-        is_gaining = device.type == "cpu" and self.config.name in FOR_ANY_GRID and is_small
+        is_gaining = device.type == "cpu" and self.config.name == "general" and is_small
         return _LEADS_THAT_REPAY // (self._rollout or 1) if is_gaining else super().batches_that_repay_compiling(device)
 
     def create_optimizer(self) -> Optimizer:
@@ -256,7 +256,7 @@ class LorenzTask(AdaptingTask):
         return dict(zip(_error_names(len(errors)), sums, strict=True))
 
     def _ensemble_step(self, batch: Any, slot: Slot) -> Tensor:
-        """Return the loss of the model error, in which a lead counts the less the later it is, as its error is larger."""
+        """Return the loss of the model error, in which the later leads count less, since their errors are larger."""
         assert self.model_error is not None
         windows, drivers = self._windows(batch)
         draws = step_noise(windows, slot, TRAINING_MEMBERS * math.prod(self.model_error.shape))

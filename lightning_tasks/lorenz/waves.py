@@ -146,7 +146,7 @@ def _harmonics(orders: np.ndarray, latitudes: np.ndarray, columns: int) -> tuple
 
 
 def _legendre(count: int, north: np.ndarray) -> np.ndarray:
-    """Return the (order, degree, latitude) associated Legendre functions, each with a mean square of 1 on the sphere."""
+    """Return the (order, degree, latitude) associated Legendre functions, with mean squares of 1 on the sphere."""
     table, sine = np.zeros((count, count, len(north))), np.sin(north)
     table[0, 0] = 1
     for degree in range(1, count):

@@ -113,7 +113,7 @@ class Filter:
         return isinstance(self.model, Surrogate) and self.model.is_stochastic
 
     def _errors(self, state: Tensors, members: Tensor, row: int, draws: np.random.Generator) -> Tensor:
-        """Draw the (members, snapshots, sites) errors that the model makes in a cycle's interval, from these members."""
+        """Draw the (members, snapshots, sites) errors of the model in a cycle's interval, from these members on."""
         every = self.problem.obs_every
         if self._has_own_noise:
             assert isinstance(self.model, Surrogate)
