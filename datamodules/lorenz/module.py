@@ -117,9 +117,14 @@ class LorenzDataModule(BuiltInDataModule):
 
     def held_out(self) -> Trajectories:
         """Return trajectories that were not trained on: a file's test ones, or else the validation ones."""
-        stage = "test" if self.config.path and "test" in self._load() else "validate"
+        stage = "test" if self.config.path and self.forecasts_on_test_data else "validate"
         self.check_splits(stage)
         return self.trajectories(stage)
+
+    @property
+    def forecasts_on_test_data(self) -> bool:
+        """Whether ``truth`` gives data that chose nothing: new members, or a file's test part."""
+        return self.config.path is None or "test" in self._load()
 
     @property
     def can_score_forecasts(self) -> bool:

@@ -14,6 +14,7 @@ from lightning_tasks.datamodules.lorenz.layout import ASPECTS_OF_PLACE, STEP, La
 from lightning_tasks.datamodules.lorenz.spec import LorenzRequirements, LorenzSpec, ServedTrajectories
 from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
 from lightning_tasks.lorenz.config import LorenzConfig
+from lightning_tasks.lorenz.ensembles import error_arguments
 from lightning_tasks.lorenz.matching import inputs_of, offered_by, place_of, taken_by
 from lightning_tasks.lorenz.model_error import ModelError
 from lightning_tasks.lorenz.network import (
@@ -106,8 +107,7 @@ class AdaptingTask(GradientTask):
         self.surrogate.check_sites(data.sites, data.origin or "data.sites")
         if stage == "fit":
             if self.config.stochastic and self.model_error is None:
-                given = sum(self.inputs.given_channels.values())
-                self._set_model_error({"grid": data.layout.grid.arguments(), "given": given})
+                self._set_model_error(error_arguments(data, self.surrogate))
             system, layout = spec.system and spec.system.arguments(), data.origin and data.layout.outline()
             self.spec = self.spec.changed(sites=data.sites, system=system, layout=layout or None)
         elif self.spec.sites is None:

@@ -21,6 +21,7 @@ from lightning_tasks.core.config import (
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.lorenz.report import SPREAD
 
+NetworkName = Literal["multiscale", "general", "unet", "bilinear"]
 _VARIATIONAL = ("lbfgs", "line-search")
 _ITERATIVE = (*_VARIATIONAL, "hybrid", "ienks")
 LOCAL_METHODS = ("letkf", "esmda", "hybrid")
@@ -42,7 +43,7 @@ class LorenzConfig(GradientTaskConfig):
     report_charts = (SPREAD,)
     run_entries = ("forecast", "analysis")
 
-    name: Literal["multiscale", "general", "unet", "bilinear"] | None = setting("multiscale", COMMON, FIXED)
+    name: NetworkName | None = setting("multiscale", COMMON, FIXED)
     """The network. multiscale and general fit any grid: the first sees all of it, and the second a point's neighbours.
     unet is the original's, and bilinear has the form of Lorenz-96's equations."""
     network_args: dict[str, Any] | None = setting(None, COMMON, FIXED)
@@ -97,7 +98,12 @@ class LorenzConfig(GradientTaskConfig):
             raise SettingError("std", "has another length than mean. Give one value, or one for each site.")
 
 
-ObservedLorenzConfig = LorenzConfig
+class ObservedLorenzConfig(LorenzConfig):
+    """A surrogate's network, and how it is trained on the analyses of observations."""
+
+    name: NetworkName | None = setting("general", COMMON, FIXED)
+    """The network. general sees a point's neighbours, and has the few weights that noisy observations can fix. The
+    others are multiscale, unet and bilinear."""
 
 
 class _JobConfig(Config):

@@ -1,6 +1,8 @@
 """The noise that makes a surrogate's forecast an ensemble, and the score by which it is learnt."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from lightning_tasks.lorenz.waves import Waves
 
 _MODES, _WIDTH = 64, 8
 _FIRST_SIZE = 1e-4  # in standard deviations. From below, the CRPS finds any size within a hundred steps.
+_WIDEST = 1.1  # times the climate's deviation, which a long forecast's error exceeds a little
 _SIZE_RATE, _PLACE_RATE = 4, 0.3  # how much faster than the other weights the overall size learns, and a point's own
 
 
@@ -18,17 +21,21 @@ class ModelError(nn.Module):
 
     It is the sum of two patterns, each with a spectrum and a memory in time of its own. A small network sets its size
     at each point from the state there, and from ``given`` channels such as the time of day. All is in scaled units.
+    Forecasts multiply it by ``inflation``, since a network errs more on new data than on its training data.
 
     Args:
         grid: The arguments of the ``Grid``.
         given: The number of the network's channels beside the state's.
+        anomalies: Each variable's standard deviation about its climatology.
     """
 
     is_trained: Tensor
+    inflation: Tensor
+    anomalies: Tensor
 
-    def __init__(self, grid: dict[str, object], given: int = 0) -> None:
+    def __init__(self, grid: Mapping[str, Any], given: int, anomalies: Sequence[float]) -> None:
         super().__init__()
-        self.grid = Grid(**grid)  # type: ignore[arg-type]
+        self.grid = Grid(**grid)
         self.waves, variables = Waves(self.grid, _MODES), self.grid.variables
         self.shape = (2 * variables, self.grid.points)  # of one member's draw in one step
         self.log_size = nn.Parameter(torch.zeros(2 * variables, 1))
@@ -38,6 +45,8 @@ class ModelError(nn.Module):
         self.hidden, self.head = nn.Linear(variables + given, _WIDTH), nn.Parameter(torch.zeros(_WIDTH, variables))
         self.log_place = None if all(self.grid.wraps) else nn.Parameter(torch.zeros(variables, self.grid.points))
         self.register_buffer("is_trained", torch.tensor(False))
+        self.register_buffer("inflation", torch.ones(()))
+        self.register_buffer("anomalies", torch.tensor(anomalies)[:, None], persistent=False)
 
     def remembered(self, earlier: Tensor | None, drawn: Tensor) -> Tensor:
         """Return a step's standard normal (N, *shape) patterns, from the last step's and from a new draw."""
@@ -54,6 +63,18 @@ class ModelError(nn.Module):
         log_sizes = (self.hidden(seen.mT).tanh() @ self.head).mT / math.sqrt(_WIDTH)
         log_sizes = log_sizes if self.log_place is None else log_sizes + _PLACE_RATE * self.log_place
         return (noise * log_sizes.exp()).flatten(1)
+
+    def factors(self, members: Tensor, weights: Tensor | None) -> Tensor:
+        """Return the factor on the errors of (N, members, sites) ensembles in a forecast.
+
+        It falls to 0 as a variable's spread reaches that of its climate. A surrogate that is not chaotic would
+        otherwise let the errors add up long after the leads that it was trained on.
+        """
+        variances = members.var(dim=1).unflatten(1, (self.grid.variables, -1))
+        areas = torch.ones_like(variances[0]) if weights is None else weights.view_as(variances[0])
+        reached = (variances * areas).sum(2, keepdim=True) / (areas.sum(1, keepdim=True) * self.anomalies**2 + 1e-30)
+        factors = self.inflation * (1 - (reached / _WIDEST**2) ** 4).clamp(min=0)
+        return factors.expand_as(variances).flatten(1)[:, None]
 
     def crps(self, misses: Tensor, weights: Tensor | None) -> Tensor:
         """Return the mean fair CRPS at the sites and that of the waves, from (members, N, sites) forecasts minus truth.

@@ -25,7 +25,8 @@ NETWORKS: dict[str, type[nn.Module]] = {"unet": UNet, "bilinear": Bilinear, "gen
 FOR_ANY_GRID = ("multiscale", "general")
 _HEADROOM = 1.5  # of the general network, beyond the training data
 _SPECTRAL_REACH = 8  # a fourth derivative carries a change this far within one snapshot
-_MODES, _LEAST_WIDTH, _WIDTH_PER_VARIABLE, _LEAST_CHANGE = 64, 16, 4, 1e-3
+_MODES, _LEAST_WIDTH, _WIDTH_PER_VARIABLE = 64, 16, 4
+_SAMPLED_CHANGES, _LEAST_SIZE = 50, 1e-3
 
 
 def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
@@ -48,17 +49,18 @@ def arguments_for(
         arguments |= grid.arguments() | {"width": max(_LEAST_WIDTH, _WIDTH_PER_VARIABLE * grid.variables)}
         # Two Runge-Kutta steps follow a flow that moves by a short wave's length from one snapshot to the next.
         arguments |= {"substeps": 2, "reach": 3 - len(grid.shape), "modes": _MODES if grid.points > 1 else 0}
-        arguments["changes"] = _usual_changes(data, scaling)
+        changes = np.diff(data.spread_windows(_SAMPLED_CHANGES, 1).states, axis=1)[:, 0]
+        arguments["changes"] = variable_sizes(changes, grid.variables, scaling)
     elif system is not None and system.system == "kuramoto_sivashinsky":
         arguments["reach"] = _SPECTRAL_REACH
     return arguments | general_arguments(offer)
 
 
-def _usual_changes(data: Trajectories, scaling: "Scaling") -> list[float]:
-    """Return the root mean square of each variable's scaled change from one snapshot to the next."""
-    changes = np.diff(data.spread_windows(100, 1).states, axis=1)[:, 0] / scaling.std.cpu().numpy()
-    squares = np.ma.masked_invalid(changes.reshape(len(changes), data.layout.grid.variables, -1)) ** 2
-    return [float(f"{max(math.sqrt(each), _LEAST_CHANGE):.2g}") for each in squares.mean(axis=(0, 2)).filled(0)]
+def variable_sizes(differences: np.ndarray, variables: int, scaling: "Scaling") -> list[float]:
+    """Return each variable's scaled root mean square in (N, sites) differences, which are NaN at masked sites."""
+    scaled = (differences / scaling.std.cpu().numpy()).reshape(len(differences), variables, -1)
+    squares = np.square(np.ma.masked_invalid(scaled)).mean(axis=(0, 2)).filled(0)
+    return [float(f"{max(math.sqrt(each), _LEAST_SIZE):.3g}") for each in squares]
 
 
 def stepper(

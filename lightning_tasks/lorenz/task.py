@@ -24,7 +24,13 @@ from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.spec import LorenzSpec
 from lightning_tasks.lorenz.adapting import AdaptingTask
 from lightning_tasks.lorenz.config import LorenzConfig
-from lightning_tasks.lorenz.ensembles import TRAINING_MEMBERS, lead_scores, members_by_lead
+from lightning_tasks.lorenz.ensembles import (
+    TRAINING_MEMBERS,
+    inflation_for,
+    lead_scores,
+    members_by_lead,
+    spread_and_error,
+)
 from lightning_tasks.lorenz.inputs import UNDRIVEN, Drivers
 from lightning_tasks.lorenz.network import (
     FOR_ANY_GRID,
@@ -40,6 +46,7 @@ from lightning_tasks.runtime.loader import Slot
 from lightning_tasks.storage.figures import save_figure
 
 _PLOTTED_LEADS, _PLOTTED_VALUES = 200, 10_000_000
+_SPREAD_SUMS = ("variance", "error of the mean")
 _PARTS = 10  # into which the windows of a small evaluation fall
 _LEADS_THAT_REPAY = 16_000  # compiling the general network on a CPU, counted over all batches
 
@@ -193,7 +200,23 @@ class LorenzTask(AdaptingTask):
             for part in (slice(start, start + size) for start in range(0, len(windows), size)):
                 sums = self._error_sums(windows[part], drivers.of(part))
                 self.add_part({name: sums[name] for name in ("loss", *self.headline_metrics)}, len(windows[part]))
-        return self._error_sums(windows, drivers), len(windows)
+        sums = self._error_sums(windows, drivers)
+        if self._is_setting_inflation:
+            found = spread_and_error(self.surrogate.at(drivers), windows)
+            sums |= {
+                f"{name} {n}": value
+                for name, row in zip(_SPREAD_SUMS, found, strict=True)
+                for n, value in enumerate(row)
+            }
+        return sums, len(windows)
+
+    def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
+        """While the model error is trained, also set its inflation to what the validation data calls for."""
+        if not self._is_setting_inflation or self.model_error is None:
+            return super().compute_metrics(sums, count)
+        of_spread = [[sums.pop(key) for key in list(sums) if key.startswith(name)] for name in _SPREAD_SUMS]
+        self.model_error.inflation.fill_(inflation := inflation_for(*of_spread))
+        return super().compute_metrics(sums, count) | {"inflation": inflation}
 
     def predict_step(self, batch: Mapping[str, Any] | Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """Return each state's (N, leads, sites) ``forecast``, with its ``member`` and ``snapshot`` if known.
@@ -254,6 +277,10 @@ class LorenzTask(AdaptingTask):
         errors = lead_errors(self.network, windows, None, self.inputs, drivers, weights=self._weights(windows))
         sums = torch.cat([errors.mean()[None], errors]) * len(windows)
         return dict(zip(_error_names(len(errors)), sums, strict=True))
+
+    @property
+    def _is_setting_inflation(self) -> bool:
+        return self.config.loss == "crps" and self._stage == "fit" and self.scored_split == "val"
 
     def _ensemble_step(self, batch: Any, slot: Slot) -> Tensor:
         """Return the loss of the model error, in which the later leads count less, since their errors are larger."""

@@ -32,14 +32,14 @@ def write_observations(values):
 def test_a_file_is_scaled_unless_the_weights_know_it_unscaled(settings):
     np.save("a.npy", SERIES + 280)
     connect(task := LorenzTask(**settings), LorenzDataModule("a.npy"), "fit")
-    assert task.config.name == settings.get("name", "unet" if settings else "general")
+    assert task.config.name == settings.get("name", "unet" if settings else "multiscale")
     assert task.spec.mean == (None if "init_from" in settings else pytest.approx([280], abs=0.1))
 
 
 def test_each_system_gets_what_it_needs():
     assert Ensemble(system="two_scale").forcing == 10 and Ensemble().forcing == 8
     data = LorenzDataModule(system="kuramoto_sivashinsky", members=1, val_members=1, snapshots=2, spinup=0)
-    connect(task := LorenzTask(), data, "fit")
+    connect(task := LorenzTask("general"), data, "fit")
     assert task.network.reach == 8
 
 

@@ -62,6 +62,8 @@ def forecast(
             skill = Skill.of(model, truth, ensemble_size)
             result = Forecast(skill, Climate.of(model, truth, config.climate_steps), true_climate)
         _echo_forecast(result, len(truth.trajectories))
+        if ensemble_size > 1 and not found.data.forecasts_on_test_data:
+            echo("The ensembles were scaled to fit this validation part. A test part would score their spread fairly.")
         if output is not None:
             with output.writing() as folder:
                 write_arrays(folder / "forecast.npz", result.arrays())

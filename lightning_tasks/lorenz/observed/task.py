@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from lightning_tasks.components.state_dicts import weights_of
 from lightning_tasks.components.task import Scores
+from lightning_tasks.core.config import takes
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz.observed_module import ObservedLorenzDataModule
+from lightning_tasks.datamodules.lorenz.spec import LorenzSpec
 from lightning_tasks.lorenz.assimilation.distances import taper_for
+from lightning_tasks.lorenz.config import ObservedLorenzConfig
 from lightning_tasks.lorenz.network import stepper
 from lightning_tasks.lorenz.observed.reanalysis import Reanalysis, reanalyse
 from lightning_tasks.lorenz.task import LorenzTask
@@ -42,6 +45,10 @@ class ObservedLorenzTask(LorenzTask):
     # checkpoint has in its place what made it: the network's weights and its noise at the start of the epoch.
     _analysis: Tensor | None = None
     _analysed_by: Mapping[str, Any] = MappingProxyType({})
+
+    @takes(ObservedLorenzConfig, LorenzSpec)
+    def __init__(self, config: ObservedLorenzConfig, spec: LorenzSpec | None = None) -> None:
+        super().__init__(config, spec)
 
     def unused_settings(self, stage: str) -> dict[str, str]:
         unused = dict.fromkeys(("clamp", "noise", "stochastic", "loss"), "it is not used in learning from observations")
