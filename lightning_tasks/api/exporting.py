@@ -48,7 +48,7 @@ def export(source: PathLike, out: PathLike, weights: Weights = "auto", into: Lig
     if into is None:
         return export_from(*sources_for(source, None, "export"), weights, os.fspath(out))
     path = _checked_target(os.fspath(out))
-    return _write(into, LoadedCheckpoint.find(source).load_into(into, weights), path, in_run=False)
+    return _write(into, LoadedCheckpoint.find(source).load_into_given(into, weights), path, in_run=False)
 
 
 def export_from(sources: ConfigSources, source: str | None, weights: Weights, out: str | None) -> Path:

@@ -142,6 +142,12 @@ class LoadedCheckpoint:
         _given(task, state, self.path)
         return name
 
+    def load_into_given(self, task: LightningModule, weights: Weights) -> str:
+        """Do that for a task that the user has built. One of ours also takes its data's spec, such as a scaling."""
+        if isinstance(task, BuiltInTask):
+            task.on_load_checkpoint(self.checkpoint)
+        return self.load_into(task, weights)
+
 
 def _given(task: LightningModule, state: dict[str, Any], source: PathLike) -> LightningModule:
     try:
@@ -175,7 +181,7 @@ def load(source: PathLike, weights: Weights = "auto", into: LightningModule | No
         return imported.eval()
     saved = LoadedCheckpoint.find(source)
     if into is not None:
-        saved.load_into(into, weights)
+        saved.load_into_given(into, weights)
         return into.eval()
     model = {"model": saved.evaluation_config()["model"]}
     saved.refuse_foreign_classes(model)

@@ -186,6 +186,15 @@ class AdaptingTask(GradientTask):
         if entry.get("lorenz", {}).get("float64"):
             self.double()
 
+    def _take_spec(self, saved: LorenzSpec) -> None:
+        """Take over what a checkpoint's weights were trained with, and what of their data this task does not know."""
+        self._set_scaling(saved.mean, saved.std)
+        self._set_inputs(saved.network_inputs)
+        if self.model_error is None:
+            self._set_model_error(saved.model_error)
+        if self.spec.sites is None:
+            self.spec = self.spec.changed(sites=saved.sites, system=saved.system, layout=saved.layout)
+
     def _set_model_error(self, arguments: dict[str, Any] | None) -> None:
         self.model_error = None if arguments is None else ModelError(**arguments).to(self.device).to(self.dtype)
         self.spec = self.spec.changed(model_error=arguments)

@@ -83,7 +83,7 @@ class LorenzConfig(GradientTaskConfig):
     which would otherwise grow in a long forecast."""
     stochastic: bool = setting(False, FIXED)
     """Give the surrogate a random model error, with which it forecasts ensembles. ``loss: crps`` trains it."""
-    loss: Literal["mse", "crps"] = setting("mse", STAGED, TRAINING)
+    loss: Literal["mse", "crps"] = setting("mse", STAGED)
     """mse trains the network. crps holds it still, and trains its model error by the fair CRPS of two members."""
     members: int | None = setting(None, NEUTRAL, PREDICT_SHORTCUT, at_least=2, at_most=1000)
     """Have ``predict`` write an ensemble of this size from each state, or one from a file of members at one time."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.datamodules.lorenz.trajectories import Trajectories
 from lightning_tasks.lorenz.inputs import HARMONICS, Drivers
-from lightning_tasks.lorenz.model_error import ModelError
+from lightning_tasks.lorenz.model_error import ModelError, crps_of
 from lightning_tasks.lorenz.network import Surrogate, stepper, variable_sizes
 from lightning_tasks.runtime.random_state import generator
 
@@ -39,17 +39,19 @@ def members_by_lead(model: Surrogate, states: Tensor, leads: int, keys: Iterable
         yield model.inputs.masked(model.scaling.undo(following), model.missing)
 
 
-def spread_and_error(model: Surrogate, windows: Tensor) -> Tensor:
-    """Return the (2, leads) variance of scaled windows' members, and the squared error of a large ensemble's mean.
+def validation_sums(model: Surrogate, windows: Tensor) -> Tensor:
+    """Return the (3, leads) fair CRPS of scaled windows, their members' variance, and the squared error of the mean.
 
-    Both are sums over the windows, without the inflation. A window's noise follows from its first values.
+    They are sums over the windows, without the inflation, and hold for an ensemble of any size. A window's noise
+    follows from its first values, and so is the same in any batch.
     """
     assert model.error is not None
     keys = windows[:, 0].float().nan_to_num().view(torch.int32).long().sum(dim=1, keepdim=True).abs().tolist()
     starts, weights = windows[:, :1].expand(-1, 2, -1), 1 if model.inputs.weights is None else model.inputs.weights
     leads = _perturbed(model, starts, _draws(model.error, starts, windows.shape[1] - 1, keys))
-    first, second = (torch.stack(list(leads), dim=2) - windows[:, None, 1:]).unbind(dim=1)
-    return (torch.stack([(first - second).square() / 2, first * second]) * weights).mean(dim=3).sum(dim=1)
+    first, second = misses = (torch.stack(list(leads), dim=2) - windows[:, None, 1:]).transpose(0, 1)
+    scores = crps_of(misses, misses.new_zeros(())), (first - second).square() / 2, first * second
+    return torch.stack([(each * weights).mean(dim=2).sum(dim=0) for each in scores])
 
 
 def inflation_for(variances: Sequence[float], errors: Sequence[float]) -> float:

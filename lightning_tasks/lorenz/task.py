@@ -29,7 +29,7 @@ from lightning_tasks.lorenz.ensembles import (
     inflation_for,
     lead_scores,
     members_by_lead,
-    spread_and_error,
+    validation_sums,
 )
 from lightning_tasks.lorenz.inputs import UNDRIVEN, Drivers
 from lightning_tasks.lorenz.network import (
@@ -195,28 +195,23 @@ class LorenzTask(AdaptingTask):
 
     def score_batch(self, batch: Tensor) -> Scores:
         windows, drivers = self._windows(batch)
-        if self.wants_parts:  # neighbouring windows overlap, so a part is a long stretch of them
-            size = math.ceil(len(windows) / math.ceil(_PARTS / self._spread.batches))
-            for part in (slice(start, start + size) for start in range(0, len(windows), size)):
-                sums = self._error_sums(windows[part], drivers.of(part))
-                self.add_part({name: sums[name] for name in ("loss", *self.headline_metrics)}, len(windows[part]))
-        sums = self._error_sums(windows, drivers)
-        if self._is_setting_inflation:
-            found = spread_and_error(self.surrogate.at(drivers), windows)
-            sums |= {
-                f"{name} {n}": value
-                for name, row in zip(_SPREAD_SUMS, found, strict=True)
-                for n, value in enumerate(row)
-            }
-        return sums, len(windows)
+        if not self.wants_parts:
+            return self._error_sums(windows, drivers), len(windows)
+        # Neighbouring windows overlap, so a part is a long stretch of them.
+        size, found = math.ceil(len(windows) / math.ceil(_PARTS / self._spread.batches)), []
+        for part in (slice(start, start + size) for start in range(0, len(windows), size)):
+            found.append(sums := self._error_sums(windows[part], drivers.of(part)))
+            self.add_part({name: sums[name] for name in ("loss", *self.headline_metrics)}, len(windows[part]))
+        return {name: torch.stack([sums[name] for sums in found]).sum() for name in found[0]}, len(windows)
 
     def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
         """While the model error is trained, also set its inflation to what the validation data calls for."""
-        if not self._is_setting_inflation or self.model_error is None:
-            return super().compute_metrics(sums, count)
-        of_spread = [[sums.pop(key) for key in list(sums) if key.startswith(name)] for name in _SPREAD_SUMS]
-        self.model_error.inflation.fill_(inflation := inflation_for(*of_spread))
-        return super().compute_metrics(sums, count) | {"inflation": inflation}
+        variances, errors = ([sums.pop(key) for key in list(sums) if key.startswith(name)] for name in _SPREAD_SUMS)
+        metrics = super().compute_metrics(sums, count)
+        if variances and self.model_error is not None and (self._stage, self.scored_split) == ("fit", "val"):
+            metrics["inflation"] = inflation_for(variances, errors)
+            self.model_error.inflation.fill_(metrics["inflation"])
+        return metrics
 
     def predict_step(self, batch: Mapping[str, Any] | Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """Return each state's (N, leads, sites) ``forecast``, with its ``member`` and ``snapshot`` if known.
@@ -267,20 +262,22 @@ class LorenzTask(AdaptingTask):
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         self._start_means(state["leads"])
         self._began_from_file = state["began_from_file"]
-        self._set_scaling(settings["spec"]["mean"], settings["spec"]["std"])
-        self._set_inputs(settings["spec"].get("network_inputs"))
+        self._take_spec(LorenzSpec(**settings["spec"]))
 
     def _writing_forecasts(self, path: Path) -> AbstractContextManager[Callable[[Any], None]]:
         return writing_forecasts(path, lambda: self._layout)
 
     def _error_sums(self, windows: Tensor, drivers: Drivers) -> dict[str, Tensor]:
         errors = lead_errors(self.network, windows, None, self.inputs, drivers, weights=self._weights(windows))
-        sums = torch.cat([errors.mean()[None], errors]) * len(windows)
-        return dict(zip(_error_names(len(errors)), sums, strict=True))
-
-    @property
-    def _is_setting_inflation(self) -> bool:
-        return self.config.loss == "crps" and self._stage == "fit" and self.scored_split == "val"
+        sums = dict(
+            zip(_error_names(len(errors)), torch.cat([errors.mean()[None], errors]) * len(windows), strict=True)
+        )
+        if self.config.loss == "crps" and self.model_error is not None:
+            crps, *rows = validation_sums(self.surrogate.at(drivers), windows)
+            sums["loss"] = crps.mean()
+            for name, row in zip(_SPREAD_SUMS, rows, strict=True):
+                sums |= {f"{name} at {lead}": value for lead, value in enumerate(row)}
+        return sums
 
     def _ensemble_step(self, batch: Any, slot: Slot) -> Tensor:
         """Return the loss of the model error, in which the later leads count less, since their errors are larger."""

@@ -15,7 +15,7 @@ from lightning_tasks.lorenz.assimilation.filters import EnsembleAnalysis
 from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.storage.migrations import upgrade
 from tests.lorenz.support import QUICK_OBSERVED, WEIGHTS, daily_waves, quick_lorenz
-from tests.support import as_options
+from tests.support import as_options, quiet_trainer
 
 SERIES = np.random.default_rng(0).normal(size=(120, 8))
 SMALL = {"data.sites": 8, "data.time_step": 0.05, "data.snapshot_steps": 1}
@@ -154,3 +154,12 @@ def test_a_run_of_the_first_format_reads_its_file_as_it_did(trained, kept):
     entry = {"format_version": 1, "task": "LorenzTask", "config": {"data": {"init_args": data}}}
     upgrade({"lightning_tasks": entry, "hyper_parameters": trained})
     assert {key: data[key] for key in kept} == kept
+
+
+def test_a_task_that_is_given_as_into_gets_the_scaling_too():
+    np.save("a.npy", SERIES + 280)
+    sites, states = SERIES.shape[1], torch.tensor(SERIES[:3] + 280)
+    trained, given = (LorenzTask(network=torch.nn.Linear(sites, sites)) for _ in range(2))
+    (trainer := quiet_trainer(max_steps=1)).fit(trained, LorenzDataModule("a.npy"))
+    trainer.save_checkpoint("a.ckpt")
+    assert torch.equal(lt.load("a.ckpt", into=given)(states), trained(states))

@@ -54,7 +54,7 @@ def red(tmp_path_factory):
     stage = {"epochs": 1, "lr": [0.1, 0], "mode": "cos", "model": {"loss": "crps"}}
     settings = {"data.path": folder / "a.npz", "data.rollout": 3, "data.batch_size": 32, "data.epoch_windows": 3200}
     settings |= {"model.network": {"class_path": f"{__name__}.Decay"}, "data.standardize": False, "stages": [stage]}
-    return lt.fit("lorenz-general.yaml", settings | {"trainer.default_root_dir": folder / "run"})
+    return lt.fit("lorenz-general.yaml", settings | {"trainer.default_root_dir": folder / "run"}).path / "config.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def ocean(tmp_path_factory):
 
 def test_the_noise_has_the_size_the_pattern_and_the_memory_of_the_true_one(red):
     torch.manual_seed(0)
-    task = lt.load(red.path, into=None)
+    task = lt.load(red.parent, into=lt.LorenzTask(network=Decay()))
     assert task.network.factor == 0.8
     members = task.ensemble(torch.zeros(1, 8), 40, 1000)[0].detach()
     expected = NOISE * np.sqrt((1 - 0.64 ** np.arange(1, 41)) / 0.36)
@@ -79,12 +79,12 @@ def test_the_noise_has_the_size_the_pattern_and_the_memory_of_the_true_one(red):
 
 
 def test_forecasts_score_ensembles_beside_the_single_forecast(red, capsys):
-    lt.forecast(red.path, "out", leads=5, climate_steps=8)
+    lt.forecast(red, "out", leads=5, climate_steps=8)
     scores, said = pandas.read_csv("out/scores.csv"), capsys.readouterr().out
     assert "Scores of 100 ensembles with 10 members" in said and "were scaled" not in said
     assert (scores.crps / scores.mae).to_numpy() == pytest.approx(0.5**0.5, abs=0.06)  # as for any true Gaussian
     assert (scores.spread / scores.ensemble_rmse).to_numpy() == pytest.approx(1, abs=0.2)
-    assert "crps" not in lt.forecast(red.path, leads=2, climate_steps=8, ensemble_size=1).skill.scores.columns
+    assert "crps" not in lt.forecast(red, leads=2, climate_steps=8, ensemble_size=1).skill.scores.columns
 
 
 def test_assimilation_takes_the_noise_as_its_model_error(red):
@@ -92,7 +92,7 @@ def test_assimilation_takes_the_noise_as_its_model_error(red):
     variance = 0
     for _ in range(30):
         variance = 1 / (1 / (0.64 * variance + NOISE**2) + 8 / 0.5**2)
-    found = lt.assimilate(red.path, method="etkf", cycles=100, obs_sigma=0.5)
+    found = lt.assimilate(red, method="etkf", cycles=100, obs_sigma=0.5)
     assert np.sqrt(np.square(found.error[10:]).mean()) == pytest.approx(variance**0.5, rel=0.25)
     assert found.mean_spread == pytest.approx(variance**0.5, rel=0.25)
 
@@ -125,10 +125,10 @@ def test_predict_writes_members_that_do_not_depend_on_the_batch(ocean, command):
 
 @pytest.mark.parametrize("method", ["letkf", "ienks"])
 def test_a_forecast_starts_from_the_members_of_an_analysis(method, red, command):
-    found = lt.assimilate(red.path, out="analysis", method=method, cycles=6, members=4, obs_sigma=0.01)
+    found = lt.assimilate(red, out="analysis", method=method, cycles=6, members=4, obs_sigma=0.01)
     np.testing.assert_allclose(found.newest.mean(0), found.x[-1], atol=1e-6)
     np.savez("wide.npz", train=np.load("analysis/ensemble.npz")["train"] + 100 * np.arange(4)[:, None, None])
-    command("predict", f"--from={red.path}", "--data.path=wide.npz", "--members=6", "--out=a.npz")
+    command("predict", f"--config={red}", "--data.path=wide.npz", "--members=6", "--out=a.npz")
     (forecast,) = np.load("a.npz")["forecast"]
     assert forecast[:, 0].mean(1) == pytest.approx([0, 80, 160, 240, 0, 80], abs=3)
 
@@ -161,8 +161,10 @@ def test_both_stages_resume_exactly_and_are_the_same_on_two_ranks(ocean, command
     fit = ["fit", *ON_OCEAN, f"--data.path={ocean}/a.nc"]
     for steps in (1, 2, 5, 10):
         command(*fit, "--name=resumed", f"--trainer.max_steps={steps}")
-    start_command(*fit, "--name=ranks", ranks=2).finish()
-    whole, resumed, ranks = (lt.load(run) for run in (ocean / "run", "runs/resumed", "runs/ranks"))
+    start_command(*fit, "--name=ranks", "--data.batch_size=2", ranks=2).finish()
+    whole, resumed, ranks = (
+        lt.load(f"{run}/checkpoints/last.ckpt") for run in (ocean / "run", "runs/resumed", "runs/ranks")
+    )
     assert whole.model_error.log_size.any() and whole.model_error.inflation != 1
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
     states, forcings = 280 + torch.randn(2, 24), torch.zeros(2, 3, 25)

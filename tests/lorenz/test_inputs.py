@@ -223,7 +223,7 @@ def test_a_forced_ocean_resumes_exactly_and_is_the_same_on_two_ranks_and_compile
     command(*FIT, FORCED, "--name=whole", "--trainer.max_steps=5")
     for steps in (2, 5):
         command(*FIT, FORCED, "--name=resumed", f"--trainer.max_steps={steps}")
-    start_command(*FIT, FORCED, "--name=ranks", "--trainer.max_steps=5", "--data.batch_size=8", ranks=2).finish()
+    start_command(*FIT, FORCED, "--name=ranks", "--trainer.max_steps=5", "--data.batch_size=2", ranks=2).finish()
     assert "Step: compiled" in " ".join(
         command(*FIT, FORCED, "--name=compiled", "--trainer.max_steps=5", "--compile=true").out.split()
     )

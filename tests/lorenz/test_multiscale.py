@@ -73,7 +73,7 @@ def test_it_learns_what_no_neighbour_can_tell():
     for name in ("multiscale", "general"):
         torch.manual_seed(0)
         task = lt.LorenzTask(name, {"substeps": 1}, lr=0.01)
-        trainer = quiet_trainer(max_epochs=20, check_val_every_n_epoch=20)
+        trainer = quiet_trainer(max_epochs=40, check_val_every_n_epoch=40)
         trainer.fit(task, LorenzDataModule("a.npy", rollout=1, batch_size=18))
         errors[name] = trainer.callback_metrics["val/loss"]
     assert errors["multiscale"] < 0.1 * errors["general"]
