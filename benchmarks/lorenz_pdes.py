@@ -24,6 +24,7 @@ from benchmarks.pdes.data import Data, file_of, is_sphere
 from benchmarks.pdes.systems import SYSTEMS
 
 MINUTES = 10
+LENGTHS = {"kuramoto_sivashinsky": 6}  # on so small a grid the preset is over in a minute and a half
 
 
 def ours(data: Data) -> tuple[Callable[[Tensor], Tensor], dict[str, object]]:
@@ -33,7 +34,11 @@ def ours(data: Data) -> tuple[Callable[[Tensor], Tensor], dict[str, object]]:
     }
     wraps = {} if is_sphere(data.system) else {"data.periodic": True}
     folder, start = data.folder / "runs" / data.system, time.process_time()
-    lt.fit("lorenz-general.yaml", files | wraps | {"trainer.default_root_dir": folder}, fresh=True)
+    lt.fit(
+        "lorenz-general.yaml",
+        files | wraps | {"length": LENGTHS.get(data.system, 1), "trainer.default_root_dir": folder},
+        fresh=True,
+    )
     minutes, task = (time.process_time() - start) / 60, lt.load(folder)
 
     def step(states: Tensor) -> Tensor:

@@ -29,10 +29,10 @@ trainer:
   num_sanity_val_steps: 0
 
 stages:
-  - {name: short, epochs: 6, lr: [0.03, 0], mode: cos, data: {rollout: 2}}
+  - {name: short, epochs: 5, lr: [0.03, 0], mode: cos, data: {rollout: 2}}
   - name: long
     epochs: 1
-    lr: [0.001, 0]
+    lr: [3e-4, 0]
     mode: cos
     data: {rollout: 10, epoch_windows: 400}
     fresh_best: true

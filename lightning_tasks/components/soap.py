@@ -23,7 +23,7 @@ class Soap(Optimizer):
     """
 
     def __init__(
-        self, params: Iterable[Any], lr: float, betas: tuple[float, float] = (0.95, 0.99), eps: float = 1e-6
+        self, params: Iterable[Any], lr: float, betas: tuple[float, float] = (0.95, 0.99), eps: float = 1e-8
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps})
 

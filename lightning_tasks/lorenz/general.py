@@ -80,8 +80,8 @@ class General(nn.Module):
             nn.Linear(width, 2 * width) for _ in range(checks.count("layers", layers, at_least=0, at_most=100))
         )
         self.head = nn.Linear(width, grid.variables * (TERMS if modes else 1))
-        for weight in self.head.parameters():
-            nn.init.zeros_(weight)
+        nn.init.zeros_(self.head.weight[: grid.variables])  # the further terms' filters start at 0 instead
+        nn.init.zeros_(self.head.bias)
         is_uniform = all(grid.wraps) or grid.points == 1
         self.place = None if is_uniform else nn.Parameter(torch.zeros(grid.points, 1, 2 * width))
         self.season = None if period is None else nn.Linear(2 * HARMONICS, 2 * width, bias=False)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 LARGE_GRID = 8192  # points
 _POINTS_AT_ONCE = 32_768
+_POINTS_IN_CACHE = 8192
 Step = Callable[[Tensor], Tensor]
 
 
@@ -15,9 +16,14 @@ def in_pieces(step: Step, states: Tensor, points: int, weights: Iterable[Tensor]
     """Apply a step with these ``weights``, which treats each state alone and draws nothing at random.
 
     On a CPU a large grid's states go through it a few at a time. Their hidden layers are then not kept, but computed
-    again in the backward pass. A compiled step is left whole.
+    again in the backward pass. Without gradients any large batch is cut up, so that its layers stay in the cache. A
+    compiled step is left whole.
     """
-    if torch.compiler.is_compiling() or not states.is_cpu or points < LARGE_GRID:
+    if torch.compiler.is_compiling() or not states.is_cpu or not points:
+        return step(states)
+    if not torch.is_grad_enabled() and len(states) * points > 2 * _POINTS_IN_CACHE:
+        return torch.cat([step(part) for part in states.split(max(_POINTS_IN_CACHE // points, 1))])
+    if points < LARGE_GRID:
         return step(states)
     trained = [weight for weight in weights if weight.requires_grad]
     return _Recomputed.apply(step, max(_POINTS_AT_ONCE // points, 1), states, *trained)
