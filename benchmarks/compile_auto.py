@@ -1,6 +1,6 @@
 """The wall time of a preset's whole run under `compile: auto`, with an empty and a filled cache, against an eager one.
 
-    python benchmarks/compile_auto.py [--preset lorenz-general.yaml] [--rounds 3] [--options='--data.path FILE']
+    python benchmarks/compile_auto.py [--preset lorenz-local.yaml] [--rounds 3] [--options='--data.path FILE']
         [--original PYTHON]
 
 Each run is a process of its own, timed from start to exit. `--original` names the Python of another version of ours,
@@ -28,7 +28,7 @@ def seconds_of(python: object, options: list[str], cache: str) -> float:
 
 
 def main() -> None:
-    given = start_on_one_thread(__doc__, preset="lorenz-general.yaml", options="")
+    given = start_on_one_thread(__doc__, preset="lorenz-local.yaml", options="")
     options, seconds = ["--config", given.preset, *shlex.split(given.options)], defaultdict(list)
     for _ in range(given.rounds):
         with tempfile.TemporaryDirectory() as cache:

@@ -3,7 +3,7 @@
     python benchmarks/lorenz_assimilation.py [--original PYTHON] [--surrogate RUN] [--sparse]
 
 PYTHON is that of an environment with `pip install dapper`, which takes turns with us. With RUN, a run of
-lorenz-general.yaml, ienks is measured with that surrogate and with the equations that it learnt. With --sparse,
+lorenz-local.yaml, ienks is measured with that surrogate and with the equations that it learnt. With --sparse,
 esmda and letkf see every fourth site each 0.15 time units, for 1,500 cycles after 100, and with RUN too they use that
 surrogate.
 """

@@ -56,7 +56,7 @@ WORKLOADS = {
         },
     ),
     "lorenz": (
-        "lorenz-general.yaml",
+        "lorenz-local.yaml",
         {"model.network_args": {"width": 16}, "data.members": 5, "data.snapshots": 26, "data.spinup": 500},
         "loss",
         "minimize",

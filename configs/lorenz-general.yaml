@@ -1,7 +1,8 @@
-# A network that knows no equations learns a system from its trajectories, in a few minutes on a CPU.
+# A network that knows no equations learns a system from its trajectories, and then the noise for its ensembles.
 #
 # Without data.path the members are spun up until they cover Lorenz-96's whole attractor. data.system names another
 # system, and data.path takes your own NetCDF, Zarr, arrays or table. docs/results.md has the results.
+# On a CPU it takes two minutes for Lorenz-96, and ten for 2,400 snapshots of 6,000 values. --length 4 trains longer.
 seed_everything: 0
 
 model:

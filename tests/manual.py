@@ -37,6 +37,7 @@ _SHORTER = {
     "lorenz.yaml": _LORENZ,
     "lorenz-unet.yaml": _LORENZ | {"model": {"network_args": {"passes": 1}}},
     "lorenz-general.yaml": {"data": _SHORT_SPINUP, "trainer": {"max_steps": 2}},
+    "lorenz-local.yaml": {"data": _SHORT_SPINUP, "trainer": {"max_steps": 2}},
     "lorenz-observed.yaml": {"data": _SHORT_SPINUP | {"filter_members": 4}, "trainer": {"max_steps": 2}},
     "handwriting.yaml": _HAND | {"trainer": {"max_steps": 2}},
     "handwriting-paper.yaml": _HAND | {"data": {"val_size": 2, "num_words": 1}, "trainer": {"max_steps": 2}},

@@ -70,7 +70,7 @@ def test_by_default_a_cpu_compiles_only_what_is_known_to_gain():
         assert task.config.compile == "auto"
         assert task.batches_that_repay_compiling(cpu) == float("inf") > task.batches_that_repay_compiling(cuda)
     few = {"trainer.max_steps": 1, "trainer.limit_val_batches": 0, "data.members": 2, "data.spinup": 1}
-    assert "only 8,000 batches or more" in step_line(lt.fit("lorenz-general.yaml", few | {"model.name": "general"}))
+    assert "only 8,000 batches or more" in step_line(lt.fit("lorenz-local.yaml", few))  # the preset has 8,680
 
 
 def no_compiler(function, module):

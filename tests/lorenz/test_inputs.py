@@ -165,7 +165,7 @@ def test_a_stored_run_keeps_its_rectangle_and_gets_no_static_fields():
     }
     upgrade({"lightning_tasks": entry, "hyper_parameters": {"layout": {"variables": "heat in K"}}})
     OCEAN.fillna(280).to_netcdf("a.nc")
-    task = connected(**data)[0]
+    connect(task := lt.LorenzTask("general"), LorenzDataModule(**data), "fit")
     assert task.spec.network_inputs is None and task.spec.network_args.keys() == {
         "bound",
         "shape",
