@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _GO = {"data": {"path": str(SAMPLE_FILES[0]), "batch_size": 8, "val_max_rows": 8}, "trainer": {"max_steps": 2}}
 _LORENZ = {"data": {"members": 4, "val_members": 2}, "trainer": {"max_steps": 2}}
 _SHORT_SPINUP = {"members": 2, "val_members": 1, "spinup": 0, "snapshots": 12}
+_ONE_BATCH = {"limit_train_batches": 1, "check_val_every_n_epoch": 7}  # so that the last stage is reached
 _VISION = {"model": {"name": "small16", "pretrained": False, "network_args": {"width": 4}}, "trainer": {"max_steps": 2}}
 _HAND = {"model": {"num_layers": 1, "width": 16, "max_length": 200, "sample_pictures": 0}, "data": {"val_size": 2}}
 _SHORTER = {
@@ -36,7 +37,7 @@ _SHORTER = {
     "vision-probe.yaml": _VISION | {"data": {"image_size": 8, "batch_size": 4}},
     "lorenz.yaml": _LORENZ,
     "lorenz-unet.yaml": _LORENZ | {"model": {"network_args": {"passes": 1}}},
-    "lorenz-general.yaml": {"data": _SHORT_SPINUP, "trainer": {"max_steps": 2}},
+    "lorenz-general.yaml": {"data": _SHORT_SPINUP, "model": {"network_args": {"substeps": 1}}, "trainer": _ONE_BATCH},
     "lorenz-local.yaml": {"data": _SHORT_SPINUP, "trainer": {"max_steps": 2}},
     "lorenz-observed.yaml": {"data": _SHORT_SPINUP | {"filter_members": 4}, "trainer": {"max_steps": 2}},
     "handwriting.yaml": _HAND | {"trainer": {"max_steps": 2}},

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_tasks.components.state_dicts import drop_metadata, load_strictly, weights_of
@@ -24,6 +25,7 @@ from lightning_tasks.lorenz.network import (
     WithoutPhases,
     arguments_for,
     create_network,
+    sampled_changes,
 )
 from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
@@ -107,7 +109,7 @@ class AdaptingTask(GradientTask):
         self.surrogate.check_sites(data.sites, data.origin or "data.sites")
         if stage == "fit":
             if self.config.stochastic and self.model_error is None:
-                self._set_model_error(error_arguments(data, self.surrogate))
+                self._start_model_error(data)
             system, layout = spec.system and spec.system.arguments(), data.origin and data.layout.outline()
             self.spec = self.spec.changed(sites=data.sites, system=system, layout=layout or None)
         elif self.spec.sites is None:
@@ -194,6 +196,12 @@ class AdaptingTask(GradientTask):
             self._set_model_error(saved.model_error)
         if self.spec.sites is None:
             self.spec = self.spec.changed(sites=saved.sites, system=saved.system, layout=saved.layout)
+
+    def _start_model_error(self, data: Trajectories) -> None:
+        self._set_model_error(error_arguments(data, self.surrogate))
+        assert self.model_error is not None
+        changes = torch.tensor(np.nan_to_num(sampled_changes(data)), dtype=self.dtype, device=self.device)
+        self.model_error.start_like(changes / self.scaling.std)
 
     def _set_model_error(self, arguments: dict[str, Any] | None) -> None:
         self.model_error = None if arguments is None else ModelError(**arguments).to(self.device).to(self.dtype)

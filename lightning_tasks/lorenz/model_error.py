@@ -11,7 +11,9 @@ from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.lorenz.waves import Waves
 
 _MODES, _WIDTH = 64, 8
-_FIRST_SIZE = 1e-4  # in standard deviations. From below, the CRPS finds any size within a hundred steps.
+_FIRST_SIZE = 3e-3  # of a step's change. From below, the CRPS finds any size within a hundred steps.
+_FAINTEST = 1e-2  # of the strongest scale, at first
+_WAVES_WEIGHT = 4  # so that the spread which the sites call for is not made up by short waves
 _WIDEST = 1.1  # times the climate's deviation, which a long forecast's error exceeds a little
 _SIZE_RATE, _PLACE_RATE = 4, 0.3  # how much faster than the other weights the overall size learns, and a point's own
 
@@ -48,6 +50,21 @@ class ModelError(nn.Module):
         self.register_buffer("inflation", torch.ones(()))
         self.register_buffer("anomalies", torch.tensor(anomalies)[:, None], persistent=False)
 
+    @torch.no_grad()
+    def start_like(self, changes: Tensor) -> None:
+        """Give the untrained error the spectrum of (N, sites) changes from one snapshot to the next."""
+        fields = changes.unflatten(1, (self.grid.variables, -1)).transpose(0, 1)
+        white = torch.randn(fields.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(fields)
+        sizes = (self._powers(fields) / self._powers(white).clamp(min=1e-9)).sqrt()
+        sizes = sizes.clamp(min=_FAINTEST * sizes.amax(dim=1, keepdim=True) + 1e-9)
+        self.log_spectrum.copy_(sizes.log().repeat(2, 1))
+
+    def _powers(self, fields: Tensor) -> Tensor:
+        """Return the power of (variables, N, points) fields at each scale, and then in what the waves leave out."""
+        found = self.waves.analyse(fields)
+        rest = (fields.flatten(1) - self.waves.synthesise(found)).square().mean(dim=1, keepdim=True)
+        return torch.cat([torch.einsum("cvnr,crs->vs", found.square(), self.waves.scales), rest], dim=1)
+
     def remembered(self, earlier: Tensor | None, drawn: Tensor) -> Tensor:
         """Return a step's standard normal (N, *shape) patterns, from the last step's and from a new draw."""
         return drawn if earlier is None else earlier * self.memory.tanh() + drawn / self.memory.cosh()
@@ -77,14 +94,14 @@ class ModelError(nn.Module):
         return factors.expand_as(variances).flatten(1)[:, None]
 
     def crps(self, misses: Tensor, weights: Tensor | None) -> Tensor:
-        """Return the mean fair CRPS at the sites and that of the waves, from (members, N, sites) forecasts minus truth.
+        """Return the fair CRPS of the sites and that of the waves, from (members, N, sites) forecasts minus truth.
 
         The first alone would be the same for a smooth error and for one that differs from point to point.
         """
         at_sites = crps_of(misses, misses.new_zeros(()))
         fields = misses.flatten(0, 1).unflatten(1, (self.grid.variables, -1)).transpose(0, 1)
         of_waves = self.waves.analyse(fields).unflatten(2, misses.shape[:2]).movedim(2, 0)
-        in_waves = crps_of(of_waves, misses.new_zeros(())).mean() * math.sqrt(self.waves.angles.numel())
+        in_waves = crps_of(of_waves, misses.new_zeros(())).mean() * math.sqrt(self.waves.angles.numel()) * _WAVES_WEIGHT
         return torch.stack([(at_sites if weights is None else at_sites * weights).mean(), in_waves])
 
 

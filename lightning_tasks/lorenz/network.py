@@ -49,11 +49,15 @@ def arguments_for(
         arguments |= grid.arguments() | {"width": max(_LEAST_WIDTH, _WIDTH_PER_VARIABLE * grid.variables)}
         # Two Runge-Kutta steps follow a flow that moves by a short wave's length from one snapshot to the next.
         arguments |= {"substeps": 2, "reach": 3 - len(grid.shape), "modes": _MODES if grid.points > 1 else 0}
-        changes = np.diff(data.spread_windows(_SAMPLED_CHANGES, 1).states, axis=1)[:, 0]
-        arguments["changes"] = variable_sizes(changes, grid.variables, scaling)
+        arguments["changes"] = variable_sizes(sampled_changes(data), grid.variables, scaling)
     elif system is not None and system.system == "kuramoto_sivashinsky":
         arguments["reach"] = _SPECTRAL_REACH
     return arguments | general_arguments(offer)
+
+
+def sampled_changes(data: Trajectories) -> np.ndarray:
+    """Return some (N, sites) changes from one snapshot to the next."""
+    return np.diff(data.spread_windows(_SAMPLED_CHANGES, 1).states, axis=1)[:, 0]
 
 
 def variable_sizes(differences: np.ndarray, variables: int, scaling: "Scaling") -> list[float]:

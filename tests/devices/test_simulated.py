@@ -53,6 +53,11 @@ def run_all_of(workload, like):
         lt.fit(preset, shortened(preset), name=preset)
         assert NAME in checkpoint_of(f"runs/{preset}")["callbacks"]["ExactResume"]["random"][0], preset
     run_commands(commands_on(workload, f"runs/{workload}.yaml", NAME), device)
+    if workload == "lorenz":
+        commands = commands_on(workload, "runs/lorenz-general.yaml", NAME)
+        run_commands(
+            {"predict": [*commands["predict"], "--members=2"], "forecast": commands["lorenz forecast"]}, device
+        )
     if (workload, like) == ("lorenz", "cuda"):
         for method in ("letkf", "ienks", "esmda", "hybrid"):
             options = ["--from=runs/lorenz-general.yaml", f"--method={method}", "--members=3", "--cycles=2"]
@@ -136,6 +141,8 @@ def waits_on_a_forced_ocean():
     }
     settings |= {"trainer.max_steps": 4, "trainer.limit_val_batches": 0}
     lt.fit("lorenz-general.yaml", settings, name="a", callbacks=[waits := StepWaits(device)])
+    assert len(waits.steps) == 3 and not any(waits.steps[1:]), waits.steps
+    lt.fit("lorenz-general.yaml", settings | {"model.loss": "crps"}, name="b", callbacks=[waits := StepWaits(device)])
     assert len(waits.steps) == 3 and not any(waits.steps[1:]), waits.steps
     jobs = {"forecast": ["--climate-steps=8"], "assimilate": ["--members=3", "--cycles=2"]}
     for name, options in jobs.items():
