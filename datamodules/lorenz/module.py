@@ -288,6 +288,16 @@ class LorenzDataModule(BuiltInDataModule):
             raise SettingError(
                 "rollout", f"needs {config.rollout + 1} snapshots, and there are {snapshots}. Raise data.snapshots."
             )
+        if (
+            data.part
+            and self._whole is not None
+            and self._whole.states.shape[0] == 1
+            and self._whole.states.shape[1] < 4
+        ):
+            raise InputError(
+                f"{data.origin}: has {counted(self._whole.states.shape[1], 'snapshot')} in all, which is too short "
+                "to train and validate on. Give a longer series."
+            )
         key = "test_from" if "test" in data.part else "val_fraction" if config.val_from is None else "val_from"
         part, more = (f"{data.part}it ", f", or change data.{key}") if data.part else ("", "")
         raise InputError(

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from lightning_tasks.components.state_dicts import drop_metadata, load_strictly, weights_of
@@ -20,12 +19,12 @@ from lightning_tasks.lorenz.matching import inputs_of, offered_by, place_of, tak
 from lightning_tasks.lorenz.model_error import ModelError
 from lightning_tasks.lorenz.network import (
     FOR_ANY_GRID,
+    SAMPLED_STEPS,
     Scaling,
     Surrogate,
     WithoutPhases,
     arguments_for,
     create_network,
-    sampled_changes,
 )
 from lightning_tasks.lorenz.original import ARCHITECTURE, read_saved_surrogate
 from lightning_tasks.runtime.hooks import Exportable, parameter_count
@@ -39,6 +38,7 @@ class AdaptingTask(GradientTask):
     model_error: ModelError | None
     _takes_observations = _is_out_of_range = False
     _rollout: int | None = None
+    _training_data: Trajectories | None = None
 
     def __init__(self, config: LorenzConfig, spec: LorenzSpec | None) -> None:
         saved = None if config.init_from is None else read_saved_surrogate(config.init_from, config.init_weights)
@@ -108,8 +108,9 @@ class AdaptingTask(GradientTask):
             )
         self.surrogate.check_sites(data.sites, data.origin or "data.sites")
         if stage == "fit":
+            self._training_data = data if self.config.stochastic else None
             if self.config.stochastic and self.model_error is None:
-                self._start_model_error(data)
+                self._set_model_error(error_arguments(data, self.surrogate))
             system, layout = spec.system and spec.system.arguments(), data.origin and data.layout.outline()
             self.spec = self.spec.changed(sites=data.sites, system=system, layout=layout or None)
         elif self.spec.sites is None:
@@ -197,11 +198,19 @@ class AdaptingTask(GradientTask):
         if self.spec.sites is None:
             self.spec = self.spec.changed(sites=saved.sites, system=saved.system, layout=saved.layout)
 
-    def _start_model_error(self, data: Trajectories) -> None:
-        self._set_model_error(error_arguments(data, self.surrogate))
-        assert self.model_error is not None
-        changes = torch.tensor(np.nan_to_num(sampled_changes(data)), dtype=self.dtype, device=self.device)
-        self.model_error.start_like(changes / self.scaling.std)
+    @torch.no_grad()
+    def _start_model_error(self) -> None:
+        """Give the model error the size and the spectrum of the network's errors on the training data."""
+        assert self.model_error is not None and self._training_data is not None
+        if self.global_step == 0 and self.config.name is not None and not self._began_from_file:
+            raise SettingError("loss", "crps learns the error of a trained network. Give one as model.init_from.")
+        windows, *drivers = (
+            None if each is None else torch.tensor(each, dtype=self.dtype, device=self.device)
+            for each in self._training_data.spread_windows(SAMPLED_STEPS, 1)
+        )
+        assert windows is not None
+        errors = (self.surrogate(windows[:, 0], *drivers) - windows[:, 1]) / self.scaling.std
+        self.model_error.start_like(errors.nan_to_num(0, 0, 0))
 
     def _set_model_error(self, arguments: dict[str, Any] | None) -> None:
         self.model_error = None if arguments is None else ModelError(**arguments).to(self.device).to(self.dtype)

@@ -93,7 +93,10 @@ class LorenzConfig(GradientTaskConfig):
         if self.schedule is not None:
             checks.step_schedule("schedule", self.schedule)
         if self.loss == "crps" and not self.stochastic:
-            raise SettingError("loss", "crps trains the model error, and there is none. Give model.stochastic true.")
+            raise SettingError(
+                "loss",
+                "crps trains the model error, and there is none. Give model.stochastic true, or leave its stage out.",
+            )
         if len({1, len(self.mean or [0]), len(self.std or [1])}) > 2:
             raise SettingError("std", "has another length than mean. Give one value, or one for each site.")
 

@@ -11,11 +11,9 @@ from lightning_tasks.datamodules.lorenz.grid import Grid
 from lightning_tasks.lorenz.waves import Waves
 
 _MODES, _WIDTH = 64, 8
-_FIRST_SIZE = 3e-3  # of a step's change. From below, the CRPS finds any size within a hundred steps.
-_FAINTEST = 1e-2  # of the strongest scale, at first
 _WAVES_WEIGHT = 4  # so that the spread which the sites call for is not made up by short waves
 _WIDEST = 1.1  # times the climate's deviation, which a long forecast's error exceeds a little
-_SIZE_RATE, _PLACE_RATE = 4, 0.3  # how much faster than the other weights the overall size learns, and a point's own
+_PLACE_RATE = 0.3  # a point's own size has few samples, and learns more slowly than the shared weights
 
 
 class ModelError(nn.Module):
@@ -51,13 +49,13 @@ class ModelError(nn.Module):
         self.register_buffer("anomalies", torch.tensor(anomalies)[:, None], persistent=False)
 
     @torch.no_grad()
-    def start_like(self, changes: Tensor) -> None:
-        """Give the untrained error the spectrum of (N, sites) changes from one snapshot to the next."""
-        fields = changes.unflatten(1, (self.grid.variables, -1)).transpose(0, 1)
+    def start_like(self, errors: Tensor) -> None:
+        """Take the size and the spectrum of a network's (N, sites) errors in one step, half for each pattern."""
+        fields = errors.unflatten(1, (self.grid.variables, -1)).transpose(0, 1)
         white = torch.randn(fields.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(fields)
-        sizes = (self._powers(fields) / self._powers(white).clamp(min=1e-9)).sqrt()
-        sizes = sizes.clamp(min=_FAINTEST * sizes.amax(dim=1, keepdim=True) + 1e-9)
-        self.log_spectrum.copy_(sizes.log().repeat(2, 1))
+        powers = self._powers(fields) / self._powers(white).clamp(min=1e-6)
+        self.log_spectrum.copy_((powers / 2).clamp(min=1e-16).log().repeat(2, 1) / 2)
+        self.is_trained.fill_(True)
 
     def _powers(self, fields: Tensor) -> Tensor:
         """Return the power of (variables, N, points) fields at each scale, and then in what the waves leave out."""
@@ -72,7 +70,7 @@ class ModelError(nn.Module):
     def forward(self, patterns: Tensor, states: Tensor, given: Tensor | None) -> Tensor:
         """Return the errors of the step from (N, sites) states. ``given`` broadcasts to (N, channels, points)."""
         patterns, x = patterns.transpose(0, 1), states.unflatten(1, (self.grid.variables, -1))
-        logs = self.log_spectrum + _SIZE_RATE * self.log_size + math.log(_FIRST_SIZE)
+        logs = self.log_spectrum + self.log_size
         finest, factors = logs[:, -1, None, None].exp(), (self.waves.scales @ logs[:, :-1].T).exp().mT[:, :, None]
         in_waves = self.waves.synthesise(self.waves.analyse(patterns) * (factors - finest))
         noise = (patterns * finest + in_waves.view(patterns.shape)).unflatten(0, (2, -1)).sum(dim=0).transpose(0, 1)

@@ -26,7 +26,8 @@ FOR_ANY_GRID = ("multiscale", "general")
 _HEADROOM = 1.5  # of the general network, beyond the training data
 _SPECTRAL_REACH = 8  # a fourth derivative carries a change this far within one snapshot
 _MODES, _LEAST_WIDTH, _WIDTH_PER_VARIABLE = 64, 16, 4
-_SAMPLED_CHANGES, _LEAST_SIZE = 50, 1e-3
+_LEAST_SIZE = 1e-3
+SAMPLED_STEPS = 50  # that show how much a state changes, and how much a network errs
 
 
 def create_network(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
@@ -49,15 +50,11 @@ def arguments_for(
         arguments |= grid.arguments() | {"width": max(_LEAST_WIDTH, _WIDTH_PER_VARIABLE * grid.variables)}
         # Two Runge-Kutta steps follow a flow that moves by a short wave's length from one snapshot to the next.
         arguments |= {"substeps": 2, "reach": 3 - len(grid.shape), "modes": _MODES if grid.points > 1 else 0}
-        arguments["changes"] = variable_sizes(sampled_changes(data), grid.variables, scaling)
+        changes = np.diff(data.spread_windows(SAMPLED_STEPS, 1).states, axis=1)[:, 0]
+        arguments["changes"] = variable_sizes(changes, grid.variables, scaling)
     elif system is not None and system.system == "kuramoto_sivashinsky":
         arguments["reach"] = _SPECTRAL_REACH
     return arguments | general_arguments(offer)
-
-
-def sampled_changes(data: Trajectories) -> np.ndarray:
-    """Return some (N, sites) changes from one snapshot to the next."""
-    return np.diff(data.spread_windows(_SAMPLED_CHANGES, 1).states, axis=1)[:, 0]
 
 
 def variable_sizes(differences: np.ndarray, variables: int, scaling: "Scaling") -> list[float]:

@@ -104,6 +104,7 @@ class Climate:
     mean: float
     std: float
     lyapunov: np.ndarray | None = None
+    by_variable: np.ndarray | None = None  # (variables, 2): each one's mean and deviation
 
     @classmethod
     def of(cls, model: Model, truth: Truth, steps: int) -> Self:
@@ -128,9 +129,11 @@ class Climate:
     @classmethod
     def of_states(cls, states: np.ndarray, layout: Layout) -> Self:
         """Return the mean and the deviation of (..., sites) states, at the sites that have a value."""
-        values = states if layout.has_value is None else states[..., layout.has_value]
+        has_value = np.ones(states.shape[-1], bool) if layout.has_value is None else layout.has_value
+        parts = (states[..., sites][..., has_value[sites]] for sites in (slice(None), *layout.variables.values()))
         with np.errstate(over="ignore", invalid="ignore"):
-            return cls(float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64)))
+            whole, *each = ((float(part.mean(dtype=np.float64)), float(part.std(dtype=np.float64))) for part in parts)
+        return cls(*whole, None, np.array(each))
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,8 @@ class LorenzTask(AdaptingTask):
         ``states`` may be (N, M, sites), and the members then start from those M in turn. ``keys`` has a few whole
         numbers for each of the N, which fix its noise. By default they are drawn from torch's generator.
         """
+        if not isinstance(states, Tensor) or states.dim() not in (2, 3):
+            raise InputError("states: give a tensor of shape (N, sites), or (N, members, sites).")
         states = (states if states.dim() == 3 else states[:, None]).to(self.dtype)
         starts = states[:, torch.arange(checks.count("members", members), device=states.device) % states.shape[1]]
         keys = torch.randint(2**31, (len(states), 1), device="cpu").tolist() if keys is None else keys
@@ -150,6 +152,9 @@ class LorenzTask(AdaptingTask):
         for weight in self.parameters():
             weight.grad = weight.grad if weight.requires_grad else None
 
+    def on_train_end(self) -> None:
+        self._training_data = None  # so that a copy of the task does not hold it
+
     def on_train_start(self) -> None:
         super().on_train_start()
         self.on_train_epoch_start()
@@ -158,10 +163,14 @@ class LorenzTask(AdaptingTask):
         statistics, dropout = self.config.batch_statistics, self.config.dropout
         statistics = not self._began_from_file if statistics is None else statistics
         set_training_modes(self.network, statistics, self.config.name is None if dropout is None else dropout)
-        if self.model_error is not None:  # it is the error of the network as that was, and not of one that learns on
-            self.model_error.is_trained.fill_(self.config.loss == "crps")
-        if self.config.loss == "crps":
-            self.network.eval()
+        if self.model_error is None:
+            return
+        if self.config.loss == "mse":  # what it has learnt is the error of the network as that was
+            self.model_error.is_trained.fill_(False)
+            return
+        self.network.eval()
+        if not self.model_error.is_trained:
+            self._start_model_error()
 
     def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
         if (schedule := self.config.schedule) is not None:
@@ -280,7 +289,7 @@ class LorenzTask(AdaptingTask):
         return sums
 
     def _ensemble_step(self, batch: Any, slot: Slot) -> Tensor:
-        """Return the loss of the model error, in which the later leads count less, since their errors are larger."""
+        """Return the loss of the model error, in which the first lead sets its size and the later ones its memory."""
         assert self.model_error is not None
         windows, drivers = self._windows(batch)
         draws = step_noise(windows, slot, TRAINING_MEMBERS * math.prod(self.model_error.shape))
@@ -289,7 +298,7 @@ class LorenzTask(AdaptingTask):
             self._start_means(len(scores))
         seen = scores[:, 0].detach().mean()[None] * len(windows)
         self._means.add(nn.functional.pad(seen, (0, len(self._means.names) - 1), value=math.nan), len(windows))
-        return (scores.sum(dim=1) / torch.arange(1, len(scores) + 1, device=scores.device)).sum()
+        return (scores.sum(dim=1) / torch.arange(1, len(scores) + 1, device=scores.device) ** 2).sum()
 
     def _lead_errors(self, batch: Tensor, slot: Slot) -> tuple[Tensor, int]:
         """Return the training error at each lead, and the number of windows."""

@@ -142,7 +142,12 @@ def waits_on_a_forced_ocean():
     settings |= {"trainer.max_steps": 4, "trainer.limit_val_batches": 0}
     lt.fit("lorenz-general.yaml", settings, name="a", callbacks=[waits := StepWaits(device)])
     assert len(waits.steps) == 3 and not any(waits.steps[1:]), waits.steps
-    lt.fit("lorenz-general.yaml", settings | {"model.loss": "crps"}, name="b", callbacks=[waits := StepWaits(device)])
+    lt.fit(
+        "lorenz-general.yaml",
+        settings | {"model.loss": "crps", "model.init_from": "runs/a"},
+        name="b",
+        callbacks=[waits := StepWaits(device)],
+    )
     assert len(waits.steps) == 3 and not any(waits.steps[1:]), waits.steps
     jobs = {"forecast": ["--climate-steps=8"], "assimilate": ["--members=3", "--cycles=2"]}
     for name, options in jobs.items():

@@ -153,6 +153,7 @@ def test_a_surrogate_without_noise_gives_no_ensemble_until_it_has_learnt_one(com
     command("predict", "--from=runs/b", "--members=3")
     assert np.load("runs/b/predictions.npz")["forecast"].shape == (60, 3, 2, 8)
     torch.testing.assert_close(*(lt.load(f"runs/{name}").network.state_dict() for name in "ab"), rtol=0, atol=0)
+    assert "Give one as model.init_from" in command(*fit, "--stages=spread", expect=2).err
     assert "Give model.stochastic true" in command(*fit, "--model.stochastic=false", expect=2).err
 
 
@@ -170,3 +171,13 @@ def test_both_stages_resume_exactly_and_are_the_same_on_two_ranks(ocean, command
     states, forcings = 280 + torch.randn(2, 24), torch.zeros(2, 3, 25)
     found = [each.ensemble(states, 2, 3, forcings=forcings, keys=[[0], [1]]) for each in (whole, ranks)]
     torch.testing.assert_close(*found, rtol=0, atol=0.01, equal_nan=True)
+
+
+def test_each_variables_noise_starts_with_the_size_and_the_smoothness_of_its_errors():
+    torch.manual_seed(0)
+    smooth, rough = 1e-3 * torch.randn(200, 1).expand(-1, 32), 2 * torch.randn(200, 32)
+    error = ModelError({"shape": [32], "variables": 2}, 0, [1.0, 1.0])
+    error.start_like(torch.cat([smooth, rough], dim=1))
+    smooth, rough = error(torch.randn(500, *error.shape), torch.zeros(500, 64), None).detach().chunk(2, dim=1)
+    assert 3e-4 < smooth.std() < 1.3e-3 and rough.std() == pytest.approx(2, rel=0.1)
+    assert smooth.diff().std() < 0.1 * smooth.std() and rough.diff().std() == pytest.approx(2 * 2**0.5, rel=0.1)

@@ -103,11 +103,14 @@ def _echo_forecast(result: Forecast, members: int) -> None:
     duration = "" if unit == "snapshots" else f", or {time:.3g} {unit}"
     echo(f"Its RMSE stays below half of climatology's for {useful}{duration}.")
     unit = "" if skill.interval else ", per snapshot"
-    echo(f"Long runs:\n{'':>10}{'mean':>9}{'std':>9}   leading Lyapunov exponents{unit}")
-    for name, climate in (("surrogate", result.climate), ("true", result.true_climate)):
-        exponents = "" if climate.lyapunov is None else "  ".join(f"{value:.3f}" for value in climate.lyapunov[:4])
-        numbers = f" {climate.mean:>8.4g} {climate.std:>8.4g}   {exponents}"
-        echo(f"{name:>10}{numbers if np.isfinite(climate.std) else '   blows up'}".rstrip())
+    names, rows = list(skill.layout.variables), [["", "mean", "std", f"leading Lyapunov exponents{unit}"]]
+    for index, name in enumerate(names[:MOST_LISTED_VARIABLES]):
+        for source, climate in (("surrogate", result.climate), ("true", result.true_climate)):
+            exponents = [] if index or climate.lyapunov is None else [f"{each:.3f}" for each in climate.lyapunov[:4]]
+            found = climate.by_variable
+            numbers = ["blows up", ""] if found is None else [f"{each:.4g}" for each in found[index]]
+            rows.append([f"{source} {name}" if len(names) > 1 else source, *numbers, "  ".join(exponents)])
+    echo(f"Long runs:\n{aligned(rows)}")
     if result.climate.lyapunov is None and np.isfinite(result.climate.std):
         echo(
             f"The exponents are computed for up to {MOST_LYAPUNOV_SITES} sites, without a mask, forcings or a daily "
