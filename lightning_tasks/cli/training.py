@@ -142,7 +142,10 @@ def _help(command: str, sources: ConfigSources, topic: str | None) -> str:
     if command == "tune":
         flags.insert(1, ("--time_limit TIME", "The time for the whole study: seconds, 90m, 12h or HH:MM:SS."))
         other_keys = [row for row in _OTHER_KEYS if not row[0].startswith(("--time_limit", "--ckpt_path"))]
-    flags += [(f"--{name.replace('_', '-')} LIST", about) for name, about in _shortcuts(command).items()]
+    flags += [
+        (f"--{name.replace('_', '-')} {'LIST' if command == 'test' else 'N'}", about)
+        for name, about in _shortcuts(command).items()
+    ]
     if topic == "all":
         return f"{usage}\n\n{table([*flags, *_COMMON_KEYS, *other_keys])}\n\n{help_on(topic, sources.options)}"
     more = "The rest is in --help model, --help data, --help trainer and --help all."
