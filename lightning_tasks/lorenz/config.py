@@ -137,8 +137,8 @@ class AssimilationConfig(_JobConfig):
     problem gives a background, b_inverse or ensemble."""
     method: Literal["lbfgs", "line-search", "hybrid", "etkf", "letkf", "ienks", "esmda"] | None = setting(None)
     """lbfgs and line-search are 4D-Var. etkf, letkf, ienks and esmda are ensemble methods, which give error bars, and
-    hybrid is both. The default is letkf for observations and for a twin experiment on your own data, and otherwise
-    lbfgs."""
+    hybrid is both. For observations and for a twin experiment on your own data the default is letkf, or esmda if they
+    are sparse. Otherwise it is lbfgs."""
     cycles: int | None = setting(None, at_least=1)
     """Assimilate N observation times, window after window. The default is all of them, or 1,000 in a twin experiment.
     Without it, 4D-Var solves a problem or the original's twin experiment as one window."""

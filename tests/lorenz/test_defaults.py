@@ -163,3 +163,13 @@ def test_a_task_that_is_given_as_into_gets_the_scaling_too():
     (trainer := quiet_trainer(max_steps=1)).fit(trained, LorenzDataModule("a.npy"))
     trainer.save_checkpoint("a.ckpt")
     assert torch.equal(lt.load("a.ckpt", into=given)(states), trained(states))
+
+
+@pytest.mark.parametrize(("every", "method"), [(1, "letkf"), (4, "esmda")])
+def test_the_default_method_suits_how_dense_the_observations_are(every, method):
+    rows = [f"{time / 20},{site},{SERIES[time, 0] + 2},1" for time in range(4) for site in range(0, 8, every)]
+    Path("a.csv").write_text("\n".join(["time,site,value,error", *rows]))
+    default, named = (
+        lt.assimilate(observations="a.csv", method=each, overrides={"data.sites": 8}).x for each in (None, method)
+    )
+    assert np.array_equal(default, named)

@@ -162,15 +162,14 @@ def test_both_stages_resume_exactly_and_are_the_same_on_two_ranks(ocean, command
     fit = ["fit", *ON_OCEAN, f"--data.path={ocean}/a.nc"]
     for steps in (1, 2, 5, 10):
         command(*fit, "--name=resumed", f"--trainer.max_steps={steps}")
-    start_command(*fit, "--name=ranks", "--data.batch_size=2", ranks=2).finish()
-    whole, resumed, ranks = (
-        lt.load(f"{run}/checkpoints/last.ckpt") for run in (ocean / "run", "runs/resumed", "runs/ranks")
-    )
-    assert whole.model_error.log_size.any() and whole.model_error.inflation != 1
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    states, forcings = 280 + torch.randn(2, 24), torch.zeros(2, 3, 25)
-    found = [each.ensemble(states, 2, 3, forcings=forcings, keys=[[0], [1]]) for each in (whole, ranks)]
-    torch.testing.assert_close(*found, rtol=0, atol=0.01, equal_nan=True)
+    # In float64, since SOAP's first bases hang on the rounding of sums, whose order the ranks change.
+    command(*fit, "--name=one", "--trainer.precision=64-true")
+    start_command(*fit, "--name=two", "--trainer.precision=64-true", "--data.batch_size=2", ranks=2).finish()
+    runs = (ocean / "run", "runs/resumed", "runs/one", "runs/two")
+    whole, resumed, one, two = (lt.load(f"{run}/checkpoints/last.ckpt").state_dict() for run in runs)
+    assert whole["model_error.log_size"].any() and whole["model_error.inflation"] != 1
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-4)
 
 
 def test_each_variables_noise_starts_with_the_size_and_the_smoothness_of_its_errors():

@@ -220,12 +220,13 @@ def test_an_export_takes_the_forcings_and_knows_the_rest(command):
 @pytest.mark.long
 def test_a_forced_ocean_resumes_exactly_and_is_the_same_on_two_ranks_and_compiled(command):
     OCEAN.to_netcdf("a.nc")
-    command(*FIT, FORCED, "--name=whole", "--trainer.max_steps=5")
+    fit = [*FIT, FORCED, "--model.name=general"]
+    command(*fit, "--name=whole", "--trainer.max_steps=5")
     for steps in (2, 5):
-        command(*FIT, FORCED, "--name=resumed", f"--trainer.max_steps={steps}")
-    start_command(*FIT, FORCED, "--name=ranks", "--trainer.max_steps=5", "--data.batch_size=2", ranks=2).finish()
+        command(*fit, "--name=resumed", f"--trainer.max_steps={steps}")
+    start_command(*fit, "--name=ranks", "--trainer.max_steps=5", "--data.batch_size=2", ranks=2).finish()
     assert "Step: compiled" in " ".join(
-        command(*FIT, FORCED, "--name=compiled", "--trainer.max_steps=5", "--compile=true").out.split()
+        command(*fit, "--name=compiled", "--trainer.max_steps=5", "--compile=true").out.split()
     )
     whole, resumed, *others = (
         lt.load(f"runs/{name}/checkpoints/last.ckpt").state_dict() for name in ("whole", "resumed", "ranks", "compiled")

@@ -33,6 +33,7 @@ from lightning_tasks.lorenz.physical import Model, Physical
 
 METHODS = {"etkf": Filter, "letkf": Filter, "ienks": Smoother, "hybrid": Hybrid, "esmda": Esmda}
 _SITES_WORTH_A_GPU = 1000  # fewer are all overhead, also for several threads
+_PAIRS_BY_DEFAULT = 3_000_000
 _WINDOW, _ITERATIONS, _MEMBERS, _SEED = 4, 1000, 24, 100
 
 
@@ -75,6 +76,9 @@ def assimilate(
             posed = twin_problem(found, config, is_cycled, seed)
         posed = posed.with_covariance() if method in ("lbfgs", "line-search", "hybrid") else posed
         sites, times = len(posed.problem.background), len(posed.problem.obs)
+        if config.method is None and method == "letkf" and _suits_esmda(posed.problem, members):
+            method = "esmda"
+            echo("Method: esmda, as the observations are sparse")
         if (cycles or 0) > times:
             raise SettingError("cycles", f"the problem has {times:,} observation times. Give at most as many.")
         place = chosen_device(config.device, sites >= _SITES_WORTH_A_GPU, needs_float64=True)
@@ -122,6 +126,13 @@ def assimilate(
                 write_analysis(folder, result, posed, found.task if config.update_every else None)
         report_divergence(result)
         return result
+
+
+def _suits_esmda(problem: Problem, members: int) -> bool:
+    """Whether under half of the sites are observed at a time, and esmda takes no more than about twice letkf's time."""
+    sites, observed = len(problem.background), problem.obs.shape[1]
+    is_sparse = np.isfinite(problem.obs_sigma).sum(axis=1).mean() < sites / 2
+    return bool(is_sparse) and members > 2 and max(sites, observed) * observed <= _PAIRS_BY_DEFAULT
 
 
 def _physical(found: Source) -> Physical | None:
