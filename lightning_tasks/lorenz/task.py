@@ -99,7 +99,9 @@ class LorenzTask(AdaptingTask):
         if not isinstance(states, Tensor) or states.dim() not in (2, 3):
             raise InputError("states: give a tensor of shape (N, sites), or (N, members, sites).")
         states = (states if states.dim() == 3 else states[:, None]).to(self.dtype)
-        starts = states[:, torch.arange(checks.count("members", members), device=states.device) % states.shape[1]]
+        starts = states[
+            :, torch.arange(checks.count("members", members, at_least=2), device=states.device) % states.shape[1]
+        ]
         keys = torch.randint(2**31, (len(states), 1), device="cpu").tolist() if keys is None else keys
         model = self.surrogate.at(Drivers(phases, forcings))
         return torch.stack(list(members_by_lead(model, starts, checks.count("leads", leads), keys)), dim=2)
@@ -154,6 +156,8 @@ class LorenzTask(AdaptingTask):
 
     def on_train_end(self) -> None:
         self._training_data = None  # so that a copy of the task does not hold it
+        for weight in self._held_still:  # the network may be the user's, who will train it again
+            weight.requires_grad_()
 
     def on_train_start(self) -> None:
         super().on_train_start()
