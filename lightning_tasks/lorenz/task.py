@@ -22,7 +22,7 @@ from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.lorenz.module import LorenzDataModule
 from lightning_tasks.datamodules.lorenz.spec import LorenzSpec
-from lightning_tasks.lorenz.adapting import AdaptingTask
+from lightning_tasks.lorenz.base import AdaptingTask
 from lightning_tasks.lorenz.config import LorenzConfig
 from lightning_tasks.lorenz.ensembles import (
     TRAINING_MEMBERS,

@@ -192,7 +192,7 @@ def _upgrade_lorenz(old: _Stored) -> None:
 
 def _make_lorenz_spec(old: _Stored) -> None:
     spec = old.make_spec("system", "layout", still_settings=("sites", "mean", "std", "network_args"))
-    spec["network_inputs"] = None
+    spec.update(network_inputs=None, model_error=None)
     if "variables" in (spec["layout"] or {}):  # a NetCDF file's grid was a rectangle, and its static fields no inputs
         old.fill("data", static=[], sphere=False)
 
