@@ -2,7 +2,7 @@
 #
 # Without data.path the members are spun up until they cover Lorenz-96's whole attractor. data.system names another
 # system, and data.path takes your own NetCDF, Zarr, arrays or table. docs/results.md has the results.
-# On a CPU it takes two minutes for Lorenz-96, and ten for 2,400 snapshots of 6,000 values. --length 4 trains longer.
+# On a CPU it takes two to three minutes for Lorenz-96, and ten for 2,400 snapshots of 6,000 values. --length 4 trains longer.
 seed_everything: 0
 
 model:
