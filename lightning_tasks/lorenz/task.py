@@ -208,14 +208,13 @@ class LorenzTask(AdaptingTask):
 
     def score_batch(self, batch: Tensor) -> Scores:
         windows, drivers = self._windows(batch)
-        if not self.wants_parts:
-            return self._error_sums(windows, drivers), len(windows)
-        # Neighbouring windows overlap, so a part is a long stretch of them.
-        size, found = math.ceil(len(windows) / math.ceil(_PARTS / self._spread.batches)), []
-        for part in (slice(start, start + size) for start in range(0, len(windows), size)):
-            found.append(sums := self._error_sums(windows[part], drivers.of(part)))
-            self.add_part({name: sums[name] for name in ("loss", *self.headline_metrics)}, len(windows[part]))
-        return {name: torch.stack([sums[name] for sums in found]).sum() for name in found[0]}, len(windows)
+        if self.wants_parts:  # neighbouring windows overlap, so a part is a long stretch of them
+            size = math.ceil(len(windows) / math.ceil(_PARTS / self._spread.batches))
+            for part in (slice(start, start + size) for start in range(0, len(windows), size)):
+                sums = self._error_sums(windows[part], drivers.of(part))
+                self.add_part({name: sums[name] for name in ("loss", *self.headline_metrics)}, len(windows[part]))
+        # The parts' total would be rounded otherwise, and a resumed run may want them at other times.
+        return self._error_sums(windows, drivers), len(windows)
 
     def compute_metrics(self, sums: dict[str, float], count: float) -> dict[str, float]:
         """While the model error is trained, also set its inflation to what the validation data calls for."""
