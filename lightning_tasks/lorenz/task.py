@@ -210,9 +210,11 @@ class LorenzTask(AdaptingTask):
         windows, drivers = self._windows(batch)
         if self.wants_parts:  # neighbouring windows overlap, so a part is a long stretch of them
             size = math.ceil(len(windows) / math.ceil(_PARTS / self._spread.batches))
+            # The CRPS takes too long to be computed twice, and gets no interval.
+            scored, names = (windows[:, :2], ()) if self.config.loss == "crps" else (windows, ("loss",))
             for part in (slice(start, start + size) for start in range(0, len(windows), size)):
-                sums = self._error_sums(windows[part], drivers.of(part))
-                self.add_part({name: sums[name] for name in ("loss", *self.headline_metrics)}, len(windows[part]))
+                sums = self._error_sums(scored[part], drivers.of(part))
+                self.add_part({name: sums[name] for name in (*names, *self.headline_metrics)}, len(windows[part]))
         # The parts' total would be rounded otherwise, and a resumed run may want them at other times.
         return self._error_sums(windows, drivers), len(windows)
 
