@@ -205,7 +205,7 @@ class AdaptingTask(GradientTask):
         if self.global_step == 0 and self.config.name is not None and not self._began_from_file:
             raise SettingError("loss", "crps learns the error of a trained network. Give one as model.init_from.")
         windows, *drivers = (
-            None if each is None else torch.tensor(each, dtype=self.dtype, device=self.device)
+            None if each is None else torch.tensor(each).to(self.dtype).to(self.device)
             for each in self._training_data.spread_windows(SAMPLED_STEPS, 1)
         )
         assert windows is not None
