@@ -117,6 +117,7 @@ def run_shortened(arguments, command):
     if "--trainer.strategy" in arguments:
         Job(main, [*arguments, "--fresh"], ranks=2).finish()
     elif arguments[:2] == ["go", "play"]:
+        os.environ["XDG_CACHE_HOME"] = str(Path("cache").absolute())
         Job(play_a_move, arguments).finish()
     else:
         shorter = ["--cycles=3"] if "--cycles" in arguments else SHORTER.get(" ".join(arguments[:2]), [])

@@ -120,3 +120,13 @@ class LoopRecord:
 
 def result_of(entry: dict[str, Any]) -> Result:
     return Result(entry["wins"], entry["losses"], entry["draws"])
+
+
+def newest_network_of_loop(folder: Path) -> Path | None:
+    """Return the model file with which a loop plays now, or None if the path is not a loop's folder."""
+    if (record := LoopRecord.read(folder / "loop.json")) is None:
+        return None
+    files = [folder / "models" / network["name"] / "model.bin.gz" for network in record.accepted]
+    if not (files := [file for file in files if file.is_file()]):
+        raise InputError(f"{folder}: this loop has no network yet. Let it finish a generation.")
+    return files[-1]

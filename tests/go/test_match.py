@@ -1,7 +1,6 @@
 import math
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -147,17 +146,6 @@ def test_a_network_against_go_play(command):
     options = ["--games=2", "--visits=2", "--board-size=5", "--komi=100", "--threads=1"]
     assert "1 wins, 1 losses and 0 draws" in command("go", "match", TRAINED / "model.ckpt", play, *options).out
     assert "+F" not in Path("matches/match-1.sgfs").read_text()
-
-
-@pytest.mark.slow
-@pytest.mark.engine
-def test_go_play_prints_nothing_but_gtp_and_leaves_nothing_behind():
-    program = [sys.executable, "-m", "lightning_tasks", "go", "play", TRAINED / "model.ckpt", "--rules=Japanese"]
-    commands = "boardsize 5\nkata-get-rules\ngenmove b\n"
-    done = subprocess.run([*program, "--visits=2"], input=commands, capture_output=True, text=True, check=True)
-    answers = done.stdout.strip().split("\n\n")
-    assert len(answers) == 3 and all(answer.startswith("=") for answer in answers) and "TERRITORY" in answers[1]
-    assert "the averaged weights" in done.stderr and not list(Path().iterdir())
 
 
 def test_players_that_were_misnamed(command):

@@ -1,13 +1,12 @@
 """The ``go`` commands, apart from ``train``. Torch is imported only once their flags have been read."""
 
 import math
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 from lightning_tasks.core import checks
 from lightning_tasks.core.config import setting
-from lightning_tasks.core.console import aside, warn
+from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import absolute
@@ -16,9 +15,10 @@ from lightning_tasks.datamodules.go.sgf.rules import EngineRuleName
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule, mtimes_look_lost
 from lightning_tasks.go.architecture import LOGIT_BOUND_LIMIT
+from lightning_tasks.go.commands.play import play_network
 from lightning_tasks.go.commands.train import LEFT_OUT, train
 from lightning_tasks.go.engine.games import GTP, Match
-from lightning_tasks.go.engine.process import Engine, EngineConfig, gtp_settings, is_engine_file
+from lightning_tasks.go.engine.process import PUBLISHED_NETWORKS, Engine, EngineConfig, gtp_settings
 from lightning_tasks.go.loop_record import RECIPE, LoopConfig, LoopRecord
 from lightning_tasks.settings.flags import Flags, path, whole_number
 
@@ -67,7 +67,8 @@ def sgf(args: list[str]) -> None:
 
 def play(args: list[str]) -> None:
     flags = Flags("go play", "Be a GTP engine on standard input and output, for Sabaki, GoGui or any other Go program.")
-    flags.add_argument("model", type=path, metavar="MODEL", help="A model file, a checkpoint or a run folder.")
+    about = f"A model file, a checkpoint, a run or a loop's folder. {PUBLISHED_NETWORKS}"
+    flags.add_argument("model", nargs="?", type=path, metavar="MODEL", help=about)
     flags.declare(PlayConfig)
     given = flags.read(args)
     config = flags.config(PlayConfig, given)
@@ -75,14 +76,7 @@ def play(args: list[str]) -> None:
     settings |= {"rules": config.rules, "maxTime": config.seconds, "allowResignation": config.resign}
     if config.human_profile is not None:
         settings["humanSLProfile"] = config.human_profile
-    engine, model = Engine(config.katago), absolute(given.model)
-    with tempfile.TemporaryDirectory() as scratch:
-        if not (is_engine_file(model) and model.is_file()):
-            from lightning_tasks.go.commands.networks import model_file
-
-            with aside():
-                model = model_file(given.model, Path(scratch), "Playing", engine)
-        engine.converse(model, settings, Path(scratch))
+    play_network(Engine(config.katago), given.model, settings)
 
 
 def loop(args: list[str]) -> None:

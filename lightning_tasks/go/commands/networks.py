@@ -22,10 +22,10 @@ from lightning_tasks.core.local_copies import readable
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.engine.games import GTP, Match, Result, saved_result
 from lightning_tasks.go.engine.model_writer import engine_bytes, engine_name, write_engine_file
-from lightning_tasks.go.engine.process import Engine, is_engine_file
+from lightning_tasks.go.engine.process import PUBLISHED_NETWORKS, Engine, is_engine_file
 from lightning_tasks.go.engine.referee import play_games
 from lightning_tasks.go.katago.checkpoint import as_katago_checkpoint, with_plain_gammas, write_katago_checkpoint
-from lightning_tasks.go.loop_record import LoopRecord
+from lightning_tasks.go.loop_record import LoopRecord, newest_network_of_loop
 from lightning_tasks.go.original import SavedNetwork, has_average, is_from_v117, read_go_checkpoint, saved_network
 from lightning_tasks.storage.checkpoint_format import ENTRY
 from lightning_tasks.storage.results import writing_result, writing_results
@@ -123,19 +123,21 @@ def convert_checkpoint(source: PathLike, out: PathLike) -> None:
 def model_file(source: PathLike, scratch: Path, label: str, engine: Engine, trained: bool = True) -> Path:
     """Return the engine's model file for a file or a folder, after exporting it into ``scratch`` if need be."""
     path = readable(source)
+    source, path = (newest, newest) if (newest := newest_network_of_loop(path)) else (source, path)
     path = path / "model.bin.gz" if (path / "model.bin.gz").is_file() and trained else path
     if is_engine_file(path) and trained:
         if not path.is_file():
-            raise InputError(f"{source}: no such model file. Check the path.")
+            raise InputError(f"{source}: no such model file. Check the path. {PUBLISHED_NETWORKS}")
         echo(f"{label}: {display_path(path)}")
         return path
     saved = network_to_play(source)
-    contents = engine_file_of(saved, label, trained=trained)
+    name = engine_name(label)
+    contents = engine_file_of(saved, name, trained=trained)
     if Architecture.from_config(saved.config).needs_engine_117:
         engine.require_117(f"{source}: this network")
-    write_engine_file(contents, scratch / f"{label}.bin.gz")
+    write_engine_file(contents, scratch / f"{name}.bin.gz")
     echo(f"{label}: the {saved.weights_name if trained else 'initial'} weights of {display_path(saved.path)}")
-    return scratch / f"{label}.bin.gz"
+    return scratch / f"{name}.bin.gz"
 
 
 def board_size_for(players: Sequence[str]) -> int | None:

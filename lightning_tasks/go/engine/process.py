@@ -20,6 +20,10 @@ from lightning_tasks.core.files import PathLike, absolute
 from lightning_tasks.core.machine import available_cores
 
 _INSTALL = "Install KataGo (conda install -c conda-forge katago), and put it on PATH or give it as --katago PATH."
+PUBLISHED_NETWORKS = (
+    "KataGo's networks are published at https://katagotraining.org/networks, and the small ones that suit a CPU, "
+    "b6c96 and b10c128, at https://katagoarchive.org/g170/neuralnets."
+)
 MODEL_EXTENSIONS = (".bin.gz", ".bin", ".txt.gz", ".txt")
 _PR_SET_PDEATHSIG = 1
 _GAMES_ON_A_GPU = 128  # as in KataGo's own config for self-play on one GPU
@@ -95,8 +99,8 @@ class Engine:
         return ["gtp", "-model", str(model), "-config", str(_written(settings, scratch / "gtp.cfg"))]
 
     def converse(self, model: Path, settings: Mapping[str, object], scratch: Path) -> None:
-        """Speak GTP on this process's own input and output, until they end."""
-        if status := self._run(self.gtp_arguments(model, settings, scratch), cwd=scratch, stdin=sys.stdin).returncode:
+        """Speak GTP on this process's own input and output, until they end. Files are named from its folder."""
+        if status := self._run(self.gtp_arguments(model, settings, scratch), stdin=sys.stdin).returncode:
             raise RunFailed(f"katago gtp ended with status {status}. Its own lines above say why.")
 
     def require_117(self, what: str) -> None:
