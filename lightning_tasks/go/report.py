@@ -1,13 +1,10 @@
 """What a report shows of a self-play loop whose training run it is given."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lightning_tasks.core.charts import Chart, Line
-from lightning_tasks.core.files import read_text
-
-_MAX_BYTES = 50_000_000
+from lightning_tasks.go.loop_record import LoopRecord
 
 
 def loop_files(run: Path, name: str) -> list[Path]:
@@ -20,21 +17,15 @@ def loop_files(run: Path, name: str) -> list[Path]:
 def _strength(run: Path, metrics: Mapping[str, float]) -> Iterator[Line]:
     if not (files := loop_files(run, "loop.json")):
         return
-    record = json.loads(read_text(files[0], _MAX_BYTES))
-    kinds = {
-        "accepted": [network for network in record["networks"] if network["accepted"]],
-        "rejected": [network for network in record["networks"] if not network["accepted"]],
-        "best against first": [record["final_match"]] if record.get("final_match") else [],
-    }
-    for kind, entries in kinds.items():
-        points = tuple((entry["seconds"] / 60, float(entry["elo"])) for entry in entries)
-        yield Line(kind, points, is_joined=kind == "accepted")
+    record = LoopRecord.read(files[0])
+    for opponent, points in ({} if record is None else record.curves()).items():
+        yield Line(f"against {opponent}", tuple((minutes, result.shown_elo) for minutes, result in points))
 
 
 STRENGTH = Chart(
     title="Strength against time",
-    note="The sum of the gating matches overstates the gain. The best against the first is a direct match.",
+    note="Each point is a direct match. A clean sweep is shown at the near end of its 95% interval.",
     x="minutes",
-    y="Elo above the first network",
+    y="Elo above the opponent",
     read=_strength,
 )

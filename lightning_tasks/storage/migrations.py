@@ -45,16 +45,18 @@ def is_retired_default(class_name: str, setting: str, text: str) -> bool:
 def upgrade_loop(record: dict[str, Any]) -> dict[str, Any]:
     """Return the contents of loop.json in today's form.
 
-    A loop of release 0.1 keeps its recipe and its flags' defaults.
+    A loop of release 0.1 keeps its recipe and its flags' defaults, and no earlier loop goes back to small boards. Of
+    the earlier curve only the final match is kept, since the other points were sums of gating matches.
     """
-    if record.get("format_version") != 1:
+    if record.get("format_version") not in (1, 2):
         return record
-    record = record | {"format_version": 2}
-    if record.get("recipe", "go-sgd.yaml") != "go-sgd.yaml":
-        return record
-    flags: dict[str, Any] = {"generations": 16, "games": 160, "visits": 24, "cheap_share": 0.0}
-    flags |= {"gate_games": 40, "gate_visits": None, "gate_score": 0.5}
-    return record | {"recipe": "go-sgd.yaml", "flags": flags}
+    record = {"recipe": "go-sgd.yaml"} | record | {"format_version": 3}
+    flags: dict[str, Any] = {"small_board_generations": 0}
+    if record["recipe"] == "go-sgd.yaml":
+        flags |= {"generations": 16, "games": 160, "visits": 24, "cheap_share": 0.0, "min_rows": 6000}
+        flags |= {"samples_per_generation": 24_000, "gate_games": 40, "gate_visits": None, "gate_score": 0.5}
+    final_match = record.pop("final_match", None)
+    return record | {"flags": flags, "matches": [final_match] if final_match else []}
 
 
 def upgrade_export(description: dict[str, Any]) -> dict[str, Any]:

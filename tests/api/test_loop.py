@@ -14,8 +14,10 @@ import yaml
 
 import lightning_tasks as lt
 from lightning_tasks.cli.main import main
+from lightning_tasks.go.commands import loop as loop_module
 from lightning_tasks.go.engine.games import Match, SelfPlay
 from lightning_tasks.go.engine.process import Engine
+from lightning_tasks.go.loop_config import LoopConfig
 from tests.go.support import V117
 from tests.processes import Job
 from tests.release.runs import unpack
@@ -23,8 +25,21 @@ from tests.support import DATA
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
 SMALL = ["--board-size=5", "--games=6", "--visits=4", "--min-rows=100", "--samples-per-generation=256", "--threads=1"]
-SMALL += ["--gate-games=2", "--final-games=2", "--data.batch_size=64"]
+SMALL += ["--final-games=2", "--data.batch_size=64"]
 START = V117 / "import/v10/model.bin.gz"
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The subcommands that the engine has been given so far, each with its settings."""
+    asked, start = [], Engine.start
+
+    def noting_settings(engine, name, settings, *more):
+        asked.append((name, settings))
+        return start(engine, name, settings, *more)
+
+    monkeypatch.setattr(Engine, "start", noting_settings)
+    return asked
 
 
 def record():
@@ -52,7 +67,7 @@ def assert_whole(generations):
             base / ("models" if network["accepted"] else "rejectedmodels") / network["name"] / "model.bin.gz"
         ).exists()
     assert not [*(base / "modelstobetested").iterdir(), *(base / "torchmodels_toexport").iterdir()]
-    assert (base / "train/loop/checkpoint.ckpt").exists() and (base / "elo.png").read_bytes().startswith(b"\x89PNG")
+    assert (base / "train/loop/checkpoint.ckpt").exists()
 
 
 def test_from_nothing_and_then_further(command):
@@ -61,12 +76,13 @@ def test_from_nothing_and_then_further(command):
         folder.mkdir(parents=True)
     command(*loop("--generations=2", "--model.kind=b2c16-fson"))
     assert_whole(2)
+    assert Path("my base/elo.png").read_bytes().startswith(b"\x89PNG") and not Path("my base/gatekeepersgf").exists()
     assert {path.parent.name for path in Path("my base/selfplay").glob("*/tdata")} == {
         "random",
         record()["networks"][0]["name"],
     }
     before = record()["networks"]
-    assert "Finished 2 generations" in command(*loop("--generations=2")).out
+    assert "Finished 2 generations" in command(*loop("--generations=2")).out and len(record()["matches"]) == 1
     printed = command(*loop("--time-limit=0.0001")).out
     assert "time limit" in printed and "Network: my base/models/" in printed
     command(*loop("--generations=3"))
@@ -80,7 +96,7 @@ def test_from_nothing_and_then_further(command):
 def test_killed_in_every_stage_it_goes_on():
     moments = random.Random(0)
     for stage in ("selfplay", "shuffle", "train", "export", "gate", "train"):
-        job = Job(main, loop("--generations=99"))
+        job = Job(main, loop("--generations=99", "--gate-games=2", "--match-every=2", "--match-games=2"))
         job.wait_until(lambda job=job, stage=stage: "starting at" in job.output and record()["stage"] == stage)
         time.sleep(moments.uniform(0, 0.05))
         job.kill()
@@ -100,6 +116,48 @@ def test_no_engine_is_left_behind(command, number, status):
     while engines_in(Path("my base")) and time.monotonic() < deadline:
         time.sleep(0.01)
     assert not engines_in(Path("my base"))
+
+
+def test_the_engine_plays_during_the_training_and_ends_with_a_failure(command, monkeypatch):
+    train, playing = loop_module.train, []
+
+    def failing_in_the_second(*arguments, **options):
+        playing.append(bool(engines_in(Path("my base"))))
+        if len(playing) == 2:
+            raise lt.RunFailed("No training.")
+        train(*arguments, **options)
+
+    def endless_third(config, generation, *more):
+        return SelfPlay(games=10**6 if generation == 3 else 20, visits=2, cheap_share=0)
+
+    monkeypatch.setattr(loop_module, "train", failing_in_the_second)
+    monkeypatch.setattr(LoopConfig, "self_play", endless_third)
+    assert "No training" in command(*loop("--generations=3"), expect=1).err
+    assert playing == [False, True] and not engines_in(Path("my base"))
+
+
+def test_small_boards_come_first_and_each_point_of_the_curve_is_a_match(command, started):
+    flags = ["--board-size=9", "--komi=5.5", "--visits=2", "--cheap-share=0", "--games=4", "--model.kind=b2c16-fson"]
+    command(*loop(*flags, "--generations=4", "--match-every=2", "--match-games=1", "--match-visits=1"))
+    played = [(given["bSizes"], given["komiMean"], given["dataBoardLen"]) for name, given in started if name != "match"]
+    assert played == [(7, 9, 9), (8, 10, 9), (9, 5.5, 9), (9, 5.5, 9)]
+    names, matches = [network["name"] for network in record()["networks"]], record()["matches"]
+    pairings = [(names.index(match["name"]), names.index(match["opponent"]), match["games"]) for match in matches]
+    assert pairings == [(1, 0, 1), (3, 1, 2)]
+    games = game_records("matches/*.sgfs")
+    assert len(games) == 3 and all("SZ[9]" in game for game in games)
+    assert sum(match["wins"] for match in matches) == sum(
+        f"P{colour}[A]" in game and f"RE[{colour}+" in game for game in games for colour in "BW"
+    )
+
+
+def test_the_curve_against_an_opponent_of_the_users(command):
+    assert "no such model file" in command(*loop("--opponent=nowhere.bin.gz"), expect=2).err
+    assert "cannot be started" in command(*loop("--opponent=gtp:nowhere"), expect=2).err
+    assert "default rules" in command(*loop("--opponent=gtp:gnugo", "--rules=japanese"), expect=2).err
+    assert not Path("my base").exists()
+    assert f"Against {START}: " in command(*loop("--generations=1", f"--opponent={START}")).out
+    assert [(match["opponent"], match["games"]) for match in record()["matches"]] == [(str(START), 2)]
 
 
 def test_a_network_that_the_engine_cannot_run_is_refused_before_any_game(command):
@@ -122,7 +180,7 @@ def test_a_starting_network_plays_first_and_the_rules_are_remembered(command):
     assert "network is that of --from" in command(*loop(*first, "--model.kind=b2c16"), expect=2).err
     assert "nowhere.bin.gz" in command(*loop("--from=nowhere.bin.gz"), expect=2).err
     assert not Path("my base").exists()
-    command(*loop("--generations=1", "--gate-score=0", *first))
+    command(*loop("--generations=1", "--gate-score=0", "--gate-games=2", *first))
     assert [path.parent.name for path in Path("my base/selfplay").glob("*/tdata")] == ["start"]
     start, played, trained = (
         torch.cat([weight.flatten() for weight in lt.load(path).parameters()])
@@ -131,7 +189,8 @@ def test_a_starting_network_plays_first_and_the_rules_are_remembered(command):
     assert torch.equal(start, played) and 0 < (trained - start).norm() < 0.01 * start.norm()
 
     Path("published.bin.gz").unlink()
-    command(*loop("--generations=2", "--from=published.bin.gz"))
+    command(*loop("--generations=2", "--from=published.bin.gz", "--gate-games=2"))
+    assert {match["opponent"] for match in record()["matches"]} == {"start"}
     assert [network["name"][:9] for network in record()["networks"]] == ["start", "loop-s256", "loop-s512"]
     gated = game_records("gatekeepersgf/*/games.sgfs")
     assert len(gated) == 4 and all("KM[3.5]" in game for game in gated)
@@ -148,16 +207,12 @@ def test_a_cheap_search_gives_no_row(share, least, most):
     assert least <= rows / moves <= most
 
 
-def test_a_folder_of_the_first_release_goes_on_as_it_was(command, monkeypatch):
+def test_a_folder_of_the_first_release_goes_on_as_it_was(command, started):
     unpack(DATA / "releases/0.1.0/loop.tar.xz")
-    before, config, asked, run = record(), trained_with(), {}, Engine.run
-
-    def noting_settings(engine, name, settings, *more):
-        asked[name] = settings
-        run(engine, name, settings, *more)
-
-    monkeypatch.setattr(Engine, "run", noting_settings)
-    command("go", "loop", "my base", *(flag for flag in SMALL if "visits" not in flag), "--generations=2")
+    before, config = record(), trained_with()
+    flags = [flag for flag in SMALL if "visits" not in flag]
+    command("go", "loop", "my base", *flags, "--generations=2", "--gate-games=2", "--final-games=0")
+    asked = dict(started)
     assert_whole(2)
     assert record()["networks"][:1] == before["networks"]
     assert asked["match"]["maxVisits"] == asked["selfplay"]["maxVisits"] == 24
@@ -172,11 +227,11 @@ def test_a_folder_of_the_second_release_resumes(command):
     before, config = record(), trained_with()
     command(*loop("--generations=2"))
     assert_whole(2)
-    assert record()["networks"][:1] == before["networks"] and not record()["flags"]
-    assert all(trained_with()[section] == config[section] for section in ("model", "staged_lr", "swa", "lookahead"))
+    assert record()["networks"][:1] == before["networks"] and record()["flags"] == {"small_board_generations": 0}
+    assert all(trained_with()[section] == config[section] for section in ("model", "staged_lr", "swa", "brenorm"))
 
 
-@pytest.mark.parametrize("flag", ["--cheap-visits=5", "--komi=6.2"])
+@pytest.mark.parametrize("flag", ["--cheap-visits=5", "--komi=6.2", "--match-every=0"])
 def test_a_wrong_flag_is_named(command, flag):
     assert flag.partition("=")[0] in command(*loop(flag), expect=2).err
     assert not Path("my base").exists()

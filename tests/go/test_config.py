@@ -10,7 +10,7 @@ from lightning_tasks.datamodules.go.sgf.rules import RULES
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.go.commands.flags import PlayConfig
 from lightning_tasks.go.engine.games import Match
-from lightning_tasks.go.loop_record import LoopConfig
+from lightning_tasks.go.loop_config import LoopConfig
 
 
 @pytest.mark.parametrize(

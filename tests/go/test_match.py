@@ -115,12 +115,16 @@ def test_a_match_is_played_on_the_board_that_the_networks_know(command):
             board_size_for(players)
 
 
-@pytest.mark.parametrize(("backend", "games"), [("Eigen(CPU)", 2), ("CUDA", 128)])
-def test_an_engine_on_a_gpu_gets_enough_games_to_fill_its_batches(backend, games):
+@pytest.mark.parametrize(
+    ("backend", "games", "searchers"), [("Eigen(CPU)", 2, 1), ("CUDA", 128, 16), ("Metal", 128, 16)]
+)
+def test_an_engine_on_a_gpu_gets_enough_games_to_fill_its_batches(backend, games, searchers):
     Path("engine").write_text(f'#!/bin/sh\necho "Using {backend} backend"; [ $1 = version ] || cp "$3" seen.cfg')
     Path("engine").chmod(0o755)
-    Engine("engine").run("selfplay", Match(threads=1).game_settings(), [], Path.cwd())
+    (engine := Engine("engine")).run("selfplay", Match(threads=1).game_settings(), [], Path.cwd())
     assert {f"numGameThreads = {games}", f"nnMaxBatchSize = {games}"} <= {*Path("seen.cfg").read_text().splitlines()}
+    assert engine.games_at_once(threads=1) == games
+    assert (engine.search_threads(threads=1, visits=400), engine.search_threads(threads=8, visits=1)) == (searchers, 1)
 
 
 @pytest.mark.parametrize(

@@ -189,9 +189,13 @@ def test_seeds_are_drawn_as_a_mean_with_its_range(page):
 
 
 def test_it_shows_what_the_workloads_have_found(page):
-    networks = [{"seconds": 60 * at, "elo": 100 * at, "accepted": at != 2} for at in (1, 2, 3)]
+    results = ((1, "a", 10), (2, "a", 11), (3, "b", 1))
+    matches = [
+        {"seconds": 60 * at, "opponent": name, "wins": wins, "losses": 11 - wins, "draws": 0}
+        for at, name, wins in results
+    ]
     _, memory, lorenz = map(write_run, ("base/train/loop", "memory", "lorenz"))
-    Path("base/loop.json").write_text(json.dumps({"networks": networks, "final_match": {"seconds": 240, "elo": 90}}))
+    Path("base/loop.json").write_text(json.dumps({"board_size": 9, "matches": matches}))
     tested = {"step": 1, "epoch": 0, "samples": 1, "seconds": 1, "command": "test", "test/at_8/dates/score": 1}
     for start, held, score in (("full/", 100, 1), ("at_8/", 9, 0.7), ("at_16/", 19, 0.9), ("at_8/h2o/", 9, 0.2)):
         own = {"cache_bytes": held, "policy_bytes": 1, "score": score}
@@ -202,9 +206,8 @@ def test_it_shows_what_the_workloads_have_found(page):
     np.savez(lorenz / "analysis/analysis.npz", spread=np.full(200, 0.5), error=np.arange(200.0))
     page.open(["base", memory, lorenz])
     assert page.curves("#finding-0") == {
-        ("loop", "accepted"): ([1, 3], [100, 300]),
-        ("loop", "rejected"): ([2], [200]),
-        ("loop", "best against first"): ([4], [90]),
+        ("loop", "against a"): ([1, 2], pytest.approx([400, 182.8], abs=0.1)),  # a sweep stands at its lower bound
+        ("loop", "against b"): ([3], pytest.approx([-400])),
     }
     assert page.curves("#finding-2") == {
         ("memory", "the run's policy"): ([10, 20], [0.7, 0.9]),

@@ -19,7 +19,8 @@ from lightning_tasks.go.commands.play import play_network
 from lightning_tasks.go.commands.train import LEFT_OUT, train
 from lightning_tasks.go.engine.games import GTP, Match
 from lightning_tasks.go.engine.process import PUBLISHED_NETWORKS, Engine, EngineConfig, gtp_settings
-from lightning_tasks.go.loop_record import RECIPE, LoopConfig, LoopRecord
+from lightning_tasks.go.loop_config import LoopConfig
+from lightning_tasks.go.loop_record import RECIPE, LoopRecord
 from lightning_tasks.settings.flags import Flags, path, whole_number
 
 _BOARD_SIZE = 7
@@ -72,18 +73,19 @@ def play(args: list[str]) -> None:
     flags.declare(PlayConfig)
     given = flags.read(args)
     config = flags.config(PlayConfig, given)
-    settings = gtp_settings(config.visits, config.threads)
+    engine = Engine(config.katago)
+    settings = gtp_settings(config.visits, engine.search_threads(config.threads, config.visits))
     settings |= {"rules": config.rules, "maxTime": config.seconds, "allowResignation": config.resign}
     if config.human_profile is not None:
         settings["humanSLProfile"] = config.human_profile
-    play_network(Engine(config.katago), given.model, settings)
+    play_network(engine, given.model, settings)
 
 
 def loop(args: list[str]) -> None:
     """Run the self-play loop, or resume it."""
     flags = Flags(
         "go loop",
-        "Train a network on its own games: self-play, shuffle, train, export and gate, in a loop. "
+        "Train a network on its own games: self-play, shuffle, train and export, in a loop. "
         "Run the same command again to resume after a stop.",
         f"Training follows {RECIPE}, and settings such as --model.kind b6c96-fbrng go on top of it. "
         "The folder remembers those settings, the board, the rules and the komi.",
@@ -251,7 +253,7 @@ def match(args: list[str]) -> None:
 
 
 SUBCOMMANDS = {
-    "loop": (loop, "train a network on its own games: self-play, shuffle, train, export and gate, in a loop"),
+    "loop": (loop, "train a network on its own games: self-play, shuffle, train and export, in a loop"),
     "shuffle": (shuffle, "mix a window of self-play rows, with the options of KataGo's shuffle.py"),
     "train": (train, "train in a KataGo folder, with the flags of KataGo's train.py"),
     "export": (export, "write a checkpoint as the engine's model file"),

@@ -1,6 +1,8 @@
 """The self-play loop: self-play, shuffle, train, export and gate, in KataGo's folder layout.
 
-Each stage can be redone after a kill, because its output appears by a rename and is skipped if it exists.
+Each stage can be redone after a kill, because its output appears by a rename and is skipped if it exists. The engine
+plays the next generation's games during the other stages. Those are recorded nowhere, so after a kill they are played
+again, and the rows that had been written are merely more data.
 """
 
 import io
@@ -11,7 +13,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,20 +22,28 @@ from typing import Any
 from tqdm import tqdm
 
 from lightning_tasks.api.identity import Relocation, changes_since, is_fixed
+from lightning_tasks.api.lightning_context import limited_threads
 from lightning_tasks.api.training import settings_to_train_with, train
 from lightning_tasks.core import checks
 from lightning_tasks.core.console import display_path, echo, transcript
 from lightning_tasks.core.errors import InputError, Stopped
-from lightning_tasks.core.files import reporting_write_errors
+from lightning_tasks.core.files import PathLike, reporting_write_errors
 from lightning_tasks.core.locking import FolderLock
 from lightning_tasks.datamodules.go.files import finished_children
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule
-from lightning_tasks.go.commands.networks import engine_file_of, network_to_play, write_metadata
-from lightning_tasks.go.engine.games import Match, Result
+from lightning_tasks.go.commands.networks import (
+    check_player,
+    engine_file_of,
+    network_to_play,
+    play_match,
+    write_metadata,
+)
+from lightning_tasks.go.engine.games import GTP, Match
 from lightning_tasks.go.engine.model_writer import engine_name, why_not_exportable, write_engine_file
-from lightning_tasks.go.engine.process import Engine
-from lightning_tasks.go.loop_record import LoopConfig, LoopRecord, result_of
+from lightning_tasks.go.engine.process import Engine, Running
+from lightning_tasks.go.loop_config import LoopConfig
+from lightning_tasks.go.loop_record import LoopRecord, result_of
 from lightning_tasks.runtime.stop_requests import StopReason
 from lightning_tasks.settings.options import ConfigSources
 from lightning_tasks.storage.checkpoint_format import ENTRY
@@ -44,6 +54,7 @@ _MODEL_FOLDERS = ("modelstobetested", "models", "rejectedmodels")
 _TRAINING_NAME = "loop"
 _START_NAME = "start"
 _KEPT_SHUFFLES = 3
+_CORES_PER_TRAINING_THREAD = 3  # the others are the engine's
 _SET_BY_THE_LOOP = ("trainer.max_", "trainer.dev", "trainer.default_root", "name", "ckpt_path", "data.path")
 
 
@@ -63,14 +74,20 @@ class Loop:
         limit = self.config.time_limit
         self._seconds = math.inf if limit is None else checks.seconds("--time-limit", limit)
         self._training = RunFolder(self.base / "train" / _TRAINING_NAME)
-        self._clock = time.monotonic()
+        self._clock = self._started = time.monotonic()
+        self._games_at_once = self.engine.games_at_once(self.match.threads)
+        self._samples = self.config.samples_for(self._games_at_once)
+        self._playing: Running | None = None
 
     def run(self) -> None:
-        """Run up to the last generation, and then measure the best network against the first."""
+        """Run up to the last generation or the time limit."""
         self._read_record()
         self._check_training()
-        started = time.monotonic()
-        with closing(FolderLock(self.base, "running a loop")), transcript() as log, _stopping_on_sigterm():
+        self._check_opponent()
+        self._started = time.monotonic()
+        lock = FolderLock(self.base, "running a loop")
+        with closing(lock), transcript() as log, _stopping_on_sigterm(), ExitStack() as running:
+            running.callback(self._stop_playing)
             self._read_record()  # again, now that nobody else can write it
             log.write_to(self.base / "log.txt")
             with reporting_write_errors(self.base):
@@ -83,12 +100,28 @@ class Loop:
                 place = f"generation {self.record.generation}, stage {self.record.stage}"
                 echo(f"{display_path(self.base)}: starting at {place}.")
             while self.record.generation <= last:
-                if time.monotonic() - started >= self._seconds:
+                if self._share_of_time >= 1:
                     echo("Stopped by the time limit. Run the same command again to resume.")
                     self._name_results()
                     return
                 self._do_stage()
             self._finish()
+
+    @property
+    def _share_of_time(self) -> float:
+        return (time.monotonic() - self._started) / self._seconds
+
+    @property
+    def _has_start(self) -> bool:
+        return self.record.start is not None
+
+    @property
+    def _is_last(self) -> bool:
+        return self.record.generation == self.config.last_generation
+
+    @property
+    def _is_measured(self) -> bool:
+        return self.record.generation % self.config.match_every == 0
 
     def _read_record(self) -> None:
         self.record = LoopRecord.read(self.base / "loop.json") or self.record
@@ -104,7 +137,7 @@ class Loop:
         with reporting_write_errors(target):
             target.parent.mkdir(exist_ok=True)
             write_engine_file(contents, target)
-        self._gate()
+        self._judge_candidates()
 
     def _do_stage(self) -> None:
         record = self.record
@@ -120,21 +153,38 @@ class Loop:
         self.record.write(self.base / "loop.json")
 
     def _selfplay(self) -> None:
+        """Await this generation's games, and start those of the next, so that the engine plays during the training."""
+        self._playing = self._playing or self._start_playing(self.record.generation)
+        self._playing.wait()
+        self._playing = None
+        self.record.shuffles.append(f"{datetime.now(UTC):%Y%m%d-%H%M%S}")
+        if self._best_model() and not self._is_last:  # further random games would teach nothing
+            self._playing = self._start_playing(self.record.generation + 1)
+
+    def _start_playing(self, generation: int) -> Running:
         if best := self._best_model():
             os.utime(best / "model.bin.gz")  # the engine takes the newest file, and a copy may have lost the order
-        self.config.play(self.engine, self.match, self.base)
-        self.record.shuffles.append(f"{datetime.now(UTC):%Y%m%d-%H%M%S}")
+        match, size = self.match, self.match.board_size
+        if not self._has_start and (small := self.config.board_for(generation, size, self._share_of_time)) < size:
+            match = match.changed(board_size=small, komi=None)
+        self_play = self.config.self_play(generation, self._games_at_once, self._has_start)
+        playing = self_play.start(self.engine, match, self.base, pos_len=size)
+        playing.give_way()
+        return playing
+
+    def _stop_playing(self) -> None:
+        if self._playing is not None:
+            self._playing.close()
 
     def _shuffle(self) -> str | None:
         shuffles = [self.base / "shuffleddata" / name for name in self.record.shuffles]
         if not shuffles[-1].exists():
-            # The window grows as it does in KataGo's scripts.
-            rule = WindowRule(min_rows=self.config.min_rows, expand_window_per_row=0.4, taper_window_exponent=0.65)
+            # The window grows faster than in KataGo's scripts, because it begins far smaller.
+            rule = WindowRule(min_rows=self.config.min_rows, expand_window_per_row=0.4, taper_window_exponent=0.85)
             window = rule.choose(Listing().files([self.base / "selfplay"]))
             if window.total_rows < self.config.min_rows:
                 return "selfplay"
-            keep = 2 * self.config.samples_per_generation
-            shuffler = Shuffler(keep_target_rows=keep, num_processes=self.match.threads, val_fraction=0)
+            shuffler = Shuffler(keep_target_rows=self._samples, num_processes=self.match.threads, val_fraction=0)
             shuffler.write(window, shuffles[-1])
         for old in set(shuffles[:-_KEPT_SHUFFLES]) - {shuffles[-1]}:
             shutil.rmtree(old, ignore_errors=True)
@@ -147,8 +197,8 @@ class Loop:
         if not (self.base / "shuffleddata" / self.record.shuffles[-1]).exists():
             return "shuffle"
         # Its own lines go to its own log.
-        with redirect_stdout(io.StringIO()):
-            train(self._training_sources(), False, self.command)
+        with redirect_stdout(io.StringIO()), limited_threads(max(self.match.threads // _CORES_PER_TRAINING_THREAD, 1)):
+            train(self._training_sources(), False, self.command, closes=self._is_last or self._is_measured)
         return None
 
     def _export(self) -> None:
@@ -162,53 +212,70 @@ class Loop:
             shutil.rmtree(source, ignore_errors=True)
 
     def _gate(self) -> None:
+        self._judge_candidates()
+        if self._is_measured and not self._is_last:
+            self._measure(self.record.generation, self.config.match_games)
+
+    def _judge_candidates(self) -> None:
         for candidate in self._models_in("modelstobetested"):
             entry = next((entry for entry in self.record.networks if entry["name"] == candidate.name), None)
             if entry is None:
                 entry = self._judge(candidate)
                 self.record.networks.append(entry)
                 self._save()
-                self.record.draw(self.base / "elo.png")
             with reporting_write_errors(candidate):
                 candidate.rename(self.base / ("models" if entry["accepted"] else "rejectedmodels") / candidate.name)
 
     def _judge(self, candidate: Path) -> dict[str, Any]:
-        entry: dict[str, Any] = {"name": candidate.name, "accepted": True, "elo": 0.0}
-        verdict = "the first network"
-        if best := self._best_model():
-            visits = self.config.gate_visits or self.config.visits
-            result = self._play(candidate, best, self.config.gate_games, visits, "games.sgfs")
-            base_elo = next((network["elo"] for network in self.record.networks if network["name"] == best.name), 0.0)
-            is_accepted = self.config.accepts(result.score, has_start=self.record.start is not None)
-            entry |= asdict(result) | {"accepted": is_accepted, "elo": base_elo + result.elo}
-            outcome = "accepted" if entry["accepted"] else "rejected"
-            verdict = f"scores {result.score:.0%} against the best, {outcome}, Elo {entry['elo']:+.0f}"
+        config, generation = self.config, self.record.generation
+        entry: dict[str, Any] = {"name": candidate.name, "accepted": True}
+        verdict = ""
+        if (best := self._best_model()) and (games := config.games_at_gate(self._has_start)):
+            visits = config.gate_visits or config.self_play(generation, self._games_at_once, self._has_start).visits
+            records = self.base / "gatekeepersgf" / candidate.name / "games.sgfs"
+            players = candidate / "model.bin.gz", best / "model.bin.gz"
+            result = self.match.changed(games=games, visits=visits).play(self.engine, *players, records)
+            entry |= asdict(result) | {"accepted": config.accepts(result.score, self._has_start)}
+            verdict = f": scores {result.score:.0%} against the best, {'accepted' if entry['accepted'] else 'rejected'}"
         entry["seconds"] = self.record.seconds + time.monotonic() - self._clock
         clock = tqdm.format_interval(entry["seconds"])
-        out_of = f"/{self.config.last_generation}" if self.config.last_generation else ""
-        echo(f"generation {self.record.generation}{out_of}  {clock}  {candidate.name}: {verdict}")
+        out_of = f"/{config.last_generation}" if config.last_generation else ""
+        echo(f"generation {generation}{out_of}  {clock}  {candidate.name}{verdict}")
         return entry
 
-    def _play(self, first: Path, second: Path, games: int, visits: int, name: str) -> Result:
-        match, records = self.match.changed(games=games, visits=visits), self.base / "gatekeepersgf" / first.name / name
-        return match.play(self.engine, first / "model.bin.gz", second / "model.bin.gz", records)
+    def _measure(self, generation: int, games: int) -> None:
+        """Play the best network against its fixed opponent for the curve, unless that match has been played."""
+        best, (name, opponent) = self._best_model(), self._opponent(generation)
+        if best is None or opponent is None or opponent == best or not games:
+            return
+        pairing = {"name": best.name, "opponent": name, "games": games}
+        entry = next((entry for entry in self.record.matches if pairing.items() <= entry.items()), None)
+        if entry is None:
+            self._save()
+            match = self.match.changed(games=games, visits=self.config.match_visits)
+            with redirect_stdout(io.StringIO()):
+                result = play_match(self.engine, match, best, opponent, self.base / "matches")
+            entry = pairing | asdict(result) | {"visits": match.visits, "seconds": self.record.seconds}
+            self.record.matches.append(entry)
+            self._save()
+        self.record.draw(self.base / "elo.png")
+        echo(f"Against {name}: {result_of(entry)}")
+
+    def _opponent(self, generation: int) -> tuple[str, PathLike | None]:
+        """Return the name and the player of a generation's opponent for the curve."""
+        if (given := self.config.opponent) is not None:
+            return given, given
+        known = 1 if self._has_start else self.config.opponent_generation(generation)
+        later = {network["name"] for network in self.record.networks[known:]}
+        earlier = [model for model in self._models_in("models") if model.name not in later]
+        return (earlier[-1].name, earlier[-1]) if earlier else ("", None)
 
     def _finish(self) -> None:
-        record, models = self.record, self._models_in("models")
-        if not models:
+        if not self._best_model():
             raise InputError(f"{self.base / 'models'}: holds no network any more. Start a loop in another folder.")
-        first, best = models[0], models[-1]
-        pairing = {"name": best.name, "opponent": first.name, "games": self.config.final_games}
-        if first != best and self.config.final_games:
-            if record.final_match is None or not pairing.items() <= record.final_match.items():
-                result = self._play(best, first, self.config.final_games, self.config.visits, "against-first.sgfs")
-                self._save()
-                record.final_match = pairing | asdict(result) | {"elo": result.elo, "seconds": record.seconds}
-                self._save()
-            echo(f"The best network against the first: {result_of(record.final_match)}")
-        record.draw(self.base / "elo.png")
-        clock = tqdm.format_interval(record.seconds)
-        echo(f"Finished {record.generation - 1} generations in {clock}. Raise --generations to continue.")
+        self._measure(self.record.generation - 1, self.config.final_games)
+        clock = tqdm.format_interval(self.record.seconds)
+        echo(f"Finished {self.record.generation - 1} generations in {clock}. Raise --generations to continue.")
         self._name_results()
 
     def _name_results(self) -> None:
@@ -232,7 +299,7 @@ class Loop:
         settings = {
             "data.path": self.base / "shuffleddata",
             "data.live": True,
-            "data.samples_per_epoch": self.config.samples_per_generation,
+            "data.samples_per_epoch": self._samples,
             "trainer.default_root_dir": self._training.path,
             "trainer.max_epochs": self.record.last_epoch,
             "trainer.devices": 1,  # further ranks would each run the whole loop
@@ -246,6 +313,14 @@ class Loop:
             settings["model.init_from"] = self.record.start
         return ConfigSources.of([self.record.recipe], [*settings.items(), *self.record.settings.items()])
 
+    def _check_opponent(self) -> None:
+        if (opponent := self.config.opponent) is None:
+            return
+        if opponent.startswith(GTP) and self.match.rules is not None:
+            raise InputError("--opponent: a program is played only under the default rules. Give a network.")
+        with redirect_stdout(io.StringIO()):
+            check_player(self.engine, opponent)
+
     def _check_training(self) -> None:
         """Refuse now what training or the export would refuse only after games have been played."""
         for key, _ in self.settings:
@@ -257,7 +332,7 @@ class Loop:
             settings, _ = settings_to_train_with(self._training_sources(), fresh=False)
         settings.build_callbacks()
         batch_size = settings.build("data").batch_size
-        if batch_size > min(self.config.min_rows, self.config.samples_per_generation):
+        if batch_size > min(self.config.min_rows, self._samples):
             raise InputError(f"--min-rows and --samples-per-generation must be at least data.batch_size, {batch_size}.")
         if newest := self._training.checkpoints.newest():
             for change in changes_since(newest[1][ENTRY]["config"], settings, Relocation.of(self._training)):

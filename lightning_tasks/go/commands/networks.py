@@ -7,7 +7,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.engine.games import GTP, Match, Result, saved_result
 from lightning_tasks.go.engine.model_writer import engine_bytes, engine_name, write_engine_file
 from lightning_tasks.go.engine.process import PUBLISHED_NETWORKS, Engine, is_engine_file
-from lightning_tasks.go.engine.referee import play_games
+from lightning_tasks.go.engine.referee import Program, play_games
 from lightning_tasks.go.katago.checkpoint import as_katago_checkpoint, with_plain_gammas, write_katago_checkpoint
 from lightning_tasks.go.loop_record import LoopRecord, newest_network_of_loop
 from lightning_tasks.go.original import SavedNetwork, has_average, is_from_v117, read_go_checkpoint, saved_network
@@ -182,6 +182,14 @@ def play_match(engine: Engine | None, match: Match, first: PathLike, second: Pat
     echo(f"A against B: {result}")
     echo(f"Games: {display_path(records)}")
     return result
+
+
+def check_player(engine: Engine, source: str) -> None:
+    """Raise now what a match would raise about a player that is missing or cannot be started."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(player := _player(source, GTP, Path(scratch), "B", engine), list):
+            with closing(Program(player)) as program:
+                program.greet()
 
 
 def _player(source: str, opponent: str, scratch: Path, name: str, engine: Engine | None) -> Path | list[str]:

@@ -12,7 +12,14 @@ from lightning_tasks.core.config import Config, setting
 from lightning_tasks.core.errors import RunFailed, SettingError
 from lightning_tasks.core.files import reporting_write_errors, write_text
 from lightning_tasks.datamodules.go.sgf.rules import RULES, EngineRuleName, Rules
-from lightning_tasks.go.engine.process import MODEL_EXTENSIONS, Engine, EngineConfig, gtp_settings, thread_settings
+from lightning_tasks.go.engine.process import (
+    MODEL_EXTENSIONS,
+    Engine,
+    EngineConfig,
+    Running,
+    gtp_settings,
+    thread_settings,
+)
 
 GTP = "gtp:"  # in front of a player that is a program
 _Z_95 = 1.96
@@ -31,7 +38,7 @@ _UNUSED_PROBABILITIES = (
     *("cheapSearchTargetWeight", "earlyForkGameProb", "forkGameProb", "sekiForkHackProb"),
     *("compensateAfterPolicyInitProb", "forkCompensateKomiProb", "sgfCompensateKomiProb", "sidePositionProb"),
     *("handicapAsymmetricPlayoutProb", "normalAsymmetricPlayoutProb", "minAsymmetricCompensateKomiProb"),
-    *("policySurpriseDataWeight", "valueSurpriseDataWeight", "estimateLeadProb", "earlyForkGameExpectedMoveProp"),
+    *("estimateLeadProb", "earlyForkGameExpectedMoveProp"),
 )
 
 
@@ -69,6 +76,11 @@ class Result:
         centre = (self.score + prior / 2) / (1 + prior)
         radius = math.sqrt(prior * (self.score * (1 - self.score) + prior / 4)) / (1 + prior)
         return elo_of(centre - radius if self.score > 0 else 0), elo_of(centre + radius if self.score < 1 else 1)
+
+    @property
+    def shown_elo(self) -> float:
+        """The Elo difference for a curve. A clean sweep only bounds it, and is shown at that bound."""
+        return self.elo if 0 < self.score < 1 else min(self.elo_interval, key=abs)
 
     def __str__(self) -> str:
         low, high = self.elo_interval
@@ -169,11 +181,11 @@ class SelfPlay(Config):
     games: int = setting(120, at_least=1)
     """The number of self-play games in each generation."""
     visits: int = setting(48, at_least=2)
-    """The number of visits for a full search in self-play, and for each move of the final match."""
+    """The number of visits for a full search."""
     cheap_share: float = setting(0.5, at_least=0, at_most=0.95)
     """The fraction of self-play moves that get a cheap search, and give no row."""
     cheap_visits: int | None = setting(None, at_least=2)
-    """The number of visits for a cheap search. The default is a sixth of --visits."""
+    """The number of visits for a cheap search. The default is an eighth of --visits."""
 
     def check(self) -> None:
         if self.cheap_visits is not None:
@@ -184,16 +196,19 @@ class SelfPlay(Config):
 
         The board, the rules, the komi and the threads are those of ``match``.
         """
+        self.start(engine, match, base, match.board_size).wait()
+
+    def start(self, engine: Engine, match: Match, base: Path, pos_len: int) -> Running:
+        """Start what ``play`` does, with rows whose tensors have the edge length ``pos_len``."""
         arguments = ["-models-dir", "models", "-output-dir", "selfplay", "-max-games-total", str(self.games)]
-        engine.run("selfplay", self._settings(match), arguments, base)
+        return engine.start("selfplay", self._settings(match) | {"dataBoardLen": pos_len}, arguments, base)
 
     def _settings(self, match: Match) -> dict[str, object]:
-        cheap_visits = self.cheap_visits or max(self.visits // 6, 2)
+        cheap_visits = self.cheap_visits or max(self.visits // 8, 2)
         return {
             **match.game_settings(),
             **dict.fromkeys(_UNUSED_PROBABILITIES, 0),
             **dict.fromkeys(("forkGameMinChoices", "forkGameMaxChoices", "earlyForkGameMaxChoices"), 1),
-            "dataBoardLen": match.board_size,
             # Small files, so that a kill loses few games.
             "maxRowsPerTrainFile": 2000,
             "firstFileRandMinProp": 1.0,
@@ -207,6 +222,9 @@ class SelfPlay(Config):
             "reduceVisitsThresholdLookback": 3,
             "reducedVisitsMin": cheap_visits,
             "reducedVisitsWeight": 0.1,
+            # A position is written more often if the search or the result has surprised the network.
+            "policySurpriseDataWeight": 0.5,
+            "valueSurpriseDataWeight": 0.1,
             "maxAsymmetricRatio": 1.0,
             "switchNetsMidGame": False,
             "fancyKomiVarying": False,
@@ -215,9 +233,17 @@ class SelfPlay(Config):
             "initGamesWithPolicy": True,
             "policyInitAreaProp": 0.04,
             "rootNoiseEnabled": True,
-            "rootDesiredPerChildVisitsCoeff": 2.0,
             "rootPolicyTemperatureEarly": 1.25,
             "rootPolicyTemperature": 1.1,
             "chosenMoveTemperatureEarly": 0.75,
             "chosenMoveTemperature": 0.15,
+            # A young network judges the score better than the result, so the search gives the score more weight.
+            "staticScoreUtilityFactor": 0.3,
+            "dynamicScoreUtilityFactor": 0.7,
+            "dynamicScoreCenterZeroWeight": 0.25,
+            "dynamicScoreCenterScale": 0.5,
+            "rootEndingBonusPoints": 0.5,
+            "cpuctExploration": 1.1,
+            "cpuctExplorationLog": 0.0,
+            "useNonBuggyLcb": True,
         }

@@ -9,7 +9,8 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -27,15 +28,19 @@ PUBLISHED_NETWORKS = (
 MODEL_EXTENSIONS = (".bin.gz", ".bin", ".txt.gz", ".txt")
 _PR_SET_PDEATHSIG = 1
 _GAMES_ON_A_GPU = 128  # as in KataGo's own config for self-play on one GPU
+_SETTINGS_ON_A_GPU = {"numGameThreads": _GAMES_ON_A_GPU, "nnMaxBatchSize": _GAMES_ON_A_GPU, "nnCacheSizePowerOfTwo": 19}
+_SEARCH_THREADS_ON_A_GPU = 16
+_GAMES_PER_CORE = 2  # which keep the network's threads busy
+_NICENESS = 5
 
 
 def thread_settings(threads: int) -> dict[str, object]:
-    """Return the engine's settings for a number of cores. Two games for each keep the network threads busy."""
+    """Return the engine's settings for a number of cores."""
     return {
-        "numGameThreads": 2 * threads,
+        "numGameThreads": _GAMES_PER_CORE * threads,
         "numSearchThreads": 1,
         "numEigenThreadsPerModel": threads,
-        "nnMaxBatchSize": 2 * threads,
+        "nnMaxBatchSize": _GAMES_PER_CORE * threads,
         "nnCacheSizePowerOfTwo": 17,
         "nnMutexPoolSizePowerOfTwo": 12,
         "nnRandomize": True,
@@ -89,11 +94,38 @@ class Engine:
 
     def run(self, command: str, settings: Mapping[str, object], arguments: Sequence[PathLike], folder: Path) -> None:
         """Run a subcommand to its end in ``folder``, with the settings as its config file."""
-        with tempfile.TemporaryDirectory() as scratch, Path(scratch, "output").open("w+b") as output:
-            config = _written({**settings, **self._batching}, Path(scratch, f"{command}.cfg"))
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
-            if status := self._run([command, "-config", config, *arguments], cwd=folder, **streams).returncode:
-                raise RunFailed(f"katago {command} ended with status {status}: {last_words(output)}")
+        self.start(command, settings, arguments, folder).wait()
+
+    def start(
+        self, command: str, settings: Mapping[str, object], arguments: Sequence[PathLike], folder: Path
+    ) -> "Running":
+        """Start what ``run`` runs, and return at once. Call it from a thread that outlives the subcommand."""
+        if self.is_on_gpu:
+            settings = {**settings, **_SETTINGS_ON_A_GPU}
+        with ExitStack() as held, self._starting():
+            scratch = held.enter_context(tempfile.TemporaryDirectory())
+            output = held.enter_context(Path(scratch, "output").open("w+b"))
+            words = [self.program, command, "-config", _written(settings, Path(scratch, f"{command}.cfg")), *arguments]
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+            process = held.enter_context(subprocess.Popen(words, cwd=folder, preexec_fn=dies_with_us(), **streams))
+            held.callback(process.kill)
+            return Running(command, process, output, held.pop_all())
+
+    @property
+    def is_on_gpu(self) -> bool:
+        """Whether the engine was built for anything but a CPU."""
+        return re.search(rb"Using (?!Eigen)\S+ backend", self._version) is not None
+
+    def games_at_once(self, threads: int) -> int:
+        """Return the number of games that the engine plays side by side when it has so many cores."""
+        return _GAMES_ON_A_GPU if self.is_on_gpu else _GAMES_PER_CORE * threads
+
+    def search_threads(self, threads: int, visits: int) -> int:
+        """Return the threads for the search of one game, each of which adds a position to a GPU's batch.
+
+        They search side by side without each other's results, so there are at most an eighth as many as visits.
+        """
+        return max(min(_SEARCH_THREADS_ON_A_GPU if self.is_on_gpu else threads, visits // 8), 1)
 
     def gtp_arguments(self, model: Path, settings: Mapping[str, object], scratch: Path) -> list[str]:
         return ["gtp", "-model", str(model), "-config", str(_written(settings, scratch / "gtp.cfg"))]
@@ -113,18 +145,40 @@ class Engine:
     def _version(self) -> bytes:
         return self._run(["version"], capture_output=True, stdin=subprocess.DEVNULL).stdout
 
-    @property
-    def _batching(self) -> dict[str, object]:
-        """The settings for an engine on a GPU, which needs many games at once to fill its batches."""
-        is_on_gpu = re.search(rb"Using (CUDA|TensorRT|OpenCL|Metal) backend", self._version)
-        return dict.fromkeys(("numGameThreads", "nnMaxBatchSize"), _GAMES_ON_A_GPU) if is_on_gpu else {}
-
     def _run(self, arguments: Sequence[PathLike], **options: Any) -> subprocess.CompletedProcess[bytes]:
-        try:
+        with self._starting():
             # On an exception, such as an interrupt, run() kills the engine and waits for it.
             return subprocess.run([self.program, *arguments], preexec_fn=dies_with_us(), check=False, **options)
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise InputError(f"{self.program}: cannot be started ({error.strerror}). {_INSTALL}") from error
+
+
+class Running:
+    """A subcommand of the engine that is under way, until ``wait`` or ``close``."""
+
+    def __init__(self, command: str, process: "subprocess.Popen[bytes]", output: IO[bytes], held: ExitStack) -> None:
+        self._command, self._process, self._output, self._held = command, process, output, held
+
+    def give_way(self) -> None:
+        """Let this process have the cores first, so that the engine takes what it leaves."""
+        if sys.platform != "win32":
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
+
+    def wait(self) -> None:
+        """Wait for its end, and raise if it has failed."""
+        with self._held:
+            if status := self._process.wait():
+                raise RunFailed(f"katago {self._command} ended with status {status}: {last_words(self._output)}")
+
+    def close(self) -> None:
+        """Kill it, unless it has ended."""
+        self._held.close()
 
 
 def last_words(output: IO[bytes]) -> str:
