@@ -68,6 +68,7 @@ bench: $(INSTALLED)
 	$(if $(HAND_RUN),$(BIN)/python benchmarks/handwriting_spelling.py "$(HAND_RUN)")
 	$(if $(GO_NET),$(BIN)/python benchmarks/go_finetune.py "$(GO_NET)" build/go-finetune)
 	$(if $(GO_LOOP),$(BIN)/python benchmarks/go_loop.py "$(GO_LOOP)" $(if $(GO_NET),--ladder "$(GO_NET)"))
+	$(if $(GO_NET),$(BIN)/python benchmarks/go_distill.py "$(GO_NET)" build/go-distill)
 
 # It installs nothing. It takes .venv if there is one, unless PYTHON is given on the command line.
 # To time the rivals too, name their checkouts: make gpu-check KATAGO=DIR TIMM=DIR

@@ -24,6 +24,7 @@ data:
     batch_size: 64
     samples_per_epoch: 3200  # between validations
     val_max_rows: 2000
+    shuffle_rows: 16_000  # a pool is converted whole, and the rest of the last one is not trained on
 
 trainer:
   devices: 1

@@ -22,6 +22,7 @@ _HAND = {"model": {"num_layers": 1, "width": 16, "max_length": 200, "sample_pict
 _SHORTER = {
     "go.yaml": _GO,
     "go-finetune.yaml": {"data": {"batch_size": 4}, "trainer": {"max_steps": 2}},
+    "go-distill.yaml": {"data": {"positions": 40, "batch_size": 4, "val_max_rows": 4}, "trainer": {"max_steps": 2}},
     "memory.yaml": {
         "model": {"scorer": "mlp", "population": 4},
         "data": {"batch_size": 2, "val_size": 4},

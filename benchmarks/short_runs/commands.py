@@ -36,6 +36,9 @@ def shortened(preset):
     if preset == "go-finetune.yaml":
         own = {"model.init_from": _ENGINE_FILE, "data.path": write_games(), "data.batch_size": 4}
         own["data.val_max_rows"] = 4
+    elif preset == "go-distill.yaml":
+        own = {"model.teacher": _ENGINE_FILE, "model.kind": "b2c16-bng-rvgl", "data.positions": 40, "data.pos_len": 9}
+        own |= {"data.batch_size": 4, "data.val_max_rows": 4}
     elif workload == "go":
         kind = model["kind"] and "b2c16-" + model["kind"].partition("-")[2]
         own = {"model.kind": kind, "data.path": SAMPLE_FILES[0], "data.batch_size": 4, "data.val_max_rows": 4}

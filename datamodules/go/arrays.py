@@ -2,6 +2,10 @@
 
 import math
 
+import numpy as np
+
+Arrays = dict[str, np.ndarray]  # by name, each with the rows on its first axis
+
 PLANES = "binaryInputNCHWPacked"
 GLOBALS = "globalInputNC"
 METADATA = "metadataInputNC"
@@ -12,6 +16,12 @@ BOARD_TARGETS = "valueTargetsNCHW"
 Q_TARGETS = "qValueTargetsNCMove"
 INPUT_ARRAYS = (PLANES, GLOBALS)
 TARGET_ARRAYS = (POLICY_TARGETS, GLOBAL_TARGETS, SCORE_TARGETS, BOARD_TARGETS)
+# Our own arrays, of a teacher's outputs. ``rows.Lesson`` describes them.
+TEACHER_MOVES, TEACHER_VALUES, TEACHER_MAPS = TEACHER_ARRAYS = ("teacherMoves", "teacherValues", "teacherMaps")
+
+ROW_WEIGHT, IS_FINISHED = 25, 27  # columns of the global targets
+TEACHER_LEAD = 5  # a column of the teacher's values
+POINTS_PER_UNIT = 20.0  # of a raw score output
 
 INPUT_PLANES = 22
 GLOBAL_INPUTS = 19

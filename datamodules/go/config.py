@@ -7,6 +7,7 @@ from lightning_tasks.core.config import (
     BATCH,
     CACHE,
     COMMON,
+    DURATION,
     NEUTRAL,
     STAGED,
     TRAINING,
@@ -16,6 +17,7 @@ from lightning_tasks.core.config import (
     setting,
 )
 from lightning_tasks.core.errors import SettingError
+from lightning_tasks.datamodules.go.arrays import MAX_EDGE, MIN_EDGE
 from lightning_tasks.datamodules.go.sgf.rules import RULES
 
 _LIVE_EPOCH = 1_000_000
@@ -52,9 +54,10 @@ class _RowSettings(FoldedDataConfig):
     """Apply symmetries and history masking in validation too, as KataGo does, with the same draws each time."""
     pos_len: int | None = setting(None, at_least=1)
     """The edge length of the board tensors; files with another one are refused. The default is that of the files, or
-    the largest board among SGF games."""
+    the largest board among SGF games. A teacher makes its ``positions`` on a board of this size, by default 9."""
     num_workers: int = setting(0, NEUTRAL, at_least=0)
-    """The number of processes that read ahead. Each holds its own ``shuffle_rows`` rows."""
+    """The number of processes that read ahead. Each holds its own ``shuffle_rows`` rows. With a teacher there
+    are none."""
     seed: int | None = setting(None, at_least=0)
     """The seed of the order and the augmentation. The default is that of ``seed_everything``."""
     live: bool = setting(False)
@@ -99,7 +102,10 @@ class GoDataConfig(_LiveSettings, _RowSettings):
     sgf_rules: str | None = setting(None)
     """The rules for SGF games that name none, such as chinese or japanese. By default their komi decides."""
     cache_path: Path | None = setting(None, NEUTRAL, CACHE)
-    """The folder that keeps the rows converted from SGF games. The default is runs/.sgf-rows."""
+    """The folder that keeps the rows converted from SGF games, and a teacher's outputs and positions. The default is
+    runs/.go-cache."""
+    positions: int | None = setting(None, VALIDATION, DURATION, at_least=2, at_most=10**9)
+    """In place of ``path``, the number of positions that model.teacher makes by playing itself."""
 
     def check(self) -> None:
         super().check()
@@ -107,6 +113,10 @@ class GoDataConfig(_LiveSettings, _RowSettings):
             checks.choice("sgf_rules", self.sgf_rules.lower(), RULES)
         if self.live and self.path is None:
             raise SettingError("path", "live needs the folder that a shuffler writes to.")
+        if self.positions is not None and self.path is not None:
+            raise SettingError("positions", "are made only where there is no path. Leave one of them out.")
+        if self.positions is not None and self.pos_len is not None:
+            checks.count("pos_len", self.pos_len, at_least=MIN_EDGE, at_most=MAX_EDGE)
         if self.live and self.folds:
             raise SettingError("folds", "live data keeps changing, and cannot be split. Leave one of them out.")
         for name, default in _LiveSettings():

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.lib import format as npy
@@ -15,18 +15,17 @@ from numpy.lib import format as npy
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.files import atomic_write, write_text
 from lightning_tasks.datamodules.go import arrays as npz
-from lightning_tasks.datamodules.go.arrays import INPUT_ARRAYS, MAX_EDGE, MIN_EDGE, TARGET_ARRAYS
+from lightning_tasks.datamodules.go.arrays import INPUT_ARRAYS, MAX_EDGE, MIN_EDGE, TARGET_ARRAYS, Arrays
+from lightning_tasks.datamodules.go.teaching import TeacherCache
 from lightning_tasks.datamodules.splits import refuse_too_few
 from lightning_tasks.storage.arrays import read_header, reading_arrays
-
-Arrays = dict[str, np.ndarray]
 
 MAX_FILE_BYTES = 4 * 2**30  # unpacked; about 560,000 rows at 19x19
 _OUTPUT_COMPRESSION = 4  # zlib's default, 6, is much slower and saves little
 # Up to this size all rows are checked before training; beyond it each file is checked when its turn comes.
 CHECKED_IN_ADVANCE_BYTES = 2**30
 NO_GAME = 0.0  # the lot of rows that have no game's hash
-_GAME_HASH_COLUMNS = slice(41, 47)
+GAME_HASH_COLUMNS = slice(41, 47)
 
 
 class Layout(NamedTuple):
@@ -64,6 +63,8 @@ class RowFile:
     arrays: tuple[str, ...]
     size: int
     fingerprint: str
+
+    is_planned: ClassVar[bool] = False
 
     @classmethod
     def describe(cls, path: Path, with_targets: bool = True) -> Self:
@@ -110,6 +111,14 @@ class RowFile:
                 arrays[name] = self._checked(name, array, layout)
         return arrays
 
+    def lots(self) -> np.ndarray:
+        """Return the lot of each row's game."""
+        return game_lots(self.read([npz.GLOBAL_TARGETS])[npz.GLOBAL_TARGETS])
+
+    def prepare(self, waits: bool) -> bool:
+        """Make a planned file, unless another process is at it, and return whether the file is there."""
+        return True
+
     def _checked(self, name: str, array: np.ndarray, layout: Layout) -> np.ndarray:
         with np.errstate(all="ignore"):
             converted: np.ndarray = np.ascontiguousarray(array, layout.dtype)
@@ -133,6 +142,11 @@ class RowFile:
 
 def write_rows(path: Path, arrays: Arrays) -> None:
     """Write an npz file, and beside it a JSON file with the number of rows, as KataGo's shuffler does."""
+    write_npz(path, arrays)
+    write_text(path.with_suffix(".json"), json.dumps({"num_rows": len(next(iter(arrays.values())))}))
+
+
+def write_npz(path: Path, arrays: Arrays) -> None:
     with (
         atomic_write(path) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=_OUTPUT_COMPRESSION) as archive,
@@ -140,7 +154,6 @@ def write_rows(path: Path, arrays: Arrays) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, array, allow_pickle=False)
-    write_text(path.with_suffix(".json"), json.dumps({"num_rows": len(next(iter(arrays.values())))}))
 
 
 def _check_layout(path: Path, name: str, shape: tuple[int, ...], dtype: np.dtype, count: int, layout: Layout) -> None:
@@ -182,26 +195,31 @@ def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[tup
 
 def game_lots(columns: np.ndarray) -> np.ndarray:
     """Return a number in [0, 1) for each row that depends only on its game, so new files never change a split."""
-    lot = np.zeros(len(columns), np.uint64)
-    for piece in columns[:, _GAME_HASH_COLUMNS].astype(np.int64).astype(np.uint64).T:
+    return lots_of_hashes(columns[:, GAME_HASH_COLUMNS])
+
+
+def lots_of_hashes(hashes: np.ndarray) -> np.ndarray:
+    """Return the lot of each game's hash, which is given as six whole numbers."""
+    lot = np.zeros(len(hashes), np.uint64)
+    for piece in hashes.astype(np.int64).astype(np.uint64).T:
         lot = (lot ^ piece) * np.uint64(0x9E3779B97F4A7C15)
         lot ^= lot >> np.uint64(32)
     return (lot >> np.uint64(11)) / 2.0**53
 
 
-def _lots_in(file: RowFile) -> np.ndarray:
-    return game_lots(file.read([npz.GLOBAL_TARGETS])[npz.GLOBAL_TARGETS])
-
-
 @dataclass(frozen=True)
 class RowSet:
-    """The rows of some files whose game's lot lies within ``lots`` and is not in ``left_out``."""
+    """The rows of some files whose game's lot lies within ``lots`` and is not in ``left_out``.
+
+    With ``teaching``, they are read together with a teacher's outputs.
+    """
 
     files: list[RowFile]
-    counts: list[int]  # of such rows in each file
+    counts: list[int]  # of such rows that are taken from the start of each file
     arrays: tuple[str, ...]
     lots: tuple[float, float] | None = None
     left_out: tuple[float, ...] = ()
+    teaching: TeacherCache | None = None
 
     @classmethod
     def of(cls, paths: Sequence[Path], with_targets: bool = True) -> Self:
@@ -216,6 +234,12 @@ class RowSet:
                 file.read(arrays)
         return cls(files, [file.rows for file in files], arrays)
 
+    @classmethod
+    def of_planned(cls, files: Sequence[RowFile], with_targets: bool = True) -> Self:
+        """Return all rows of files that need not exist yet."""
+        arrays = files[0].arrays if with_targets else shared_arrays(files, with_targets)
+        return cls(list(files), [file.rows for file in files], arrays)
+
     def __len__(self) -> int:
         return sum(self.counts)
 
@@ -226,21 +250,30 @@ class RowSet:
     def read(self, index: int) -> Arrays:
         """Return this set's rows in one of its files."""
         arrays = self.files[index].read(self.arrays)
-        if self.lots is None and not self.left_out:
-            return arrays
-        chosen = self._has(game_lots(arrays[npz.GLOBAL_TARGETS]))
-        return {name: array[chosen] for name, array in arrays.items()}
+        chosen = self._chosen(index, arrays)
+        outputs = {} if self.teaching is None else self.teaching.read(arrays, chosen)
+        return (arrays if chosen.all() else {name: array[chosen] for name, array in arrays.items()}) | outputs
+
+    def prepare(self, index: int) -> None:
+        """Do the work that reading a file needs, except that at which another process is, so that they share it."""
+        if self.files[index].prepare(waits=False) and self.teaching is not None:
+            arrays = self.files[index].read([*self.teaching.teacher.input_arrays, npz.GLOBAL_TARGETS])
+            self.teaching.prepare(arrays, self._chosen(index, arrays))
+
+    def first(self, count: int) -> Self:
+        """Return the first rows, so that nothing is made or computed for the others."""
+        return self._part(np.diff(np.cumsum([0, *self.counts]).clip(max=count)).tolist(), self.lots)
 
     def games(self) -> list[float]:
         """Return the lot of each game, which identifies the game wherever its rows are stored."""
-        lots = np.unique(np.concatenate([np.unique(_lots_in(file)) for file in self.files]))
+        lots = np.unique(np.concatenate([np.unique(file.lots()) for file in self.files]))
         return lots[self._has(lots)].tolist()
 
     def without(self, games: Collection[float]) -> Self:
         if not games:
             return self
         rest = replace(self, left_out=(*self.left_out, *games))
-        return rest._part([int(rest._has(_lots_in(file)).sum()) for file in self.files], self.lots)
+        return rest._part([int(rest._has(file.lots()).sum()) for file in self.files], self.lots)
 
     def split_by_game(self, val_fraction: float) -> tuple[Self, Self | None]:
         """Return the training and the validation rows. Each side gets at least one game, unless there is only one."""
@@ -259,6 +292,12 @@ class RowSet:
         held_out = games[fold::folds]
         return self.without(held_out), self.without(sorted({*games} - {*held_out}))
 
+    def _chosen(self, index: int, arrays: Arrays) -> np.ndarray:
+        chosen = np.ones(self.files[index].rows, bool)
+        if self.lots is not None or self.left_out:
+            chosen = self._has(game_lots(arrays[npz.GLOBAL_TARGETS]))
+        return chosen & (chosen.cumsum() <= self.counts[index])
+
     def _has(self, lots: np.ndarray) -> np.ndarray:
         low, high = self.lots or (0, 1)
         return (low <= lots) & (lots < high) & ~np.isin(lots, self.left_out)
@@ -266,7 +305,7 @@ class RowSet:
     def _count_lots_below(self, threshold: float) -> tuple[list[int], float, float]:
         counts, lowest, highest = [], 1.0, 0.0
         for file in self.files:
-            lots = _lots_in(file)
+            lots = file.lots()
             counts.append(int((lots < threshold).sum()))
             lowest, highest = min(lowest, float(lots.min())), max(highest, float(lots.max()))
         return counts, lowest, highest

@@ -54,6 +54,14 @@ class Targets(NamedTuple):
     q_values: Tensor | None  # (N, 3, A + 1): win-loss x 32000, score x 60, visits
 
 
+class Lesson(NamedTuple):
+    """A teacher's raw outputs. A teacher that has only the engine's heads gives the short form of each part."""
+
+    moves: Tensor  # (N, C, A + 1): all policy channels; or the policy, the optimistic policy and any q-values
+    values: Tensor  # (N, 21 + bins): value, misc, moremisc with logarithms for its errors, score belief; or no belief
+    maps: Tensor  # (N, 8, L, L): ownership, scoring, future stones, seki; or ownership alone
+
+
 def score_bins(edge: int, device: torch.device) -> Tensor:
     """Return the final score that each bin of the score belief stands for."""
     radius = edge * edge + npz.EXTRA_SCORE_RADIUS
@@ -91,6 +99,14 @@ def unpack_targets(batch: Mapping[str, Any], with_q_values: bool = False) -> Tar
         q_values = visits.new_zeros(len(visits), 3, visits.shape[2])
     board = turn_board(batch[npz.BOARD_TARGETS], symmetry).to(dtype, memory_format=torch.contiguous_format)
     return Targets(visits, columns.to(dtype), batch[npz.SCORE_TARGETS].to(dtype), board, q_values)
+
+
+def unpack_lesson(batch: Mapping[str, Any]) -> Lesson | None:
+    """Apply the batch's symmetry to the teacher's outputs, if it has any."""
+    if npz.TEACHER_MOVES not in batch:
+        return None
+    symmetry, (moves, values, maps) = batch.get(SYMMETRY, 0), (batch[name].float() for name in npz.TEACHER_ARRAYS)
+    return Lesson(turn_moves(moves, symmetry), values, turn_board(maps, symmetry).contiguous())
 
 
 def turn_board(board: Tensor, symmetry: int) -> Tensor:

@@ -1,8 +1,10 @@
 """What a run prints, and its copy in log.txt. No torch is imported."""
 
+import math
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -12,6 +14,7 @@ from tqdm import tqdm
 
 _OPENING_LINES = 1000
 _SECONDS_BETWEEN_HEARTBEATS = 15
+_SECONDS_FOR_A_PACE = 10
 
 
 def is_first_process() -> bool:
@@ -131,16 +134,49 @@ def display_path(path: Path | str) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+class TimeLeft:
+    """Estimates when a job will end, from its pace in the later half of its time, as a start is often slower."""
+
+    def __init__(self) -> None:
+        self._started = math.inf
+        self._marks = deque[tuple[int, float]]()  # counts with their times, from that half
+        self._last = (0, 0.0)
+
+    def note(self, done: int) -> None:
+        self._last = (done, now := time.monotonic())
+        self._started = min(self._started, now)
+        if not self._marks or now - self._marks[-1][1] >= _SECONDS_FOR_A_PACE:
+            self._marks.append(self._last)
+        while len(self._marks) > 2 and self._marks[1][1] <= (self._started + now) / 2:
+            self._marks.popleft()
+
+    def until(self, total: int | None) -> str:
+        """Return words to end a line with, or none if the pace is not yet known or the end is near."""
+        (first, started), (done, now) = next(iter(self._marks), self._last), self._last
+        if total is None or done <= first or now - started < _SECONDS_FOR_A_PACE:
+            return ""
+        hours, minutes = divmod(round((total - done) / (done - first) * (now - started) / 60), 60)
+        if hours < 0 or not (hours or minutes):
+            return ""
+        return f"  about {hours} h {minutes} min left" if hours else f"  about {minutes} min left"
+
+
 class Heartbeat:
     """Prints a long job's progress now and then. Call it with the count so far."""
 
     def __init__(self, unit: str, total: int | None) -> None:
         self.unit, self.total, self._echoed_at = unit, total, time.monotonic()
+        self._clock = TimeLeft()
 
     def __call__(self, done: int) -> None:
+        self._clock.note(done)
         if time.monotonic() - self._echoed_at >= _SECONDS_BETWEEN_HEARTBEATS:
             self._echoed_at = time.monotonic()
-            echo(f"{self.unit} {done:,}" + ("" if self.total is None else f"/{self.total:,}"))
+            echo(
+                f"{self.unit} {done:,}"
+                + ("" if self.total is None else f"/{self.total:,}")
+                + self._clock.until(self.total)
+            )
 
 
 def aligned(rows: Sequence[Sequence[str]], *notes: str, numeric: bool = True, indent: str = "  ") -> str:

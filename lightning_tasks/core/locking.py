@@ -1,14 +1,16 @@
-"""One writer for each folder."""
+"""One writer for each folder, and one for each file of a cache."""
 
 import errno
 import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.files import atomic_write
+from lightning_tasks.core.files import atomic_write, reporting_write_errors
 
 LOCK_NAME = ".lock"
 BUSY_ELSEWHERE = ".busy-elsewhere"  # marks the copy of a folder in a store, to which some process is writing
@@ -25,6 +27,31 @@ def is_locked(folder: Path) -> bool:
         except OSError as error:
             return isinstance(error, Timeout)
     return (folder / BUSY_ELSEWHERE).exists()
+
+
+def make_once(path: Path, write: Callable[[Path], object], waits: bool = True) -> bool:
+    """Have ``write`` make a missing file, which it must do atomically, and return whether the file is there.
+
+    If another process is making it, wait for that one, or without ``waits`` return at once. On a file system without
+    locks, both make it.
+    """
+    if path.exists():
+        return True
+    lock = path.with_name(f".{path.name}.lock")
+    with reporting_write_errors(path), ExitStack() as held:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(lock, timeout=-1 if waits else 0, fallback_to_soft=False))
+        except Timeout:
+            return False
+        except OSError as error:
+            if error.errno not in _WITHOUT_LOCKS:
+                raise
+        if not path.exists():
+            write(path)
+    with suppress(OSError):
+        lock.unlink()  # whoever comes later finds the file
+    return True
 
 
 class FolderLock:

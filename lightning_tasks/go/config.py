@@ -92,8 +92,13 @@ class GoConfig(GradientTaskConfig):
     """Keep the predicted score deviation from following the score belief. By default this is on if the network began
     as an engine file, whose untrained score belief would pull the deviation away."""
     distillation_scale: float = setting(0.0, TRAINING, at_least=0)
-    """The weight of a loss that keeps the value, score, ownership and passing of ``init_from`` on rows from SGF
-    games."""
+    """The weight of a loss that keeps the value, score, ownership and passing of ``teacher``, or else of
+    ``init_from``, on rows from SGF games."""
+    teacher: Path | None = setting(None, COMMON)
+    """A network to learn from: an engine file, a checkpoint of ours or of KataGo, or a run folder."""
+    targets: Literal["rows", "teacher"] | None = setting(None)
+    """What is learned and scored: the rows' own targets, or all of the teacher's outputs. The default is the teacher's,
+    if there is one and no ``distillation_scale``."""
 
     def check(self) -> None:
         super().check()
@@ -126,6 +131,18 @@ class GoConfig(GradientTaskConfig):
         except SettingError as error:
             raise SettingError(f"architecture.{error.key}", error.problem) from error
         return keys
+
+    @property
+    def is_student(self) -> bool:
+        """Whether the teacher's outputs replace the rows' targets."""
+        if self.targets is None:
+            return self.teacher is not None and not self.distillation_scale
+        return self.targets == "teacher"
+
+    @property
+    def keeps_judgement(self) -> bool:
+        """Whether the rows' targets are learned together with a teacher's judgement."""
+        return bool(self.distillation_scale) and not self.is_student
 
     @property
     def weight_decay_factors(self) -> dict[str, float]:

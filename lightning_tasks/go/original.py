@@ -43,6 +43,7 @@ class SavedNetwork:
     seed: int = 0
     data_rows: int = 0  # of self-play, when it was saved
     v117_baselines: dict[str, float] = field(default_factory=dict)  # by group, each half a sum of squares
+    began_as_engine_file: bool = False  # so it had none of the heads that only training uses
 
     def fresh_network(self) -> GoNetwork:
         """Return a newly initialised network of the saved architecture."""
@@ -119,6 +120,7 @@ def _from_ours(checkpoint: dict[str, Any], weights: Weights, path: Path) -> Save
         seki_average=(float(seki["total"]), seki["weight"]),
         seed=checkpoint[ENTRY].get("config", {}).get("seed_everything", 0),
         v117_baselines=task_state["norm_baselines"] if "input" in task_state.get("norm_baselines", {}) else {},
+        began_as_engine_file=task_state["began_as_engine_file"],
     )
 
 
@@ -147,6 +149,7 @@ def _from_katago(checkpoint: dict[str, Any], weights: Weights, path: Path) -> Sa
             for group in ("normal", "input")
             if is_from_v117(checkpoint) and (key := f"modelnorm_{group}_baseline") in train_state
         },
+        began_as_engine_file=is_engine_file(path),
     )
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,21 +15,25 @@ from lightning_tasks.callbacks.adaptive_weight_decay import half_squared_norm
 from lightning_tasks.callbacks.coordinator import Coordinator
 from lightning_tasks.components.gradients import gradients_of
 from lightning_tasks.components.means import publish_training_line
+from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.components.task import GradientTask, Scores
 from lightning_tasks.core.config import takes
-from lightning_tasks.core.errors import InputError
+from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.datamodules.go.arrays import GLOBAL_TARGETS, GLOBALS, METADATA, POLICY_TARGETS
 from lightning_tasks.datamodules.go.module import GoDataModule
 from lightning_tasks.datamodules.go.row_file import game_lots
-from lightning_tasks.datamodules.go.spec import GoSpec
+from lightning_tasks.datamodules.go.spec import GoRequirements, GoSpec
 from lightning_tasks.go import recipe
 from lightning_tasks.go.config import GoConfig
+from lightning_tasks.go.distillation import StudentLoss
 from lightning_tasks.go.engine.process import is_engine_file
 from lightning_tasks.go.layers.heads import HeadOutputs
-from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, Regularisers, SekiScale
+from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, SekiScale
 from lightning_tasks.go.network import PREDICTED, GoNetwork, exportable_network
-from lightning_tasks.go.original import read_saved_network
+from lightning_tasks.go.original import SavedNetwork, read_saved_network
+from lightning_tasks.go.regularisers import Regularisers
+from lightning_tasks.go.teacher import Teacher
 from lightning_tasks.go.training_metrics import DivergenceWatch, TrainingMetrics
 from lightning_tasks.runtime import internals, ranks
 from lightning_tasks.runtime.counters import Counters
@@ -40,6 +44,20 @@ Batch = Mapping[str, Any]
 _PARTS = 16  # into which the games of a small evaluation fall
 _EXAMPLE_POSITIONS = 5
 _ONE_THREAD_CHANNELS = 16
+_SETTINGS_OF_ROW_TARGETS = (
+    *("soft_policy_weight_scale", "disable_optimistic_policy", "meta_kata_only_soft_policy", "value_loss_scale"),
+    *("td_value_loss_scales", "seki_loss_scale", "variance_time_loss_scale", "scoring_loss_scale"),
+    *("q_score_weighting", "detach_score_stdev", "distillation_scale"),
+)
+
+
+class _Rows(NamedTuple):
+    """An unpacked batch. A student has no ``targets``, and a ``lesson`` is there only if a loss reads it."""
+
+    inputs: rows.Inputs
+    columns: Tensor
+    targets: rows.Targets | None
+    lesson: rows.Lesson | None
 
 
 class GoTask(GradientTask):
@@ -50,12 +68,14 @@ class GoTask(GradientTask):
     """
 
     config: GoConfig
-    headline_metrics = ("p0loss", "vloss", "pacc1")
+    headline_metrics: tuple[str, ...] = ("p0loss", "vloss", "pacc1")
     share_metrics = ("pacc1",)
     _workload = "go"
 
     @takes(GoConfig, GoSpec)
     def __init__(self, config: GoConfig, spec: GoSpec | None = None) -> None:
+        if config.is_student and config.teacher is None:
+            raise SettingError("teacher", "give the network to learn from, such as a .bin.gz file.")
         saved = None if config.init_from is None else read_saved_network(config.init_from, config.init_weights)
         network = GoNetwork(config.katago_config()) if saved is None else saved.fresh_network()
         kind = config.kind if saved is None else None
@@ -80,8 +100,15 @@ class GoTask(GradientTask):
 
         self.loss = GoLoss(network.arch, config, saved is not None and is_engine_file(saved.path))
         self._board_area: Tensor | None = None  # of the largest board in the first batch that was trained on
-        self._regularisers = Regularisers(config, self.network, is_trained=saved is not None)
-        names = [*self.loss.names, *self._regularisers.factors]
+        self._regularisers = Regularisers(config, self.network)
+        self._student_loss = StudentLoss(network.arch, config)
+        self._loss_names = self._student_loss.names if config.is_student else self.loss.names
+        if config.is_student:
+            self.headline_metrics = ("policy_kl", "value_kl", "pacc1")
+        self.teacher: Teacher | None = None
+        if (config.is_student or config.keeps_judgement) and (source := config.teacher or saved):
+            self.teacher = Teacher(source, only_played=not config.is_student)
+        names = [*self._loss_names, *self._regularisers.factors]
         self.train_metrics = TrainingMetrics(self.network, names, config, averages_norms=not is_v117)
         self.divergence = DivergenceWatch()
         self._lr_and_weight_decay = (0.0, 0.0)
@@ -92,6 +119,10 @@ class GoTask(GradientTask):
         unused = super().unused_settings(stage)
         if self.initial_weights is not None:
             unused |= dict.fromkeys(("kind", "architecture"), "the architecture is that of model.init_from")
+        if self.config.is_student:
+            unused |= dict.fromkeys(_SETTINGS_OF_ROW_TARGETS, "the network learns the outputs of model.teacher")
+        elif not self.config.keeps_judgement:
+            unused["teacher"] = "model.targets is rows, and there is no model.distillation_scale"
         if stage == "fit" and self.config.optimizer == "sgd":
             unused["adaptive_lr_factor"] = "model.optimizer is sgd"
         if stage == "fit" and "muon" not in self.config.optimizer:
@@ -108,32 +139,34 @@ class GoTask(GradientTask):
     @property
     def useful_threads(self) -> int | None:  # type: ignore[override]
         """One thread for the smallest networks, whose operations are too short to be shared out on a CPU."""
-        return 1 if self.network.arch.trunk_num_channels <= _ONE_THREAD_CHANNELS else None
+        is_small = self.network.arch.trunk_num_channels <= _ONE_THREAD_CHANNELS
+        return 1 if is_small and self.config.teacher is None else None
 
     def describe(self) -> str:
         arch = self.network.arch
         shape = f"{len(arch.block_kind)} blocks of {arch.trunk_num_channels} channels, {arch.norm_kind}"
         return f"{self.config.kind or shape}, {parameter_count(self):,} parameters"
 
-    def data_requirements(self) -> frozenset[str]:
-        """Return the names of the optional arrays that the network or the loss reads."""
+    def data_requirements(self) -> GoRequirements:
+        """Return the optional arrays that the network or the loss reads, and any teacher whose outputs it needs."""
         needs_metadata = self.network.metadata_encoder is not None or self.config.meta_kata_only_soft_policy
-        return frozenset([METADATA] if needs_metadata else [])
+        return GoRequirements(frozenset([METADATA] if needs_metadata else []), self.teacher, not self.config.is_student)
 
     def adapt_to(self, spec: Any, stage: str) -> None:
         """Refuse rows that lack what this network or loss reads. The network fits any board, so nothing is resized."""
         if not isinstance(spec, GoSpec):
             return
-        if spec.is_sample and stage == "fit" and self.config.distillation_scale:
+        if spec.is_sample and stage == "fit" and self.config.keeps_judgement:
             raise InputError("data.path: give the SGF games to fine-tune on, as a file, a folder or a zip.")
         if path := spec.files_without.get(METADATA):
             raise InputError(
-                f"{path}: lacks {METADATA}, which a -meta model.kind and model.meta_kata_only_soft_policy "
+                f"{path}: lacks {METADATA}, which a -meta network and model.meta_kata_only_soft_policy "
                 "need. Give rows that have it as data.path, or do without them."
             )
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        self._place_teacher()
         if (precision := self.trainer.precision) in ("16-true", "bf16-true"):
             raise InputError(f"trainer.precision: {precision} loses the targets' digits. Use {precision[:-4]}mixed.")
         if stage == "fit" and self.trainer.gradient_clip_val:
@@ -154,7 +187,9 @@ class GoTask(GradientTask):
         # With plain SGD no setting has a say in the learning rates, and a user's scheduler may have moved them.
         if not self.config.is_plain_sgd:
             super().on_train_start()
-        self._regularisers.start(self.device)
+        if self.config.keeps_judgement and self.teacher is None:
+            remedy = "Give init_from, or a teacher."
+            raise SettingError("distillation_scale", f"needs the network whose judgement is kept. {remedy}")
         self._matmul_precision = torch.get_float32_matmul_precision() if self.config.tf32_matmul else None
         if self._matmul_precision is not None:
             torch.set_float32_matmul_precision("high")
@@ -172,11 +207,12 @@ class GoTask(GradientTask):
         self._lr_and_weight_decay = (normal["lr"], normal["weight_decay"])
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        inputs, targets = self._unpack(batch)
+        unpacked = self._unpack(batch, with_lesson=True)
+        inputs, targets = unpacked.inputs, unpacked.targets
         if self._board_area is None:
             self._board_area = inputs.planes[:, 0].float().sum((1, 2)).max()
-        seki_scale = self.seki.update(inputs, targets, self.slot(batch_idx))
-        total, metrics, bound = self.compiler.call(GoTask._training_score, self, inputs, targets, seki_scale)
+        seki_scale = 0.0 if targets is None else self.seki.update(inputs, targets, self.slot(batch_idx))
+        total, metrics, bound = self.compiler.call(GoTask._training_score, self, unpacked, seki_scale)
         self.train_metrics.largest_logit_bound = bound
         self.train_metrics.add_batch(metrics, len(inputs.planes), self._loop.measuring)
         # The lr is per sample, so the gradient must be the sum over all rows, which DDP and Lightning would average.
@@ -212,8 +248,8 @@ class GoTask(GradientTask):
         return bool(batch.get(rows.IS_PADDING))
 
     def score_batch(self, batch: Batch) -> Scores:
-        inputs, targets = self._unpack(batch)
-        scored = self(*inputs), inputs, targets
+        unpacked = self._unpack(batch, with_lesson=self.config.is_student)
+        scored = self(*unpacked.inputs), unpacked
         if self.wants_parts:  # a game's rows are alike, so a part holds whole games
             parts = torch.from_numpy(game_lots(batch[GLOBAL_TARGETS].cpu().numpy()) * _PARTS).long()
             for part in parts.unique().tolist():
@@ -240,7 +276,8 @@ class GoTask(GradientTask):
     def predict_held_out(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         """Add each row's policy and global targets, among which are its game's hash and its turn."""
         plain = {name: part for name, part in batch.items() if name not in (rows.SYMMETRY, rows.HISTORY_KEPT)}
-        return self.predict_step(plain) | {name: batch[name] for name in (POLICY_TARGETS, GLOBAL_TARGETS)}
+        targets = {name: batch[name] for name in (POLICY_TARGETS, GLOBAL_TARGETS) if name in batch}
+        return self.predict_step(plain) | targets
 
     @torch.no_grad()
     def draw_figures(self, datamodule: Any, folder: Path) -> list[Path]:
@@ -250,8 +287,9 @@ class GoTask(GradientTask):
         batch = datamodule.example_batch(_EXAMPLE_POSITIONS) if isinstance(datamodule, GoDataModule) else None
         if batch is None:
             return []
-        inputs, targets = self._unpack(self.transfer_batch_to_device(batch, self.device, 0))
-        return [draw_positions(inputs, targets, self(*inputs)[0], folder / "positions.png")]
+        moved = self.transfer_batch_to_device(batch, self.device, 0)
+        inputs, _, targets, lesson = self._unpack(moved, with_lesson=self.config.is_student)
+        return [draw_positions(inputs, targets or lesson, self(*inputs)[0], folder / "positions.png")]
 
     def exportable(self) -> Exportable:
         return exportable_network(self.network)
@@ -267,12 +305,12 @@ class GoTask(GradientTask):
             "began_as_engine_file": self.loss.began_as_engine_file,
             "non_finite_streak": int(self.divergence.streak),
             "ranks": ranks.gather({"seki": self.seki.state_dict(), "train_metrics": self.train_metrics.state_dict()}),
-        } | self._regularisers.state_dict()
+        } | self._teacher_state()
 
     def load_training_state(self, state: dict[str, Any], settings: Mapping[str, Any]) -> None:
         rank, world_size = ranks.rank_and_world_size()
         self.weight_norm_baselines = dict(state["norm_baselines"])
-        self._regularisers.load_state_dict(state, self.network)
+        self._load_teacher_state(state)
         self.last_validation = state["last_validation"]
         self._board_area = state["board_size"] and torch.tensor(state["board_size"] ** 2, device="cpu")
         self.loss.began_as_engine_file = state["began_as_engine_file"]
@@ -293,23 +331,53 @@ class GoTask(GradientTask):
         has_scaler = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         self.divergence.check(self.trainer.global_step, has_scaler)
 
-    def _sums(self, heads: Any, inputs: rows.Inputs, targets: rows.Targets) -> dict[str, Tensor]:
+    def _place_teacher(self) -> None:
+        if self.teacher is not None and (trainer := internals.trainer_of(self)) is not None:
+            self.teacher.device = trainer.strategy.root_device
+
+    def _teacher_state(self) -> dict[str, Any]:
+        """Return the hash of a teacher that has a file. The starting network may have none later, so it is saved."""
+        if self.teacher is None:
+            return {}
+        return {"teacher_key": self.teacher.key} if self.config.teacher else {"teacher": self.teacher.saved.weights}
+
+    def _load_teacher_state(self, state: dict[str, Any]) -> None:
+        if "teacher" in state and self.config.keeps_judgement and self.config.teacher is None:
+            start = SavedNetwork(Path("the starting network"), self.network.config, state["teacher"], "live")
+            self.teacher = Teacher(start, only_played=True)
+            self._place_teacher()
+        elif self._stage == "fit" and self.teacher and state.get("teacher_key", self.teacher.key) != self.teacher.key:
+            raise SettingError(
+                "teacher",
+                f"{self.config.teacher} is not the network that has taught this run so far. Give that one, or start a "
+                "new run from this one's weights with init_from.",
+            )
+
+    def _unpack(self, batch: Batch, with_lesson: bool) -> _Rows:
+        inputs, lesson = rows.unpack_inputs(batch), rows.unpack_lesson(batch)
+        if with_lesson and lesson is None and self.teacher is not None:  # live data, or a loader of the user's
+            lesson = self.teacher.lesson(inputs)
+        targets = None if self.config.is_student else rows.unpack_targets(batch, self.network.arch.has_q_values)
+        return _Rows(inputs, at_least_float32(batch[GLOBAL_TARGETS]), targets, lesson)
+
+    def _losses(self, heads: list[HeadOutputs], unpacked: _Rows, seki_scale: Tensor | float) -> tuple[Tensor, Tensor]:
+        inputs, columns, targets, lesson = unpacked
         with torch.autocast(self.device.type, enabled=False):
-            return dict(zip(self.loss.names, self.loss(heads, inputs, targets, EVALUATION_SEKI_SCALE)[1], strict=True))
+            if targets is None and lesson is not None:
+                return self._student_loss(heads, inputs, lesson, columns)
+            return self.loss(heads, inputs, targets, seki_scale)
 
-    def _unpack(self, batch: Batch) -> tuple[rows.Inputs, rows.Targets]:
-        return rows.unpack_inputs(batch), rows.unpack_targets(batch, self.network.arch.has_q_values)
+    def _sums(self, heads: list[HeadOutputs], unpacked: _Rows) -> dict[str, Tensor]:
+        return dict(zip(self._loss_names, self._losses(heads, unpacked, EVALUATION_SEKI_SCALE)[1], strict=True))
 
-    def _training_score(
-        self, inputs: rows.Inputs, targets: rows.Targets, seki_scale: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _training_score(self, unpacked: _Rows, seki_scale: Tensor | float) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the loss with its regularisers, the metrics, and the largest bound on a penalised attention logit."""
+        inputs = unpacked.inputs
         bounds: list[Tensor] = []
         has_penalty = self.config.attn_logit_penalty_cap is not None
         heads = self.network(*inputs, logit_bounds=bounds) if has_penalty else self(*inputs)
-        with torch.autocast(self.device.type, enabled=False):
-            total, metrics = self.loss(heads, inputs, targets, seki_scale)
-        terms, largest = self._regularisers(heads[0], bounds, inputs, targets)
+        total, metrics = self._losses(heads, unpacked, seki_scale)
+        terms, largest = self._regularisers(heads[0], bounds, inputs, unpacked.lesson, unpacked.columns)
         for term, factor in zip(terms, self._regularisers.factors.values(), strict=True):
             total, metrics = total + factor * term, torch.cat([metrics, term.detach()[None]])
         return total, metrics, largest

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
-from lightning_tasks.core.console import Heartbeat, echo, record
+from lightning_tasks.core.console import Heartbeat, TimeLeft, echo, record
 from lightning_tasks.runtime import internals
 from lightning_tasks.runtime.counters import Counters
 from lightning_tasks.runtime.hooks import task_hooks
@@ -34,6 +34,7 @@ class Progress(Callback):
         self.show_bar, self._say = show_bar, record if is_silent else echo
         self._bar: Any = None
         self._total: int | None = None
+        self._time_left = TimeLeft()
         self._echoed_at = self._validation_echoed_at = -math.inf
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,7 +45,7 @@ class Progress(Callback):
         if not pl_module.automatic_optimization and trainer.max_steps < 0:
             total *= len(trainer.optimizers)
         self._total = int(total) if 0 < total < math.inf else None
-        self._echoed_at = time.monotonic()
+        self._echoed_at, self._time_left = time.monotonic(), TimeLeft()
         if self.show_bar and trainer.is_global_zero and (sys.stdout.isatty() or in_notebook()):
             place: Any = {"file": sys.stdout, "dynamic_ncols": True}
             if in_notebook():
@@ -65,6 +66,7 @@ class Progress(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._time_left.note(trainer.global_step)
         if self._bar is not None:
             if internals.is_logging_step(trainer):
                 self._bar.set_postfix_str(_metrics(trainer, ("train", ""), most=1), refresh=False)
@@ -82,7 +84,7 @@ class Progress(Callback):
         self._echoed_at = time.monotonic()
         steps = f"{trainer.global_step:,}" + (f"/{self._total:,}" if self._total else "")
         clock = tqdm.format_interval(Counters.of(trainer).seconds)
-        self._say(f"step {steps}  {clock}  {_metrics(trainer, splits)}")
+        self._say(f"step {steps}  {clock}  {_metrics(trainer, splits)}{self._time_left.until(self._total)}")
 
     def _close(self, *args: Any, **kwargs: Any) -> None:
         if self._bar is not None:

@@ -1,6 +1,7 @@
 """SGF games as rows: KataGo's inputs exactly, the targets, and the forms that real files take."""
 
 import math
+import multiprocessing
 import re
 import shutil
 import zipfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -16,10 +18,12 @@ from benchmarks.short_runs.inputs import SAMPLE_FILES
 from lightning_tasks import InputError
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import arrays as npz
-from lightning_tasks.datamodules.go.sgf import conversion
+from lightning_tasks.datamodules.go import batches, module
+from lightning_tasks.datamodules.go.sgf import conversion, index
 from lightning_tasks.datamodules.go.sgf.board import PASS, Grid, points_of
 from lightning_tasks.datamodules.go.sgf.game_rows import Replay, as_planes, game_rows, metadata_rows
 from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, read_game
+from lightning_tasks.datamodules.go.sgf.records import contents_of, read_games
 from lightning_tasks.datamodules.go.sgf.rules import RULES
 from lightning_tasks.datamodules.go.sgf.syntax import games_in
 from tests.go.support import V117
@@ -33,7 +37,7 @@ def game_of(text):
 
 
 def in_file(path):
-    return [game for _, game in conversion.read_games([Path(path)], None)]
+    return [game for record in contents_of(Path(path)) for game in read_games(*record, None)]
 
 
 def named(game, points):
@@ -311,7 +315,7 @@ def test_files_folders_and_zips_give_the_same_rows_and_bad_games_are_counted(com
     command("go", "sgf", "games/a.SGF", "--out-dir=link", "--num-processes=1")
     assert "exists already" in command("go", "sgf", "games", "--out-dir=a", expect=2).err
     error = command("go", "sgf", "games", "--out-dir=c", "--player=nobody", "--num-processes=1", expect=2).err
-    assert "no usable game" in error and "not played by nobody" in error and not list(Path().glob("*c*"))
+    assert "--player: nobody plays none of the games in games" in error and not list(Path().glob("*c*"))
     command("go", "sgf", "games", "--out-dir=c", "--player=ONE", "--pos-len=13", "--num-processes=1")
     assert not (all_rows("c")[npz.GLOBAL_TARGETS][:, 51] % 2).any()  # White, who begins after a handicap
 
@@ -324,10 +328,10 @@ def test_the_data_module_converts_once_and_again_when_the_games_change(capsys):
         return GoDataModule(**{"path": "games", "batch_size": 1} | settings).check_input("fit"), capsys.readouterr().out
 
     first, printed = described()
-    assert first.startswith("2 rows at 7x7 from games; validation on 2 rows") and "Wrote 4 rows" in printed
+    assert first.startswith("2 rows at 7x7 from games; validation on 2 rows") and "Found 4 rows" in printed
     assert described() == (first, "")
     Path("games/b.sgf").write_text("(;SZ[5];B[aa])")
-    assert "Wrote 5 rows" in described()[1]
+    assert "Found 5 rows" in described()[1]
     assert described(val_path="games/b.sgf", pos_len=7)[0].startswith("4 rows at 7x7 from games; validation on 1 rows")
     shutil.copy(SAMPLE_FILES[0], "games")
     with pytest.raises(InputError, match=r"holds both \.npz rows, such as games.*npz, and 1 SGF"):
@@ -335,6 +339,75 @@ def test_the_data_module_converts_once_and_again_when_the_games_change(capsys):
     Path("games/b.sgf").unlink()
     with pytest.raises(InputError, match="holds rows, which name no players"):
         described(player="one")
+
+
+def test_a_wrong_player_is_told_the_names_with_the_nearest_first(command):
+    names = ["Ida", "Ida", "Ida", "Shusaku", *(f"guest{number}" for number in range(40))]
+    Path("a.sgfs").write_text("".join(f"(;PB[{name}]PW[Go Seigen];B[aa])" for name in names))
+    error = command("go", "sgf", "a.sgfs", "--out-dir=a", "--player=shuusaku", expect=2).err
+    assert "Shusaku (1 game), Go Seigen (44 games), Ida (3 games), guest0" in error and "and 13 more" in error
+    error = command("fit", "--config=go.yaml", "--data.path=a.sgfs", "--data.player=seigen", expect=2).err
+    assert "data.player: seigen plays none" in error and "players: Go Seigen (44 games), Ida" in error
+    Path("b.sgf").write_text("(;SZ[9];B[aa])")
+    assert "name no players" in command("go", "sgf", "b.sgf", "--out-dir=a", "--player=Ida", expect=2).err
+
+
+@pytest.fixture
+def many_files(monkeypatch):
+    """Forty games of six rows, which become twenty files. The first pool has two of them."""
+    monkeypatch.setattr(conversion, "_ROWS_PER_CACHED_FILE", 12)
+    monkeypatch.setattr(batches, "_FIRST_POOL_ROWS", 24)
+    points = [x + y for x in "abcdefghi" for y in "acegi"]
+    games = ("".join(f";{'BW'[n % 2]}[{point}]" for n, point in enumerate(points[first:][:6])) for first in range(40))
+    Path("games.sgfs").write_text("".join(f"(;SZ[9]{moves})" for moves in games))
+
+
+def games_served(monkeypatch, cache, cores=1):
+    monkeypatch.setattr(module, "available_cores", lambda: cores)
+    return GoDataModule("games.sgfs", batch_size=6, shuffle_rows=100, val_fraction=0, cache_path=cache, seed=0)
+
+
+def test_games_are_converted_only_as_training_reaches_them_and_each_once(many_files, monkeypatch):
+    data = games_served(monkeypatch, "cache")
+    assert data.check_input("fit").startswith("240 rows") and not list(Path("cache").rglob("mixed-*.npz"))
+    loader = iter(data.train_dataloader())
+    served = [next(loader)]
+    assert len(list(Path("cache").rglob("mixed-*.npz"))) == 2
+    served += loader
+    conversion.Converter(pos_len=9, num_processes=1).write([Path("games.sgfs")], Path("rows"))
+    whole = all_rows("rows")
+    for name, rows in whole.items():
+        ours = np.concatenate([batch[name] for batch in served])
+        assert sorted(map(np.ndarray.tobytes, ours)) == sorted(map(np.ndarray.tobytes, rows))
+    predicted = np.concatenate([batch[npz.PLANES] for batch in data.predict_dataloader()])
+    np.testing.assert_array_equal(predicted, whole[npz.PLANES])
+    monkeypatch.setattr(index, "game_rows", None)
+    assert len(list(games_served(monkeypatch, "cache").train_dataloader())) == 40
+
+
+@pytest.mark.slow
+def test_the_batches_do_not_depend_on_who_has_converted_what(many_files, monkeypatch):
+    expected = list(games_served(monkeypatch, "alone").train_dataloader())
+    others = multiprocessing.active_children()
+    loader = iter(games_served(monkeypatch, "helped", cores=3).train_dataloader())
+    first = next(loader)
+    for helper in {*multiprocessing.active_children()} - {*others}:
+        helper.join()
+    assert len(list(Path("helped").rglob("mixed-*.npz"))) == 2 + 4  # the next pool is ready
+    torch.testing.assert_close([first, *loader], expected, rtol=0, atol=0)
+    resumed = games_served(monkeypatch, "empty").train_dataloader()
+    resumed.place(0, 25)
+    torch.testing.assert_close(list(resumed), expected[25:], rtol=0, atol=0)
+
+
+def test_the_held_out_games_are_those_of_their_converted_rows(many_files):
+    conversion.Converter(pos_len=9, num_processes=1).write([Path("games.sgfs")], Path("rows"))
+    for split in ({"val_fraction": 0.3}, {"folds": 3, "fold": 1}):
+        loaders = (GoDataModule(path, **split).val_dataloader() for path in ("games.sgfs", "rows"))
+        of_games, of_rows = (
+            sorted(row.tobytes() for batch in loader for row in batch[npz.GLOBAL_TARGETS].numpy()) for loader in loaders
+        )
+        assert of_games == of_rows and 30 < len(of_rows) < 120
 
 
 def test_deep_nesting_and_open_brackets():

@@ -18,7 +18,7 @@ from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.go.engine import model_reader
 from lightning_tasks.go.engine.model_reader import read_engine_file
 from lightning_tasks.go.engine.model_writer import engine_bytes
-from tests.go.support import EXPORT, V117, assert_engine_agrees, position_inputs, raw_evaluations
+from tests.go.support import EXPORT, V117, assert_engine_agrees, assert_plays_alike, position_inputs, raw_evaluations
 from tests.support import quiet_trainer
 
 FILES = {path.parent.name: path for path in sorted(V117.glob("import/*/model.*.gz"))}
@@ -76,6 +76,17 @@ def test_every_command_takes_one(command):
     command("predict", f"--from={file}", f"--data.path={SAMPLE_FILES[0]}", "--trainer.limit_predict_batches=1")
     command("export", f"--from={file}", "--out=net.safetensors")
     assert "holds no averaged weights" in command("validate", f"--from={file}", "--weights=averaged", expect=2).err
+
+
+def test_a_transformer_of_version_15_may_end_in_an_rms_norm():
+    """The first published transformers were written before version 17, which has three more lines for each head."""
+    network = lt.GoTask("b4c256h4nbttflrs-fson-silu-rsnh", TINY_TRANSFORMER).network.eval()
+    contents = engine_bytes(network, "net").replace(b"net\n17\n", b"net\n15\n", 1)
+    for head, added in ((b"model.policy_head\n", b"2\n0\n0\n0\n"), (b"model.value_head\n", b"0\n0\n0\n")):
+        contents = contents.replace(head + added, head, 1)
+    Path("net.bin").write_bytes(contents)
+    inputs = position_inputs()
+    assert_plays_alike(lt.load("net.bin")(*inputs)[0], network(*inputs)[0], inputs, 1e-4)
 
 
 def edited(name, old, new):

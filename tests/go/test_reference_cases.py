@@ -15,8 +15,9 @@ from lightning_tasks.datamodules.go.arrays import BOARD_TARGETS, GLOBALS, POLICY
 from lightning_tasks.go.layers.basic import BatchRenorm
 from lightning_tasks.go.layers.blocks import Attention
 from lightning_tasks.go.layers.heads import estimates
-from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, logit_penalty
+from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE
 from lightning_tasks.go.recipe import parameter_groups, v117_parameter_groups
+from lightning_tasks.go.regularisers import logit_penalty
 from tests.go.support import assert_plays_alike
 
 pytestmark = pytest.mark.reference

@@ -12,7 +12,8 @@ from benchmarks.short_runs.inputs import SAMPLE_FILES, write_games
 from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines
 from lightning_tasks.datamodules import GoDataModule
 from lightning_tasks.datamodules.go import rows
-from lightning_tasks.go.losses import distillation_loss
+from lightning_tasks.go.distillation import judgement_loss
+from lightning_tasks.go.teacher import Teacher
 from tests.go.support import EXPORT
 from tests.processes import start_command
 from tests.support import as_options
@@ -26,17 +27,21 @@ def unpacked(path):
     return rows.unpack_inputs(batch), rows.unpack_targets(batch)
 
 
+def drift_of(outputs, inputs, targets):
+    return judgement_loss(outputs, 15, inputs, Teacher(START, only_played=True).lesson(inputs), targets.columns)
+
+
 def test_distillation_sees_what_the_engine_reads_and_only_on_rows_from_records():
     inputs, targets = unpacked(write_games())
     teacher = lt.load(START)(*inputs)[0]
-    assert distillation_loss(teacher, teacher, inputs, targets).item() == pytest.approx(0, abs=1e-4)
+    assert drift_of(teacher, inputs, targets).item() == pytest.approx(0, abs=1e-4)
     read = {"value": [0], "misc": [0, 1, 2, 3], "moremisc": [0, 1], "ownership": [0], "policy": [(0, -1), (5, -1)]}
     for name, place in [(name, place) for name, places in read.items() for place in places]:
         moved = getattr(teacher, name).clone()
         moved[(slice(None), *(place if name == "policy" else [place]))] += 2
-        assert distillation_loss(teacher._replace(**{name: moved}), teacher, inputs, targets) > 0.1, (name, place)
+        assert drift_of(teacher._replace(**{name: moved}), inputs, targets) > 0.1, (name, place)
     targets.columns[:, 27] = 1
-    assert distillation_loss(teacher._replace(value=-teacher.value), teacher, inputs, targets) == 0
+    assert drift_of(teacher._replace(value=-teacher.value), inputs, targets) == 0
 
 
 def test_fine_tuning_learns_the_moves_and_keeps_the_rest():
@@ -44,14 +49,14 @@ def test_fine_tuning_learns_the_moves_and_keeps_the_rest():
     settings = {"model.init_from": START, "data.path": "games.sgfs", "data.batch_size": 16, "data.val_fraction": 0}
     settings |= {"trainer.max_steps": 70, "staged_lr.scale": 300, "data.random_symmetry": False}
     settings["checkpoint.monitor"] = None
-    start, drift = lt.load(START)(*inputs)[0], []
+    drift = []
     for scale in (4, 0):
         run = lt.fit(
             "go-finetune.yaml", settings | {"model.distillation_scale": scale, "trainer.log_every_n_steps": 10}
         )
         curve = [line["train/p0loss"] for line in metric_lines(run.path) if "train/p0loss" in line]
         assert curve[-1] < curve[0] - 0.5
-        drift.append(distillation_loss(lt.load(run.path)(*inputs)[0], start, inputs, targets))
+        drift.append(drift_of(lt.load(run.path)(*inputs)[0], inputs, targets))
     assert drift[0] < drift[1] / 3
 
 
@@ -76,6 +81,7 @@ def test_both_resume_exactly_without_the_starting_file(command, ranks):
     shutil.copytree("runs/unbroken", "runs/resumed")
     shutil.copy("runs/unbroken/checkpoints/longterm-step-000000002.ckpt", "runs/resumed/checkpoints/last.ckpt")
     Path("start.bin.gz").unlink()
+    shutil.rmtree("runs/.go-cache")
     assert "at step 2" in start_command(*fit, "--name=resumed", ranks=ranks).finish()
     assert_same_run("runs/resumed", "runs/unbroken")
 

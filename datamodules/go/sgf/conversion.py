@@ -1,114 +1,63 @@
-"""Converting the games in files, folders and zips into rows, in their order, on all cores and in bounded memory."""
+"""Indexing the games in files, folders and zips and converting them into rows, on all cores and in bounded memory."""
 
 import hashlib
 import multiprocessing
 import os
 import shutil
-import signal
-import threading
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from filelock import FileLock
 
 from lightning_tasks.core.config import Config, setting
-from lightning_tasks.core.console import Heartbeat, display_path, echo
-from lightning_tasks.core.errors import InputError
-from lightning_tasks.core.file_kinds import kind_of
-from lightning_tasks.core.files import reporting_read_errors, reporting_write_errors
+from lightning_tasks.core.console import Heartbeat, counted, display_path, echo
+from lightning_tasks.core.errors import InputError, SettingError
+from lightning_tasks.core.files import atomic_write, reporting_write_errors
+from lightning_tasks.core.locking import make_once
 from lightning_tasks.core.machine import available_cores
-from lightning_tasks.datamodules.go.arrays import GLOBALS, MAX_EDGE, MIN_EDGE
-from lightning_tasks.datamodules.go.files import files_below
-from lightning_tasks.datamodules.go.row_file import Arrays, write_rows
-from lightning_tasks.datamodules.go.sgf.game_rows import game_rows
-from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, read_game, text_of
+from lightning_tasks.datamodules.go.arrays import MAX_EDGE, MIN_EDGE
+from lightning_tasks.datamodules.go.planned_files import PlannedFile, follow_parent
+from lightning_tasks.datamodules.go.row_file import lots_of_hashes, write_rows
+from lightning_tasks.datamodules.go.sgf.game_rows import Replay, hash_pieces
+from lightning_tasks.datamodules.go.sgf.games import BadGame, Game, text_of
+from lightning_tasks.datamodules.go.sgf.index import GAMES_NAME, INDEX_NAME, GameIndex, game_line
+from lightning_tasks.datamodules.go.sgf.records import contents_of, count_records, read_games
 from lightning_tasks.datamodules.go.sgf.rules import RuleName
-from lightning_tasks.datamodules.go.sgf.syntax import games_in, record_text, spellings
-from lightning_tasks.storage.stores import Archive, Folder
+from lightning_tasks.datamodules.go.sgf.syntax import spellings
 
-MAX_FILE_BYTES = 256 * 2**20
-_RECORDS = (".sgf", ".sgfs")
 _ROWS_PER_FILE = 8192
-_ROWS_VERSION = 2  # raise it when the same games would give other rows, so that they are converted anew
-_Chosen = tuple[str, Game, tuple[bool, bool]]
-_Converted = tuple[Arrays | None, str | None]
+_ROWS_PER_CACHED_FILE = 1800  # few, so that the first step comes soon and a pool mixes many files
+_ROWS_VERSION = 3  # raise it when the same games would give other rows, so that they are converted anew
+_MOST_LISTED_NAMES = 30
+Item, Result = TypeVar("Item"), TypeVar("Result")
 
 
-def record_files(path: Path) -> list[Path]:
-    """Return the SGF files and zips at a path, in the order of their paths."""
-    with reporting_read_errors(path):
-        if path.is_dir():
-            return files_below(path, (*_RECORDS, ".zip"))
-        path.stat()
-    return [path] if path.name.lower().endswith((*_RECORDS, ".zip")) else []
+class _Entry(NamedTuple):
+    """What indexing finds out about one game. One that has no rows is skipped."""
 
-
-def holds_records(file: Path) -> bool:
-    """Return whether a file is an SGF file, or a zip that holds one."""
-    if file.suffix.lower() != ".zip":
-        return True
-    with suppress(InputError):
-        return any(Archive([file]).files(extensions=_RECORDS))
-    return False
-
-
-def read_games(files: Iterable[Path], default_rules: str | None) -> Iterator[tuple[str, Game | BadGame]]:
-    """Yield each game, or the reason why it cannot be used, after the name of its file."""
-    for name, contents in (pair for file in files for pair in _contents(file)):
-        if isinstance(contents, BadGame):
-            yield name, contents
-            continue
-        try:
-            text = record_text(contents, name)
-        except InputError:
-            yield name, _other_kind(contents, "not text")
-            continue
-        is_empty = True
-        for nodes in games_in(text):
-            is_empty = False
-            try:
-                yield name, read_game(nodes, default_rules)
-            except BadGame as error:
-                yield name, error
-        if is_empty:
-            yield name, _other_kind(contents, "not valid SGF")
-
-
-def _other_kind(contents: bytes, otherwise: str) -> BadGame:
-    kind = kind_of(contents[:4096])
-    return BadGame(f"in the {kind} format, and not SGF" if kind else otherwise)
-
-
-def _contents(file: Path) -> Iterator[tuple[str, bytes | BadGame]]:
-    """Yield the name and the bytes of an SGF file, or of each one in a zip."""
-    is_zip = file.suffix.lower() == ".zip"
-    try:
-        store = Archive([file]) if is_zip else Folder(file.parent)
-    except InputError:
-        yield display_path(file), BadGame("unreadable file")
-        return
-    for name in store.files(extensions=_RECORDS) if is_zip else [file.name]:
-        try:
-            yield store.shown(name), store.read(name, MAX_FILE_BYTES)
-        except InputError:
-            is_large = store.size(name) > MAX_FILE_BYTES
-            problem = f"file of over {MAX_FILE_BYTES >> 20} MB" if is_large else "unreadable file"
-            yield store.shown(name), BadGame(problem)
+    file: str
+    problem: str | None
+    players: tuple[str, ...] = ()
+    rows: int = 0
+    edge: int = 0
+    hashed: tuple[int, ...] = ()
+    line: bytes = b""
 
 
 @dataclass
 class Tally:
-    """Counts the games that were converted, and the reasons why others were not."""
+    """Counts the games that give rows, the reasons why others do not, and each player's games."""
 
     games: int = 0
     rows: int = 0
     problems: Counter[str] = field(default_factory=Counter)
     first_files: dict[str, str] = field(default_factory=dict)
+    players: Counter[str] = field(default_factory=Counter)
 
     def note(self, problem: str, file: str) -> None:
         self.problems[problem] += 1
@@ -116,6 +65,20 @@ class Tally:
 
     def lines(self) -> list[str]:
         return [f"{count:,} {why} (first in {self.first_files[why]})" for why, count in self.problems.most_common()]
+
+    def report(self, sentence: str) -> None:
+        echo("\n  ".join([sentence, *self.lines()]))
+
+    def names_for(self, wanted: str) -> str:
+        """List the players, first those whose names are like the wanted one, and then those with the most games."""
+        by_games = [name for name, _ in self.players.most_common()]
+        alike = {*get_close_matches(wanted.casefold(), [name.casefold() for name in by_games], 5)}
+        names = sorted(
+            by_games, key=lambda name: not (name.casefold() in alike or wanted.casefold() in name.casefold())
+        )
+        printable = {name: "".join(filter(str.isprintable, name)) for name in names[:_MOST_LISTED_NAMES]}
+        listed = ", ".join(f"{shown} ({counted(self.players[name], 'game')})" for name, shown in printable.items())
+        return listed + (f" and {len(names) - len(printable):,} more" if len(names) > len(printable) else "")
 
 
 class Converter(Config):
@@ -128,108 +91,126 @@ class Converter(Config):
     rules: RuleName | None = setting(None)
     """The rules for games that name none. By default their komi decides."""
     num_processes: int = setting(available_cores(), at_least=1, at_most=1024)
-    """The number of games to convert at once."""
+    """The number of processes that read and convert the games."""
 
     def write(self, files: Sequence[Path], folder: Path) -> Tally:
-        """Write the rows into a folder that is new or empty. The folder appears whole, by a rename."""
-        tally, staging = Tally(), folder.with_name(f".{folder.name}.tmp")
-        edge = self.pos_len or max([MIN_EDGE, *(max(g.width, g.height) for _, g, _ in self._chosen(files, Tally()))])
+        """Write all rows in their order, into a folder that is new or empty. The folder appears whole, by a rename."""
+        staging = folder.with_name(f".{folder.name}.tmp")
         with reporting_write_errors(folder):
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             try:
-                for number, games in enumerate(_in_files(self._rows(files, edge, tally))):
-                    rows = {name: np.concatenate([game[name] for game in games]) for name in games[0]}
-                    write_rows(staging / f"games-{number:06}.npz", rows)
-                if not tally.games:
-                    origin = display_path(os.path.commonpath(files))
-                    found = "; ".join(tally.lines()) or "no .sgf or .sgfs file"
-                    raise InputError(f"{origin}: holds no usable game: {found}. Give other SGF files or settings.")
+                index, tally = self._index(files, staging)
+                heartbeat, done = Heartbeat("Converting games: row", tally.rows), 0
+                heartbeat(done)
+                for rows in self._map(_write_file, index.planned_files(_ROWS_PER_FILE, in_order=True)):
+                    heartbeat(done := done + rows)
+                (staging / GAMES_NAME).unlink()
                 staging.rename(folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
-        echo(f"Wrote {tally.rows:,} rows at {edge}x{edge} from {tally.games:,} games to {display_path(folder)}.")
-        for line in tally.lines():
-            echo(f"  {line}")
+        tally.report(f"Wrote {_size(index, tally)} to {display_path(folder)}.")
         return tally
 
-    def cached(self, files: Sequence[Path], cache: Path) -> Path:
-        """Return the folder of these files' rows, which one process writes if it does not exist yet."""
+    def planned(self, files: Sequence[Path], cache: Path, in_order: bool = False) -> list[PlannedFile]:
+        """Return the files of these games' rows in a cache, each of which is converted when it is first read."""
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
-        key = ascii([_ROWS_VERSION, self.pos_len, self.player, self.rules, stamps])
+        key = ascii([_ROWS_VERSION, _ROWS_PER_CACHED_FILE, self.pos_len, self.player, self.rules, stamps])
         folder = cache / hashlib.sha256(key.encode()).hexdigest()[:16]
-        if not folder.is_dir():
-            with reporting_write_errors(cache):
-                cache.mkdir(parents=True, exist_ok=True)
-                with FileLock(folder.with_suffix(".lock")):
-                    if not folder.is_dir():
-                        self.write(files, folder)
-        return folder
 
-    def _chosen(self, files: Sequence[Path], tally: Tally) -> Iterator[_Chosen]:
-        """Yield each usable game with its file's name, and whether Black's and White's moves are wanted."""
-        seen, wanted = set(), None if self.player is None else spellings(self.player)
-        for name, game in read_games(files, self.rules):
-            if isinstance(game, BadGame):
-                tally.note(f"skipped: {game}", name)
-                continue
-            black, white = (wanted is None or text_of(game.root, key).casefold() in wanted for key in ("PB", "PW"))
-            if not (black or white):
-                tally.note(f"skipped: not played by {self.player}", name)
-            elif max(game.width, game.height) > (self.pos_len or MAX_EDGE):
-                tally.note(f"skipped: board larger than {self.pos_len}x{self.pos_len}", name)
-            elif (digest := game.digest) in seen:
-                tally.note("skipped: a duplicate", name)
-            else:
-                seen.add(digest)
-                yield name, game, (black, white)
+        def write_index(path: Path) -> None:
+            index, tally = self._index(files, folder)
+            index.write()
+            tally.report(f"Found {_size(index, tally)}. They are converted as needed, into {display_path(folder)}.")
 
-    def _rows(self, files: Sequence[Path], edge: int, tally: Tally) -> Iterator[Arrays]:
-        heartbeat = Heartbeat("Converting games:", None)
-        for name, (rows, cut_short) in self._converted(self._chosen(files, tally), edge):
-            if rows is None:
-                tally.note(f"skipped: {cut_short or 'no moves'}", name)
-                continue
-            if cut_short:
-                tally.note(f"cut short, without a result: {cut_short}", name)
-            tally.games, tally.rows = tally.games + 1, tally.rows + len(rows[GLOBALS])
-            heartbeat(tally.games)
-            yield rows
+        make_once(folder / INDEX_NAME, write_index)
+        return GameIndex.read(folder).planned_files(_ROWS_PER_CACHED_FILE, in_order)
 
-    def _converted(self, games: Iterator[_Chosen], edge: int) -> Iterator[tuple[str, _Converted]]:
+    def _index(self, files: Sequence[Path], folder: Path) -> tuple[GameIndex, Tally]:
+        """Write the usable games into the folder, and return their index."""
+        tally, edge, offsets, rows = Tally(), self.pos_len or MIN_EDGE, [], []
+        hashes: dict[tuple[int, ...], None] = {}
+        with atomic_write(folder / GAMES_NAME) as games:
+            for entry in self._entries(files):
+                tally.players.update(filter(None, set(entry.players)))
+                if entry.hashed in hashes:
+                    tally.note("skipped: a duplicate", entry.file)
+                    continue
+                if entry.problem is not None:
+                    tally.note(entry.problem, entry.file)
+                if entry.rows:
+                    hashes[entry.hashed], edge = None, max(edge, entry.edge)
+                    offsets.append(games.tell())
+                    rows.append(entry.rows)
+                    games.write(entry.line)
+            tally.games, tally.rows = len(rows), sum(rows)
+            if not rows:
+                raise self._no_game(display_path(os.path.commonpath(files)), tally)
+        return GameIndex(folder, edge, np.array(offsets), lots_of_hashes(np.array([*hashes])), np.array(rows)), tally
+
+    def _no_game(self, origin: str, tally: Tally) -> InputError:
+        not_played = f"skipped: not played by {self.player}"
+        if self.player is not None and tally.problems[not_played] and not self._is_among(tally.players):
+            names = f"Give one of their players: {tally.names_for(self.player)}."
+            remedy = names if tally.players else "They name no players, so leave it out."
+            return SettingError("player", f"{self.player} plays none of the games in {origin}. {remedy}")
+        found = "; ".join(tally.lines()) or "no .sgf or .sgfs file"
+        return InputError(f"{origin}: holds no usable game: {found}. Give other SGF files or settings.")
+
+    def _is_among(self, names: Iterable[str]) -> bool:
+        return self.player is None or not spellings(self.player).isdisjoint(name.casefold() for name in names)
+
+    def _entries(self, files: Sequence[Path]) -> Iterator[_Entry]:
+        count = sum(map(count_records, files))
+        heartbeat = Heartbeat("Reading games: file", count)
+        records = (record for file in files for record in contents_of(file))
+        read = self._entries_in
+        for done, entries in enumerate(self._map(read, records) if count > 1 else map(read, records), start=1):
+            yield from entries
+            heartbeat(done)
+
+    def _entries_in(self, record: tuple[str, bytes | BadGame]) -> list[_Entry]:
+        heartbeat, entries = Heartbeat(f"Reading {record[0]}: game", None), []
+        for game in read_games(*record, self.rules):
+            entries.append(self._entry(record[0], game))
+            heartbeat(len(entries))
+        return entries
+
+    def _entry(self, file: str, game: Game | BadGame) -> _Entry:
+        if isinstance(game, BadGame):
+            return _Entry(file, f"skipped: {game}")
+        players, edge = (text_of(game.root, "PB"), text_of(game.root, "PW")), max(game.width, game.height)
+        colours = self._is_among(players[:1]), self._is_among(players[1:])
+        if not any(colours):
+            return _Entry(file, f"skipped: not played by {self.player}", players)
+        if edge > (self.pos_len or MAX_EDGE):
+            return _Entry(file, f"skipped: board larger than {self.pos_len}x{self.pos_len}", players)
+        replay = Replay(game)
+        if not (rows := len(replay.turns_with_rows(colours))):
+            return _Entry(file, f"skipped: {replay.cut_short or 'no moves'}", players)
+        problem = replay.cut_short and f"cut short, without a result: {replay.cut_short}"
+        return _Entry(file, problem, players, rows, edge, tuple(hash_pieces(game)), game_line(game, colours))
+
+    def _map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Yield the results in the order of the items, of which only a few are taken ahead."""
         if self.num_processes == 1 or multiprocessing.current_process().daemon:  # which may have no children
-            yield from ((name, game_rows(game, edge, colours)) for name, game, colours in games)
+            yield from map(function, items)
             return
-        pool = ProcessPoolExecutor(self.num_processes, initializer=_follow_parent)
-        waiting = deque[tuple[str, Future[_Converted]]]()
+        pool, waiting = ProcessPoolExecutor(self.num_processes, initializer=follow_parent), deque[Future[Result]]()
         try:
-            for name, game, colours in games:
-                waiting.append((name, pool.submit(game_rows, game, edge, colours)))
-                if len(waiting) > 4 * self.num_processes:
-                    first, future = waiting.popleft()
-                    yield first, future.result()
-            yield from ((name, future.result()) for name, future in waiting)
+            for item in items:
+                waiting.append(pool.submit(function, item))
+                if len(waiting) > 2 * self.num_processes:
+                    yield waiting.popleft().result()
+            yield from (future.result() for future in waiting)
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def _in_files(games: Iterator[Arrays]) -> Iterator[list[Arrays]]:
-    held, rows = [], 0
-    for game in games:
-        held.append(game)
-        if (rows := rows + len(game[GLOBALS])) >= _ROWS_PER_FILE:
-            yield held
-            held, rows = [], 0
-    if held:
-        yield held
+def _write_file(file: PlannedFile) -> int:
+    write_rows(file.path, file.make())
+    return file.rows
 
 
-def _follow_parent() -> None:
-    """Make a worker leave interrupts to its parent, and end with the parent even if that is killed outright."""
-
-    def end_with(parent: multiprocessing.process.BaseProcess) -> None:
-        parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()
+def _size(index: GameIndex, tally: Tally) -> str:
+    return f"{tally.rows:,} rows at {index.edge}x{index.edge} from {tally.games:,} games"

@@ -5,20 +5,24 @@ The inputs are for area scoring without a tax, and for territory scoring before 
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date
+from itertools import islice
 
 import numpy as np
 
 from lightning_tasks.datamodules.go import arrays as npz
-from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, METADATA_INPUTS
-from lightning_tasks.datamodules.go.row_file import Arrays, layouts
+from lightning_tasks.datamodules.go.arrays import GLOBAL_INPUTS, METADATA_INPUTS, Arrays
+from lightning_tasks.datamodules.go.row_file import GAME_HASH_COLUMNS, layouts
 from lightning_tasks.datamodules.go.sgf.board import PASS, Grid, Position, catching_moves, is_caught, points_of
 from lightning_tasks.datamodules.go.sgf.games import OFF_THE_BOARD, Game, text_of
 from lightning_tasks.datamodules.go.sgf.syntax import Node
 
+BANNED_PLANE = 6
+GAME_ARRAYS = (*npz.INPUT_ARRAYS, npz.METADATA, *npz.TARGET_ARRAYS)
 _HISTORY = 5
+_KO_INPUTS = {"simple": (0, 0), "positional": (1, 0.5), "situational": (1, -0.5)}
 _RANKS, _DAY = 34, 24 * 3600
 _UNKNOWN, _NONE, _ABSOLUTE, _SIMPLE, _BYO_YOMI, _CANADIAN, _FISCHER = range(7)
 _SOURCES = {1: "ogs|online-go", 2: "kgs|cgoban", 3: "fox"}
@@ -39,61 +43,76 @@ class Replay:
         self.white_starts = bool(game.moves) and game.moves[0][0]
         self.positions = [Position(*(game.white, game.black) if self.white_starts else (game.black, game.white))]
         self.moves: list[int] = []
+        self.komi = game.komi
+        self._stones_placed = [game.black.bit_count() - game.white.bit_count()]  # by Black more than by White
         for turn, (is_white, move) in enumerate(game.moves):
-            if move == OFF_THE_BOARD or is_white != self.is_whites(turn):
+            if move == OFF_THE_BOARD or is_white != self.is_whites(turn) or not self.play(move):
                 break
-            if (after := self.grid.play(self.positions[-1], move, game.rules.suicide)) is None:
-                break
-            self.positions.append(after)
-            self.moves.append(move)
+
+    def play(self, move: int) -> bool:
+        """Add a move if it is legal, and return whether it was."""
+        if (after := self.grid.play(self.positions[-1], move, self.game.rules.suicide)) is None:
+            return False
+        stone = 0 if move == PASS else -1 if self.is_whites(len(self.moves)) else 1
+        self._stones_placed.append(self._stones_placed[-1] + stone)
+        self.positions.append(after)
+        self.moves.append(move)
+        return True
 
     def is_whites(self, turn: int) -> bool:
         return self.white_starts != bool(turn % 2)
 
+    def turns_with_rows(self, colours: tuple[bool, bool]) -> list[int]:
+        """Return the turns of Black, of White or of both, except passes and the replies to them."""
+        moves = self.moves
+        return [n for n in range(len(moves)) if colours[self.is_whites(n)] and moves[n] != PASS != moves[max(n - 1, 0)]]
+
+    @property
+    def cut_short(self) -> str | None:
+        """The reason why the game ends before its record does, if it does."""
+        return "an illegal move" if len(self.moves) < len(self.game.moves) else self.game.cut_short
+
     def planes(self) -> list[list[int]]:
         """Return the points of each of the 22 input planes, for each move."""
-        grid, rules, rows = self.grid, self.game.rules, []
+        return list(islice(self.each_planes(), len(self.moves)))
+
+    def each_planes(self) -> Iterator[list[int]]:
+        """Yield the planes of each position, also of those that are played meanwhile."""
+        grid, rules = self.grid, self.game.rules
         ladders: list[int] = []
-        for turn, (position, banned) in enumerate(zip(self.positions, self._banned_points(), strict=False)):
+        for turn, (position, banned) in enumerate(zip(self.positions, self._banned_points(), strict=True)):
             mover, other, _ = position
             by_liberties, caught, catching = _chains(grid, position)
             ladders.append(caught)
             history = [self.moves[turn - ago] if ago <= turn else PASS for ago in range(1, _HISTORY + 1)]
             earlier = [ladders[max(turn - ago, 0)] for ago in range(3)]
             area = (0, 0) if rules.territory else _areas(grid, mover, other, rules.suicide)
-            rows.append(
-                [grid.all, mover, other, *by_liberties, banned, 0, 0, *history, *earlier, catching, *area, 0, 0]
-            )
-        return rows
+            yield [grid.all, mover, other, *by_liberties, banned, 0, 0, *history, *earlier, catching, *area, 0, 0]
 
     def global_inputs(self) -> np.ndarray:
-        game, rules, count = self.game, self.game.rules, len(self.moves)
-        rows, area = np.zeros((count, GLOBAL_INPUTS)), game.width * game.height
-        passes = np.array([move == PASS for move in self.moves], bool)
-        for ago in range(1, min(_HISTORY + 1, count)):
-            rows[ago:, ago - 1] = passes[:-ago]
-        side = np.array([1 if self.is_whites(turn) else -1 for turn in range(count)])
-        komi = np.full(count, float(game.komi))
-        if rules.territory:  # the engine counts area, and gives back a point for each stone placed
-            placed = -side * ~passes
-            komi += game.black.bit_count() - game.white.bit_count() + np.cumsum(placed) - placed
-        komi = (side * komi).clip(-area - 20, area + 20)
-        rows[:, 5] = komi / 20
-        rows[:, 6:8] = {"simple": (0, 0), "positional": (1, 0.5), "situational": (1, -0.5)}[rules.ko]
-        rows[:, 8:12] = rules.suicide, rules.territory, rules.tax >= 1, rules.tax == 2
-        rows[:, 14] = rows[:, 0]
-        if not rules.territory:
-            parity = (komi - area) % 2
-            rows[:, 18] = np.select([parity < 0.5, parity < 1.5], [parity, 1 - parity], parity - 2)
-        return rows.astype(np.float32)
+        """Return the 19 global inputs for each move."""
+        rows = [self.global_inputs_at(turn) for turn in range(len(self.moves))]
+        return np.array(rows, np.float32).reshape(-1, GLOBAL_INPUTS)
 
-    def _banned_points(self) -> list[int]:
+    def global_inputs_at(self, turn: int) -> list[float]:
+        rules, area = self.game.rules, self.game.width * self.game.height
+        passes = [ago <= turn and self.moves[turn - ago] == PASS for ago in range(1, _HISTORY + 1)]
+        # Under territory scoring the engine counts area, and gives back a point for each stone placed.
+        komi = self.komi + (self._stones_placed[turn] if rules.territory else 0)
+        komi = min(max(komi if self.is_whites(turn) else -komi, -area - 20), area + 20)
+        parity = 0 if rules.territory else (komi - area) % 2
+        wave = parity if parity < 0.5 else 1 - parity if parity < 1.5 else parity - 2
+        scoring = [rules.suicide, rules.territory, rules.tax >= 1, rules.tax == 2]
+        return [*passes, komi / 20, *_KO_INPUTS[rules.ko], *scoring, 0, 0, passes[0], 0, 0, 0, wave]
+
+    def _banned_points(self) -> Iterator[int]:
         grid, rules = self.grid, self.game.rules
-        if rules.ko == "simple":
-            return [position.ko for position in self.positions[:-1]]
-        seen, ever, banned = set(), [0, 0], []
-        for turn, position in enumerate(self.positions[:-1]):
+        seen, ever = set(), [0, 0]
+        for turn, position in enumerate(self.positions):
             mover, other, points = position
+            if rules.ko == "simple":
+                yield points
+                continue
             seen.add((turn % 2, mover, other))
             if rules.ko == "positional":
                 seen.add((1 - turn % 2, other, mover))
@@ -104,8 +123,7 @@ class Replay:
             for move in points_of(empty & (ever[turn % 2] | (~grid.around(empty) if rules.suicide else 0))):
                 after = grid.play(position, move, rules.suicide)
                 points |= move if after is not None and (1 - turn % 2, after.mover, after.other) in seen else 0
-            banned.append(points)
-        return banned
+            yield points
 
 
 def _chains(grid: Grid, position: Position) -> tuple[list[int], int, int]:
@@ -137,6 +155,17 @@ def as_planes(grid: Grid, rows: Sequence[Sequence[int]], edge: int) -> np.ndarra
     packed = np.frombuffer(data, np.uint8).reshape(len(rows), len(rows[0]), -1)
     boards = np.unpackbits(packed, axis=2, count=bits, bitorder="little").reshape(*packed.shape[:2], grid.height, -1)
     return np.pad(boards[..., :-1], [(0, 0), (0, 0), (0, edge - grid.height), (0, edge - grid.width)])
+
+
+def packed_planes(grid: Grid, rows: Sequence[Sequence[int]], edge: int) -> np.ndarray:
+    """Return those planes with eight points in a byte, as a file of rows holds them."""
+    return np.packbits(as_planes(grid, rows, edge).reshape(len(rows), len(rows[0]), -1), axis=2)
+
+
+def hash_pieces(game: Game) -> list[int]:
+    """Return a game's hash, as the global targets hold it."""
+    digest = int.from_bytes(game.digest)
+    return [digest >> start & (1 << bits) - 1 for start, bits in _HASH_BITS]
 
 
 def metadata_rows(game: Game) -> np.ndarray:
@@ -209,19 +238,16 @@ def game_rows(game: Game, edge: int, colours: tuple[bool, bool] = (True, True)) 
     Passes and the replies to them get no row.
     """
     replay = Replay(game)
-    moves, grid = replay.moves, replay.grid
-    cut_short = "an illegal move" if len(moves) < len(game.moves) else game.cut_short
-    turns = [n for n in range(len(moves)) if colours[replay.is_whites(n)] and PASS not in moves[max(n - 1, 0) : n + 1]]
+    moves, grid, cut_short, turns = replay.moves, replay.grid, replay.cut_short, replay.turns_with_rows(colours)
     if not turns:
         return None, cut_short
     rows: Arrays = {
         name: np.zeros((len(turns), *shape), dtype)
         for name, (dtype, shape) in layouts(edge).items()
-        if name != npz.Q_TARGETS
+        if name in GAME_ARRAYS
     }
     is_white = np.array([replay.is_whites(turn) for turn in turns])
-    planes = as_planes(grid, replay.planes(), edge)[turns]
-    rows[npz.PLANES] = np.packbits(planes.reshape(*planes.shape[:2], -1), axis=2)
+    rows[npz.PLANES] = packed_planes(grid, replay.planes(), edge)[turns]
     rows[npz.GLOBALS] = replay.global_inputs()[turns]
     rows[npz.METADATA] = metadata_rows(game)[is_white.astype(int)]
 
@@ -237,8 +263,7 @@ def game_rows(game: Game, edge: int, colours: tuple[bool, bool] = (True, True)) 
     columns[:, 0:20:4], columns[:, 1:20:4] = won[:, None], 1 - won[:, None]
     columns[:, [24, 25, 26, 33]] = 1  # no TD values; the row, its move and the future stones count
     columns[:, 35] = score is None
-    digest = int.from_bytes(game.digest)
-    columns[:, 41:47] = [digest >> start & (1 << bits) - 1 for start, bits in _HASH_BITS]
+    columns[:, GAME_HASH_COLUMNS] = hash_pieces(game)
     columns[:, 51], columns[:, 63] = turns, _FORMAT_VERSION
     middle = edge * edge + npz.EXTRA_SCORE_RADIUS
     rows[npz.SCORE_TARGETS][:, middle - 1 : middle + 1] = 50

@@ -10,7 +10,8 @@ from lightning_tasks.core.console import warn
 from lightning_tasks.core.errors import InputError, SettingError
 from lightning_tasks.core.file_kinds import refuse_other_kind
 from lightning_tasks.core.files import absolute
-from lightning_tasks.datamodules.go.sgf.conversion import Converter, record_files
+from lightning_tasks.datamodules.go.sgf.conversion import Converter
+from lightning_tasks.datamodules.go.sgf.records import record_files
 from lightning_tasks.datamodules.go.sgf.rules import EngineRuleName
 from lightning_tasks.datamodules.go.shuffler import Shuffler
 from lightning_tasks.datamodules.go.window import Listing, WindowRule, mtimes_look_lost
@@ -21,7 +22,7 @@ from lightning_tasks.go.engine.games import GTP, Match
 from lightning_tasks.go.engine.process import PUBLISHED_NETWORKS, Engine, EngineConfig, gtp_settings
 from lightning_tasks.go.loop_config import LoopConfig
 from lightning_tasks.go.loop_record import RECIPE, LoopRecord
-from lightning_tasks.settings.flags import Flags, path, whole_number
+from lightning_tasks.settings.flags import Flags, naming_flags, path, whole_number
 
 _BOARD_SIZE = 7
 _SOURCE = "A checkpoint of ours or of KataGo, an engine file, or a run folder."
@@ -63,7 +64,8 @@ def sgf(args: list[str]) -> None:
             refuse_other_kind(source, ".sgf, .sgfs or .zip files, or a folder of them")
             raise InputError(f"{source}: holds no .sgf, .sgfs or .zip file. Give one, or a folder of them.")
         files += found
-    converter.write(list(dict.fromkeys(files)), folder)
+    with naming_flags():
+        converter.write(list(dict.fromkeys(files)), folder)
 
 
 def play(args: list[str]) -> None:

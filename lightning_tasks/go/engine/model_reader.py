@@ -228,8 +228,8 @@ class _Reader:
         file.name()
         blocks, width, mid, _, _, pooled = file.count(1, MAX_BLOCKS), *(file.count(0) for _ in range(5))
         self.config |= {"trunk_num_channels": width, "mid_num_channels": mid, "gpool_num_channels": pooled}
-        has_rms_end = self.version >= 17 and file.flag()
-        file.expect("reserved numbers", *[0] * {15: 6, 16: 6, 17: 5}.get(self.version, 0))
+        has_rms_end = self.version >= 15 and file.flag()  # the first published transformers are of version 15
+        file.expect("reserved numbers", *[0] * (5 if self.version >= 15 else 0))
         self.convs("", "conv_spatial")
         if (kernel := self.weights["conv_spatial.weight"].shape[3]) in (1, 5):
             self.config[f"initial_conv_{kernel}x{kernel}"] = True

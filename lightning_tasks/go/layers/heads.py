@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_tasks.components.modes import at_least_float32
+from lightning_tasks.datamodules.go.arrays import POINTS_PER_UNIT
 from lightning_tasks.datamodules.go.rows import score_bins
 from lightning_tasks.go.architecture import Architecture
 from lightning_tasks.go.layers.basic import Board, ScaleAndBias, activation, conv, convolve_together, linear, pool
-
-POINTS_PER_UNIT = 20.0
 
 
 class HeadOutputs(NamedTuple):
@@ -48,9 +47,7 @@ def estimates(outputs: HeadOutputs, version: int) -> Estimates:
     """Scale the raw outputs into their units. Any leading dimensions are kept."""
     misc, more = outputs.misc, outputs.moremisc
     mean, raw_stdev, lead, raw_time = misc[..., :4].unbind(-1)
-    raw_errors = more[..., :2]
-    errors = F.softplus(raw_errors / 2).square() if version >= 14 else F.softplus(raw_errors)
-    value_error, score_error = _with_floored_slope(errors, raw_errors).unbind(-1)
+    value_error, score_error = _with_floored_slope(_errors(more[..., :2], version), more[..., :2]).unbind(-1)
     return Estimates(
         score_mean=POINTS_PER_UNIT * mean,
         score_stdev=POINTS_PER_UNIT * _with_floored_slope(F.softplus(raw_stdev), raw_stdev),
@@ -59,8 +56,22 @@ def estimates(outputs: HeadOutputs, version: int) -> Estimates:
         td_value_logits=torch.cat([misc[..., 4:], more[..., 2:5]], dim=-1).unflatten(-1, (3, 3)),
         td_score=POINTS_PER_UNIT * more[..., 5:],
         shortterm_value_error=0.25 * value_error,
-        shortterm_score_error=(30 if version <= 12 else 150) * score_error,
+        shortterm_score_error=_score_error_scale(version) * score_error,
     )
+
+
+def log_errors(outputs: HeadOutputs, version: int) -> Tensor:
+    """Return the logarithms of the two short-term error estimates, (N, 2), in units that no version changes."""
+    value_error, score_error = _errors(outputs.moremisc[:, :2], version).unbind(1)
+    return (torch.stack([value_error, _score_error_scale(version) / 150 * score_error], dim=1) + 1e-9).log()
+
+
+def _errors(raw: Tensor, version: int) -> Tensor:
+    return F.softplus(raw / 2).square() if version >= 14 else F.softplus(raw)
+
+
+def _score_error_scale(version: int) -> int:
+    return 30 if version <= 12 else 150
 
 
 def _with_floored_slope(value: Tensor, raw: Tensor) -> Tensor:
