@@ -37,7 +37,7 @@ def exported_by(checkout: Path, checkpoint: dict[str, object]) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(checkpoint, Path(scratch, "net.ckpt"))
         flags = ["-checkpoint", "net.ckpt", "-export-dir", ".", "-model-name", "net", "-filename-prefix", "net"]
-        script = [sys.executable, checkout / "python/export_model_pytorch.py", *flags, "-export-15-or-16-as-17"]
+        script = [sys.executable, checkout / "python/export_model_pytorch.py", *flags]
         subprocess.run(script, cwd=scratch, check=True, capture_output=True)
         return Path(scratch, "net.bin").read_bytes()
 

@@ -1,10 +1,8 @@
 """What a run prints, and its copy in log.txt. No torch is imported."""
 
-import math
 import os
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -14,7 +12,7 @@ from tqdm import tqdm
 
 _OPENING_LINES = 1000
 _SECONDS_BETWEEN_HEARTBEATS = 15
-_SECONDS_FOR_A_PACE = 10
+_PAUSE_FACTOR = 10  # times the usual pace
 
 
 def is_first_process() -> bool:
@@ -135,27 +133,35 @@ def display_path(path: Path | str) -> str:
 
 
 class TimeLeft:
-    """Estimates when a job will end, from its pace in the later half of its time, as a start is often slower."""
+    """Estimates when a job will end, from its pace since the first count that was noted.
+
+    A long pause is often work done in advance, such as making data. Pauses therefore count only by the share of the job
+    that is done.
+    """
 
     def __init__(self) -> None:
-        self._started = math.inf
-        self._marks = deque[tuple[int, float]]()  # counts with their times, from that half
-        self._last = (0, 0.0)
+        self._first = self._done = 0
+        self._noted_at: float | None = None
+        self._working = self._pausing = 0.0  # in seconds
 
     def note(self, done: int) -> None:
-        self._last = (done, now := time.monotonic())
-        self._started = min(self._started, now)
-        if not self._marks or now - self._marks[-1][1] >= _SECONDS_FOR_A_PACE:
-            self._marks.append(self._last)
-        while len(self._marks) > 2 and self._marks[1][1] <= (self._started + now) / 2:
-            self._marks.popleft()
+        now = time.monotonic()
+        if self._noted_at is None:
+            self._first = done
+        else:
+            seconds, earlier = now - self._noted_at, self._done - self._first
+            usual = self._working / earlier * max(done - self._done, 1) if earlier > 0 else seconds
+            is_pause = seconds > max(_PAUSE_FACTOR * usual, 1)
+            self._working += usual if is_pause else seconds
+            self._pausing += seconds - usual if is_pause else 0
+        self._done, self._noted_at = done, now
 
     def until(self, total: int | None) -> str:
         """Return words to end a line with, or none if the pace is not yet known or the end is near."""
-        (first, started), (done, now) = next(iter(self._marks), self._last), self._last
-        if total is None or done <= first or now - started < _SECONDS_FOR_A_PACE:
+        if not total or self._done <= self._first:
             return ""
-        hours, minutes = divmod(round((total - done) / (done - first) * (now - started) / 60), 60)
+        pace = (self._working + self._pausing * self._done / total) / (self._done - self._first)
+        hours, minutes = divmod(round((total - self._done) * pace / 60), 60)
         if hours < 0 or not (hours or minutes):
             return ""
         return f"  about {hours} h {minutes} min left" if hours else f"  about {minutes} min left"

@@ -63,17 +63,17 @@ class _Comparison:
         """Compare each policy that both networks have, and return the losses by channel."""
         ours = self.ours.policy.unbind(1)[:6]
         channels = [channel for channel in self.policies if channel < len(ours)]
-        pair = (torch.stack([side[channel] for channel in channels]) for side in (ours, self.policies))
-        return dict(zip(channels, _divergence(*pair).unbind(), strict=True))
+        logits, targets = (torch.stack([side[channel] for channel in channels]) for side in (ours, self.policies))
+        return dict(zip(channels, _divergence(logits, targets).unbind(), strict=True))
 
     def auxiliary_loss(self) -> Tensor:
         """Return the weighted sum over the outputs that are neither policies nor logged by themselves."""
         ours = self.ours
-        td_values = (
+        td_values, td_targets = (
             torch.cat([misc[:, 4:], more[:, :3]], dim=1).unflatten(1, (3, 3))
             for misc, more in ((ours.misc, ours.moremisc[:, 2:]), (self.misc, self.more))
         )
-        total = 0.1 * (_divergence(*td_values).sum(dim=1) + self.uncertainty_loss())
+        total = 0.1 * (_divergence(td_values, td_targets).sum(dim=1) + self.uncertainty_loss())
         total = total + 0.0004 * _points_loss(ours.moremisc[:, 5:], self.more[:, 3:]).sum(dim=1)
         total = total + 0.02 * _divergence(ours.scorebelief, self.belief if self.has_all_heads else self._bell())
         if self.has_all_heads:

@@ -288,8 +288,9 @@ class GoTask(GradientTask):
         if batch is None:
             return []
         moved = self.transfer_batch_to_device(batch, self.device, 0)
-        inputs, _, targets, lesson = self._unpack(moved, with_lesson=self.config.is_student)
-        return [draw_positions(inputs, targets or lesson, self(*inputs)[0], folder / "positions.png")]
+        inputs, teacher = rows.unpack_inputs(moved), self.teacher if self.config.is_student else None
+        targets = rows.unpack_targets(moved) if teacher is None else teacher.lesson(inputs)
+        return [draw_positions(inputs, targets, self(*inputs)[0], folder / "positions.png")]
 
     def exportable(self) -> Exportable:
         return exportable_network(self.network)

@@ -34,7 +34,8 @@ _ROWS_PER_FILE = 8192
 _ROWS_PER_CACHED_FILE = 1800  # few, so that the first step comes soon and a pool mixes many files
 _ROWS_VERSION = 3  # raise it when the same games would give other rows, so that they are converted anew
 _MOST_LISTED_NAMES = 30
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class _Entry(NamedTuple):
