@@ -61,6 +61,11 @@ def read_checkpoint(path: Path, allow: Sequence[Any] = ()) -> dict[str, Any]:
         with torch.serialization.safe_globals(list(allow)):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise InputError(
+                f"{path}: has the format from before PyTorch 1.6, which this torch does not load safely. "
+                "If you trust it, load it with weights_only=False and save it again."
+            ) from error
         refusal = UnsafeCheckpoint(
             f"{path}: holds Python objects other than tensors and plain values, which are never loaded because they "
             "can run code. If it is an original trainer's checkpoint, give it as --model.init_from; "

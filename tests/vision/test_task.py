@@ -75,6 +75,10 @@ def test_other_peoples_weights_load_strictly_and_are_not_initialised_over(form, 
         save_file(state, path)
     else:
         torch.save({f"module.{k}": v for k, v in state.items()}, path, _use_new_zipfile_serialization=form == "ddp")
+    if form == "legacy" and torch.__version__ >= "2.16":
+        with pytest.raises(InputError, match=r"model\.chpn: has the format from before PyTorch 1\.6"):
+            VisionTask("test_resnet", init_from=path)
+        return
     task, images = VisionTask("test_resnet", init_from=path, init_gamma=1.72).eval(), torch.rand(2, 3, 32, 32)
     connect(task, pictures(), "fit")
     assert_close(task(images), theirs(images), atol=1e-5, rtol=1e-4)
