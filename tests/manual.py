@@ -35,7 +35,11 @@ _SHORTER = {
     },
     "vision.yaml": _VISION | {"trainer": {"max_steps": 2, "limit_val_batches": 1}},
     "vision-finetune.yaml": _VISION | {"data": {"image_size": 8, "batch_size": 4}},
-    "vision-probe.yaml": _VISION | {"data": {"image_size": 8, "batch_size": 4}},
+    "vision-probe.yaml": _VISION
+    | {
+        "model": {"name": "test_resnet", "pretrained": False, "network_args": {}},
+        "data": {"image_size": 8, "batch_size": 4},
+    },
     "lorenz.yaml": _LORENZ,
     "lorenz-unet.yaml": _LORENZ | {"model": {"network_args": {"passes": 1}}},
     "lorenz-general.yaml": {"data": _SHORT_SPINUP, "model": {"network_args": {"substeps": 1}}, "trainer": _ONE_BATCH},

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from torch import nn
 
+import lightning_tasks as lt
 from benchmarks.short_runs.inputs import SAMPLE_FILES, write_bank, write_games, write_pictures
 from benchmarks.short_runs.results import weights_differ
 from lightning_tasks.cli.main import main
@@ -90,8 +91,14 @@ def write_users_files():
 def test_python_example(code):
     names = {"module": users_module(), "dataset": range(9)}
     names |= {"train_loader": user_module.loader(), "val_loader": user_module.val_loader()}
+    if "photo.jpg" in code:
+        shorten_presets()
+        shutil.copy(write_pictures("images") / "red/0.png", "photo.jpg")
+        lt.export(lt.fit("vision-probe.yaml", {"data.path": "images"}, name="photos").path, "photo-model")
     exec(code, names)
-    if "fit(module" in code:
+    if "photo.jpg" in code:
+        assert len(names.get("scores") or names["of_each_class"]) == 3
+    elif "fit(module" in code:
         assert weights_differ(users_module().state_dict(), names["module"].cpu().state_dict())
     elif "lt.tune" in code:
         assert len(names["study"].trials) == 3 and not names["task"].training

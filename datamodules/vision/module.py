@@ -131,8 +131,8 @@ class VisionDataModule(BuiltInDataModule):
                 self._levels[self._stage] = self._catalog.levels(self._splits(self._stage)[0])
             if levels := self._levels[self._stage]:
                 kept = kept | {"black_level": levels[0], "white_level": levels[1]}
-        given = {"black_level": self.config.black_level, "white_level": self.config.white_level}
-        decoding = kept | {key: level for key, level in given.items() if level is not None}
+        given = {key: getattr(self.config, key) for key in ("black_level", "white_level", "max_side")}
+        decoding = kept | {key: value for key, value in given.items() if value is not None}
         if decoding["white_level"] is not None and decoding["black_level"] >= decoding["white_level"]:
             raise SettingError("black_level", f"is not below white, {decoding['white_level']:,}. Give white_level too.")
         return decoding

@@ -64,9 +64,9 @@ def export_from(sources: ConfigSources, source: str | None, weights: Weights, ou
 def _write(task: LightningModule, weights: str, path: Path, in_run: bool) -> Path:
     hook = task_hooks(task.float().cpu().eval()).exportable
     exportable = exportable_of(task, path.suffix.lower() in (".pt2", ".onnx")) if is_default(hook) else hook()
-    description = _description(exportable, type(task).__name__, weights)
     if _is_folder(path):
-        return _write_folder(exportable, path, description)
+        return _write_folder(exportable, path, type(task).__name__, weights)
+    description = _description(exportable, type(task).__name__, weights)
     _refuse_other_export(path, description)
     names = [glob.escape(file.name) for file in (path, path.with_suffix(".json"))]
     with writing_results(path.parent, names, in_run=in_run) as staging, reporting_write_errors(path):
@@ -92,17 +92,17 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() or not path.suffix
 
 
-def _write_folder(exportable: Exportable, folder: Path, description: str) -> Path:
-    if exportable.folder_config is None:
+def _write_folder(exportable: Exportable, folder: Path, task: str, weights: str) -> Path:
+    if exportable.as_folder is None:
         raise InputError(_NEEDS_A_FILE)
-    config = without_home(exportable.folder_config())
-    _refuse_other_export(folder / "model.safetensors", description)
-    names = ["model.safetensors", "model.json", "config.json"]
-    with writing_results(folder, names) as staging, reporting_write_errors(folder):
-        write_text(staging / "model.json", description)
+    exportable, texts = exportable.as_folder()
+    texts = {"model.json": _description(exportable, task, weights), **texts}
+    _refuse_other_export(folder / "model.safetensors", texts["model.json"])
+    with writing_results(folder, ["model.safetensors", *texts]) as staging, reporting_write_errors(folder):
         with atomic_write(staging / "model.safetensors") as file:
             _write_safetensors(exportable, file)
-        write_text(staging / "config.json", json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+        for name, text in texts.items():
+            write_text(staging / name, text)
     echo(f"Wrote {display_path(folder)}, which timm.create_model opens as local-dir:{display_path(folder)}")
     return folder
 

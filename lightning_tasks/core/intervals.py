@@ -27,7 +27,7 @@ def interval_of(scores: Sequence[float], weights: Sequence[float], is_share: boo
     reach = student_quantile(freedom) * math.sqrt(variance)
     if is_share and 0 <= (mean := round(mean, 12)) <= 1:
         worth = mean * (1 - mean) * (_Z / reach) ** 2 if reach and 0 < mean < 1 else math.inf
-        return _wilson(mean, min(worth, float(counts.sum())))
+        return share_interval(mean, min(worth, float(counts.sum())))
     if parts < 2:  # a share in per cent
         return None
     if values.min() >= 0 and mean > 0:
@@ -46,7 +46,8 @@ def format_score(value: float, interval: Sequence[float] | None) -> str:
     return f"{value:.4g}" + ("" if interval is None else f" ({interval[0]:.3g} to {interval[1]:.3g})")
 
 
-def _wilson(share: float, items: float) -> Interval:
+def share_interval(share: float, items: float) -> Interval:
+    """Return Wilson's interval for a share of so many independent items."""
     added = _Z**2 / items
     centre, reach = share + added / 2, math.sqrt(added * share * (1 - share) + added**2 / 4)
     return max((centre - reach) / (1 + added), 0.0), min((centre + reach) / (1 + added), 1.0)

@@ -29,7 +29,7 @@ class Exportable:
         weights: The bare weights, under the names that the network's own state dict gives them.
         description: Plain values that a user of the export needs, such as class names and preprocessing.
         free_axes: For an input, the names of further dimensions that stay free.
-        folder_config: If it can be a folder of model.safetensors and config.json, this gives the latter's content.
+        as_folder: If it can be a folder, this gives what goes into its model.safetensors, and its other files' texts.
     """
 
     module: nn.Module
@@ -38,7 +38,7 @@ class Exportable:
     weights: dict[str, Tensor]
     description: dict[str, Any]
     free_axes: dict[str, dict[int, str]] = field(default_factory=dict)
-    folder_config: Callable[[], dict[str, Any]] | None = None
+    as_folder: Callable[[], tuple["Exportable", dict[str, str]]] | None = None
 
     def axes(self, name: str) -> dict[int, str]:
         """Return an input's free dimensions, with their names."""

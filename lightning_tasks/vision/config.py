@@ -1,5 +1,7 @@
 """The settings of ``VisionTask``."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +19,7 @@ from lightning_tasks.core.config import (
     Weights,
     setting,
 )
-from lightning_tasks.core.errors import SettingError
+from lightning_tasks.core.errors import InputError, SettingError
 
 _CRITERIA = ("cross_entropy", "binary", "arcface", "cosface", "sphereface", "adacos")
 
@@ -111,6 +113,26 @@ class VisionConfig(GradientTaskConfig):
     def mixes(self) -> bool:
         """Whether any batch can get mixup or cutmix."""
         return bool(self.mix_prob and (self.mixup_alpha or self.cutmix_alpha))
+
+    @classmethod
+    def config_for_file(cls, path: Path) -> dict[str, Any] | None:
+        """Let an exported folder or .safetensors file stand in for a run."""
+        file, described = path / "model.safetensors" if path.is_dir() else path, {}
+        if file.suffix.lower() in (".safetensors", ".onnx", ".pt2") and file.is_file():
+            with suppress(OSError, ValueError):
+                described = json.loads(file.with_suffix(".json").read_bytes())
+        if not isinstance(described, dict) or described.get("task") != "VisionTask":
+            return None
+        if not (
+            weights := file if file.suffix.lower() == ".safetensors" else file.with_suffix(".safetensors")
+        ).is_file():
+            raise InputError(
+                f"{path}: is a program, which is never run here. Give its run, or export that as {weights.name}."
+            )
+        settings = {"criterion": "binary"} if described.get("probabilities") == "sigmoid" else {}
+        settings |= {key: described[key] for key in ("flip_average", "criterion", "criterion_args") if key in described}
+        model = {"class_path": "VisionTask", "init_args": {"init_from": str(weights), **settings}}
+        return {"model": model, "data": {"class_path": "VisionDataModule"}}
 
     def check(self) -> None:
         super().check()

@@ -1,6 +1,8 @@
-"""A classifier as ``export`` writes it: its logits, its description, and the config.json of timm's folder."""
+"""A classifier as ``export`` writes it: its logits, its description, and timm's folder."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,16 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tasks.core.errors import InputError
-from lightning_tasks.runtime.hooks import Exportable
+from lightning_tasks.core.privacy import without_home
+from lightning_tasks.runtime.hooks import Exportable, parameter_count
 from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.losses import BinaryCrossEntropy, Criterion, CrossEntropy
+from lightning_tasks.vision.model_card import model_card
 from lightning_tasks.vision.network import plain_weights
 
 _ABOUT_LAYERS = ("fixed_input_size", "first_conv", "classifier", "license")
 
 
-def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_average: bool) -> Exportable:
-    """Return a classifier for export. With ``flip_average`` it averages each image with its mirror image."""
+def exportable_of(classifier: Classifier, validation: Mapping[str, Tensor], flip_average: bool) -> Exportable:
+    """Return a classifier for export, given the tables of its validation.
+
+    With ``flip_average`` it averages each image with its mirror image.
+    """
+    thresholds, temperature = validation.get("thresholds"), float(validation.get("temperature", 1))
     preprocessing = classifier.preprocessing
     size, channels = preprocessing.image_size, len(classifier.normalize.mean)
     weights = plain_weights(classifier.network) | classifier.criterion.state_dict(prefix="criterion.")
@@ -34,6 +42,7 @@ def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_averag
         "flip_average": flip_average,
         "decoding": classifier.spec.decoding,
         "probabilities": "sigmoid" if isinstance(classifier.criterion, BinaryCrossEntropy) else "softmax",
+        "temperature": temperature,
         "preprocessing": {
             "channels": "RGB" if channels == 3 else "grey",
             "resize_shorter_side": preprocessing.resize,
@@ -48,22 +57,40 @@ def exportable_of(classifier: Classifier, thresholds: Tensor | None, flip_averag
         },
     }
     description |= {} if thresholds is None else {"thresholds": thresholds.tolist()}
-    module = _Logits(classifier.network, classifier.criterion, flip_average).to(memory_format=torch.contiguous_format)
+    if isinstance(classifier.config.criterion, str):
+        description |= classifier.config.model_dump(include={"criterion", "criterion_args"})
+    module = _Logits(classifier.network, classifier.criterion, flip_average, temperature)
     inputs = {"images": torch.zeros(2, channels, *preprocessing.shape)}
-    for_timm = partial(_timm_config, classifier, arguments, flip_average)
-    return Exportable(module, inputs, ("logits",), weights, description, folder_config=for_timm)
+    plain = Exportable(module.to(memory_format=torch.contiguous_format), inputs, ("logits",), weights, description)
+    return replace(plain, as_folder=partial(_timm_folder, plain, classifier, validation))
+
+
+def _timm_folder(
+    plain: Exportable, classifier: Classifier, validation: Mapping[str, Tensor]
+) -> tuple[Exportable, dict[str, str]]:
+    """Return the export with its temperature in the head's weights, as timm has no other place, and the other files."""
+    described, network = plain.description, classifier.network
+    config = without_home(_timm_config(classifier, described["network_args"], described["flip_average"]))
+    weights = plain.weights | {
+        name: plain.weights[name] / described["temperature"] for name in classifier.head_weights()
+    }
+    is_binary = described["probabilities"] == "sigmoid"
+    card = model_card(config, classifier.preprocessing.shape, parameter_count(network), validation, is_binary)
+    texts = {"config.json": json.dumps(config, indent=2, ensure_ascii=False) + "\n", "README.md": card}
+    return replace(plain, weights=weights, description=described | {"temperature": 1.0}), texts
 
 
 class _Logits(nn.Module):
-    def __init__(self, network: nn.Module, criterion: Criterion, flip_average: bool) -> None:
+    def __init__(self, network: nn.Module, criterion: Criterion, flip_average: bool, temperature: float) -> None:
         super().__init__()
         self.network, self.criterion, self.flip_average = network, criterion, flip_average
+        self.temperature = temperature
 
     def forward(self, images: Tensor) -> Tensor:
         outputs = self.network(images)
         if self.flip_average:
             outputs = (outputs + self.network(images.flip(-1))) / 2
-        return self.criterion.logits(outputs)
+        return self.criterion.logits(outputs) / self.temperature
 
 
 def _timm_config(classifier: Classifier, arguments: Mapping[str, Any], flip_average: bool) -> dict[str, Any]:

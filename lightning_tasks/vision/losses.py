@@ -59,9 +59,6 @@ class Criterion(nn.Module):
         """Return a score for each class. A wrapped loss that takes embeddings must have a method of this name."""
         return self.loss.logits(outputs) if hasattr(self.loss, "logits") else outputs
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.softmax(dim=1)
-
     def mass(self, labels: Tensor) -> Tensor | int:
         """Return what the batch's sum was divided by, so that the means of batches can be added up exactly."""
         weights = getattr(self.loss, "weight", None) if isinstance(self.loss, nn.CrossEntropyLoss) else None
@@ -129,9 +126,6 @@ class BinaryCrossEntropy(CrossEntropy):
     ) -> None:
         super().__init__(weight, temperature, normalize)
         self.threshold = None if threshold is None else checks.probability("threshold", threshold)
-
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid()
 
     def mass(self, labels: Tensor) -> int:
         return len(labels)

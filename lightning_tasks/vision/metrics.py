@@ -9,6 +9,7 @@ from torchmetrics.functional import classification
 
 from lightning_tasks.datamodules.vision.preprocessing import resized
 from lightning_tasks.runtime import ranks
+from lightning_tasks.vision import calibration
 from lightning_tasks.vision.losses import as_rows
 
 MOST_SCORED_CLASSES = 5000  # torchmetrics counts every pair of classes
@@ -27,13 +28,16 @@ class Outcomes:
     def __init__(self) -> None:
         self._batches: dict[int, Tensors] = {}
 
-    def add(self, batch_index: int, probabilities: Tensor, targets: Tensor) -> None:
+    def add(self, batch_index: int, logits: Tensor, targets: Tensor, is_binary: bool = False) -> None:
+        """Note a batch. With ``is_binary``, as for all multi-label data, each logit says yes or no by itself."""
+        probabilities = logits.sigmoid() if is_binary else logits.softmax(dim=1)
         doubt, pairs = suspects_of(probabilities, targets)
         results = {"doubt": doubt, "pairs": pairs}
         if targets.dim() > 1:
-            results |= {"probabilities": probabilities.float(), "targets": targets.bool()}
+            results |= {"logits": logits.float(), "targets": targets.bool()}
         else:
             results |= dict(zip(("confidence", "predicted"), probabilities.max(dim=1), strict=True), targets=targets)
+            results |= {} if is_binary else {"summary": calibration.softmax_summary(logits, targets)}
         self._batches[batch_index] = results
 
     def gathered(self, positions: Callable[[int, int], list[int]] | None) -> Tensors:
@@ -52,6 +56,23 @@ class Outcomes:
         if "positions" in found:  # so that nothing depends on the number of ranks
             found = {name: part[found["positions"].argsort()] for name, part in found.items()}
         return found
+
+
+def temperature_of(found: Tensors) -> float:
+    """Return the temperature that suits these images best. Sigmoids for one label an image are left as they are."""
+    if "logits" in found:
+        return calibration.sigmoid_temperature(found["logits"], found["targets"])
+    return calibration.softmax_temperature(found["summary"]) if "summary" in found else 1.0
+
+
+def calibrated(found: Tensors, temperature: float) -> Tensors:
+    """Return the results with their probabilities at a temperature, as ``summary_of`` takes them."""
+    found = dict(found)
+    if "logits" in found:
+        found["probabilities"] = (found.pop("logits") / temperature).sigmoid()
+    if "summary" in found:
+        found["confidence"] = calibration.softmax_confidence(found.pop("summary"), temperature)
+    return found
 
 
 def summary_of(found: Tensors, classes: int, thresholds: Tensor | None) -> tuple[dict[str, float], Tensors]:

@@ -1,10 +1,12 @@
 """The LightningModule that connects an image classifier, its criterion and its optimiser."""
 
+import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -27,14 +29,24 @@ from lightning_tasks.vision import optimizers, tables
 from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.config import VisionConfig
 from lightning_tasks.vision.exportable import exportable_of
-from lightning_tasks.vision.losses import as_rows, top_hits
-from lightning_tasks.vision.metrics import Outcomes, jackknife_parts, mistakes_in, summary_of, thumbnails
+from lightning_tasks.vision.given_images import GivenImage, Prediction, batch_of
+from lightning_tasks.vision.losses import BinaryCrossEntropy, as_rows, top_hits
+from lightning_tasks.vision.metrics import (
+    Outcomes,
+    calibrated,
+    jackknife_parts,
+    mistakes_in,
+    summary_of,
+    temperature_of,
+    thumbnails,
+)
 from lightning_tasks.vision.mixing import mixed
 from lightning_tasks.vision.network import embeddings_of
 from lightning_tasks.vision.original import read_saved_classifier
 
 Batch = Sequence[Any]  # images, and labels or for predict paths
 _MIXING = 7  # among the purposes that random draws are keyed by
+_PREDICTED_AT_ONCE = 32
 _OF_THE_BACKBONE = ("name", "network_args", "mean", "std", "weight_standardization", "channels_last", "flip_average")
 
 
@@ -65,7 +77,9 @@ class VisionTask(GradientTask):
         self._means = TrainingMeans(["loss", "top1", "top5"])
         self._outcomes, self._batch_index = Outcomes(), 0
         self.thresholds: Tensor | None = None  # with several labels, the probability from which each class counts
+        self.temperature = 1.0  # by which the logits are divided, so that the probabilities are calibrated
         self.last_validation: dict[str, Tensor] = {}
+        self._take_choices({} if saved is None else saved.choices)
         self.settings_changed()
 
     @property
@@ -92,6 +106,31 @@ class VisionTask(GradientTask):
         outputs = self(images)
         with torch.autocast(self.device.type, enabled=False):
             return self.criterion.logits(at_least_float32(outputs))
+
+    @overload
+    def predict(self, images: GivenImage) -> Prediction: ...
+    @overload
+    def predict(self, images: Iterable[GivenImage]) -> list[Prediction]: ...
+
+    @torch.no_grad()
+    def predict(self, images: Any) -> Prediction | list[Prediction]:
+        """Return the label and the calibrated probabilities of a path or a PIL image, or of each in a list."""
+        if (
+            isinstance(images, str | bytes | os.PathLike)
+            or hasattr(images, "shape")
+            or not isinstance(images, Iterable)
+        ):
+            return self.predict([images])[0]
+        given, classes, found = iter(images), self.classes, []
+        while some := list(islice(given, _PREDICTED_AT_ONCE)):
+            batch = batch_of(some, self.spec).to(self.device)
+            with in_evaluation_mode(self):
+                probabilities = self._probabilities(self.logits(batch) / self.temperature).cpu()
+            labels = tables.labelled(probabilities, classes, self.spec.multi_label, self.thresholds)["label"]
+            for label, row in zip(labels, probabilities.tolist(), strict=True):
+                ranked = sorted(zip(classes, row, strict=True), key=lambda pair: -pair[1])
+                found.append(Prediction(label, max(row), dict(ranked)))
+        return found
 
     def describe(self) -> str:
         return f"{self._classifier.name}, {parameter_count(self):,} parameters, {len(self.classes):,} classes"
@@ -151,6 +190,7 @@ class VisionTask(GradientTask):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        self._take_choices(self.last_validation)  # those of the starting weights are about to be out of date
         self._classifier.set_training_modes(self.config.freeze_backbone)
 
     def on_train_epoch_start(self) -> None:
@@ -186,7 +226,7 @@ class VisionTask(GradientTask):
         if self.wants_parts:
             self._add_each_image(outputs, batch[1])
         if self.scored_split in ("val", "test"):
-            self._outcomes.add(self._batch_index, self._probabilities(logits), labels)
+            self._outcomes.add(self._batch_index, logits, labels, self._is_binary)
         mass, (top1, top5) = torch.ones_like(loss) * self.criterion.mass(labels), top_hits(logits, labels)
         return {"loss": loss * mass, "mass": mass, "top1": top1, "top5": top5}, len(labels)
 
@@ -199,16 +239,16 @@ class VisionTask(GradientTask):
         found: dict[str, Any] = {"path": list(rest[0])} if rest and not isinstance(rest[0], Tensor) else {}
         if self.config.outputs == "embeddings":
             return found | {"embedding": self.embeddings(images).float() if len(images) else torch.empty(0, 0)}
-        return found | self._labelled(images, self.thresholds)
+        return found | self._labelled(images, self.temperature, self.thresholds)
 
     def predict_held_out(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        """Add each image's ``true_label``. No thresholds are used, as these images have chosen them."""
+        """Add each image's ``true_label``. No thresholds or temperature are used, as these images have chosen them."""
         data, (images, targets) = internals.datamodule_of(self.trainer), batch[:2]
         paths = [""] * len(images)
         if isinstance(data, VisionDataModule):
             paths = data.names_at("validate", data.scored_positions(Slot(0, batch_idx, 0, 1), len(images)))
         truth = tables.labelled(self._rows(targets), self.classes, self.spec.multi_label, None)["label"]
-        return {"path": paths, "true_label": truth} | self._labelled(images, None)
+        return {"path": paths, "true_label": truth} | self._labelled(images, 1, None)
 
     def format_results(self, results: Mapping[str, float]) -> str:
         text, scores = super().format_results(results), self.last_validation.get("class_scores")
@@ -234,7 +274,7 @@ class VisionTask(GradientTask):
         ]
 
     def exportable(self) -> Exportable:
-        return exportable_of(self._classifier, self.thresholds, self.config.flip_average)
+        return exportable_of(self._classifier, self.last_validation | self._choices, self.config.flip_average)
 
     def training_state(self) -> dict[str, Any]:
         return {"last_validation": self.last_validation}
@@ -245,9 +285,21 @@ class VisionTask(GradientTask):
         self._follow_classifier()
 
     def take_results(self, entry: dict[str, Any]) -> None:
-        """Take over a checkpoint's last validation, for ``draw_figures``, and its thresholds."""
+        """Take over a checkpoint's last validation, for ``draw_figures``, and what that has chosen."""
         self.last_validation = entry.get("vision", {}).get("last_validation", {})
-        self.thresholds = self.last_validation.get("thresholds")
+        self._take_choices(self.last_validation)
+
+    def _take_choices(self, validation: Mapping[str, Tensor]) -> None:
+        self.thresholds, self.temperature = validation.get("thresholds"), float(validation.get("temperature", 1))
+
+    @property
+    def _choices(self) -> dict[str, Tensor]:
+        chosen = {} if self.thresholds is None else {"thresholds": self.thresholds}
+        return chosen | ({} if self.temperature == 1 else {"temperature": torch.tensor(self.temperature)})
+
+    @property
+    def _is_binary(self) -> bool:
+        return self.spec.multi_label or isinstance(self.criterion, BinaryCrossEntropy)
 
     def _follow_classifier(self) -> None:
         """Take over the classifier's spec and criterion, which it may have replaced."""
@@ -259,7 +311,7 @@ class VisionTask(GradientTask):
         """Yield the uint8 images, labels and probabilities of each batch of a validation loader, on the CPU."""
         for images, targets, *_ in loader:
             if len(images):
-                probabilities = self._probabilities(self.logits(images := images.to(self.device)))
+                probabilities = self._probabilities(self.logits(images := images.to(self.device)) / self.temperature)
                 yield self.normalize.undo(images).cpu(), self._labels(targets).cpu(), probabilities.cpu()
 
     @torch.no_grad()
@@ -274,8 +326,8 @@ class VisionTask(GradientTask):
         settings = {key: value for key, value in self.config.plain().items() if key in _OF_THE_BACKBONE}
         return sums, settings, self.trainer.precision, self.config.network and repr(self.network)
 
-    def _labelled(self, images: Tensor, thresholds: Tensor | None) -> dict[str, Any]:
-        probabilities = self._probabilities(self.logits(images) if len(images) else torch.empty(0, 1))
+    def _labelled(self, images: Tensor, temperature: float, thresholds: Tensor | None) -> dict[str, Any]:
+        probabilities = self._probabilities(self.logits(images) / temperature if len(images) else torch.empty(0, 1))
         found = tables.labelled(probabilities, self.classes, self.spec.multi_label, thresholds)
         if self.config.outputs == "probabilities":
             found |= {"probabilities": probabilities, "classes": self.classes}
@@ -285,7 +337,7 @@ class VisionTask(GradientTask):
         return targets if targets.dim() == 1 or self.spec.multi_label else targets.argmax(dim=1)
 
     def _probabilities(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid() if self.spec.multi_label else self.criterion.probabilities(logits)
+        return logits.sigmoid() if self._is_binary else logits.softmax(dim=1)
 
     def _rows(self, targets: Tensor) -> Tensor:
         return as_rows(targets, self.normalize.scale.new_empty(len(targets), self._classifier.class_count))
@@ -324,7 +376,8 @@ class VisionTask(GradientTask):
 
         knows_places, thresholds = isinstance(data, VisionDataModule), None if is_fitting else self.thresholds
         outcomes = self._outcomes.gathered(positions if knows_places else None)
-        metrics, found = summary_of(outcomes, len(self.classes), thresholds)
+        temperature = temperature_of(outcomes) if is_fitting else self.temperature
+        metrics, found = summary_of(outcomes := calibrated(outcomes, temperature), len(self.classes), thresholds)
         if not is_fitting or self.config.class_metrics or self.spec.multi_label:
             split = "test" if self.trainer.testing else "val"
             log_agreed(self, {f"{split}/{key}": value for key, value in metrics.items()})
@@ -332,8 +385,9 @@ class VisionTask(GradientTask):
                 for count, scores in jackknife_parts(outcomes, len(self.classes), metrics, found.get("thresholds")):
                     self._spread.add({f"{split}/{name}": score * count for name, score in scores.items()}, count)
         if not self.trainer.sanity_checking:
-            self.last_validation = found
-            self.thresholds = found.get("thresholds") if is_fitting else self.thresholds
+            self.last_validation = found | ({"temperature": torch.tensor(temperature)} if found else {})
+            if is_fitting:
+                self._take_choices(self.last_validation)
 
     def _draw_first_batch(self, images: Tensor, targets: Tensor) -> None:
         stages = Stages.find(self.trainer)

@@ -102,7 +102,10 @@ def test_a_resumed_run_keeps_the_classes_of_its_checkpoint():
 
 def test_a_timm_export_keeps_the_arguments_of_its_source():
     exportable = timm_folder(model_args={"output_stride": 8, "global_pool": "max"}).exportable()
-    assert exportable.folder_config()["model_args"] == {"output_stride": 8, "global_pool": "max"}
+    assert json.loads(exportable.as_folder()[1]["config.json"])["model_args"] == {
+        "output_stride": 8,
+        "global_pool": "max",
+    }
     rebuilt = lt.VisionTask(exportable.description["model"], network_args=exportable.description["network_args"])
     assert rebuilt.network.global_pool.pool_type == "max"
 

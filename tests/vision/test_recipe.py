@@ -26,7 +26,7 @@ from lightning_tasks.datamodules.vision.config import VisionDataConfig
 from lightning_tasks.datamodules.vision.spec import VisionRequirements, VisionSpec
 from lightning_tasks.runtime.hooks import connect
 from lightning_tasks.runtime.loader import Slot
-from lightning_tasks.vision.metrics import Outcomes, left_out_scores, mistakes_in, summary_of
+from lightning_tasks.vision.metrics import Outcomes, calibrated, left_out_scores, mistakes_in, summary_of
 from lightning_tasks.vision.network import expectations_of
 from tests.vision.support import folder_run
 
@@ -146,7 +146,7 @@ def test_an_export_averages_as_its_run_did():
     exportable = task.exportable()
     assert torch.allclose(exportable.module(images), task(images), atol=1e-6) and exportable.description["flip_average"]
     with pytest.raises(lt.InputError, match=r"--model\.flip_average false"):
-        exportable.folder_config()
+        exportable.as_folder()
 
 
 def test_only_the_built_in_images_are_mirrored_by_default():
@@ -203,18 +203,20 @@ def test_the_mistakes_are_drawn_from_the_data_and_a_checkpoint_has_no_image():
 
 def test_each_classes_scores_by_hand():
     outcomes, chances = Outcomes(), torch.tensor([[0.9, 0.1, 0], [0.9, 0.1, 0], [0.3, 0.7, 0], [0.3, 0.7, 0]])
-    outcomes.add(0, chances, torch.tensor([0, 0, 0, 1]))
+    outcomes.add(0, chances.log(), torch.tensor([0, 0, 0, 1]))
     metrics, found = summary_of(outcomes.gathered(lambda *_: [5, 6, 7, 8]), 3, None)
     assert found["class_scores"][:2].flatten().tolist() == pytest.approx([3, 1, 2 / 3, 0.8, 1, 0.5, 1, 2 / 3])
     assert metrics == pytest.approx({"balanced_accuracy": 5 / 6, "f1": 11 / 15, "calibration_error": 0.15})
     assert found["suspects"][0].tolist() == [7, 0, 1]
 
-    outcomes.add(0, torch.tensor([[0.4, 0.9], [0.3, 0.8], [0.1, 0.2]]), torch.tensor([[1.0, 0], [1, 1], [0, 0]]))
-    metrics, found = summary_of(outcomes.gathered(lambda *_: [0, 1, 2]), 2, None)
+    outcomes.add(
+        0, torch.tensor([[0.4, 0.9], [0.3, 0.8], [0.1, 0.2]]).logit(), torch.tensor([[1.0, 0], [1, 1], [0, 0]]), True
+    )
+    metrics, found = summary_of(calibrated(outcomes.gathered(lambda *_: [0, 1, 2]), 1), 2, None)
     assert metrics["map"] == pytest.approx(0.75) and found["thresholds"].tolist() == pytest.approx([0.2, 0.5])
     assert (
         found["suspects"][0].tolist() == [0, -1, 1]
-        and summary_of(outcomes.gathered(None), 2, torch.ones(2))[0]["f1"] == 0
+        and summary_of(calibrated(outcomes.gathered(None), 1), 2, torch.ones(2))[0]["f1"] == 0
     )
 
 
