@@ -85,9 +85,10 @@ def test_a_probes_folds_predict_each_image_once_and_compute_its_features_once(co
     assert "whose own scores are in runs/r/folds.json" in command("validate", "--from=runs/r", expect=2).out
     # A fold alone is the same run, and its last weights, which were never validated, give the same predictions.
     assert_same_run("runs/r/folds/fold-1", lt.fit("vision-probe.yaml", PROBE | {"folds": 3, "data.fold": 1}))
-    again = rows_of(lt.predict("runs/r/folds/fold-1/checkpoints/last.ckpt", {"data.path": "images"}))
-    expected = {row["path"]: pytest.approx(float(row["probability"]), abs=1e-5) for row in again}
-    assert all(float(row["probability"]) == expected[row["path"]] for row in rows if row["fold"] == "1")
+    model, own = lt.load("runs/r/folds/fold-1/checkpoints/last.ckpt"), [row for row in rows if row["fold"] == "1"]
+    model.temperature = 1  # which these images have chosen
+    again = [found.probability for found in model.predict(row["path"] for row in own)]
+    assert [float(row["probability"]) for row in own] == pytest.approx(again, abs=1e-5) and len(own) == 7
     assert "21 held-out items" in command(*options).out and not Path("runs/r/earlier-results").exists()
 
 
