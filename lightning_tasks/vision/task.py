@@ -108,7 +108,7 @@ class VisionTask(GradientTask):
             return self.criterion.logits(at_least_float32(outputs))
 
     @overload
-    def predict(self, images: GivenImage) -> Prediction: ...
+    def predict(self, images: GivenImage) -> Prediction: ...  # type: ignore[overload-overlap]
     @overload
     def predict(self, images: Iterable[GivenImage]) -> list[Prediction]: ...
 
