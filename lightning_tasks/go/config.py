@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lightning_tasks.core.config import COMMON, FIXED, NEUTRAL, STAGED, TRAINING, GradientTaskConfig, Weights, setting
 from lightning_tasks.core.errors import SettingError
 from lightning_tasks.go.architecture import Architecture
-from lightning_tasks.go.engine.process import is_engine_file
+from lightning_tasks.go.engine.process import PUBLISHED_NETWORKS, is_engine_file
 from lightning_tasks.go.kinds import config_for_kind
 from lightning_tasks.go.report import STRENGTH, loop_files
 
@@ -123,7 +123,9 @@ class GoConfig(GradientTaskConfig):
         """Return the checked model config that ``kind`` and ``architecture`` stand for."""
         if self.kind is None and not self.architecture:
             if self.distillation_scale:
-                raise SettingError("init_from", "give the network to fine-tune, such as a .bin.gz file.")
+                raise SettingError(
+                    "init_from", f"give the network to fine-tune, as a .bin.gz file. {PUBLISHED_NETWORKS}"
+                )
             raise SettingError("kind", "give a model name such as b6c96, or an architecture, or init_from.")
         keys = ({} if self.kind is None else config_for_kind(self.kind)) | (self.architecture or {})
         try:

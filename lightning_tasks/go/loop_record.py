@@ -57,10 +57,13 @@ class LoopRecord:
         return [network for network in self.networks if network["accepted"]]
 
     def curves(self) -> dict[str, list[tuple[float, Result]]]:
-        """Return the minutes and the result of each match, by its opponent."""
+        """Return the minutes and the result of each match, by its opponent, which is a generation or else a name."""
+        own = [] if self.start else self.networks
+        names = {network["name"]: f"generation {number}" for number, network in enumerate(own, start=1)}
         curves: dict[str, list[tuple[float, Result]]] = {}
         for match in self.matches:
-            curves.setdefault(match["opponent"], []).append((match["seconds"] / 60, result_of(match)))
+            opponent = names.get(match["opponent"], match["opponent"])
+            curves.setdefault(opponent, []).append((match["seconds"] / 60, result_of(match)))
         return curves
 
     def draw(self, path: Path) -> None:

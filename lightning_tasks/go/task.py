@@ -27,7 +27,7 @@ from lightning_tasks.datamodules.go.spec import GoRequirements, GoSpec
 from lightning_tasks.go import recipe
 from lightning_tasks.go.config import GoConfig
 from lightning_tasks.go.distillation import StudentLoss
-from lightning_tasks.go.engine.process import is_engine_file
+from lightning_tasks.go.engine.process import PUBLISHED_NETWORKS, is_engine_file
 from lightning_tasks.go.layers.heads import HeadOutputs
 from lightning_tasks.go.losses import EVALUATION_SEKI_SCALE, GoLoss, SekiScale
 from lightning_tasks.go.network import PREDICTED, GoNetwork, exportable_network
@@ -75,7 +75,7 @@ class GoTask(GradientTask):
     @takes(GoConfig, GoSpec)
     def __init__(self, config: GoConfig, spec: GoSpec | None = None) -> None:
         if config.is_student and config.teacher is None:
-            raise SettingError("teacher", "give the network to learn from, such as a .bin.gz file.")
+            raise SettingError("teacher", f"give the network to learn from, as a .bin.gz file. {PUBLISHED_NETWORKS}")
         saved = None if config.init_from is None else read_saved_network(config.init_from, config.init_weights)
         network = GoNetwork(config.katago_config()) if saved is None else saved.fresh_network()
         kind = config.kind if saved is None else None

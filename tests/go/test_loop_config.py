@@ -57,5 +57,5 @@ def test_of_an_earlier_curve_only_the_direct_match_is_kept(version):
     old = {"board_size": 9, "format_version": version, "recipe": "go-loop.yaml", "networks": networks}
     Path("loop.json").write_text(json.dumps(old | {"final_match": final}))
     record = LoopRecord.read(Path("loop.json"))
-    assert record.curves() == {"a": [(2, Result(3, 1, 0))]}
+    assert record.curves() == {"generation 1": [(2, Result(3, 1, 0))]}
     assert LoopConfig(**record.flags).board_for(3, 9, 0) == 9
