@@ -228,7 +228,8 @@ def test_a_folder_of_the_second_release_resumes(command):
     command(*loop("--generations=2"))
     assert_whole(2)
     assert record()["networks"][:1] == before["networks"] and record()["flags"] == {"small_board_generations": 0}
-    assert all(trained_with()[section] == config[section] for section in ("model", "staged_lr", "swa", "brenorm"))
+    assert config["model"]["init_args"].items() <= trained_with()["model"]["init_args"].items()
+    assert all(trained_with()[section] == config[section] for section in ("staged_lr", "swa", "lookahead", "brenorm"))
 
 
 @pytest.mark.parametrize("flag", ["--cheap-visits=5", "--komi=6.2", "--match-every=0"])
