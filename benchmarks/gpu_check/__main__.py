@@ -6,6 +6,7 @@ STARTED = time.monotonic()  # the imports count too
 
 # ruff: noqa: E402
 import argparse
+import math
 import os
 import platform
 import sys
@@ -30,7 +31,6 @@ from lightning_tasks.core.checks import usable_device
 from lightning_tasks.core.errors import InputError
 from lightning_tasks.core.machine import available_cores
 
-Phase = tuple[int, list[Job]]  # how many of its jobs run at once, and the jobs
 _CLOSING_SECONDS = 10
 _REOPENS = "Its checkpoint on a CPU"
 # cuBLAS repeats itself only if it hears of this before its first call.
@@ -56,6 +56,7 @@ def create_parser() -> argparse.ArgumentParser:
     add("--fashion-mnist", type=_folder_with(""), default=Path("/usr/share/datasets/fashion-mnist"))
     add("--only", type=lambda text: text.lower().split(","), default=[""], help="words of workloads or of rows")
     add("--minutes", type=float, default=8, help="it ends by then")
+    add("--fastest-kernels", action="store_true", help="also time ours with --trainer.deterministic false")
     add("--full-size", action="store_true", help="also on a CPU, for one step of a small batch")
     return parser
 
@@ -78,74 +79,82 @@ def describe_machine(options: argparse.Namespace) -> str:
     return ", ".join([name, host, *packages, "full size" if options.full_size else "tiny sizes"])
 
 
-def phases(options: argparse.Namespace, folder: Path) -> list[Phase]:
-    """Plan every row, the quick ones first. Whatever is timed runs alone."""
+def plan_of(options: argparse.Namespace, folder: Path) -> list[Job]:
+    """Plan every row. The quick ones come first, and the slowest to compile start beside them."""
 
     def timed(work: Work, runner: str) -> Job:
         case, title = Case(work.workload, options.device, options.full_size), work.title(runner)
-        own = Path(tempfile.mkdtemp(dir=folder))
+        job = partial(Job, case, Path(tempfile.mkdtemp(dir=folder)))
+        ours, of_rival = (size * work.batch_size_on(case) / work.batch_size for size in work.gigabytes)
         if runner == PLAIN_LOOP:
-            return Job(case, own, {title: partial(speed.plain_loop, work)})
+            return job({title: partial(speed.plain_loop, work)}, gigabytes=ours)
         if runner in works.VARIANTS:
             whole, steps = partial(speed.fashion_mnist, options.fashion_mnist), partial(speed.ours, work)
-            return Job(case, own, {title: partial(whole if work is FASHION else steps, runner)})
+            return job({title: partial(whole if work is FASHION else steps, runner)}, gigabytes=ours)
         run, checkout, code = {
             works.KATAGO: (rivals.katago, options.katago, ["python"]),
             works.TIMM: (rivals.timm, options.timm, [rivals.TIMM_SCRIPT, "timm"]),
         }[runner]
         # A change to our own code leaves a rival's figure valid.
-        sources = (Path(__file__).parent, *(checkout / part for part in code if checkout))
-        return Job(case, own, {title: partial(run, checkout, work)}, sources=sources)
+        sources = (Path(rivals.__file__), *(checkout / part for part in code if checkout))
+        return job({title: partial(run, checkout, work)}, sources=sources, gigabytes=of_rival)
 
     checked, reopened, resumed = [], [], []
     for workload in WORKLOADS:
         case, own = Case(workload, options.device), folder / workload
-        checked.append(Job(case, own / "checks", checks.checks_of(workload), _ENVIRONMENT))
+        checked.append(Job(case, own / "checks", checks.checks_of(workload), _ENVIRONMENT, gigabytes=1))
         opens = {_REOPENS: partial(checks.opens_without_the_gpu, own / "checks")}
-        reopened.append(Job(case, own / "reopened", opens, _ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}))
-        if workload != "memory":  # whose cache keeps changing its shape
-            resumes = {checks.RESUMES_UNDER_GRAPHS: checks.resumes_under_graphs}
-            resumed.append(Job(case, own / "graphs", resumes, _ENVIRONMENT))
+        hidden = _ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+        reopened.append(Job(case, own / "reopened", opens, hidden, after=own / "checks"))
+        for title, mode in checks.RESUMES_UNDER_GRAPHS.items() if workload != "memory" else ():  # which is not traced
+            resumes = {title: partial(checks.resumes_under_graphs, mode)}
+            resumed.append(Job(case, own / mode, resumes, _ENVIRONMENT, gigabytes=1))
     served = {
         comparison.title(runner): partial(serving.tokens_per_second, comparison, runner)
         for comparison in serving.COMPARISONS
         for runner in (serving.OURS, serving.STOCK)
     }
-    at_once = max(available_cores() * 2 // 3, 2)  # the compiler has helpers of its own
     return [
-        (at_once, checked),
-        (at_once, reopened),
-        (1, [timed(work, runner) for work in (EVOLUTION, *SMALL) for runner in (PLAIN_LOOP, DEFAULTS)]),
-        (at_once, resumed),
-        (1, [Job(Case("memory", options.device, options.full_size), folder / "serving", served)]),
-        (1, [timed(FASHION, DEFAULTS), *(timed(work, works.GRAPHS) for work in (*SMALL, FASHION))]),
-        (1, [timed(work, runner) for work in LARGE for runner in (DEFAULTS, work.rival)]),
-        (1, [timed(work, runner) for runner in (PLAIN_LOOP, works.GRAPHS) for work in LARGE]),
-        (1, [timed(work, works.FASTEST_KERNELS) for work in (*SMALL, FASHION, *LARGE)]),
+        *checked,
+        *(timed(work, runner) for work in LARGE for runner in (DEFAULTS, work.rival)),
+        *reopened,
+        *(timed(work, runner) for work in (*SMALL, EVOLUTION) for runner in (DEFAULTS, PLAIN_LOOP)),
+        timed(FASHION, DEFAULTS),
+        *resumed,
+        Job(Case("memory", options.device, options.full_size), folder / "serving", served, gigabytes=serving.GIGABYTES),
+        *(timed(work, PLAIN_LOOP) for work in LARGE),
+        *(timed(work, works.FASTEST_KERNELS) for work in (*SMALL, FASHION, *LARGE) if options.fastest_kernels),
     ]
 
 
-def rows_of(plan: list[Phase], ledger: Ledger) -> Rows:
+def _room_on(device: str) -> float:
+    """Return the gigabytes that the jobs may share. On MPS they take turns, as it shares the machine's memory."""
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_properties(device).total_memory / 1e9
+    return math.inf if device == "cpu" else 0
+
+
+def rows_of(plan: list[Job], ledger: Ledger) -> Rows:
     def row(job: Job, title: str) -> Row:
         note = f"{ledger.path.name} has it only for other code or another machine"
         return ledger.find(job, title) or Row(title, TO_DO, note if ledger.has_other(job, title) else "")
 
-    return {(job.case.workload, title): row(job, title) for _, jobs in plan for job in jobs for title in job.checks}
+    return {(job.case.workload, title): row(job, title) for job in plan for title in job.checks}
 
 
-def narrowed(plan: list[Phase], names: set[tuple[str, str]]) -> list[Phase]:
+def narrowed(plan: list[Job], names: set[tuple[str, str]]) -> list[Job]:
     """Keep the rows of these workloads and titles, and those that train a checkpoint for them."""
     names = names | {(workload, checks.AGREES) for workload, title in names if title == _REOPENS}
 
     def cut(job: Job) -> Job:
         return replace(job, checks={key: run for key, run in job.checks.items() if (job.case.workload, key) in names})
 
-    return [(at_once, [job for job in map(cut, jobs) if job.checks]) for at_once, jobs in plan]
+    return [job for job in map(cut, plan) if job.checks]
 
 
 def check(options: argparse.Namespace, ledger: Ledger, folder: Path) -> Rows:
     """Run the rows that are left, and then once more those that failed in an earlier call."""
-    plan, seconds = phases(options, folder), 60 * options.minutes - _CLOSING_SECONDS
+    plan, seconds = plan_of(options, folder), 60 * options.minutes - _CLOSING_SECONDS
 
     def write_report() -> None:
         options.report.write_text(report_of(rows_of(plan, ledger), ledger.machine, options.full_size), encoding="utf-8")
@@ -167,8 +176,9 @@ def check(options: argparse.Namespace, ledger: Ledger, folder: Path) -> Rows:
         print(f"{ledger.path} has {stale} of them only for other code or another machine, so they run again.")
     for outcome in (TO_DO, FAILED):
         names = {key for key, row in asked.items() if row.outcome == outcome}
-        for at_once, jobs in narrowed(phases(options, Path(tempfile.mkdtemp(dir=folder))), names):
-            run_jobs(jobs, at_once, STARTED + seconds, record, patience=0.75 * seconds)
+        jobs = narrowed(plan_of(options, Path(tempfile.mkdtemp(dir=folder))), names)
+        at_once = max(available_cores() * 7 // 8, 2)  # the compiler has helpers of its own
+        run_jobs(jobs, at_once, STARTED + seconds, record, 0.9 * seconds, _room_on(options.device))
     return {key: row for key, row in rows_of(plan, ledger).items() if key in asked}
 
 

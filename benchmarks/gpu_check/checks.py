@@ -22,7 +22,11 @@ from benchmarks.short_runs.inputs import TINY_TRANSFORMER, write_bank, write_gam
 from benchmarks.short_runs.results import assert_same_run, checkpoint_of, metric_lines, stub_figures, weights_differ
 from lightning_tasks.cli.main import main
 
-AGREES, RESUMES_UNDER_GRAPHS = "Agrees with the CPU", "Resumes exactly under CUDA graphs"
+AGREES = "Agrees with the CPU"
+RESUMES_UNDER_GRAPHS = {
+    "Resumes exactly when replayed": "replay",
+    "Resumes exactly when compiled and replayed": "graphs",
+}
 STEPS = 4  # across the edge of an epoch and of a stage
 # In float32 only the order of sums differs, but on CUDA Muon orthogonalises in bfloat16.
 SCORING_TOLERANCE, TRAINING_TOLERANCE = 1e-3, 2e-2
@@ -117,7 +121,7 @@ def trains_in(precision: str, case: Case) -> str:
 def step_of(run: str) -> str:
     """Return what a run last said of its step, which may be a warning that it has given up compiling."""
     log = Path(run, "log.txt").read_text(encoding="utf-8")
-    said = re.findall(r"(?:^Step: +|the step stays (?=eager))(.*)", log, re.MULTILINE)
+    said = re.findall(r"(?:^Step: +|the step stays (?=eager)|of the step is (?=not replayed))(.*)", log, re.MULTILINE)
     return said[-1] if said else "the run did not say"
 
 
@@ -135,16 +139,16 @@ def resumes_exactly(case: Case, more: Mapping[str, Any] = {}, stop: int = 1) -> 
     return f"stopped at step {stopped['global_step']}, and bit-equal at step {ended['global_step']}"
 
 
-def resumes_under_graphs(case: Case) -> str:
+def resumes_under_graphs(mode: str, case: Case) -> str:
     """Both parts of the stopped run are long enough to replay a graph that they have captured."""
     if not case.is_cuda:
         raise Skipped("it needs CUDA")
-    settings = {"model.compile": "graphs", "trainer.max_steps": 20}
+    settings = {"model.compile": mode, "trainer.max_steps": 20}
     if stages := QUICK[case.workload].get("stages"):
         settings["stages"] = stages.replace("epochs: 2", "epochs: 9")
     finding = resumes_exactly(case, settings, stop=11)
     for run in ("runs/resumed", "runs/unbroken"):
-        assert "with CUDA graphs" in step_of(run), f"the step was {step_of(run)}"
+        assert "replayed as CUDA graphs" in step_of(run), f"the step was {step_of(run)}"
     return finding
 
 

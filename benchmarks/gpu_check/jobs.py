@@ -1,16 +1,20 @@
-"""Rows of the report, run in processes of their own so that a crash or a hang costs no others."""
+"""Rows of the report, run in processes of their own so that a crash or a hang costs no others.
+
+Most of a timed row's time goes into compiling, so jobs run side by side, and the others are paused while one is timed.
+"""
 
 import json
+import math
 import multiprocessing
 import os
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +24,8 @@ from benchmarks.gpu_check import ROOT
 PROCESSES = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "forkserver")
 PASSED, SKIPPED, FAILED, TO_DO = "passed", "skipped", "FAILED", "to do"
 _OUR_CODE = tuple(ROOT / name for name in ("lightning_tasks", "callbacks", "configs", "datamodules", "benchmarks"))
+_DRAINING_SECONDS = 0.5  # in which the device finishes what the paused jobs have given it
+_scheduler: Connection | None = None  # in a job's process
 
 
 class Case(NamedTuple):
@@ -62,6 +68,8 @@ class Job:
     checks: dict[str, Callable[[Case], str | Measured]]
     environment: dict[str, str] = field(default_factory=dict)
     sources: tuple[Path, ...] = _OUR_CODE  # the code that its results depend on
+    gigabytes: float = 0  # the most of the device's memory that it takes
+    after: Path | None = None  # the folder of a job that must have ended
     failure: str | None = None  # of the check that was running when its process ended
 
     def rows(self) -> list[Row]:
@@ -74,7 +82,9 @@ class Job:
     def _text(self, name: str) -> str:
         return path.read_text(encoding="utf-8", errors="replace") if (path := self.folder / name).exists() else ""
 
-    def _work(self) -> None:
+    def _work(self, scheduler: Connection) -> None:
+        global _scheduler
+        _scheduler = scheduler
         os.setsid()  # so that its loaders and compilers can be killed with it
         multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
         os.environ.update(self.environment)
@@ -94,36 +104,92 @@ class Job:
                 print(json.dumps(Row(title, outcome, finding, time.monotonic() - started, details, figures)), file=file)
 
 
+@contextmanager
+def alone(case: Case) -> Iterator[None]:
+    """Have all other jobs paused for the length of a block. At tiny sizes no figure depends on that."""
+    if _scheduler is None or not case.is_full_size:
+        yield
+        return
+    _scheduler.send(True)
+    _scheduler.recv()
+    time.sleep(_DRAINING_SECONDS)
+    try:
+        yield
+    finally:
+        _scheduler.send(False)
+
+
+class _Running(NamedTuple):
+    job: Job
+    process: Any
+    connection: Connection
+    started: float
+
+    def signal(self, number: int) -> None:
+        for send in (os.killpg, os.kill):  # it may not have a group of its own yet
+            with suppress(ProcessLookupError, PermissionError):
+                send(self.process.pid, number)
+
+
 def run_jobs(
-    jobs: Sequence[Job], at_once: int, deadline: float, on_end: Callable[[Job], None], patience: float
+    jobs: Sequence[Job],
+    at_once: int,
+    deadline: float,
+    on_end: Callable[[Job], None],
+    patience: float,
+    gigabytes: float = math.inf,
 ) -> None:
-    """Run jobs until ``deadline`` by the monotonic clock, and then kill those that are still running.
+    """Run as many jobs at a time as fit the device, until ``deadline`` by the monotonic clock, and then kill the rest.
 
     A killed job has failed only if it had ``patience`` seconds. Otherwise a hang would use up every later call too.
     """
-    waiting, running = list(jobs), {}
+    waiting, running, timed = list(jobs), list[_Running](), list[_Running]()
 
-    def end(sentinel: int, has_exited: bool) -> None:
-        job, process, started = running.pop(sentinel)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.kill(), process.join()
+    def can_start(job: Job) -> bool:
+        others = [other.job for other in running]
+        fits = not others or job.gigabytes + sum(other.gigabytes for other in others) <= gigabytes
+        return fits and len(others) < at_once and job.after not in [other.folder for other in waiting + others]
+
+    def start(job: Job) -> None:
+        waiting.remove(job)
+        job.folder.mkdir(parents=True, exist_ok=True)
+        ours, theirs = PROCESSES.Pipe()
+        running.append(_Running(job, PROCESSES.Process(target=job._work, args=[theirs]), ours, time.monotonic()))
+        running[-1].process.start()
+        # Its end stays open here, so that its death is told by the process alone.
+        open_ends.append(theirs)
+
+    def pause_others(one: _Running, is_paused: bool) -> None:
+        timed[:] = [one] if is_paused else []
+        for other in running:
+            if other is not one:
+                other.signal(signal.SIGSTOP if is_paused else signal.SIGCONT)
+
+    def end(one: _Running, has_exited: bool) -> None:
+        one.signal(signal.SIGKILL)
+        one.process.join()
+        running.remove(one)
         if has_exited:
-            job.failure = f"its process died with status {process.exitcode}"
-        elif time.monotonic() - started > patience:
-            job.failure = "it ran out of time; give more --minutes"
-        on_end(job)
+            pause_others(one, False)
+            one.job.failure = f"its process died with status {one.process.exitcode}"
+        elif time.monotonic() - one.started > patience:
+            one.job.failure = "it ran out of time; give more --minutes"
+        on_end(one.job)
 
+    open_ends: list[Connection] = []
     try:
         while (waiting or running) and (left := deadline - time.monotonic()) > 0:
-            if waiting and len(running) < at_once:
-                (job := waiting.pop(0)).folder.mkdir(parents=True, exist_ok=True)
-                started, process = time.monotonic(), PROCESSES.Process(target=job._work)
-                process.start()
-                running[process.sentinel] = job, process, started
-            else:
-                for sentinel in wait(running, left):
-                    end(sentinel, has_exited=True)
+            if not timed and (job := next(filter(can_start, waiting), None)):
+                start(job)
+                continue
+            heard = {handle: one for one in timed or running for handle in (one.connection, one.process.sentinel)}
+            for handle in wait(heard, left)[:1]:
+                if handle is not (one := heard[handle]).connection:
+                    end(one, has_exited=True)
+                else:
+                    pause_others(one, is_paused := one.connection.recv())
+                    if is_paused:
+                        one.connection.send(None)
     finally:
-        for sentinel in list(running):
-            end(sentinel, has_exited=False)
+        for one in list(running):
+            end(one, has_exited=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check.jobs import Case, Measured, Skipped
+from benchmarks.gpu_check.jobs import Case, Measured, Skipped, alone
 from benchmarks.gpu_check.works import Work
 from lightning_tasks.core.machine import available_cores
 
@@ -37,8 +37,16 @@ def _lines_of(script: Path, arguments: list[str]) -> Iterator[str]:
     raise error
 
 
+def _first(pattern: str, lines: Iterator[str]) -> re.Match[str]:
+    return next(filter(None, (re.search(pattern, line) for line in lines)))
+
+
 def katago(checkout: Path | None, work: Work, case: Case) -> Measured:
-    """Run the benchmark of KataGo's training loop, which compiles and repeats one batch that is on the device."""
+    """Run the benchmark of KataGo's training loop, which compiles and repeats one batch that is on the device.
+
+    Its clock starts a moment before the other jobs are paused, so it is given the speed of its fastest step. It waits
+    for the device in each step.
+    """
     if checkout is None:
         raise Skipped("give a checkout of github.com/lightvector/KataGo at v1.17.2 as KATAGO=DIR")
     if not case.is_cuda:
@@ -49,9 +57,11 @@ def katago(checkout: Path | None, work: Work, case: Case) -> Measured:
     flags += f" -gpu {torch.device(case.device).index or 0}"
     data = checkout / "python/testdata/benchmark_data_1024.npz"
     with closing(_lines_of(checkout / KATAGO_SCRIPT, [*flags.split(), "-data", str(data)])) as lines:
-        found = next(filter(None, (re.search(r"Throughput: ([\d,.]+) samples/s", line) for line in lines)))
-    speed = float(found[1].replace(",", ""))
-    return Measured(f"{speed:,.0f}/s; `{flags}`", {"speed": speed})
+        _first("Warmup took", lines)
+        with alone(case):
+            mean, least = map(float, _first(r"Per-iter: +([\d.]+) ms.* min +([\d.]+) ms", lines).groups())
+    speed = 1000 * work.batch_size_on(case) / least
+    return Measured(f"{speed:,.0f}/s, and in the mean {speed * least / mean:,.0f}/s; `{flags}`", {"speed": speed})
 
 
 def timm(checkout: Path | None, work: Work, case: Case) -> Measured:
@@ -68,8 +78,10 @@ def timm(checkout: Path | None, work: Work, case: Case) -> Measured:
     data = ["--data-dir", work.write_jpegs(case), "--val-split", "", "--epochs", "1"]
     times: dict[int, float] = {}
     with closing(_lines_of(checkout / TIMM_SCRIPT, [*flags.split(), *data])) as lines:
-        while warmup + steps not in times:
-            if found := re.search(r"Train: 0 \[ *(\d+)/", next(lines)):
-                times[int(found[1])] = time.perf_counter()
+        _first("Train: 0", lines)  # its first step has compiled
+        with alone(case):
+            while warmup + steps not in times:
+                step = int(_first(r"Train: 0 \[ *(\d+)/", lines)[1])
+                times[step] = time.perf_counter()
     speed = steps * batch_size / (times[warmup + steps] - times[warmup])
     return Measured(f"{speed:,.0f}/s; `{flags}`", {"speed": speed})

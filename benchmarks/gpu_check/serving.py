@@ -8,19 +8,20 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_check.jobs import Case, Measured, Skipped
+from benchmarks.gpu_check.jobs import Case, Measured, Skipped, alone
 
 OURS, STOCK = "ours", "the stock model"
 _SHAPE = {"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
 _TINY_SHAPE = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
 _FULL_CACHE_BYTES = 1.6e9  # of one row
-_ROUNDS = 3  # the best counts, since cuDNN plans the stock model's attention for each new length
+GIGABYTES = 64
+_ROUNDS = 2  # of which the best counts
 WARM_UP_STEPS = 3
 
 
@@ -77,12 +78,15 @@ def tokens_per_second(serving: Serving, runner: str, case: Case) -> Measured:
     if serving.is_captured and not case.is_cuda:
         raise Skipped("it needs CUDA")
     side, prompt = _side(runner, case, serving.interval)
+    side.read(prompt)
     if serving.batch is None:
-        speed, size = prompt.shape[1] / min(side.read(prompt) for _ in range(_ROUNDS)), f"{prompt.shape[1]:,} tokens"
+        measure, size = lambda: prompt.shape[1] / side.read(prompt), f"{prompt.shape[1]:,} tokens"
     else:
         batch, decode = _fitting(serving.batch, case), _decode_captured if serving.is_captured else type(side).decode
-        side.read(prompt)
-        speed, size = max(decode(side, batch) for _ in range(_ROUNDS)), f"batch {batch}"
+        measure, size = partial(decode, side, batch), f"batch {batch}"
+    measure()  # cuDNN plans the stock model's attention for each new length
+    with alone(case):
+        speed = max(measure() for _ in range(_ROUNDS))
     return Measured(f"{speed:,.0f} tokens/s; {size}", {"speed": speed})
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from torch import Tensor
 
 import lightning_tasks as lt
 from benchmarks.gpu_check.checks import step_of
-from benchmarks.gpu_check.jobs import Case, Measured, Skipped
-from benchmarks.gpu_check.works import FASHION, FASTEST_KERNELS, GRAPHS, MEMORY_TOKENS, VARIANTS, Work
+from benchmarks.gpu_check.jobs import Case, Measured, Skipped, alone
+from benchmarks.gpu_check.works import FASHION, FASTEST_KERNELS, MEMORY_TOKENS, VARIANTS, Work
 from benchmarks.short_runs.commands import shortened
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.go.recipe import gradient_cap
@@ -26,6 +26,7 @@ from lightning_tasks.runtime.counters import Counters
 
 _DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 _PLAIN_BATCHES = 8
+_PLAIN_SHARE = 4  # it is timed for that many times fewer steps, as they are slower and all alike
 
 
 class _Done(Exception):
@@ -47,12 +48,15 @@ def _describe(speed: float, batch_size: int, trainer: Trainer, task: LightningMo
 class _Clock(Callback):
     """Times the steps after the warm-up, and waits for the device only at their two ends."""
 
-    def __init__(self, warmup: int, steps: int) -> None:
-        self.warmup, self.end, self.batch_size = warmup, warmup + steps, 0
+    def __init__(self, work: Work, case: Case, pausing: ExitStack) -> None:
+        (self.warmup, steps), self.case, self.pausing = work.steps_on(case), case, pausing
+        self.end, self.batch_size = self.warmup + steps, 0
 
     def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
         counters = Counters.of(trainer)
         samples, self.batch_size = counters.samples, max(self.batch_size, counters.step_samples)
+        if trainer.global_step == 1:  # which has compiled
+            self.pausing.enter_context(alone(self.case))
         if trainer.global_step == self.warmup:
             self.samples, self.started = samples, _now(task.device)
         elif trainer.global_step == self.end:
@@ -62,15 +66,16 @@ class _Clock(Callback):
 
 
 def _settings_of(variant: str, case: Case) -> dict[str, Any]:
-    if variant in (GRAPHS, FASTEST_KERNELS) and not case.is_cuda:
+    if variant == FASTEST_KERNELS and not case.is_cuda:
         raise Skipped("it needs CUDA")
     return VARIANTS[variant]
 
 
 def ours(work: Work, variant: str, case: Case) -> Measured:
     """Time a real ``fit``, with its loader, callbacks and logging."""
-    settings, clock = _settings_of(variant, case), _Clock(*work.steps_on(case))
-    with suppress(_Done):
+    settings = _settings_of(variant, case)
+    with suppress(_Done), ExitStack() as pausing:
+        clock = _Clock(work, case, pausing)
         lt.fit(work.preset, work.prepare(case) | settings, name="timed", callbacks=[clock])
     step = "eager" if work.workload == "memory" else step_of("runs/timed")
     return Measured(f"{clock.text}; {step}", {"speed": clock.speed, "step": step})
@@ -97,7 +102,8 @@ def fashion_mnist(folder: Path, variant: str, case: Case) -> Measured:
     settings |= {"data.path": folder} if case.is_full_size else shortened(FASHION.preset)
     with ProcessPoolExecutor(1) as process:
         first = process.submit(_whole_run, settings, "first").result()
-    seconds, step = _whole_run(settings, "timed"), step_of("runs/timed")
+    with alone(case):
+        seconds, step = _whole_run(settings, "timed"), step_of("runs/timed")
     top1 = lt.test("runs/timed", {"device": case.device})["test/top1"]
     text = f"{seconds:.1f} s to a test top-1 of {top1:.4f}, after a first run of {first:.1f} s; {step}"
     return Measured(text, {"seconds": seconds, "top1": top1, "step": step})
@@ -160,12 +166,18 @@ class _PlainLoop(Callback):
             step = _reading_step(self.case, trainer, task)
         else:
             step = _training_step(self.case.workload, trainer, task)
-        for count in (self.warmup, self.steps):
+
+        def speed_of(count: int) -> float:
             samples, started = 0, _now(task.device)
             for kept, size in islice(cycle(self.batches), count):
                 step(kept)
                 samples += size
-        speed = samples / (_now(task.device) - started)
+            return samples / (_now(task.device) - started)
+
+        speed_of(len(self.batches))  # in which cuDNN tries its kernels
+        with alone(self.case):
+            speed_of(1)
+            speed = speed_of(-(-self.steps // _PLAIN_SHARE))
         self.measured = Measured(_describe(speed, self.batches[0][1], trainer, task), {"speed": speed})
         raise _Done
 

@@ -29,6 +29,7 @@ class Work(NamedTuple):
     rival: str = PLAIN_LOOP
     target_ratio: float | None = None
     target_speed: float = 0
+    gigabytes: tuple[float, float] = (3, 3)  # the most device memory that ours and the rival take, at the full batch
 
     @property
     def workload(self) -> str:
@@ -92,19 +93,21 @@ _TRANSFORMER = {"model.kind": "b10c384h6nbttflrs-fson-silu-rsnh", "model.optimiz
 _RESNET = {"stages": [{"epochs": 1500, "lr": [0.001, 1.0]}]}
 _EVOLUTION = {"model.cache_size": 64, "data.context_words": MEMORY_TOKENS}
 SMALL = (
-    Work("The Lorenz paper's U-Net", "lorenz-paper.yaml", {}, 250, 100, 400, target_ratio=3),
-    Work("The handwriting paper's model", "handwriting-paper.yaml", {}, 32, 100, 200, target_ratio=3),
-    Work("b6c96 at 9x9", "go.yaml", _B6, 128, 100, 300, target_ratio=3),
+    Work("The Lorenz paper's U-Net", "lorenz-paper.yaml", {}, 250, 100, 600, target_ratio=3),
+    Work("The handwriting paper's model", "handwriting-paper.yaml", {}, 32, 100, 400, target_ratio=3),
+    Work("b6c96 at 9x9", "go.yaml", _B6, 128, 100, 600, target_ratio=3),
 )
 LARGE = (
-    Work("ResNet-50 from JPEGs", "vision-imagenet-resnet50.yaml", _RESNET, 256, 60, 180, TIMM, 1.2, 5500),
-    Work("b18c384nbt", "go-b18c384nbt.yaml", _B18, 256, 30, 100, KATAGO, 1.25),
-    Work("The transformer b10c384h6nbttflrs", "go-b18c384nbt.yaml", _TRANSFORMER, 256, 30, 100, KATAGO, 1.25),
+    Work("ResNet-50 from JPEGs", "vision-imagenet-resnet50.yaml", _RESNET, 256, 60, 180, TIMM, 1.2, 5500, (16, 15)),
+    Work("b18c384nbt", "go-b18c384nbt.yaml", _B18, 256, 10, 100, KATAGO, 1.25, 0, (28, 14)),
+    Work(
+        "The transformer b10c384h6nbttflrs", "go-b18c384nbt.yaml", _TRANSFORMER, 256, 10, 100, KATAGO, 1.25, 0, (40, 24)
+    ),
 )
 EVOLUTION = Work("Evolution", "memory.yaml", _EVOLUTION, 16, 1, 2)
 
 FASHION = Work("Fashion-MNIST", "vision-fashion-mnist.yaml", {}, 128, 0, 0)  # it is timed as a whole
 FASHION_TARGET_SECONDS, FASHION_TARGET_TOP1 = 20, 0.945
 
-DEFAULTS, GRAPHS, FASTEST_KERNELS = "ours", "ours with CUDA graphs", "ours with the fastest kernels"
-VARIANTS = {DEFAULTS: {}, GRAPHS: {"model.compile": "graphs"}, FASTEST_KERNELS: {"trainer.deterministic": False}}
+DEFAULTS, FASTEST_KERNELS = "ours", "ours with the fastest kernels"
+VARIANTS = {DEFAULTS: {}, FASTEST_KERNELS: {"trainer.deterministic": False}}

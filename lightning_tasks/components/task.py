@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_tasks.callbacks.coordinator import weights_to_score
 from lightning_tasks.components.compiling.updates import TaskCompiler
+from lightning_tasks.components.gradients import gradients_of
 from lightning_tasks.components.means import RunningMeans, TrainingMeans
 from lightning_tasks.components.optimizers import group_settings, saved_schedule, take_over_state
 from lightning_tasks.components.spread import Spread
@@ -277,7 +278,10 @@ class GradientTask(BuiltInTask):
         compiler.repaying_batches = self.batches_that_repay_compiling(self.trainer.strategy.root_device)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        optimizer.zero_grad(set_to_none=not self.compiler.uses_graphs)
+        if not self.compiler.uses_graphs:
+            optimizer.zero_grad()
+        elif gradients := gradients_of(optimizer):  # a graph finds them where they were
+            torch._foreach_zero_(gradients)
 
     def on_validation_model_zero_grad(self) -> None:
         if not self.compiler.uses_graphs:

@@ -24,7 +24,7 @@ from lightning_tasks.core.files import PathLike
 from lightning_tasks.core.urls import is_url
 
 Weights = Literal["auto", "live", "averaged"]
-Compile = Literal["auto", "graphs"] | bool
+Compile = Literal["auto", "graphs", "replay"] | bool
 # The types of the settings that have the role MODULE. At run time they are stand-ins that need no torch.
 if TYPE_CHECKING:
     from torch import nn, optim
@@ -261,7 +261,8 @@ class GradientTaskConfig(TaskConfig):
     """The settings of a built-in task that learns by gradient."""
 
     compile: Compile = setting("auto", NEUTRAL, TRAINING)
-    """Whether to compile the training step: auto where the run repays that, true, false, or graphs for CUDA graphs."""
+    """How the training step is run: true compiles it, replay captures it in CUDA graphs, graphs does both, and auto
+    does what the run's length repays."""
 
 
 def task_configs() -> list[type[TaskConfig]]:

@@ -500,3 +500,8 @@ def is_diverted(module: torch.nn.Module) -> bool:
 
 def call_undiverted(module: torch.nn.Module, keywords: dict[str, Any], *arguments: Any) -> Any:
     return module._call_impl(*arguments, **keywords)
+
+
+def has_gradient_hooks(weight: Tensor) -> bool:
+    """Whether autograd calls anyone with this weight's gradient. Torch can register such hooks, but not list them."""
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)

@@ -21,7 +21,7 @@ def trace_only(patch, fault=lambda function, module: None, fullgraph=True):
     """Have torch trace and differentiate as usual. ``fault`` may change each traced module. Returns the graphs."""
     graphs = []
 
-    def compile_(function, dynamic, options):
+    def compile_(function, dynamic, **_):
         def backend(module, examples):
             graphs.append(graph := Graph(function.__name__))
             names = [node.name for node in module.graph.find_nodes(op="placeholder")]

@@ -19,7 +19,7 @@ class ModuleCompiler(Compiler):
     The step itself stays eager, since it logs and updates metrics, and so could not be run again for the check.
     """
 
-    is_in_step_with_ranks = False
+    is_in_step_with_ranks = owns_backward = False
 
     @contextmanager
     def attached(self, trainer: Trainer) -> Iterator[None]:
