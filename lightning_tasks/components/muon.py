@@ -86,8 +86,15 @@ def muon_update(
     decay: Any,
     momentum: float,
     ns_steps: int,
+    is_skipped: Tensor | None = None,
 ) -> None:
-    """Take one step, with all matrices of one shape in one batch. ``lr`` and ``decay`` are numbers or tensors."""
+    """Take one step, with all matrices of one shape in one batch. ``lr`` and ``decay`` are numbers or tensors.
+
+    If the boolean ``is_skipped`` is true, nothing changes, whatever the gradients are.
+    """
+    if is_skipped is not None:
+        gradients = [buffer.where(is_skipped, gradient) for gradient, buffer in zip(gradients, buffers, strict=True)]
+        lr = lr * ~is_skipped
     torch._foreach_lerp_(buffers, gradients, 1 - momentum)
     torch._foreach_mul_(weights, 1 - lr * decay)
     directions, by_shape = torch._foreach_lerp(gradients, buffers, momentum), defaultdict(list)
@@ -97,13 +104,15 @@ def muon_update(
         updates = _orthogonalised(torch.stack([directions[index].flatten(1) for index in alike]), ns_steps)
         size = _ADAM_RMS * max(updates.shape[1:]) ** 0.5
         if row_squares:
-            updates, size = _with_even_rows(updates, [row_squares[index] for index in alike]), _NORMUON_RMS
+            updates, size = _with_even_rows(updates, [row_squares[index] for index in alike], is_skipped), _NORMUON_RMS
         torch._foreach_sub_([weights[index] for index in alike], (updates * (lr * size)).reshape(-1, *shape).unbind())
 
 
-def _with_even_rows(updates: Tensor, squares: list[Tensor]) -> Tensor:
+def _with_even_rows(updates: Tensor, squares: list[Tensor], is_skipped: Tensor | None) -> Tensor:
     """Rescale the rows as NorMuon does, so that each matrix ends with a root mean square of 1."""
-    torch._foreach_lerp_(squares, updates.square().mean(dim=2).unbind(), _NORMUON_RATE)
+    latest = updates.square().mean(dim=2)
+    latest = latest if is_skipped is None else torch.stack(squares).where(is_skipped, latest)
+    torch._foreach_lerp_(squares, latest.unbind(), _NORMUON_RATE)
     even = updates / (torch.stack(squares).sqrt() + 1e-8)[:, :, None]
     return even / even.square().mean(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-20)
 

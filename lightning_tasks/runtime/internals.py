@@ -505,3 +505,24 @@ def call_undiverted(module: torch.nn.Module, keywords: dict[str, Any], *argument
 def has_gradient_hooks(weight: Tensor) -> bool:
     """Whether autograd calls anyone with this weight's gradient. Torch can register such hooks, but not list them."""
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def leaving_skips_to_the_optimizer(scaler: torch.GradScaler) -> Iterator[None]:
+    """Have a scaler hand the optimiser its ``found_inf`` as a tensor, and not wait for the device to read it.
+
+    Lightning neither unscales nor clips for an optimiser that bears this mark, so it bears it only within the step.
+    """
+
+    def step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        optimizer._step_supports_amp_scaling = True
+        try:
+            return type(scaler).step(scaler, optimizer, *arguments, **keywords)
+        finally:
+            del optimizer._step_supports_amp_scaling
+
+    vars(scaler)["step"] = step
+    try:
+        yield
+    finally:
+        del vars(scaler)["step"]

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -96,27 +97,40 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("is_scaled", [False, True])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_rules_with_tensors_take_the_optimisers_own_steps(name, monkeypatch):
-    """With a rate and a decay that change, a weight that joins late, and a switch back to the optimiser itself."""
-    compiler, results, calls = TaskCompiler(True), [], []
+def test_the_fused_updates_take_and_skip_the_optimisers_own_steps(name, is_scaled, device, monkeypatch):
+    """With a rate and a decay that change, a weight that joins late, and switches from and back to the optimiser."""
+    compiler, results = TaskCompiler(True), []
     monkeypatch.setattr(compiler, "admits", lambda *_, **__: True)
-    monkeypatch.setattr(compiler, "call", lambda function, *arguments, **_: calls.append(function(*arguments)))
-    for steps_with_rules in (0, 5):
+    monkeypatch.setattr(compiler, "call", lambda function, *arguments, **_: function(*arguments))
+    compiler.is_on = True
+    for fused_steps in (range(0), range(1, 6)):
         torch.manual_seed(0)
-        weights = [nn.Parameter(torch.randn(shape).double()) for shape in ((3, 5), (3, 5), (4, 2, 2), (6,), (2,))]
+        shapes, scaler = ((3, 5), (3, 5), (4, 2, 2), (6,), (2,)), torch.GradScaler(device, 4, enabled=is_scaled)
+        weights = [nn.Parameter(torch.randn(shape).to(device, torch.float64)) for shape in shapes]
         optimizer = OPTIMIZERS[name]([{"params": weights[:3], "muon": True}, {"params": weights[3:]}])
-        with compiler.attached(SimpleNamespace(optimizers=[optimizer], lr_scheduler_configs=[])):
-            for step in range(7):
-                compiler.is_on = step < steps_with_rules
-                for group in optimizer.param_groups:
-                    group["lr"], group["weight_decay"] = torch.rand(2).mul(0.1).tolist()
-                for weight in weights if step > 1 else weights[1:-1]:
-                    weight.grad = torch.randn_like(weight)
-                optimizer.step()
+        trainer = SimpleNamespace(optimizers=[optimizer], lr_scheduler_configs=[])
+        trainer.strategy = SimpleNamespace(root_device=torch.device(device))
+        trainer.precision_plugin = SimpleNamespace(scaler=scaler)
+        for step in range(8):
+            for group in optimizer.param_groups:
+                group["lr"], group["weight_decay"] = torch.rand(2).mul(0.1).tolist()
+            optimizer.zero_grad()
+            loss = sum((w * torch.randn_like(w)).sum() for w in (weights if step > 1 else weights[1:-1]))
+            scaler.scale(loss * (torch.nan if is_scaled and step == 4 else 1)).backward()
+            scaler.unscale_(optimizer)
+            with compiler.attached(trainer) if step in fused_steps else nullcontext():
+                compiler._has_checked_muon = True
+                scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == (2 if is_scaled else 1)
         results.append((weights, optimizer.state_dict()["state"]))
-    assert len(calls) == 5
-    torch.testing.assert_close(*results, rtol=1e-10, atol=1e-12)
+    # On CUDA, Muon's bfloat16 may round either way, and the fused Adam corrects its bias in float32.
+    torch.testing.assert_close(
+        *results, **({"rtol": 1e-10, "atol": 1e-12} if device == "cpu" else {"rtol": 0, "atol": 1e-4})
+    )
 
 
 class Copies(Callback):

@@ -40,14 +40,14 @@ ONE_SIZE = QUICK_VISION | {
     "stages": "[{epochs: 1, lr: [0.01, 0.05]}, {epochs: 2, lr: [0.05, 0],"
     " model: {label_smoothing: 0.3, mixup_alpha: 0, cutmix_alpha: 0}}]",
 }
-GO = ["_training_score", "clip_gradients", "_apply"]
+GO = ["_training_score", "clip_gradients", "_muon"]
 # Each run crosses a stage or changes its rate, its weight decay and its renorm limits.
 RUNS = {
     "go": ("go.yaml", QUICK_GO, GO),
-    "lorenz": ("lorenz.yaml", GENERAL, ["one_lead", "_apply"]),
-    "vision": ("vision.yaml", ONE_SIZE, ["_training_score", "_apply"]),
-    "handwriting": ("handwriting.yaml", QUICK_HANDWRITING | {"model.max_length": 400}, ["_loss", "_apply"]),
-    "lorenz-observed": ("lorenz-observed.yaml", QUICK_OBSERVED, ["one_lead", "_apply"]),
+    "lorenz": ("lorenz.yaml", GENERAL, ["one_lead"]),
+    "vision": ("vision.yaml", ONE_SIZE, ["_training_score"]),
+    "handwriting": ("handwriting.yaml", QUICK_HANDWRITING | {"model.max_length": 400}, ["_loss", "_muon"]),
+    "lorenz-observed": ("lorenz-observed.yaml", QUICK_OBSERVED, ["one_lead"]),
 }
 OF_THE_BATCH = re.compile("l_(inputs|targets|seki_scale|images|tokens|text_ids|states|truth|noise|weights)_")
 
@@ -105,7 +105,7 @@ def test_a_stage_that_changes_the_program_gets_one_more_graph_and_frozen_weights
     stages = "[{epochs: 1, lr: 0.05}, {epochs: 2, lr: 0.05, data: {image_size: 12}, model: {freeze_backbone: true}}]"
     more = {"stages": stages, "compile": "graphs", "ema": None}
     train("run", "vision.yaml", {k: v for k, v in ONE_SIZE.items() if k != "ema.decay"}, **more)
-    assert [graph.function for graph in graphs] == ["_training_score", "_apply"] * 2
+    assert [graph.function for graph in graphs] == ["_training_score"] * 2
     before, after = (checkpoint_of("runs/run", name)["state_dict"] for name in ("longterm-step-000000004", "last"))
     assert torch.equal(before["network.0.weight"], after["network.0.weight"])
     assert not torch.equal(before["criterion.weight"], after["criterion.weight"])

@@ -224,6 +224,8 @@ class Compiler(SingletonCallback):
         firsts = {"compiled": self._first_step}
         if trainer.strategy.root_device.type == "cuda":
             firsts["replayed as CUDA graphs"] = self._first_replay
+        elif self._first_step is None:
+            firsts["traced, with no CUDA graphs to gain from"] = self._first_replay
         ways = [
             way if first <= trainer.global_step else f"{way} from step {first:,} on"
             for way, first in firsts.items()

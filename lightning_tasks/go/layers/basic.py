@@ -51,6 +51,12 @@ def convolve_together(x: Tensor, *layers: nn.Conv2d) -> tuple[Tensor, ...]:
     return outputs.split_with_sizes([layer.out_channels for layer in layers], dim=1)
 
 
+def project_together(x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
+    """Return each linear layer's output from one product, for the same reason."""
+    outputs = F.linear(x, torch.cat([layer.weight for layer in layers]))
+    return outputs.split_with_sizes([layer.out_features for layer in layers], dim=-1)
+
+
 class Mish(nn.Mish):
     """In a generated kernel it takes one exponential, where ``tanh(softplus(x))`` takes longer than reading x does."""
 
