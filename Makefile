@@ -83,10 +83,11 @@ gpu-check:
 gpu-check-packages:
 	rm -rf build/packages
 	"$(AT_HAND)" -m pip install --quiet --no-deps --no-compile --only-binary :all: --target build/packages $(ARGS) \
-		$$(sed -nE 's/^ +(jsonargparse|chardet|puremagic|omegaconf|orjson|simplejpeg|google-crc32c|tfrecord)(\[.*\])?/\1/p' setup.cfg) \
+		$$(sed -nE 's/^ +(jsonargparse|chardet|puremagic|omegaconf|orjson|simplejpeg|google-crc32c)(\[.*\])?/\1/p' setup.cfg) \
 		docstring-parser typeshed-client
 	"$(AT_HAND)" -m pip install --quiet --no-compile --only-binary :all: --target build/packages $(ARGS) \
 		$$(sed -nE 's/^ +(pydantic>)/\1/p' setup.cfg)
+	"$(AT_HAND)" -m pip install --quiet --no-deps --no-compile --target build/packages $$(sed -nE 's/^ +(tfrecord>)/\1/p' setup.cfg)
 	mkdir build/packages/newer && mv build/packages/typing_extensions.py build/packages/newer
 
 $(INSTALLED): setup.cfg

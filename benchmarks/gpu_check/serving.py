@@ -32,7 +32,7 @@ class Serving(NamedTuple):
     target_ratio: float
     batch: int | None = None  # None for reading
     is_captured: bool = False
-    interval: int = 2048
+    interval: int = 4096  # as in the preset and the shipped scorers
 
     def title(self, runner: str) -> str:
         return f"{self.name}, {runner}"
@@ -90,7 +90,7 @@ def tokens_per_second(serving: Serving, runner: str, case: Case) -> Measured:
     return Measured(f"{speed:,.0f} tokens/s; {size}", {"speed": speed})
 
 
-def _side(runner: str, case: Case, interval: int = 2048) -> tuple[Any, Tensor]:
+def _side(runner: str, case: Case, interval: int) -> tuple[Any, Tensor]:
     from benchmarks.memory_speed import sides
 
     model, prompt, policy = _prepared(case)

@@ -51,7 +51,7 @@ def call(tmp_path, monkeypatch):
             figures = {"seconds": 19, "top1": 0.94} if "Fashion" in title else figures
             return Row(title, FAILED if title == failing else PASSED, "", figures=figures)
 
-        def pretend(planned, at_once, deadline, on_end, patience):
+        def pretend(planned, at_once, deadline, on_end, *_):
             for job in planned[: room - len(ran)]:
                 ran.append(list(job.checks))
                 job.rows = list(map(row_of, job.checks)).copy
@@ -96,9 +96,11 @@ def test_a_row_of_other_code_is_not_reused(call, tmp_path, capsys):
 
 
 def test_a_run_that_gave_up_compiling_counts_as_eager(tmp_path):
-    chosen = "Device: 1 x H100\nStep:   compiled, with CUDA graphs, as that was asked for\n"
+    chosen = "Device: 1 x H100\nStep:   compiled and replayed as CUDA graphs, as that was asked for\n"
     (tmp_path / "log.txt").write_text(chosen)
-    assert checks.step_of(tmp_path) == "compiled, with CUDA graphs, as that was asked for"
+    assert checks.step_of(tmp_path) == "compiled and replayed as CUDA graphs, as that was asked for"
+    (tmp_path / "log.txt").write_text(chosen + "A part of the step is not replayed as a CUDA graph, as it waits.\n")
+    assert checks.step_of(tmp_path).startswith("not replayed")
     (tmp_path / "log.txt").write_text(chosen + "warning: the step stays eager, as the gradients differ.\n")
     assert checks.step_of(tmp_path) == "eager, as the gradients differ."
 
@@ -113,11 +115,13 @@ def test_bad_input_is_named(call, tmp_path):
 
 def test_it_reads_the_rivals_speeds_and_reports_their_errors(tmp_path, monkeypatch):
     (tmp_path / "python").mkdir()
-    (tmp_path / rivals.KATAGO_SCRIPT).write_text("print('  Throughput: 2,345.6 samples/s (batch 4 x world_size 1)')")
-    assert rivals.katago(tmp_path, B18, Case("go", "cuda")).figures == {"speed": 2345.6}
+    (tmp_path / rivals.KATAGO_SCRIPT).write_text(
+        "print('Warmup took 9 s\\n  Per-iter:  2.50 ms  (std 1.00 ms, min  2.00 ms, max  7.00 ms)')"
+    )
+    assert rivals.katago(tmp_path, B18, Case("go", "cuda")).figures == {"speed": 2000}
     (tmp_path / rivals.TIMM_SCRIPT).write_text("for step in range(9): print(f'Train: 0 [{step:>4d}/250 (  0%)]')")
     monkeypatch.setattr(works.Work, "write_jpegs", lambda *_: "images")
-    monkeypatch.setattr(rivals, "time", type("Clock", (), {"perf_counter": iter([0, 60, 60.5]).__next__}))
+    monkeypatch.setattr(rivals, "time", type("Clock", (), {"perf_counter": iter([60, 60.5]).__next__}))
     assert rivals.timm(tmp_path, RESNET, Case("vision", "cpu")).figures == {"speed": 8}
     (tmp_path / rivals.TIMM_SCRIPT).write_text("raise MemoryError('too large')")
     with pytest.raises(RuntimeError, match="Its last line: MemoryError: too large"):
@@ -156,6 +160,40 @@ def test_it_goes_on_past_a_failure_a_crash_and_a_hang(tmp_path, monkeypatch, pat
         [(PASSED, "fine"), *hang],
         [],
     ]
+
+
+def ticks(case):
+    """Write lines until the timed job has ended."""
+    with Path("../ticks").open("a", buffering=1) as file:
+        while not Path("../timed").exists():
+            print(file=file), time.sleep(0.002)
+    return "went on"
+
+
+def is_timed(case):
+    while not (ticked := Path("../ticks")).exists():
+        time.sleep(0.002)
+    with jobs.alone(case):
+        before = ticked.stat().st_size
+        time.sleep(0.1)
+        Path("../timed").write_text(str(ticked.stat().st_size - before))
+        if case.workload == "crashing":
+            os._exit(9)
+    return "timed"
+
+
+def comes_last(case):
+    return Path("../timed").read_text()
+
+
+@pytest.mark.parametrize(("workload", "waits"), [("go", {"gigabytes": 2}), ("crashing", {"after": "1"})])
+def test_the_others_rest_while_a_job_is_timed_and_jobs_wait_for_memory_or_each_other(tmp_path, workload, waits):
+    processes.Job(int).finish()
+    case, waits = Case(workload, "cpu", True), {key: tmp_path / v if key == "after" else v for key, v in waits.items()}
+    planned = [Job(case, tmp_path / str(n), {"": run}, gigabytes=1) for n, run in enumerate([ticks, is_timed])]
+    planned.append(Job(case, tmp_path / "2", {"": comes_last}, **waits))
+    run_jobs(planned, 3, time.monotonic() + 60, lambda job: None, 60, gigabytes=3)
+    assert [planned[n].rows()[0].finding for n in (0, 2)] == ["went on", "0"]
 
 
 def disagree():

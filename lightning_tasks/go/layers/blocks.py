@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_tasks.components.attention import training_attention
 from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.go.architecture import (
     ATTENTION,
@@ -275,7 +276,7 @@ class Attention(nn.Module):
         if board.logit_bounds is not None:
             longest = [at_least_float32(part).norm(dim=3).amax(dim=2) for part in (queries, keys)]
             board.logit_bounds.append(longest[0] * longest[1] / math.sqrt(self.query_width))
-        read = F.scaled_dot_product_attention(queries, keys, values, board.mask.flatten(2)[:, None] > 0)
+        read = training_attention(queries, keys, values, board.mask.flatten(1) > 0)
         return _added(x, self.out_proj(read.transpose(1, 2).flatten(2)))
 
     def _rotation(self, edge: int) -> tuple[Tensor, Tensor]:
