@@ -8,6 +8,7 @@ from lightning.pytorch import Callback
 
 import lightning_tasks as lt
 from benchmarks.short_runs.results import assert_identical, checkpoint_of
+from lightning_tasks.components.muon import MuonAdamW
 from lightning_tasks.core.errors import Stopped
 from tests.compiling.support import step_line, trace_only
 from tests.compiling.test_steps import GENERAL
@@ -96,6 +97,9 @@ def wrong_update(function, module):
 )
 def test_a_planted_fault_ends_in_the_eager_step(fault, reason, monkeypatch, capsys):
     graphs = trace_only(monkeypatch.setattr, fault)
+    if fault is wrong_update:  # of the updates, only Muon's is traced
+        groups = lambda task: [{"params": [w], "muon": w.dim() > 1} for w in task.parameters()]  # noqa: E731
+        monkeypatch.setattr(lt.LorenzTask, "create_optimizer", lambda task: MuonAdamW(groups(task), 0.01))
     found, expected = train("faulty", compile=True), train("eager", compile=False)
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "stays eager" in line]
     assert reason in warning and graphs[-1].calls <= 1

@@ -49,7 +49,7 @@ RUNS = {
     "handwriting": ("handwriting.yaml", QUICK_HANDWRITING | {"model.max_length": 400}, ["_loss", "_muon"]),
     "lorenz-observed": ("lorenz-observed.yaml", QUICK_OBSERVED, ["one_lead"]),
 }
-OF_THE_BATCH = re.compile("l_(inputs|targets|seki_scale|images|tokens|text_ids|states|truth|noise|weights)_")
+OF_THE_BATCH = re.compile("l_(unpacked|targets|seki_scale|images|tokens|text_ids|states|truth|noise|weights)_")
 
 
 def train(name, preset, settings, **more):

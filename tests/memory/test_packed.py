@@ -224,7 +224,7 @@ def test_a_step_with_flash_attention_can_be_replayed(policy):
 def test_both_sides_of_the_gpu_checks_graph_can_be_replayed(runner, monkeypatch):
     monkeypatch.setattr(serving, "captured", recorded)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    side, prompt = serving._side(runner, Case("memory", "cpu"))
+    side, prompt = serving._side(runner, Case("memory", "cpu"), 4096)
     side.read(prompt)
     assert serving._decode_captured(side, 2) > 0
 
