@@ -35,7 +35,9 @@ def training_attention(
     has_flash = is_key is None and query.element_size() == 2
     can_generate = query.element_size() <= 4 and min(query.shape[3], value.shape[3]) >= _LEAST_GENERATED_WIDTH
     if has_flash or not (is_fused(query) and can_generate):
-        return fused_attention(query, key, value, None if is_key is None else is_key[:, None, None], is_causal=is_causal)
+        return fused_attention(
+            query, key, value, None if is_key is None else is_key[:, None, None], is_causal=is_causal
+        )
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     bias = None if is_key is None else torch.where(is_key, 0.0, -torch.inf)
@@ -51,7 +53,18 @@ def training_attention(
     return flex_attention(query, key, value, masked, blocks, kernel_options=options)
 
 
-_TILES = dict(fwd_BLOCK_M=64,fwd_BLOCK_N=64,fwd_num_warps=4,fwd_num_stages=2,bwd_BLOCK_M1=32,bwd_BLOCK_N1=64,bwd_BLOCK_M2=64,bwd_BLOCK_N2=32,bwd_num_warps=4,bwd_num_stages=2)
+_TILES = {
+    "fwd_BLOCK_M": 64,
+    "fwd_BLOCK_N": 64,
+    "fwd_num_warps": 4,
+    "fwd_num_stages": 2,
+    "bwd_BLOCK_M1": 32,
+    "bwd_BLOCK_N1": 64,
+    "bwd_BLOCK_M2": 64,
+    "bwd_BLOCK_N2": 32,
+    "bwd_num_warps": 4,
+    "bwd_num_stages": 2,
+}
 
 
 def flash_mask(query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
