@@ -14,7 +14,7 @@ from lightning_tasks.components.compiling.fusing import is_fused
 _LEAST_GENERATED_WIDTH = 16
 _PRECISION = "'tf32x3'"
 _BLOCKS = False
-_HALF = {}
+_HALF: dict[str, Any] = {}
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -49,7 +49,7 @@ def training_attention(
     blocks = None
     if is_causal and _BLOCKS:
         blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, query.shape[2], key.shape[2], query.device)
-    options = {"FLOAT32_PRECISION": _PRECISION} | _TILES if query.element_size() == 4 else _HALF
+    options: Any = {"FLOAT32_PRECISION": _PRECISION} | _TILES if query.element_size() == 4 else _HALF
     return flex_attention(query, key, value, masked, blocks, kernel_options=options)
 
 

@@ -162,13 +162,13 @@ class Compiler(SingletonCallback):
     def state_dict(self) -> dict[str, Any]:
         if not self._has_state:
             return {}
-        choice = {"mode": self.mode, "first_step": self._first_step, "first_replay": self._first_replay}
+        choice: dict[str, Any] = {"mode": self.mode, "first_step": self._first_step, "first_replay": self._first_replay}
         choice |= {"too_short": self._too_short, "reason": self._reason, "shapes": self._shapes}
         return {"ranks": ranks.gather(choice)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["ranks"][ranks.rank_and_world_size()[0] % len(state_dict["ranks"])]
-        self.mode, self._first_step, self._first_replay = saved["mode"], saved["first_step"], saved.get("first_replay")
+        self.mode, self._first_step, self._first_replay = saved["mode"], saved["first_step"], saved["first_replay"]
         self._too_short, self._reason, self._shapes = saved["too_short"], saved["reason"], saved["shapes"]
         self._has_state = True
 

@@ -102,8 +102,8 @@ def _sgd(optimizer: Optimizer, group: Group, weights: list[Tensor], overflow: Te
 def _adam(optimizer: Optimizer, group: Group, weights: list[Tensor], overflow: Tensor | None) -> None:
     means, squares = (states_of(optimizer, weights, name) for name in ("exp_avg", "exp_avg_sq"))
     counts = states_of(optimizer, weights, "step", lambda weight: weight.new_zeros((), dtype=torch.float32))
-    settings = {key: group[key] for key in ("lr", "weight_decay", "eps")} | {"amsgrad": False, "maximize": False}
-    settings |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
+    settings = {key: group[key] for key in ("lr", "weight_decay", "eps")}
+    settings |= dict(zip(("beta1", "beta2"), group["betas"], strict=True), amsgrad=False, maximize=False)
     settings["decoupled_weight_decay"] = isinstance(optimizer, MuonAdamW) or group["decoupled_weight_decay"]
     adam(weights, _gradients(weights), means, squares, [], counts, fused=True, found_inf=overflow, **settings)
 
