@@ -120,9 +120,10 @@ def plan_of(options: argparse.Namespace, folder: Path) -> list[Job]:
         *reopened,
         *(timed(work, runner) for work in (*SMALL, EVOLUTION) for runner in (DEFAULTS, PLAIN_LOOP)),
         timed(FASHION, DEFAULTS),
+        *(timed(work, runner) for runner in (works.REPLAYED, works.GRAPHS) for work in (*SMALL, FASHION)),
         *resumed,
         Job(Case("memory", options.device, options.full_size), folder / "serving", served, gigabytes=serving.GIGABYTES),
-        *(timed(work, PLAIN_LOOP) for work in LARGE),
+        *(timed(work, runner) for runner in (PLAIN_LOOP, works.GRAPHS) for work in LARGE),
         *(timed(work, works.FASTEST_KERNELS) for work in (*SMALL, FASHION, *LARGE) if options.fastest_kernels),
     ]
 

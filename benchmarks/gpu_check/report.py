@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from benchmarks.gpu_check import serving, works
 from benchmarks.gpu_check.checks import RESUMES_UNDER_GRAPHS
 from benchmarks.gpu_check.jobs import FAILED, PASSED, Row
-from benchmarks.gpu_check.works import DEFAULTS, FASHION, FASTEST_KERNELS, PLAIN_LOOP, Work
+from benchmarks.gpu_check.works import DEFAULTS, FASHION, FASTEST_KERNELS, GRAPHS, PLAIN_LOOP, REPLAYED, Work
 
 Rows = Mapping[tuple[str, str], Row]  # by workload and title
 _HEADER = ["Work", "Ours, by default", "Its step", "Against", "The rival", "Ratio", "Target on an H100", "Met"]
-_HEADER += ["With the fastest kernels", "The plain loop"]
+_HEADER += ["Replayed", "Compiled and replayed", "With the fastest kernels", "The plain loop"]
 
 
 def count_outcomes(rows: Rows) -> str:
@@ -52,7 +52,7 @@ def _comparison(work: Work, rows: Rows) -> list[str]:
         target += ", and at least 2" if work.rival == PLAIN_LOOP else ""
     against = ["", ""] if rival is None else [work.rival, _figure(rival)]
     verdict = {None: "", True: "yes", False: "no"}[is_met]
-    others = [_figure(row_of(runner)) for runner in (FASTEST_KERNELS, PLAIN_LOOP)]
+    others = [_figure(row_of(runner)) for runner in (REPLAYED, GRAPHS, FASTEST_KERNELS, PLAIN_LOOP)]
     return [work.name, _figure(ours), ours.figures.get("step", ""), *against, ratio, target, verdict, *others]
 
 
@@ -63,14 +63,14 @@ def _served(comparison: serving.Serving, rows: Rows) -> list[str]:
         times = ours.figures["speed"] / stock.figures["speed"]
         ratio, verdict = f"{times:.2f}", "yes" if times >= comparison.target_ratio else "no"
     target = f"{comparison.target_ratio:.2g} times"
-    return [comparison.name, _figure(ours), "", serving.STOCK, _figure(stock), ratio, target, verdict, "", ""]
+    return [comparison.name, _figure(ours), "", serving.STOCK, _figure(stock), ratio, target, verdict, *[""] * 4]
 
 
 def _resumes(rows: Rows) -> list[str]:
     resumed = {names: row for names, row in rows.items() if names[1] in RESUMES_UNDER_GRAPHS}
     found, outcomes = count_outcomes(resumed), {row.outcome for row in resumed.values()}
     verdict = "no" if FAILED in outcomes else "yes" if outcomes == {PASSED} else ""
-    return ["A stopped run under CUDA graphs", found, "", "an unbroken one", "", "", "bit-equal", verdict, "", ""]
+    return ["A stopped run under CUDA graphs", found, "", "an unbroken one", "", "", "bit-equal", verdict, *[""] * 4]
 
 
 def _lines(rows: Rows, machine: str, is_full_size: bool) -> Iterator[str]:

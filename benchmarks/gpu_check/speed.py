@@ -16,7 +16,7 @@ from torch import Tensor
 import lightning_tasks as lt
 from benchmarks.gpu_check.checks import step_of
 from benchmarks.gpu_check.jobs import Case, Measured, Skipped, alone
-from benchmarks.gpu_check.works import FASHION, FASTEST_KERNELS, MEMORY_TOKENS, VARIANTS, Work
+from benchmarks.gpu_check.works import DEFAULTS, FASHION, FASTEST_KERNELS, MEMORY_TOKENS, VARIANTS, Work
 from benchmarks.short_runs.commands import shortened
 from lightning_tasks.datamodules.go import rows
 from lightning_tasks.go.recipe import gradient_cap
@@ -66,7 +66,7 @@ class _Clock(Callback):
 
 
 def _settings_of(variant: str, case: Case) -> dict[str, Any]:
-    if variant == FASTEST_KERNELS and not case.is_cuda:
+    if variant != DEFAULTS and not case.is_cuda:
         raise Skipped("it needs CUDA")
     return VARIANTS[variant]
 

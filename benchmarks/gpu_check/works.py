@@ -110,4 +110,6 @@ FASHION = Work("Fashion-MNIST", "vision-fashion-mnist.yaml", {}, 128, 0, 0)  # i
 FASHION_TARGET_SECONDS, FASHION_TARGET_TOP1 = 20, 0.945
 
 DEFAULTS, FASTEST_KERNELS = "ours", "ours with the fastest kernels"
+REPLAYED, GRAPHS = "ours replayed", "ours compiled and replayed"
 VARIANTS = {DEFAULTS: {}, FASTEST_KERNELS: {"trainer.deterministic": False}}
+VARIANTS |= {REPLAYED: {"model.compile": "replay"}, GRAPHS: {"model.compile": "graphs"}}

@@ -9,12 +9,6 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_tasks.components.compiling.fusing import is_fused
-
-_LEAST_GENERATED_WIDTH = 16
-_PRECISION = "'tf32x3'"
-_BLOCKS = False
-_HALF: dict[str, Any] = {}
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -22,49 +16,6 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
     """Call torch's attention, but never through cuDNN, whose plan for each new shape costs far more."""
     with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         return functional.scaled_dot_product_attention(query, key, value, mask, **options)
-
-
-def training_attention(
-    query: Tensor, key: Tensor, value: Tensor, is_key: Tensor | None = None, is_causal: bool = False
-) -> Tensor:
-    """Return the attention of (N, heads, tokens, width) tensors, over the keys that the (N, keys) ``is_key`` marks.
-
-    FlashAttention takes neither float32 nor a mask, and torch's kernel for those is several times slower on narrow
-    heads. So a step that is compiled for a GPU generates its own.
-    """
-    has_flash = is_key is None and query.element_size() == 2
-    can_generate = query.element_size() <= 4 and min(query.shape[3], value.shape[3]) >= _LEAST_GENERATED_WIDTH
-    if has_flash or not (is_fused(query) and can_generate):
-        return fused_attention(
-            query, key, value, None if is_key is None else is_key[:, None, None], is_causal=is_causal
-        )
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    bias = None if is_key is None else torch.where(is_key, 0.0, -torch.inf)
-
-    def masked(score: Tensor, row: Tensor, head: Tensor, asking: Tensor, asked: Tensor) -> Tensor:
-        score = score if bias is None else score + bias[row, asked]
-        return torch.where(asking >= asked, score, -torch.inf) if is_causal and not _BLOCKS else score
-
-    blocks = None
-    if is_causal and _BLOCKS:
-        blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, query.shape[2], key.shape[2], query.device)
-    options: Any = {"FLOAT32_PRECISION": _PRECISION} | _TILES if query.element_size() == 4 else _HALF
-    return flex_attention(query, key, value, masked, blocks, kernel_options=options)
-
-
-_TILES = {
-    "fwd_BLOCK_M": 64,
-    "fwd_BLOCK_N": 64,
-    "fwd_num_warps": 4,
-    "fwd_num_stages": 2,
-    "bwd_BLOCK_M1": 32,
-    "bwd_BLOCK_N1": 64,
-    "bwd_BLOCK_M2": 64,
-    "bwd_BLOCK_N2": 32,
-    "bwd_num_warps": 4,
-    "bwd_num_stages": 2,
-}
 
 
 def flash_mask(query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:

@@ -262,7 +262,7 @@ class GradientTaskConfig(TaskConfig):
 
     compile: Compile = setting("auto", NEUTRAL, TRAINING)
     """How the training step is run: true compiles it, replay captures it in CUDA graphs, graphs does both, and auto
-    does what the run's length repays."""
+    compiles a run that is long enough to repay that."""
 
 
 def task_configs() -> list[type[TaskConfig]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_tasks.components.attention import training_attention
+from lightning_tasks.components.attention import fused_attention
 from lightning_tasks.datamodules.handwriting.tokens import VOCABULARY
 from lightning_tasks.handwriting.config import HandwritingConfig
 from lightning_tasks.handwriting.pen import TextWindow
@@ -67,7 +67,7 @@ class SelfAttention(nn.Module):
         is_first_call = cache is None or not cache.length  # a later one brings a single token, which sees them all
         if cache is not None:
             keys, values = cache.extended(keys, values)
-        mixed = training_attention(queries, keys, values, is_causal=is_first_call)
+        mixed = fused_attention(queries, keys, values, is_causal=is_first_call)
         return self.c_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -83,7 +83,7 @@ class CrossAttention(nn.Module):
 
     def forward(self, hidden: Tensor, text: Pair) -> Tensor:
         queries = self.c_attn_q(hidden).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        return self.c_proj(training_attention(queries, *text).transpose(1, 2).flatten(2))
+        return self.c_proj(fused_attention(queries, *text).transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):

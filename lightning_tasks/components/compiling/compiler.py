@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,6 @@ from torch.fx import GraphModule
 
 from lightning_tasks.components.compiling.buffers import save_reads_of_updated_inputs
 from lightning_tasks.components.compiling.check import disagreement
-from lightning_tasks.components.compiling.fusing import generating_kernels
 from lightning_tasks.components.compiling.replay import Graphs, Traced
 from lightning_tasks.core.config import Compile
 from lightning_tasks.core.console import echo, warn
@@ -25,7 +24,7 @@ from lightning_tasks.runtime.singleton import SingletonCallback, callbacks_of
 
 T = TypeVar("T")
 _MOST_SHAPES = 16  # of one function's inputs in a run; further ones are left to the eager function
-_REPAY_REPLAYING = 1_000  # batches. Tracing takes about as long as the launches of 500 eager steps
+_REPLAYING = ("graphs", "replay")
 _OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # dropout then draws what it would in the eager step, so the two can be compared
     "comprehensive_padding": False,  # with it, torch 2.11 gives the Lorenz U-Net wrong gradients on a GPU
@@ -51,13 +50,12 @@ class Compiler(SingletonCallback):
     def __init__(self, asked: Compile = False) -> None:
         self.asked = asked
         self.repaying_batches = math.inf  # from this many on, auto compiles
-        self.is_on = self.is_compiled = self.uses_graphs = False
+        self.is_on = self.uses_graphs = False
         self.is_busy = False  # whether a function of the step is running or being checked
         self.mode: Compile = False  # what was asked for when the choice was made
         self._first_step: int | None = None  # from which the step is compiled
-        self._first_replay: int | None = None  # from which it is replayed
         self._reason = ""
-        self._too_short: list[float] | None = None  # the run's limits, if they are why it is not compiled
+        self._too_short: list[float] | None = None  # the run's limits, if they are why it is eager
         self._shapes: dict[str, list[str]] = {}  # that each function has been compiled for
         self._has_state = self._has_chosen = self._has_named_problem = False
         self._trainer: Trainer | None = None
@@ -139,11 +137,8 @@ class Compiler(SingletonCallback):
         if not self._has_chosen:
             self._trainer, self._has_chosen = trainer, True
             self._choose(trainer, batch_idx)
-        wanted = [
-            first is not None and trainer.global_step >= first for first in (self._first_step, self._first_replay)
-        ]
-        if wanted != [self.is_compiled, self.uses_graphs]:
-            self._start(trainer, *wanted)
+        if not self.is_on and self._first_step is not None and trainer.global_step >= self._first_step:
+            self._start(trainer)
         if self.is_on and (batch_idx == 0 or not self._modes):
             self._follow_modes(pl_module)
         if self.uses_graphs:
@@ -162,89 +157,66 @@ class Compiler(SingletonCallback):
     def state_dict(self) -> dict[str, Any]:
         if not self._has_state:
             return {}
-        choice: dict[str, Any] = {"mode": self.mode, "first_step": self._first_step, "first_replay": self._first_replay}
-        choice |= {"too_short": self._too_short, "reason": self._reason, "shapes": self._shapes}
-        return {"ranks": ranks.gather(choice)}
+        choice = {"mode": self.mode, "first_step": self._first_step, "too_short": self._too_short}
+        return {"ranks": ranks.gather(choice | {"reason": self._reason, "shapes": self._shapes})}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["ranks"][ranks.rank_and_world_size()[0] % len(state_dict["ranks"])]
-        self.mode, self._first_step, self._first_replay = saved["mode"], saved["first_step"], saved["first_replay"]
-        self._too_short, self._reason, self._shapes = saved["too_short"], saved["reason"], saved["shapes"]
-        self._has_state = True
+        self.mode, self._first_step, self._too_short = saved["mode"], saved["first_step"], saved["too_short"]
+        self._reason, self._shapes, self._has_state = saved["reason"], saved["shapes"], True
 
     def _choose(self, trainer: Trainer, batch_index: int) -> None:
         """Decide from which step on the run is compiled, unless a checkpoint has, and say so."""
         asked, limits = self.asked, _limits(trainer)
         is_extended = self._too_short is not None and any(map(float.__gt__, limits, self._too_short))
         if not self._has_state:
-            self._shapes, self._first_step, self._first_replay = {}, None, None
+            self._shapes = {}
         if asked is False and self._has_state and self._first_step is not None:
             warn("compile is now false, but the run was compiled, so it will differ from an unbroken one by rounding.")
         if asked != "auto":
             if not self._has_state or asked != self.mode:  # a run that has had to give up stays eager
-                self.mode, self._too_short, self._reason = asked, None, "that was asked for"
-                self._first_step = 0 if asked in (True, "graphs") else None
-                self._first_replay = 0 if asked in ("graphs", "replay") else None
+                self.mode, self._first_step, self._too_short = asked, 0 if asked else None, None
+                self._reason = "that was asked for"
         elif not self._has_state and trainer.global_step:
-            self.mode, self._reason = False, "the run began so"
+            self.mode, self._first_step, self._reason = False, None, "the run began so"
         elif not self._has_state or is_extended:
-            self._weigh(trainer, _batches_left(trainer, batch_index))
+            self._weigh(trainer, _batches_left(trainer, batch_index), self.repaying_batches)
         self._has_state = asked is not False
         if self._has_state and not internals.is_fast_dev_run(trainer):
             self._say(trainer)
 
-    def _weigh(self, trainer: Trainer, left: float) -> None:
-        """Begin at once what the batches that are left repay. A run without an end first proves to be that long."""
-
-        def first_step(before: int | None, needed: float) -> int | None:
-            if before is not None or math.isinf(needed) or left < needed:
-                return before
-            proof = math.ceil(needed / trainer.accumulate_grad_batches) if math.isinf(left) else 0
-            return max(proof, trainer.global_step)
-
-        # No graph has been tried on several GPUs.
-        can_replay = trainer.strategy.root_device.type == "cuda" and trainer.world_size == 1
-        needed = self.repaying_batches
-        for_replay = min(_REPAY_REPLAYING, needed) if can_replay else math.inf
-        self._first_step, self._first_replay = (
-            first_step(self._first_step, needed),
-            first_step(self._first_replay, for_replay),
-        )
-        missed = [n for n, first in ((for_replay, self._first_replay), (needed, self._first_step)) if first is None]
-        least = min(missed, default=math.inf)
-        self.mode, self._too_short = "auto", None if math.isinf(least) else _limits(trainer)
-        if self._too_short is not None:
-            self._reason = f"compiling would repay only {least:,.0f} batches or more"
-        elif self._first_step is None and self._first_replay is None:
-            self._reason = "compiling is not known to speed this network up on this device"
+    def _weigh(self, trainer: Trainer, left: float, needed: float) -> None:
+        """Compile at once if the batches that are left repay it. A run without an end first proves to be that long."""
+        self.mode, self._first_step, self._too_short = "auto", trainer.global_step, None
+        if math.isinf(needed):
+            self._first_step, self._reason = None, "compiling is not known to speed this network up on this device"
+        elif math.isinf(left):
+            self._first_step = max(math.ceil(needed / trainer.accumulate_grad_batches), trainer.global_step)
+            self._reason = "the run has no end"
+        elif left >= needed:
+            self._reason = f"its {left:,.0f} batches repay that"
         else:
-            self._reason = "the run has no end" if math.isinf(left) else f"its {left:,.0f} batches repay that"
+            self._first_step, self._too_short = None, _limits(trainer)
+            self._reason = f"compiling would repay only {needed:,.0f} batches or more"
 
     def _say(self, trainer: Trainer) -> None:
-        firsts = {"compiled": self._first_step}
-        if trainer.strategy.root_device.type == "cuda":
-            firsts["replayed as CUDA graphs"] = self._first_replay
-        elif self._first_step is None:
-            firsts["traced, with no CUDA graphs to gain from"] = self._first_replay
-        ways = [
-            way if first <= trainer.global_step else f"{way} from step {first:,} on"
-            for way, first in firsts.items()
-            if first is not None
-        ]
-        echo(f"Step:   {' and '.join(ways) or 'eager'}, as {self._reason}")
+        choice = "eager" if self._first_step is None else "traced" if self.mode == "replay" else "compiled"
+        if self._first_step is not None and self._first_step > trainer.global_step:
+            choice += f" from step {self._first_step:,} on"
+        if self._first_step is not None and self.mode in _REPLAYING and trainer.strategy.root_device.type == "cuda":
+            choice += " and replayed as CUDA graphs"
+        echo(f"Step:   {choice}, as {self._reason}")
 
-    def _start(self, trainer: Trainer, is_compiled: bool, uses_graphs: bool) -> None:
-        self._stop()
-        self.is_on, self.is_compiled, self.uses_graphs = True, is_compiled, uses_graphs
+    def _start(self, trainer: Trainer) -> None:
+        self.is_on, self.uses_graphs = True, self.mode in _REPLAYING
         self._undo.enter_context(_compiler_settings(trainer.strategy.root_device))
-        self._undo.enter_context(generating_kernels() if is_compiled else nullcontext())
         self._undo.enter_context(self.attached(trainer))
 
     def _stop(self) -> None:
         self._undo.close()
         if self.uses_graphs:
             self._graphs.drop()
-        self.is_on = self.is_compiled = self.uses_graphs = False
+        self.is_on = self.uses_graphs = False
         self._compiled, self._checked, self._modes, self._numbers, self._graphs = {}, set(), [], {}, Graphs()
 
     def _follow_modes(self, module: nn.Module) -> None:
@@ -282,14 +254,14 @@ class Compiler(SingletonCallback):
         return not problem
 
     def _backend(self, module: GraphModule, examples: list[Any]) -> Traced:
-        function = torch._inductor.compile(module, examples, _OPTIONS) if self.is_compiled else module.forward
+        function = module.forward if self.mode == "replay" else torch._inductor.compile(module, examples, _OPTIONS)
         return self._graphs.replaying(module, function) if self.uses_graphs else function
 
     def _give_up(self, trainer: Trainer, reason: str) -> None:
         self._stop()
         # The signal that stops a job also kills its C++ compiler, and the next job should try again.
         if not any(checkpoint.stop_requests.reason for checkpoint in callbacks_of(trainer, SafeCheckpoint)):
-            self._first_step, self._first_replay, self._too_short, self._reason = None, None, None, reason
+            self._first_step, self._reason = None, reason
             warn(f"the step stays eager, as {reason}. With compile set to false it is not tried.", on_any_rank=True)
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_tasks.components.compiling.fusing import is_fused
 from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.go.architecture import SQUARED_GAINS, Architecture
 
+_ACTIVATIONS = {kind.__name__.lower(): kind for kind in (nn.ELU, nn.Mish, nn.GELU, nn.Hardswish, nn.SiLU, nn.Identity)}
 # The standard deviation of a unit normal cut at -2 and 2.
 _TRUNCATED_STD = 0.87962566103423978
 RMS_EPSILON = 1e-6
@@ -49,26 +49,6 @@ def convolve_together(x: Tensor, *layers: nn.Conv2d) -> tuple[Tensor, ...]:
     """Return each layer's output from one convolution, which reads the input and writes its gradient only once."""
     outputs = F.conv2d(x, torch.cat([layer.weight for layer in layers]), padding=layers[0].padding)
     return outputs.split_with_sizes([layer.out_channels for layer in layers], dim=1)
-
-
-def project_together(x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
-    """Return each linear layer's output from one product, for the same reason."""
-    outputs = F.linear(x, torch.cat([layer.weight for layer in layers]))
-    return outputs.split_with_sizes([layer.out_features for layer in layers], dim=-1)
-
-
-class Mish(nn.Mish):
-    """In a generated kernel it takes one exponential, where ``tanh(softplus(x))`` takes longer than reading x does."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not is_fused(input):
-            return super().forward(input)
-        grown = at_least_float32(input).clamp(max=20).exp()
-        rise = grown * (grown + 2)
-        return (input * (rise / (rise + 2))).to(input.dtype)
-
-
-_ACTIVATIONS = {kind.__name__.lower(): kind for kind in (nn.ELU, Mish, nn.GELU, nn.Hardswish, nn.SiLU, nn.Identity)}
 
 
 def activation(name: str) -> nn.Module:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_tasks.components.attention import training_attention
 from lightning_tasks.components.modes import at_least_float32
 from lightning_tasks.go.architecture import (
     ATTENTION,
@@ -31,7 +30,6 @@ from lightning_tasks.go.layers.basic import (
     linear,
     make_norm,
     pool,
-    project_together,
 )
 
 _SLOWEST_LEARNED_TURN = 1 / 50  # in radians for each point
@@ -265,18 +263,17 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, board: Board) -> Tensor:
         tokens, group = self.norm1(_tokens(x)), self.heads // self.key_heads
         cos, sin = self._rotation(x.shape[-1])
-        queries, keys, values = project_together(tokens, self.q_proj, self.k_proj, self.v_proj)
         # Each is (N, S, K, heads that share a key, width), and then (N, H, S, width).
-        queries = _turned(queries.unflatten(2, (self.key_heads, group, -1)), cos, sin)
-        keys = _turned(keys.unflatten(2, (self.key_heads, 1, -1)), cos, sin)
-        values = values.unflatten(2, (self.key_heads, 1, -1))
+        queries = _turned(self.q_proj(tokens).unflatten(2, (self.key_heads, group, -1)), cos, sin)
+        keys = _turned(self.k_proj(tokens).unflatten(2, (self.key_heads, 1, -1)), cos, sin)
+        values = self.v_proj(tokens).unflatten(2, (self.key_heads, 1, -1))
         queries, keys, values = (
             part.expand(-1, -1, -1, group, -1).flatten(2, 3).transpose(1, 2) for part in (queries, keys, values)
         )
         if board.logit_bounds is not None:
             longest = [at_least_float32(part).norm(dim=3).amax(dim=2) for part in (queries, keys)]
             board.logit_bounds.append(longest[0] * longest[1] / math.sqrt(self.query_width))
-        read = training_attention(queries, keys, values, board.mask.flatten(1) > 0)
+        read = F.scaled_dot_product_attention(queries, keys, values, board.mask.flatten(2)[:, None] > 0)
         return _added(x, self.out_proj(read.transpose(1, 2).flatten(2)))
 
     def _rotation(self, edge: int) -> tuple[Tensor, Tensor]:
@@ -317,7 +314,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, board: Board) -> Tensor:
         tokens = self.norm(_tokens(x))
-        if self.ffn_linear_gate is None:
-            return _added(x, self.ffn_linear2(self.act(self.ffn_linear1(tokens))))
-        hidden, gate = project_together(tokens, self.ffn_linear1, self.ffn_linear_gate)
-        return _added(x, self.ffn_linear2(self.act(hidden) * gate))
+        hidden = self.act(self.ffn_linear1(tokens))
+        if self.ffn_linear_gate is not None:
+            hidden = hidden * self.ffn_linear_gate(tokens)
+        return _added(x, self.ffn_linear2(hidden))
