@@ -120,7 +120,7 @@ def resume_a_compiled_run(world_size, is_real):
         go_back("runs/unbroken", 3, "runs/resumed")
     ranks.largest(0)
     assert main([*options, "--name=resumed"]) == 0  # which is auto, and so does what the checkpoint says
-    assert is_real or len(graphs) >= 4
+    assert is_real or len(graphs) == 2
     if is_first_process():
         printed = Path("runs/resumed/log.txt").read_text()
         assert printed.count("Step:   compiled") == 2 and "stays eager" not in printed
