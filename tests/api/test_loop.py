@@ -122,6 +122,9 @@ def test_the_engine_plays_during_the_training_and_ends_with_a_failure(command, m
     train, playing = loop_module.train, []
 
     def failing_in_the_second(*arguments, **options):
+        deadline = time.monotonic() + 10  # a process shows no command line until the kernel has finished starting it
+        while playing and not engines_in(Path("my base")) and time.monotonic() < deadline:
+            time.sleep(0.01)
         playing.append(bool(engines_in(Path("my base"))))
         if len(playing) == 2:
             raise lt.RunFailed("No training.")
