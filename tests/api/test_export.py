@@ -37,7 +37,7 @@ for name, (inputs, expected) in torch.load("cases.pt").items():
         import timm
         network = timm.create_model(about["model"], num_classes=len(about["classes"]), **about["network_args"])
         network.load_state_dict(weights)
-        results.append([network.eval()(*inputs.values())])
+        results.append([network.eval()(*inputs.values()) / about["temperature"]])
     for result in results:
         torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-3)  # other kernels, folded batch norms
     print(name, len(results), len(weights) > 2)
@@ -72,7 +72,8 @@ def test_each_format_runs_without_this_package(command):
         for suffix in ("safetensors", "pt2", "onnx"):
             assert not command("export", f"--from=runs/{name}", f"--out={name}.{suffix}").err
         task = lt.load(f"runs/{name}").requires_grad_(False)
-        outputs = getattr(task, "logits", task)(*inputs[name].values())
+        given = inputs[name].values()
+        outputs = task.logits(*given) / task.temperature if isinstance(task, lt.VisionTask) else task(*given)
         cases[name] = inputs[name], [getattr(outputs[0], key) for key in PREDICTED] if name == "go" else [outputs]
     torch.save(cases, "cases.pt")
     result = subprocess.run([sys.executable, "-c", RUN_ALL], capture_output=True, text=True)
