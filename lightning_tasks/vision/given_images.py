@@ -2,8 +2,9 @@
 
 import io
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image, ImageOps
@@ -16,8 +17,10 @@ from lightning_tasks.datamodules.vision.decoding import Decoder, Reader
 from lightning_tasks.datamodules.vision.preprocessing import Preprocessing
 from lightning_tasks.datamodules.vision.spec import VisionSpec
 from lightning_tasks.storage.stores import BadFile
+from lightning_tasks.vision.tables import labelled
 
 GivenImage = PathLike | Image.Image
+_AT_ONCE = 32
 
 
 class Prediction(NamedTuple):
@@ -37,7 +40,26 @@ class Prediction(NamedTuple):
         return f"Prediction(label={self.label!r}, probability={self.probability:.3f})"
 
 
-def batch_of(images: Iterable[GivenImage], spec: VisionSpec) -> Tensor:
+def predictions(
+    images: Any,
+    probabilities_of: Callable[[Tensor], Tensor],
+    spec: VisionSpec,
+    classes: Sequence[str],
+    thresholds: Tensor | None,
+) -> Prediction | list[Prediction]:
+    """Return the answer for one image, or a list of them for several, which are read a batch at a time."""
+    is_one = isinstance(images, str | bytes) or hasattr(images, "shape") or not isinstance(images, Iterable)
+    given, found = iter([images] if is_one else images), []
+    while some := list(islice(given, _AT_ONCE)):
+        probabilities = probabilities_of(_batch_of(some, spec))
+        labels = labelled(probabilities, classes, spec.multi_label, thresholds)["label"]
+        for label, row in zip(labels, probabilities.tolist(), strict=True):
+            ranked = sorted(zip(classes, row, strict=True), key=lambda pair: -pair[1])
+            found.append(Prediction(label, max(row), dict(ranked)))
+    return found[0] if is_one else found
+
+
+def _batch_of(images: Iterable[GivenImage], spec: VisionSpec) -> Tensor:
     """Return uint8 (N, 3, H, W) images, decoded and cropped as those that the model was scored on."""
     reader = Reader(Decoder(VisionDataConfig().max_pixels, **spec.decoding or {}))
     preprocessing = Preprocessing(**spec.preprocessing or {})

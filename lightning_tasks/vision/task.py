@@ -1,10 +1,8 @@
 """The LightningModule that connects an image classifier, its criterion and its optimiser."""
 
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -29,7 +27,7 @@ from lightning_tasks.vision import optimizers, tables
 from lightning_tasks.vision.classifier import Classifier
 from lightning_tasks.vision.config import VisionConfig
 from lightning_tasks.vision.exportable import exportable_of
-from lightning_tasks.vision.given_images import GivenImage, Prediction, batch_of
+from lightning_tasks.vision.given_images import GivenImage, Prediction, predictions
 from lightning_tasks.vision.losses import BinaryCrossEntropy, as_rows, top_hits
 from lightning_tasks.vision.metrics import (
     Outcomes,
@@ -46,7 +44,6 @@ from lightning_tasks.vision.original import read_saved_classifier
 
 Batch = Sequence[Any]  # images, and labels or for predict paths
 _MIXING = 7  # among the purposes that random draws are keyed by
-_PREDICTED_AT_ONCE = 32
 _OF_THE_BACKBONE = ("name", "network_args", "mean", "std", "weight_standardization", "channels_last", "flip_average")
 
 
@@ -115,22 +112,12 @@ class VisionTask(GradientTask):
     @torch.no_grad()
     def predict(self, images: Any) -> Prediction | list[Prediction]:
         """Return the label and the calibrated probabilities of a path or a PIL image, or of each in a list."""
-        if (
-            isinstance(images, str | bytes | os.PathLike)
-            or hasattr(images, "shape")
-            or not isinstance(images, Iterable)
-        ):
-            return self.predict([images])[0]
-        given, classes, found = iter(images), self.classes, []
-        while some := list(islice(given, _PREDICTED_AT_ONCE)):
-            batch = batch_of(some, self.spec).to(self.device)
+
+        def probabilities_of(batch: Tensor) -> Tensor:
             with in_evaluation_mode(self):
-                probabilities = self._probabilities(self.logits(batch) / self.temperature).cpu()
-            labels = tables.labelled(probabilities, classes, self.spec.multi_label, self.thresholds)["label"]
-            for label, row in zip(labels, probabilities.tolist(), strict=True):
-                ranked = sorted(zip(classes, row, strict=True), key=lambda pair: -pair[1])
-                found.append(Prediction(label, max(row), dict(ranked)))
-        return found
+                return self._probabilities(self.logits(batch.to(self.device)) / self.temperature).cpu()
+
+        return predictions(images, probabilities_of, self.spec, self.classes, self.thresholds)
 
     def describe(self) -> str:
         return f"{self._classifier.name}, {parameter_count(self):,} parameters, {len(self.classes):,} classes"
